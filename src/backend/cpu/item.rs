@@ -1,0 +1,100 @@
+//! What a stream of the CPU or the simulator holds, and how each is carried out.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam::sync::Unparker;
+use parking_lot::{Condvar, Mutex};
+
+use crate::backend::Command;
+use crate::error::{ErrorKind, Label, Result, Verdict};
+use crate::kernel::{HostCode, Kernel};
+
+#[derive(Default)]
+pub(crate) struct Flag(Mutex<bool>, Condvar);
+
+impl Flag {
+    fn wait(&self) {
+        self.1.wait_while(&mut self.0.lock(), |is_set| !*is_set);
+    }
+}
+
+pub(crate) enum Item {
+    Run(Command, Label, Arc<Verdict>),
+    Set(Arc<Flag>),
+    Wait(Arc<Flag>),
+    Signal(Arc<AtomicU64>, u64, Option<Unparker>),
+}
+
+impl Item {
+    #[cfg(feature = "testing")]
+    pub fn would_block(&self) -> bool {
+        matches!(self, Self::Wait(flag) if !*flag.0.lock())
+    }
+
+    /// Consumes the item, so that it holds nothing once a later signal is seen.
+    pub fn perform(self) {
+        match self {
+            Self::Run(_, _, verdict) if verdict.has_failed() => {}
+            Self::Run(command, op, verdict) => {
+                // SAFETY: rule 1, as the caller of `enqueue` promised.
+                verdict.note(unsafe { execute(&command) }.map_err(|error| error.in_op(&op)));
+            }
+            Self::Set(flag) => {
+                *flag.0.lock() = true;
+                flag.1.notify_all();
+            }
+            Self::Wait(flag) => flag.wait(),
+            Self::Signal(word, value, watcher) => {
+                word.store(value, Ordering::Release);
+                watcher.inspect(|watcher| watcher.unpark());
+            }
+        }
+    }
+}
+
+pub(super) fn twin<'a>(
+    code: Option<&'a HostCode>,
+    kernel: Option<&Kernel>,
+) -> Result<&'a HostCode> {
+    code.ok_or_else(|| {
+        let owner = kernel
+            .map_or("the raw call".to_owned(), |kernel| format!("kernel `{}`", kernel.name()));
+        let what = format!("{owner} has no twin, and this executor runs on the CPU");
+        ErrorKind::Unavailable { what, remedy: "give it one with `twin`, or run on a GPU" }.into()
+    })
+}
+
+/// # Safety
+/// The command's memory is lent, and what it writes overlaps nothing else that it names.
+unsafe fn execute(command: &Command) -> Result<()> {
+    let pointer = |address: u64| with_exposed_provenance_mut::<u8>(address as usize);
+    match command {
+        Command::Nothing => {}
+        Command::Copy { from, to, .. } => {
+            for row in 0..to.rows {
+                let (source, target) = (from.start + row * from.pitch, to.start + row * to.pitch);
+                // SAFETY: both rows are lent, and apart.
+                unsafe {
+                    pointer(target).copy_from_nonoverlapping(pointer(source), to.bytes as usize)
+                };
+            }
+        }
+        Command::Fill { to, pattern, .. } => {
+            // SAFETY: the region is lent.
+            let bytes =
+                unsafe { std::slice::from_raw_parts_mut(pointer(to.start), to.bytes as usize) };
+            let (words, rest) = bytes.as_chunks_mut::<4>();
+            words.fill(pattern.to_ne_bytes());
+            rest.copy_from_slice(&pattern.to_ne_bytes()[..rest.len()]);
+        }
+        // SAFETY: passed on from the caller.
+        Command::Launch { kernel, values, .. } => unsafe {
+            twin(kernel.host_code(), Some(kernel))?.call(values)?
+        },
+        // SAFETY: passed on from the caller.
+        Command::Raw { code, values } => unsafe { twin(code.twin.as_ref(), None)?.call(values)? },
+    }
+    Ok(())
+}

@@ -1,0 +1,195 @@
+//! The back end for machines with no GPU. Lanes are threads, and kernels run as their twins.
+
+mod heap;
+mod item;
+mod threads;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crossbeam::sync::Unparker;
+use heap::Heap;
+use item::Flag;
+pub(crate) use item::Item;
+use parking_lot::Mutex;
+
+use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Word};
+use crate::bytes::Bytes;
+use crate::device::{Device, DeviceInfo, Space};
+use crate::error::Result;
+use crate::kernel::Kernel;
+
+/// What carries out the streams: threads, or the simulator.
+pub(crate) trait Engine: Send + Sync + 'static {
+    fn stream(&self) -> StreamId;
+    fn push(&self, stream: StreamId, item: Item) -> Result<()>;
+    fn query(&self, stream: StreamId) -> Result<bool>;
+    fn synchronize(&self, stream: StreamId) -> Result<()>;
+
+    /// Comes before every call that can fail on a GPU.
+    fn call(&self, _name: &'static str) -> Result<()> {
+        Ok(())
+    }
+
+    /// A byte to fill fresh memory with.
+    fn junk(&self) -> Option<u8> {
+        None
+    }
+
+    fn recording(&self, _nodes: &[Node]) -> Option<Box<dyn Recording>> {
+        None
+    }
+}
+
+pub(crate) struct Cpu<E> {
+    engine: E,
+    info: DeviceInfo,
+    heap: Heap,
+    /// By stream. A signal in a stream holds its own count, as it may outlive the back end.
+    words: Mutex<Vec<Arc<AtomicU64>>>,
+    watcher: Mutex<Option<Unparker>>,
+}
+
+/// All memory and available memory, within the limits of any container.
+pub(super) fn system_memory() -> (u64, u64) {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let total = if system.total_memory() == 0 { u64::MAX } else { system.total_memory() };
+    let total = system.cgroup_limits().map_or(total, |limits| limits.total_memory.min(total));
+    (total, system.available_memory().min(total))
+}
+
+pub(crate) fn open() -> Arc<dyn Backend> {
+    Arc::new(Cpu::new(threads::Threads::default(), "CPU back end", system_memory().0))
+}
+
+impl<E: Engine> Cpu<E> {
+    pub fn new(engine: E, name: &str, capacity: u64) -> Self {
+        let info = DeviceInfo {
+            id: Device::Cpu,
+            name: name.to_owned(),
+            total_memory: Bytes(capacity),
+            processors: std::thread::available_parallelism().map_or(1, usize::from),
+            compute_capability: None,
+            shared_memory_per_block: None,
+        };
+        Self {
+            engine,
+            info,
+            heap: Heap::new(capacity),
+            words: Mutex::default(),
+            watcher: Mutex::new(None),
+        }
+    }
+}
+
+impl<E: Engine> Backend for Cpu<E> {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_bytes(&self, _: Space) -> Result<Option<u64>> {
+        Ok(Some(self.heap.capacity.saturating_sub(self.heap.used()).min(system_memory().1)))
+    }
+
+    fn allocate(&self, _: Space, bytes: u64) -> Result<Option<u64>> {
+        self.engine.call("allocate")?;
+        let address = self.heap.allocate(bytes);
+        if let (Some(address), Some(junk)) = (address, self.engine.junk()) {
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(address as usize);
+            // SAFETY: it has just been allocated with this size.
+            unsafe { start.write_bytes(junk, bytes as usize) };
+        }
+        Ok(address)
+    }
+
+    unsafe fn free(&self, _: Space, address: u64) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.heap.free(address) };
+        Ok(())
+    }
+
+    fn stream(&self) -> Result<(StreamId, Word)> {
+        self.engine.call("stream")?;
+        let word = Arc::<AtomicU64>::default();
+        let mut words = self.words.lock();
+        let (stream, shared) = (self.engine.stream(), Word(NonNull::from(&*word)));
+        words.push(word);
+        Ok((stream, shared))
+    }
+
+    fn is_prepared(&self, _: &Kernel) -> bool {
+        true
+    }
+
+    fn prepare(&self, kernel: &Kernel) -> Result<()> {
+        self.engine.call("prepare")?;
+        item::twin(kernel.host_code(), Some(kernel)).map(drop)
+    }
+
+    fn check(&self, command: &Command) -> Result<()> {
+        match command {
+            Command::Raw { code, .. } => item::twin(code.twin.as_ref(), None).map(drop),
+            _ => Ok(()),
+        }
+    }
+
+    unsafe fn enqueue(&self, stream: StreamId, command: Command, origin: Origin<'_>) -> Result<()> {
+        self.engine.call("enqueue")?;
+        if command.is_empty() {
+            return Ok(());
+        }
+        self.engine.push(stream, Item::Run(command, origin.op.clone(), origin.verdict.clone()))
+    }
+
+    fn record(&self, stream: StreamId) -> Result<Event> {
+        self.engine.call("record")?;
+        let flag = Arc::<Flag>::default();
+        self.engine.push(stream, Item::Set(flag.clone()))?;
+        Ok(Event(Arc::into_raw(flag).expose_provenance()))
+    }
+
+    fn wait(&self, stream: StreamId, event: &Event) -> Result<()> {
+        self.engine.call("wait")?;
+        let flag = std::ptr::with_exposed_provenance::<Flag>(event.0);
+        // SAFETY: the event owns one count of this `Arc`, from `record`.
+        let flag = unsafe {
+            Arc::increment_strong_count(flag);
+            Arc::from_raw(flag)
+        };
+        self.engine.push(stream, Item::Wait(flag))
+    }
+
+    fn recycle(&self, event: Event) {
+        // SAFETY: as in `wait`, and the event ends here.
+        drop(unsafe { Arc::from_raw(std::ptr::with_exposed_provenance::<Flag>(event.0)) });
+    }
+
+    fn signal(&self, stream: StreamId, _: Word, value: u64) -> Result<()> {
+        self.engine.call("signal")?;
+        let word = self.words.lock()[stream.0].clone();
+        self.engine.push(stream, Item::Signal(word, value, self.watcher.lock().clone()))
+    }
+
+    fn query(&self, stream: StreamId) -> Result<bool> {
+        self.engine.query(stream)
+    }
+
+    fn synchronize(&self, stream: StreamId) -> Result<()> {
+        self.engine.synchronize(stream)
+    }
+
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
+        self.engine.call("recording")?;
+        Ok(self.engine.recording(nodes))
+    }
+
+    fn wake_on_signal(&self, watcher: Unparker) {
+        *self.watcher.lock() = Some(watcher);
+    }
+
+    fn as_any(&self) -> &dyn std::any::Any {
+        self
+    }
+}

@@ -1,0 +1,83 @@
+//! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
+//!
+//! A file holds the SHA-256 of the rest, the kernel's symbol, a NUL, and the cubin.
+
+use std::ffi::CStr;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use sha2::{Digest, Sha256};
+
+use super::nvrtc::{Compiled, Nvrtc};
+use crate::error::Result;
+use crate::kernel::Kernel;
+
+pub(crate) fn compile(kernel: &Kernel, source: &str, capability: (u32, u32)) -> Result<Compiled> {
+    let nvrtc = Nvrtc::get()?;
+    // Headers on disk can change without the kernel changing.
+    let reads_files = |option: &String| option.starts_with("-I") || option.contains("-include");
+    let folder = folder().filter(|_| !kernel.options().iter().any(reads_files));
+    let digest: String = kernel.digest().iter().map(|byte| format!("{byte:02x}")).collect();
+    let ((major, minor), (sm, sm_minor)) = (nvrtc.version, capability);
+    let name = format!("{digest}-nvrtc{major}.{minor}-sm{sm}{sm_minor}");
+    if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
+        return Ok(compiled);
+    }
+    let compiled = nvrtc.compile(kernel, source, capability)?;
+    if let Some(Err(error)) = folder.map(|folder| write(&folder, &name, &compiled)) {
+        tracing::warn!(%error, "a compiled kernel could not be cached");
+    }
+    Ok(compiled)
+}
+
+/// An empty `OVERLANE_CACHE_DIR` switches the cache off.
+fn folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    if env::var_os("OVERLANE_CACHE_DIR").is_some() {
+        return variable("OVERLANE_CACHE_DIR");
+    }
+    let base = variable("XDG_CACHE_HOME").or_else(|| variable("LOCALAPPDATA"));
+    Some(base.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("overlane"))
+}
+
+fn read(folder: &Path, name: &str) -> Option<Compiled> {
+    let bytes = fs::read(folder.join(name)).ok()?;
+    let (_, rest) =
+        bytes.split_at_checked(32).filter(|(sum, rest)| **sum == Sha256::digest(rest)[..])?;
+    let symbol = CStr::from_bytes_until_nul(rest).ok()?;
+    Some(Compiled { symbol: symbol.to_owned(), image: rest[symbol.count_bytes() + 1..].to_vec() })
+}
+
+/// Renaming a private temporary file means that no process sees half of one.
+fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(folder)?;
+    let rest = [compiled.symbol.as_bytes_with_nul(), &compiled.image].concat();
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&Sha256::digest(&rest))?;
+    file.write_all(&rest)?;
+    file.persist(folder.join(name))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_reads_back_whole_or_not_at_all() {
+        let root = tempfile::tempdir().unwrap();
+        let (folder, compiled) =
+            (root.path().join("a/b"), Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0] });
+        write(&folder, "k", &compiled).unwrap();
+        assert_eq!(read(&folder, "k"), Some(compiled));
+        let bytes = fs::read(folder.join("k")).unwrap();
+        for len in 0..bytes.len() {
+            fs::write(folder.join("k"), &bytes[..len]).unwrap();
+            assert_eq!(read(&folder, "k"), None, "cut at {len}");
+        }
+    }
+}

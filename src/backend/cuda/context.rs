@@ -1,0 +1,170 @@
+//! A CUDA context, and every driver object that was made in it.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::ptr::NonNull;
+
+use cudarc::driver::sys::{self, CUcontext, CUresult};
+use parking_lot::Mutex;
+
+use super::call::{Handle, cu, cu_get, status};
+use super::{discover, janitor};
+use crate::backend::Word;
+use crate::device::Space;
+use crate::error::{Error, Result};
+
+/// Each word has a cache line to itself.
+const WORD_STRIDE: u64 = 64;
+const WORD_PAGE: u64 = 256 << 10;
+
+/// Keeps a context current, and puts back the thread's own afterwards.
+pub(super) struct Current(Option<CUcontext>);
+
+impl Current {
+    /// A thread that had no context keeps ours, which saves two calls next time, unless `fleeting`.
+    pub fn enter(context: Handle<CUcontext>, fleeting: bool) -> Result<Self> {
+        // SAFETY: the caller keeps the context alive.
+        unsafe {
+            let previous = cu_get!(cuCtxGetCurrent())?;
+            if previous == context.0 {
+                return Ok(Self(None));
+            }
+            cu!(cuCtxSetCurrent(context.0))?;
+            Ok(Self((fleeting || !previous.is_null()).then_some(previous)))
+        }
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: it was current a moment ago.
+        self.0.inspect(|&previous| _ = unsafe { sys::cuCtxSetCurrent(previous) });
+    }
+}
+
+pub(super) struct Context {
+    pub raw: Handle<CUcontext>,
+    /// Whether the context is a user's, and so may end before the process does.
+    is_lent: bool,
+    pub owned: Mutex<Owned>,
+}
+
+#[derive(Default)]
+pub(super) struct Owned {
+    pub streams: Vec<Handle<sys::CUstream>>,
+    pub spare_events: Vec<Handle<sys::CUevent>>,
+    pub modules: Vec<Handle<sys::CUmodule>>,
+    pub spare_words: Vec<Word>,
+    memory: HashMap<u64, Space>,
+    lender: Option<Box<dyn Any + Send>>,
+}
+
+impl Context {
+    /// The primary context, which is the one that cudarc and the CUDA runtime use. It is retained
+    /// for good: making it again would take a third of a second.
+    pub fn primary(index: usize) -> Result<Self> {
+        static RETAINED: Mutex<BTreeMap<usize, Handle<CUcontext>>> = Mutex::new(BTreeMap::new());
+        let (device, mut retained) = (discover::device(index)?, RETAINED.lock());
+        let raw = match retained.get(&index) {
+            Some(&raw) => raw,
+            // SAFETY: the device is valid.
+            None => Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(device)) }?),
+        };
+        retained.insert(index, raw);
+        Ok(Self { raw, is_lent: false, owned: Mutex::default() })
+    }
+
+    /// A context that stays alive as long as `lender` does.
+    #[cfg(feature = "cudarc_0_19")]
+    pub fn lent(raw: CUcontext, lender: Box<dyn Any + Send>) -> Self {
+        let owned = Mutex::new(Owned { lender: Some(lender), ..Owned::default() });
+        Self { raw: Handle(raw), is_lent: true, owned }
+    }
+
+    pub fn enter(&self) -> Result<Current> {
+        Current::enter(self.raw, self.is_lent)
+    }
+
+    pub fn allocate(&self, space: Space, bytes: u64) -> Result<Option<u64>> {
+        let _current = self.enter()?;
+        let (mut device, mut host) = (0, std::ptr::null_mut());
+        // SAFETY: each writes one pointer. Pinned memory is not write-combined, so it reads fast.
+        let (call, result) = unsafe {
+            match space {
+                Space::Device => ("cuMemAlloc", sys::cuMemAlloc_v2(&mut device, bytes as usize)),
+                Space::Pinned | Space::Host => {
+                    let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+                    ("cuMemHostAlloc", sys::cuMemHostAlloc(&mut host, bytes as usize, flags))
+                }
+            }
+        };
+        if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            return Ok(None);
+        }
+        status(call, result)?;
+        let address = device | host.expose_provenance() as u64;
+        self.owned.lock().memory.insert(address, space);
+        Ok(Some(address))
+    }
+
+    /// # Safety
+    /// Nothing uses the allocation any more.
+    pub unsafe fn free(&self, space: Space, address: u64) -> Result<()> {
+        let _current = self.enter()?;
+        self.owned.lock().memory.remove(&address);
+        // SAFETY: passed on from the caller.
+        unsafe { free(space, address) }
+    }
+
+    /// A word at 0. With unified addressing, the device reaches it at the same address.
+    pub fn word(&self) -> Result<Word> {
+        loop {
+            if let Some(word) = self.owned.lock().spare_words.pop() {
+                word.set(0);
+                return Ok(word);
+            }
+            let page = self.allocate(Space::Pinned, WORD_PAGE)?;
+            let page = page
+                .ok_or_else(|| Error::out_of_memory(Space::Pinned, WORD_PAGE, None, Vec::new()))?;
+            let addresses = (page..page + WORD_PAGE).step_by(WORD_STRIDE as usize);
+            let words = addresses
+                .filter_map(|at| NonNull::new(std::ptr::with_exposed_provenance_mut(at as usize)));
+            self.owned.lock().spare_words.extend(words.map(Word));
+        }
+    }
+}
+
+unsafe fn free(space: Space, address: u64) -> Result<()> {
+    // SAFETY: the caller gives up an allocation of this space.
+    unsafe {
+        match space {
+            Space::Device => cu!(cuMemFree_v2(address)),
+            Space::Pinned | Space::Host => {
+                cu!(cuMemFreeHost(std::ptr::with_exposed_provenance_mut(address as usize)))
+            }
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let (raw, owned) = (self.raw, std::mem::take(self.owned.get_mut()));
+        janitor::defer(move || owned.release(raw));
+    }
+}
+
+impl Owned {
+    /// After a fault every call fails, and there is nobody left to tell.
+    fn release(self, context: Handle<CUcontext>) {
+        if let Ok(_current) = Current::enter(context, true) {
+            // SAFETY: every block, stream and recording in use kept the `Context` alive.
+            unsafe {
+                self.streams.iter().for_each(|stream| _ = sys::cuStreamDestroy_v2(stream.0));
+                self.spare_events.iter().for_each(|event| _ = sys::cuEventDestroy_v2(event.0));
+                self.memory.iter().for_each(|(&address, &space)| _ = free(space, address));
+                self.modules.iter().for_each(|module| _ = sys::cuModuleUnload(module.0));
+            }
+        }
+        drop(self.lender);
+    }
+}

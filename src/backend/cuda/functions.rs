@@ -1,0 +1,173 @@
+//! Loads kernels, and checks launches against their real parameters and limits.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
+use parking_lot::RwLock;
+
+use super::call::{Handle, cu, cu_get, status};
+use super::context::Context;
+use super::nvrtc::{Compiled, c_string, failure};
+use super::{cache, image};
+use crate::device::DeviceInfo;
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::Geometry;
+use crate::kernel::{Code, Kernel, Value};
+
+pub(super) struct Function {
+    pub raw: Handle<sys::CUfunction>,
+    parameter_sizes: Vec<usize>,
+    most_threads: u64,
+    most_shared_bytes: u64,
+}
+
+/// Loaded kernels, by digest. They stay loaded as long as the context.
+#[derive(Default)]
+pub(super) struct Functions(RwLock<HashMap<[u8; 32], Arc<Function>>>);
+
+impl Functions {
+    pub fn get(&self, kernel: &Kernel) -> Option<Arc<Function>> {
+        self.0.read().get(kernel.digest()).cloned()
+    }
+
+    pub fn prepared(&self, kernel: &Kernel) -> Result<Arc<Function>> {
+        self.get(kernel)
+            .ok_or_else(|| Error::invalid(format!("kernel `{}` is not loaded", kernel.name())))
+    }
+
+    pub fn prepare(&self, context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<()> {
+        if self.get(kernel).is_none() {
+            let function = Arc::new(Function::load(context, device, kernel)?);
+            // The first one stays: a recording may already hold it.
+            self.0.write().entry(*kernel.digest()).or_insert(function);
+        }
+        Ok(())
+    }
+}
+
+impl Function {
+    fn load(context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<Self> {
+        let given =
+            |image| c_string(kernel, kernel.name()).map(|symbol| Compiled { symbol, image });
+        let Compiled { symbol, image } = match kernel.code() {
+            Code::Source(source) => {
+                cache::compile(kernel, source, device.compute_capability.unwrap_or_default())?
+            }
+            _ if !kernel.options().is_empty() || !kernel.headers().is_empty() => {
+                return Err(failure(
+                    kernel,
+                    "options and headers apply only to CUDA source".into(),
+                ));
+            }
+            Code::Ptx(ptx) => {
+                given(c_string(kernel, ptx.trim_end_matches('\0'))?.into_bytes_with_nul())?
+            }
+            Code::Cubin(bytes) if image::is_whole(bytes) => given(bytes.to_vec())?,
+            Code::Cubin(_) => {
+                return Err(failure(kernel, "the bytes are not a whole cubin or fatbin".into()));
+            }
+        };
+        let _current = context.enter()?;
+        let raw = load_entry(context, &image, &symbol).map_err(|(error, log)| {
+            match error.is_device_fault() {
+                true => error,
+                false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
+            }
+        })?;
+        let mut parameter_sizes = Vec::new();
+        // SAFETY: the function has just been loaded, and each call writes only the numbers given.
+        unsafe {
+            loop {
+                let mut size = 0;
+                match sys::cuFuncGetParamInfo(raw.0, parameter_sizes.len(), &mut 0, &mut size) {
+                    CUresult::CUDA_ERROR_INVALID_VALUE => break,
+                    result => status("cuFuncGetParamInfo", result)?,
+                }
+                parameter_sizes.push(size);
+            }
+            let get =
+                |attribute| cu_get!(cuFuncGetAttribute(attribute, raw.0)).map(|value| value as u64);
+            let all_shared = device.shared_memory_per_block.unwrap_or_default().get();
+            let most_shared_bytes =
+                all_shared.saturating_sub(get(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?);
+            let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            cu!(cuFuncSetAttribute(raw.0, dynamic, most_shared_bytes as i32))?;
+            let most_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+            Ok(Self { raw, parameter_sizes, most_threads, most_shared_bytes })
+        }
+    }
+
+    pub fn check(&self, device: &DeviceInfo, geometry: &Geometry, values: &[Value]) -> Result<()> {
+        let threads = geometry.threads.into_iter().map(u128::from).product();
+        ErrorKind::limit(
+            "the number of threads in a block of this kernel",
+            threads,
+            self.most_threads,
+        )?;
+        ErrorKind::limit(
+            "the dynamic shared memory in bytes",
+            geometry.shared_bytes.into(),
+            self.most_shared_bytes,
+        )?;
+        if geometry.cluster != [1; 3] && device.compute_capability < Some((9, 0)) {
+            let what = format!("{} has no clusters", device.name);
+            return Err(ErrorKind::Unavailable {
+                what,
+                remedy: "they need compute capability 9.0",
+            }
+            .into());
+        }
+        let sizes = &self.parameter_sizes;
+        let fits = |at: usize| match &values[at] {
+            Value::Memory(..) => sizes[at] == 8,
+            Value::Bytes(bytes, _) => sizes[at] == bytes.len(),
+            // The parameter may be signed.
+            Value::Count(count) => sizes[at] == 8 || (sizes[at] == 4 && *count <= i32::MAX as u64),
+        };
+        let problem = if values.len() != sizes.len() {
+            format!("the kernel takes {}, and was given {}", sizes.len(), values.len())
+        } else if let Some(at) = (0..values.len()).find(|&at| !fits(at)) {
+            format!(
+                "argument {} is {:?}, but the kernel's parameter has {} bytes",
+                at + 1,
+                values[at],
+                sizes[at]
+            )
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Arguments { problem }.into())
+    }
+}
+
+/// Loads a module in the current context and returns one entry, or an error and the driver's log.
+pub(super) fn load_entry(
+    context: &Context,
+    image: &[u8],
+    symbol: &CStr,
+) -> Result<Handle<sys::CUfunction>, (Error, String)> {
+    let mut log = vec![0u8; 16 << 10];
+    let mut options =
+        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values: [*mut c_void; 2] =
+        [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(log.len() - 1)];
+    // SAFETY: the image is whole, or is text that ends in a NUL. The log has the size given.
+    let mut load = || unsafe {
+        let module = cu_get!(cuModuleLoadDataEx(
+            image.as_ptr().cast(),
+            2,
+            options.as_mut_ptr(),
+            values.as_mut_ptr()
+        ))?;
+        context.owned.lock().modules.push(Handle(module));
+        let function = cu_get!(cuModuleGetFunction(module, symbol.as_ptr()))?;
+        // Left to the first launch, loading could block a caller until other kernels end.
+        cu!(cuFuncLoad(function))?;
+        Ok(Handle(function))
+    };
+    load().map_err(|error| {
+        (error, CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned())
+    })
+}

@@ -1,0 +1,43 @@
+//! Checks that a cubin or a fatbin is whole. The driver takes an image without its length, and
+//! would read past the end of one that was cut off.
+
+const FATBIN_MAGIC: u64 = 0xBA55_ED50;
+const NO_BITS: u64 = 8;
+
+/// A little-endian number of `len` bytes.
+fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
+    let bytes = image.get(usize::try_from(at).ok()?..)?.get(..len)?;
+    Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+}
+
+pub(super) fn is_whole(image: &[u8]) -> bool {
+    end(image).is_some_and(|end| end <= image.len() as u64)
+}
+
+/// Where the image says that it ends.
+fn end(image: &[u8]) -> Option<u64> {
+    if field(image, 0, 4)? == FATBIN_MAGIC {
+        return field(image, 6, 2)?.checked_add(field(image, 8, 8)?);
+    }
+    if !image.starts_with(b"\x7fELF\x02") {
+        return None;
+    }
+    let table = |offset, size, count| {
+        Some((field(image, offset, 8)?, field(image, size, 2)?, field(image, count, 2)?))
+    };
+    let (programs, sections) = (table(0x20, 0x36, 0x38)?, table(0x28, 0x3A, 0x3C)?);
+    let table_end = |(start, size, count): (u64, u64, u64)| start.checked_add(size * count);
+    let mut end = table_end(programs)?.max(table_end(sections)?);
+    for section in (0..sections.2).map(|index| sections.0 + index * sections.1) {
+        let kind = field(image, section.checked_add(4)?, 4)?;
+        // NVIDIA's own kinds include shared memory, which has a size and no bytes.
+        if kind != NO_BITS && kind < 0x7000_0000 {
+            end = end.max(field(image, section + 0x18, 8)?.checked_add(field(
+                image,
+                section + 0x20,
+                8,
+            )?)?);
+        }
+    }
+    Some(end)
+}

@@ -1,0 +1,243 @@
+//! The CUDA back end. The driver is loaded at run time, so the crate builds without a toolkit.
+
+pub(crate) mod cache;
+mod call;
+mod context;
+pub(crate) mod discover;
+mod functions;
+mod image;
+pub(crate) mod janitor;
+mod libraries;
+pub(crate) mod nvrtc;
+mod params;
+mod recording;
+
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::Arc;
+
+use call::{Handle, cu, cu_get, status};
+use context::Context;
+use cudarc::driver::sys::{self, CUresult};
+use functions::Functions;
+
+use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Word};
+use crate::device::{DeviceInfo, Space};
+use crate::error::{Result, contain};
+use crate::graph::{RawCode, RawLane};
+use crate::kernel::{Kernel, Value};
+
+const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
+
+pub(crate) struct Cuda(Arc<Gpu>);
+
+struct Gpu {
+    context: Context,
+    info: DeviceInfo,
+    functions: Functions,
+    finish: Handle<sys::CUfunction>,
+    copy: Handle<sys::CUfunction>,
+}
+
+pub(crate) fn raw_stream(stream: StreamId) -> sys::CUstream {
+    with_exposed_provenance_mut(stream.0)
+}
+
+fn call_raw(stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
+    contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values }))
+}
+
+impl Cuda {
+    pub fn open(index: usize) -> Result<Arc<dyn Backend>> {
+        Self::on(Context::primary(index)?, index)
+    }
+
+    /// Runs on a context that stays alive as long as `lender` does.
+    #[cfg(feature = "cudarc_0_19")]
+    pub fn borrow(
+        raw: sys::CUcontext,
+        index: usize,
+        lender: impl Send + 'static,
+    ) -> Result<Arc<dyn Backend>> {
+        discover::device(index)?;
+        Self::on(Context::lent(raw, Box::new(lender)), index)
+    }
+
+    #[cfg(feature = "cudarc_0_19")]
+    pub fn context(&self) -> sys::CUcontext {
+        self.0.context.raw.0
+    }
+
+    fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
+        let _current = context.enter()?;
+        let support = |name| {
+            functions::load_entry(&context, SUPPORT_PTX.as_bytes(), name)
+                .map_err(|failure| failure.0)
+        };
+        let (finish, copy) = (support(c"finish")?, support(c"copy")?);
+        // Pinning blocks, so the first page of words is not left to the first run.
+        let word = context.word()?;
+        context.owned.lock().spare_words.push(word);
+        let info = discover::describe(index)?;
+        Ok(Arc::new(Self(Arc::new(Gpu {
+            context,
+            info,
+            functions: Functions::default(),
+            finish,
+            copy,
+        }))))
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    fn free_bytes(&self, space: Space) -> Result<Option<u64>> {
+        let _current = self.0.context.enter()?;
+        match space {
+            // SAFETY: a context is current.
+            Space::Device => Ok(Some(unsafe { cu_get!(cuMemGetInfo_v2(&mut 0)) }? as u64)),
+            Space::Pinned | Space::Host => Ok(Some(super::cpu::system_memory().1)),
+        }
+    }
+
+    fn allocate(&self, space: Space, bytes: u64) -> Result<Option<u64>> {
+        // Asked to pin more than there is, the system ends the process instead of refusing.
+        if space == Space::Pinned && bytes > 64 << 20 && bytes > super::cpu::system_memory().1 {
+            return Ok(None);
+        }
+        self.0.context.allocate(space, bytes)
+    }
+
+    unsafe fn free(&self, space: Space, address: u64) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.0.context.free(space, address) }
+    }
+
+    fn stream(&self) -> Result<(StreamId, Word)> {
+        let _current = self.0.context.enter()?;
+        // SAFETY: a context is current.
+        let stream =
+            unsafe { cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        self.0.context.owned.lock().streams.push(Handle(stream));
+        Ok((StreamId(stream.expose_provenance()), self.0.context.word()?))
+    }
+
+    fn is_prepared(&self, kernel: &Kernel) -> bool {
+        self.0.functions.get(kernel).is_some()
+    }
+
+    fn prepare(&self, kernel: &Kernel) -> Result<()> {
+        self.0.functions.prepare(&self.0.context, &self.0.info, kernel)
+    }
+
+    fn check(&self, command: &Command) -> Result<()> {
+        let Command::Launch { kernel, geometry, values } = command else { return Ok(()) };
+        self.0.functions.prepared(kernel)?.check(&self.0.info, geometry, values)
+    }
+
+    unsafe fn enqueue(&self, stream: StreamId, command: Command, _: Origin<'_>) -> Result<()> {
+        if command.is_empty() {
+            return Ok(());
+        }
+        let (_current, stream) = (self.0.context.enter()?, raw_stream(stream));
+        // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.
+        unsafe {
+            match &command {
+                Command::Nothing => Ok(()),
+                Command::Copy { from, to, .. } if to.rows == 1 => {
+                    cu!(cuMemcpyAsync(to.start, from.start, to.bytes as usize, stream))
+                }
+                Command::Copy { from, to, .. } => {
+                    cu!(cuMemcpy3DAsync_v2(&params::copy(from, to), stream))
+                }
+                &Command::Fill { to, pattern, unit } => match (unit, (to.bytes / unit) as usize) {
+                    (1, count) => cu!(cuMemsetD8Async(to.start, pattern as u8, count, stream)),
+                    (2, count) => cu!(cuMemsetD16Async(to.start, pattern as u16, count, stream)),
+                    (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
+                },
+                Command::Launch { kernel, geometry, values } => {
+                    let (function, mut cluster) =
+                        (self.0.functions.prepared(kernel)?, params::cluster(geometry));
+                    let (config, mut pointers) =
+                        (params::launch(geometry, stream, &mut cluster), params::pointers(values));
+                    cu!(cuLaunchKernelEx(
+                        &config,
+                        function.raw.0,
+                        pointers.as_mut_ptr(),
+                        null_mut()
+                    ))
+                }
+                Command::Raw { code, values } => call_raw(stream, code, values),
+            }
+        }
+    }
+
+    fn record(&self, stream: StreamId) -> Result<Event> {
+        let _current = self.0.context.enter()?;
+        let spare = self.0.context.owned.lock().spare_events.pop();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: a context is current.
+        let raw =
+            spare.map_or_else(|| unsafe { cu_get!(cuEventCreate(flags)) }, |event| Ok(event.0))?;
+        let event = Event(raw.expose_provenance());
+        // SAFETY: both handles are valid.
+        match unsafe { cu!(cuEventRecord(raw, raw_stream(stream))) } {
+            Ok(()) => Ok(event),
+            Err(error) => {
+                self.recycle(event);
+                Err(error)
+            }
+        }
+    }
+
+    fn wait(&self, stream: StreamId, event: &Event) -> Result<()> {
+        let _current = self.0.context.enter()?;
+        // SAFETY: both handles are valid.
+        unsafe {
+            cu!(cuStreamWaitEvent(raw_stream(stream), with_exposed_provenance_mut(event.0), 0))
+        }
+    }
+
+    fn recycle(&self, event: Event) {
+        self.0.context.owned.lock().spare_events.push(Handle(with_exposed_provenance_mut(event.0)));
+    }
+
+    fn signal(&self, stream: StreamId, word: Word, value: u64) -> Result<()> {
+        let _current = self.0.context.enter()?;
+        // SAFETY: the word is pinned, and lives as long as the context.
+        unsafe {
+            cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.0.addr().get() as u64, value, 0))
+        }
+    }
+
+    fn query(&self, stream: StreamId) -> Result<bool> {
+        let _current = self.0.context.enter()?;
+        // SAFETY: the stream is valid.
+        match unsafe { sys::cuStreamQuery(raw_stream(stream)) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => status("cuStreamQuery", result).map(|()| true),
+        }
+    }
+
+    fn synchronize(&self, stream: StreamId) -> Result<()> {
+        // The driver's own wait spins on a core for as long as it lasts.
+        let start = std::time::Instant::now();
+        while !self.query(stream)? {
+            match start.elapsed().as_micros() as u64 {
+                0..500 => std::thread::yield_now(),
+                us => std::thread::sleep(std::time::Duration::from_micros((us / 8).min(4000))),
+            }
+        }
+        Ok(())
+    }
+
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
+        Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
+    }
+
+    fn as_any(&self) -> &dyn std::any::Any {
+        self
+    }
+}

@@ -1,0 +1,124 @@
+//! Commands as the driver's parameter structs, for streams and for graph nodes alike.
+
+use std::ffi::c_void;
+use std::ptr::{from_ref, null, null_mut};
+
+use cudarc::driver::sys::{self, CUlaunchAttributeID, CUmemorytype};
+use smallvec::SmallVec;
+
+use crate::graph::Geometry;
+use crate::kernel::Value;
+use crate::region::Region;
+
+/// Pointers into `values`, which the driver only reads. A count serves a parameter of 4 bytes too,
+/// as every CUDA host is little-endian.
+pub(super) fn pointers(values: &[Value]) -> SmallVec<[*mut c_void; 16]> {
+    let pointer = |value: &Value| match value {
+        Value::Memory(Region { start: number, .. }, ..) | Value::Count(number) => {
+            from_ref(number).cast_mut().cast()
+        }
+        Value::Bytes(bytes, _) => bytes.as_ptr().cast_mut().cast(),
+    };
+    values.iter().map(pointer).collect()
+}
+
+pub(super) fn cluster(geometry: &Geometry) -> Option<sys::CUlaunchAttribute> {
+    let [x, y, z] = geometry.cluster;
+    (geometry.cluster != [1; 3]).then(|| {
+        // SAFETY: every member of the union is plain data, for which zero is valid.
+        let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
+        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
+        sys::CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            pad: [0; 4],
+            value,
+        }
+    })
+}
+
+pub(super) fn launch(
+    geometry: &Geometry,
+    stream: sys::CUstream,
+    cluster: &mut Option<sys::CUlaunchAttribute>,
+) -> sys::CUlaunchConfig {
+    let attributes = cluster.as_mut_slice();
+    sys::CUlaunchConfig {
+        gridDimX: geometry.blocks[0],
+        gridDimY: geometry.blocks[1],
+        gridDimZ: geometry.blocks[2],
+        blockDimX: geometry.threads[0],
+        blockDimY: geometry.threads[1],
+        blockDimZ: geometry.threads[2],
+        sharedMemBytes: geometry.shared_bytes,
+        hStream: stream,
+        numAttrs: attributes.len() as u32,
+        attrs: attributes.as_mut_ptr(),
+    }
+}
+
+// A node cannot be empty, so the three below make it the least size. It is then disabled.
+
+pub(super) fn kernel_node(
+    function: sys::CUfunction,
+    geometry: &Geometry,
+    pointers: &mut [*mut c_void],
+) -> sys::CUDA_KERNEL_NODE_PARAMS {
+    let blocks = if geometry.is_empty() { geometry.cluster } else { geometry.blocks };
+    sys::CUDA_KERNEL_NODE_PARAMS {
+        func: function,
+        gridDimX: blocks[0],
+        gridDimY: blocks[1],
+        gridDimZ: blocks[2],
+        blockDimX: geometry.threads[0],
+        blockDimY: geometry.threads[1],
+        blockDimZ: geometry.threads[2],
+        sharedMemBytes: geometry.shared_bytes,
+        kernelParams: pointers.as_mut_ptr(),
+        extra: null_mut(),
+        kern: null_mut(),
+        ctx: null_mut(),
+    }
+}
+
+pub(super) fn copy(from: &Region, to: &Region) -> sys::CUDA_MEMCPY3D {
+    let (width, height) = (to.bytes.max(1) as usize, to.rows as usize);
+    let pitch = |region: &Region| if height > 1 { region.pitch as usize } else { 0 };
+    sys::CUDA_MEMCPY3D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcZ: 0,
+        srcLOD: 0,
+        srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+        srcHost: null(),
+        srcDevice: from.start,
+        srcArray: null_mut(),
+        reserved0: null_mut(),
+        srcPitch: pitch(from),
+        srcHeight: 0,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstZ: 0,
+        dstLOD: 0,
+        dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+        dstHost: null_mut(),
+        dstDevice: to.start,
+        dstArray: null_mut(),
+        reserved1: null_mut(),
+        dstPitch: pitch(to),
+        dstHeight: 0,
+        WidthInBytes: width,
+        Height: height,
+        Depth: 1,
+    }
+}
+
+pub(super) fn fill(to: &Region, pattern: u32, unit: u64) -> sys::CUDA_MEMSET_NODE_PARAMS {
+    sys::CUDA_MEMSET_NODE_PARAMS {
+        dst: to.start,
+        pitch: 0,
+        value: pattern >> (32 - 8 * unit),
+        elementSize: unit as u32,
+        width: (to.bytes / unit).max(1) as usize,
+        height: 1,
+    }
+}

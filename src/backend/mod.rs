@@ -1,0 +1,142 @@
+//! The small trait that a device implements, and its implementations.
+
+mod command;
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+#[cfg(feature = "testing")]
+pub(crate) mod sim;
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) use command::Command;
+use crossbeam::sync::Unparker;
+use smallvec::SmallVec;
+
+use crate::device::{DeviceInfo, Space};
+use crate::error::{Label, Result, Verdict};
+use crate::kernel::Kernel;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId(pub usize);
+
+/// A point on a stream. It goes back through [`Backend::recycle`].
+#[derive(Debug)]
+pub(crate) struct Event(usize);
+
+/// A number in host memory that the device writes, so that completion is seen without a call.
+/// It lives as long as its back end.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Word(NonNull<AtomicU64>);
+
+// SAFETY: it points at an atomic.
+unsafe impl Send for Word {}
+// SAFETY: as above.
+unsafe impl Sync for Word {}
+
+impl Word {
+    pub fn get(self) -> u64 {
+        // SAFETY: whoever holds a word keeps its back end alive.
+        unsafe { self.0.as_ref() }.load(Ordering::Acquire)
+    }
+
+    fn set(self, value: u64) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.as_ref() }.store(value, Ordering::Release);
+    }
+}
+
+/// Whom to tell if a command fails after it was enqueued, as a CPU twin can.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin<'a> {
+    pub verdict: &'a Arc<Verdict>,
+    pub op: &'a Label,
+}
+
+/// A command of a recording, after earlier ones.
+pub(crate) struct Node {
+    pub command: Command,
+    pub op: Label,
+    pub after: SmallVec<[u32; 2]>,
+}
+
+/// Calls block only where they say so. Everything that a back end hands out stays valid until it
+/// is dropped, which never blocks and frees what is left.
+pub(crate) trait Backend: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    fn free_bytes(&self, space: Space) -> Result<Option<u64>>;
+
+    /// An address aligned to 256, or `None` if there is no room. May block.
+    fn allocate(&self, space: Space, bytes: u64) -> Result<Option<u64>>;
+
+    /// May block until the whole device is idle.
+    ///
+    /// # Safety
+    /// Nothing uses the allocation any more.
+    unsafe fn free(&self, space: Space, address: u64) -> Result<()>;
+
+    /// A new stream, and the word that its signals write, at 0.
+    fn stream(&self) -> Result<(StreamId, Word)>;
+
+    /// Whether `prepare` returns at once for this kernel.
+    fn is_prepared(&self, kernel: &Kernel) -> bool;
+
+    /// Compiles and loads a kernel. May block.
+    fn prepare(&self, kernel: &Kernel) -> Result<()>;
+
+    /// Refuses a command that this device cannot run. Its kernel has been prepared.
+    fn check(&self, command: &Command) -> Result<()>;
+
+    /// Blocks only when about a thousand commands are pending on the stream.
+    ///
+    /// # Safety
+    /// The command passed `check`, and its memory stays the device's until completion is proven.
+    unsafe fn enqueue(&self, stream: StreamId, command: Command, origin: Origin<'_>) -> Result<()>;
+
+    fn record(&self, stream: StreamId) -> Result<Event>;
+
+    fn wait(&self, stream: StreamId, event: &Event) -> Result<()>;
+
+    /// Waits that were enqueued on the event still hold.
+    fn recycle(&self, event: Event);
+
+    /// Writes `value` to the stream's word after all that is enqueued. Never after a fault.
+    fn signal(&self, stream: StreamId, word: Word, value: u64) -> Result<()>;
+
+    /// Whether all that is enqueued has ended. Reports a fault.
+    fn query(&self, stream: StreamId) -> Result<bool>;
+
+    /// Blocks until all that is enqueued has ended.
+    fn synchronize(&self, stream: StreamId) -> Result<()>;
+
+    /// Records commands for replay, or returns `None` if they must run on streams. May block.
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>>;
+
+    /// A back end that signals from the host can wake the watcher, which otherwise polls.
+    fn wake_on_signal(&self, _watcher: Unparker) {}
+
+    /// For interop, which needs the concrete back end.
+    fn as_any(&self) -> &dyn std::any::Any;
+
+    /// Makes `stream` wait for all that is enqueued on `other`.
+    fn join(&self, stream: StreamId, other: StreamId) -> Result<()> {
+        let event = self.record(other)?;
+        let waited = self.wait(stream, &event);
+        self.recycle(event);
+        waited
+    }
+}
+
+/// Commands that launch as one. It is launched again only after its last launch has ended.
+pub(crate) trait Recording: Send {
+    /// Changes a node for later launches. Returns false, and changes nothing, if it cannot.
+    fn update(&mut self, node: usize, command: &Command) -> Result<bool>;
+
+    /// Returns a word that turns 1 at the end, if the recording signals for itself.
+    ///
+    /// # Safety
+    /// As for [`Backend::enqueue`], for every node.
+    unsafe fn launch(&mut self, stream: StreamId, verdict: &Arc<Verdict>) -> Result<Option<Word>>;
+}

@@ -1,0 +1,41 @@
+//! A count of bytes that prints the way people read sizes.
+
+use std::fmt;
+
+/// A count of bytes.
+///
+/// ```
+/// assert_eq!(overlane::Bytes::new(1536).to_string(), "1.50 KiB");
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bytes(pub(crate) u64);
+
+impl Bytes {
+    /// That many bytes.
+    pub const fn new(bytes: u64) -> Self {
+        Self(bytes)
+    }
+
+    /// The count.
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+}
+
+impl From<u64> for Bytes {
+    fn from(bytes: u64) -> Self {
+        Self(bytes)
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        if self.0 < 1024 {
+            return f.pad(&format!("{} B", self.0));
+        }
+        let power = self.0.ilog2() / 10;
+        let scaled = self.0 as f64 / (1u64 << (power * 10)) as f64;
+        f.pad(&format!("{scaled:.2} {}", UNITS[power as usize - 1]))
+    }
+}

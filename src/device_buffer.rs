@@ -1,0 +1,156 @@
+//! Device memory that outlives runs.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use crate::backend::Command;
+use crate::device::Space;
+use crate::element::{Element, ElementType};
+use crate::error::{Failed, Label, Name, Result};
+use crate::graph::{Extent, Window, checked_bytes};
+use crate::kernel::Mode;
+use crate::lasting::{Claim, Lasting};
+use crate::pending::Pending;
+use crate::region::Region;
+use crate::runtime::Runtime;
+use crate::stream::{Route, StreamAccess, transfer};
+
+/// Device memory for weights, state and results that stay on the device. Clones name the same
+/// memory, which goes back to the pool once the last clone and the last work on it have gone.
+///
+/// Runs, copies and launches that conflict on a buffer happen in the order of their calls. If one
+/// that writes it fails or is cancelled, the buffer is poisoned: work that needs its contents fails,
+/// until all of it has been overwritten.
+pub struct DeviceBuffer<T> {
+    pub(crate) memory: Arc<Lasting>,
+    window: Window,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Element> DeviceBuffer<T> {
+    pub(crate) fn new(memory: Arc<Lasting>) -> Self {
+        let window = Window::whole(Extent::fixed(memory.bytes / size_of::<T>() as u64));
+        Self { memory, window, element: PhantomData }
+    }
+
+    /// Blocks, and leaves the memory as the pool had it.
+    fn allocate(runtime: &Arc<Runtime>, name: Arc<str>, len: usize) -> Result<Self> {
+        runtime.driver.admit()?;
+        let bytes = checked_bytes(&name, ElementType::of::<T>(), len as u64)?;
+        let block = runtime.allocate(Space::Device, bytes, &name)?;
+        Ok(Self::new(Lasting::new(runtime, name, block.address, bytes, block)))
+    }
+
+    pub(crate) fn zeros(runtime: &Arc<Runtime>, name: &str, len: usize) -> Pending<Self> {
+        let name = name.into();
+        let allocated = runtime.blocking(move |runtime| {
+            let buffer = Self::allocate(runtime, name, len)?;
+            let (to, claim) = buffer.claim(Mode::Write)?;
+            let fill = Command::Fill { to, pattern: 0, unit: 1 };
+            let op = Label { name: Name::Fixed("zero"), location: None };
+            // SAFETY: the claim covers all that it writes.
+            let task = unsafe { Route::pool(runtime).command(fill, vec![claim], op) }?;
+            Ok((buffer, task))
+        });
+        Pending::new(async {
+            let (buffer, task) = allocated.await?;
+            task.ended().await.map(|()| buffer)
+        })
+    }
+
+    pub(crate) fn from_vec(
+        runtime: &Arc<Runtime>,
+        name: &str,
+        data: Vec<T>,
+    ) -> Pending<Self, Failed<Vec<T>>> {
+        let name = name.into();
+        let started = runtime.blocking(move |runtime| {
+            Ok(match Self::allocate(runtime, name, data.len()) {
+                Ok(buffer) => Ok((buffer.upload(data), buffer)),
+                Err(error) => Err(Failed::new(error, Some(data))),
+            })
+        });
+        Pending::new(async {
+            let (upload, buffer) = started.await.map_err(|error| Failed::new(error, None))??;
+            upload.await.map(|_| buffer)
+        })
+    }
+
+    /// The name that errors know it by.
+    pub fn name(&self) -> &str {
+        &self.memory.name
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.window.len() as usize
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A range of the same memory. Order and poison go by the whole buffer. A range that reaches
+    /// past the end is refused where it is used.
+    pub fn range(&self, range: impl RangeBounds<usize>) -> Self {
+        Self { window: self.window.range(range), ..self.clone() }
+    }
+
+    /// Overwrites it with `data`, which has as many elements, and gives `data` back.
+    pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
+        transfer::upload(Route::pool(&self.memory.runtime), data, self)
+    }
+
+    /// Its contents after all work on it that was started before this call.
+    pub fn download(&self) -> Pending<Vec<T>> {
+        transfer::download(Route::pool(&self.memory.runtime), self)
+    }
+
+    /// As an argument that a launch on a stream only reads.
+    pub fn read(&self) -> StreamAccess {
+        self.access(Mode::Read)
+    }
+
+    /// As an argument that a launch on a stream overwrites, all of it, and does not read first.
+    pub fn write(&self) -> StreamAccess {
+        self.access(Mode::Write)
+    }
+
+    /// As an argument that a launch on a stream reads and writes, or writes only in part.
+    pub fn update(&self) -> StreamAccess {
+        self.access(Mode::Update)
+    }
+
+    fn access(&self, mode: Mode) -> StreamAccess {
+        StreamAccess { claimed: self.claim(mode), mode, element: ElementType::of::<T>() }
+    }
+
+    /// Its addresses, and a claim on its memory.
+    pub(crate) fn claim(&self, mode: Mode) -> Result<(Region, Claim)> {
+        if let Some(flaw) = self.window.flaw {
+            return Err(flaw.explain(self.name()).into());
+        }
+        let mut region = self.window.region(size_of::<T>() as u64);
+        region.start += self.memory.address;
+        let needs_old = mode.reads() || region.bytes < self.memory.bytes;
+        Ok((region, Claim { memory: self.memory.clone(), writes: mode.writes(), needs_old }))
+    }
+}
+
+impl<T> Clone for DeviceBuffer<T> {
+    fn clone(&self) -> Self {
+        Self { memory: self.memory.clone(), window: self.window, element: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for DeviceBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceBuffer")
+            .field("name", &self.memory.name)
+            .field("len", &self.window.len())
+            .finish()
+    }
+}

@@ -1,0 +1,147 @@
+//! What a task's work is given when it starts: streams, and ways to say how it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::queue::{Queue, Ticket};
+use super::task::{Ready, Task};
+use crate::backend::{Backend, Command, Origin, StreamId, Word};
+use crate::error::{ErrorKind, Label, Result, Verdict};
+
+pub(crate) struct Start<'a> {
+    pub(super) task: &'a Arc<Task>,
+    /// The first is the main one, whose end is the task's end.
+    pub(super) queues: SmallVec<[Arc<Queue>; 1]>,
+    pub(super) word: Option<Word>,
+    pub(super) expected: Duration,
+    pub(super) is_lazy: bool,
+    pub(super) is_deferred: bool,
+    pub(super) wants_worker: bool,
+    may_block: bool,
+    follows_others: bool,
+}
+
+/// Ends a task whose work goes on after `start` has returned. Dropping it unfinished fails the task.
+pub(crate) struct Deferred {
+    task: Arc<Task>,
+    result: Result<()>,
+}
+
+impl<'a> Start<'a> {
+    pub(super) fn new(task: &'a Arc<Task>, may_block: bool) -> Self {
+        Self {
+            task,
+            queues: SmallVec::new(),
+            word: None,
+            expected: Duration::ZERO,
+            is_lazy: false,
+            is_deferred: false,
+            wants_worker: false,
+            may_block,
+            follows_others: false,
+        }
+    }
+
+    pub fn backend(&self) -> &'a dyn Backend {
+        &*self.task.driver.backend
+    }
+
+    pub fn verdict(&self) -> &'a Arc<Verdict> {
+        &self.task.verdict
+    }
+
+    /// The task's main stream, `own` or one of the pool, made to wait for the tasks before it.
+    pub fn main_stream(&mut self, own: Option<&Arc<Queue>>) -> Result<StreamId> {
+        let queue = own.cloned().map_or_else(|| self.task.driver.queue(), Ok)?;
+        let stream = queue.id;
+        self.queues.insert(0, queue);
+        self.follows_others = self.task.fence(stream)?;
+        Ok(stream)
+    }
+
+    /// Whether the main stream has been made to wait for other tasks.
+    pub fn follows_others(&self) -> bool {
+        self.follows_others
+    }
+
+    /// Whether this is a worker.
+    pub fn may_block(&self) -> bool {
+        self.may_block
+    }
+
+    /// For work that turns out not to be quick, before it has taken a stream: `start` is called again.
+    pub fn retry_on_worker(&mut self) {
+        self.wants_worker = true;
+    }
+
+    /// Another stream of the pool. The work forks it from the main one and joins it back.
+    pub fn side_stream(&mut self) -> Result<StreamId> {
+        let queue = self.task.driver.queue()?;
+        let stream = queue.id;
+        self.queues.push(queue);
+        Ok(stream)
+    }
+
+    /// # Safety
+    /// The command passed the back end's check, and the work owns its memory until it finishes.
+    pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
+        // SAFETY: rule 1, from the caller.
+        let enqueued = unsafe {
+            self.backend().enqueue(stream, command, Origin { verdict: self.verdict(), op })
+        };
+        enqueued.map_err(|error| error.in_op(op))
+    }
+
+    /// The work signals its own end by setting `word` to 1.
+    pub fn ends_with(&mut self, word: Option<Word>) {
+        self.word = word;
+    }
+
+    pub fn expect(&mut self, duration: Duration) {
+        self.expected = duration;
+    }
+
+    /// Leaves the signal to a later task on the stream or to the watcher, as nobody awaits this one.
+    pub fn signal_lazily(&mut self) {
+        self.is_lazy = true;
+    }
+
+    pub fn defer(&mut self) -> Deferred {
+        self.is_deferred = true;
+        self.task.hold();
+        self.task.hold();
+        let reason = "the async runtime dropped its host task";
+        Deferred { task: self.task.clone(), result: Err(ErrorKind::Cancelled { reason }.into()) }
+    }
+
+    pub(super) fn ticket(&self) -> Result<Option<Ticket>> {
+        let Some(queue) = self.queues.first() else { return Ok(None) };
+        if let Some(word) = self.word {
+            return Ok(Some(Ticket { word, value: 1 }));
+        }
+        let ticket = queue.ticket();
+        if !self.is_lazy {
+            queue.flush(ticket)?;
+        }
+        Ok(Some(ticket))
+    }
+}
+
+impl Deferred {
+    /// If this future is dropped, `work` is dropped before the task ends.
+    pub async fn finish_with(self, work: impl Future<Output = Result<()>>) {
+        let mut this = self;
+        this.result = work.await;
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.task.verdict.note(self.result.clone());
+        let mut ready = Ready::default();
+        self.task.end_deferred(&mut ready);
+        ready.drive_briefly();
+    }
+}

@@ -1,0 +1,78 @@
+//! When to look for a task's end.
+//!
+//! A hop between threads costs 20 µs or more. So a future checks the word itself, and yields, while
+//! the end is near. Before that it is parked, and the watcher wakes it just ahead of the predicted
+//! end. If the end is late it parks again, and the watcher polls at a rate that falls with the wait.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Covers the watcher's oversleeping and the hop to the future's thread.
+const LEAD: Duration = Duration::from_micros(350);
+const SHORTEST_TAIL: Duration = Duration::from_micros(250);
+const LONGEST_TAIL: Duration = Duration::from_millis(2);
+pub(super) const SHORTEST_NAP: Duration = Duration::from_micros(30);
+pub(super) const TICK: Duration = Duration::from_millis(1);
+pub(super) const LONGEST_NAP: Duration = Duration::from_millis(4);
+
+#[derive(Clone, Copy)]
+pub(super) struct Timing {
+    pub submitted: Instant,
+    pub expected: Duration,
+}
+
+impl Timing {
+    fn due(&self) -> Instant {
+        self.submitted + self.expected
+    }
+
+    fn near_from(&self) -> Instant {
+        self.submitted + self.expected.saturating_sub(LEAD)
+    }
+
+    pub fn is_near(&self, now: Instant) -> bool {
+        let tail = (self.expected / 16).clamp(SHORTEST_TAIL, LONGEST_TAIL);
+        (self.near_from()..self.due() + tail).contains(&now)
+    }
+
+    /// When the watcher should look next, if no future is looking.
+    pub fn next_look(&self, now: Instant) -> Instant {
+        let nap = |since: Instant| {
+            (now.saturating_duration_since(since) / 8).clamp(SHORTEST_NAP, LONGEST_NAP)
+        };
+        match now < self.near_from() {
+            true => self.near_from().min(now + nap(self.submitted).max(TICK / 2)),
+            false => now + nap(self.due()),
+        }
+    }
+}
+
+/// How long some work takes, learned from its runs, in nanoseconds.
+pub(crate) struct Estimate {
+    guess: u64,
+    learned: AtomicU64,
+}
+
+impl Estimate {
+    pub fn new(guess: Duration) -> Self {
+        Self {
+            guess: guess.min(Duration::from_secs(3600)).as_nanos() as u64,
+            learned: AtomicU64::new(0),
+        }
+    }
+
+    pub fn get(&self) -> Duration {
+        Duration::from_nanos(match self.learned.load(Relaxed) {
+            0 => self.guess,
+            learned => learned,
+        })
+    }
+
+    /// An end is seen late but never early, so the estimate falls at once and rises slowly.
+    pub fn learn(&self, took: Duration) {
+        let (took, old) = (took.as_nanos() as u64, self.learned.load(Relaxed));
+        let new =
+            if old == 0 || took < old { took } else { old + (took - old).min(old + 100_000) / 4 };
+        self.learned.store(new, Relaxed);
+    }
+}

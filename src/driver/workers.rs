@@ -1,0 +1,72 @@
+//! Threads for whatever may block. They start on demand and end when idle.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::error::contain;
+
+/// Host tasks may block for long, so a job gets a new thread rather than wait, up to this many.
+const MOST_THREADS: usize = 512;
+const LINGER: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(crate) struct Workers(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    job_came: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+    busy: usize,
+}
+
+impl Workers {
+    pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        let mut state = self.0.state.lock();
+        state.jobs.push_back(Box::new(job));
+        self.0.job_came.notify_one();
+        if state.jobs.len() + state.busy <= state.threads || state.threads == MOST_THREADS {
+            return;
+        }
+        state.threads += 1;
+        drop(state);
+        let shared = self.0.clone();
+        let thread = std::thread::Builder::new().name("overlane-worker".into()).stack_size(8 << 20);
+        if let Err(error) = thread.spawn(move || shared.serve(LINGER)) {
+            tracing::warn!(%error, "no worker thread could be started, so the caller does the work");
+            self.0.serve(Duration::ZERO);
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, linger: Duration) {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(job) = state.jobs.pop_front() {
+                state.busy += 1;
+                // Jobs report their own failures. This keeps the counts right whatever they drop.
+                MutexGuard::unlocked(&mut state, || {
+                    _ = contain(|| {
+                        job();
+                        Ok(())
+                    })
+                });
+                state.busy -= 1;
+            } else if self.job_came.wait_for(&mut state, linger).timed_out()
+                && state.jobs.is_empty()
+            {
+                state.threads -= 1;
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The types that buffers hold.
+
+use std::any::{TypeId, type_name};
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// What a buffer can hold: any number, and any plain struct that is [`bytemuck::Pod`].
+pub trait Element: bytemuck::Pod + Send + Sync {}
+
+impl<T: bytemuck::Pod + Send + Sync> Element for T {}
+
+/// The elements that built-in ops compute with: `u8` to `u64`, `i8` to `i64`, [`f16`](struct@f16),
+/// [`bf16`], `f32` and `f64`. Sealed.
+pub trait Number: Element + PartialOrd + fmt::Debug + Arithmetic {}
+
+/// An element type, as a value.
+pub struct ElementType {
+    pub(crate) size: u64,
+    pub(crate) align: u64,
+    id: fn() -> TypeId,
+    name: fn() -> &'static str,
+}
+
+impl ElementType {
+    pub(crate) const fn of<T: 'static>() -> &'static Self {
+        const {
+            &Self {
+                size: size_of::<T>() as u64,
+                align: align_of::<T>() as u64,
+                id: TypeId::of::<T>,
+                name: type_name::<T>,
+            }
+        }
+    }
+
+    pub(crate) fn is<T: 'static>(&self) -> bool {
+        (self.id)() == TypeId::of::<T>()
+    }
+}
+
+impl PartialEq for ElementType {
+    fn eq(&self, other: &Self) -> bool {
+        (self.id)() == (other.id)()
+    }
+}
+
+impl fmt::Debug for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = (self.name)();
+        let is_plain_path = !name.contains(['<', '[']);
+        let short = name.rsplit("::").next().filter(|_| is_plain_path);
+        f.write_str(short.unwrap_or(name))
+    }
+}
+
+/// Any number without loss: what casts go through and what reductions accumulate in.
+#[derive(Clone, Copy)]
+pub enum Wide {
+    Signed(i64),
+    Unsigned(u64),
+    Float(f64),
+}
+
+/// The arithmetic of built-in ops on the CPU. `ops/builtin.cu` does the same on the device.
+pub trait Arithmetic: Copy {
+    /// The type's name in `ops/builtin.cu`.
+    const DEVICE_NAME: &'static str;
+    const LOWEST: Self;
+    const HIGHEST: Self;
+    fn widen(self) -> Wide;
+    fn narrow(wide: Wide) -> Self;
+    fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    fn over(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn most(self, other: Self) -> Self;
+}
+
+macro_rules! narrow {
+    ($wide:expr, $to:ty) => {
+        match $wide {
+            Wide::Signed(value) => value as $to,
+            Wide::Unsigned(value) => value as $to,
+            Wide::Float(value) => value as $to,
+        }
+    };
+}
+
+macro_rules! integers {
+    ($($type:ident $wide:ident),*) => {$(
+        impl Number for $type {}
+        impl Arithmetic for $type {
+            const DEVICE_NAME: &'static str = stringify!($type);
+            const LOWEST: Self = Self::MIN;
+            const HIGHEST: Self = Self::MAX;
+            fn widen(self) -> Wide { Wide::$wide(self.into()) }
+            fn narrow(wide: Wide) -> Self { narrow!(wide, Self) }
+            fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
+            fn minus(self, other: Self) -> Self { self.wrapping_sub(other) }
+            fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
+            fn over(self, other: Self) -> Self {
+                if other == 0 { 0 } else { self.wrapping_div(other) }
+            }
+            fn least(self, other: Self) -> Self { self.min(other) }
+            fn most(self, other: Self) -> Self { self.max(other) }
+        }
+    )*};
+}
+
+macro_rules! floats {
+    ($($type:ident via $via:ident by $back:path),*) => {$(
+        impl Number for $type {}
+        impl Arithmetic for $type {
+            const DEVICE_NAME: &'static str = stringify!($type);
+            const LOWEST: Self = Self::NEG_INFINITY;
+            const HIGHEST: Self = Self::INFINITY;
+            fn widen(self) -> Wide { Wide::Float(self.into()) }
+            fn narrow(wide: Wide) -> Self { $back(narrow!(wide, $via)) }
+            fn plus(self, other: Self) -> Self { self + other }
+            fn minus(self, other: Self) -> Self { self - other }
+            fn times(self, other: Self) -> Self { self * other }
+            fn over(self, other: Self) -> Self { self / other }
+            fn least(self, other: Self) -> Self { $back($via::from(self).min(other.into())) }
+            fn most(self, other: Self) -> Self { $back($via::from(self).max(other.into())) }
+        }
+    )*};
+}
+
+integers!(u8 Unsigned, u16 Unsigned, u32 Unsigned, u64 Unsigned);
+integers!(i8 Signed, i16 Signed, i32 Signed, i64 Signed);
+floats!(f16 via f32 by f16::from_f32, bf16 via f32 by bf16::from_f32);
+floats!(f32 via f32 by f32::from, f64 via f64 by f64::from);

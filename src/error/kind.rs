@@ -1,0 +1,159 @@
+//! Every cause of an error, with its numbers and its message.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Error;
+use crate::bytes::Bytes;
+use crate::device::Space;
+
+/// The cause of an [`Error`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields mean")]
+pub enum ErrorKind {
+    /// A handle was used with a graph, program or executor that did not make it.
+    #[error("this {what} belongs to another {owner}")]
+    #[non_exhaustive]
+    Foreign { what: &'static str, owner: &'static str },
+    /// A range reaches outside what it was taken from.
+    #[error("elements {start}..{end} of `{buffer}` are outside 0..{len}")]
+    #[non_exhaustive]
+    OutOfRange { buffer: String, start: u64, end: u64, len: u64 },
+    /// A size or a count is above what is supported.
+    #[error("{what} is {asked}, above the limit of {most}")]
+    #[non_exhaustive]
+    Limit { what: String, asked: u128, most: u64 },
+    /// Two views that must match do not.
+    #[error("the shapes differ: {first} against {second}")]
+    #[non_exhaustive]
+    ShapeMismatch { first: String, second: String },
+    /// An op writes bytes that another of its own accesses names.
+    #[error("its write to `{buffer}` overlaps another of its accesses; declare one `update`")]
+    #[non_exhaustive]
+    SelfOverlap { buffer: String },
+    /// An op was given a buffer that it cannot reach.
+    #[error("`{buffer}` must be in {needed} memory here; copy it there first")]
+    #[non_exhaustive]
+    WrongSpace { buffer: String, needed: Space },
+    /// An op reads bytes that no earlier op wrote.
+    #[error("it reads `{buffer}` at byte {offset}, which no earlier op is sure to write")]
+    #[non_exhaustive]
+    Unwritten { buffer: String, offset: u64 },
+    /// Two ops of an imported DAG conflict, and no path orders them.
+    #[error(
+        "`{first}` and `{second}` conflict on `{buffer}`, and no path orders them; add an edge"
+    )]
+    #[non_exhaustive]
+    Race { first: String, second: String, buffer: String },
+    /// The edges form a cycle. `ops` holds the first few of its `len` ops.
+    #[error("{len} ops form a cycle: {} -> ...", .ops.join(" -> "))]
+    #[non_exhaustive]
+    Cycle { ops: Vec<String>, len: usize },
+    /// The arguments do not fit a kernel's or a task's parameters.
+    #[error("wrong arguments: {problem}")]
+    #[non_exhaustive]
+    Arguments { problem: String },
+    /// A per-run scalar or length is unset or outside its range.
+    #[error("`{name}` {problem}")]
+    #[non_exhaustive]
+    Parameter { name: String, problem: String },
+    /// A slot is unbound, or bound to a buffer that does not suit it.
+    #[error("slot `{slot}` {problem}")]
+    #[non_exhaustive]
+    Binding { slot: String, problem: String },
+    /// An option or a request makes no sense.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Invalid { problem: String },
+    /// The checker refused a plan. This is a bug in Overlane.
+    #[error("the plan is unsound: {reason}")]
+    #[non_exhaustive]
+    Unsound { reason: String },
+    /// A kernel did not compile or load.
+    #[error("kernel `{kernel}` did not build:\n{log}")]
+    #[non_exhaustive]
+    Compile { kernel: String, log: String },
+    /// A device, a library or a CPU twin is missing.
+    #[error("{what}; {remedy}")]
+    #[non_exhaustive]
+    Unavailable { what: String, remedy: &'static str },
+    /// An allocation failed. `free` is unknown where the system does not tell.
+    #[error("out of {space} memory: asked for {asked}{}{}", Free(*.free), Holders(.holders))]
+    #[non_exhaustive]
+    OutOfMemory { space: Space, asked: Bytes, free: Option<Bytes>, holders: Vec<Holder> },
+    /// Every stream that may be leased is leased.
+    #[error("all {most} leases are held; drop one. They were taken at {}", .holders.join(", "))]
+    #[non_exhaustive]
+    LeasesHeld { most: usize, holders: Vec<String> },
+    /// The driver refused a call. The device stays usable.
+    #[error("{call} failed: {message} (code {code})")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, message: String },
+    /// The device hit a fault, such as a trap or an illegal address, and has stopped.
+    #[error(
+        "the device has faulted: {message} (code {code}); it is unusable until the process ends"
+    )]
+    #[non_exhaustive]
+    DeviceFault { code: i32, message: String },
+    /// A host task or a CPU twin returned an error.
+    #[error("{error}")]
+    #[non_exhaustive]
+    Task { error: Arc<dyn std::error::Error + Send + Sync> },
+    /// A host task, a CPU twin or another closure panicked.
+    #[error("it panicked: {message}")]
+    #[non_exhaustive]
+    Panicked { message: String },
+    /// The run was cancelled.
+    #[error("cancelled: {reason}")]
+    #[non_exhaustive]
+    Cancelled { reason: &'static str },
+    /// The work needs a lasting buffer whose last writer failed or was cancelled.
+    #[error("`{buffer}` is poisoned until it is overwritten, as its last writer failed: {cause}")]
+    #[non_exhaustive]
+    Poisoned { buffer: String, cause: Error },
+    /// The executor has been shut down.
+    #[error("the executor has been shut down")]
+    ShutDown,
+}
+
+impl ErrorKind {
+    /// Refuses an `asked` above `most`.
+    pub(crate) fn limit(what: impl fmt::Display, asked: u128, most: u64) -> Result<u64, Error> {
+        if asked <= most.into() {
+            return Ok(asked as u64);
+        }
+        let what = what.to_string();
+        Err(Self::Limit { what, asked, most }.into())
+    }
+}
+
+/// An owner of memory, as an error names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The owner's name.
+    pub name: String,
+    /// What it holds.
+    pub bytes: Bytes,
+}
+
+struct Free(Option<Bytes>);
+
+impl fmt::Display for Free {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |free| write!(f, " with {free} free"))
+    }
+}
+
+struct Holders<'a>(&'a [Holder]);
+
+impl fmt::Display for Holders<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, Holder { name, bytes }) in self.0.iter().enumerate() {
+            let lead = if index == 0 { "; held by" } else { "," };
+            write!(f, "{lead} `{name}` ({bytes})")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! The host's side of one run: its data, its scalars and lengths, and its bindings.
+
+use std::fmt;
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::device::Space;
+use crate::device_buffer::DeviceBuffer;
+use crate::element::{Element, Number};
+use crate::error::{ErrorKind, Result};
+use crate::graph::{Buffer, Home, Key, Length, ParameterInfo, Scalar, Slot};
+use crate::memory::Block;
+use crate::pending::Pending;
+use crate::plan::Planned;
+use crate::program::Bound;
+use crate::runtime::Runtime;
+
+/// Zeroing more than this is left to a worker.
+const MOST_BYTES_ZEROED_INLINE: u64 = 256 << 10;
+
+/// The pinned host data of a run. It moves into [`Program::run`](crate::Program::run) and comes
+/// back with the results, and can then be used again.
+///
+/// Index it with an input, an output or a host buffer of its graph to get a slice, as long as the
+/// buffer's length says now. Indexing with any other handle panics; [`get`](Self::get) does not.
+///
+/// A new frame is all zeros, and a failed run leaves zeros where its results would be.
+pub struct Frame(pub(crate) Box<Inner>);
+
+pub(crate) struct Inner {
+    pub plan: Arc<Planned>,
+    pub runtime: Arc<Runtime>,
+    pub block: Block,
+    pub parameters: SmallVec<[u64; 4]>,
+    pub is_set: SmallVec<[bool; 8]>,
+    pub bound: Vec<Bound>,
+}
+
+impl Frame {
+    pub(crate) fn acquire(
+        runtime: &Arc<Runtime>,
+        plan: &Arc<Planned>,
+        owner: &Arc<str>,
+    ) -> Pending<Self> {
+        if let Err(error) = runtime.driver.admit() {
+            return Pending::ready(Err(error));
+        }
+        let bytes = plan.schedule.frame_bytes;
+        let is_small = bytes <= MOST_BYTES_ZEROED_INLINE;
+        if let Some(block) =
+            is_small.then(|| runtime.memory.reuse(Space::Pinned, bytes, owner)).flatten()
+        {
+            return Pending::ready(Ok(Self::new(runtime, plan.clone(), block)));
+        }
+        let (plan, owner) = (plan.clone(), owner.clone());
+        Pending::new(runtime.blocking(move |runtime| {
+            Ok(Self::new(runtime, plan, runtime.allocate(Space::Pinned, bytes, &owner)?))
+        }))
+    }
+
+    fn new(runtime: &Arc<Runtime>, plan: Arc<Planned>, block: Block) -> Self {
+        // SAFETY: the block has just come from the pool, so it is ours alone.
+        unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
+        let defaults = || plan.shape.buffers.parameters.iter().map(|parameter| parameter.default);
+        let parameters = defaults().map(Option::unwrap_or_default).collect();
+        let is_set = defaults().map(|default| default.is_some()).collect();
+        Self(Box::new(Inner {
+            plan,
+            runtime: runtime.clone(),
+            block,
+            parameters,
+            is_set,
+            bound: Vec::new(),
+        }))
+    }
+
+    /// The host side of an input, an output or a host buffer.
+    pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
+        Ok(bytemuck::cast_slice(&self.bytes()[self.place(buffer)?]))
+    }
+
+    /// As [`get`](Self::get), to write to.
+    pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
+        let place = self.place(buffer)?;
+        Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()[place]))
+    }
+
+    /// Sets a scalar for this frame's runs. A value outside its range is refused.
+    pub fn set<T: Number>(&mut self, scalar: Scalar<T>, value: T) -> Result<()> {
+        self.set_bits(scalar.key, ParameterInfo::bits(value))
+    }
+
+    /// Sets a length for this frame's runs and slices. A value above its bound is refused.
+    pub fn set_len(&mut self, length: Length, value: usize) -> Result<()> {
+        self.set_bits(length.key, value as u64)
+    }
+
+    /// Binds a lasting buffer to a slot for this frame's runs, in place of any bound at load.
+    pub fn bind<T: Element>(&mut self, slot: Slot<T>, buffer: &DeviceBuffer<T>) -> Result<()> {
+        let bound = Bound::new(slot, buffer)?.checked(&self.0.plan, &self.0.runtime)?;
+        self.0.bound.retain(|old| old.slot != bound.slot);
+        self.0.bound.push(bound);
+        Ok(())
+    }
+
+    fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {
+        self.0.plan.shape.buffers.parameter(key)?.check(Some(bits))?;
+        (self.0.parameters[key.index()], self.0.is_set[key.index()]) = (bits, true);
+        Ok(())
+    }
+
+    fn place<T>(&self, buffer: Buffer<T>) -> Result<Range<usize>> {
+        let info = self.0.plan.shape.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
+        if info.home != Home::Frame {
+            return Err(ErrorKind::WrongSpace {
+                buffer: info.name.to_string(),
+                needed: Space::Pinned,
+            }
+            .into());
+        }
+        let start = self.0.plan.schedule.offsets[info.key.index()];
+        Ok(start as usize..(start + info.len.at(&self.0.parameters) * info.element.size) as usize)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: rule 1: whoever can borrow the frame has it back from the device.
+        unsafe { &*self.0.block.host_bytes() }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { &mut *self.0.block.host_bytes() }
+    }
+
+    /// Zeroes what a run would have written, so that results of an earlier run cannot pass for its own.
+    pub(crate) fn without_results(mut self) -> Pending<Self> {
+        let (runtime, is_small) =
+            (self.0.runtime.clone(), self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE);
+        let zero = move |_: &Arc<Runtime>| {
+            let plan = self.0.plan.clone();
+            for ((info, usage), &offset) in
+                plan.shape.buffers.list.iter().zip(&plan.usage).zip(&plan.schedule.offsets)
+            {
+                if info.home == Home::Frame && usage.written && !usage.reads_old {
+                    self.bytes_mut()[offset as usize..][..info.bytes() as usize].fill(0);
+                }
+            }
+            Ok(self)
+        };
+        if is_small { Pending::ready(zero(&runtime)) } else { Pending::new(runtime.blocking(zero)) }
+    }
+}
+
+impl<T: Element> Index<Buffer<T>> for Frame {
+    type Output = [T];
+
+    #[track_caller]
+    fn index(&self, buffer: Buffer<T>) -> &[T] {
+        self.get(buffer).expect("the buffer is not in this frame")
+    }
+}
+
+impl<T: Element> IndexMut<Buffer<T>> for Frame {
+    #[track_caller]
+    fn index_mut(&mut self, buffer: Buffer<T>) -> &mut [T] {
+        self.get_mut(buffer).expect("the buffer is not in this frame")
+    }
+}
+
+impl fmt::Debug for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame")
+            .field("graph", &self.0.plan.shape.name())
+            .field("bytes", &self.0.block.bytes)
+            .finish()
+    }
+}

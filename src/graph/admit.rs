@@ -1,0 +1,133 @@
+//! What is checked of one op before it joins a graph.
+
+use super::arg::Operand;
+use super::buffers::{Buffers, Home};
+use super::op::{Access, Body, Op};
+use super::parameter::Extent;
+use crate::device::Space;
+use crate::element::ElementType;
+use crate::error::{Error, ErrorKind, Name, Result};
+use crate::kernel::{HostCode, Mode, Value, Values};
+use crate::region::Region;
+
+/// Checks `op`, then gives it the hidden buffers that it needs. On error nothing has changed.
+pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
+    // An op taken from another graph's DAG comes with that graph's hidden buffers.
+    let is_hidden = |access: &Access| buffers.buffer(access.key).is_ok() && access.mode.writes();
+    if matches!(op.body, Body::Checkpoint) {
+        op.accesses.retain(|access| !is_hidden(access));
+    }
+    check(buffers, op).map_err(|error| error.in_op(&op.label))?;
+    let mut hidden = |name, home, bytes: Extent| {
+        let element = ElementType::of::<u8>();
+        let key = buffers.push(Name::Fixed(name), home, element, bytes);
+        let region = Region::line(0, bytes.most);
+        Access { key, region, follows: bytes.follows, mode: Mode::Write, element, flaw: None }
+    };
+    match &mut op.body {
+        Body::Launch { scratch, .. } if *scratch > 0 => {
+            let bytes = Extent::fixed(std::mem::take(scratch));
+            op.accesses.push(hidden("scratch", Home::Arena, bytes));
+        }
+        Body::Checkpoint => {
+            for index in 0..op.accesses.len() {
+                let copy = hidden("checkpoint", Home::Frame, op.accesses[index].extent());
+                op.accesses.push(copy);
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn check(buffers: &Buffers, op: &Op) -> Result<()> {
+    let needed = match op.body {
+        Body::Copy => None,
+        _ if op.is_on_host() => Some(Space::Pinned),
+        _ => Some(Space::Device),
+    };
+    for access in &op.accesses {
+        let info = buffers.buffer(access.key)?;
+        buffers.check_declaration(info)?;
+        if let Some(flaw) = &access.flaw {
+            return Err(flaw.explain(&info.name).into());
+        }
+        if let Some(needed) = needed.filter(|&needed| needed != info.space()) {
+            return Err(ErrorKind::WrongSpace { buffer: info.name.to_string(), needed }.into());
+        }
+    }
+    op.parameters().try_for_each(|key| buffers.parameter(key).map(drop))?;
+    if let Some(defect) = &op.defect {
+        return Err(defect.clone());
+    }
+    check_self_overlap(buffers, &op.accesses)?;
+    let check_code = |code: Option<&HostCode>, operands: &[Operand]| {
+        code.and_then(|code| code.check)
+            .map_or(Ok(()), |check| check(&sample_values(buffers, op, operands)))
+    };
+    match &op.body {
+        Body::Copy => check_copy(buffers, &op.accesses[0], &op.accesses[1]),
+        Body::Host(code, operands) => check_code(Some(code), operands),
+        Body::Raw(code, operands) => check_code(code.twin.as_ref(), operands),
+        _ => op.launches().iter().try_for_each(|launch| {
+            launch.grid.check()?;
+            check_code(launch.kernel.host_code(), &launch.operands)
+        }),
+    }
+}
+
+fn check_self_overlap(buffers: &Buffers, accesses: &[Access]) -> Result<()> {
+    let mut sorted: smallvec::SmallVec<[&Access; 8]> = accesses.iter().collect();
+    sorted.sort_unstable_by_key(|access| (access.buffer(), access.region.start));
+    for (at, a) in sorted.iter().enumerate() {
+        let near = |b: &&&Access| b.key == a.key && b.region.start < a.region.end();
+        for b in sorted[at + 1..].iter().take_while(near) {
+            if (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region) {
+                let buffer = buffers.list[a.buffer()].name.to_string();
+                return Err(ErrorKind::SelfOverlap { buffer }.into());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_copy(buffers: &Buffers, from: &Access, to: &Access) -> Result<()> {
+    let [source, target] = [from, to].map(|access| &buffers.list[access.buffer()]);
+    if source.space() != Space::Device && target.space() != Space::Device {
+        let (source, target) = (&*source.name, &*target.name);
+        let problem = format!("`{source}` and `{target}` are both on the host; use a host task");
+        return Err(Error::invalid(problem));
+    }
+    check_same_shape(from, to)
+}
+
+/// Two accesses match if they have equally many elements in every run, and rows of one length
+/// unless one of them is contiguous.
+pub(crate) fn check_same_shape(a: &Access, b: &Access) -> Result<()> {
+    let count = |access: &Access| access.elements(access.extent());
+    let columns = |access: &Access| access.elements(Extent::fixed(access.region.bytes)).most;
+    let has_rows = |access: &Access| !access.region.is_contiguous();
+    if count(a) == count(b) && (!has_rows(a) || !has_rows(b) || columns(a) == columns(b)) {
+        return Ok(());
+    }
+    let describe = |access: &Access| match count(access) {
+        Extent { most, follows: Some(_) } => format!("a length of up to {most} elements"),
+        _ if has_rows(access) => format!("{} rows of {}", access.region.rows, columns(access)),
+        Extent { most, .. } => format!("{most} elements"),
+    };
+    Err(ErrorKind::ShapeMismatch { first: describe(a), second: describe(b) }.into())
+}
+
+/// Values of the right types and the largest counts, to check a signature with.
+fn sample_values(buffers: &Buffers, op: &Op, operands: &[Operand]) -> Values {
+    let sample = |operand: &Operand| match operand {
+        Operand::Access(index) => {
+            let access = &op.accesses[*index];
+            Value::Memory(access.region, access.mode, access.element)
+        }
+        Operand::Value(value) => value.clone(),
+        Operand::Scalar(key) => Value::from_bits(0, buffers.parameters[key.index()].element),
+        Operand::Count(count) => Value::Count(count.most),
+    };
+    operands.iter().map(sample).collect()
+}

@@ -1,0 +1,111 @@
+//! The arguments that an op is given.
+
+use super::handle::Key;
+use super::op::Access;
+use super::parameter::{Extent, Length, Scalar};
+use crate::element::{Element, Number};
+use crate::kernel::{Plain, Value};
+
+/// One argument of a kernel or a host task: an [`Access`], a number, a [`Plain`] struct, a
+/// [`Scalar`], a [`Length`] or an [`Extent`].
+///
+/// A `usize`, a `Length` and an `Extent` fit a parameter of 4 or 8 bytes. Everything else must
+/// have the parameter's exact size.
+#[derive(Clone, Debug)]
+pub struct Arg(pub(crate) Given);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Given {
+    Access(Access),
+    Other(Operand),
+}
+
+/// An argument as an op keeps it.
+#[derive(Clone, Debug)]
+pub(crate) enum Operand {
+    /// An index into the op's accesses.
+    Access(usize),
+    Value(Value),
+    Scalar(Key),
+    Count(Extent),
+}
+
+impl From<Access> for Arg {
+    fn from(access: Access) -> Self {
+        Self(Given::Access(access))
+    }
+}
+
+impl<T: Number> From<T> for Arg {
+    fn from(value: T) -> Self {
+        Plain(value).into()
+    }
+}
+
+impl<T: Element> From<Plain<T>> for Arg {
+    fn from(value: Plain<T>) -> Self {
+        Self(Given::Other(Operand::Value(Value::of(value.0))))
+    }
+}
+
+impl<T> From<Scalar<T>> for Arg {
+    fn from(scalar: Scalar<T>) -> Self {
+        Self(Given::Other(Operand::Scalar(scalar.key)))
+    }
+}
+
+macro_rules! counts {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Arg {
+            fn from(count: $type) -> Self {
+                Self(Given::Other(Operand::Count(count.into())))
+            }
+        }
+    )*};
+}
+
+counts!(usize, Length, Extent);
+
+/// A list of arguments: a tuple of up to 16, an array or a `Vec`. Sealed.
+pub trait ArgList<A = Arg>: sealed::ArgList<A> {}
+
+impl<A, T: sealed::ArgList<A>> ArgList<A> for T {}
+
+mod sealed {
+    pub trait ArgList<A> {
+        fn each(self, visit: impl FnMut(A));
+    }
+}
+
+impl<A, T: Into<A>> sealed::ArgList<A> for Vec<T> {
+    fn each(self, visit: impl FnMut(A)) {
+        self.into_iter().map(Into::into).for_each(visit);
+    }
+}
+
+impl<A, T: Into<A>, const N: usize> sealed::ArgList<A> for [T; N] {
+    fn each(self, visit: impl FnMut(A)) {
+        self.into_iter().map(Into::into).for_each(visit);
+    }
+}
+
+impl<A> sealed::ArgList<A> for () {
+    fn each(self, _: impl FnMut(A)) {}
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        #[allow(non_snake_case, reason = "one body serves every arity")]
+        impl<Any, $first: Into<Any>, $($rest: Into<Any>),*> sealed::ArgList<Any> for ($first, $($rest),*) {
+            fn each(self, mut visit: impl FnMut(Any)) {
+                let ($first, $($rest),*) = self;
+                visit($first.into());
+                $(visit($rest.into());)*
+            }
+        }
+        tuples!($($rest)*);
+    };
+}
+
+tuples!(A B C D E F G H I J K L M N O P);

@@ -1,0 +1,147 @@
+//! The table of a graph's buffers, scalars and lengths.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+use super::handle::{ALIGN, Key, MOST_BYTES};
+use super::parameter::{Extent, Length, ParameterInfo, Scalar};
+use super::view::{Buffer, Slot, View, Window};
+use crate::device::Space;
+use crate::element::{Element, ElementType, Number};
+use crate::error::{Error, ErrorKind, Name, Result};
+
+/// The buffers, slots, scalars and lengths of a DAG that you build yourself, for
+/// [`Graph::from_dag`](crate::Graph::from_dag).
+#[derive(Clone, Default)]
+pub struct Buffers {
+    pub(crate) list: Vec<BufferInfo>,
+    pub(crate) parameters: Vec<ParameterInfo>,
+}
+
+/// Who provides a buffer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    Arena,
+    Frame,
+    Slot,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct BufferInfo {
+    pub key: Key,
+    pub name: Name,
+    pub home: Home,
+    pub element: &'static ElementType,
+    pub len: Extent,
+}
+
+impl BufferInfo {
+    /// The size at the bound of its length.
+    pub fn bytes(&self) -> u64 {
+        self.len.most.saturating_mul(self.element.size)
+    }
+
+    /// The room that it takes in an arena or a frame.
+    pub fn padded(&self) -> u64 {
+        self.bytes().next_multiple_of(ALIGN)
+    }
+
+    pub fn space(&self) -> Space {
+        match self.home {
+            Home::Arena | Home::Slot => Space::Device,
+            Home::Frame => Space::Pinned,
+        }
+    }
+}
+
+/// The size of `len` elements, if memory can hold such elements and that many.
+pub(crate) fn checked_bytes(name: &str, element: &ElementType, len: u64) -> Result<u64> {
+    if element.size == 0 || element.align > ALIGN {
+        let rule = format!("elements need a size above 0 and an alignment of at most {ALIGN}");
+        return Err(Error::invalid(format!("`{name}` cannot hold {element:?}: {rule}")));
+    }
+    let bytes = u128::from(len) * u128::from(element.size);
+    ErrorKind::limit(format_args!("the size of `{name}` in bytes"), bytes, MOST_BYTES)
+}
+
+impl Buffers {
+    /// An empty table.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A device buffer in the planned arena. It lives from its first op to its last.
+    pub fn device<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        Buffer { view: self.declare(name, Home::Arena, len.into()), in_frame: None }
+    }
+
+    /// A pinned host buffer, of which each [`Frame`](crate::Frame) has its own.
+    pub fn host<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        let view = self.declare(name, Home::Frame, len.into());
+        Buffer { view, in_frame: Some(view.key) }
+    }
+
+    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) of `len` elements.
+    pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+        Slot { view: self.declare(name, Home::Slot, len.into()) }
+    }
+
+    /// A number that each run sets, within `range`.
+    pub fn scalar<T: Number>(&mut self, name: &str, range: impl RangeBounds<T>) -> Scalar<T> {
+        let key = Key::new(self.parameters.len());
+        self.parameters.push(ParameterInfo::new(key, name, range));
+        Scalar { key, element: PhantomData }
+    }
+
+    /// A count from 0 to `most` that each run may set. It starts at `most`.
+    pub fn length(&mut self, name: &str, most: usize) -> Length {
+        let (key, most) = (Key::new(self.parameters.len()), most as u64);
+        let mut info = ParameterInfo::new(key, name, 0..=most);
+        info.default = Some(most);
+        self.parameters.push(info);
+        Length { key, most }
+    }
+
+    fn declare<T: Element>(&mut self, name: &str, home: Home, len: Extent) -> View<T> {
+        let key = self.push(Name::Shared(name.into()), home, ElementType::of::<T>(), len);
+        View::new(key, Window::whole(len))
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        name: Name,
+        home: Home,
+        element: &'static ElementType,
+        len: Extent,
+    ) -> Key {
+        let key = Key::new(self.list.len());
+        self.list.push(BufferInfo { key, name, home, element, len });
+        key
+    }
+
+    pub(crate) fn buffer(&self, key: Key) -> Result<&BufferInfo> {
+        let found = self.list.get(key.index()).filter(|info| info.key == key);
+        found.ok_or_else(|| ErrorKind::Foreign { what: "buffer", owner: "graph" }.into())
+    }
+
+    pub(crate) fn parameter(&self, key: Key) -> Result<&ParameterInfo> {
+        let found = self.parameters.get(key.index()).filter(|info| info.key == key);
+        found.ok_or_else(|| ErrorKind::Foreign { what: "scalar or length", owner: "graph" }.into())
+    }
+
+    pub(crate) fn check_follows(&self, follows: Option<(Key, u64)>) -> Result<()> {
+        follows.map_or(Ok(()), |(key, _)| self.parameter(key).map(drop))
+    }
+
+    pub(crate) fn check_declaration(&self, info: &BufferInfo) -> Result<()> {
+        checked_bytes(&info.name, info.element, info.len.most)?;
+        self.check_follows(info.len.follows)
+    }
+}
+
+impl fmt::Debug for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.list.iter().map(|info| &*info.name)).finish()
+    }
+}

@@ -1,0 +1,65 @@
+//! The calls that declare a graph's buffers, slots, scalars and lengths.
+
+use std::ops::RangeBounds;
+
+use super::{Buffer, Extent, Graph, Length, Op, Scalar, Slot};
+use crate::element::{Element, Number};
+
+/// Declaring never fails. A size that is too large is refused by the first op that uses the
+/// buffer, or by planning.
+impl Graph {
+    /// Host data of one run, with its upload. Ops use the device side; a frame holds the host side.
+    #[track_caller]
+    pub fn input<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        let len = len.into();
+        let (host, device) = (self.host::<T>(name, len), self.buffer(name, len));
+        if self.is_sound(device) {
+            self.insert(Op::copy(host, device).named(format!("upload {name}")));
+        }
+        Buffer { in_frame: host.in_frame, ..device }
+    }
+
+    /// A result of one run, downloaded after the last op that writes it. Ops use the device side;
+    /// a frame holds the host side.
+    #[track_caller]
+    pub fn output<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        let len = len.into();
+        let (host, device) = (self.host::<T>(name, len), self.buffer(name, len));
+        if self.is_sound(device) {
+            let download = self.push(Op::copy(device, host).named(format!("download {name}")));
+            self.downloads.insert(device.key.index(), download);
+        }
+        Buffer { in_frame: host.in_frame, ..device }
+    }
+
+    /// A device buffer in the planned arena. It lives from its first op to its last.
+    pub fn buffer<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        self.edit().buffers.device(name, len)
+    }
+
+    /// A pinned host buffer in each frame, for copies and host tasks that you add yourself.
+    pub fn host<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
+        self.edit().buffers.host(name, len)
+    }
+
+    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) of `len` elements, bound at load or for
+    /// one frame.
+    pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+        self.edit().buffers.slot(name, len)
+    }
+
+    /// A number that each run sets, within `range`.
+    pub fn scalar<T: Number>(&mut self, name: &str, range: impl RangeBounds<T>) -> Scalar<T> {
+        self.edit().buffers.scalar(name, range)
+    }
+
+    /// A count from 0 to `most` that each run may set. It starts at `most`.
+    pub fn length(&mut self, name: &str, most: usize) -> Length {
+        self.edit().buffers.length(name, most)
+    }
+
+    fn is_sound<T>(&self, buffer: Buffer<T>) -> bool {
+        let buffers = &self.shape.buffers;
+        buffers.check_declaration(&buffers.list[buffer.key.index()]).is_ok()
+    }
+}

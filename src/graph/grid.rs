@@ -1,0 +1,159 @@
+//! The shape of a kernel launch.
+
+use super::parameter::{Extent, Length};
+use crate::error::{Error, ErrorKind, Result};
+
+/// One to three sizes: a `usize`, a [`Length`], an [`Extent`], or a tuple of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Dims([Extent; 3]);
+
+macro_rules! one_dimension {
+    ($($type:ty),*) => {$(
+        impl From<$type> for Dims {
+            fn from(x: $type) -> Self {
+                (x, 1, 1).into()
+            }
+        }
+    )*};
+}
+
+one_dimension!(usize, Length, Extent);
+
+impl<X: Into<Extent>, Y: Into<Extent>> From<(X, Y)> for Dims {
+    fn from((x, y): (X, Y)) -> Self {
+        (x, y, 1).into()
+    }
+}
+
+impl<X: Into<Extent>, Y: Into<Extent>, Z: Into<Extent>> From<(X, Y, Z)> for Dims {
+    fn from((x, y, z): (X, Y, Z)) -> Self {
+        Self([x.into(), y.into(), z.into()])
+    }
+}
+
+/// The blocks and threads of a launch. A grid of no blocks launches nothing.
+///
+/// ```
+/// use overlane::Grid;
+/// let one_thread_a_pixel = Grid::cover((1920, 1080), (32, 8));
+/// let clustered = Grid::new(128, 256).cluster(2).shared_memory(100 << 10);
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Items to cover along each axis, `per_block` of them by each block.
+    pub(crate) items: [Extent; 3],
+    per_block: [u32; 3],
+    threads: [u32; 3],
+    cluster: [u32; 3],
+    shared_bytes: u32,
+    /// Whether a size that must be fixed follows a length.
+    misplaced_length: bool,
+}
+
+/// A grid in one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub blocks: [u32; 3],
+    pub threads: [u32; 3],
+    pub cluster: [u32; 3],
+    pub shared_bytes: u32,
+}
+
+impl Geometry {
+    pub fn is_empty(&self) -> bool {
+        self.blocks.contains(&0)
+    }
+}
+
+fn saturate(count: u64) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
+impl Grid {
+    /// `blocks` blocks of `threads` threads each.
+    pub fn new(blocks: impl Into<Dims>, threads: impl Into<Dims>) -> Self {
+        let mut grid = Self {
+            items: blocks.into().0,
+            per_block: [1; 3],
+            threads: [1; 3],
+            cluster: [1; 3],
+            shared_bytes: 0,
+            misplaced_length: false,
+        };
+        grid.threads = grid.fixed(threads.into());
+        grid
+    }
+
+    /// Enough blocks of `threads` threads to give each of `items` a thread.
+    pub fn cover(items: impl Into<Dims>, threads: impl Into<Dims>) -> Self {
+        let grid = Self::new(items, threads);
+        Self { per_block: grid.threads, ..grid }
+    }
+
+    /// Gives each block dynamic shared memory, up to the device's limit and past 48 KiB.
+    pub fn shared_memory(self, bytes: usize) -> Self {
+        Self { shared_bytes: saturate(bytes as u64), ..self }
+    }
+
+    /// Groups blocks into clusters of this size (compute capability 9.0 on). A fixed number of
+    /// blocks must be a multiple of it; one that follows a length is rounded up to one.
+    pub fn cluster(mut self, blocks: impl Into<Dims>) -> Self {
+        self.cluster = self.fixed(blocks.into());
+        self
+    }
+
+    pub(crate) fn items_per_block(self, items: u32) -> Self {
+        Self { per_block: [items, 1, 1], ..self }
+    }
+
+    fn fixed(&mut self, dims: Dims) -> [u32; 3] {
+        self.misplaced_length |= dims.0.iter().any(|size| size.follows.is_some());
+        dims.0.map(|size| saturate(size.most))
+    }
+
+    fn blocks(&self, axis: usize, items: u64) -> u64 {
+        let blocks = items.div_ceil(self.per_block[axis].into());
+        match self.items[axis].follows {
+            Some(_) => blocks.checked_next_multiple_of(self.cluster[axis].into()).unwrap_or(blocks),
+            None => blocks,
+        }
+    }
+
+    /// Refuses what no CUDA device can launch, so that the CPU back end refuses it too.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.misplaced_length {
+            return Err(Error::invalid("threads and clusters cannot follow a length; blocks can"));
+        }
+        if self.threads.contains(&0) || self.cluster.contains(&0) {
+            return Err(Error::invalid(
+                "a block needs a thread, and a cluster a block, on each axis",
+            ));
+        }
+        let product = |sizes: [u32; 3]| sizes.into_iter().map(u128::from).product();
+        ErrorKind::limit("the number of threads in a block", product(self.threads), 1024)?;
+        ErrorKind::limit("the number of threads along z", self.threads[2].into(), 64)?;
+        ErrorKind::limit("the number of blocks in a cluster", product(self.cluster), 8)?;
+        let limits = [("x", i32::MAX as u64), ("y", 65_535), ("z", 65_535)];
+        for (axis, (name, most)) in limits.into_iter().enumerate() {
+            let (blocks, cluster) = (self.blocks(axis, self.items[axis].most), self.cluster[axis]);
+            ErrorKind::limit(
+                format_args!("the number of blocks along {name}"),
+                blocks.into(),
+                most,
+            )?;
+            if !blocks.is_multiple_of(cluster.into()) {
+                let problem =
+                    format!("{blocks} blocks along {name} do not make clusters of {cluster}");
+                return Err(Error::invalid(problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// The geometry of a checked grid, given the value of each extent.
+    pub(crate) fn geometry(&self, value: impl Fn(Extent) -> u64) -> Geometry {
+        let blocks = [0, 1, 2].map(|axis| saturate(self.blocks(axis, value(self.items[axis]))));
+        let Self { threads, cluster, shared_bytes, .. } = *self;
+        Geometry { blocks, threads, cluster, shared_bytes }
+    }
+}

@@ -1,0 +1,50 @@
+//! The identity that every handle carries.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// Alignment of every buffer in an arena or a frame.
+pub(crate) const ALIGN: u64 = 256;
+
+/// The largest buffer, 64 TiB. It keeps sums of sizes far from overflow.
+pub(crate) const MOST_BYTES: u64 = 1 << 46;
+
+/// A position in a graph's table, and a number that no other entry of any graph has. The number
+/// tells a foreign handle from one of ours, also between clones of a graph that have diverged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    index: u32,
+    serial: u32,
+}
+
+impl Key {
+    pub fn new(index: usize) -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let serial = NEXT.fetch_add(1, Ordering::Relaxed);
+        Self { index: index as u32, serial }
+    }
+
+    pub fn index(self) -> usize {
+        self.index as usize
+    }
+}
+
+/// `Clone`, `Copy` and `Debug` for a typed handle, whatever its element type.
+macro_rules! typed_handle {
+    ($name:ident, $field:ident) => {
+        impl<T> Clone for $name<T> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<T> Copy for $name<T> {}
+
+        impl<T> std::fmt::Debug for $name<T> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.$field).finish()
+            }
+        }
+    };
+}
+
+pub(crate) use typed_handle;

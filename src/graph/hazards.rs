@@ -1,0 +1,123 @@
+//! Finds the earlier ops that an access conflicts with.
+
+use std::collections::BTreeMap;
+
+use petgraph::graph::NodeIndex;
+use smallvec::SmallVec;
+
+use super::op::Op;
+use crate::region::Region;
+
+/// What has been done to each buffer so far.
+#[derive(Clone, Default)]
+pub(super) struct Hazards {
+    buffers: Vec<History>,
+    clock: u32,
+}
+
+/// An op and when it was recorded.
+#[derive(Clone, Copy)]
+struct Use {
+    op: NodeIndex,
+    at: u32,
+}
+
+/// The last write of exactly one region, and the reads of it since.
+#[derive(Clone, Default)]
+struct Uses {
+    writer: Option<Use>,
+    readers: SmallVec<[Use; 2]>,
+}
+
+#[derive(Clone, Default)]
+enum History {
+    #[default]
+    Untouched,
+    /// Most buffers are only ever used through one region, and need no index.
+    One(Region, Uses),
+    /// Keyed by the log of a region's span first, which bounds how far back an overlap can start.
+    Many(BTreeMap<(u32, Region), Uses>),
+}
+
+fn class(region: Region) -> u32 {
+    (region.end() - region.start).ilog2()
+}
+
+impl History {
+    fn overlapping(&self, region: Region) -> SmallVec<[(Region, &Uses); 4]> {
+        let mut found = SmallVec::new();
+        match self {
+            Self::One(only, uses) if only.overlaps(region) => found.push((*only, uses)),
+            Self::Many(map) => {
+                let from = |class, start| (class, Region { start, bytes: 0, rows: 0, pitch: 0 });
+                let mut next = 0;
+                while let Some((&(class, _), _)) = map.range(from(next, 0)..).next() {
+                    let earliest = region.start.saturating_sub(2 << class);
+                    let near = map.range(from(class, earliest)..from(class, region.end()));
+                    let near = near.map(|(&(_, other), uses)| (other, uses));
+                    found.extend(near.filter(|(other, _)| other.overlaps(region)));
+                    next = class + 1;
+                }
+            }
+            _ => {}
+        }
+        found
+    }
+
+    fn entry(&mut self, region: Region) -> &mut Uses {
+        match self {
+            Self::Untouched => *self = Self::One(region, Uses::default()),
+            Self::One(only, uses) if *only != region => {
+                *self = Self::Many([((class(*only), *only), std::mem::take(uses))].into());
+            }
+            _ => {}
+        }
+        match self {
+            Self::One(_, uses) => uses,
+            Self::Many(map) => map.entry((class(region), region)).or_default(),
+            Self::Untouched => unreachable!("replaced above"),
+        }
+    }
+
+    /// Drops what a write of `region` hides from every later op.
+    fn forget_within(&mut self, region: Region) {
+        if matches!(self, Self::Many(_)) {
+            let others = self.overlapping(region).into_iter().map(|(other, _)| other);
+            let hidden: SmallVec<[_; 4]> = others.filter(|&o| region.surely_contains(o)).collect();
+            if let Self::Many(map) = self {
+                hidden.into_iter().for_each(|other| drop(map.remove(&(class(other), other))));
+            }
+        }
+    }
+}
+
+impl Hazards {
+    /// Records `op`, and calls `conflict` with each earlier op that it must follow and the index
+    /// of the buffer. Conflicts that a reported one implies may be left out.
+    pub fn record(&mut self, node: NodeIndex, op: &Op, mut conflict: impl FnMut(NodeIndex, usize)) {
+        self.clock += 1;
+        let this = Use { op: node, at: self.clock };
+        for access in op.accesses.iter().filter(|access| !access.region.is_empty()) {
+            let (buffer, region) = (access.buffer(), access.region.flat());
+            if self.buffers.len() <= buffer {
+                self.buffers.resize(buffer + 1, History::Untouched);
+            }
+            let history = &mut self.buffers[buffer];
+            let near = history.overlapping(region);
+            // Whatever came before a write of all these bytes is already ordered before it.
+            let covering = near.iter().filter(|(other, _)| other.surely_contains(region));
+            let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
+            for (_, uses) in near {
+                let readers = if access.mode.writes() { &uses.readers[..] } else { &[] };
+                let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
+                recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
+            }
+            if access.mode.writes() {
+                history.forget_within(region);
+                *history.entry(region) = Uses { writer: Some(this), readers: SmallVec::new() };
+            } else {
+                history.entry(region).readers.push(this);
+            }
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! What to do, as data: a DAG of ops over buffers, with edges inferred from reads and writes.
+
+mod admit;
+mod arg;
+mod buffers;
+mod declare;
+mod grid;
+mod handle;
+mod hazards;
+mod import;
+mod op;
+mod parameter;
+mod raw;
+mod topology;
+pub(crate) mod usage;
+mod view;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use petgraph::graph::{DiGraph, NodeIndex};
+use smallvec::SmallVec;
+
+pub(crate) use admit::check_same_shape;
+pub use arg::{Arg, ArgList};
+pub(crate) use arg::{Given, Operand};
+pub use buffers::Buffers;
+pub(crate) use buffers::{BufferInfo, Home, checked_bytes};
+pub(crate) use grid::Geometry;
+pub use grid::{Dims, Grid};
+pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
+use hazards::Hazards;
+pub use op::{Access, Op};
+pub(crate) use op::{AsyncCode, Body, Launch};
+pub(crate) use parameter::ParameterInfo;
+pub use parameter::{Extent, Length, Scalar};
+pub(crate) use raw::RawCode;
+pub use raw::{RawCall, RawLane};
+pub(crate) use topology::{Lists, Topology};
+pub(crate) use view::Window;
+pub use view::{Buffer, Slot, View};
+
+use crate::element::Element;
+use crate::error::{ErrorKind, Result};
+use crate::kernel::Kernel;
+
+/// The petgraph type of a graph's ops and edges.
+pub type Dag = DiGraph<Op, ()>;
+
+/// The part of a graph that plans share with it. Every op in it has been admitted.
+#[derive(Clone, Default)]
+pub(crate) struct Shape {
+    pub name: Option<Arc<str>>,
+    pub buffers: Buffers,
+    pub dag: Dag,
+}
+
+impl Shape {
+    pub fn op(&self, op: u32) -> &Op {
+        &self.dag.raw_nodes()[op as usize].weight
+    }
+
+    pub fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("graph")
+    }
+}
+
+/// Ops and the buffers that they use.
+///
+/// An op that is added follows every earlier op whose accesses conflict with its own, byte for
+/// byte. So a run gives the results of doing the ops one at a time, in the order of adding.
+///
+/// An op that is refused leaves the graph as it was.
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub(crate) shape: Arc<Shape>,
+    hazards: Hazards,
+    /// The download of each output, by the index of its device side.
+    downloads: HashMap<usize, NodeIndex>,
+    /// The last barrier or gate, which every later op follows.
+    floor: Option<NodeIndex>,
+    /// Includes every op, downloads aside, that no inferred edge leaves.
+    frontier: Vec<NodeIndex>,
+    has_successor: Vec<bool>,
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An empty graph with a name, which reports and errors about memory use.
+    pub fn named(name: &str) -> Self {
+        let shape = Shape { name: Some(name.into()), ..Shape::default() };
+        Self { shape: Arc::new(shape), ..Self::default() }
+    }
+
+    /// Takes a DAG that you built. Its edges stay as they are and its node indices stay valid. It
+    /// is refused if it has a cycle, or if two ops conflict and no path orders them.
+    ///
+    /// ```
+    /// use overlane::{Buffers, Dag, Graph, Op, ops};
+    ///
+    /// let mut buffers = Buffers::new();
+    /// let (host, x) = (buffers.host::<f32>("host", 64), buffers.device::<f32>("x", 64));
+    /// let mut dag = Dag::new();
+    /// let up = dag.add_node(Op::copy(host, x));
+    /// let double = dag.add_node(ops::scale(x, 2.0));
+    /// let down = dag.add_node(Op::copy(x, host));
+    /// dag.extend_with_edges([(up, double), (double, down)]);
+    /// let graph = Graph::from_dag(buffers, dag)?;
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn from_dag(buffers: Buffers, dag: Dag) -> Result<Self> {
+        let mut shape = Shape { name: None, buffers, dag };
+        let hazards = import::import(&mut shape)?;
+        Ok(Self {
+            hazards,
+            frontier: shape.dag.externals(petgraph::Outgoing).collect(),
+            has_successor: vec![false; shape.dag.node_count()],
+            shape: Arc::new(shape),
+            ..Self::default()
+        })
+    }
+
+    /// The ops and edges, for petgraph's algorithms.
+    pub fn dag(&self) -> &Dag {
+        &self.shape.dag
+    }
+
+    /// Adds an op after those that it conflicts with.
+    ///
+    /// Three kinds of op order more. A barrier or a checkpoint follows every earlier op, and
+    /// every later op follows a barrier or a gate.
+    pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
+        admit::admit(&mut self.edit().buffers, &mut op)?;
+        Ok(self.insert(op))
+    }
+
+    /// Adds an [`Op::copy`].
+    #[track_caller]
+    pub fn copy<T: Element>(
+        &mut self,
+        from: impl Into<View<T>>,
+        to: impl Into<View<T>>,
+    ) -> Result<NodeIndex> {
+        self.add(Op::copy(from, to))
+    }
+
+    /// Adds an [`Op::launch`].
+    ///
+    /// # Safety
+    /// As for [`Op::launch`].
+    #[track_caller]
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        grid: Grid,
+        args: impl ArgList,
+    ) -> Result<NodeIndex> {
+        // SAFETY: the caller makes the same promise.
+        self.add(unsafe { Op::launch(kernel, grid, args) })
+    }
+
+    /// Makes `second` wait for `first`, whatever they access. A cycle is reported by planning.
+    pub fn order(&mut self, first: NodeIndex, second: NodeIndex) -> Result<()> {
+        if first.max(second).index() >= self.dag().node_count() {
+            return Err(ErrorKind::Foreign { what: "op", owner: "graph" }.into());
+        }
+        self.edit().dag.add_edge(first, second, ());
+        Ok(())
+    }
+
+    fn edit(&mut self) -> &mut Shape {
+        Arc::make_mut(&mut self.shape)
+    }
+
+    /// Adds a node with no edges.
+    fn push(&mut self, op: Op) -> NodeIndex {
+        self.has_successor.push(false);
+        self.edit().dag.add_node(op)
+    }
+
+    fn insert(&mut self, op: Op) -> NodeIndex {
+        let node = NodeIndex::new(self.dag().node_count());
+        let mut before = SmallVec::<[NodeIndex; 8]>::new();
+        self.hazards.record(node, &op, |earlier, _| before.push(earlier));
+        if matches!(op.body, Body::Barrier | Body::Checkpoint) {
+            before.extend(self.frontier.drain(..).filter(|op| !self.has_successor[op.index()]));
+        }
+        before.sort_unstable();
+        before.dedup();
+        before.extend(self.floor.filter(|&floor| before.last().is_none_or(|&last| last < floor)));
+        if matches!(op.body, Body::Barrier | Body::Gate) {
+            self.floor = Some(node);
+        }
+        let writes = op.accesses.iter().filter(|access| access.mode.writes());
+        let after: SmallVec<[NodeIndex; 2]> =
+            writes.filter_map(|access| self.downloads.get(&access.buffer()).copied()).collect();
+
+        self.push(op);
+        self.frontier.push(node);
+        before.iter().for_each(|earlier| self.has_successor[earlier.index()] = true);
+        let edges = before.into_iter().map(|earlier| (earlier, node));
+        let dag = &mut self.edit().dag;
+        for (from, to) in edges.chain(after.into_iter().map(|download| (node, download))) {
+            dag.add_edge(from, to, ());
+        }
+        node
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("name", &self.shape.name())
+            .field("ops", &self.dag().node_count())
+            .field("buffers", &self.shape.buffers.list.len())
+            .finish()
+    }
+}

@@ -1,0 +1,268 @@
+//! One node of a graph: what it does, and which bytes it reads and writes.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use smallvec::{SmallVec, smallvec};
+
+use super::arg::{Arg, ArgList, Given, Operand};
+use super::grid::Grid;
+use super::handle::Key;
+use super::parameter::Extent;
+use super::raw::{RawCall, RawCode};
+use super::view::{Flaw, View};
+use crate::element::{Element, ElementType};
+use crate::error::{BoxError, Error, Label, Name};
+use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
+use crate::region::Region;
+
+/// A view together with what an op does to it, from [`View::read`], [`View::write`] or
+/// [`View::update`].
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub(crate) key: Key,
+    /// The bytes at the bound of any length. Conflicts are judged on these.
+    pub(crate) region: Region,
+    /// The length that the bytes of its one row follow, and the bytes for each unit of it.
+    pub(crate) follows: Option<(Key, u64)>,
+    pub(crate) mode: Mode,
+    pub(crate) element: &'static ElementType,
+    pub(crate) flaw: Option<Box<Flaw>>,
+}
+
+impl Access {
+    pub(crate) fn buffer(&self) -> usize {
+        self.key.index()
+    }
+
+    /// The number of bytes, in all rows.
+    pub(crate) fn extent(&self) -> Extent {
+        let most = self.region.bytes.saturating_mul(self.region.rows);
+        Extent { most, follows: self.follows }
+    }
+
+    /// A number of bytes as a number of its elements.
+    pub(crate) fn elements(&self, bytes: Extent) -> Extent {
+        let size = self.element.size.max(1);
+        let follows = bytes.follows.map(|(key, factor)| (key, factor / size));
+        Extent { most: bytes.most / size, follows }
+    }
+
+    pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
+        (self.key, self.region, self.follows) == (other.key, other.region, other.follows)
+    }
+}
+
+/// A copy, a computation or a point of synchronisation. Built-in ones come from [`ops`](crate::ops).
+#[derive(Clone)]
+pub struct Op {
+    pub(crate) label: Label,
+    pub(crate) cost_us: Option<f64>,
+    pub(crate) accesses: SmallVec<[Access; 2]>,
+    pub(crate) body: Body,
+    /// What is wrong with it, to be reported when it is added.
+    pub(crate) defect: Option<Error>,
+}
+
+pub(crate) type AsyncCode =
+    dyn for<'a> Fn(Args<'a>) -> BoxFuture<'a, Result<(), BoxError>> + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) enum Body {
+    /// From the first access to the second.
+    Copy,
+    /// Sets the first access to a repeated pattern of four bytes.
+    Fill(u32),
+    /// Kernels, one after another. With `scratch`, the graph appends an access of that many bytes.
+    Launch {
+        launches: Box<[Launch]>,
+        scratch: u64,
+    },
+    Raw(Arc<RawCode>, Vec<Operand>),
+    Host(HostCode, Vec<Operand>),
+    AsyncHost(Arc<AsyncCode>, Vec<Operand>),
+    Barrier,
+    Gate,
+    /// The graph appends a hidden host copy for each access, in the same order.
+    Checkpoint,
+}
+
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    pub operands: Vec<Operand>,
+}
+
+impl Op {
+    #[track_caller]
+    pub(crate) fn new(name: Name, accesses: SmallVec<[Access; 2]>, body: Body) -> Self {
+        Self { label: Label::here(name), cost_us: None, accesses, body, defect: None }
+    }
+
+    #[track_caller]
+    fn with_args(name: Name, args: impl ArgList, body: impl FnOnce(Vec<Operand>) -> Body) -> Self {
+        let (mut accesses, mut operands) = (SmallVec::new(), Vec::new());
+        args.each(|Arg(given)| match given {
+            Given::Access(access) => {
+                operands.push(Operand::Access(accesses.len()));
+                accesses.push(access);
+            }
+            Given::Other(operand) => operands.push(operand),
+        });
+        Self::new(name, accesses, body(operands))
+    }
+
+    /// Copies between two views with equally many elements: host to device, device to host, or
+    /// device to device. If both are 2-D regions, their rows must be equally long.
+    #[track_caller]
+    pub fn copy<T: Element>(from: impl Into<View<T>>, to: impl Into<View<T>>) -> Self {
+        let accesses = smallvec![from.into().read(), to.into().write()];
+        Self::new(Name::Fixed("copy"), accesses, Body::Copy)
+    }
+
+    /// Launches a kernel on device buffers. Each access becomes a pointer.
+    ///
+    /// # Safety
+    /// For every value that its scalars and lengths may take, the kernel must touch only the
+    /// views that it is given, and only as they are declared.
+    #[track_caller]
+    pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
+        Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
+            let launches = Box::new([Launch { kernel: kernel.clone(), grid, operands }]);
+            Body::Launch { launches, scratch: 0 }
+        })
+    }
+
+    /// Calls `call` to enqueue work of its own on the lane's stream, such as a library call.
+    ///
+    /// # Safety
+    /// The closure must put all its device work on the stream that it is given. That work must
+    /// touch only the views in `args`, as they are declared, and memory that the closure owns.
+    #[track_caller]
+    pub unsafe fn raw(call: RawCall, args: impl ArgList) -> Self {
+        Self::with_args(Name::Fixed("raw call"), args, |operands| {
+            Body::Raw(Arc::new(call.0), operands)
+        })
+    }
+
+    /// Runs `task` on a thread of the executor, where it may block. Its views must be of host
+    /// buffers. A panic or an error fails the run.
+    #[track_caller]
+    pub fn host<Signature>(args: impl ArgList, task: impl HostFn<Signature>) -> Self {
+        Self::with_args(Name::Fixed("host task"), args, |operands| {
+            Body::Host(HostCode::new(task), operands)
+        })
+    }
+
+    /// As [`Op::host`], but awaits a future: on the tokio runtime that started the run, or on a
+    /// thread of the executor if there is none.
+    ///
+    /// ```
+    /// # let mut graph = overlane::Graph::new();
+    /// let data = graph.host::<u8>("data", 16);
+    /// graph.add(overlane::Op::host_async([data.write()], |args| {
+    ///     Box::pin(async move {
+    ///         let (data,): (&mut [u8],) = args.unpack()?;
+    ///         tokio::task::yield_now().await;
+    ///         data.fill(7);
+    ///         Ok(())
+    ///     })
+    /// }))?;
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn host_async<F>(args: impl ArgList, task: F) -> Self
+    where
+        F: for<'a> Fn(Args<'a>) -> BoxFuture<'a, Result<(), BoxError>> + Send + Sync + 'static,
+    {
+        Self::with_args(Name::Fixed("host task"), args, |operands| {
+            Body::AsyncHost(Arc::new(task), operands)
+        })
+    }
+
+    /// Does nothing, between its predecessors and its successors.
+    #[track_caller]
+    pub fn barrier() -> Self {
+        Self::new(Name::Fixed("barrier"), SmallVec::new(), Body::Barrier)
+    }
+
+    /// Holds its successors until the host opens it: see [`Run::gate`](crate::Run::gate).
+    #[track_caller]
+    pub fn gate() -> Self {
+        Self::new(Name::Fixed("gate"), SmallVec::new(), Body::Gate)
+    }
+
+    /// Can be awaited in mid-run for copies of the device views that it reads: see
+    /// [`Run::checkpoint`](crate::Run::checkpoint).
+    #[track_caller]
+    pub fn checkpoint(views: impl IntoIterator<Item = Access>) -> Self {
+        let reads = views.into_iter().map(|view| Access { mode: Mode::Read, ..view });
+        Self::new(Name::Fixed("checkpoint"), reads.collect(), Body::Checkpoint)
+    }
+
+    /// Names the op, for errors and reports.
+    pub fn named(mut self, name: impl AsRef<str>) -> Self {
+        self.label.name = Name::Shared(name.as_ref().into());
+        self
+    }
+
+    /// Tells the planner how long the op takes. A wrong estimate costs speed, never correctness.
+    /// The default goes by the bytes that it accesses, and is at least 5 µs for a kernel.
+    pub fn cost(mut self, estimate: Duration) -> Self {
+        self.cost_us = Some(estimate.as_secs_f64() * 1e6);
+        self
+    }
+
+    /// The op's name.
+    pub fn name(&self) -> &str {
+        &self.label.name
+    }
+
+    /// Whether the host does it, rather than a lane.
+    pub(crate) fn is_on_host(&self) -> bool {
+        matches!(self.body, Body::Host(..) | Body::AsyncHost(..) | Body::Gate)
+    }
+
+    pub(crate) fn launches(&self) -> &[Launch] {
+        match &self.body {
+            Body::Launch { launches, .. } => launches,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand> {
+        let own = match &self.body {
+            Body::Raw(_, own) | Body::Host(_, own) | Body::AsyncHost(_, own) => own.as_slice(),
+            _ => &[],
+        };
+        own.iter().chain(self.launches().iter().flat_map(|launch| &launch.operands))
+    }
+
+    /// Every scalar and length that it depends on.
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = Key> {
+        let operands = self.operands().filter_map(|operand| match operand {
+            Operand::Scalar(key) => Some(*key),
+            Operand::Count(count) => count.follows.map(|(key, _)| key),
+            _ => None,
+        });
+        let grids = self.launches().iter().flat_map(|launch| &launch.grid.items);
+        let lengths =
+            grids.map(|items| items.follows).chain(self.accesses.iter().map(|a| a.follows));
+        operands.chain(lengths.flatten().map(|(key, _)| key))
+    }
+}
+
+impl fmt::Debug for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,92 @@
+//! What a whole run needs from each buffer and does to it. Refuses reads of unwritten bytes.
+
+use rangemap::RangeSet;
+
+use super::Shape;
+use super::buffers::Home;
+use super::handle::Key;
+use super::op::Access;
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    /// Some op uses it.
+    pub used: bool,
+    /// Some op writes it.
+    pub written: bool,
+    /// Some op reads what it held before the run.
+    pub reads_old: bool,
+    /// The run writes every byte of it, whatever its lengths.
+    pub covered: bool,
+}
+
+/// The bytes of one buffer that are sure to have been written, while that is not all of them.
+#[derive(Default)]
+struct Written {
+    fixed: RangeSet<u64>,
+    /// Starts of writes that follow a length, with that length and its factor.
+    varying: Vec<(u64, Key, u64)>,
+}
+
+impl Written {
+    fn first_gap(&self, access: &Access) -> Option<u64> {
+        if let Some((length, factor)) = access.follows {
+            let covers = |&(start, key, most): &(u64, Key, u64)| {
+                start == access.region.start && key == length && most >= factor
+            };
+            if self.varying.iter().any(covers) {
+                return None;
+            }
+        }
+        access.region.runs().find_map(|run| self.fixed.gaps(&run).next().map(|gap| gap.start))
+    }
+
+    fn add(&mut self, access: &Access) {
+        match access.follows.map(|(key, factor)| (access.region.start, key, factor)) {
+            Some(write) if self.varying.contains(&write) => {}
+            Some(write) => self.varying.push(write),
+            None => access.region.runs().for_each(|run| self.fixed.insert(run)),
+        }
+    }
+}
+
+/// An arena holds what other runs left in it, so nothing may be read from there unwritten.
+pub(crate) fn analyse(shape: &Shape, order: &[u32]) -> Result<Vec<Usage>> {
+    let buffers = &shape.buffers.list;
+    buffers.iter().try_for_each(|info| shape.buffers.check_declaration(info))?;
+    let mut usage = vec![Usage::default(); buffers.len()];
+    let mut written: Vec<Option<Box<Written>>> = buffers.iter().map(|_| None).collect();
+    for op in order.iter().map(|&op| shape.op(op)) {
+        for access in &op.accesses {
+            let index = access.buffer();
+            let (info, usage) = (&buffers[index], &mut usage[index]);
+            usage.used = true;
+            usage.written |= access.mode.writes();
+            if usage.covered || access.region.is_empty() {
+                continue;
+            }
+            let gap = || match &written[index] {
+                Some(written) => written.first_gap(access),
+                None => Some(access.region.start),
+            };
+            if let Some(offset) = (access.mode.reads() && !usage.reads_old).then(gap).flatten() {
+                if info.home == Home::Arena {
+                    let unwritten = ErrorKind::Unwritten { buffer: info.name.to_string(), offset };
+                    return Err(Error::from(unwritten).in_op(&op.label));
+                }
+                usage.reads_old = true;
+            }
+            if access.mode.writes()
+                && access.follows.is_none()
+                && access.region.total() == info.bytes()
+            {
+                usage.covered = true;
+            } else if access.mode.writes() {
+                let written = written[index].get_or_insert_default();
+                written.add(access);
+                usage.covered = written.fixed.get(&0).is_some_and(|run| run.end == info.bytes());
+            }
+        }
+    }
+    Ok(usage)
+}

@@ -1,0 +1,154 @@
+//! cudarc 0.19: await its streams, run on its context, and use its memory with no copy.
+//!
+//! ```no_run
+//! use overlane::interop::cudarc_0_19::{self as interop, CudaStreamExt};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let context = cudarc::driver::CudaContext::new(0)?;
+//! let stream = context.new_stream()?;
+//! let weights = stream.clone_htod(&[1.0f32, 2.0, 3.0])?;
+//! stream.idle().await?;
+//!
+//! let gpu = interop::executor(&context)?;
+//! let weights = interop::adopt(&gpu, "weights", weights)?;
+//! # Ok(())
+//! # }
+//! ```
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
+use parking_lot::Mutex;
+
+use crate::backend::StreamId;
+use crate::backend::cuda::{Cuda, janitor};
+use crate::device_buffer::DeviceBuffer;
+use crate::driver::{Start, Task};
+use crate::element::{Element, ElementType};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::executor::Executor;
+use crate::graph::checked_bytes;
+use crate::lasting::{Claim, Lasting};
+use crate::pending::Pending;
+use crate::stream::{Job, Route};
+
+/// Makes a cudarc stream awaitable. Sealed.
+pub trait CudaStreamExt: sealed::Sealed {
+    /// Resolves when all that was enqueued before this call has ended.
+    ///
+    /// The first call for a context blocks for some milliseconds, and keeps that context alive
+    /// until the process ends.
+    fn idle(&self) -> Pending<()>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::CudaStream {}
+}
+
+impl CudaStreamExt for CudaStream {
+    fn idle(&self) -> Pending<()> {
+        let task = watcher(self.context()).and_then(|gpu| follow(&gpu, self, Vec::new()));
+        Pending::new(async { task?.ended().await })
+    }
+}
+
+fn watcher(context: &Arc<CudaContext>) -> Result<Executor> {
+    static BY_CONTEXT: Mutex<BTreeMap<usize, Executor>> = Mutex::new(BTreeMap::new());
+    let (mut known, key) = (BY_CONTEXT.lock(), context.cu_ctx().addr());
+    let gpu = known.get(&key).cloned().map_or_else(|| executor(context), Ok)?;
+    Ok(known.entry(key).or_insert(gpu).clone())
+}
+
+/// A job that ends after a foreign stream's work so far. Nothing holds it, so it starts within the
+/// call that submits it.
+struct Follow(StreamId);
+
+impl Job for Follow {
+    fn is_quick(&self) -> bool {
+        true
+    }
+
+    fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
+        start.backend().join(stream, self.0)
+    }
+}
+
+fn follow(gpu: &Executor, stream: &CudaStream, claims: Vec<Claim>) -> Result<Arc<Task>> {
+    Route::pool(&gpu.0).submit(Follow(StreamId(stream.cu_stream().expose_provenance())), claims)
+}
+
+/// An executor on a cudarc context, which it keeps alive and leaves as it is.
+pub fn executor(context: &Arc<CudaContext>) -> Result<Executor> {
+    Cuda::borrow(context.cu_ctx(), context.ordinal(), context.clone()).map(Executor::on)
+}
+
+/// Dropping a slice can wait for the device, so the janitor does it.
+struct Adopted<T: Element>(Option<CudaSlice<T>>);
+
+impl<T: Element> Drop for Adopted<T> {
+    fn drop(&mut self) {
+        if let Some(slice) = self.0.take() {
+            janitor::defer(|| drop(slice));
+        }
+    }
+}
+
+/// Makes a slice a lasting buffer, with no copy. Work on it starts after what its own stream has
+/// been given so far, and after any use that cudarc's event tracking knows of.
+pub fn adopt<T: Element>(
+    gpu: &Executor,
+    name: &str,
+    mut slice: CudaSlice<T>,
+) -> Result<DeviceBuffer<T>, Failed<CudaSlice<T>>> {
+    let ours = gpu.0.backend().as_any().downcast_ref::<Cuda>().map(Cuda::context);
+    let checked = match ours == Some(slice.context().cu_ctx()) {
+        true => gpu
+            .0
+            .driver
+            .admit()
+            .and_then(|()| checked_bytes(name, ElementType::of::<T>(), slice.len() as u64)),
+        false => Err(ErrorKind::Foreign { what: "slice", owner: "CUDA context" }.into()),
+    };
+    let bytes = match checked {
+        Ok(bytes) => bytes,
+        Err(error) => return Err(Failed::new(error, Some(slice))),
+    };
+    let stream = slice.stream().clone();
+    let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
+    let memory =
+        Lasting::new(&gpu.0, name.into(), address, bytes, Mutex::new(Adopted(Some(slice))));
+    match follow(
+        gpu,
+        &stream,
+        vec![Claim { memory: memory.clone(), writes: true, needs_old: false }],
+    ) {
+        Ok(_) => Ok(DeviceBuffer::new(memory)),
+        Err(error) => Err(Failed::new(error, take_slice(&memory))),
+    }
+}
+
+fn take_slice<T: Element>(memory: &Lasting) -> Option<CudaSlice<T>> {
+    memory.owner.downcast_ref::<Mutex<Adopted<T>>>()?.lock().0.take()
+}
+
+/// Gives an adopted slice back, after the work on it so far. It is refused while a clone of the
+/// buffer, a program or a frame still holds it, and if the buffer is poisoned.
+pub fn release<T: Element>(
+    buffer: DeviceBuffer<T>,
+) -> Pending<CudaSlice<T>, Failed<DeviceBuffer<T>>> {
+    let claim = Claim { memory: buffer.memory.clone(), writes: true, needs_old: true };
+    let task = Route::pool(&buffer.memory.runtime).submit(crate::stream::Mark, vec![claim]);
+    Pending::new(async move {
+        let taken = async { task?.ended().await }.await.and_then(|()| {
+            let refusal = |why| Error::invalid(format!("`{}` {why}", buffer.name()));
+            // Nobody can make a new count out of the only one, which is ours.
+            if Arc::strong_count(&buffer.memory) > 1 {
+                return Err(refusal("is still held by a clone, a program or a frame"));
+            }
+            take_slice(&buffer.memory).ok_or_else(|| refusal("was not adopted from cudarc"))
+        });
+        taken.map_err(|error| Failed::new(error, Some(buffer)))
+    })
+}

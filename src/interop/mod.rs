@@ -1,0 +1,4 @@
+//! Other crates' types, each behind a feature that names its version.
+
+#[cfg(feature = "cudarc_0_19")]
+pub mod cudarc_0_19;

@@ -1,0 +1,49 @@
+#![doc = include_str!("../README.md")]
+
+mod backend;
+mod bytes;
+mod check;
+mod device;
+mod device_buffer;
+pub mod devices;
+mod driver;
+mod element;
+mod error;
+mod executor;
+mod frame;
+mod graph;
+pub mod interop;
+mod kernel;
+mod lasting;
+mod marker;
+mod memory;
+pub mod ops;
+mod pending;
+mod plan;
+mod program;
+mod region;
+mod runtime;
+mod schedule;
+mod stream;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
+
+pub use bytes::Bytes;
+pub use device::{Device, DeviceInfo, Space};
+pub use device_buffer::DeviceBuffer;
+pub use element::{Element, Number};
+pub use error::{BoxError, Error, ErrorKind, Failed, Holder, Result};
+pub use executor::{Executor, Stats};
+pub use frame::Frame;
+pub use graph::{
+    Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Op, RawCall,
+    RawLane, Scalar, Slot, View,
+};
+pub use kernel::{Args, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
+pub use marker::Marker;
+pub use pending::Pending;
+pub use plan::{MemoryReport, Plan, PlanOptions};
+pub use program::{Bindings, Gate, Program, Run, Snapshot};
+pub use stream::{Stream, StreamAccess, StreamArg};
+pub use {half, petgraph};

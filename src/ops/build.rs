@@ -1,0 +1,136 @@
+//! Makes an op out of a kernel of `builtin.cu`, its twin and its views.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::twins::{self, Fold};
+use crate::element::{Number, Wide};
+use crate::error::{ErrorKind, Name};
+use crate::graph::{
+    Access, Arg, Body, Extent, Given, Grid, Launch, Op, Operand, View, check_same_shape,
+};
+use crate::kernel::{HostCode, Kernel, Mode, Value};
+
+// These two are also in `builtin.cu`.
+const THREADS: usize = 256;
+const PER_THREAD: usize = 4;
+/// A reduction of no more than this takes one block and one launch.
+const PER_REDUCING_BLOCK: u64 = 4096;
+const MOST_REDUCING_BLOCKS: u64 = 1024;
+
+pub(super) type Twin = unsafe fn(&[Value]);
+
+/// An instance of a kernel template: its name and its template arguments.
+pub(super) type Instance = (&'static str, [&'static str; 2]);
+
+/// Kernels are kept, so that a graph of many ops hashes each source once.
+fn kernel(instance: Instance, is_final: bool, twin: Twin) -> Kernel {
+    static KERNELS: Mutex<BTreeMap<(Instance, bool), Kernel>> = Mutex::new(BTreeMap::new());
+    let make = || {
+        let name = match instance {
+            (name, [only, ""]) => format!("{name}<{only}>"),
+            (name, [first, second]) => format!("{name}<{first}, {second}>"),
+        };
+        // Without fused multiply-adds, the device rounds as the CPU does.
+        let kernel = Kernel::cuda(&name, include_str!("builtin.cu")).option("--fmad=false");
+        kernel.with_host_code(HostCode::unchecked(twin))
+    };
+    KERNELS.lock().entry((instance, is_final)).or_insert_with(make).clone()
+}
+
+/// Lays out the element count, the row length, and a pointer and a pitch for each view. A view
+/// that is both read and written becomes one `update`.
+fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent {
+    let count = |count: u64| Operand::Count(Extent::fixed(count));
+    let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).most;
+    let pitched = views.iter().find(|view| !view.region.is_contiguous());
+    let columns = pitched.map_or(0, |view| elements(view, view.region.bytes));
+    let len = views[0].elements(views[0].extent());
+    operands.extend([Operand::Count(len), count(columns)]);
+    for view in views {
+        op.defect = op.defect.take().or(check_same_shape(pitched.unwrap_or(&views[0]), view).err());
+        let same = op
+            .accesses
+            .iter()
+            .position(|other| other.names_same_bytes(view) && view.flaw.is_none());
+        match same {
+            Some(at) if op.accesses[at].mode != view.mode => op.accesses[at].mode = Mode::Update,
+            Some(_) => {}
+            None => op.accesses.push(view.clone()),
+        }
+        let pitch =
+            if view.region.is_contiguous() { columns } else { elements(view, view.region.pitch) };
+        operands.extend([Operand::Access(same.unwrap_or(op.accesses.len() - 1)), count(pitch)]);
+    }
+    len
+}
+
+/// `views` starts with the output.
+#[track_caller]
+pub(super) fn element_wise(
+    name: &'static str,
+    (instance, twin): (Instance, Twin),
+    views: &[Access],
+    scalar: Option<Arg>,
+) -> Op {
+    let mut op = Op::new(Name::Fixed(name), SmallVec::new(), Body::Barrier);
+    let mut operands = Vec::with_capacity(9);
+    let len = lay_out(&mut op, views, &mut operands);
+    if let Some(Arg(Given::Other(scalar))) = scalar {
+        operands.push(scalar);
+    }
+    let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
+    let launches = Box::new([Launch { kernel: kernel(instance, true, twin), grid, operands }]);
+    op.body = Body::Launch { launches, scratch: 0 };
+    op
+}
+
+/// The twins are for a first stage that is the only one, and for one that `combine` follows.
+#[track_caller]
+pub(super) fn reduction<T: Number, F: Fold>(
+    name: &'static str,
+    (instance, [alone, staged]): (Instance, [Twin; 2]),
+    views: &[Access],
+    out: View<T>,
+) -> Op {
+    let mut op = Op::new(Name::Fixed(name), SmallVec::new(), Body::Barrier);
+    let mut operands = vec![Operand::Access(0)];
+    let len = lay_out(&mut op, views, &mut operands);
+    if out.window.columns != Extent::fixed(1) || out.len() != 1 {
+        let (first, second) =
+            (format!("a result of {} elements", out.len()), "exactly 1".to_owned());
+        op.defect = Some(ErrorKind::ShapeMismatch { first, second }.into());
+    }
+    let result = op.accesses.len();
+    op.accesses.push(out.write());
+
+    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MOST_REDUCING_BLOCKS);
+    let launch = |kernel, blocks, operands| Launch {
+        kernel,
+        grid: Grid::new(blocks as usize, THREADS),
+        operands,
+    };
+    op.body = if blocks == 1 {
+        operands[0] = Operand::Access(result);
+        Body::Launch {
+            launches: Box::new([launch(kernel(instance, true, alone), 1, operands)]),
+            scratch: 0,
+        }
+    } else {
+        let partial = Operand::Access(result + 1);
+        operands[0] = partial.clone();
+        let combine = kernel(("combine", [T::DEVICE_NAME, F::NAME]), true, twins::combine::<T>);
+        let launches = Box::new([
+            launch(kernel(instance, false, staged), blocks, operands),
+            launch(
+                combine,
+                1,
+                vec![Operand::Access(result), Operand::Count(Extent::fixed(blocks)), partial],
+            ),
+        ]);
+        Body::Launch { launches, scratch: (blocks * 8).max(size_of::<Wide>() as u64) }
+    };
+    op
+}

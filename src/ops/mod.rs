@@ -1,0 +1,166 @@
+//! Built-in ops. They need no `unsafe`, and run on every back end.
+//!
+//! Their views are of device buffers or slots. They may be ranges or 2-D regions, and may follow a
+//! [`Length`](crate::Length); all views of one op must have equally many elements. An output may
+//! be the very same view as an input.
+//!
+//! Integers wrap, and an integer divided by 0 gives 0. Half-precision numbers are computed in
+//! `f32`. Element-wise results are the same on the CPU and the GPU, bit for bit, NaN payloads and
+//! the sign of a zero from `minimum` and `maximum` aside. Reductions accumulate in 64 bits, in an
+//! order that is fixed for each back end, and round once at the end.
+
+mod build;
+mod twins;
+
+use build::{element_wise, reduction};
+use smallvec::smallvec;
+use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
+
+use crate::element::Number;
+use crate::error::Name;
+use crate::graph::{Arg, Body, Op, Scalar, View};
+
+/// A number for a built-in op: a fixed one, or a [`Scalar`] that each run sets.
+#[derive(Clone, Copy, Debug)]
+pub struct Amount<T>(Result<T, Scalar<T>>);
+
+impl<T: Number> From<T> for Amount<T> {
+    fn from(fixed: T) -> Self {
+        Self(Ok(fixed))
+    }
+}
+
+impl<T: Number> From<Scalar<T>> for Amount<T> {
+    fn from(scalar: Scalar<T>) -> Self {
+        Self(Err(scalar))
+    }
+}
+
+impl<T: Number> Amount<T> {
+    fn arg(self) -> Option<Arg> {
+        Some(self.0.map_or_else(Arg::from, Arg::from))
+    }
+}
+
+/// `out[i] = value`
+#[track_caller]
+pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> Op {
+    let (out, value) = (out.into().write(), value.into());
+    if let (Ok(fixed), true) = (value.0, out.region.is_contiguous()) {
+        let bytes = bytemuck::bytes_of(&fixed);
+        let pattern: [u8; 4] = std::array::from_fn(|at| bytes[at % bytes.len()]);
+        if bytes.iter().zip(pattern.iter().cycle()).all(|(byte, repeated)| byte == repeated) {
+            return Op::new(
+                Name::Fixed("fill"),
+                smallvec![out],
+                Body::Fill(u32::from_ne_bytes(pattern)),
+            );
+        }
+    }
+    element_wise("fill", (("fill", [T::DEVICE_NAME, ""]), twins::fill::<T>), &[out], value.arg())
+}
+
+/// `to[i] = from[i] as To`, with the meaning of Rust's `as`: floats saturate, and NaN gives 0.
+#[track_caller]
+pub fn cast<From: Number, To: Number>(from: impl Into<View<From>>, to: impl Into<View<To>>) -> Op {
+    let instance = ("cast", [From::DEVICE_NAME, To::DEVICE_NAME]);
+    element_wise(
+        "cast",
+        (instance, twins::cast::<From, To>),
+        &[to.into().write(), from.into().read()],
+        None,
+    )
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $name:ident $function:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name<T: Number>(a: impl Into<View<T>>, b: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
+            let instance = ("binary", [T::DEVICE_NAME, $function::NAME]);
+            let views = [out.into().write(), a.into().read(), b.into().read()];
+            element_wise(stringify!($name), (instance, twins::binary::<T, $function>), &views, None)
+        }
+    )*};
+}
+
+binary! {
+    /// `out[i] = a[i] + b[i]`
+    add Add
+    /// `out[i] = a[i] - b[i]`
+    sub Sub
+    /// `out[i] = a[i] * b[i]`
+    mul Mul
+    /// `out[i] = a[i] / b[i]`
+    div Div
+    /// `out[i] = a[i].min(b[i])`
+    minimum Min
+    /// `out[i] = a[i].max(b[i])`
+    maximum Max
+}
+
+/// `x[i] *= factor`
+#[track_caller]
+pub fn scale<T: Number>(x: impl Into<View<T>>, factor: impl Into<Amount<T>>) -> Op {
+    in_place::<T, Mul>("scale", x.into(), factor.into())
+}
+
+/// `x[i] += amount`
+#[track_caller]
+pub fn shift<T: Number>(x: impl Into<View<T>>, amount: impl Into<Amount<T>>) -> Op {
+    in_place::<T, Add>("shift", x.into(), amount.into())
+}
+
+#[track_caller]
+fn in_place<T: Number, F: Function>(name: &'static str, x: View<T>, k: Amount<T>) -> Op {
+    let instance = ("with_scalar", [T::DEVICE_NAME, F::NAME]);
+    element_wise(name, (instance, twins::with_scalar::<T, F>), &[x.write(), x.read()], k.arg())
+}
+
+/// `y[i] += a * x[i]`
+#[track_caller]
+pub fn axpy<T: Number>(
+    a: impl Into<Amount<T>>,
+    x: impl Into<View<T>>,
+    y: impl Into<View<T>>,
+) -> Op {
+    let (instance, y) = (("axpy", [T::DEVICE_NAME, ""]), y.into());
+    element_wise(
+        "axpy",
+        (instance, twins::axpy::<T>),
+        &[y.write(), x.into().read(), y.read()],
+        a.into().arg(),
+    )
+}
+
+/// The sum of `x`, into the one element of `out`.
+#[track_caller]
+pub fn sum<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
+    fold::<T, Add>("sum", x.into(), out.into())
+}
+
+/// The least of `x`, NaNs aside, into the one element of `out`. With none, the type's greatest value.
+#[track_caller]
+pub fn min<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
+    fold::<T, Min>("min", x.into(), out.into())
+}
+
+/// The greatest of `x`, NaNs aside, into the one element of `out`. With none, the type's least value.
+#[track_caller]
+pub fn max<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
+    fold::<T, Max>("max", x.into(), out.into())
+}
+
+#[track_caller]
+fn fold<T: Number, F: Fold>(name: &'static str, x: View<T>, out: View<T>) -> Op {
+    let instance = ("reduce", [T::DEVICE_NAME, F::NAME]);
+    let twins = [twins::reduce::<T, F, true>, twins::reduce::<T, F, false>];
+    reduction::<T, F>(name, (instance, twins), &[x.read()], out)
+}
+
+/// The sum of `x[i] * y[i]`, into the one element of `out`.
+#[track_caller]
+pub fn dot<T: Number>(x: impl Into<View<T>>, y: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
+    let code = (("dot", [T::DEVICE_NAME, ""]), [twins::dot::<T, true>, twins::dot::<T, false>]);
+    reduction::<T, Add>("dot", code, &[x.into().read(), y.into().read()], out.into())
+}

@@ -1,0 +1,186 @@
+//! The built-in ops on the CPU. They take the arguments of their kernels in `builtin.cu`.
+//!
+//! An output may be one of the inputs, so they go through raw pointers and never make a slice.
+//! Each is `unsafe` for one reason: the caller lends the memory that the values name.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use crate::element::{Arithmetic, Number, Wide};
+use crate::kernel::Value;
+
+/// An operation on two numbers, named as in `builtin.cu`.
+pub(super) trait Function: 'static {
+    const NAME: &'static str;
+    fn of<T: Arithmetic>(a: T, b: T) -> T;
+}
+
+/// An operation that a reduction folds with.
+pub(super) trait Fold: Function {
+    fn identity<T: Number>() -> T;
+}
+
+macro_rules! functions {
+    ($($name:ident $method:ident $(from $identity:expr)?;)*) => {$(
+        pub(super) struct $name;
+
+        impl Function for $name {
+            const NAME: &'static str = stringify!($name);
+            fn of<T: Arithmetic>(a: T, b: T) -> T { a.$method(b) }
+        }
+
+        $(impl Fold for $name {
+            fn identity<T: Number>() -> T { $identity }
+        })?
+    )*};
+}
+
+functions! {
+    Add plus from T::zeroed();
+    Sub minus;
+    Mul times;
+    Div over;
+    Min least from T::HIGHEST;
+    Max most from T::LOWEST;
+}
+
+fn widely<F: Function>(a: Wide, b: Wide) -> Wide {
+    match a {
+        Wide::Signed(a) => Wide::Signed(F::of(a, i64::narrow(b))),
+        Wide::Unsigned(a) => Wide::Unsigned(F::of(a, u64::narrow(b))),
+        Wide::Float(a) => Wide::Float(F::of(a, f64::narrow(b))),
+    }
+}
+
+/// Reads the arguments in order.
+struct Reader<'a> {
+    values: std::slice::Iter<'a, Value>,
+    len: usize,
+    columns: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Strided<T> {
+    first: *mut T,
+    pitch: usize,
+}
+
+impl<T: Copy> Strided<T> {
+    fn at(self, (row, column): (usize, usize)) -> *mut T {
+        self.first.wrapping_add(row * self.pitch + column)
+    }
+}
+
+impl<'a> Reader<'a> {
+    fn new(values: &'a [Value]) -> Self {
+        Self { values: values.iter(), len: 0, columns: 0 }
+    }
+
+    fn shaped(mut self) -> Self {
+        (self.len, self.columns) = (self.count(), self.count());
+        self
+    }
+
+    fn count(&mut self) -> usize {
+        let Some(&Value::Count(count)) = self.values.next() else { unreachable!("a count") };
+        count as usize
+    }
+
+    fn number<T: Number>(&mut self) -> T {
+        let Some(Value::Bytes(bytes, _)) = self.values.next() else { unreachable!("a number") };
+        bytemuck::pod_read_unaligned(bytes)
+    }
+
+    fn pointer<T>(&mut self) -> *mut T {
+        let Some(Value::Memory(region, ..)) = self.values.next() else { unreachable!("a view") };
+        with_exposed_provenance_mut(region.start as usize)
+    }
+
+    fn view<T>(&mut self) -> Strided<T> {
+        Strided { first: self.pointer(), pitch: self.count() }
+    }
+
+    fn positions(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (rows, columns) =
+            self.len.checked_div(self.columns).map_or((1, self.len), |rows| (rows, self.columns));
+        (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)))
+    }
+}
+
+pub(super) unsafe fn fill<T: Number>(values: &[Value]) {
+    let mut args = Reader::new(values).shaped();
+    let (out, value) = (args.view::<T>(), args.number::<T>());
+    // SAFETY: the position is in the view, which the caller lends.
+    args.positions().for_each(|i| unsafe { *out.at(i) = value });
+}
+
+pub(super) unsafe fn cast<From: Number, To: Number>(values: &[Value]) {
+    let mut args = Reader::new(values).shaped();
+    let (out, a) = (args.view::<To>(), args.view::<From>());
+    // SAFETY: the position is in each view, which the caller lends.
+    args.positions().for_each(|i| unsafe { *out.at(i) = To::narrow((*a.at(i)).widen()) });
+}
+
+pub(super) unsafe fn binary<T: Number, F: Function>(values: &[Value]) {
+    let mut args = Reader::new(values).shaped();
+    let [out, a, b] = [(); 3].map(|()| args.view::<T>());
+    // SAFETY: the position is in each view, which the caller lends.
+    args.positions().for_each(|i| unsafe { *out.at(i) = F::of(*a.at(i), *b.at(i)) });
+}
+
+pub(super) unsafe fn with_scalar<T: Number, F: Function>(values: &[Value]) {
+    let mut args = Reader::new(values).shaped();
+    let ([out, a], k) = ([(); 2].map(|()| args.view::<T>()), args.number());
+    // SAFETY: the position is in each view, which the caller lends.
+    args.positions().for_each(|i| unsafe { *out.at(i) = F::of(*a.at(i), k) });
+}
+
+pub(super) unsafe fn axpy<T: Number>(values: &[Value]) {
+    let mut args = Reader::new(values).shaped();
+    let ([out, x, y], k) = ([(); 3].map(|()| args.view::<T>()), args.number::<T>());
+    // SAFETY: the position is in each view, which the caller lends.
+    args.positions().for_each(|i| unsafe { *out.at(i) = k.times(*x.at(i)).plus(*y.at(i)) });
+}
+
+/// Writes the fold of `terms` as a `T` if `is_final`, and otherwise wide, for `combine`.
+unsafe fn deliver<T: Number, F: Fold>(
+    out: *mut u8,
+    is_final: bool,
+    terms: impl Iterator<Item = Wide>,
+) {
+    let total = terms.fold(F::identity::<T>().widen(), widely::<F>);
+    // SAFETY: the caller lends room for a `T`, or for a `Wide` if it is not final.
+    unsafe {
+        if is_final {
+            out.cast::<T>().write(T::narrow(total))
+        } else {
+            out.cast::<Wide>().write(total)
+        }
+    }
+}
+
+pub(super) unsafe fn reduce<T: Number, F: Fold, const FINAL: bool>(values: &[Value]) {
+    let mut args = Reader::new(values);
+    let (out, mut args) = (args.pointer(), args.shaped());
+    let a = args.view::<T>();
+    // SAFETY: the position is in the view, which the caller lends along with `out`.
+    unsafe { deliver::<T, F>(out, FINAL, args.positions().map(|i| (*a.at(i)).widen())) }
+}
+
+pub(super) unsafe fn dot<T: Number, const FINAL: bool>(values: &[Value]) {
+    let mut args = Reader::new(values);
+    let (out, mut args) = (args.pointer(), args.shaped());
+    let [a, b] = [(); 2].map(|()| args.view::<T>());
+    // SAFETY: the position is in each view, which the caller lends along with `out`.
+    unsafe {
+        let terms = args.positions().map(|i| widely::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
+        deliver::<T, Add>(out, FINAL, terms);
+    }
+}
+
+/// On the CPU the first stage leaves one partial result, which is already the whole.
+pub(super) unsafe fn combine<T: Number>(values: &[Value]) {
+    let mut args = Reader::new(values);
+    let (out, _blocks, partial) = (args.pointer::<T>(), args.count(), args.pointer::<Wide>());
+    // SAFETY: the caller lends both, and the first stage has written `partial`.
+    unsafe { *out = T::narrow(*partial) }
+}

@@ -1,0 +1,40 @@
+//! What the planner assumes about an op: which lanes suit it, and how long it takes.
+
+use crate::device::Space;
+use crate::graph::{Body, Op, Shape};
+
+const LAUNCH_US: f64 = 2.0;
+const KERNEL_US: f64 = 5.0;
+/// A host task takes two hops between threads at least.
+const HOST_US: f64 = 50.0;
+const LINK_BYTES_PER_US: f64 = 45e3;
+const DEVICE_BYTES_PER_US: f64 = 2e6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Compute,
+    Upload,
+    Download,
+}
+
+pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
+    let on_host = |at: usize| shape.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
+    match op.body {
+        Body::Copy if on_host(0) => Class::Upload,
+        Body::Copy if on_host(1) => Class::Download,
+        Body::Checkpoint => Class::Download,
+        _ => Class::Compute,
+    }
+}
+
+pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
+    let bytes = || op.accesses.iter().map(|access| access.region.total() as f64).sum::<f64>();
+    op.cost_us.unwrap_or_else(|| match op.body {
+        Body::Barrier | Body::Gate => 0.0,
+        Body::Host(..) | Body::AsyncHost(..) => HOST_US,
+        // Both ends of the copy are among the accesses, and the link carries the bytes once.
+        _ if class != Class::Compute => LAUNCH_US + bytes() / 2.0 / LINK_BYTES_PER_US,
+        Body::Copy | Body::Fill(_) => LAUNCH_US + bytes() / DEVICE_BYTES_PER_US,
+        _ => KERNEL_US.max(LAUNCH_US + bytes() / DEVICE_BYTES_PER_US),
+    })
+}

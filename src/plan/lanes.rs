@@ -1,0 +1,139 @@
+//! List scheduling: whenever a lane is free, it takes the most urgent op that is ready.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use super::cost::Class;
+use super::problem::Problem;
+use super::timetable::{Needs, Timetable};
+
+/// A cost or a time, never negative, as an integer that sorts the same way.
+pub(super) fn sortable(time: f64) -> u64 {
+    (time + 0.0).to_bits()
+}
+
+/// The lanes open to each class of op. Copies to and from the host have engines of their own, and
+/// get a lane each once there are three.
+fn lanes_by_class(problem: &Problem, lanes: usize) -> [Range<usize>; 3] {
+    let own = |class| usize::from(lanes >= 3 && problem.classes.contains(&class));
+    let (up, down) = (own(Class::Upload), own(Class::Download));
+    let compute = (lanes - up - down).min(problem.costs.len());
+    [0..compute, compute..compute + up, compute + up..compute + up + down]
+}
+
+/// Lays the ops on at most `lanes` lanes. A higher `urgency` goes first, and then the order of adding.
+pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
+    let ranges = lanes_by_class(problem, lanes);
+    let mut lister = Lister {
+        problem,
+        urgency,
+        ranks: problem.topology.ranks(),
+        table: Timetable::new(problem.costs.len(), ranges[2].end),
+        ranges,
+        missing: vec![0; problem.costs.len()],
+        unplaced_after: vec![0; problem.costs.len()],
+        ready_at: vec![0.0; problem.costs.len()],
+        pending: BinaryHeap::new(),
+    };
+    for segment in 0..problem.segments.count() {
+        lister.lay_segment(segment as u32);
+    }
+    lister.table
+}
+
+struct Lister<'a> {
+    problem: &'a Problem,
+    urgency: &'a [f64],
+    ranks: Vec<u32>,
+    ranges: [Range<usize>; 3],
+    table: Timetable,
+    /// For each op, its predecessors and its successors in its segment that have no lane yet.
+    missing: Vec<u32>,
+    unplaced_after: Vec<u32>,
+    ready_at: Vec<f64>,
+    /// Ops whose predecessors all have lanes, by the time at which the last of them ends.
+    pending: BinaryHeap<Reverse<(u64, u32)>>,
+}
+
+impl<'a> Lister<'a> {
+    fn within(&self, op: u32, others: &'a [u32]) -> impl Iterator<Item = u32> + use<'a> {
+        let of_op = &self.problem.segments.of_op;
+        others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
+    }
+
+    fn lay_segment(&mut self, segment: u32) {
+        let Problem { topology, segments, classes, .. } = self.problem;
+        let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
+        for &op in segments.ops.of(segment) {
+            self.missing[op as usize] = self.within(op, topology.before.of(op)).count() as u32;
+            self.unplaced_after[op as usize] =
+                self.within(op, topology.after.of(op)).count() as u32;
+            if self.missing[op as usize] == 0 {
+                self.pending.push(Reverse((sortable(now), op)));
+            }
+        }
+        let mut ready: [BinaryHeap<(u64, Reverse<u32>)>; 3] = Default::default();
+        loop {
+            while let Some(&Reverse((_, op))) =
+                self.pending.peek().filter(|next| next.0.0 <= sortable(now))
+            {
+                self.pending.pop();
+                let class = classes[op as usize] as usize;
+                let class = if self.ranges[class].is_empty() { 0 } else { class };
+                ready[class]
+                    .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
+            }
+            let free_at = |class: usize| {
+                let times = self.ranges[class].clone().map(|lane| self.table.free_at(lane));
+                (sortable(times.fold(f64::INFINITY, f64::min)), class)
+            };
+            let soonest = (0..3).filter(|&class| !ready[class].is_empty()).map(free_at).min();
+            match soonest.filter(|&(time, _)| time <= sortable(now)) {
+                Some((_, class)) => {
+                    let Some((_, Reverse(rank))) = ready[class].pop() else { continue };
+                    self.place(topology.order[rank as usize], class, now);
+                }
+                None => {
+                    let times = soonest.map(|next| next.0).into_iter();
+                    let Some(next) = times.chain(self.pending.peek().map(|next| next.0.0)).min()
+                    else {
+                        break;
+                    };
+                    now = f64::from_bits(next);
+                }
+            }
+        }
+    }
+
+    fn place(&mut self, op: u32, class: usize, now: f64) {
+        let Problem { topology, costs, .. } = self.problem;
+        let needs = self.table.needs(self.within(op, topology.before.of(op)));
+        for earlier in self.within(op, topology.before.of(op)) {
+            self.unplaced_after[earlier as usize] -= 1;
+        }
+        let free = self.ranges[class].clone().filter(|&lane| self.table.free_at(lane) <= now);
+        let lane = free.min_by_key(|&lane| self.drawbacks(lane, &needs)).expect("a lane is free");
+        let end = now + costs[op as usize];
+        self.table.append(op, lane, &needs, now..end);
+        for next in self.within(op, topology.after.of(op)) {
+            let at = next as usize;
+            self.ready_at[at] = self.ready_at[at].max(end);
+            self.missing[at] -= 1;
+            if self.missing[at] == 0 {
+                self.pending.push(Reverse((sortable(self.ready_at[at]), next)));
+            }
+        }
+    }
+
+    /// What speaks against a lane, worst first: the waits that it needs; taking it from a
+    /// successor of its last op; putting the op behind one that it does not depend on, which
+    /// costs time if the estimates are wrong; and opening a lane that was not needed.
+    fn drawbacks(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
+        let waits = self.table.unmet(lane, needs).count();
+        let Some(last) = self.table.last_on(lane) else { return (waits, false, false, true) };
+        let is_wanted = self.unplaced_after[self.table.steps[last as usize].op as usize] > 0;
+        let is_ancestor = needs.iter().any(|&need| self.table.knows(need, last));
+        (waits, is_wanted, !is_ancestor, false)
+    }
+}

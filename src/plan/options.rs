@@ -1,0 +1,62 @@
+//! The choices that a plan is made with.
+
+use crate::error::{Error, Result};
+
+/// Options for [`Graph::plan_with`](crate::Graph::plan_with).
+///
+/// ```
+/// let options = overlane::PlanOptions::new().lanes(4).in_flight(2);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PlanOptions {
+    pub(crate) lanes: usize,
+    pub(crate) in_flight: usize,
+    pub(crate) check: bool,
+    pub(crate) replay: bool,
+}
+
+impl Default for PlanOptions {
+    fn default() -> Self {
+        Self { lanes: 8, in_flight: 1, check: cfg!(debug_assertions), replay: true }
+    }
+}
+
+impl PlanOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most lanes to use, from 1 to 64. From 3 on, uploads and downloads get one each. The
+    /// default is 8, the number of hardware queues that a GPU has unless told otherwise.
+    pub fn lanes(self, lanes: usize) -> Self {
+        Self { lanes, ..self }
+    }
+
+    /// How many runs of the program may be on the device at once, from 1 (the default) to 4,096.
+    /// Each has an arena of its own. Further runs wait their turn.
+    pub fn in_flight(self, in_flight: usize) -> Self {
+        Self { in_flight, ..self }
+    }
+
+    /// Whether planning ends with [`Plan::check`](crate::Plan::check). On in debug builds.
+    pub fn check(self, check: bool) -> Self {
+        Self { check, ..self }
+    }
+
+    /// Whether runs after the first are replayed as a CUDA Graph. On by default.
+    pub fn replay(self, replay: bool) -> Self {
+        Self { replay, ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        for (name, value, most) in [("lanes", self.lanes, 64), ("in_flight", self.in_flight, 4096)]
+        {
+            if !(1..=most).contains(&value) {
+                return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {most}")));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! When each arena buffer is in use, in terms that hold for every interleaving of the lanes.
+
+use smallvec::SmallVec;
+
+use crate::graph::{Home, Lists, Shape};
+use crate::plan::segments::Segments;
+use crate::plan::timetable::Timetable;
+
+/// An arena buffer that has bytes and is used.
+pub(super) struct Item {
+    pub buffer: usize,
+    pub size: u64,
+    pub first_step: u32,
+    pub last_step: u32,
+    /// For each segment that uses it: the segment, and where its clocks start.
+    parts: SmallVec<[(u32, usize); 1]>,
+}
+
+pub(super) struct Lifetimes<'a> {
+    /// In the order of their first steps.
+    pub items: Vec<Item>,
+    pub table: &'a Timetable,
+    segments: &'a Segments,
+    /// For each part, what has ended before all of its uses.
+    opens: Vec<u32>,
+    /// For each part, its last use on each lane.
+    closes: Vec<u32>,
+}
+
+impl<'a> Lifetimes<'a> {
+    pub fn new(shape: &Shape, table: &'a Timetable, segments: &'a Segments) -> Self {
+        let mut this =
+            Self { items: Vec::new(), table, segments, opens: Vec::new(), closes: Vec::new() };
+        let mut item_of = vec![None; shape.buffers.list.len()];
+        for (step, placed) in (0..).zip(&table.steps) {
+            for access in &shape.op(placed.op).accesses {
+                let (buffer, info) = (access.buffer(), &shape.buffers.list[access.buffer()]);
+                if info.home != Home::Arena || info.bytes() == 0 {
+                    continue;
+                }
+                let item = *item_of[buffer].get_or_insert_with(|| {
+                    let (size, parts) = (info.padded(), SmallVec::new());
+                    this.items.push(Item {
+                        buffer,
+                        size,
+                        first_step: step,
+                        last_step: step,
+                        parts,
+                    });
+                    this.items.len() - 1
+                });
+                this.add_use(item, step);
+            }
+        }
+        this
+    }
+
+    fn add_use(&mut self, item: usize, step: u32) {
+        let (placed, width) = (&self.table.steps[step as usize], self.table.width);
+        let (item, segment) = (&mut self.items[item], self.segments.of_op[placed.op as usize]);
+        item.last_step = step;
+        if item.parts.last().is_none_or(|part| part.0 != segment) {
+            item.parts.push((segment, self.opens.len()));
+            self.opens.resize(self.opens.len() + width, u32::MAX);
+            self.closes.resize(self.opens.len(), 0);
+        }
+        let at = item.parts[item.parts.len() - 1].1;
+        for (open, &known) in self.opens[at..].iter_mut().zip(self.table.clock(step)) {
+            // The cap takes the step itself out of its own clock.
+            *open = known.min(step).min(*open);
+        }
+        self.closes[at + placed.lane as usize] = step + 1;
+    }
+
+    fn closed_by(&self, part: usize, clock: &[u32]) -> bool {
+        self.closes[part..][..self.table.width].iter().zip(clock).all(|(close, open)| close <= open)
+    }
+
+    /// Whether every use of `first` ends before any use of `second` starts.
+    pub fn precedes(&self, first: u32, second: u32) -> bool {
+        let (first, second) = (&self.items[first as usize], &self.items[second as usize]);
+        first.last_step < second.first_step
+            && first.parts.iter().all(|&(early, closes)| {
+                second.parts.iter().all(|&(late, opens)| match early == late {
+                    true => self.closed_by(closes, &self.opens[opens..]),
+                    false => self.segments.precedes(early, late),
+                })
+            })
+    }
+
+    /// For each item, those that it may not share bytes with; or `None` if finding them takes more
+    /// than `most_tests` comparisons.
+    pub fn conflicts(&self, mut most_tests: usize) -> Option<Lists> {
+        let width = self.table.width;
+        // What has ended before this item and all later ones. Only one segment has such clocks.
+        let mut horizons = if self.segments.count() == 1 { self.opens.clone() } else { Vec::new() };
+        for at in (width..horizons.len()).rev() {
+            horizons[at - width] = horizons[at - width].min(horizons[at]);
+        }
+        let (mut open, mut pairs) = (Vec::<u32>::new(), Vec::new());
+        for item in 0..self.items.len() as u32 {
+            most_tests = most_tests.checked_sub(open.len())?;
+            let horizon = horizons.get(item as usize * width..).filter(|rest| !rest.is_empty());
+            open.retain(|&earlier| {
+                if !self.precedes(earlier, item) {
+                    pairs.push((earlier, item));
+                    return true;
+                }
+                !horizon.is_some_and(|clock| self.closed_by(earlier as usize * width, clock))
+            });
+            open.push(item);
+        }
+        Some(Lists::new(self.items.len(), pairs.iter().flat_map(|&(a, b)| [(a, b), (b, a)])))
+    }
+
+    /// The most bytes live at one step, and that step. The order of the steps is one of the
+    /// interleavings, so no arena for these lanes can be smaller.
+    pub fn peak(&self) -> (u64, u32) {
+        let mut change = vec![0i128; self.table.steps.len() + 1];
+        for item in &self.items {
+            change[item.first_step as usize] += i128::from(item.size);
+            change[item.last_step as usize + 1] -= i128::from(item.size);
+        }
+        let (mut live, mut peak) = (0, (0, 0));
+        for (step, change) in (0..).zip(change) {
+            live += change;
+            if live as u64 > peak.0 {
+                peak = (live as u64, step);
+            }
+        }
+        peak
+    }
+}

@@ -1,0 +1,97 @@
+//! Packs in one pass, like an allocator, for graphs whose conflicts are too many to list.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::lifetimes::Lifetimes;
+
+/// How many free ranges are tried on each lane, and joined on each side.
+const PROBES: usize = 6;
+
+/// A free range remembers its last owner: only an item that follows that owner may take it.
+struct Heap<'a> {
+    lifetimes: &'a Lifetimes<'a>,
+    /// Size and last owner, by offset.
+    free: BTreeMap<u64, (u64, u32)>,
+    /// Size and offset, for the lane of the owner's last use.
+    by_lane: Vec<BTreeSet<(u64, u64)>>,
+    top: u64,
+}
+
+pub(super) fn pack(lifetimes: &Lifetimes<'_>) -> Vec<u64> {
+    let items = &lifetimes.items;
+    let by_lane = vec![BTreeSet::new(); lifetimes.table.width];
+    let mut heap = Heap { lifetimes, free: BTreeMap::new(), by_lane, top: 0 };
+    let mut by_end: Vec<u32> = (0..items.len() as u32).collect();
+    by_end.sort_by_key(|&item| items[item as usize].last_step);
+    let mut ending = by_end.into_iter().peekable();
+    let mut offsets = Vec::with_capacity(items.len());
+    for (index, item) in (0..).zip(items) {
+        while let Some(old) = ending.next_if(|&old| items[old as usize].last_step < item.first_step)
+        {
+            heap.release(offsets[old as usize], items[old as usize].size, old);
+        }
+        let offset = heap.find(index);
+        heap.take(offset, offset + item.size);
+        offsets.push(offset);
+    }
+    offsets
+}
+
+impl Heap<'_> {
+    fn lane(&self, step: u32) -> usize {
+        self.lifetimes.table.steps[step as usize].lane as usize
+    }
+
+    fn list_of(&mut self, owner: u32) -> &mut BTreeSet<(u64, u64)> {
+        let lane = self.lane(self.lifetimes.items[owner as usize].last_step);
+        &mut self.by_lane[lane]
+    }
+
+    fn release(&mut self, offset: u64, size: u64, owner: u32) {
+        self.free.insert(offset, (size, owner));
+        self.list_of(owner).insert((size, offset));
+    }
+
+    fn take(&mut self, start: u64, end: u64) {
+        while let Some((&offset, &(size, owner))) = self.free.range(start..end).next() {
+            self.free.remove(&offset);
+            self.list_of(owner).remove(&(size, offset));
+            if offset + size > end {
+                self.release(end, offset + size - end, owner);
+            }
+        }
+        self.top = self.top.max(end);
+    }
+
+    fn find(&self, item: u32) -> u64 {
+        let wanted = &self.lifetimes.items[item as usize];
+        let (size, own) = (wanted.size, self.lane(wanted.first_step));
+        let lanes = || self.by_lane[own..].iter().chain(&self.by_lane[..own]);
+        let usable = |offset: &u64| self.lifetimes.precedes(self.free[offset].1, item);
+        let large = lanes().flat_map(|list| list.range((size, 0)..).take(PROBES));
+        let small = lanes().flat_map(|list| list.range(..(size, 0)).rev().take(PROBES));
+        let joined =
+            small.map(|range| range.1).filter(usable).map(|offset| self.run_around(offset, item));
+        (large.map(|range| range.1).find(usable))
+            .or_else(|| joined.filter(|run| run.1 - run.0 >= size).map(|run| run.0).next())
+            .unwrap_or_else(|| self.run_around(self.top, item).0)
+    }
+
+    /// The stretch of neighbouring free ranges around `offset` that `item` may take.
+    fn run_around(&self, offset: u64, item: u32) -> (u64, u64) {
+        let (mut start, mut end) = (offset, offset);
+        for (&at, &(size, owner)) in self.free.range(..offset).rev().take(PROBES) {
+            if at + size != start || !self.lifetimes.precedes(owner, item) {
+                break;
+            }
+            start = at;
+        }
+        for (&at, &(size, owner)) in self.free.range(offset..).take(PROBES) {
+            if at != end || !self.lifetimes.precedes(owner, item) {
+                break;
+            }
+            end = at + size;
+        }
+        (start, end)
+    }
+}

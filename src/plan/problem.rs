@@ -1,0 +1,35 @@
+//! A graph reduced to what list scheduling needs.
+
+use super::cost::{self, Class};
+use super::segments::Segments;
+use crate::error::Result;
+use crate::graph::{Shape, Topology};
+
+pub(super) struct Problem {
+    pub topology: Topology,
+    pub segments: Segments,
+    pub classes: Vec<Class>,
+    pub costs: Vec<f64>,
+    /// The heaviest path from each op to the end, its own cost included.
+    pub levels: Vec<f64>,
+}
+
+impl Problem {
+    pub fn new(shape: &Shape, topology: Topology) -> Result<Self> {
+        let ops = || shape.dag.node_weights();
+        let classes: Vec<_> = ops().map(|op| cost::class(shape, op)).collect();
+        let costs: Vec<_> =
+            ops().zip(&classes).map(|(op, &class)| cost::cost_us(op, class)).collect();
+        let mut levels = vec![0.0; costs.len()];
+        for &op in topology.order.iter().rev() {
+            let rest = topology.after.of(op).iter().map(|&next| levels[next as usize]);
+            levels[op as usize] = costs[op as usize] + rest.fold(0.0, f64::max);
+        }
+        let segments = Segments::new(shape, &topology)?;
+        Ok(Self { topology, segments, classes, costs, levels })
+    }
+
+    pub fn critical_path_us(&self) -> f64 {
+        self.levels.iter().copied().fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,118 @@
+//! Cuts a graph where the host takes part, so that no stream ever waits for the host.
+//!
+//! Ops share a segment when the same cuts (host tasks, gates, checkpoints) come before them and
+//! the same cuts come after them. So no op is held by a gate that it does not follow, and no cut
+//! waits for an op that it does not follow. Along any edge the first set grows and the second
+//! shrinks, so segments form no cycle.
+
+use std::collections::HashMap;
+
+use fixedbitset::FixedBitSet;
+
+use crate::error::{ErrorKind, Result};
+use crate::graph::{Body, Lists, Shape, Topology};
+
+const MOST_CUTS: u64 = 4096;
+const MOST_SEGMENTS: u64 = 1 << 15;
+
+/// Segments are numbered so that each comes after those that it waits for.
+pub(super) struct Segments {
+    pub of_op: Vec<u32>,
+    pub ops: Lists,
+    pub after: Vec<Vec<u32>>,
+    ancestors: Vec<FixedBitSet>,
+}
+
+impl Segments {
+    pub fn new(shape: &Shape, topology: &Topology) -> Result<Self> {
+        let is_cut =
+            |op: &u32| shape.op(*op).is_on_host() || matches!(shape.op(*op).body, Body::Checkpoint);
+        let cuts: HashMap<u32, usize> =
+            topology.order.iter().copied().filter(is_cut).zip(0..).collect();
+        ErrorKind::limit(
+            "the number of host tasks, gates and checkpoints",
+            cuts.len() as u128,
+            MOST_CUTS,
+        )?;
+        let ops = topology.order.len();
+        if cuts.is_empty() {
+            return Ok(Self::linked(vec![0; ops], ops.min(1), topology));
+        }
+        let earlier = reachable_cuts(&cuts, topology.order.iter().copied(), &topology.before, ops);
+        let later =
+            reachable_cuts(&cuts, topology.order.iter().rev().copied(), &topology.after, ops);
+        let key =
+            |op: usize| (earlier[op].1, std::cmp::Reverse(later[op].1), earlier[op].0, later[op].0);
+        let mut keys: Vec<_> = (0..ops).map(key).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        ErrorKind::limit(
+            "the number of segments between host tasks",
+            keys.len() as u128,
+            MOST_SEGMENTS,
+        )?;
+        let of_op =
+            (0..ops).map(|op| keys.partition_point(|other| *other < key(op)) as u32).collect();
+        Ok(Self::linked(of_op, keys.len(), topology))
+    }
+
+    fn linked(of_op: Vec<u32>, count: usize, topology: &Topology) -> Self {
+        let ops = Lists::new(count, topology.order.iter().map(|&op| (of_op[op as usize], op)));
+        let (mut after, mut ancestors) = (Vec::new(), Vec::<FixedBitSet>::new());
+        for segment in 0..count as u32 {
+            let edges = ops.of(segment).iter().flat_map(|&op| topology.before.of(op));
+            let mut direct: Vec<u32> =
+                edges.map(|&op| of_op[op as usize]).filter(|&other| other != segment).collect();
+            direct.sort_unstable_by(|a, b| b.cmp(a));
+            let mut known = FixedBitSet::with_capacity(segment as usize);
+            direct.retain(|&other| {
+                let is_new = !known.put(other as usize);
+                if is_new {
+                    known.union_with(&ancestors[other as usize]);
+                }
+                is_new
+            });
+            after.push(direct);
+            ancestors.push(known);
+        }
+        Self { of_op, ops, after, ancestors }
+    }
+
+    pub fn count(&self) -> usize {
+        self.after.len()
+    }
+
+    pub fn precedes(&self, first: u32, second: u32) -> bool {
+        self.ancestors[second as usize].contains(first as usize)
+    }
+}
+
+/// For each op, the set of cuts that `edges` lead to, itself included: its number and its size.
+fn reachable_cuts(
+    cuts: &HashMap<u32, usize>,
+    order: impl Iterator<Item = u32>,
+    edges: &Lists,
+    ops: usize,
+) -> Vec<(usize, usize)> {
+    let mut sets = vec![FixedBitSet::with_capacity(cuts.len())];
+    let mut numbers = HashMap::from([(sets[0].clone(), 0)]);
+    let mut found = vec![(0, 0); ops];
+    for op in order {
+        let mut near = edges.of(op).iter().map(|&other| found[other as usize]);
+        let first = near.next().unwrap_or_default();
+        if !cuts.contains_key(&op) && near.clone().all(|other| other == first) {
+            found[op as usize] = first;
+            continue;
+        }
+        let mut set = sets[first.0].clone();
+        near.for_each(|(other, _)| set.union_with(&sets[other]));
+        set.extend(cuts.get(&op).copied());
+        let size = set.count_ones(..);
+        let number = *numbers.entry(set).or_insert_with_key(|set| {
+            sets.push(set.clone());
+            sets.len() - 1
+        });
+        found[op as usize] = (number, size);
+    }
+    found
+}

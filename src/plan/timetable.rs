@@ -1,0 +1,116 @@
+//! Steps on lanes, with a vector clock for each, so that no wait is kept that others imply.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::schedule::{Segment, Step};
+
+/// Steps that an op must follow, none of which follows another.
+pub(super) type Needs = SmallVec<[u32; 8]>;
+
+pub(super) struct Timetable {
+    pub steps: Vec<Step>,
+    pub segments: Vec<Segment>,
+    pub width: usize,
+    /// For each step and lane, one more than the last step of that lane and segment that has
+    /// ended when this step has. 0 is none.
+    clocks: Vec<u32>,
+    step_of: Vec<u32>,
+    last: Vec<Option<u32>>,
+    segment_ends: Vec<f64>,
+}
+
+impl Timetable {
+    pub fn new(ops: usize, width: usize) -> Self {
+        Self {
+            steps: Vec::with_capacity(ops),
+            segments: Vec::new(),
+            width,
+            clocks: Vec::with_capacity(ops * width),
+            step_of: vec![0; ops],
+            last: vec![None; width],
+            segment_ends: Vec::new(),
+        }
+    }
+
+    /// Starts a segment on empty lanes, and returns the time at which it can begin.
+    pub fn begin_segment(&mut self, after: Vec<u32>) -> f64 {
+        let start =
+            after.iter().map(|&other| self.segment_ends[other as usize]).fold(0.0, f64::max);
+        self.segments.push(Segment { steps: self.steps.len()..self.steps.len(), after });
+        self.segment_ends.push(start);
+        self.last.fill(None);
+        start
+    }
+
+    pub fn last_on(&self, lane: usize) -> Option<u32> {
+        self.last[lane]
+    }
+
+    pub fn free_at(&self, lane: usize) -> f64 {
+        self.last[lane].map_or(0.0, |step| self.steps[step as usize].time_us.end)
+    }
+
+    pub fn clock(&self, step: u32) -> &[u32] {
+        &self.clocks[step as usize * self.width..][..self.width]
+    }
+
+    /// Whether `other`, of the same segment, has ended when `step` has.
+    pub fn knows(&self, step: u32, other: u32) -> bool {
+        self.clock(step)[self.steps[other as usize].lane as usize] > other
+    }
+
+    /// The fewest steps to follow, so as to follow all of `ops`.
+    pub fn needs(&self, ops: impl Iterator<Item = u32>) -> Needs {
+        let mut needs = Needs::new();
+        for step in ops.map(|op| self.step_of[op as usize]) {
+            if !needs.iter().any(|&need| self.knows(need, step)) {
+                needs.retain(|&mut need| !self.knows(step, need));
+                needs.push(step);
+            }
+        }
+        needs
+    }
+
+    /// The needs that the next step on `lane` would have to wait for.
+    pub fn unmet(&self, lane: usize, needs: &Needs) -> impl Iterator<Item = u32> {
+        let last = self.last[lane];
+        needs.iter().copied().filter(move |&need| !last.is_some_and(|last| self.knows(last, need)))
+    }
+
+    pub fn append(&mut self, op: u32, lane: usize, needs: &Needs, time_us: Range<f64>) {
+        let step = self.steps.len() as u32;
+        let waits: SmallVec<_> = self.unmet(lane, needs).collect();
+        let start = self.clocks.len();
+        self.clocks.resize(start + self.width, 0);
+        let (earlier, clock) = self.clocks.split_at_mut(start);
+        for &other in waits.iter().chain(&self.last[lane]) {
+            let known = &earlier[other as usize * self.width..];
+            clock.iter_mut().zip(known).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
+        }
+        clock[lane] = step + 1;
+        self.step_of[op as usize] = step;
+        self.last[lane] = Some(step);
+        if let (Some(segment), Some(end)) = (self.segments.last_mut(), self.segment_ends.last_mut())
+        {
+            segment.steps.end += 1;
+            *end = end.max(time_us.end);
+        }
+        self.steps.push(Step { op, lane: lane as u32, waits, time_us });
+    }
+
+    pub fn makespan_us(&self) -> f64 {
+        self.segment_ends.iter().copied().fold(0.0, f64::max)
+    }
+
+    /// The steps and segments, with the lanes in use numbered from 0, and how many those are.
+    pub fn finish(mut self) -> (Vec<Step>, Vec<Segment>, usize) {
+        let mut in_use = vec![false; self.width];
+        self.steps.iter().for_each(|step| in_use[step.lane as usize] = true);
+        let count = |lanes: &[bool]| lanes.iter().filter(|&&used| used).count();
+        let numbers: Vec<_> = (0..self.width).map(|lane| count(&in_use[..lane]) as u32).collect();
+        self.steps.iter_mut().for_each(|step| step.lane = numbers[step.lane as usize]);
+        (self.steps, self.segments, count(&in_use))
+    }
+}

@@ -1,0 +1,166 @@
+//! What the tasks of one run share: its frame, its seat and its verdict.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::bindings::{self, Bound};
+use super::loaded::Loaded;
+use super::resolve::{Inputs, Resolver};
+use super::seats::Seat;
+use crate::driver::{Ending, Latch, Ready};
+use crate::error::{Error, ErrorKind, Result, Verdict};
+use crate::frame::Frame;
+use crate::lasting::Claim;
+
+pub(super) struct Flight {
+    pub program: Arc<Loaded>,
+    pub inputs: Inputs,
+    pub verdict: Arc<Verdict>,
+    /// Set by `cancel`. It fails the run only if something is then skipped.
+    cancelled: OnceLock<Error>,
+    seat: OnceLock<Arc<Seat>>,
+    held: Mutex<Held>,
+}
+
+struct Held {
+    frame: Option<Frame>,
+    claims: Vec<Claim>,
+    gates: Vec<Arc<Latch>>,
+    /// Whether any op has been started. Until then nothing but the run holds the frame.
+    is_touched: bool,
+    is_proven: bool,
+}
+
+/// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
+pub(super) fn prepare(program: &Loaded, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
+    let (plan, frame) = (&*program.plan.0, &*frame.0);
+    program.runtime.driver.admit()?;
+    program.runtime.ensure_owns(&frame.runtime, "frame")?;
+    if !Arc::ptr_eq(&frame.plan, &program.plan.0) {
+        return Err(ErrorKind::Foreign { what: "frame", owner: "plan" }.into());
+    }
+    if let Some(&unset) = program.parameters.iter().find(|&&index| !frame.is_set[index]) {
+        plan.shape.buffers.parameters[unset].check(None)?;
+    }
+    let mut inputs = Inputs {
+        frame: frame.block.address,
+        parameters: frame.parameters.clone(),
+        ..Inputs::default()
+    };
+    let (mut all, mut claims) = (Vec::<&Bound>::new(), Vec::new());
+    for (slot, at_load) in &program.slots {
+        let bound =
+            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(at_load.as_ref());
+        let unbound = || {
+            bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
+        };
+        let bound = bound.ok_or_else(unbound)?;
+        inputs.slots.push((*slot, bound.region.start));
+        claims.push(bound.claim(plan));
+        all.push(bound);
+    }
+    bindings::ensure_apart(plan, all).map(|()| (inputs, claims))
+}
+
+impl Flight {
+    pub fn new(
+        program: &Arc<Loaded>,
+        frame: Frame,
+        inputs: Inputs,
+        claims: Vec<Claim>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            program: program.clone(),
+            inputs,
+            verdict: Arc::default(),
+            cancelled: OnceLock::new(),
+            seat: OnceLock::new(),
+            held: Mutex::new(Held {
+                frame: Some(frame),
+                claims,
+                gates: Vec::new(),
+                is_touched: false,
+                is_proven: true,
+            }),
+        })
+    }
+
+    pub fn add_gate(&self, gate: Arc<Latch>) {
+        self.held.lock().gates.push(gate);
+    }
+
+    pub fn seat(&self, seat: Arc<Seat>) {
+        self.seat.get_or_init(|| seat);
+    }
+
+    pub fn seated(&self) -> &Seat {
+        self.seat.get().expect("a run's first task is held until it has a seat")
+    }
+
+    pub fn resolver(&self) -> Resolver<'_> {
+        Resolver {
+            plan: &self.program.plan.0,
+            inputs: &self.inputs,
+            arena: self.seated().arena.address,
+        }
+    }
+
+    /// Whether more of the run may be submitted.
+    pub fn proceed(&self) -> Result<()> {
+        self.verdict.result()?;
+        self.cancelled.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Comes before an op is started. After it the frame stays here until the run has ended.
+    pub fn touch(&self) -> Result<()> {
+        let mut held = self.held.lock();
+        self.proceed()?;
+        held.is_touched = true;
+        Ok(())
+    }
+
+    /// Returns the error and the frame at once if no op has been started.
+    pub fn cancel(&self, reason: &'static str) -> Option<(Error, Frame)> {
+        let error = self.cancelled.get_or_init(|| ErrorKind::Cancelled { reason }.into());
+        let mut held = self.held.lock();
+        let (gates, mut early) = (std::mem::take(&mut held.gates), None);
+        if !held.is_touched && !self.program.parts.is_empty() {
+            self.verdict.fail(error.clone());
+            early = self.verdict.result().err().zip(held.frame.take());
+        }
+        drop(held);
+        gates.iter().for_each(|gate| gate.fail(|| error.clone()));
+        early
+    }
+
+    /// Notes the end of one of the run's tasks. A failed run does not wait for its gates.
+    pub fn part_ended(&self, ending: &mut Ending<'_>) {
+        if ending.verdict.has_failed() || !ending.is_proven {
+            let mut held = self.held.lock();
+            held.is_proven &= ending.is_proven || !held.is_touched;
+            let gates = std::mem::take(&mut held.gates);
+            drop(held);
+            gates.iter().for_each(|gate| gate.open_into(ending.ready));
+        }
+    }
+
+    /// Ends the run, after all its tasks.
+    pub fn land(&self, ready: &mut Ready) {
+        let mut held = self.held.lock();
+        let claims = std::mem::take(&mut held.claims);
+        if !held.is_proven {
+            // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.
+            std::mem::forget((held.frame.take(), claims.clone(), self.seat.get().cloned()));
+        }
+        drop(held);
+        self.seat
+            .get()
+            .inspect(|&seat| self.program.seats.give_back(seat.clone(), self.inputs.frame, ready));
+    }
+
+    /// The frame of a run that has ended.
+    pub fn take_frame(&self) -> Option<Frame> {
+        self.held.lock().frame.take()
+    }
+}

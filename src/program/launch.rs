@@ -1,0 +1,108 @@
+//! Makes the tasks of one run, and gives the run its place in the order.
+
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+use tracing::Span;
+
+use super::flight::{self, Flight};
+use super::loaded::Loaded;
+use super::parts::{Junction, OnDevice, OnHost};
+use super::run::{Run, Stop};
+use super::snapshot::TakeSnapshot;
+use crate::driver::{Latch, Ready, Task, Work};
+use crate::frame::Frame;
+use crate::graph::Body;
+use crate::lasting::enlist;
+
+pub(super) fn launch(program: &Arc<Loaded>, frame: Frame, after: Option<&Arc<Task>>) -> Run {
+    let (inputs, claims) = match flight::prepare(program, &frame) {
+        Ok(prepared) => prepared,
+        Err(error) => return Run::refused(error, frame),
+    };
+    let flight = Flight::new(program, frame, inputs, claims.clone());
+    let is_one_task =
+        program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
+    let (first, last, stops) = if is_one_task {
+        let only = task(
+            &flight,
+            true,
+            OnDevice { flight: flight.clone(), segment: 0, is_whole_run: true },
+        );
+        (only.clone(), only, Vec::new())
+    } else {
+        segments(&flight)
+    };
+    after.inspect(|earlier| first.follow(earlier));
+    // The seat is asked for under the same lock, or a later run could hold it and wait for this one.
+    let order = (!claims.is_empty()).then(|| program.runtime.order.lock());
+    enlist(&claims, &first, &last);
+    program.seats.request(&flight, &first);
+    drop(order);
+    first.go();
+    Run::new(flight, last, stops)
+}
+
+fn is_checkpoint(program: &Loaded, segment: usize) -> bool {
+    matches!(program.first_op(segment).body, Body::Checkpoint)
+}
+
+fn task(flight: &Flight, is_on_device: bool, work: impl Work + 'static) -> Arc<Task> {
+    Task::new(&flight.program.runtime.driver, flight.verdict.clone(), is_on_device, work)
+}
+
+/// A task for each segment, between a first task that is still held and a last one.
+fn segments(flight: &Arc<Flight>) -> (Arc<Task>, Arc<Task>, Vec<(u32, Stop)>) {
+    let (program, tokio) = (&flight.program, tokio::runtime::Handle::try_current().ok());
+    let junction = |is_end| task(flight, false, Junction { flight: flight.clone(), is_end });
+    let (first, last) = (junction(false), junction(true));
+    last.follow(&first);
+    let (mut tasks, mut stops, mut none_ready) =
+        (Vec::<Arc<Task>>::new(), Vec::new(), Ready::default());
+    for (segment, planned) in program.plan.0.schedule.segments.iter().enumerate() {
+        let op = program.steps(segment)[0].op;
+        let this = match program.first_op(segment).body {
+            Body::Gate => junction(false),
+            Body::Host(..) | Body::AsyncHost(..) => task(
+                flight,
+                false,
+                OnHost {
+                    flight: flight.clone(),
+                    segment,
+                    tokio: tokio.clone(),
+                    span: Span::current(),
+                },
+            ),
+            _ => task(
+                flight,
+                true,
+                OnDevice { flight: flight.clone(), segment, is_whole_run: false },
+            ),
+        };
+        if planned.after.is_empty() {
+            this.follow_finish(&first);
+        }
+        planned.after.iter().for_each(|&earlier| this.follow(&tasks[earlier as usize]));
+        last.follow(&this);
+        if matches!(program.first_op(segment).body, Body::Gate) {
+            let latch = Latch::new(&this);
+            flight.add_gate(latch.clone());
+            stops.push((op, Stop::Gate(latch)));
+        } else if is_checkpoint(program, segment) {
+            let (sender, receiver) = oneshot::channel();
+            let taker = task(
+                flight,
+                false,
+                TakeSnapshot { flight: flight.clone(), segment, sender: Some(sender) },
+            );
+            taker.follow(&this);
+            last.follow(&taker);
+            taker.release(&mut none_ready);
+            stops.push((op, Stop::Checkpoint(receiver)));
+        }
+        this.release(&mut none_ready);
+        tasks.push(this);
+    }
+    last.release(&mut none_ready);
+    (first, last, stops)
+}

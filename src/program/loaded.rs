@@ -1,0 +1,131 @@
+//! A plan on a device: kernels checked, arenas allocated, and what is known of each segment.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::bindings::{Bindings, Bound};
+use super::resolve::{self, Inputs, Resolver};
+use super::seats::Seats;
+use crate::backend::Command;
+use crate::device::Space;
+use crate::driver::Estimate;
+use crate::error::Result;
+use crate::graph::{Body, Home, Op};
+use crate::plan::{Plan, Planned, duration};
+use crate::runtime::Runtime;
+use crate::schedule::{Segment, Step};
+
+pub(super) struct Loaded {
+    pub runtime: Arc<Runtime>,
+    pub plan: Plan,
+    /// How the pools know its frames.
+    pub frame_owner: Arc<str>,
+    /// The buffer index of each slot that an op uses, in order, and what was bound to it at load.
+    pub slots: Vec<(usize, Option<Bound>)>,
+    /// The indices of the scalars and lengths that an op uses.
+    pub parameters: Vec<usize>,
+    pub seats: Seats,
+    pub parts: Vec<Part>,
+}
+
+/// What is known of a segment.
+pub(super) struct Part {
+    pub commands: usize,
+    /// How many of those a replay may have to update.
+    pub varying: usize,
+    /// It calls a user's closure, which may block.
+    pub has_raw_call: bool,
+    pub can_replay: bool,
+    pub has_run: AtomicBool,
+    pub duration: Estimate,
+}
+
+impl Part {
+    fn new(plan: &Planned, segment: &Segment) -> Self {
+        let steps = &plan.schedule.steps[segment.steps.clone()];
+        let ops = || steps.iter().map(|step| plan.shape.op(step.op));
+        let start = steps.first().map_or(0.0, |step| step.time_us.start);
+        let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
+        Self {
+            commands: ops().map(resolve::command_count).sum(),
+            varying: ops().filter(|op| resolve::varies(plan, op)).map(resolve::command_count).sum(),
+            has_raw_call: ops().any(|op| matches!(op.body, Body::Raw(..))),
+            can_replay: plan.options.replay
+                && !ops().any(|op| matches!(&op.body, Body::Raw(code, _) if !code.capturable)),
+            has_run: AtomicBool::new(false),
+            duration: Estimate::new(duration(end - start)),
+        }
+    }
+}
+
+impl Loaded {
+    /// Blocks.
+    pub fn new(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Result<Self> {
+        runtime.driver.admit()?;
+        let planned = &*plan.0;
+        let (buffers, name) = (&planned.shape.buffers, planned.shape.name());
+        let is_used_slot =
+            |&index: &usize| buffers.list[index].home == Home::Slot && planned.usage[index].used;
+        let mut slots: Vec<_> =
+            (0..buffers.list.len()).filter(is_used_slot).map(|index| (index, None)).collect();
+        for bound in bindings.checked(planned, runtime)? {
+            if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.0) {
+                slots[at].1 = Some(bound);
+            }
+        }
+        let mut parameters: Vec<_> = planned
+            .shape
+            .dag
+            .node_weights()
+            .flat_map(Op::parameters)
+            .map(|key| key.index())
+            .collect();
+        parameters.sort_unstable();
+        parameters.dedup();
+        check_commands(runtime, planned)?;
+
+        let owner = format!("arena of {name}").into();
+        let arena = |_| runtime.allocate(Space::Device, planned.schedule.arena_bytes, &owner);
+        let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
+        let parts: Vec<_> =
+            planned.schedule.segments.iter().map(|segment| Part::new(planned, segment)).collect();
+        let (seats, frame_owner) =
+            (Seats::new(arenas, parts.len()), format!("frames of {name}").into());
+        Ok(Self { runtime: runtime.clone(), plan, frame_owner, slots, parameters, seats, parts })
+    }
+
+    pub fn steps(&self, segment: usize) -> &[Step] {
+        let schedule = &self.plan.0.schedule;
+        &schedule.steps[schedule.segments[segment].steps.clone()]
+    }
+
+    pub fn first_op(&self, segment: usize) -> &Op {
+        self.plan.0.shape.op(self.steps(segment)[0].op)
+    }
+}
+
+/// Loads every kernel, and checks every launch at the bounds of its lengths.
+fn check_commands(runtime: &Runtime, plan: &Planned) -> Result<()> {
+    let parameters =
+        plan.shape.buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
+    let inputs = Inputs { parameters: parameters.collect(), ..Inputs::default() };
+    let (resolver, backend) = (Resolver { plan, inputs: &inputs, arena: 0 }, runtime.backend());
+    for op in plan
+        .shape
+        .dag
+        .node_weights()
+        .filter(|op| matches!(op.body, Body::Launch { .. } | Body::Raw(..)))
+    {
+        let check = |index| {
+            let command = resolver.command(op, index);
+            if let Command::Launch { kernel, .. } = &command {
+                backend.prepare(kernel)?;
+            }
+            backend.check(&command)
+        };
+        (0..resolve::command_count(op))
+            .try_for_each(check)
+            .map_err(|error| error.in_op(&op.label))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! A loaded plan, and its runs.
+
+mod bindings;
+mod flight;
+mod launch;
+mod loaded;
+mod parts;
+mod replay;
+mod resolve;
+mod run;
+mod seats;
+mod snapshot;
+mod streams;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use bindings::Bindings;
+pub(crate) use bindings::Bound;
+use futures::stream::{self, Stream, StreamExt};
+use loaded::Loaded;
+pub use run::{Gate, Run};
+pub use snapshot::Snapshot;
+
+use crate::error::{Error, Result};
+use crate::frame::Frame;
+use crate::marker::Marker;
+use crate::pending::Pending;
+use crate::plan::Plan;
+use crate::runtime::Runtime;
+
+/// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
+///
+/// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph, and
+/// allocate no device or pinned memory.
+#[derive(Clone)]
+pub struct Program(Arc<Loaded>);
+
+impl Program {
+    pub(crate) fn load(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Result<Self> {
+        Loaded::new(runtime, plan, bindings).map(|loaded| Self(Arc::new(loaded)))
+    }
+
+    /// The plan that it was loaded from.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// A frame of zeros, from the executor's pool of pinned memory. It never waits for other frames.
+    pub fn frame(&self) -> Pending<Frame> {
+        Frame::acquire(&self.0.runtime, &self.0.plan.0, &self.0.frame_owner)
+    }
+
+    /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
+    /// their arenas, and their turns on lasting buffers, in the order of these calls.
+    pub fn run(&self, frame: Frame) -> Run {
+        launch::launch(&self.0, frame, None)
+    }
+
+    /// As [`run`](Self::run), after another run or after a stream's work so far.
+    pub fn run_after(&self, frame: Frame, earlier: impl Into<Marker>) -> Run {
+        launch::launch(&self.0, frame, earlier.into().0.as_ref())
+    }
+
+    /// Runs once for each of `inputs`, and yields the results in their order.
+    ///
+    /// `fill` puts an input into a fresh frame, and what it returns comes out beside that frame.
+    /// An error fails that one input. No more than `in_flight + 1` inputs are taken ahead of the
+    /// results that have been collected.
+    pub fn map<S, F, Tag, E>(
+        &self,
+        inputs: S,
+        fill: F,
+    ) -> impl Stream<Item = Result<(Tag, Frame), E>> + Send + Unpin + use<S, F, Tag, E>
+    where
+        S: Stream<Item: Send> + Send,
+        F: FnMut(S::Item, &mut Frame) -> Result<Tag, E> + Send,
+        Tag: Send,
+        E: From<Error> + Send,
+    {
+        let started = stream::unfold(
+            (Box::pin(inputs), fill, self.clone()),
+            async |(mut inputs, mut fill, program)| {
+                let input = inputs.next().await?;
+                let frame = program.frame().await.map_err(E::from);
+                let started =
+                    frame.and_then(|mut frame| Ok((fill(input, &mut frame)?, program.run(frame))));
+                Some((started, (inputs, fill, program)))
+            },
+        );
+        let results = started.map(async |started: Result<(Tag, Run), E>| {
+            let (tag, run) = started?;
+            Ok((tag, run.await.map_err(Error::from)?))
+        });
+        Box::pin(results.buffered(self.0.plan.0.options.in_flight + 1))
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Program").field(self.plan()).finish()
+    }
+}

@@ -1,0 +1,104 @@
+//! Turns ops into commands, with the addresses and values of one run.
+
+use smallvec::SmallVec;
+
+use crate::backend::Command;
+use crate::graph::{Access, Body, Extent, Home, Op, Operand};
+use crate::kernel::{Value, Values};
+use crate::plan::Planned;
+use crate::region::Region;
+
+/// What can differ between two runs in one arena.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Inputs {
+    pub frame: u64,
+    pub parameters: SmallVec<[u64; 4]>,
+    /// The buffer index and the address of each slot in use, by index.
+    pub slots: SmallVec<[(usize, u64); 2]>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Resolver<'a> {
+    pub plan: &'a Planned,
+    pub inputs: &'a Inputs,
+    pub arena: u64,
+}
+
+/// Whether an op's commands depend on [`Inputs`].
+pub(super) fn varies(plan: &Planned, op: &Op) -> bool {
+    let is_outside = |access: &Access| plan.shape.buffers.list[access.buffer()].home != Home::Arena;
+    op.accesses.iter().any(is_outside) || op.parameters().next().is_some()
+}
+
+/// How many commands an op has. It is the same in every run, and at least one.
+pub(super) fn command_count(op: &Op) -> usize {
+    match op.body {
+        Body::Checkpoint => op.accesses.len() / 2,
+        _ => op.launches().len(),
+    }
+    .max(1)
+}
+
+impl Resolver<'_> {
+    pub fn region(&self, access: &Access) -> Region {
+        let (buffer, slots) = (access.buffer(), &self.inputs.slots);
+        let base = match self.plan.shape.buffers.list[buffer].home {
+            Home::Arena => self.arena,
+            Home::Frame => self.inputs.frame,
+            Home::Slot => {
+                slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
+            }
+        };
+        let start = base + self.plan.schedule.offsets[buffer] + access.region.start;
+        let bytes = Extent { most: access.region.bytes, follows: access.follows }
+            .at(&self.inputs.parameters);
+        Region { start, bytes, ..access.region }
+    }
+
+    pub fn values(&self, op: &Op, operands: &[Operand]) -> Values {
+        let parameters = &self.inputs.parameters;
+        let value = |operand: &Operand| match operand {
+            Operand::Access(index) => {
+                let access = &op.accesses[*index];
+                Value::Memory(self.region(access), access.mode, access.element)
+            }
+            Operand::Value(value) => value.clone(),
+            Operand::Scalar(key) => Value::from_bits(
+                parameters[key.index()],
+                self.plan.shape.buffers.parameters[key.index()].element,
+            ),
+            Operand::Count(count) => Value::Count(count.at(parameters)),
+        };
+        operands.iter().map(value).collect()
+    }
+
+    /// One of the op's commands, which run in order.
+    pub fn command(&self, op: &Op, index: usize) -> Command {
+        let copy = |from: &Access, to: &Access| match to.extent().most {
+            0 => Command::Nothing,
+            most => Command::copy(self.region(from), self.region(to), most),
+        };
+        match (&op.body, &op.accesses[..]) {
+            (Body::Copy, [from, to]) => copy(from, to),
+            (Body::Checkpoint, views @ [_, ..]) => {
+                copy(&views[index], &views[views.len() / 2 + index])
+            }
+            (&Body::Fill(pattern), [to]) if !to.region.is_empty() => {
+                Command::Fill { to: self.region(to).flat(), pattern, unit: to.element.size.min(4) }
+            }
+            (Body::Launch { launches, .. }, _) => {
+                let launch = &launches[index];
+                let geometry = launch.grid.geometry(|items| items.at(&self.inputs.parameters));
+                Command::Launch {
+                    kernel: launch.kernel.clone(),
+                    geometry,
+                    values: self.values(op, &launch.operands),
+                }
+            }
+            (Body::Raw(code, operands), _) => {
+                Command::Raw { code: code.clone(), values: self.values(op, operands) }
+            }
+            _ => Command::Nothing,
+        }
+    }
+}

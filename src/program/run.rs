@@ -1,0 +1,192 @@
+//! The receiving end of one run, and its gates.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use petgraph::graph::NodeIndex;
+
+use super::flight::Flight;
+use super::snapshot::Snapshot;
+use crate::driver::{Latch, Task};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::frame::Frame;
+use crate::marker::Marker;
+use crate::pending::{Pending, block_on};
+
+/// One run in flight. It resolves to its frame, and gives the frame back on error too.
+///
+/// It only receives. The run was started by the call that made it, and if it is dropped, at any
+/// stage, the work goes on to its end.
+#[must_use = "the run goes on, but its results and its error are lost"]
+pub struct Run {
+    state: State,
+    /// Gates and checkpoints that have not been taken, by op.
+    stops: Vec<(u32, Stop)>,
+    last: Option<Arc<Task>>,
+}
+
+enum State {
+    Flying(Arc<Flight>),
+    Failing(Error, Pending<Frame>),
+    Done,
+}
+
+pub(super) enum Stop {
+    Gate(Arc<Latch>),
+    Checkpoint(oneshot::Receiver<Result<Snapshot>>),
+}
+
+/// A shut gate of one run. Dropping it unopened cancels that run.
+#[must_use = "dropping a gate cancels its run"]
+pub struct Gate(Arc<Latch>);
+
+impl Gate {
+    /// Lets the gate's successors go.
+    pub fn open(self) {
+        self.0.open();
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.0.fail(|| ErrorKind::Cancelled { reason: "a gate was dropped unopened" }.into());
+    }
+}
+
+impl Run {
+    pub(super) fn new(flight: Arc<Flight>, last: Arc<Task>, stops: Vec<(u32, Stop)>) -> Self {
+        Self { state: State::Flying(flight), stops, last: Some(last) }
+    }
+
+    pub(super) fn refused(error: Error, frame: Frame) -> Self {
+        Self {
+            state: State::Failing(error, frame.without_results()),
+            stops: Vec::new(),
+            last: None,
+        }
+    }
+
+    /// Takes the gate that is this op. Take every gate before awaiting or dropping the run: one
+    /// that is left could never be opened, so it cancels the run.
+    pub fn gate(&mut self, op: NodeIndex) -> Result<Gate> {
+        match self.take(op, |stop| matches!(stop, Stop::Gate(_))) {
+            Some(Stop::Gate(latch)) => Ok(Gate(latch)),
+            _ => Err(self.not_there(op, "gate")),
+        }
+    }
+
+    /// Resolves when the run has passed the checkpoint that is this op.
+    pub fn checkpoint(&mut self, op: NodeIndex) -> Pending<Snapshot> {
+        match self.take(op, |stop| matches!(stop, Stop::Checkpoint(_))) {
+            Some(Stop::Checkpoint(receiver)) => Pending::new(
+                receiver.map(|sent| sent.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into()))),
+            ),
+            _ => Pending::ready(Err(self.not_there(op, "checkpoint"))),
+        }
+    }
+
+    /// Skips all that has not been submitted, and resolves when the device has let go of the rest.
+    /// A run that had nothing left to skip ends as it would have.
+    pub fn cancel(mut self) -> Self {
+        self.cancel_for("`cancel` was called");
+        self
+    }
+
+    /// Whether the run has ended, found out without waiting.
+    pub fn is_finished(&self) -> bool {
+        !matches!(self.state, State::Flying(_))
+            || self.last.as_ref().is_none_or(|last| last.has_ended())
+    }
+
+    /// Blocks the thread until the run has ended. For code that is not async.
+    pub fn wait(self) -> Result<Frame, Failed<Frame>> {
+        block_on(self)
+    }
+
+    fn take(&mut self, op: NodeIndex, is_kind: fn(&Stop) -> bool) -> Option<Stop> {
+        let at =
+            self.stops.iter().position(|stop| stop.0 as usize == op.index() && is_kind(&stop.1))?;
+        Some(self.stops.swap_remove(at).1)
+    }
+
+    fn not_there(&self, op: NodeIndex, kind: &str) -> Error {
+        match &self.state {
+            State::Failing(error, _) => error.clone(),
+            _ => Error::invalid(format!(
+                "op {} is not a {kind} of this run, or has been taken",
+                op.index()
+            )),
+        }
+    }
+
+    fn cancel_for(&mut self, reason: &'static str) {
+        let State::Flying(flight) = &self.state else { return };
+        if let Some((error, frame)) = flight.cancel(reason) {
+            self.state = State::Failing(error, frame.without_results());
+        }
+    }
+
+    fn has_untaken_gate(&self) -> bool {
+        self.stops.iter().any(|stop| matches!(stop.1, Stop::Gate(_)))
+    }
+}
+
+impl Future for Run {
+    type Output = Result<Frame, Failed<Frame>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.has_untaken_gate() {
+            self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
+        }
+        if let (State::Flying(flight), Some(last)) = (&self.state, &self.last) {
+            let result = ready!(last.poll(context));
+            let frame = flight.take_frame();
+            self.state = State::Done;
+            match (result, frame) {
+                (Ok(()), Some(frame)) => return Poll::Ready(Ok(frame)),
+                (Err(error), Some(frame)) => {
+                    self.state = State::Failing(error, frame.without_results())
+                }
+                (result, None) => {
+                    let error = result.err().unwrap_or_else(|| ErrorKind::ShutDown.into());
+                    return Poll::Ready(Err(Failed::new(error, None)));
+                }
+            }
+        }
+        let State::Failing(error, frame) = &mut self.state else { return Poll::Pending };
+        let frame = ready!(frame.poll_unpin(context)).ok();
+        let failed = Failed::new(error.clone(), frame);
+        self.state = State::Done;
+        Poll::Ready(Err(failed))
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if let (State::Flying(flight), true) = (&self.state, self.has_untaken_gate()) {
+            flight.cancel("the run was dropped with a gate shut");
+        }
+    }
+}
+
+impl From<&Run> for Marker {
+    fn from(run: &Run) -> Self {
+        Self(run.last.clone())
+    }
+}
+
+impl fmt::Debug for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Run").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate").finish_non_exhaustive()
+    }
+}

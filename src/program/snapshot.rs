@@ -1,0 +1,66 @@
+//! What a checkpoint yields, and the task that takes it out of the frame.
+
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+
+use super::flight::Flight;
+use crate::driver::{Ending, Start, Work};
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::graph::{Access, View};
+
+/// Copies of the views that a checkpoint names, as they were at that point of a run.
+#[derive(Clone, Debug)]
+pub struct Snapshot(Vec<(Access, Vec<u8>)>);
+
+impl Snapshot {
+    /// The elements of one of the checkpoint's views. A 2-D region comes row after row.
+    pub fn get<T: Element>(&self, view: impl Into<View<T>>) -> Result<Vec<T>> {
+        let wanted = view.into().read();
+        let found = self
+            .0
+            .iter()
+            .find(|(access, _)| access.names_same_bytes(&wanted) && wanted.flaw.is_none());
+        let (_, bytes) =
+            found.ok_or_else(|| Error::invalid("the checkpoint does not name this view"))?;
+        Ok(bytemuck::pod_collect_to_vec(bytes))
+    }
+}
+
+pub(super) struct TakeSnapshot {
+    pub flight: Arc<Flight>,
+    pub segment: usize,
+    pub sender: Option<oneshot::Sender<Result<Snapshot>>>,
+}
+
+impl Work for TakeSnapshot {
+    fn is_quick(&self) -> bool {
+        self.sender.as_ref().is_none_or(oneshot::Sender::is_canceled)
+    }
+
+    fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
+        let Some(sender) = self.sender.take_if(|sender| !sender.is_canceled()) else {
+            return Ok(());
+        };
+        let accesses = &self.flight.program.first_op(self.segment).accesses;
+        let (views, copies) = accesses.split_at(accesses.len() / 2);
+        let bytes = |copy: &Access| {
+            let region = self.flight.resolver().region(copy);
+            let start = std::ptr::with_exposed_provenance::<u8>(region.start as usize);
+            // SAFETY: the checkpoint's downloads have ended, no other op names this hidden buffer,
+            // and the flight holds the frame.
+            unsafe { std::slice::from_raw_parts(start, region.bytes as usize) }.to_vec()
+        };
+        _ = sender
+            .send(Ok(Snapshot(views.iter().cloned().zip(copies.iter().map(bytes)).collect())));
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, mut ending: Ending<'_>) {
+        if let (Some(sender), Err(error)) = (self.sender, ending.verdict.result()) {
+            _ = sender.send(Err(error));
+        }
+        self.flight.part_ended(&mut ending);
+    }
+}

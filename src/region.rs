@@ -1,0 +1,118 @@
+//! Sets of bytes in rows, and exact tests between them.
+
+use std::ops::Range;
+
+/// `rows` runs of `bytes` bytes each, `pitch` apart. `start` is an offset in a buffer while a graph
+/// is planned, and an address once it runs. Rows never overlap: `pitch >= bytes` if `rows > 1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Region {
+    pub(crate) start: u64,
+    pub(crate) bytes: u64,
+    pub(crate) rows: u64,
+    pub(crate) pitch: u64,
+}
+
+impl Region {
+    pub(crate) fn line(start: u64, bytes: u64) -> Self {
+        Self { start, bytes, rows: 1, pitch: bytes }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bytes == 0 || self.rows == 0
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.rows <= 1 || self.pitch == self.bytes || self.bytes == 0
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        self.bytes * self.rows
+    }
+
+    /// One past the last byte.
+    pub(crate) fn end(&self) -> u64 {
+        match self.is_empty() {
+            true => self.start,
+            false => self.start + (self.rows - 1) * self.pitch + self.bytes,
+        }
+    }
+
+    /// The same bytes, in one row if they are contiguous.
+    pub(crate) fn flat(self) -> Self {
+        if self.is_contiguous() { Self::line(self.start, self.total()) } else { self }
+    }
+
+    /// The same bytes in the rows of `other`, if they are contiguous and `other` is not.
+    pub(crate) fn shaped_like(self, other: Self) -> Self {
+        match self.is_contiguous() && !other.is_contiguous() {
+            true => Self { start: self.start, pitch: other.bytes, ..other },
+            false => self.flat(),
+        }
+    }
+
+    /// The contiguous runs of bytes, none of them empty.
+    pub(crate) fn runs(self) -> impl Iterator<Item = Range<u64>> {
+        let Self { start, bytes, rows, pitch } = self.flat();
+        let rows = if self.is_empty() { 0 } else { rows };
+        (0..rows).map(move |row| start + row * pitch..start + row * pitch + bytes)
+    }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        if self.is_empty() || other.is_empty() {
+            return false;
+        }
+        let (a, b) = (self.flat(), other.flat());
+        if a.end() <= b.start || b.end() <= a.start {
+            return false;
+        }
+        if a.pitch == b.pitch {
+            // The pattern repeats, so the first row of the later region decides.
+            let (early, late) = if a.start <= b.start { (a, b) } else { (b, a) };
+            return early.touches(late.start..late.start + late.bytes);
+        }
+        let (few, many) = if a.rows <= b.rows { (a, b) } else { (b, a) };
+        few.runs().any(|run| many.touches(run))
+    }
+
+    fn touches(&self, run: Range<u64>) -> bool {
+        let first_row_ending_after = match run.start.checked_sub(self.start + self.bytes) {
+            Some(past) => past / self.pitch + 1,
+            None => 0,
+        };
+        first_row_ending_after < self.rows
+            && self.start + first_row_ending_after * self.pitch < run.end
+    }
+
+    /// True only if every byte of `other` is in `self`. Regions of unequal pitch may get a false no.
+    pub(crate) fn surely_contains(self, other: Self) -> bool {
+        let (outer, inner) = (self.flat(), other.flat());
+        if inner.start < outer.start || inner.end() > outer.end() {
+            return false;
+        }
+        outer.rows == 1
+            || ((inner.rows == 1 || inner.pitch == outer.pitch)
+                && (inner.start - outer.start) % outer.pitch + inner.bytes <= outer.bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn overlap_and_containment_agree_with_sets_of_bytes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut draw = || {
+            let (start, bytes, rows) = (random.u64(0..24), random.u64(0..6), random.u64(0..5));
+            let region = Region { start, bytes, rows, pitch: bytes + random.u64(0..4) };
+            (region, region.runs().flatten().collect::<BTreeSet<_>>())
+        };
+        for _ in 0..30_000 {
+            let ((a, in_a), (b, in_b)) = (draw(), draw());
+            assert_eq!(a.overlaps(b), !in_a.is_disjoint(&in_b), "{a:?} {b:?}");
+            assert!(!a.surely_contains(b) || in_b.is_subset(&in_a), "{a:?} {b:?}");
+        }
+    }
+}

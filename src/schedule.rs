@@ -1,0 +1,37 @@
+//! Where and when each op runs and which bytes each buffer has, as data.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Schedule {
+    pub lanes: usize,
+    /// Every op once, segment by segment, in an order in which it can be submitted.
+    pub steps: Vec<Step>,
+    pub segments: Vec<Segment>,
+    /// For each buffer, its offset in the arena or in the frame. Slots have 0.
+    pub offsets: Vec<u64>,
+    pub arena_bytes: u64,
+    pub frame_bytes: u64,
+}
+
+/// One op on a lane. It follows the lane's earlier steps in its segment, and its waits.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Step {
+    pub op: u32,
+    pub lane: u32,
+    /// Earlier steps of the same segment, on other lanes.
+    pub waits: SmallVec<[u32; 2]>,
+    /// The predicted start and end.
+    pub time_us: Range<f64>,
+}
+
+/// Steps that are submitted together, because none of them waits for the host. A host task, a gate
+/// or a checkpoint is a segment by itself.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Segment {
+    pub steps: Range<usize>,
+    /// Earlier segments that end before this one starts. Nothing else orders segments.
+    pub after: Vec<u32>,
+}

@@ -1,0 +1,184 @@
+//! A stream of the pool, used directly and with no graph.
+
+mod arg;
+mod lease;
+mod route;
+pub(crate) mod transfer;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use arg::{StreamAccess, StreamArg};
+use lease::Lease;
+pub(crate) use lease::Leases;
+pub(crate) use route::Route;
+#[cfg(feature = "cudarc_0_19")]
+pub(crate) use route::{Job, Mark};
+
+use crate::backend::Command;
+use crate::device::DeviceInfo;
+use crate::device_buffer::DeviceBuffer;
+use crate::element::Element;
+use crate::error::{Error, Failed, Label, Name, Result};
+use crate::graph::{ArgList, Grid};
+use crate::kernel::{Kernel, Mode};
+use crate::marker::Marker;
+use crate::pending::Pending;
+use crate::runtime::Runtime;
+
+/// A stream on lease from [`Executor::stream`](crate::Executor::stream). Its work happens in the
+/// order of the calls, none of which blocks. It may be dropped with work in flight.
+///
+/// An error that shows only after its call has returned is reported by the next
+/// [`idle`](Self::idle), and poisons the buffers that the work writes.
+pub struct Stream {
+    runtime: Arc<Runtime>,
+    lease: Lease,
+}
+
+impl Stream {
+    #[track_caller]
+    pub(crate) fn lease(runtime: &Arc<Runtime>) -> Result<Self> {
+        runtime.driver.admit()?;
+        let (queue, taken_at) = (runtime.driver.queue()?, Location::caller());
+        runtime.leases.take(taken_at)?;
+        Ok(Self {
+            runtime: runtime.clone(),
+            lease: Lease { queue, line: Default::default(), taken_at },
+        })
+    }
+
+    fn route(&self) -> Route<'_> {
+        Route { runtime: &self.runtime, lease: Some(&self.lease) }
+    }
+
+    /// The stream's device: its id and its properties.
+    pub fn device(&self) -> &DeviceInfo {
+        self.runtime.backend().info()
+    }
+
+    /// Overwrites `to` with `data`, which has as many elements, and gives `data` back.
+    pub fn upload<T: Element>(
+        &self,
+        data: Vec<T>,
+        to: &DeviceBuffer<T>,
+    ) -> Pending<Vec<T>, Failed<Vec<T>>> {
+        transfer::upload(self.route(), data, to)
+    }
+
+    /// Copies `from` to the host.
+    pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
+        transfer::download(self.route(), from)
+    }
+
+    /// Copies between buffers with equally many elements.
+    #[track_caller]
+    pub fn copy<T: Element>(&self, from: &DeviceBuffer<T>, to: &DeviceBuffer<T>) -> Result<()> {
+        let op = Label::here(Name::Fixed("copy"));
+        let checked = arg::resolve((from.read(), to.write())).and_then(|(_, claims)| {
+            transfer::ensure_same_len(from.len(), to.len())?;
+            Ok((from.claim(Mode::Read)?.0, to.claim(Mode::Write)?.0, claims))
+        });
+        let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
+        // SAFETY: the claims are for these two regions.
+        unsafe { self.route().command(Command::copy(from, to, to.bytes), claims, op) }.map(drop)
+    }
+
+    /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
+    /// is reported by `idle`; after [`Executor::prepare`](crate::Executor::prepare), by this call.
+    ///
+    /// # Safety
+    /// The kernel must touch only the buffers that it is given, and only as they are declared.
+    #[track_caller]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        grid: Grid,
+        args: impl ArgList<StreamArg>,
+    ) -> Result<()> {
+        let op = Label::here(Name::Shared(kernel.shared_name()));
+        let checked = grid.check().and_then(|()| {
+            if grid.items.iter().any(|items| items.follows.is_some()) {
+                return Err(Error::invalid("a grid on a stream cannot follow a graph's length"));
+            }
+            let (values, claims) = arg::resolve(args)?;
+            kernel
+                .host_code()
+                .and_then(|twin| twin.check)
+                .map_or(Ok(()), |check| check(&values))?;
+            Ok((values, claims))
+        });
+        let (values, claims) = checked.map_err(|error| error.in_op(&op))?;
+        let command = Command::Launch {
+            kernel: kernel.clone(),
+            geometry: grid.geometry(|items| items.most),
+            values,
+        };
+        // SAFETY: the caller promises that the kernel keeps to its claims.
+        unsafe { self.route().command(command, claims, op) }.map(drop)
+    }
+
+    /// Makes later work on this stream wait for a run, or for another stream's work so far.
+    pub fn wait_for(&self, earlier: impl Into<Marker>) -> Result<()> {
+        self.runtime.driver.admit()?;
+        self.route().mark(earlier.into().0.as_ref());
+        Ok(())
+    }
+
+    /// Resolves when all that was enqueued before this call has ended, with the stream's first
+    /// error since one was last reported.
+    pub fn idle(&self) -> Pending<()> {
+        let (mark, errors) = (self.route().mark(None), self.lease.line.lock().errors.clone());
+        Pending::new(async move {
+            let result = mark.ended().await;
+            errors.lock().take().map_or(result, Err)
+        })
+    }
+
+    /// Blocks until the stream is [`idle`](Self::idle).
+    pub fn wait(&self) -> Result<()> {
+        self.idle().wait()
+    }
+
+    /// Whether all that was enqueued has ended. It does not wait, and fails if the device has.
+    pub fn is_idle(&self) -> Result<bool> {
+        let last = self.lease.line.lock().last();
+        let is_submitted = last.is_none_or(|last| last.is_submitted());
+        let is_drained =
+            self.runtime.driver.noting(self.runtime.backend().query(self.lease.queue.id))?;
+        Ok(is_submitted && is_drained)
+    }
+
+    /// The `CUstream`, or `None` on the CPU back end. `idle` and markers cover work put on it.
+    ///
+    /// Work that is given to this type may reach the driver after its call has returned. To put work
+    /// of your own behind it, await `idle` first.
+    ///
+    /// # Safety
+    /// The handle must not be destroyed, captured, or used after this `Stream` is dropped.
+    pub unsafe fn raw(&self) -> Option<*mut c_void> {
+        self.device().is_gpu().then(|| std::ptr::with_exposed_provenance_mut(self.lease.queue.id.0))
+    }
+}
+
+impl From<&Stream> for Marker {
+    fn from(stream: &Stream) -> Self {
+        Self(Some(stream.route().mark(None)))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // The mark keeps the stream out of the pool until raw work on it has ended too.
+        self.route().mark(None);
+        self.runtime.leases.give_back(self.lease.taken_at);
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({})", self.device().id)
+    }
+}

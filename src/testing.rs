@@ -1,0 +1,64 @@
+//! For this crate's own tests. Nothing here is a stable API.
+
+use std::sync::Arc;
+
+use crate::backend::cuda::cache;
+pub use crate::backend::sim::Simulator;
+use crate::graph::Graph;
+use crate::kernel::{Code, Kernel};
+use crate::plan::Plan;
+use crate::{Executor, Result};
+
+impl Simulator {
+    /// An executor on this device, which has `capacity` bytes for all spaces together.
+    pub fn executor(&self, capacity: u64) -> Executor {
+        Executor::on(self.backend(capacity))
+    }
+}
+
+/// The plan with each one of its waits, between lanes and between segments, taken out in turn.
+pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let schedule = &plan.0.schedule;
+    let lanes = schedule
+        .steps
+        .iter()
+        .enumerate()
+        .flat_map(|(at, step)| (0..step.waits.len()).map(move |wait| (true, at, wait)));
+    let segments = schedule
+        .segments
+        .iter()
+        .enumerate()
+        .flat_map(|(at, part)| (0..part.after.len()).map(move |wait| (false, at, wait)));
+    lanes.chain(segments).map(|(is_step, at, wait)| {
+        let mut mutant = (*plan.0).clone();
+        match is_step {
+            true => mutant.schedule.steps[at].waits.remove(wait),
+            false => mutant.schedule.segments[at].after.remove(wait),
+        };
+        Plan(Arc::new(mutant))
+    })
+}
+
+/// The plan with every arena buffer at offset 0.
+pub fn with_one_offset(plan: &Plan) -> Plan {
+    let mut mutant = (*plan.0).clone();
+    let buffers = plan.0.shape.buffers.list.iter().zip(&mut mutant.schedule.offsets);
+    buffers
+        .filter(|(info, _)| info.home == crate::graph::Home::Arena)
+        .for_each(|(_, offset)| *offset = 0);
+    Plan(Arc::new(mutant))
+}
+
+/// The kernels that a graph launches.
+pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
+    graph.dag().node_weights().flat_map(|op| op.launches()).map(|launch| launch.kernel.clone())
+}
+
+/// Compiles a kernel's source for compute capability 9.0, and returns its symbol and its cubin.
+pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
+    let Code::Source(source) = kernel.code() else {
+        return Err(crate::Error::invalid("not CUDA source"));
+    };
+    cache::compile(kernel, source, (9, 0))
+        .map(|compiled| (compiled.symbol.to_string_lossy().into_owned(), compiled.image))
+}
