@@ -255,6 +255,14 @@ impl Op {
     }
 }
 
+/// A barrier. petgraph's `extend_with_edges` asks for a default.
+impl Default for Op {
+    #[track_caller]
+    fn default() -> Self {
+        Self::barrier()
+    }
+}
+
 impl fmt::Debug for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())

@@ -108,8 +108,8 @@ async unsafe fn call_async(
 ) -> Result<()> {
     let values = flight.resolver().values(op, operands);
     // SAFETY: the flight holds the frame, and the plan keeps conflicting ops away meanwhile.
-    let called =
-        AssertUnwindSafe(async { code(unsafe { Args::new(&values) }).await }).catch_unwind().await;
+    let args = unsafe { Args::new(&values) };
+    let called = AssertUnwindSafe(async { code(args).await }).catch_unwind().await;
     called.map_err(|panic| Error::from_panic(&*panic))?.map_err(Error::from_user)
 }
 

@@ -20,6 +20,7 @@ impl Flag {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "most items are commands")]
 pub(crate) enum Item {
     Run(Command, Label, Arc<Verdict>),
     Set(Arc<Flag>),

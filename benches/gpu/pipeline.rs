@@ -1,0 +1,92 @@
+//! 1 GiB up, about 20 ms of compute, and 1 GiB down.
+
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{DevicePtr, LaunchConfig, PushKernelArg, result};
+use overlane::{Graph, Grid, Op};
+use serde_json::Value;
+
+use crate::rig::{Outcome, Rig, ensure, kernel, micros};
+
+const LEN: usize = 1 << 28;
+const CHUNKS: usize = 128;
+const FACTOR: u32 = 2_654_435_761;
+const COMPUTE_US: f64 = 20_000.0;
+
+fn churned(value: u32, rounds: u32) -> u32 {
+    (0..rounds).fold(value, |value, _| (value ^ value >> 15).wrapping_mul(FACTOR).wrapping_add(1))
+}
+
+/// The rounds that make one launch over all the data last about 20 ms on this card, and how long it lasts.
+fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
+    let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
+    let mut data = stream.alloc_zeros::<u32>(LEN)?;
+    let config = LaunchConfig {
+        grid_dim: (LEN as u32 / 256, 1, 1),
+        block_dim: (256, 1, 1),
+        shared_mem_bytes: 0,
+    };
+    let mut time = |rounds: u32| -> Outcome<f64> {
+        stream.synchronize()?;
+        let start = Instant::now();
+        // SAFETY: the kernel touches `LEN` elements.
+        unsafe {
+            stream
+                .launch_builder(&function)
+                .arg(&mut data)
+                .arg(&(LEN as u32))
+                .arg(&rounds)
+                .arg(&FACTOR)
+                .launch(config)
+        }?;
+        stream.synchronize()?;
+        Ok(micros(start))
+    };
+    let rounds = (0..3).try_fold(500, |rounds, _| {
+        time(rounds).map(|us| (f64::from(rounds) * COMPUTE_US / us) as u32)
+    })?;
+    Ok((rounds, time(rounds)?))
+}
+
+pub async fn pinned(rig: Rig) -> Outcome<Value> {
+    let (rounds, compute_us) = calibrate(&rig)?;
+    let (mut graph, churn, step) = (Graph::new(), kernel("churn"), LEN / CHUNKS);
+    let (input, output) = (graph.host::<u32>("input", LEN), graph.host::<u32>("output", LEN));
+    for start in (0..LEN).step_by(step) {
+        let chunk = graph.buffer::<u32>("chunk", step);
+        graph.copy(input.range(start..start + step), chunk)?;
+        // SAFETY: the kernel touches `step` elements.
+        let op = unsafe {
+            Op::launch(&churn, Grid::cover(step, 256), (chunk.update(), step, rounds, FACTOR))
+        };
+        graph.add(op.cost(Duration::from_secs_f64(compute_us / 1e6 / CHUNKS as f64)))?;
+        graph.copy(chunk, output.range(start..start + step))?;
+    }
+    let program = rig.gpu.load(graph.plan()?).await?;
+    let mut frame = program.frame().await?;
+    // A period that no chunk's length is a multiple of, so that a chunk in the wrong place shows.
+    let expected: Vec<_> = (0..10_007).map(|value| churned(value, rounds)).collect();
+    frame[input].iter_mut().zip((0..10_007).cycle()).for_each(|(slot, value)| *slot = value);
+
+    // The baseline copies from and to a frame too, so both sides have the same kind of pinned memory.
+    let (up, down, mut spare) =
+        (rig.context.new_stream()?, rig.context.new_stream()?, program.frame().await?);
+    let (target, source) = (up.alloc_zeros::<u32>(LEN)?, down.alloc_zeros::<u32>(LEN)?);
+    let (target, source) = (target.device_ptr(&up).0, source.device_ptr(&down).0);
+    let samples = interleave!(15, 2, frame = program.run(frame).await?, {
+        // SAFETY: both sides have `LEN` elements, and stay untouched until the streams have ended.
+        unsafe {
+            result::memcpy_htod_async(target, &spare[input], up.cu_stream())?;
+            result::memcpy_dtoh_async(&mut spare[output], source, down.cu_stream())?;
+        }
+        up.synchronize()?;
+        down.synchronize()?;
+    });
+    ensure(
+        frame[output].iter().zip(expected.iter().cycle()).all(|(got, expected)| got == expected),
+        "the output",
+    )?;
+    let mut line = samples.report("the two bare copies at once, no compute");
+    line["compute_us"] = compute_us.round().into();
+    Ok(line)
+}

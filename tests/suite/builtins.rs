@@ -1,0 +1,186 @@
+//! The built-in ops, against Rust's own arithmetic.
+
+use overlane::half::{bf16, f16};
+use overlane::{Executor, Graph, Number, Op, View, ops};
+
+use crate::harness::{Outcome, Suite, load};
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite.everywhere:
+        integer_arithmetic_wraps_and_never_traps,
+        float_arithmetic_rounds_as_rust_does,
+        casts_mean_what_as_means,
+        reductions_of_any_length_skip_nans_and_accumulate_widely,
+        regions_and_outputs_in_place_work,
+    );
+}
+
+/// Runs the op that `make` makes of two inputs and an output, on streams and replayed.
+async fn apply<T: Number, U: Number>(
+    gpu: &Executor,
+    [a, b]: [&[T]; 2],
+    len: usize,
+    make: impl FnOnce(View<T>, View<T>, View<U>) -> Vec<Op>,
+) -> Vec<U> {
+    let mut graph = Graph::new();
+    let (x, y, out) =
+        (graph.input("a", a.len()), graph.input("b", b.len()), graph.output("out", len));
+    make(*x, *y, *out).into_iter().for_each(|op| _ = graph.add(op).unwrap());
+    let program = load(gpu, &graph, 1).await.unwrap();
+    let mut frame = program.frame().await.unwrap();
+    frame[x].copy_from_slice(a);
+    frame[y].copy_from_slice(b);
+    let frame = program.run(frame).await.unwrap();
+    let first = frame[out].to_vec();
+    assert_same(&program.run(frame).await.unwrap()[out], &first);
+    first
+}
+
+/// Any NaN equals any other.
+#[track_caller]
+fn assert_same<T: Number>(got: &[T], expected: &[T]) {
+    assert_eq!(format!("{got:?}"), format!("{expected:?}"), "{}", std::any::type_name::<T>());
+}
+
+/// Every element-wise op on every pair of `values`. `rules` are add, sub, mul, div, min and max.
+async fn arithmetic<T: Number>(gpu: &Executor, values: &[T], rules: [fn(T, T) -> T; 6]) {
+    let (a, b): (Vec<T>, Vec<T>) =
+        values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).unzip();
+    let (n, k, [add, _, mul, ..]) = (a.len(), values[0], rules);
+    let got = apply(gpu, [&a, &b], 10 * n, |a, b, out: View<T>| {
+        let part = |index: usize| out.range(index * n..(index + 1) * n);
+        let binary = [ops::add, ops::sub, ops::mul, ops::div, ops::minimum, ops::maximum];
+        let mut all: Vec<_> =
+            binary.iter().enumerate().map(|(index, op)| op(a, b, part(index))).collect();
+        all.extend((6..9).map(|index| Op::copy(b, part(index))));
+        all.extend([
+            ops::scale(part(6), k),
+            ops::shift(part(7), k),
+            ops::axpy(k, a, part(8)),
+            ops::fill(part(9), k),
+        ]);
+        all
+    });
+    let pairs = || a.iter().copied().zip(b.iter().copied());
+    let mut expected: Vec<T> =
+        rules.iter().flat_map(|rule| pairs().map(|(a, b)| rule(a, b))).collect();
+    expected.extend(b.iter().map(|&b| mul(b, k)).chain(b.iter().map(|&b| add(b, k))));
+    expected.extend(pairs().map(|(a, b)| add(mul(k, a), b)).chain(vec![k; n]));
+    assert_same(&got.await, &expected);
+}
+
+async fn integer_arithmetic_wraps_and_never_traps(gpu: Executor) -> Outcome {
+    macro_rules! check {
+        ($($type:ident)*) => {$(
+            let divide = |a: $type, b| if b == 0 { 0 } else { a.wrapping_div(b) };
+            let rules = [$type::wrapping_add, $type::wrapping_sub, $type::wrapping_mul, divide, $type::min, $type::max];
+            arithmetic(&gpu, &[77, 0, 1, !0, $type::MIN, $type::MAX, 13], rules).await;
+        )*};
+    }
+    check!(u8 u16 u32 u64 i8 i16 i32 i64);
+    Ok(())
+}
+
+async fn float_arithmetic_rounds_as_rust_does(gpu: Executor) -> Outcome {
+    let values = [0.1, 0.0, -3.3, 1e-7, 60_000.0, 1e-40, f32::INFINITY, f32::NAN];
+    macro_rules! check {
+        ($($type:ident $from:expr;)*) => {$(
+            let rules = [|a, b| a + b, |a, b| a - b, |a, b| a * b, |a, b| a / b,
+                |a: $type, b| if a.is_nan() || b < a { b } else { a }, |a: $type, b| if a.is_nan() || b > a { b } else { a }];
+            arithmetic::<$type>(&gpu, &values.map($from), rules).await;
+        )*};
+    }
+    check!(f16 f16::from_f32; bf16 bf16::from_f32; f32 f32::from; f64 f64::from;);
+    Ok(())
+}
+
+async fn cast<T: Number, U: Number>(gpu: &Executor, values: &[T], rule: fn(T) -> U) {
+    let got = apply(gpu, [values, &[]], values.len(), |a, _, out| vec![ops::cast(a, out)]).await;
+    assert_same(&got, &values.iter().copied().map(rule).collect::<Vec<_>>());
+}
+
+async fn casts_mean_what_as_means(gpu: Executor) -> Outcome {
+    let floats = [
+        0.0,
+        -0.9,
+        1.003_906_3,
+        254.7,
+        300.0,
+        -200.0,
+        3e9,
+        -3e9,
+        1e19,
+        2e19,
+        -1e30,
+        f32::INFINITY,
+        f32::NAN,
+    ];
+    let integers = [0, -1, 255, 256, -129, 16_777_217, i64::MAX, i64::MIN];
+    macro_rules! check {
+        ($values:expr => $($to:ty)*) => {$(cast(&gpu, &$values, |x| x as $to).await;)*};
+    }
+    check!(floats => u8 i8 u32 i32 u64 i64 f64);
+    check!(floats.map(f64::from) => u16 i16 f32);
+    check!(integers => u8 i16 u64 f32 f64);
+    check!(integers.map(|x| x as u64) => i8 f32);
+    check!(integers.map(|x| x as i8) => u32);
+    cast(&gpu, &floats, f16::from_f32).await;
+    cast(&gpu, &floats, bf16::from_f32).await;
+    cast(&gpu, &integers, |x| f16::from_f32(x as f32)).await;
+    cast(&gpu, &floats.map(f16::from_f32), |x| x.to_f32() as i8).await;
+    cast(&gpu, &floats.map(bf16::from_f32), |x| f16::from_f32(x.to_f32())).await;
+    Ok(())
+}
+
+/// The sum, the least, the greatest, and the dot product with itself.
+async fn reduce<T: Number>(gpu: &Executor, values: &[T]) -> Vec<T> {
+    apply(gpu, [values, values], 4, |a, b, out: View<T>| {
+        let one = |index| out.range(index..=index);
+        vec![ops::sum(a, one(0)), ops::min(a, one(1)), ops::max(a, one(2)), ops::dot(a, b, one(3))]
+    })
+    .await
+}
+
+async fn reductions_of_any_length_skip_nans_and_accumulate_widely(gpu: Executor) -> Outcome {
+    for len in [1, 33, 4096, 4097, 300_001] {
+        let values: Vec<i32> =
+            (0..len).map(|i: i32| i.wrapping_mul(1_000_003) % 1999 - 900).collect();
+        let sum = |term: fn(i64) -> i64| values.iter().map(|&x| term(x.into())).sum::<i64>();
+        let expected = [
+            sum(|x| x),
+            (*values.iter().min().unwrap()).into(),
+            (*values.iter().max().unwrap()).into(),
+            sum(|x| x * x),
+        ];
+        assert_same(&reduce(&gpu, &values).await, &expected.map(|x| x as i32));
+        assert_same(
+            &reduce(&gpu, &values.iter().map(|&x| x as f32).collect::<Vec<_>>()).await,
+            &expected.map(|x| x as f32),
+        );
+    }
+    assert_same(&reduce::<f32>(&gpu, &[]).await, &[0.0, f32::INFINITY, f32::NEG_INFINITY, 0.0]);
+    assert_same(&reduce(&gpu, &[f32::NAN, 2.0, -1.0]).await, &[f32::NAN, -1.0, 2.0, f32::NAN]);
+    // Summed in half precision, this would stop at 2,048.
+    assert_same(
+        &reduce(&gpu, &[f16::ONE; 5000]).await,
+        &[5000.0, 1.0, 1.0, 5000.0].map(f16::from_f32),
+    );
+    assert_same(&reduce(&gpu, &[200u8, 100]).await, &[44, 100, 200, 80]);
+    Ok(())
+}
+
+async fn regions_and_outputs_in_place_work(gpu: Executor) -> Outcome {
+    let matrix: Vec<i32> = (0..12).collect();
+    let got = apply(&gpu, [&matrix, &[100, 200, 300, 400]], 13, |a, b, out: View<i32>| {
+        let tile = a.region(4, 1..3, 1..3);
+        let (corner, total) = (a.region(4, ..2, 3..), out.range(12..));
+        vec![
+            ops::add(tile, b, tile),
+            ops::mul(corner, corner, corner),
+            Op::copy(a, out.range(..12)),
+            ops::sum(tile, total),
+        ]
+    });
+    assert_eq!(got.await, [0, 1, 2, 9, 4, 105, 206, 49, 8, 309, 410, 11, 1030]);
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! Every kernel that ships compiles. This needs NVRTC and no GPU.
+
+use std::collections::BTreeMap;
+
+use overlane::half::{bf16, f16};
+use overlane::testing::{compile, kernels};
+use overlane::{ErrorKind, Graph, Kernel, Number, ops};
+
+use crate::harness::{Outcome, Suite};
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite.with_nvrtc:
+        every_built_in_kernel_compiles,
+        every_kernel_of_the_examples_benchmarks_and_tests_compiles,
+        an_error_carries_the_log_of_the_compiler,
+        options_and_headers_reach_the_compiler_and_the_cache_key,
+    );
+}
+
+macro_rules! each_number {
+    ($each:ident) => {
+        $each!(u8 u16 u32 u64 i8 i16 i32 i64 f16 bf16 f32 f64)
+    };
+}
+
+fn add_cast<T: Number, U: Number>(graph: &mut Graph) -> Outcome {
+    let (from, to) = (graph.buffer::<T>("from", 1), graph.buffer::<U>("to", 1));
+    Ok(graph.add(ops::cast(from, to)).map(drop)?)
+}
+
+fn add_all<T: Number>(graph: &mut Graph) -> Outcome {
+    let (x, one, k) = (
+        *graph.buffer::<T>("x", 1 << 20),
+        *graph.buffer::<T>("one", 1),
+        graph.scalar::<T>("k", ..),
+    );
+    let binary =
+        [ops::add, ops::sub, ops::mul, ops::div, ops::minimum, ops::maximum].map(|op| op(x, x, x));
+    let folds = [ops::sum, ops::min, ops::max].map(|op| op(x, one));
+    let rest = [
+        ops::fill(x, k),
+        ops::scale(x, k),
+        ops::shift(x, k),
+        ops::axpy(k, x, x),
+        ops::dot(x, x, one),
+    ];
+    binary.into_iter().chain(folds).chain(rest).try_for_each(|op| graph.add(op).map(drop))?;
+    macro_rules! casts {
+        ($($to:ty)*) => { $(add_cast::<T, $to>(graph)?;)* };
+    }
+    each_number!(casts);
+    Ok(())
+}
+
+fn every_built_in_kernel_compiles() -> Outcome {
+    let mut graph = Graph::new();
+    macro_rules! all_ops {
+        ($($type:ty)*) => { $(add_all::<$type>(&mut graph)?;)* };
+    }
+    each_number!(all_ops);
+    let all: BTreeMap<_, _> =
+        kernels(&graph).map(|kernel| (kernel.name().to_owned(), kernel)).collect();
+    assert_eq!(all.len(), 12 * (12 + 17));
+    // One module that takes the address of every instance is much quicker than a module for each.
+    let instances: String = all.keys().map(|name| format!("(void*){name},\n")).collect();
+    let source = format!(
+        "{}\n__device__ void* instances[] = {{{instances}}};",
+        include_str!("../../src/ops/builtin.cu")
+    );
+    assert!(compile(&Kernel::cuda("fill<u8>", source))?.1.len() > 1000 * all.len());
+    assert!(compile(&all["cast<f16, i8>"])?.1.starts_with(b"\x7fELF"));
+    Ok(())
+}
+
+fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
+    for name in crate::kernels::NAMES {
+        assert!(compile(&crate::kernels::named(name))?.1.starts_with(b"\x7fELF"));
+    }
+    // Compiling one entry compiles its whole file.
+    let files = [
+        ("grey", include_str!("../../examples/images/kernels.cu")),
+        ("empty", include_str!("../../benches/gpu/kernels.cu")),
+    ];
+    for (entry, source) in files {
+        assert!(compile(&Kernel::cuda(entry, source))?.1.starts_with(b"\x7fELF"));
+    }
+    Ok(())
+}
+
+fn an_error_carries_the_log_of_the_compiler() -> Outcome {
+    assert_error!(
+        compile(&Kernel::cuda("k", "\n__global__ void k() { oops(); }")),
+        ErrorKind::Compile { .. },
+        "kernel.cu(2)",
+        "oops"
+    );
+    assert_error!(
+        compile(&Kernel::cuda("absent", "__global__ void k() {}")),
+        ErrorKind::Compile { .. },
+        "absent"
+    );
+    assert_error!(compile(&Kernel::cuda("k", "\0")), ErrorKind::Compile { .. }, "NUL");
+    assert_error!(
+        compile(&Kernel::cuda("k", "__global__ void k() {}").option("--nonsense")),
+        ErrorKind::Compile { .. },
+        "nonsense"
+    );
+    Ok(())
+}
+
+fn options_and_headers_reach_the_compiler_and_the_cache_key() -> Outcome {
+    let kernel = Kernel::cuda("k", "#include \"b.h\"\n__global__ void k(int* x) { *x = A + B; }");
+    let with = |a: &str, b: &str| {
+        compile(&kernel.clone().option(format!("-DA={a}")).header("b.h", format!("#define B {b}")))
+    };
+    assert_eq!(with("1", "2")?, with("1", "2")?);
+    assert_ne!(with("1", "2")?, with("5", "2")?);
+    assert_ne!(with("1", "2")?, with("1", "7")?);
+    Ok(())
+}

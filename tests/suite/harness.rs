@@ -1,0 +1,197 @@
+//! Registers each test for the back ends that it suits, and gives each a time limit.
+
+use std::process::{Command, ExitCode};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
+
+use libtest_mimic::{Arguments, Trial};
+use overlane::testing::Simulator;
+use overlane::{Device, ErrorKind, Executor, Graph, Kernel, PlanOptions, Program, Result, devices};
+
+pub type Outcome = Result<(), overlane::BoxError>;
+
+const TIME_LIMIT: Duration = Duration::from_secs(150);
+const CHILD: &str = "OVERLANE_TEST_CHILD";
+
+/// Registers tests under their own names: `tests!(suite.everywhere: a, b)`.
+macro_rules! tests {
+    ($suite:ident.$how:ident: $($test:ident),+ $(,)?) => {
+        $($suite.$how(&concat!(module_path!(), "::", stringify!($test))["suite::".len()..], $test);)+
+    };
+}
+
+/// Asserts the kind of an `Error`, and that its message has some words in it.
+macro_rules! assert_error {
+    ($result:expr, $kind:pat $(, $words:expr)* $(,)?) => {{
+        let error = overlane::Error::from($result.map(drop).expect_err("it should have failed"));
+        assert!(matches!(error.kind(), $kind), "the wrong kind: {error}");
+        $(assert!(error.to_string().contains($words), "`{}` is not in: {error}", $words);)*
+    }};
+}
+
+pub struct Suite {
+    trials: Vec<Trial>,
+    pub has_gpu: bool,
+    has_nvrtc: bool,
+}
+
+pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
+    let probe = overlane::testing::compile(&Kernel::cuda("k", "__global__ void k() {}"));
+    let has_nvrtc =
+        !probe.is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable { .. }));
+    let mut suite = Suite {
+        trials: Vec::new(),
+        has_gpu: devices::count().is_ok_and(|count| count > 0),
+        has_nvrtc,
+    };
+    modules.iter().for_each(|register| register(&mut suite));
+    libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
+}
+
+pub fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
+}
+
+/// Plans with the checker on, as release builds leave it off.
+pub async fn load(gpu: &Executor, graph: &Graph, in_flight: usize) -> Result<Program> {
+    gpu.load(graph.plan_with(PlanOptions::new().in_flight(in_flight).check(true))?).await
+}
+
+/// Waits until the executor holds no memory. A lane's thread lets go a moment after the last wake.
+pub async fn all_returned(gpu: &Executor) {
+    let start = Instant::now();
+    while gpu.stats().device.get() + gpu.stats().pinned.get() > 0 {
+        assert!(
+            start.elapsed() < Duration::from_secs(10),
+            "memory is still held: {:?}",
+            gpu.stats()
+        );
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Runs one test in a process of its own, and asserts that it passes and that the process ends.
+pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = prepare(command.args(["--exact", name, "--include-ignored"]).env(CHILD, "1"))
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && text.contains("1 passed"), "{}:\n{text}", output.status);
+}
+
+pub fn is_child() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
+impl Suite {
+    pub fn add(
+        &mut self,
+        name: &str,
+        can_run: bool,
+        test: impl FnOnce() -> Outcome + Send + 'static,
+    ) {
+        let limited = move || {
+            let (sender, receiver) = channel();
+            let thread =
+                std::thread::spawn(move || sender.send(test().map_err(|error| error.to_string())));
+            match receiver.recv_timeout(TIME_LIMIT) {
+                Ok(result) => Ok(result?),
+                Err(RecvTimeoutError::Timeout) => Err("it hung".into()),
+                Err(RecvTimeoutError::Disconnected) => {
+                    std::panic::resume_unwind(thread.join().unwrap_err())
+                }
+            }
+        };
+        self.trials.push(Trial::test(name, limited).with_ignored_flag(!can_run));
+    }
+
+    pub fn plain(&mut self, name: &str, test: fn() -> Outcome) {
+        self.add(name, true, test);
+    }
+
+    pub fn with_nvrtc(&mut self, name: &str, test: fn() -> Outcome) {
+        self.add(name, self.has_nvrtc, test);
+    }
+
+    fn on(
+        &mut self,
+        name: &str,
+        device: Device,
+        test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
+    ) {
+        let (name, can_run) = (format!("{name}::{device}"), device == Device::Cpu || self.has_gpu);
+        self.add(&name, can_run, move || runtime().block_on(test(Executor::open(device)?)));
+    }
+
+    pub fn on_cuda(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
+    ) {
+        self.on(name, Device::AnyCuda, test);
+    }
+
+    pub fn on_simulator(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor, Simulator) -> Outcome + Send + 'static,
+    ) {
+        let simulator = Simulator::new(name.len() as u64);
+        self.add(&format!("{name}::sim"), true, move || {
+            runtime().block_on(test(simulator.executor(1 << 30), simulator))
+        });
+    }
+
+    pub fn without_gpu(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Copy + Send + 'static,
+    ) {
+        self.on(name, Device::Cpu, test);
+        self.on_simulator(name, async move |gpu, _| test(gpu).await);
+    }
+
+    pub fn everywhere(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Copy + Send + 'static,
+    ) {
+        self.without_gpu(name, test);
+        self.on_cuda(name, test);
+    }
+
+    /// For a test that ruins its process, or measures the whole of it.
+    pub fn alone_on(
+        &mut self,
+        name: &str,
+        device: Device,
+        test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
+    ) {
+        if is_child() {
+            return self.on(name, device, test);
+        }
+        let name = format!("{name}::{device}");
+        self.add(&name.clone(), device == Device::Cpu || self.has_gpu, move || {
+            rerun(&name, |child| child);
+            Ok(())
+        });
+    }
+
+    pub fn alone_on_cuda(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
+    ) {
+        self.alone_on(name, Device::AnyCuda, test);
+    }
+
+    pub fn alone(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Copy + Send + 'static,
+    ) {
+        self.alone_on(name, Device::Cpu, test);
+        self.alone_on_cuda(name, test);
+    }
+}

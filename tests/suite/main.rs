@@ -1,0 +1,41 @@
+//! One suite for every back end. A test that needs a GPU or NVRTC is ignored where there is none.
+
+#[path = "../support/kernels.rs"]
+mod kernels;
+#[path = "../support/random.rs"]
+mod random;
+
+#[macro_use]
+mod harness;
+
+mod builtins;
+mod compile;
+mod cuda;
+mod faults;
+mod graphs;
+mod host;
+mod interop;
+mod lasting;
+mod ownership;
+mod plans;
+mod process;
+mod runs;
+mod streams;
+
+fn main() -> std::process::ExitCode {
+    harness::run(&[
+        graphs::register,
+        plans::register,
+        runs::register,
+        builtins::register,
+        host::register,
+        lasting::register,
+        ownership::register,
+        streams::register,
+        faults::register,
+        compile::register,
+        cuda::register,
+        interop::register,
+        process::register,
+    ])
+}
