@@ -10,10 +10,11 @@ pub(crate) struct Schedule {
     /// Every op once, segment by segment, in an order in which it can be submitted.
     pub steps: Vec<Step>,
     pub segments: Vec<Segment>,
-    /// For each buffer, its offset in the arena or in the frame. Slots have 0.
+    /// For each buffer, its offset in the arena, the frame or the spill area. Slots have 0.
     pub offsets: Vec<u64>,
     pub arena_bytes: u64,
     pub frame_bytes: u64,
+    pub spill_bytes: u64,
 }
 
 /// One op on a lane. It follows the lane's earlier steps in its segment, and its waits.

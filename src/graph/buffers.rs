@@ -25,6 +25,8 @@ pub(crate) enum Home {
     Arena,
     Frame,
     Slot,
+    /// Pinned memory of a run in flight, for buffers that a budget keeps out of the arena.
+    Spill,
 }
 
 #[derive(Clone, Debug)]
@@ -50,7 +52,7 @@ impl BufferInfo {
     pub fn space(&self) -> Space {
         match self.home {
             Home::Arena | Home::Slot => Space::Device,
-            Home::Frame => Space::Pinned,
+            Home::Frame | Home::Spill => Space::Pinned,
         }
     }
 }

@@ -32,7 +32,7 @@ pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
 use hazards::Hazards;
 pub use op::{Access, Op};
-pub(crate) use op::{AsyncCode, Body, Launch};
+pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
 pub(crate) use raw::RawCode;

@@ -62,8 +62,20 @@ pub struct Op {
     pub(crate) cost_us: Option<f64>,
     pub(crate) accesses: SmallVec<[Access; 2]>,
     pub(crate) body: Body,
+    pub(crate) stage: Stage,
     /// What is wrong with it, to be reported when it is added.
     pub(crate) defect: Option<Error>,
+}
+
+/// A graph file's inputs are on the device from the start, and its outputs stay to the end. Copies
+/// in stages of their own, which take no time and are in no report, make that so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Stage {
+    /// The upload of a whole buffer, before every other op.
+    Before,
+    Main,
+    /// The download of a whole buffer, after every other op.
+    After,
 }
 
 pub(crate) type AsyncCode =
@@ -99,7 +111,8 @@ pub(crate) struct Launch {
 impl Op {
     #[track_caller]
     pub(crate) fn new(name: Name, accesses: SmallVec<[Access; 2]>, body: Body) -> Self {
-        Self { label: Label::here(name), cost_us: None, accesses, body, defect: None }
+        let label = Label::here(name);
+        Self { label, cost_us: None, accesses, body, stage: Stage::Main, defect: None }
     }
 
     #[track_caller]

@@ -1,7 +1,7 @@
 //! What the planner assumes about an op: which lanes suit it, and how long it takes.
 
 use crate::device::Space;
-use crate::graph::{Body, Op, Shape};
+use crate::graph::{Body, Op, Shape, Stage};
 
 const LAUNCH_US: f64 = 2.0;
 const KERNEL_US: f64 = 5.0;
@@ -20,6 +20,8 @@ pub(crate) enum Class {
 pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
     let on_host = |at: usize| shape.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
     match op.body {
+        // They share no time with other ops, so they need no lanes of their own.
+        _ if op.stage != Stage::Main => Class::Compute,
         Body::Copy if on_host(0) => Class::Upload,
         Body::Copy if on_host(1) => Class::Download,
         Body::Checkpoint => Class::Download,
@@ -30,6 +32,7 @@ pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
 pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
     let bytes = || op.accesses.iter().map(|access| access.region.total() as f64).sum::<f64>();
     op.cost_us.unwrap_or_else(|| match op.body {
+        _ if op.stage != Stage::Main => 0.0,
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
         // Both ends of the copy are among the accesses, and the link carries the bytes once.

@@ -21,7 +21,7 @@ pub use report::MemoryReport;
 use crate::bytes::Bytes;
 use crate::error::{ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
-use crate::graph::{BufferInfo, Graph, Home, MOST_BYTES, Shape, Topology};
+use crate::graph::{BufferInfo, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
 use crate::schedule::Schedule;
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
@@ -92,7 +92,8 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     let (makespan_us, critical_path_us) = (table.makespan_us(), problem.critical_path_us());
     let (steps, segments, lanes) = table.finish();
     let (offsets, arena_bytes) = (packing.offsets, packing.bytes);
-    let schedule = Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes };
+    let schedule =
+        Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes, spill_bytes: 0 };
     Ok(Planned { shape, schedule, usage, options, memory, makespan_us, critical_path_us })
 }
 
@@ -120,9 +121,12 @@ impl Plan {
     pub fn lanes(&self) -> Vec<Vec<NodeIndex>> {
         let Planned { shape, schedule, .. } = &*self.0;
         let mut lanes = vec![Vec::new(); schedule.lanes];
-        for step in schedule.steps.iter().filter(|step| !shape.op(step.op).is_on_host()) {
+        for step in schedule.steps.iter().filter(|step| {
+            !shape.op(step.op).is_on_host() && shape.op(step.op).stage == Stage::Main
+        }) {
             lanes[step.lane as usize].push(step.op.into());
         }
+        lanes.retain(|lane| !lane.is_empty());
         lanes
     }
 

@@ -1,5 +1,8 @@
 //! The choices that a plan is made with.
 
+use std::time::Duration;
+
+use crate::bytes::Bytes;
 use crate::error::{Error, Result};
 
 /// Options for [`Graph::plan_with`](crate::Graph::plan_with).
@@ -14,11 +17,20 @@ pub struct PlanOptions {
     pub(crate) in_flight: usize,
     pub(crate) check: bool,
     pub(crate) replay: bool,
+    pub(crate) budget: Option<Bytes>,
+    pub(crate) effort: Option<Duration>,
 }
 
 impl Default for PlanOptions {
     fn default() -> Self {
-        Self { lanes: 8, in_flight: 1, check: cfg!(debug_assertions), replay: true }
+        Self {
+            lanes: 8,
+            in_flight: 1,
+            check: cfg!(debug_assertions),
+            replay: true,
+            budget: None,
+            effort: None,
+        }
     }
 }
 
@@ -40,6 +52,22 @@ impl PlanOptions {
         Self { in_flight, ..self }
     }
 
+    /// The most device memory that the program's arenas may take, for all runs in flight together.
+    ///
+    /// To keep it the planner reorders ops, then adds waits, then spills whole buffers to pinned
+    /// host memory. It refuses a budget below what one op needs, and names the least that works.
+    pub fn budget(self, bytes: impl Into<Bytes>) -> Self {
+        Self { budget: Some(bytes.into()), ..self }
+    }
+
+    /// How long to search for a shorter schedule and a smaller arena, up to a day. It is turned into
+    /// steps at a fixed rate, so plans repeat; the rate suits a release build.
+    ///
+    /// The default is 30 ms, or less for a plan that has little to gain. Zero searches for nothing.
+    pub fn effort(self, effort: Duration) -> Self {
+        Self { effort: Some(effort), ..self }
+    }
+
     /// Whether planning ends with [`Plan::check`](crate::Plan::check). On in debug builds.
     pub fn check(self, check: bool) -> Self {
         Self { check, ..self }
@@ -57,6 +85,11 @@ impl PlanOptions {
                 return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {most}")));
             }
         }
-        Ok(())
+        match self.effort.filter(|&effort| effort > Duration::from_secs(86_400)) {
+            Some(effort) => {
+                Err(Error::invalid(format!("`effort` is {effort:?}; use a day at most")))
+            }
+            None => Ok(()),
+        }
     }
 }

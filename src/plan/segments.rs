@@ -3,14 +3,14 @@
 //! Ops share a segment when the same cuts (host tasks, gates, checkpoints) come before them and
 //! the same cuts come after them. So no op is held by a gate that it does not follow, and no cut
 //! waits for an op that it does not follow. Along any edge the first set grows and the second
-//! shrinks, so segments form no cycle.
+//! shrinks, so segments form no cycle. Each [`Stage`] has segments of its own, after those before it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use fixedbitset::FixedBitSet;
 
 use crate::error::{ErrorKind, Result};
-use crate::graph::{Body, Lists, Shape, Topology};
+use crate::graph::{Body, Lists, Shape, Stage, Topology};
 
 const MOST_CUTS: u64 = 4096;
 const MOST_SEGMENTS: u64 = 1 << 15;
@@ -35,17 +35,20 @@ impl Segments {
             MOST_CUTS,
         )?;
         let ops = topology.order.len();
-        if cuts.is_empty() {
-            return Ok(Self::linked(vec![0; ops], ops.min(1), topology));
+        let stage = |op: usize| shape.op(op as u32).stage;
+        if cuts.is_empty() && (0..ops).all(|op| stage(op) == Stage::Main) {
+            return Ok(Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology));
         }
         let earlier = reachable_cuts(&cuts, topology.order.iter().copied(), &topology.before, ops);
         let later =
             reachable_cuts(&cuts, topology.order.iter().rev().copied(), &topology.after, ops);
-        let key =
-            |op: usize| (earlier[op].1, std::cmp::Reverse(later[op].1), earlier[op].0, later[op].0);
-        let mut keys: Vec<_> = (0..ops).map(key).collect();
-        keys.sort_unstable();
-        keys.dedup();
+        let key = |op: usize| {
+            (stage(op), earlier[op].1, std::cmp::Reverse(later[op].1), earlier[op].0, later[op].0)
+        };
+        let keys = Vec::from_iter((0..ops).map(key).fold(BTreeSet::new(), |mut keys, key| {
+            keys.insert(key);
+            keys
+        }));
         ErrorKind::limit(
             "the number of segments between host tasks",
             keys.len() as u128,
@@ -53,16 +56,20 @@ impl Segments {
         )?;
         let of_op =
             (0..ops).map(|op| keys.partition_point(|other| *other < key(op)) as u32).collect();
-        Ok(Self::linked(of_op, keys.len(), topology))
+        Ok(Self::linked(of_op, &Vec::from_iter(keys.iter().map(|key| key.0)), topology))
     }
 
-    fn linked(of_op: Vec<u32>, count: usize, topology: &Topology) -> Self {
+    fn linked(of_op: Vec<u32>, stages: &[Stage], topology: &Topology) -> Self {
+        let count = stages.len();
         let ops = Lists::new(count, topology.order.iter().map(|&op| (of_op[op as usize], op)));
         let (mut after, mut ancestors) = (Vec::new(), Vec::<FixedBitSet>::new());
         for segment in 0..count as u32 {
             let edges = ops.of(segment).iter().flat_map(|&op| topology.before.of(op));
             let mut direct: Vec<u32> =
                 edges.map(|&op| of_op[op as usize]).filter(|&other| other != segment).collect();
+            direct.extend(
+                0..stages.partition_point(|&stage| stage < stages[segment as usize]) as u32,
+            );
             direct.sort_unstable_by(|a, b| b.cmp(a));
             let mut known = FixedBitSet::with_capacity(segment as usize);
             direct.retain(|&other| {

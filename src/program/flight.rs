@@ -103,6 +103,7 @@ impl Flight {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
             arena: self.seated().arena.address,
+            spill: self.seated().spill.address,
         }
     }
 

@@ -84,8 +84,12 @@ impl Loaded {
         parameters.dedup();
         check_commands(runtime, planned)?;
 
-        let owner = format!("arena of {name}").into();
-        let arena = |_| runtime.allocate(Space::Device, planned.schedule.arena_bytes, &owner);
+        let owners = [format!("arena of {name}").into(), format!("spill of {name}").into()];
+        let arena = |_| {
+            let arena =
+                runtime.allocate(Space::Device, planned.schedule.arena_bytes, &owners[0])?;
+            Ok((arena, runtime.allocate(Space::Pinned, planned.schedule.spill_bytes, &owners[1])?))
+        };
         let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
         let parts: Vec<_> =
             planned.schedule.segments.iter().map(|segment| Part::new(planned, segment)).collect();
@@ -109,7 +113,8 @@ fn check_commands(runtime: &Runtime, plan: &Planned) -> Result<()> {
     let parameters =
         plan.shape.buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
     let inputs = Inputs { parameters: parameters.collect(), ..Inputs::default() };
-    let (resolver, backend) = (Resolver { plan, inputs: &inputs, arena: 0 }, runtime.backend());
+    let (resolver, backend) =
+        (Resolver { plan, inputs: &inputs, arena: 0, spill: 0 }, runtime.backend());
     for op in plan
         .shape
         .dag

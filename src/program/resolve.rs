@@ -22,11 +22,14 @@ pub(super) struct Resolver<'a> {
     pub plan: &'a Planned,
     pub inputs: &'a Inputs,
     pub arena: u64,
+    pub spill: u64,
 }
 
 /// Whether an op's commands depend on [`Inputs`].
 pub(super) fn varies(plan: &Planned, op: &Op) -> bool {
-    let is_outside = |access: &Access| plan.shape.buffers.list[access.buffer()].home != Home::Arena;
+    let is_outside = |access: &Access| {
+        !matches!(plan.shape.buffers.list[access.buffer()].home, Home::Arena | Home::Spill)
+    };
     op.accesses.iter().any(is_outside) || op.parameters().next().is_some()
 }
 
@@ -44,6 +47,7 @@ impl Resolver<'_> {
         let (buffer, slots) = (access.buffer(), &self.inputs.slots);
         let base = match self.plan.shape.buffers.list[buffer].home {
             Home::Arena => self.arena,
+            Home::Spill => self.spill,
             Home::Frame => self.inputs.frame,
             Home::Slot => {
                 slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)

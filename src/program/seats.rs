@@ -10,10 +10,11 @@ use super::replay::Replay;
 use crate::driver::{Ready, Task};
 use crate::memory::Block;
 
-/// An arena, and for each segment a recording that holds its addresses.
+/// An arena, a spill area, and for each segment a recording that holds its addresses.
 pub(super) struct Seat {
     pub replays: Vec<Mutex<Replay>>,
     pub arena: Block,
+    pub spill: Block,
 }
 
 pub(super) struct Seats(Mutex<State>);
@@ -25,12 +26,13 @@ struct State {
 }
 
 impl Seats {
-    pub fn new(arenas: Vec<Block>, segments: usize) -> Self {
-        let seat = |arena| {
+    pub fn new(arenas: Vec<(Block, Block)>, segments: usize) -> Self {
+        let seat = |(arena, spill)| {
             (
                 Arc::new(Seat {
                     replays: (0..segments).map(|_| Mutex::default()).collect(),
                     arena,
+                    spill,
                 }),
                 0,
             )

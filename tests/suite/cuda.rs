@@ -241,8 +241,8 @@ async fn loading_survives_a_thread_that_synchronises_the_device(gpu: Executor) -
         let mut graph = Graph::new();
         let out = graph.output::<u32>("out", 4);
         // SAFETY: it writes its view, on its stream.
-        graph
-            .add(unsafe { Op::raw(raw_fill(Arc::default()).capturable(), (out.write(), turn)) })?;
+        let fill = unsafe { Op::raw(raw_fill(Arc::default()).capturable(), (out.write(), turn)) };
+        graph.add(fill)?;
         graph.add(ops::scale(out, 2))?;
         let program = load(&gpu, &graph, 1).await?;
         for _ in 0..3 {
