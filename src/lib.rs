@@ -43,7 +43,7 @@ pub use graph::{
 pub use kernel::{Args, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
 pub use marker::Marker;
 pub use pending::Pending;
-pub use plan::{MemoryReport, Plan, PlanOptions};
+pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions};
 pub use program::{Bindings, Gate, Program, Run, Snapshot};
 pub use stream::{Stream, StreamAccess, StreamArg};
 pub use {half, petgraph};

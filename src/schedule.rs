@@ -15,6 +15,15 @@ pub(crate) struct Schedule {
     pub arena_bytes: u64,
     pub frame_bytes: u64,
     pub spill_bytes: u64,
+    pub spills: Spills,
+}
+
+/// What spilling has appended to the graph's ops and buffers.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Spills {
+    pub copies: usize,
+    /// For each added buffer, the graph's own buffer whose contents it holds for a time.
+    pub stands_for: Vec<u32>,
 }
 
 /// One op on a lane. It follows the lane's earlier steps in its segment, and its waits.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::backend::cuda::cache;
 pub use crate::backend::sim::Simulator;
-use crate::graph::Graph;
+use crate::graph::{Graph, Home};
 use crate::kernel::{Code, Kernel};
 use crate::plan::Plan;
 use crate::{Executor, Result};
@@ -43,10 +43,23 @@ pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
 pub fn with_one_offset(plan: &Plan) -> Plan {
     let mut mutant = (*plan.0).clone();
     let buffers = plan.0.shape.buffers.list.iter().zip(&mut mutant.schedule.offsets);
-    buffers
-        .filter(|(info, _)| info.home == crate::graph::Home::Arena)
-        .for_each(|(_, offset)| *offset = 0);
+    buffers.filter(|(info, _)| info.home == Home::Arena).for_each(|(_, offset)| *offset = 0);
     Plan(Arc::new(mutant))
+}
+
+/// The plan with each fetch in turn reading the copy that its buffer had spilled before the right one.
+pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let (shape, buffers) = (&plan.0.shape, &plan.0.shape.buffers.list);
+    shape.dag.node_indices().filter_map(move |op| {
+        let source = &buffers[shape.dag[op].accesses.first()?.buffer()];
+        let mut earlier =
+            buffers[..source.key.index()].iter().rev().filter(|info| info.home == Home::Spill);
+        let older =
+            earlier.find(|info| source.home == Home::Spill && info.key.stands_for(source.key))?;
+        let mut mutant = (*plan.0).clone();
+        Arc::make_mut(&mut mutant.shape).dag[op].accesses[0].key = older.key;
+        Some(Plan(Arc::new(mutant)))
+    })
 }
 
 /// The kernels that a graph launches.

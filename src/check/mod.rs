@@ -3,6 +3,7 @@
 mod order;
 mod races;
 mod reuse;
+mod spills;
 
 use order::Order;
 
@@ -17,7 +18,8 @@ pub(crate) fn check(shape: &Shape, schedule: &Schedule) -> Result<()> {
         order.require(first, second, || "the graph has that edge".to_owned())?;
     }
     races::check(&order)?;
-    reuse::check(&order)
+    reuse::check(&order)?;
+    spills::check(&order)
 }
 
 fn unsound(reason: impl Into<String>) -> Error {

@@ -1,5 +1,7 @@
 //! Between buffers, over physical bytes: one takes another's place only after all its uses.
 
+use std::ops::Range;
+
 use rangemap::{RangeMap, RangeSet};
 
 use super::ensure;
@@ -23,20 +25,31 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         }
     }
 
-    let arena_buffers = |step: usize| {
+    check_area(order, Home::Arena, schedule.arena_bytes, place)?;
+    check_area(order, Home::Spill, schedule.spill_bytes, place)
+}
+
+fn check_area(
+    order: &Order<'_>,
+    home: Home,
+    bytes: u64,
+    place: impl Fn(usize) -> Range<u64>,
+) -> Result<()> {
+    let (buffers, schedule) = (&order.shape.buffers.list, order.schedule);
+    let buffers_of = |step: usize| {
         let used = order.op(step).accesses.iter().map(|access| access.buffer());
-        used.filter(|&buffer| buffers[buffer].home == Home::Arena && buffers[buffer].bytes() > 0)
+        used.filter(|&buffer| buffers[buffer].home == home && buffers[buffer].bytes() > 0)
     };
     let mut last_uses = vec![Latest::new(); buffers.len()];
     for step in 0..schedule.steps.len() {
-        arena_buffers(step).for_each(|buffer| order.keep_latest(&mut last_uses[buffer], step));
+        buffers_of(step).for_each(|buffer| order.keep_latest(&mut last_uses[buffer], step));
     }
     // Following the previous owners is enough: they followed theirs.
     let mut owners = RangeMap::<u64, usize>::new();
     let mut must_follow: Vec<Option<Latest>> = vec![None; buffers.len()];
     for step in 0..schedule.steps.len() {
-        for buffer in arena_buffers(step) {
-            ensure(place(buffer).end <= schedule.arena_bytes, "a buffer leaves the arena")?;
+        for buffer in buffers_of(step) {
+            ensure(place(buffer).end <= bytes, "a buffer leaves its area")?;
             let earlier = must_follow[buffer].get_or_insert_with(|| {
                 let mut earlier = Latest::new();
                 let uses =

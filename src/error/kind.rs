@@ -66,6 +66,13 @@ pub enum ErrorKind {
     #[error("{problem}")]
     #[non_exhaustive]
     Invalid { problem: String },
+    /// A plan's budget is below what one op needs on the device at once.
+    #[error(
+        "it needs {} at once, which a budget of {budget} does not hold; the least that works \
+         with {in_flight} in flight is {} bytes ({least})", Holders(.buffers), .least.get()
+    )]
+    #[non_exhaustive]
+    Budget { budget: Bytes, least: Bytes, in_flight: usize, buffers: Vec<Holder> },
     /// The checker refused a plan. This is a bug in Overlane.
     #[error("the plan is unsound: {reason}")]
     #[non_exhaustive]
@@ -79,7 +86,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Unavailable { what: String, remedy: &'static str },
     /// An allocation failed. `free` is unknown where the system does not tell.
-    #[error("out of {space} memory: asked for {asked}{}{}", Free(*.free), Holders(.holders))]
+    #[error("out of {space} memory: asked for {asked}{}{}", Free(*.free), HeldBy(.holders))]
     #[non_exhaustive]
     OutOfMemory { space: Space, asked: Bytes, free: Option<Bytes>, holders: Vec<Holder> },
     /// Every stream that may be leased is leased.
@@ -146,14 +153,26 @@ impl fmt::Display for Free {
     }
 }
 
-struct Holders<'a>(&'a [Holder]);
+struct HeldBy<'a>(&'a [Holder]);
+
+impl fmt::Display for HeldBy<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() { Ok(()) } else { write!(f, "; held by {}", Holders(self.0)) }
+    }
+}
+
+/// Shows the first few of a list.
+pub(crate) struct Holders<'a>(pub &'a [Holder]);
 
 impl fmt::Display for Holders<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, Holder { name, bytes }) in self.0.iter().enumerate() {
-            let lead = if index == 0 { "; held by" } else { "," };
-            write!(f, "{lead} `{name}` ({bytes})")?;
+        let (shown, rest) = self.0.split_at(self.0.len().min(8));
+        for (index, Holder { name, bytes }) in shown.iter().enumerate() {
+            write!(f, "{}`{}` ({bytes})", if index == 0 { "" } else { ", " }, name.escape_debug())?;
         }
-        Ok(())
+        match rest.iter().fold(0, |sum: u64, holder| sum.saturating_add(holder.bytes.0)) {
+            _ if rest.is_empty() => Ok(()),
+            bytes => write!(f, " and {} more ({})", rest.len(), Bytes(bytes)),
+        }
     }
 }

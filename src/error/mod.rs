@@ -11,6 +11,7 @@ use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::Arc;
 
 pub use failed::Failed;
+pub(crate) use kind::Holders;
 pub use kind::{ErrorKind, Holder};
 pub(crate) use verdict::Verdict;
 

@@ -1,7 +1,7 @@
 //! What is checked of one op before it joins a graph.
 
 use super::arg::Operand;
-use super::buffers::{Buffers, Home};
+use super::buffers::{BufferInfo, Buffers, Home};
 use super::op::{Access, Body, Op};
 use super::parameter::Extent;
 use crate::device::Space;
@@ -9,6 +9,15 @@ use crate::element::ElementType;
 use crate::error::{Error, ErrorKind, Name, Result};
 use crate::kernel::{HostCode, Mode, Value, Values};
 use crate::region::Region;
+
+const WORKSPACE: &str = "workspace";
+
+impl BufferInfo {
+    /// Whether it is a hidden buffer that one op works in. Users' names are never fixed ones.
+    pub fn is_workspace(&self) -> bool {
+        matches!(self.name, Name::Fixed(WORKSPACE))
+    }
+}
 
 /// Checks `op`, then gives it the hidden buffers that it needs. On error nothing has changed.
 pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
@@ -27,7 +36,10 @@ pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
     match &mut op.body {
         Body::Launch { scratch, .. } if *scratch > 0 => {
             let bytes = Extent::fixed(std::mem::take(scratch));
-            op.accesses.push(hidden("scratch", Home::Arena, bytes));
+            op.accesses.push(hidden(WORKSPACE, Home::Arena, bytes));
+        }
+        Body::Raw(code, _) if code.workspace > 0 => {
+            op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(code.workspace)));
         }
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
@@ -68,7 +80,10 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
     match &op.body {
         Body::Copy => check_copy(buffers, &op.accesses[0], &op.accesses[1]),
         Body::Host(code, operands) => check_code(Some(code), operands),
-        Body::Raw(code, operands) => check_code(code.twin.as_ref(), operands),
+        Body::Raw(code, operands) => {
+            ErrorKind::limit("the workspace in bytes", code.workspace.into(), super::MOST_BYTES)?;
+            check_code(code.twin.as_ref(), operands)
+        }
         _ => op.launches().iter().try_for_each(|launch| {
             launch.grid.check()?;
             check_code(launch.kernel.host_code(), &launch.operands)

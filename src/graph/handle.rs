@@ -23,6 +23,16 @@ impl Key {
         Self { index: index as u32, serial }
     }
 
+    /// The key of an entry that stands for this one while it is spilled, or after.
+    pub fn moved_to(self, index: usize) -> Self {
+        Self { index: index as u32, ..self }
+    }
+
+    /// Whether the two are the same, or stand for the same buffer.
+    pub fn stands_for(self, other: Self) -> bool {
+        self.serial == other.serial
+    }
+
     pub fn index(self) -> usize {
         self.index as usize
     }

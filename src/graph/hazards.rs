@@ -10,7 +10,7 @@ use crate::region::Region;
 
 /// What has been done to each buffer so far.
 #[derive(Clone, Default)]
-pub(super) struct Hazards {
+pub(crate) struct Hazards {
     buffers: Vec<History>,
     clock: u32,
 }

@@ -30,7 +30,7 @@ pub(crate) use buffers::{BufferInfo, Home, checked_bytes};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
-use hazards::Hazards;
+pub(crate) use hazards::Hazards;
 pub use op::{Access, Op};
 pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;

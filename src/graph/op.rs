@@ -51,7 +51,8 @@ impl Access {
     }
 
     pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
-        (self.key, self.region, self.follows) == (other.key, other.region, other.follows)
+        self.key.stands_for(other.key)
+            && (self.region, self.follows) == (other.region, other.follows)
     }
 }
 

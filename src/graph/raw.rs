@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
+use crate::bytes::Bytes;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{HostCode, HostFn, Outcome, Param, Value};
 
@@ -15,6 +16,20 @@ pub(crate) struct RawCode {
     pub enqueue: Box<Enqueue>,
     pub capturable: bool,
     pub twin: Option<HostCode>,
+    /// If it has one, that is its op's last access and its command's last value.
+    pub workspace: u64,
+}
+
+impl RawCode {
+    /// A command's arguments, and the address of its workspace.
+    pub fn split<'a>(&self, values: &'a [Value]) -> (&'a [Value], Option<u64>) {
+        match values {
+            [args @ .., Value::Memory(region, ..)] if self.workspace > 0 => {
+                (args, Some(region.start))
+            }
+            _ => (values, None),
+        }
+    }
 }
 
 impl RawCall {
@@ -23,13 +38,20 @@ impl RawCall {
         enqueue: impl Fn(&RawLane<'_>) -> Out + Send + Sync + 'static,
     ) -> Self {
         let enqueue = Box::new(move |lane: &RawLane<'_>| enqueue(lane).into_result());
-        Self(RawCode { enqueue, capturable: false, twin: None })
+        Self(RawCode { enqueue, capturable: false, twin: None, workspace: 0 })
     }
 
     /// Declares that the closure enqueues the same work whenever its arguments are the same, and
     /// may be called under stream capture. Runs can then replay that work without calling it.
     pub fn capturable(mut self) -> Self {
         self.0.capturable = true;
+        self
+    }
+
+    /// Asks for device memory that the call's work alone may use, such as a library's workspace.
+    /// It is planned in the arena, and holds nothing from one call to the next.
+    pub fn workspace(mut self, bytes: impl Into<Bytes>) -> Self {
+        self.0.workspace = bytes.into().get();
         self
     }
 
@@ -51,12 +73,18 @@ impl fmt::Debug for RawCall {
 pub struct RawLane<'a> {
     pub(crate) stream: *mut c_void,
     pub(crate) values: &'a [Value],
+    pub(crate) workspace: Option<u64>,
 }
 
 impl RawLane<'_> {
     /// The `CUstream` to enqueue on.
     pub fn stream(&self) -> *mut c_void {
         self.stream
+    }
+
+    /// The device address of the [workspace](RawCall::workspace), if the call asked for one.
+    pub fn workspace(&self) -> Option<u64> {
+        self.workspace
     }
 
     /// The device address of the view that is argument `index`.

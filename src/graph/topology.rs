@@ -29,6 +29,11 @@ impl Lists {
         Self { starts, items }
     }
 
+    /// The number of items in all lists.
+    pub fn total(&self) -> usize {
+        self.items.len()
+    }
+
     pub fn of(&self, list: u32) -> &[u32] {
         &self.items[self.starts[list as usize] as usize..self.starts[list as usize + 1] as usize]
     }

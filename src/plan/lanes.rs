@@ -22,6 +22,25 @@ fn lanes_by_class(problem: &Problem, lanes: usize) -> [Range<usize>; 3] {
     [0..compute, compute..compute + up, compute + up..compute + up + down]
 }
 
+/// No schedule on that many lanes is shorter.
+pub(super) fn least_makespan_us(problem: &Problem, lanes: usize) -> f64 {
+    let (ranges, mut work) = (lanes_by_class(problem, lanes), [0.0; 3]);
+    for (&class, cost) in problem.classes.iter().zip(&problem.costs) {
+        work[if ranges[class as usize].is_empty() { 0 } else { class as usize }] += cost;
+    }
+    let loads = work.iter().zip(&ranges).map(|(work, range)| work / range.len().max(1) as f64);
+    let bound = loads.fold(problem.critical_path_us(), f64::max);
+    let is_whole = |cost: &f64| (cost - cost.round()).abs() < 1e-6;
+    if problem.costs.iter().all(is_whole) { (bound - 1e-6).ceil() } else { bound }
+}
+
+/// As [`assign`], with ops that come earlier in `order` as the more urgent.
+pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) -> Timetable {
+    let mut urgency = vec![0.0; order.len()];
+    order.iter().rev().enumerate().for_each(|(later, &op)| urgency[op as usize] = later as f64);
+    assign(problem, lanes, &urgency)
+}
+
 /// Lays the ops on at most `lanes` lanes. A higher `urgency` goes first, and then the order of adding.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
     let ranges = lanes_by_class(problem, lanes);

@@ -1,27 +1,36 @@
 //! Turns a graph into a schedule. A pure function: no device, thread or clock takes part.
 
+mod budget;
 pub(crate) mod cost;
+mod draft;
+mod effort;
 mod lanes;
 mod options;
 mod pack;
 mod problem;
 mod report;
 mod segments;
+mod serial;
+mod shorten;
 mod timetable;
+mod uses;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use draft::Draft;
+use effort::Effort;
 pub use options::PlanOptions;
 use petgraph::graph::NodeIndex;
 use problem::Problem;
-pub use report::MemoryReport;
+use report::Unbounded;
+pub use report::{BudgetReport, MemoryReport};
 
 use crate::bytes::Bytes;
 use crate::error::{ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
-use crate::graph::{BufferInfo, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
+use crate::graph::{Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
 use crate::schedule::Schedule;
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
@@ -37,6 +46,18 @@ pub(crate) struct Planned {
     memory: MemoryReport,
     makespan_us: f64,
     critical_path_us: f64,
+}
+
+/// Where a buffer lies in the arena.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The buffer's name.
+    pub buffer: String,
+    /// A multiple of 256.
+    pub offset: Bytes,
+    /// The buffer's size.
+    pub bytes: Bytes,
 }
 
 impl Graph {
@@ -59,41 +80,41 @@ impl Graph {
 fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     options.validate()?;
     let topology = Topology::new(&shape.dag)?;
-    let usage = usage::analyse(&shape, &topology.order)?;
-    let buffers = &shape.buffers.list;
-    let all = buffers.iter().map(|info| u128::from(info.padded())).sum();
+    let mut usage = usage::analyse(&shape, &topology.order)?;
+    let all = shape.buffers.list.iter().map(|info| u128::from(info.padded())).sum();
     ErrorKind::limit("the size of all buffers in bytes", all, MOST_BYTES << 5)?;
 
     let problem = Problem::new(&shape, topology)?;
-    // One lane takes as long in any order, and the order of adding is the one its user sized.
-    let urgency =
-        if options.lanes == 1 { &vec![0.0; problem.costs.len()] } else { &problem.levels };
-    let table = lanes::assign(&problem, options.lanes, urgency);
-    let mut packing = pack::pack(&shape, &table, &problem.segments);
+    let mut effort = Effort::new(options.effort, problem.costs.len());
+    let parts = if options.budget.is_some() { 2 } else { 1 };
+    let mut draft =
+        effort.share(parts, |effort| Draft::unbounded(&shape, &problem, options.lanes, effort));
+    let unbounded = Unbounded {
+        arena: draft.packing.bytes,
+        without_reuse: draft.packing.without_reuse,
+        makespan_us: draft.table.makespan_us(),
+    };
+    if let Some(budget) = options.budget {
+        draft = budget::keep(budget, draft, &problem, &options, effort)?;
+    }
 
-    let mut frame_bytes = 0;
-    for (info, offset) in buffers.iter().zip(&mut packing.offsets) {
+    let (mut frame_bytes, mut spill_bytes) = (0, 0);
+    for (info, offset) in draft.shape.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.home == Home::Frame {
             *offset = frame_bytes;
             frame_bytes += info.padded();
+        } else if info.home == Home::Spill {
+            spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
-    let memory = MemoryReport {
-        arena: Bytes(packing.bytes),
-        lower_bound: Bytes(packing.lower_bound),
-        without_reuse: Bytes(packing.without_reuse),
-        in_flight: options.in_flight,
-        device: Bytes(packing.bytes * options.in_flight as u64),
-        frame: Bytes(frame_bytes),
-        slots: Bytes(
-            buffers.iter().filter(|info| info.home == Home::Slot).map(BufferInfo::bytes).sum(),
-        ),
-    };
+    let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
+    let Draft { shape, spills, table, packing } = draft;
+    usage.resize(shape.buffers.list.len(), Usage::default());
     let (makespan_us, critical_path_us) = (table.makespan_us(), problem.critical_path_us());
     let (steps, segments, lanes) = table.finish();
     let (offsets, arena_bytes) = (packing.offsets, packing.bytes);
     let schedule =
-        Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes, spill_bytes: 0 };
+        Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes, spill_bytes, spills };
     Ok(Planned { shape, schedule, usage, options, memory, makespan_us, critical_path_us })
 }
 
@@ -115,6 +136,24 @@ impl Plan {
     /// The heaviest path by the ops' costs. No number of lanes gives a shorter run.
     pub fn critical_path(&self) -> Duration {
         duration(self.0.critical_path_us)
+    }
+
+    /// The graph's ops under their own indices, and after them any copies that spill and fetch.
+    pub fn dag(&self) -> &Dag {
+        &self.0.shape.dag
+    }
+
+    /// Every arena buffer, in the order of declaring, and then each later place of a spilled one.
+    /// One that no op uses takes no room, and has offset 0.
+    pub fn placements(&self) -> Vec<Placement> {
+        let buffers = self.0.shape.buffers.list.iter().zip(&self.0.schedule.offsets);
+        (buffers.filter(|(info, _)| info.home == Home::Arena))
+            .map(|(info, &offset)| Placement {
+                buffer: info.name.to_string(),
+                offset: Bytes(offset),
+                bytes: Bytes(info.bytes()),
+            })
+            .collect()
     }
 
     /// The ops of each lane, in order. Host tasks and gates take no lane.

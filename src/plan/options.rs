@@ -63,7 +63,7 @@ impl PlanOptions {
     /// How long to search for a shorter schedule and a smaller arena, up to a day. It is turned into
     /// steps at a fixed rate, so plans repeat; the rate suits a release build.
     ///
-    /// The default is 30 ms, or less for a plan that has little to gain. Zero searches for nothing.
+    /// The default is 25 µs for each op, and 30 ms at most. Zero searches for nothing.
     pub fn effort(self, effort: Duration) -> Self {
         Self { effort: Some(effort), ..self }
     }

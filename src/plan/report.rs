@@ -1,8 +1,16 @@
-//! The memory that a plan needs.
+//! The memory that a plan needs, and what its budget cost.
 
 use std::fmt;
+use std::time::Duration;
 
+use rangemap::RangeSet;
+
+use super::draft::Draft;
+use super::duration;
 use crate::bytes::Bytes;
+use crate::device::Space;
+use crate::error::{Holder, Holders};
+use crate::graph::{BufferInfo, Home, Shape, Stage};
 
 /// The memory that a [`Plan`](crate::Plan) needs, known before anything is allocated.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,28 +22,143 @@ pub struct MemoryReport {
     pub lower_bound: Bytes,
     /// What the arena would take if no two buffers shared bytes.
     pub without_reuse: Bytes,
+    /// The part of the arena that serves, at some time, as the workspace of a library call or a
+    /// built-in op.
+    pub workspace: Bytes,
     /// How many runs may be in flight, each with an arena.
     pub in_flight: usize,
-    /// All the arenas: what loading the plan allocates on the device.
+    /// All the arenas: what loading the plan allocates on the device, and what a budget bounds.
     pub device: Bytes,
+    /// The pinned host memory that loading the plan allocates for spilled buffers.
+    pub spill: Bytes,
     /// The pinned host memory of each frame.
     pub frame: Bytes,
-    /// The lasting buffers that its slots take. They are yours, and not counted in `device`.
+    /// The lasting device buffers that its slots take. They are yours, and not counted in `device`.
     pub slots: Bytes,
+    /// The name of the op at which most is live, if the arena holds anything.
+    pub peak_op: Option<String>,
+    /// The buffers that are live at that op, largest first.
+    pub live_at_peak: Vec<Holder>,
+    /// What the budget cost, if one was set.
+    pub budget: Option<BudgetReport>,
+}
+
+/// What keeping a [budget](crate::PlanOptions::budget) cost, for each run.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BudgetReport {
+    /// The budget.
+    pub limit: Bytes,
+    /// What [`MemoryReport::device`] would be without it.
+    pub unbounded: Bytes,
+    /// How much longer a run takes, by the ops' costs.
+    pub delay: Duration,
+    /// What is written back to the host.
+    pub spilled: Bytes,
+    /// What is fetched again.
+    pub fetched: Bytes,
+}
+
+/// What a budget is compared with.
+#[derive(Clone, Copy)]
+pub(super) struct Unbounded {
+    pub arena: u64,
+    pub without_reuse: u64,
+    pub makespan_us: f64,
+}
+
+pub(super) fn largest_first(shape: &Shape, buffers: impl Iterator<Item = usize>) -> Vec<Holder> {
+    let infos = buffers.map(|buffer| &shape.buffers.list[buffer]);
+    let holder =
+        |info: &BufferInfo| Holder { name: info.name.to_string(), bytes: Bytes(info.padded()) };
+    let mut holders: Vec<_> = infos.map(holder).collect();
+    holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+    holders
+}
+
+impl MemoryReport {
+    /// `areas` are the sizes of the frame and of one spill area.
+    pub(super) fn new(
+        draft: &Draft,
+        options: &super::PlanOptions,
+        areas: [u64; 2],
+        free: Unbounded,
+    ) -> Self {
+        let Draft { shape, packing, .. } = draft;
+        let in_all = |bytes: u64| Bytes(bytes.saturating_mul(options.in_flight as u64));
+        let placed = || shape.buffers.list.iter().zip(&packing.offsets);
+        let workspaces =
+            placed().filter(|(info, _)| info.is_workspace() && info.home == Home::Arena);
+        let workspaces: RangeSet<_> =
+            workspaces.map(|(info, &at)| at..at + info.padded()).collect();
+        let slots = shape.buffers.list.iter().filter(|info| info.home == Home::Slot);
+
+        let first_copy = shape.dag.node_count() - draft.spills.copies;
+        let moved = |from: Space| {
+            let copies =
+                shape.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
+            let is_out = |home: Home| (home == Home::Arena) == (from == Space::Device);
+            let sources = copies.map(|op| &op.accesses[0]);
+            let sources = sources.filter(|source| is_out(shape.buffers.list[source.buffer()].home));
+            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.region.total())))
+        };
+        Self {
+            arena: Bytes(packing.bytes),
+            lower_bound: Bytes(packing.lower_bound),
+            without_reuse: Bytes(free.without_reuse),
+            workspace: Bytes(workspaces.iter().map(|range| range.end - range.start).sum()),
+            in_flight: options.in_flight,
+            device: in_all(packing.bytes),
+            spill: in_all(areas[1]),
+            frame: Bytes(areas[0]),
+            slots: Bytes(slots.map(BufferInfo::bytes).sum()),
+            peak_op: packing.peak_op.map(|op| shape.op(op).name().to_owned()),
+            live_at_peak: largest_first(shape, packing.live_at_peak.iter().copied()),
+            budget: options.budget.map(|limit| BudgetReport {
+                limit,
+                unbounded: in_all(free.arena),
+                delay: duration((draft.table.makespan_us() - free.makespan_us).max(0.0)),
+                spilled: moved(Space::Device),
+                fetched: moved(Space::Pinned),
+            }),
+        }
+    }
+
+    /// What sharing bytes saves in each arena, together with any spilling.
+    pub fn saved(&self) -> Bytes {
+        Bytes(self.without_reuse.0.saturating_sub(self.arena.0))
+    }
 }
 
 impl fmt::Display for MemoryReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { arena, lower_bound, without_reuse, in_flight, device, frame, slots } = self;
+        let Self { arena, lower_bound, without_reuse, in_flight, device, frame, spill, .. } = self;
         writeln!(f, "planned peak  {device} on the device ({in_flight} in flight)")?;
-        writeln!(
-            f,
-            "  each run    {arena} (lower bound {lower_bound}, without reuse {without_reuse})"
-        )?;
-        write!(f, "  each frame  {frame} pinned")?;
-        if slots.get() > 0 {
-            write!(f, "\n  slots       {slots} in lasting buffers")?;
+        writeln!(f, "  each run    {arena} (lower bound {lower_bound})")?;
+        writeln!(f, "  reuse       saves {} of {without_reuse}", self.saved())?;
+        if let Some(op) = &self.peak_op {
+            writeln!(
+                f,
+                "  at the peak op `{}`: {}",
+                op.escape_debug(),
+                Holders(&self.live_at_peak)
+            )?;
         }
-        Ok(())
+        writeln!(f, "  workspaces  {} of the arena", self.workspace)?;
+        write!(f, "  pinned      {frame} for each frame, {spill} for spilling")?;
+        if self.slots.get() > 0 {
+            write!(f, "\n  slots       {} in lasting buffers", self.slots)?;
+        }
+        match &self.budget {
+            Some(BudgetReport { limit, unbounded, .. }) if unbounded <= limit => {
+                write!(f, "\n  budget      {limit}, kept at no cost")
+            }
+            Some(BudgetReport { limit, unbounded, delay, spilled, fetched }) => write!(
+                f,
+                "\n  budget      {limit}, down from {unbounded}: each run takes {delay:.1?} longer, \
+                 spills {spilled} and fetches {fetched}"
+            ),
+            None => Ok(()),
+        }
     }
 }

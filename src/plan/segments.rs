@@ -37,7 +37,7 @@ impl Segments {
         let ops = topology.order.len();
         let stage = |op: usize| shape.op(op as u32).stage;
         if cuts.is_empty() && (0..ops).all(|op| stage(op) == Stage::Main) {
-            return Ok(Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology));
+            return Ok(Self::single(topology));
         }
         let earlier = reachable_cuts(&cuts, topology.order.iter().copied(), &topology.before, ops);
         let later =
@@ -57,6 +57,12 @@ impl Segments {
         let of_op =
             (0..ops).map(|op| keys.partition_point(|other| *other < key(op)) as u32).collect();
         Ok(Self::linked(of_op, &Vec::from_iter(keys.iter().map(|key| key.0)), topology))
+    }
+
+    /// All ops in one segment.
+    pub fn single(topology: &Topology) -> Self {
+        let ops = topology.order.len();
+        Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology)
     }
 
     fn linked(of_op: Vec<u32>, stages: &[Stage], topology: &Topology) -> Self {
@@ -87,6 +93,18 @@ impl Segments {
 
     pub fn count(&self) -> usize {
         self.after.len()
+    }
+
+    /// For each segment, whether it precedes all later ones.
+    pub fn bottlenecks(&self) -> Vec<bool> {
+        let mut before_all_later = FixedBitSet::with_capacity(self.count());
+        before_all_later.insert_range(..);
+        let mut found = vec![false; self.count()];
+        for segment in (0..self.count()).rev() {
+            found[segment] = before_all_later.contains(segment);
+            before_all_later.intersect_with(&self.ancestors[segment]);
+        }
+        found
     }
 
     pub fn precedes(&self, first: u32, second: u32) -> bool {

@@ -34,6 +34,14 @@ impl Timetable {
         }
     }
 
+    /// The ops one after another, taking no time, in one segment.
+    pub fn serial(order: &[u32]) -> Self {
+        let mut table = Self::new(order.len(), 1);
+        table.begin_segment(Vec::new());
+        order.iter().for_each(|&op| table.append(op, 0, &Needs::new(), 0.0..0.0));
+        table
+    }
+
     /// Starts a segment on empty lanes, and returns the time at which it can begin.
     pub fn begin_segment(&mut self, after: Vec<u32>) -> f64 {
         let start =

@@ -100,7 +100,11 @@ impl Resolver<'_> {
                 }
             }
             (Body::Raw(code, operands), _) => {
-                Command::Raw { code: code.clone(), values: self.values(op, operands) }
+                let mut values = self.values(op, operands);
+                if code.workspace > 0 {
+                    values.extend(self.values(op, &[Operand::Access(op.accesses.len() - 1)]));
+                }
+                Command::Raw { code: code.clone(), values }
             }
             _ => Command::Nothing,
         }

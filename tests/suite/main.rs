@@ -8,6 +8,7 @@ mod random;
 #[macro_use]
 mod harness;
 
+mod budgets;
 mod builtins;
 mod compile;
 mod cuda;
@@ -26,6 +27,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         graphs::register,
         plans::register,
+        budgets::register,
         runs::register,
         builtins::register,
         host::register,

@@ -95,7 +95,9 @@ unsafe fn execute(command: &Command) -> Result<()> {
             twin(kernel.host_code(), Some(kernel))?.call(values)?
         },
         // SAFETY: passed on from the caller.
-        Command::Raw { code, values } => unsafe { twin(code.twin.as_ref(), None)?.call(values)? },
+        Command::Raw { code, values } => unsafe {
+            twin(code.twin.as_ref(), None)?.call(code.split(values).0)?
+        },
     }
     Ok(())
 }

@@ -43,7 +43,8 @@ pub(crate) fn raw_stream(stream: StreamId) -> sys::CUstream {
 }
 
 fn call_raw(stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
-    contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values }))
+    let (values, workspace) = code.split(values);
+    contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values, workspace }))
 }
 
 impl Cuda {

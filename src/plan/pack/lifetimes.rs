@@ -91,22 +91,30 @@ impl<'a> Lifetimes<'a> {
     /// For each item, those that it may not share bytes with; or `None` if finding them takes more
     /// than `most_tests` comparisons.
     pub fn conflicts(&self, mut most_tests: usize) -> Option<Lists> {
-        let width = self.table.width;
-        // What has ended before this item and all later ones. Only one segment has such clocks.
-        let mut horizons = if self.segments.count() == 1 { self.opens.clone() } else { Vec::new() };
-        for at in (width..horizons.len()).rev() {
-            horizons[at - width] = horizons[at - width].min(horizons[at]);
+        let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
+        // What has ended before this item, and before all later ones that start in its segment.
+        let opens = |item: &Item| self.opens[item.parts[0].1..][..width].iter().copied();
+        let mut horizons: Vec<_> = self.items.iter().flat_map(opens).collect();
+        for (item, pair) in self.items.windows(2).enumerate().rev() {
+            if pair[0].parts[0].0 == pair[1].parts[0].0 {
+                (item * width..(item + 1) * width)
+                    .for_each(|at| horizons[at] = horizons[at].min(horizons[at + width]));
+            }
         }
         let (mut open, mut pairs) = (Vec::<u32>::new(), Vec::new());
         for item in 0..self.items.len() as u32 {
             most_tests = most_tests.checked_sub(open.len())?;
-            let horizon = horizons.get(item as usize * width..).filter(|rest| !rest.is_empty());
+            let (segment, horizon) =
+                (self.items[item as usize].parts[0].0, &horizons[item as usize * width..]);
+            let is_over = |&(part, closes): &(u32, usize)| {
+                is_bottleneck[part as usize] && (part < segment || self.closed_by(closes, horizon))
+            };
             open.retain(|&earlier| {
                 if !self.precedes(earlier, item) {
                     pairs.push((earlier, item));
                     return true;
                 }
-                !horizon.is_some_and(|clock| self.closed_by(earlier as usize * width, clock))
+                !self.items[earlier as usize].parts.iter().all(is_over)
             });
             open.push(item);
         }

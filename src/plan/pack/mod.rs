@@ -8,32 +8,46 @@ mod online;
 use greedy::Fit;
 use lifetimes::Lifetimes;
 
+use super::effort::Effort;
 use super::segments::Segments;
 use super::timetable::Timetable;
 use crate::graph::Shape;
 
-/// Comparisons spent on listing conflicts, before one pass takes over.
-const MOST_TESTS: usize = 2_000_000;
+/// Comparisons spent on listing conflicts, before one pass takes over: with no effort, for each
+/// second of it, and at most.
+const TESTS: [usize; 3] = [2_000_000, 4_000_000, 30_000_000];
 
 pub(super) struct Packing {
-    /// For each buffer of the graph; 0 for those outside the arena.
+    /// For each buffer of the graph; 0 for those that have no place yet.
     pub offsets: Vec<u64>,
     pub bytes: u64,
     pub lower_bound: u64,
     pub without_reuse: u64,
+    pub peak_op: Option<u32>,
+    pub live_at_peak: Vec<usize>,
 }
 
-pub(super) fn pack(shape: &Shape, table: &Timetable, segments: &Segments) -> Packing {
+/// The search stops at `enough` bytes, and is not started if that is out of reach.
+pub(super) fn pack(
+    shape: &Shape,
+    table: &Timetable,
+    segments: &Segments,
+    enough: u64,
+    effort: &mut Effort,
+) -> Packing {
     let lifetimes = Lifetimes::new(shape, table, segments);
     let items = &lifetimes.items;
     let sizes: Vec<u64> = items.iter().map(|item| item.size).collect();
     let height =
         |offsets: &[u64]| offsets.iter().zip(&sizes).map(|(at, size)| at + size).max().unwrap_or(0);
     let lower_bound = lifetimes.peak().0;
+    let is_open =
+        |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
 
     let mut best = online::pack(&lifetimes);
+    let most_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
     if let Some(conflicts) =
-        (height(&best) > lower_bound).then(|| lifetimes.conflicts(MOST_TESTS)).flatten()
+        is_open(height(&best), lower_bound).then(|| lifetimes.conflicts(most_tests)).flatten()
     {
         for fit in [Fit::Lowest, Fit::Tightest] {
             let offsets = greedy::pack(&sizes, &conflicts, fit, |item| items[item as usize].buffer);
@@ -42,5 +56,28 @@ pub(super) fn pack(shape: &Shape, table: &Timetable, segments: &Segments) -> Pac
     }
     let mut offsets = vec![0; shape.buffers.list.len()];
     items.iter().zip(&best).for_each(|(item, &offset)| offsets[item.buffer] = offset);
-    Packing { offsets, bytes: height(&best), lower_bound, without_reuse: sizes.iter().sum() }
+    Packing { lower_bound, ..describe(&lifetimes, offsets) }
+}
+
+/// The figures of offsets that were chosen elsewhere.
+pub(super) fn given(
+    shape: &Shape,
+    table: &Timetable,
+    segments: &Segments,
+    offsets: Vec<u64>,
+) -> Packing {
+    describe(&Lifetimes::new(shape, table, segments), offsets)
+}
+
+fn describe(lifetimes: &Lifetimes<'_>, offsets: Vec<u64>) -> Packing {
+    let (items, (lower_bound, step)) = (&lifetimes.items, lifetimes.peak());
+    let live = items.iter().filter(|item| (item.first_step..=item.last_step).contains(&step));
+    Packing {
+        bytes: items.iter().map(|item| offsets[item.buffer] + item.size).max().unwrap_or(0),
+        lower_bound,
+        without_reuse: items.iter().fold(0, |sum, item| item.size.saturating_add(sum)),
+        peak_op: (lower_bound > 0).then(|| lifetimes.table.steps[step as usize].op),
+        live_at_peak: live.map(|item| item.buffer).collect(),
+        offsets,
+    }
 }

@@ -1,0 +1,94 @@
+//! Across spills: every op reads the very bytes that it would read if nothing were moved.
+//!
+//! Bytes are told apart by the op that last wrote them. The races have been ruled out, so following
+//! the steps in their order stands for every interleaving.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use super::order::Order;
+use super::unsound;
+use crate::error::Result;
+use crate::graph::{Access, Body, Home};
+use crate::region::Region;
+
+type Writers = RangeMap<u64, usize>;
+
+fn within(writers: &Writers, region: Region) -> Vec<(Range<u64>, usize)> {
+    let clipped = |run: Range<u64>| {
+        let parts = writers.overlapping(run.clone());
+        parts.map(move |(part, &step)| (part.start.max(run.start)..part.end.min(run.end), step))
+    };
+    region.runs().flat_map(clipped).collect()
+}
+
+pub(super) fn check(order: &Order<'_>) -> Result<()> {
+    let (buffers, spills) = (&order.shape.buffers.list, &order.schedule.spills);
+    if spills.stands_for.is_empty() {
+        return Ok(());
+    }
+    let own_buffers = buffers.len() - spills.stands_for.len();
+    let original = |access: &Access| match access.buffer().checked_sub(own_buffers) {
+        Some(added) => spills.stands_for[added] as usize,
+        None => access.buffer(),
+    };
+    let is_in_arena = |access: &Access| buffers[access.buffer()].home == Home::Arena;
+    // What each buffer would hold with no spills, and what it does hold.
+    let (mut meant, mut held) =
+        (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
+    // For a buffer and a place outside the arena: what that place held when it was last known to
+    // equal the buffer, and what the buffer held.
+    let mut mirrors = HashMap::new();
+    let mirror = |ours: &Access, theirs: &Access| {
+        let Region { start, bytes, rows, pitch } = theirs.region;
+        (original(ours), theirs.buffer(), [start, bytes, rows, pitch])
+    };
+
+    for step in 0..order.schedule.steps.len() {
+        let op = order.op(step);
+        let is_added =
+            order.schedule.steps[step].op as usize >= order.step_of.len() - spills.copies;
+        let stale = |access: &Access| {
+            unsound(format!(
+                "`{op}` would read stale bytes of `{}`",
+                &*buffers[access.buffer()].name
+            ))
+        };
+        if let (true, [from, to]) = (is_added, &op.accesses[..])
+            && is_in_arena(to)
+        {
+            let (then, contents): &(_, Writers) =
+                mirrors.get(&mirror(to, from)).ok_or_else(|| stale(to))?;
+            if *then != within(&held[from.buffer()], from.region) {
+                return Err(stale(to));
+            }
+            held[to.buffer()] = contents.clone();
+            continue;
+        }
+        for access in op.accesses.iter().filter(|access| access.mode.reads() && !is_added) {
+            if within(&held[access.buffer()], access.region)
+                != within(&meant[original(access)], access.region)
+            {
+                return Err(stale(access));
+            }
+        }
+        for access in op.accesses.iter().filter(|access| access.mode.writes()) {
+            for run in access.region.runs() {
+                held[access.buffer()].insert(run.clone(), step);
+                if !is_added {
+                    meant[original(access)].insert(run, step);
+                }
+            }
+        }
+        if let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) {
+            let (ours, theirs) = if is_in_arena(from) { (from, to) } else { (to, from) };
+            if ours.follows.is_none() && ours.region.total() == buffers[ours.buffer()].bytes() {
+                let then = within(&held[theirs.buffer()], theirs.region);
+                mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
+            }
+        }
+    }
+    Ok(())
+}

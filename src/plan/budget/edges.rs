@@ -1,0 +1,64 @@
+//! The edges that make offsets for one order of the ops safe in every interleaving.
+
+use rangemap::RangeMap;
+
+use crate::error::Result;
+use crate::graph::{Home, Lists, Shape, Topology};
+
+/// A buffer with more first or last uses than this has them ordered around one of them, which
+/// bounds the edges between two buffers.
+const MOST_FIRST_USES: usize = 8;
+const MOST_LAST_USES: usize = 64;
+
+/// The graph's edges, and from the last uses of each buffer to the first uses of the next on its bytes.
+pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Result<Topology> {
+    let (buffers, topology) = (&shape.buffers.list, Topology::new(&shape.dag)?);
+    let used = |op: u32| {
+        let all = shape.op(op).accesses.iter().map(|access| access.buffer());
+        all.filter(|&at| {
+            matches!(buffers[at].home, Home::Arena | Home::Spill) && buffers[at].bytes() > 0
+        })
+    };
+    let pairs = order.iter().flat_map(|&op| used(op).map(move |buffer| (buffer as u32, op)));
+    let users = Lists::new(buffers.len(), pairs);
+    let mut edges: Vec<_> = order
+        .iter()
+        .flat_map(|&op| topology.after.of(op).iter().map(move |&to| (op, to)))
+        .collect();
+
+    let mut last_uses = vec![Vec::new(); buffers.len()];
+    let mut user_of = vec![usize::MAX; order.len()];
+    let mut owners = [RangeMap::<u64, usize>::new(), RangeMap::new()];
+    for buffer in order.iter().flat_map(|&op| used(op)) {
+        if !last_uses[buffer].is_empty() {
+            continue;
+        }
+        let users = users.of(buffer as u32);
+        users.iter().for_each(|&op| user_of[op as usize] = buffer);
+        let outermost = |near: &Lists| {
+            let is_alone = |op: &u32| near.of(*op).iter().all(|&at| user_of[at as usize] != buffer);
+            let mut ops: Vec<_> = users.iter().copied().filter(is_alone).collect();
+            ops.dedup();
+            ops
+        };
+        let (mut firsts, mut lasts) = (outermost(&topology.before), outermost(&topology.after));
+        let owners = &mut owners[usize::from(buffers[buffer].home == Home::Spill)];
+        let place = offsets[buffer]..offsets[buffer] + buffers[buffer].bytes();
+        for (_, &owner) in owners.overlapping(&place) {
+            let earlier = &mut last_uses[owner];
+            if let [rest @ .., last] = &earlier[..]
+                && rest.len() >= MOST_LAST_USES
+            {
+                edges.extend(rest.iter().map(|&op| (op, *last)));
+                *earlier = vec![*last];
+            }
+            if firsts.len() > MOST_FIRST_USES {
+                edges.extend(firsts.split_off(1).into_iter().map(|op| (users[0], op)));
+            }
+            edges.extend(earlier.iter().flat_map(|&from| firsts.iter().map(move |&to| (from, to))));
+        }
+        owners.insert(place, buffer);
+        std::mem::swap(&mut last_uses[buffer], &mut lasts);
+    }
+    Ok(Topology::from_edges(order.len(), edges.into_iter()))
+}

@@ -1,0 +1,192 @@
+//! Keeps a budget: by reordering, then by adding waits, then by spilling.
+//!
+//! The last two start from one order of the ops, and from offsets that suit doing the ops one at a
+//! time in that order. Edges that make the reuse of bytes safe are then added, and the ops are laid
+//! on lanes again. So whatever does not share bytes still overlaps, and a fetch starts as soon as
+//! its place is free. Several orders and settings are tried, and the shortest run wins.
+
+mod edges;
+mod gaps;
+mod shelf;
+mod spill;
+
+use std::sync::Arc;
+
+use spill::{Placed, Rules};
+
+use super::draft::Draft;
+use super::effort::Effort;
+use super::problem::Problem;
+use super::segments::Segments;
+use super::serial::Orders;
+use super::timetable::Timetable;
+use super::uses::Uses;
+use super::{PlanOptions, lanes, pack, report};
+use crate::bytes::Bytes;
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::{ALIGN, Shape};
+use crate::schedule::Spills;
+
+/// Mixtures of the fastest order and the most frugal one: the weight of the fastest.
+const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
+/// For how many ops bytes are left alone after a use, so that the next user need not wait.
+const LOOKAHEADS: [u32; 6] = [0, 8, 2, 32, 4, 1];
+/// Once a draft fits, others are tried until this many ops have been laid out, whatever the effort.
+const OPS_FOR_FREE: usize = 100_000;
+const NANOSECONDS_PER_OP: usize = 4000;
+
+struct Search<'a> {
+    shape: &'a Arc<Shape>,
+    problem: &'a Problem,
+    uses: &'a Uses,
+    lanes: usize,
+    /// The most bytes for one arena.
+    room: u64,
+    effort: Effort,
+    ops_laid: usize,
+    best: Option<Draft>,
+}
+
+/// `fastest` is the draft that no budget binds.
+pub(super) fn keep(
+    budget: Bytes,
+    fastest: Draft,
+    problem: &Problem,
+    options: &PlanOptions,
+    effort: Effort,
+) -> Result<Draft> {
+    let room = budget.get() / options.in_flight as u64 / ALIGN * ALIGN;
+    if fastest.packing.bytes <= room {
+        return Ok(fastest);
+    }
+    let (shape, uses) = (&fastest.shape, &Uses::new(&fastest.shape));
+    ensure_possible(shape, uses, budget, options.in_flight)?;
+    let lanes = options.lanes;
+    let mut search = Search { shape, problem, uses, lanes, room, effort, ops_laid: 0, best: None };
+
+    let orders = Orders::new(shape, &problem.topology, uses);
+    let frugal = search.effort.share(4, |effort| orders.frugal(room - room / 8, effort));
+    let quick: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
+    let mut candidates =
+        Vec::from(BLENDS.map(|weight| orders.tiered(blend(&quick, &frugal, weight))));
+    candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
+    let mut fitting = distinct(candidates);
+    fitting.retain(|order| orders.peak(order) <= room);
+    if !fitting.is_empty() {
+        search.reorder(&frugal);
+        search.add_waits(&fitting)?;
+    }
+    if search.best.is_none() {
+        search.spill(&distinct(vec![orders.as_added(), frugal]))?;
+    }
+    Ok(search.best.expect("spilling fits any budget that each op fits"))
+}
+
+fn ensure_possible(shape: &Shape, uses: &Uses, budget: Bytes, in_flight: usize) -> Result<()> {
+    let Some(op) = (0..shape.dag.node_count() as u32).rev().max_by_key(|&op| uses.need(op)) else {
+        return Ok(());
+    };
+    let least = Bytes(uses.need(op).saturating_mul(in_flight as u64));
+    if least <= budget {
+        return Ok(());
+    }
+    let buffers = report::largest_first(shape, uses.of(op).map(|used| used.0 as usize));
+    let refusal = ErrorKind::Budget { budget, least, in_flight, buffers };
+    Err(Error::from(refusal).in_op(&shape.op(op).label))
+}
+
+/// An order between two. Each op comes after its predecessors in both, and so in the mixture.
+fn blend(first: &[u32], second: &[u32], weight: f64) -> Vec<u32> {
+    let mut keys = vec![0.0; first.len()];
+    for (order, weight) in [(first, weight), (second, 1.0 - weight)] {
+        order.iter().enumerate().for_each(|(at, &op)| keys[op as usize] += weight * at as f64);
+    }
+    let mut order = second.to_vec();
+    order.sort_by(|&a, &b| keys[a as usize].total_cmp(&keys[b as usize]));
+    order
+}
+
+fn distinct(orders: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
+    let mut kept = Vec::new();
+    for order in orders {
+        if !kept.contains(&order) {
+            kept.push(order);
+        }
+    }
+    kept
+}
+
+impl Search<'_> {
+    fn may_try(&mut self) -> bool {
+        let ops = self.problem.costs.len();
+        self.ops_laid += ops;
+        self.best.is_none()
+            || self.ops_laid <= OPS_FOR_FREE
+            || self.effort.spend(ops * NANOSECONDS_PER_OP)
+    }
+
+    /// Of two equally short drafts the earlier stays, as later ones take stronger measures.
+    fn offer(&mut self, draft: Draft) {
+        let is_shorter =
+            |best: &Draft| draft.table.makespan_us() < best.table.makespan_us() * 0.999;
+        if draft.packing.bytes <= self.room && self.best.as_ref().is_none_or(is_shorter) {
+            self.best = Some(draft);
+        }
+    }
+
+    fn reorder(&mut self, order: &[u32]) {
+        let table = lanes::assign_in_order(self.problem, self.lanes, order);
+        let (shape, problem, room) = (self.shape, self.problem, self.room);
+        let draft =
+            self.effort.share(4, |effort| Draft::packed(shape, problem, table, room, effort));
+        self.offer(draft);
+    }
+
+    fn add_waits(&mut self, orders: &[Vec<u32>]) -> Result<()> {
+        for (index, order) in orders.iter().enumerate() {
+            for lookahead in [u32::MAX, 8] {
+                self.place(order, Rules { room: self.room, lookahead, may_spill: false })?;
+            }
+            if self.may_try() {
+                self.pack_tightly(order, (orders.len() - index) as u32)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pack_tightly(&mut self, order: &[u32], orders_left: u32) -> Result<()> {
+        let (table, segments) =
+            (Timetable::serial(order), Segments::single(&self.problem.topology));
+        let (shape, room) = (self.shape, self.room);
+        let packing = self
+            .effort
+            .share(orders_left, |effort| pack::pack(shape, &table, &segments, room, effort));
+        if packing.bytes > room {
+            return Ok(());
+        }
+        let (shape, order, spills) = (shape.clone(), order.to_vec(), Spills::default());
+        self.lay_out(Placed { shape, spills, order, offsets: packing.offsets })
+    }
+
+    fn spill(&mut self, orders: &[Vec<u32>]) -> Result<()> {
+        for lookahead in LOOKAHEADS {
+            for order in orders {
+                self.place(order, Rules { room: self.room, lookahead, may_spill: true })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, order: &[u32], rules: Rules) -> Result<()> {
+        let placed = self.may_try().then(|| spill::place(self.shape, self.uses, order, rules));
+        placed.flatten().map_or(Ok(()), |placed| self.lay_out(placed))
+    }
+
+    fn lay_out(&mut self, Placed { shape, spills, order, offsets }: Placed) -> Result<()> {
+        let problem = Problem::new(&shape, edges::with_reuse(&shape, &order, &offsets)?)?;
+        let table = lanes::assign(&problem, self.lanes, &problem.levels);
+        let packing = pack::given(&shape, &table, &problem.segments, offsets);
+        self.offer(Draft { shape, spills, table, packing });
+        Ok(())
+    }
+}

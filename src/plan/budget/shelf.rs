@@ -1,0 +1,164 @@
+//! An arena of fixed size at one moment of an order, and the best place in it for a new buffer.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::gaps::Gaps;
+
+/// How many places of each promising kind are weighed.
+const PROBES: usize = 6;
+
+/// Times are positions in the order.
+#[derive(Clone, Copy)]
+pub(super) struct Cell {
+    pub size: u64,
+    /// One past the last op that used these bytes. 0 if none has.
+    pub quiet_from: u32,
+    /// Whether a download must follow that op, or is that op, before the bytes can be reused.
+    pub needs_download: bool,
+    /// The buffer that is here, and its next use.
+    pub owner: Option<(u32, u32)>,
+}
+
+pub(super) struct Request {
+    pub size: u64,
+    pub now: u32,
+    pub lookahead: u32,
+    /// Whether an upload fills it, which could overlap earlier ops.
+    pub is_uploaded: bool,
+    pub may_evict: bool,
+}
+
+/// What speaks against a place, worst first.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Drawbacks {
+    /// How recent a use a copy would have to wait for.
+    stall: u32,
+    /// The next use of an evicted buffer. The later the better, and none is best.
+    needed_again: Option<Reverse<u32>>,
+    evicted_bytes: u64,
+    /// How recent a use the op would have to wait for.
+    recency: u32,
+}
+
+pub(super) struct Shelf {
+    room: u64,
+    /// They cover the arena. Free neighbours stay apart, as each has its own last use.
+    cells: BTreeMap<u64, Cell>,
+    gaps: Gaps,
+    /// The offsets of free cells by last use, and of the others by next use.
+    free: BTreeSet<(u32, u64)>,
+    held: BTreeSet<(u32, u64)>,
+}
+
+impl Shelf {
+    pub fn new(room: u64) -> Self {
+        let (cells, free, held) = Default::default();
+        let mut shelf = Self { room, cells, gaps: Gaps::new(room), free, held };
+        shelf.insert(0, Cell { size: room, quiet_from: 0, needs_download: false, owner: None });
+        shelf
+    }
+
+    /// Where to put a buffer. It never displaces one whose next use is now.
+    pub fn choose(&self, request: &Request) -> Option<Range<u64>> {
+        let cell = |&(_, offset): &(u32, u64)| offset..offset + self.cells[&offset].size;
+        let furthest = || self.held.iter().rev().take(if request.may_evict { 64 } else { 0 });
+        let is_quiet = |held: &&(u32, u64)| recency(&self.cells[&held.1], request) == 0;
+        let victims = furthest().take(PROBES).chain(furthest().filter(is_quiet).take(PROBES));
+        let seeds = self.free.iter().take(PROBES).chain(victims).map(cell);
+        let everywhere = self.cells.iter().map(|(&offset, cell)| offset..offset + cell.size);
+        self.best_near(self.gaps.fitting(request.size).take(PROBES).chain(seeds), request)
+            .or_else(|| self.best_near(everywhere.filter(|_| request.may_evict), request))
+    }
+
+    fn best_near(
+        &self,
+        seeds: impl Iterator<Item = Range<u64>>,
+        request: &Request,
+    ) -> Option<Range<u64>> {
+        let size = request.size;
+        let starts = seeds
+            .flat_map(|seed| [seed.start.min(self.room - size), seed.end.saturating_sub(size)]);
+        let weighed =
+            starts.filter_map(|start| Some((self.weigh(start..start + size, request)?, start)));
+        weighed.min().map(|(_, start)| start..start + size)
+    }
+
+    fn weigh(&self, place: Range<u64>, request: &Request) -> Option<Drawbacks> {
+        let mut sum = Drawbacks::default();
+        for (_, cell) in self.under(place) {
+            let recency = recency(&cell, request);
+            sum.recency = sum.recency.max(recency);
+            if request.is_uploaded || cell.needs_download {
+                sum.stall = sum.stall.max(recency);
+            }
+            if let Some((_, next_use)) = cell.owner {
+                if !request.may_evict || next_use == request.now {
+                    return None;
+                }
+                sum.needed_again = sum.needed_again.max(Some(Reverse(next_use)));
+                sum.evicted_bytes += cell.size;
+            }
+        }
+        Some(sum)
+    }
+
+    /// The cells that overlap `place`, last first.
+    pub fn under(&self, place: Range<u64>) -> impl Iterator<Item = (u64, Cell)> {
+        let cells = self.cells.range(..place.end).rev().map(|(&offset, &cell)| (offset, cell));
+        cells.take_while(move |(offset, cell)| offset + cell.size > place.start)
+    }
+
+    /// Gives free bytes to a buffer that is used now.
+    pub fn take(&mut self, place: Range<u64>, buffer: u32, now: u32) {
+        for (offset, cell) in self.under(place.clone()).collect::<Vec<_>>() {
+            self.remove(offset);
+            self.insert(offset, Cell { size: place.start.saturating_sub(offset), ..cell });
+            self.insert(
+                place.end,
+                Cell { size: (offset + cell.size).saturating_sub(place.end), ..cell },
+            );
+        }
+        let (size, owner) = (place.end - place.start, Some((buffer, now)));
+        self.insert(place.start, Cell { size, quiet_from: now, needs_download: false, owner });
+        self.gaps.take(place);
+    }
+
+    /// Changes the cell of a buffer. Taking its owner away frees it.
+    pub fn update(&mut self, offset: u64, change: impl FnOnce(&mut Cell)) {
+        let Some(mut cell) = self.remove(offset) else { return };
+        change(&mut cell);
+        self.insert(offset, cell);
+        if cell.owner.is_none() {
+            self.gaps.give_back(offset..offset + cell.size);
+        }
+    }
+
+    fn index(&mut self, cell: &Cell) -> (&mut BTreeSet<(u32, u64)>, u32) {
+        match cell.owner {
+            Some((_, next_use)) => (&mut self.held, next_use),
+            None => (&mut self.free, cell.quiet_from),
+        }
+    }
+
+    fn insert(&mut self, offset: u64, cell: Cell) {
+        if cell.size > 0 {
+            let (index, time) = self.index(&cell);
+            index.insert((time, offset));
+            self.cells.insert(offset, cell);
+        }
+    }
+
+    fn remove(&mut self, offset: u64) -> Option<Cell> {
+        let cell = self.cells.remove(&offset)?;
+        let (index, time) = self.index(&cell);
+        index.remove(&(time, offset));
+        Some(cell)
+    }
+}
+
+/// How far into the lookahead the cell's last use lies. 0 if it is before that.
+fn recency(cell: &Cell, request: &Request) -> u32 {
+    cell.quiet_from.saturating_sub(request.now.saturating_sub(request.lookahead))
+}

@@ -1,0 +1,307 @@
+//! Walks an order of the ops with an arena of fixed size, and moves buffers out and in as needed.
+//!
+//! The result is an ordinary graph. A buffer that comes back is a new arena buffer, later ops are
+//! rewritten to use that one, and the moves are copy ops. So lanes, back ends and the race checker
+//! need to know nothing of spilling.
+
+use std::sync::Arc;
+
+use petgraph::graph::NodeIndex;
+
+use super::gaps::Gaps;
+use super::shelf::{Cell, Request, Shelf};
+use crate::error::Name;
+use crate::graph::{Access, Body, BufferInfo, Hazards, Home, Lists, Op, Shape};
+use crate::kernel::Mode;
+use crate::plan::cost::{self, Class};
+use crate::plan::uses::{Effect, Uses, is_whole};
+use crate::region::Region;
+use crate::schedule::Spills;
+
+/// How many writes to a user's host buffer are looked through before a copy there is given up on.
+const MOST_WRITES_SEARCHED: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    pub room: u64,
+    /// Bytes that one of this many last ops used are reused last, and a buffer is evicted rather
+    /// than have a copy wait for them. That is what lets copies hide behind compute.
+    pub lookahead: u32,
+    pub may_spill: bool,
+}
+
+/// Offsets that hold if the ops are done one at a time, in `order`.
+pub(super) struct Placed {
+    pub shape: Arc<Shape>,
+    pub spills: Spills,
+    pub order: Vec<u32>,
+    pub offsets: Vec<u64>,
+}
+
+/// Where one of the graph's own arena buffers is now.
+#[derive(Clone, Default)]
+struct State {
+    /// The arena buffer that stands for it, while it is on the device.
+    resident: Option<u32>,
+    uses_past: usize,
+    /// Where the same contents are outside the arena.
+    mirror: Option<Access>,
+    /// Whether the arena has the only copy.
+    is_dirty: bool,
+    has_been_placed: bool,
+}
+
+struct Walk<'a> {
+    original: &'a Shape,
+    uses: &'a Uses,
+    order: &'a [u32],
+    rules: Rules,
+    positions: Lists,
+    /// For each buffer outside the arena, the positions of the ops that write it.
+    writes: Lists,
+    now: u32,
+    states: Vec<State>,
+    shelf: Shelf,
+    spill_area: Gaps,
+    placed: Placed,
+}
+
+/// Fails only if the rules forbid spilling. Each op's own buffers fit the room.
+pub(super) fn place(
+    shape: &Arc<Shape>,
+    uses: &Uses,
+    order: &[u32],
+    rules: Rules,
+) -> Option<Placed> {
+    let buffers = shape.buffers.list.len();
+    let writes = (0..).zip(order).flat_map(|(at, &op)| {
+        let written = shape.op(op).accesses.iter().filter(|access| access.mode.writes());
+        let outside = written.filter(|access| uses.sizes[access.buffer()] == 0);
+        outside.map(move |access| (access.buffer() as u32, at))
+    });
+    let mut walk = Walk {
+        original: shape,
+        uses,
+        order,
+        rules,
+        positions: uses.positions(order),
+        writes: Lists::new(buffers, writes),
+        now: 0,
+        states: vec![State::default(); buffers],
+        shelf: Shelf::new(rules.room),
+        spill_area: Gaps::new(u64::MAX),
+        placed: Placed {
+            shape: shape.clone(),
+            spills: Spills::default(),
+            order: Vec::with_capacity(order.len()),
+            offsets: vec![0; buffers],
+        },
+    };
+    for &op in order {
+        walk.bring_in(op)?;
+        walk.run(op);
+        walk.now += 1;
+    }
+    walk.placed.order_the_copies();
+    Some(walk.placed)
+}
+
+impl Walk<'_> {
+    fn bring_in(&mut self, op: u32) -> Option<()> {
+        let is_upload = cost::class(self.original, self.original.op(op)) == Class::Upload;
+        let mut missing: Vec<_> = self
+            .uses
+            .of(op)
+            .filter(|used| self.states[used.0 as usize].resident.is_none())
+            .collect();
+        missing.sort_by_key(|used| std::cmp::Reverse(self.uses.sizes[used.0 as usize]));
+        for (buffer, _) in missing {
+            let request = Request {
+                size: self.uses.sizes[buffer as usize],
+                now: self.now,
+                lookahead: self.rules.lookahead,
+                is_uploaded: is_upload || self.states[buffer as usize].mirror.is_some(),
+                may_evict: self.rules.may_spill,
+            };
+            match self.shelf.choose(&request) {
+                Some(place) => self.put(buffer, place.start),
+                None if self.rules.may_spill => {
+                    self.line_up(op);
+                    break;
+                }
+                None => return None,
+            }
+        }
+        Some(())
+    }
+
+    /// The op's own buffers lie so that no room is left between them: they all move to the bottom.
+    fn line_up(&mut self, op: u32) {
+        let (uses, mut offset) = (self.uses, 0);
+        for (buffer, _) in uses.of(op) {
+            let resident = self.states[buffer as usize].resident;
+            if resident.is_none_or(|resident| self.placed.offsets[resident as usize] != offset) {
+                self.evict(buffer);
+                self.put(buffer, offset);
+            }
+            offset += uses.sizes[buffer as usize];
+        }
+    }
+
+    fn put(&mut self, buffer: u32, offset: u64) {
+        let place = offset..offset + self.uses.sizes[buffer as usize];
+        let victims: Vec<_> =
+            self.shelf.under(place.clone()).filter_map(|cell| cell.1.owner).collect();
+        victims.into_iter().for_each(|(victim, _)| self.evict(victim));
+        self.shelf.take(place, buffer, self.now);
+        let resident =
+            match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
+                true => self.placed.add_buffer(buffer, Home::Arena),
+                false => buffer,
+            };
+        self.placed.offsets[resident as usize] = offset;
+        self.states[buffer as usize].resident = Some(resident);
+        if let Some(mirror) = self.states[buffer as usize].mirror.clone() {
+            self.add_copy("fetch", buffer, mirror, self.placed.whole(resident));
+        }
+    }
+
+    fn evict(&mut self, buffer: u32) {
+        let Some(resident) = self.states[buffer as usize].resident.take() else { return };
+        if std::mem::take(&mut self.states[buffer as usize].is_dirty) {
+            let (spilled, size) =
+                (self.placed.add_buffer(buffer, Home::Spill), self.uses.sizes[buffer as usize]);
+            let offset = self.spill_area.fitting(size).next().map_or(0, |gap| gap.start);
+            self.spill_area.take(offset..offset + size);
+            self.placed.offsets[spilled as usize] = offset;
+            self.add_copy("spill", buffer, self.placed.whole(resident), self.placed.whole(spilled));
+            self.states[buffer as usize].mirror = Some(self.placed.whole(spilled));
+        }
+        self.shelf.update(self.placed.offsets[resident as usize], |cell| cell.owner = None);
+    }
+
+    fn forget_mirror(&mut self, buffer: u32) {
+        let Some(mirror) = self.states[buffer as usize].mirror.take() else { return };
+        if self.placed.shape.buffers.list[mirror.buffer()].home == Home::Spill {
+            let offset = self.placed.offsets[mirror.buffer()];
+            self.spill_area.give_back(offset..offset + self.uses.sizes[buffer as usize]);
+        }
+    }
+
+    fn add_copy(&mut self, verb: &str, buffer: u32, from: Access, to: Access) {
+        let accesses = [Access { mode: Mode::Read, ..from }, Access { mode: Mode::Write, ..to }];
+        self.placed.spills.copies += 1;
+        let name = &*self.original.buffers.list[buffer as usize].name;
+        let name = Name::Shared(format!("{verb} {name} #{}", self.placed.spills.copies).into());
+        let mut copy = Op::new(name, accesses.into(), Body::Copy);
+        copy.label.location = None;
+        copy.stage = self.original.op(self.order[self.now as usize]).stage;
+        let node = Arc::make_mut(&mut self.placed.shape).dag.add_node(copy);
+        self.placed.order.push(node.index() as u32);
+    }
+
+    fn run(&mut self, op: u32) {
+        let (original, uses) = (self.original.op(op), self.uses);
+        for (index, access) in original.accesses.iter().enumerate() {
+            let resident = self.states[access.buffer()].resident.map(|resident| resident as usize);
+            if let Some(resident) = resident.filter(|&resident| resident != access.buffer()) {
+                let shape = Arc::make_mut(&mut self.placed.shape);
+                shape.dag[NodeIndex::from(op)].accesses[index].key =
+                    shape.buffers.list[resident].key;
+            }
+        }
+        self.placed.order.push(op);
+        let is_download = cost::class(self.original, original) == Class::Download;
+        for (buffer, effect) in uses.of(op) {
+            let at = buffer as usize;
+            self.states[at].uses_past += 1;
+            let next = self.later_uses(buffer).next();
+            let is_dead =
+                next.is_none_or(|next| self.rules.may_spill && next.1 == Effect::Replaces);
+            if effect != Effect::Reads || is_dead {
+                self.forget_mirror(buffer);
+                self.states[at].is_dirty = !is_dead;
+            }
+            if self.states[at].is_dirty && self.rules.may_spill {
+                self.states[at].mirror = self.mirror_made_by(original, buffer);
+                self.states[at].is_dirty = self.states[at].mirror.is_none();
+            }
+            let (state, quiet_from) = (&mut self.states[at], self.now + 1);
+            let (size, needs_download) = (uses.sizes[at], is_download || state.is_dirty);
+            let owner = next.filter(|_| !is_dead).map(|next| (buffer, next.0));
+            let offset = self.placed.offsets[state.resident.unwrap_or(buffer) as usize];
+            state.resident.take_if(|_| is_dead);
+            self.shelf.update(offset, |cell| {
+                *cell = Cell { size, quiet_from, needs_download, owner };
+            });
+        }
+    }
+
+    fn later_uses(&self, buffer: u32) -> impl Iterator<Item = (u32, Effect)> {
+        let later = &self.positions.of(buffer)[self.states[buffer as usize].uses_past..];
+        later
+            .iter()
+            .filter_map(move |&at| Some((at, self.uses.effect(self.order[at as usize], buffer)?)))
+    }
+
+    /// The other side of a user's own copy of the whole buffer, if that side stays as it is for as
+    /// long as the buffer does. The buffer can then be fetched from there, and needs no write-back.
+    fn mirror_made_by(&self, op: &Op, buffer: u32) -> Option<Access> {
+        let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
+        let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
+        if !is_whole(self.original, ours) || self.uses.sizes[theirs.buffer()] > 0 {
+            return None;
+        }
+        let first_change = self.later_uses(buffer).find(|later| later.1 != Effect::Reads);
+        let until =
+            first_change.map(|change| change.0).or(self.positions.of(buffer).last().copied())?;
+        let writes = self.writes.of(theirs.buffer() as u32);
+        let writes = &writes[writes.partition_point(|&at| at <= self.now)..];
+        let writes = &writes[..writes.partition_point(|&at| at < until)];
+        let spoils = |access: &Access| {
+            access.key == theirs.key
+                && access.mode.writes()
+                && access.region.overlaps(theirs.region)
+        };
+        let is_safe = writes.len() <= MOST_WRITES_SEARCHED
+            && !writes
+                .iter()
+                .any(|&at| self.original.op(self.order[at as usize]).accesses.iter().any(spoils));
+        is_safe.then(|| theirs.clone())
+    }
+}
+
+impl Placed {
+    fn add_buffer(&mut self, original: u32, home: Home) -> u32 {
+        let buffers = &mut Arc::make_mut(&mut self.shape).buffers.list;
+        let info = buffers[original as usize].clone();
+        buffers.push(BufferInfo { key: info.key.moved_to(buffers.len()), home, ..info });
+        self.spills.stands_for.push(original);
+        self.offsets.push(0);
+        buffers.len() as u32 - 1
+    }
+
+    /// All of a buffer, up to the bound of any length.
+    fn whole(&self, buffer: u32) -> Access {
+        let info = &self.shape.buffers.list[buffer as usize];
+        let (key, region, element) = (info.key, Region::line(0, info.bytes()), info.element);
+        Access { key, region, follows: None, mode: Mode::Read, element, flaw: None }
+    }
+
+    /// Gives the added copies their edges. The graph's own ops are ordered already.
+    fn order_the_copies(&mut self) {
+        if self.spills.copies == 0 {
+            return;
+        }
+        let (mut hazards, mut edges) = (Hazards::default(), Vec::new());
+        let first_copy = self.order.len() - self.spills.copies;
+        for &op in &self.order {
+            hazards.record(op.into(), self.shape.op(op), |earlier, _| {
+                if earlier.index().max(op as usize) >= first_copy {
+                    edges.push((earlier, NodeIndex::from(op)));
+                }
+            });
+        }
+        Arc::make_mut(&mut self.shape).dag.extend_with_edges(edges);
+    }
+}

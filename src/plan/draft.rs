@@ -1,0 +1,66 @@
+//! A schedule with offsets, before it becomes a plan, and the best one that no budget binds.
+
+use std::sync::Arc;
+
+use super::effort::Effort;
+use super::pack::{self, Packing};
+use super::problem::Problem;
+use super::serial::Orders;
+use super::timetable::Timetable;
+use super::uses::Uses;
+use super::{lanes, shorten};
+use crate::graph::{Home, Shape};
+use crate::schedule::Spills;
+
+pub(super) struct Draft {
+    /// The graph, or if buffers are spilled, the graph with their copies.
+    pub shape: Arc<Shape>,
+    pub spills: Spills,
+    pub table: Timetable,
+    pub packing: Packing,
+}
+
+impl Draft {
+    /// Packs the arena around lanes that are settled. The search stops at `enough` bytes.
+    pub fn packed(
+        shape: &Arc<Shape>,
+        problem: &Problem,
+        table: Timetable,
+        enough: u64,
+        effort: &mut Effort,
+    ) -> Self {
+        let packing = pack::pack(shape, &table, &problem.segments, enough, effort);
+        Self { shape: shape.clone(), spills: Spills::default(), table, packing }
+    }
+
+    /// As short as can be found, and then as small.
+    pub fn unbounded(
+        shape: &Arc<Shape>,
+        problem: &Problem,
+        lanes: usize,
+        effort: &mut Effort,
+    ) -> Self {
+        let has_arena = shape.buffers.list.iter().any(|info| info.home == Home::Arena);
+        if lanes > 1 {
+            let parts = if has_arena { 2 } else { 1 };
+            let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
+            return Self::packed(shape, problem, table, 0, effort);
+        }
+        // One lane takes as long in any order, so memory decides.
+        let uses = Uses::new(shape);
+        let orders = Orders::new(shape, &problem.topology, &uses);
+        let frugal = effort.share(8, |effort| orders.frugal(0, effort));
+        let draft = |order: &[u32], effort: &mut Effort| {
+            Self::packed(shape, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
+        };
+        let as_added = orders.tiered(problem.topology.order.clone());
+        if frugal == as_added {
+            return draft(&frugal, effort);
+        }
+        let best = effort.share(2, |effort| draft(&frugal, effort));
+        if best.packing.bytes <= orders.peak(&as_added) {
+            return best;
+        }
+        std::cmp::min_by_key(best, draft(&as_added, effort), |draft| draft.packing.bytes)
+    }
+}

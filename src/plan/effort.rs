@@ -1,0 +1,30 @@
+//! Time to search with, counted in steps of work so that no clock takes part.
+
+use std::time::Duration;
+
+const DEFAULT_PER_OP: Duration = Duration::from_micros(25);
+const MOST_BY_DEFAULT: Duration = Duration::from_millis(30);
+
+#[derive(Clone, Copy)]
+pub(super) struct Effort(pub Duration);
+
+impl Effort {
+    pub fn new(asked: Option<Duration>, ops: usize) -> Self {
+        Self(asked.unwrap_or((DEFAULT_PER_OP * ops as u32).min(MOST_BY_DEFAULT)))
+    }
+
+    /// Pays for some work, or says that there is too little left.
+    pub fn spend(&mut self, nanoseconds: usize) -> bool {
+        let left = self.0.checked_sub(Duration::from_nanos(nanoseconds as u64));
+        left.inspect(|&left| self.0 = left).is_some()
+    }
+
+    /// Lends `work` one part in `parts`, and takes back what it leaves.
+    pub fn share<T>(&mut self, parts: u32, work: impl FnOnce(&mut Self) -> T) -> T {
+        let mut part = Self(self.0 / parts);
+        self.0 -= part.0;
+        let result = work(&mut part);
+        self.0 += part.0;
+        result
+    }
+}

@@ -1,0 +1,185 @@
+//! Orders in which the ops, done one at a time, keep few bytes live.
+
+use fastrand::Rng;
+
+use super::effort::Effort;
+use super::uses::Uses;
+use crate::graph::{Body, Lists, Shape, Stage, Topology};
+
+/// What making and weighing one order takes, for each op and each edge.
+const NANOSECONDS: [usize; 2] = [150, 25];
+/// Random orders stop being tried after this many in a row have brought nothing.
+const PATIENCE: usize = 300;
+
+pub(super) struct Orders<'a> {
+    topology: &'a Topology,
+    uses: &'a Uses,
+    /// The ops that use each buffer.
+    users: Lists,
+    /// Each op's stage, and the last gate that it follows. Neither falls along an edge.
+    tiers: Vec<(Stage, u32)>,
+}
+
+impl<'a> Orders<'a> {
+    pub fn new(shape: &Shape, topology: &'a Topology, uses: &'a Uses) -> Self {
+        let mut tiers = vec![(Stage::Main, 0); topology.order.len()];
+        for (rank, &op) in (1..).zip(&topology.order) {
+            let gates = topology.before.of(op).iter().map(|&earlier| tiers[earlier as usize].1);
+            let own = if matches!(shape.op(op).body, Body::Gate) { rank } else { 0 };
+            tiers[op as usize] = (shape.op(op).stage, gates.fold(own, u32::max));
+        }
+        let users = uses.positions(&Vec::from_iter(0..tiers.len() as u32));
+        Self { topology, uses, users, tiers }
+    }
+
+    /// Keeps the stages apart, and puts all that a gate does not hold before it. A wait that is
+    /// added along such an order never puts an op behind a later gate than it follows already.
+    pub fn tiered(&self, mut order: Vec<u32>) -> Vec<u32> {
+        order.sort_by_key(|&op| self.tiers[op as usize]);
+        order
+    }
+
+    /// The most bytes that are live at once.
+    pub fn peak(&self, order: &[u32]) -> u64 {
+        let mut ledger = Ledger::new(self);
+        order.iter().for_each(|&op| ledger.run(op));
+        ledger.peak
+    }
+
+    /// The order of adding, with each op that has no predecessor put off until it is needed.
+    pub fn as_added(&self) -> Vec<u32> {
+        let Topology { before, after, order } = self.topology;
+        let is_due = |op: &u32| !before.of(*op).is_empty() || after.of(*op).is_empty();
+        self.tiered(self.depth_first(order.iter().copied().filter(is_due), None))
+    }
+
+    /// The order with the lowest peak that the effort finds. It stops at a peak of `enough`.
+    pub fn frugal(&self, enough: u64, effort: &mut Effort) -> Vec<u32> {
+        let Topology { after, order, .. } = self.topology;
+        let enough = order.iter().map(|&op| self.uses.need(op)).fold(enough, u64::max);
+        let price = order.len() * NANOSECONDS[0] + after.total() * NANOSECONDS[1];
+        let mut ends: Vec<_> =
+            order.iter().copied().filter(|&op| after.of(op).is_empty()).collect();
+        let mut best = self.tiered(order.clone());
+        let (mut peak, mut random, mut stale) = (self.peak(&best), Rng::with_seed(1), 0);
+        for attempt in 0.. {
+            let guide = match attempt {
+                _ if peak <= enough => break,
+                0 => self.as_added(),
+                1 => self.depth_first(ends.iter().copied(), None),
+                _ if stale >= PATIENCE || !effort.spend(price) => break,
+                _ if attempt % 2 == 0 => self.shifted(&best, &mut random),
+                _ => {
+                    random.shuffle(&mut ends);
+                    self.depth_first(ends.iter().copied(), Some(&mut random))
+                }
+            };
+            let order = self.tiered(self.releasing_early(&guide));
+            let new_peak = self.peak(&order);
+            stale += 1;
+            if new_peak < peak {
+                (best, peak, stale) = (order, new_peak, 0);
+            }
+        }
+        best
+    }
+
+    /// The order with one op brought forward, along with what it needs.
+    fn shifted(&self, order: &[u32], random: &mut Rng) -> Vec<u32> {
+        let from = random.usize(..order.len());
+        let (head, tail) = order.split_at(random.usize(..=from));
+        self.depth_first(head.iter().chain([&order[from]]).chain(tail).copied(), None)
+    }
+
+    /// Each of `wanted` in turn, straight after those of its ancestors that are still missing.
+    fn depth_first(
+        &self,
+        wanted: impl Iterator<Item = u32>,
+        mut random: Option<&mut Rng>,
+    ) -> Vec<u32> {
+        let (mut order, mut stack) = (Vec::with_capacity(self.tiers.len()), Vec::new());
+        let mut is_seen = vec![false; self.tiers.len()];
+        for root in wanted {
+            stack.push((root, false));
+            while let Some((op, is_ready)) = stack.pop() {
+                if is_ready {
+                    order.push(op);
+                } else if !std::mem::replace(&mut is_seen[op as usize], true) {
+                    stack.push((op, true));
+                    let (first, before) = (stack.len(), &self.topology.before);
+                    stack.extend(before.of(op).iter().rev().map(|&earlier| (earlier, false)));
+                    match &mut random {
+                        Some(random) => random.shuffle(&mut stack[first..]),
+                        // An op with no predecessor goes last, as its result would only wait.
+                        None => stack[first..].sort_by_key(|next| !before.of(next.0).is_empty()),
+                    }
+                }
+            }
+        }
+        order
+    }
+
+    /// Follows `guide`, but takes an op as soon as it is ready if that leaves no more bytes live.
+    fn releasing_early(&self, guide: &[u32]) -> Vec<u32> {
+        let Topology { before, after, .. } = self.topology;
+        let mut missing: Vec<_> = (0..guide.len() as u32).map(|op| before.of(op).len()).collect();
+        let (mut ledger, mut is_done) = (Ledger::new(self), vec![false; guide.len()]);
+        let (mut order, mut offered) = (Vec::with_capacity(guide.len()), Vec::new());
+        for &due in guide {
+            offered.push(due);
+            while let Some(op) = offered.pop() {
+                let is_open = !is_done[op as usize] && missing[op as usize] == 0;
+                if !is_open || (op != due && !ledger.is_harmless(op)) {
+                    continue;
+                }
+                is_done[op as usize] = true;
+                order.push(op);
+                ledger.run(op);
+                after.of(op).iter().for_each(|&next| missing[next as usize] -= 1);
+                offered.extend(after.of(op).iter().rev());
+                let ending = self.uses.of(op).filter(|used| ledger.left[used.0 as usize] == 1);
+                offered.extend(ending.flat_map(|used| self.users.of(used.0)));
+            }
+        }
+        order
+    }
+}
+
+/// The bytes that are live as ops are done one at a time.
+struct Ledger<'a> {
+    orders: &'a Orders<'a>,
+    /// The uses of each buffer that are still to come.
+    left: Vec<u32>,
+    live: u64,
+    peak: u64,
+}
+
+impl<'a> Ledger<'a> {
+    fn new(orders: &'a Orders<'a>) -> Self {
+        let buffers = 0..orders.uses.sizes.len() as u32;
+        let left = buffers.map(|buffer| orders.users.of(buffer).len() as u32).collect();
+        Self { orders, left, live: 0, peak: 0 }
+    }
+
+    /// What the op takes, and what it frees when it ends.
+    fn change(&self, op: u32) -> (u64, u64) {
+        self.orders.uses.of(op).fold((0, 0), |(taken, freed), (buffer, _)| {
+            let (size, left) =
+                (self.orders.uses.sizes[buffer as usize], self.left[buffer as usize]);
+            let is_first = left as usize == self.orders.users.of(buffer).len();
+            (taken + size * u64::from(is_first), freed + size * u64::from(left == 1))
+        })
+    }
+
+    fn is_harmless(&self, op: u32) -> bool {
+        let (taken, freed) = self.change(op);
+        taken <= freed && self.live + taken <= self.peak
+    }
+
+    fn run(&mut self, op: u32) {
+        let (taken, freed) = self.change(op);
+        self.peak = self.peak.max(self.live + taken);
+        self.live = self.live + taken - freed;
+        self.orders.uses.of(op).for_each(|(buffer, _)| self.left[buffer as usize] -= 1);
+    }
+}

@@ -1,0 +1,58 @@
+//! Searches for a shorter schedule than the critical-path rule gives, by varying the urgencies.
+
+use super::effort::Effort;
+use super::lanes;
+use super::problem::Problem;
+use super::timetable::Timetable;
+
+/// What laying out one op, and following one edge, take.
+const NANOSECONDS: [usize; 2] = [330, 12];
+/// Costs are estimates, so a gain below this share is not worth the waits that it may add.
+const LEAST_GAIN: f64 = 0.001;
+/// With effort for fewer tries than this, none is made.
+const FEWEST_TRIES: usize = 8;
+/// How many tries without progress, for each op, before the search starts afresh.
+const PATIENCE: usize = 25;
+
+pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> Timetable {
+    let mut best = lanes::assign(problem, lanes, &problem.levels);
+    let (ops, bound) = (problem.costs.len(), lanes::least_makespan_us(problem, lanes));
+    let price = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
+    if !effort.clone().spend(price * FEWEST_TRIES) {
+        return best;
+    }
+    let typical_cost = problem.costs.iter().sum::<f64>() / ops.max(1) as f64;
+    let mut random = fastrand::Rng::with_seed(ops as u64);
+    let (mut urgency, mut score) = (problem.levels.clone(), lateness(problem, &best, bound));
+    let mut stale = 0;
+    while best.makespan_us() > bound * (1.0 + LEAST_GAIN) && effort.spend(price) {
+        let mut varied = urgency.clone();
+        let changes =
+            if stale == ops * PATIENCE { 3 * ops } else { random.usize(1..=3 + ops / 50) };
+        let reach = typical_cost * [0.5, 1.0, 2.0, 4.0][random.usize(..4)];
+        for _ in 0..changes {
+            let op = random.usize(..ops);
+            varied[op] = problem.levels[op] + reach * random.f64() * 2.0 - reach;
+            // Urgencies are never negative.
+            varied[op] = varied[op].max(0.0);
+        }
+        let table = lanes::assign(problem, lanes, &varied);
+        let new_score = lateness(problem, &table, bound);
+        let is_fresh = stale == ops * PATIENCE;
+        stale = if new_score < score || is_fresh { 0 } else { stale + 1 };
+        if new_score <= score || is_fresh {
+            (urgency, score) = (varied, new_score);
+        }
+        if table.makespan_us() < best.makespan_us() * (1.0 - LEAST_GAIN) {
+            best = table;
+        }
+    }
+    best
+}
+
+/// How far the ops start after the last moment that would meet `bound`. Unlike the makespan, it
+/// falls with every op that a change brings forward.
+fn lateness(problem: &Problem, table: &Timetable, bound: f64) -> f64 {
+    let ends = table.steps.iter().map(|step| step.time_us.start + problem.levels[step.op as usize]);
+    ends.map(|end| (end - bound).max(0.0).powi(2)).sum()
+}

@@ -1,0 +1,73 @@
+//! Which arena buffers each op uses, and what it does to their contents.
+
+use smallvec::SmallVec;
+
+use crate::graph::{Access, Home, Lists, Shape};
+use crate::kernel::Mode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Effect {
+    Reads,
+    Changes,
+    /// Nothing of the old contents is read or left.
+    Replaces,
+}
+
+pub(super) struct Uses {
+    /// A buffer's index times four, plus an effect.
+    by_op: Lists,
+    /// The room that each buffer takes in the arena; 0 for those outside it.
+    pub sizes: Vec<u64>,
+}
+
+/// Whether the access names every byte of its buffer, whatever a run's lengths.
+pub(super) fn is_whole(shape: &Shape, access: &Access) -> bool {
+    access.follows.is_none() && access.region.total() == shape.buffers.list[access.buffer()].bytes()
+}
+
+impl Uses {
+    pub fn new(shape: &Shape) -> Self {
+        let buffers = shape.buffers.list.iter();
+        let sizes: Vec<_> =
+            buffers.map(|info| if info.home == Home::Arena { info.padded() } else { 0 }).collect();
+        let mut pairs = Vec::new();
+        for (index, op) in (0..).zip(shape.dag.node_weights()) {
+            let used = op.accesses.iter().filter(|access| sizes[access.buffer()] > 0);
+            let mut codes: SmallVec<[u32; 8]> = (used.map(|access| {
+                let effect = match access.mode {
+                    Mode::Read => Effect::Reads,
+                    Mode::Write if is_whole(shape, access) => Effect::Replaces,
+                    _ => Effect::Changes,
+                };
+                (access.buffer() as u32) << 2 | effect as u32
+            }))
+            .collect();
+            codes.sort_unstable_by(|a, b| b.cmp(a));
+            codes.dedup_by_key(|code| *code >> 2);
+            pairs.extend(codes.into_iter().rev().map(|code| (index, code)));
+        }
+        Self { by_op: Lists::new(shape.dag.node_count(), pairs.into_iter()), sizes }
+    }
+
+    /// Each of the op's arena buffers once, by index.
+    pub fn of(&self, op: u32) -> impl Iterator<Item = (u32, Effect)> + Clone {
+        const EFFECTS: [Effect; 3] = [Effect::Reads, Effect::Changes, Effect::Replaces];
+        self.by_op.of(op).iter().map(|code| (code >> 2, EFFECTS[*code as usize & 3]))
+    }
+
+    pub fn effect(&self, op: u32, buffer: u32) -> Option<Effect> {
+        let at = self.by_op.of(op).binary_search_by_key(&buffer, |code| code >> 2).ok()?;
+        self.of(op).nth(at).map(|found| found.1)
+    }
+
+    /// What must be on the device while the op runs.
+    pub fn need(&self, op: u32) -> u64 {
+        self.of(op).map(|(buffer, _)| self.sizes[buffer as usize]).sum()
+    }
+
+    /// For each buffer, the positions in `order` at which it is used.
+    pub fn positions(&self, order: &[u32]) -> Lists {
+        let each = (0..).zip(order).flat_map(|(at, &op)| self.of(op).map(move |used| (used.0, at)));
+        Lists::new(self.sizes.len(), each)
+    }
+}
