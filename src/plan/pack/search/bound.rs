@@ -1,0 +1,121 @@
+//! The heaviest set of items that all conflict, which no packing can be lower than.
+//!
+//! An item can hand its bytes on to later items that it does not conflict with. By Dilworth's
+//! theorem, the set weighs as much as is still wanted after the largest flow of such gifts.
+
+use super::Instance;
+use super::sections::Sections;
+use super::work::Work;
+
+/// The weight of that set, or the max live if `work` runs out before it is found.
+pub(super) fn least(instance: &Instance<'_>, sections: &Sections, work: &mut Work) -> u64 {
+    let clique = (!instance.is_serial(sections)).then(|| heaviest_clique(instance, work));
+    clique.flatten().unwrap_or_else(|| sections.max_live())
+}
+
+fn heaviest_clique(instance: &Instance<'_>, work: &mut Work) -> Option<u64> {
+    let count = instance.sizes.len();
+    if !work.afford(30 * count) {
+        return None;
+    }
+    let mut flow = Flow {
+        instance,
+        spare: instance.sizes.to_vec(),
+        gifts: vec![Vec::new(); count],
+        holders: Vec::new(),
+        emptied: Vec::new(),
+        barred: vec![usize::MAX; count],
+    };
+    let mut weight = 0;
+    for (taker, &size) in instance.sizes.iter().enumerate() {
+        let mut wanted = size;
+        while let Some(given) = (wanted > 0).then(|| flow.augment(taker, wanted, work)).flatten() {
+            wanted -= given;
+        }
+        if work.is_spent() {
+            return None;
+        }
+        weight += wanted;
+        flow.holders.push(taker);
+    }
+    Some(weight)
+}
+
+struct Flow<'a> {
+    instance: &'a Instance<'a>,
+    /// For each item, the bytes that it has not handed on.
+    spare: Vec<u64>,
+    /// For each item, who got how many of its bytes.
+    gifts: Vec<Vec<(usize, u64)>>,
+    /// The items so far that have bytes to spare.
+    holders: Vec<usize>,
+    /// The items that have none, but whose takers might be served by others.
+    emptied: Vec<usize>,
+    /// For each item, the last taker that was seen to conflict with it.
+    barred: Vec<usize>,
+}
+
+/// A taker that the search has reached.
+#[derive(Clone, Copy)]
+struct Visit {
+    taker: usize,
+    /// The most bytes that the path to here can carry.
+    bytes: u64,
+    /// The earlier visit, and the giver and the gift that it would take over from this one.
+    from: Option<(usize, usize, usize)>,
+}
+
+impl Flow<'_> {
+    /// Finds up to `bytes` for `taker` along one shortest path, and returns how many.
+    fn augment(&mut self, taker: usize, bytes: u64, work: &mut Work) -> Option<u64> {
+        let mut visits = vec![Visit { taker, bytes, from: None }];
+        // The givers from this index on have been seen.
+        let mut unseen = self.emptied.len();
+        let mut index = 0;
+        while let Some(&Visit { taker, bytes, .. }) = visits.get(index).filter(|_| !work.is_spent())
+        {
+            let others = self.instance.conflicts.of(taker as u32);
+            others.iter().for_each(|&other| self.barred[other as usize] = taker);
+            work.spend(30 + others.len() + self.holders.len());
+            let may_give = |giver: usize| giver < taker && self.barred[giver] != taker;
+            if let Some(holder) = self.holders.iter().rposition(|&giver| may_give(giver)) {
+                return Some(self.hand_on(holder, &visits, index));
+            }
+            work.spend(2 * unseen);
+            for place in (0..unseen).rev() {
+                let giver = self.emptied[place];
+                if may_give(giver) {
+                    unseen -= 1;
+                    self.emptied.swap(place, unseen);
+                    work.spend(5 + 5 * self.gifts[giver].len());
+                    let gifts = self.gifts[giver].iter().enumerate().filter(|(_, gift)| gift.1 > 0);
+                    visits.extend(gifts.map(|(gift, &(taker, given))| Visit {
+                        taker,
+                        bytes: bytes.min(given),
+                        from: Some((index, giver, gift)),
+                    }));
+                }
+            }
+            index += 1;
+        }
+        // No spare bytes can be reached from these givers, and none ever will be.
+        self.emptied.truncate(unseen);
+        None
+    }
+
+    fn hand_on(&mut self, holder: usize, visits: &[Visit], last: usize) -> u64 {
+        let (giver, mut visit) = (self.holders[holder], visits[last]);
+        let bytes = visit.bytes.min(self.spare[giver]);
+        self.spare[giver] -= bytes;
+        if self.spare[giver] == 0 {
+            self.emptied.push(self.holders.remove(holder));
+        }
+        self.gifts[giver].push((visit.taker, bytes));
+        while let Some((earlier, giver, gift)) = visit.from {
+            visit = visits[earlier];
+            self.gifts[giver][gift].1 -= bytes;
+            self.gifts[giver].push((visit.taker, bytes));
+        }
+        bytes
+    }
+}

@@ -1,0 +1,108 @@
+//! Lowers a packing by search, within a counted amount of work.
+//!
+//! The instance is split into independent `parts`, and the highest one gets the next attempt of its
+//! `descent`: an `exact` search from the bottom up, or a local `repair` of the best packing so far.
+
+mod bound;
+mod descent;
+mod exact;
+mod parts;
+mod repair;
+mod sections;
+mod skyline;
+#[cfg(test)]
+mod tests;
+mod valleys;
+mod work;
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::graph::Lists;
+use descent::Descent;
+use parts::{Detached, Part};
+use sections::Sections;
+use work::Work;
+
+/// Every size and offset is a multiple of this.
+const GRAIN: u64 = 256;
+const BOUND_EFFORT: Duration = Duration::from_millis(5);
+
+pub(super) struct Instance<'a> {
+    /// Multiples of 256, none 0.
+    pub sizes: &'a [u64],
+    /// First and last step (inclusive) of each item in one valid interleaving. Items are sorted by
+    /// first step. Items whose spans overlap always conflict; with several lanes, others may too.
+    pub spans: &'a [(u32, u32)],
+    /// For each item, those that it may not share bytes with (symmetric). Its complement is a
+    /// partial order. With one lane it is exactly the interval graph of `spans`.
+    pub conflicts: &'a Lists,
+}
+
+impl Instance<'_> {
+    fn height(&self, offsets: &[u64]) -> u64 {
+        offsets.iter().zip(self.sizes).map(|(offset, size)| offset + size).max().unwrap_or(0)
+    }
+
+    fn degrees(&self, items: &[u32]) -> usize {
+        items.iter().map(|&item| self.conflicts.of(item).len()).sum()
+    }
+
+    /// Whether only items whose spans overlap conflict.
+    fn is_serial(&self, sections: &Sections) -> bool {
+        let degrees = (0..self.sizes.len() as u32).map(|item| self.conflicts.of(item).len());
+        degrees.sum::<usize>() == 2 * sections.overlaps()
+    }
+}
+
+/// A height that no packing is below: the heaviest set of items that all conflict or, where that
+/// would take long to find, the largest sum of overlapping spans.
+pub(super) fn lower_bound(instance: &Instance<'_>) -> u64 {
+    bound::least(instance, &Sections::new(instance), &mut Work::new(BOUND_EFFORT))
+}
+
+/// Improves `offsets`, a valid packing, and never makes it higher. Stops when its height is at
+/// most `enough` or is proved the least, or when `effort` is spent.
+pub(super) fn improve(instance: &Instance<'_>, offsets: &mut [u64], enough: u64, effort: Duration) {
+    let work = &mut Work::new(effort);
+    if instance.height(offsets) <= enough || !work.afford(10 * offsets.len()) {
+        return;
+    }
+    let parts = work.share(2, |work| parts::split(instance, offsets, work));
+    let top = |item: &u32| offsets[*item as usize] + instance.sizes[*item as usize];
+    let heights = parts.iter().map(|part| part.items.iter().map(top).max().unwrap_or(0));
+    let mut highest: BinaryHeap<(u64, usize)> = heights.zip(0..).collect();
+    let mut descents = BTreeMap::new();
+    let mut numbers = vec![None; offsets.len()];
+    let mut rng = Rng::with_seed(0);
+    // Only the highest part counts, and no part need go lower than another one can.
+    let mut goal = enough / GRAIN * GRAIN;
+    while let Some((_, index)) = highest.pop().filter(|top| top.0 > goal && !work.is_spent()) {
+        let Part { items, base } = &parts[index];
+        let descent = match descents.entry(index) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                if !work.afford(1_000 + 60 * items.len() + 6 * instance.degrees(items)) {
+                    break;
+                }
+                let part = Detached::new(instance, items, &mut numbers);
+                let offsets = items.iter().map(|&item| offsets[item as usize] - base).collect();
+                entry.insert(Descent::new(part, offsets, work))
+            }
+        };
+        goal = goal.max(base + descent.least);
+        if base + descent.height > goal {
+            descent.attempt(goal - base, &mut rng, work);
+        }
+        highest.push((base + descent.height, index));
+    }
+    for (index, descent) in descents {
+        let Part { items, base } = &parts[index];
+        for (&item, offset) in items.iter().zip(descent.offsets) {
+            offsets[item as usize] = base + offset;
+        }
+    }
+}

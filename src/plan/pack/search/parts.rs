@@ -1,0 +1,95 @@
+//! Splits an instance into parts that can be packed on their own, at no loss of height.
+
+use super::Instance;
+use super::work::Work;
+use crate::graph::Lists;
+
+/// Items that conflict with no others, apart from those that lie below `base`.
+pub(super) struct Part {
+    pub items: Vec<u32>,
+    pub base: u64,
+}
+
+/// An item that conflicts with all the rest may as well lie at the bottom, and without it the rest
+/// may fall apart. Moves such items down in `offsets`, which stays valid and gets no higher.
+pub(super) fn split(instance: &Instance<'_>, offsets: &mut [u64], work: &mut Work) -> Vec<Part> {
+    let Instance { sizes, conflicts, .. } = *instance;
+    let all: Vec<u32> = (0..sizes.len() as u32).collect();
+    let mut is_down = vec![false; all.len()];
+    let mut parts = Vec::new();
+    // With each part goes the number of items below it, all of which conflict with all of it.
+    let mut pending = vec![(Part { items: all, base: 0 }, 0)];
+    while let Some((Part { items, base }, below)) = pending.pop() {
+        if !work.afford(60 + 8 * items.len() + instance.degrees(&items)) {
+            parts.push(Part { items, base });
+            continue;
+        }
+        // Conflicts are the complement of an order that the items follow, so groups are runs.
+        let (mut start, mut reach) = (0, 0);
+        for (index, &item) in items.iter().enumerate() {
+            let others = conflicts.of(item).iter().filter(|&&other| !is_down[other as usize]);
+            reach = others.fold(reach, |reach, &other| reach.max(other));
+            if reach > item {
+                continue;
+            }
+            let group = &items[std::mem::replace(&mut start, index + 1)..=index];
+            work.spend(100);
+            let (mut down, rest): (Vec<u32>, Vec<u32>) = group
+                .iter()
+                .partition(|&&item| conflicts.of(item).len() + 1 == below + group.len());
+            if down.is_empty() {
+                parts.push(Part { items: rest, base });
+                continue;
+            }
+            down.sort_unstable_by_key(|&item| offsets[item as usize]);
+            let mut tops = vec![base];
+            tops.extend(down.iter().scan(base, |top, &item| {
+                *top += sizes[item as usize];
+                Some(*top)
+            }));
+            let top = tops[down.len()];
+            for &item in &rest {
+                let offset = offsets[item as usize];
+                let under = down.partition_point(|&other| offsets[other as usize] < offset);
+                offsets[item as usize] += top - tops[under];
+            }
+            for (&item, &offset) in down.iter().zip(&tops) {
+                (offsets[item as usize], is_down[item as usize]) = (offset, true);
+            }
+            if !rest.is_empty() {
+                pending.push((Part { items: rest, base: top }, below + down.len()));
+            }
+        }
+    }
+    parts
+}
+
+/// A part as an instance of its own, with its items numbered from 0.
+pub(super) struct Detached {
+    sizes: Vec<u64>,
+    spans: Vec<(u32, u32)>,
+    conflicts: Lists,
+}
+
+impl Detached {
+    /// `numbers` is scratch space, one entry for each item of `whole`, and left all `None`.
+    pub fn new(whole: &Instance<'_>, items: &[u32], numbers: &mut [Option<u32>]) -> Self {
+        (0..).zip(items).for_each(|(number, &item)| numbers[item as usize] = Some(number));
+        let known = &*numbers;
+        let pairs = (0..).zip(items).flat_map(|(number, &item)| {
+            let others = whole.conflicts.of(item).iter();
+            others.filter_map(move |&other| Some((number, known[other as usize]?)))
+        });
+        let conflicts = Lists::new(items.len(), pairs);
+        items.iter().for_each(|&item| numbers[item as usize] = None);
+        Self {
+            sizes: items.iter().map(|&item| whole.sizes[item as usize]).collect(),
+            spans: items.iter().map(|&item| whole.spans[item as usize]).collect(),
+            conflicts,
+        }
+    }
+
+    pub fn instance(&self) -> Instance<'_> {
+        Instance { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
+    }
+}

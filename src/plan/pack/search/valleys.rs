@@ -1,0 +1,245 @@
+//! Finds the next move on a skyline. A valley is a level stretch of floor that no unplaced item
+//! joins to a lower one: only items that lie wholly within it can rest on it.
+
+use fastrand::Rng;
+
+use super::sections::{Sections, Stretch};
+use super::skyline::{NEVER, Skyline};
+use super::work::Work;
+use super::{GRAIN, Instance};
+
+/// Valleys compared for one move. It keeps the cost of a move level on long instances.
+const MOST_VALLEYS: usize = 32;
+
+pub(super) enum Move {
+    /// Put the item on the floor; failing that, ban it there.
+    Place(usize),
+    /// Nothing can rest on this valley: fill it up to the lower of its walls.
+    Fill(Stretch, u64),
+    /// This valley can be neither covered nor filled.
+    Stuck(Stretch),
+    Done,
+}
+
+/// Which section to cover next: the one with the lowest floor, or, relative to its failures, any
+/// one, the one with the fewest ways to cover it or the one with the least slack.
+#[derive(Clone, Copy)]
+enum Focus {
+    Lowest,
+    FewestWays,
+    MostFailed,
+    Tightest,
+}
+
+const FOCUSES: [Focus; 6] = {
+    use Focus::*;
+    [Lowest, FewestWays, FewestWays, FewestWays, MostFailed, Tightest]
+};
+
+pub(super) struct Chooser {
+    /// How often each section had a part in a dead end lately.
+    failures: Vec<f32>,
+    /// Of the items that can cover a section, the one with the most merit is tried first.
+    merits: Vec<f32>,
+    /// For each item, the steps in its span.
+    durations: Vec<f32>,
+    focus: Focus,
+    /// The factor on merit for each wall that an item touches or comes level with.
+    snug: f32,
+    /// All sections before this one are packed.
+    open: usize,
+    candidates: Vec<usize>,
+    /// For each border within a valley, whether the floor before it and after it can be covered.
+    covered: Vec<(bool, bool)>,
+    ways: Vec<i32>,
+}
+
+impl Chooser {
+    pub fn new(instance: &Instance<'_>, sections: &Sections) -> Self {
+        let sections = sections.loads.len();
+        Self {
+            durations: instance
+                .spans
+                .iter()
+                .map(|&(first, last)| (last - first) as f32 + 1.0)
+                .collect(),
+            failures: vec![1.0; sections],
+            merits: Vec::new(),
+            focus: Focus::Lowest,
+            snug: 1.0,
+            open: 0,
+            candidates: Vec::new(),
+            covered: vec![(false, false); sections + 1],
+            ways: vec![0; sections + 1],
+        }
+    }
+
+    /// Draws new preferences. None suits all instances, and a bad one can cost any amount of time.
+    pub fn restart(&mut self, sky: &Skyline, rng: &mut Rng) {
+        self.focus = FOCUSES[rng.usize(..FOCUSES.len())];
+        self.snug = [1.0, 1.5, 4.0, 4.0, 16.0][rng.usize(..5)];
+        let (order, noise) = (rng.usize(..6), [0.02, 0.1, 0.1, 0.5][rng.usize(..4)]);
+        self.merits.clear();
+        for (item, life) in sky.sections.lives.iter().enumerate() {
+            let (size, length) = (sky.sizes[item] as f32, life.len() as f32);
+            let merit = match order {
+                0 => length,
+                1 => self.durations[item],
+                2 => length * size,
+                _ => length * length * size.sqrt(),
+            };
+            self.merits.push(merit * (1.0 + noise * rng.f32() * rng.f32()));
+        }
+        self.failures.iter_mut().for_each(|failures| *failures = 1.0 + (*failures - 1.0) * 0.75);
+        self.open = 0;
+    }
+
+    pub fn note_dead_end(&mut self, stretch: Stretch) {
+        let share = 1.0 / stretch.len() as f32;
+        self.failures[stretch.range()].iter_mut().for_each(|failures| *failures += share);
+    }
+
+    pub fn note_undone(&mut self, stretch: Stretch) {
+        self.open = self.open.min(stretch.start);
+    }
+
+    pub fn next(&mut self, sky: &Skyline, work: &mut Work) -> Move {
+        let count = sky.floors.len();
+        let packed = sky.left[self.open..].iter().take_while(|&&left| left == 0).count();
+        self.open += packed;
+        work.spend(20 + packed);
+        let mut best = (f32::INFINITY, Move::Done);
+        let (mut end, mut valleys) = (self.open, 0);
+        while end < count && valleys < MOST_VALLEYS {
+            let (start, floor) = (end, sky.floors[end]);
+            end += 1;
+            while end < count && sky.floors[end] == floor && sky.links[end] > 0 {
+                end += 1;
+            }
+            work.spend(5 + end - start);
+            if sky.left[start] == 0 {
+                continue;
+            }
+            let before = if sky.links[start] > 0 { sky.floors[start - 1] } else { NEVER };
+            let after = if end < count && sky.links[end] > 0 { sky.floors[end] } else { NEVER };
+            if before > floor && after > floor {
+                valleys += 1;
+                match self.survey(sky, Stretch { start, end }, [before, after], best.0, work) {
+                    Err(forced) => return forced,
+                    Ok(Some((cost, item))) => best = (cost, Move::Place(item)),
+                    Ok(None) => {}
+                }
+            }
+        }
+        best.1
+    }
+
+    /// The best item to place in a valley if that costs less than `bar`, or the move that it forces.
+    fn survey(
+        &mut self,
+        sky: &Skyline,
+        valley: Stretch,
+        walls: [u64; 2],
+        bar: f32,
+        work: &mut Work,
+    ) -> Result<Option<(f32, usize)>, Move> {
+        let (lives, floor) = (&sky.sections.lives, sky.floors[valley.start]);
+        let wall = walls[0].min(walls[1]);
+        let items = sky.sections.firsts[valley.start]..sky.sections.firsts[valley.end];
+        work.spend(30 + 2 * items.len());
+        self.candidates.clear();
+        // A bare section wastes at least the height of whatever holds up the item above it.
+        let (mut waste, mut smallest_banned) = (wall - floor, NEVER);
+        for item in items.filter(|&item| sky.lows[item] == floor) {
+            if sky.bans[item] == floor {
+                smallest_banned = smallest_banned.min(sky.sizes[item]);
+            } else {
+                waste = waste.min(sky.sizes[item]);
+                self.candidates.push(item);
+            }
+        }
+        if self.candidates.is_empty() {
+            // A banned item that fits under the fill could drop into it, which the ban rules out.
+            return Err(if smallest_banned <= waste {
+                Move::Stuck(valley)
+            } else {
+                Move::Fill(valley, wall)
+            });
+        }
+        work.spend(10 * (valley.len() + self.candidates.len()));
+        let may_be_bare = |section: usize| sky.slack(section) >= waste;
+        if !self.keep_viable(lives, valley, may_be_bare) {
+            return Err(Move::Stuck(valley));
+        }
+
+        self.ways[valley.start..=valley.end].fill(0);
+        for &item in &self.candidates {
+            self.ways[lives[item].start] += 1;
+            self.ways[lives[item].end] -= 1;
+        }
+        let (mut covering, mut best) = (0, (bar, None));
+        for section in valley.range() {
+            covering += self.ways[section];
+            let bare =
+                self.covered[section].0 && self.covered[section + 1].1 && may_be_bare(section);
+            let ways = (covering + 2 * i32::from(bare)) as f32;
+            let cost = match self.focus {
+                _ if covering == 0 => continue,
+                _ if ways == 1.0 => -1.0,
+                Focus::Lowest => floor as f32,
+                Focus::FewestWays => ways / self.failures[section],
+                Focus::MostFailed => 1.0 / self.failures[section],
+                Focus::Tightest => {
+                    (sky.slack(section) as f32 + GRAIN as f32 * ways) / self.failures[section]
+                }
+            };
+            if cost < best.0 {
+                best = (cost, Some(section));
+            }
+        }
+        let (cost, Some(section)) = best else { return Ok(None) };
+        let focus = match self.focus {
+            Focus::Lowest if cost >= 0.0 => valley,
+            _ => Stretch::of(section),
+        };
+        let merit = |item: usize| {
+            let (life, top) = (lives[item], floor + sky.sizes[item]);
+            let (first, last) = (life.start == valley.start, life.end == valley.end);
+            let fits = [first, last, first && top == walls[0], last && top == walls[1]];
+            fits.iter().filter(|&&fits| fits).fold(self.merits[item], |merit, _| merit * self.snug)
+        };
+        let choices = self.candidates.iter().filter(|&&item| lives[item].meets(focus));
+        let choice = choices.map(|&item| (merit(item), item)).max_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(choice.map(|(_, item)| (cost, item)))
+    }
+
+    /// Keeps the candidates that belong to some row of them which covers every section that may
+    /// not be bare. False if there is no such row.
+    fn keep_viable(
+        &mut self,
+        lives: &[Stretch],
+        valley: Stretch,
+        may_be_bare: impl Fn(usize) -> bool,
+    ) -> bool {
+        let covered = &mut self.covered;
+        covered[valley.start..=valley.end].fill((false, false));
+        (covered[valley.start].0, covered[valley.end].1) = (true, true);
+        let mut rest = self.candidates.iter().map(|&item| lives[item]).peekable();
+        for section in valley.range() {
+            let reached = covered[section].0;
+            covered[section + 1].0 |= reached && may_be_bare(section);
+            while let Some(life) = rest.next_if(|life| life.start == section) {
+                covered[life.end].0 |= reached;
+            }
+        }
+        let mut rest = self.candidates.iter().rev().map(|&item| lives[item]).peekable();
+        for section in valley.range().rev() {
+            covered[section].1 = covered[section + 1].1 && may_be_bare(section);
+            while let Some(life) = rest.next_if(|life| life.start == section) {
+                covered[section].1 |= covered[life.end].1;
+            }
+        }
+        self.candidates.retain(|&item| covered[lives[item].start].0 && covered[lives[item].end].1);
+        covered[valley.end].0
+    }
+}
