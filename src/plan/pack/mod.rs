@@ -4,6 +4,7 @@
 mod greedy;
 mod lifetimes;
 mod online;
+mod search;
 
 use greedy::Fit;
 use lifetimes::Lifetimes;
@@ -40,7 +41,7 @@ pub(super) fn pack(
     let sizes: Vec<u64> = items.iter().map(|item| item.size).collect();
     let height =
         |offsets: &[u64]| offsets.iter().zip(&sizes).map(|(at, size)| at + size).max().unwrap_or(0);
-    let lower_bound = lifetimes.peak().0;
+    let mut lower_bound = lifetimes.peak().0;
     let is_open =
         |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
 
@@ -52,6 +53,12 @@ pub(super) fn pack(
         for fit in [Fit::Lowest, Fit::Tightest] {
             let offsets = greedy::pack(&sizes, &conflicts, fit, |item| items[item as usize].buffer);
             best = std::cmp::min_by_key(best, offsets, |offsets| height(offsets));
+        }
+        let spans: Vec<_> = items.iter().map(|item| (item.first_step, item.last_step)).collect();
+        let instance = search::Instance { sizes: &sizes, spans: &spans, conflicts: &conflicts };
+        lower_bound = search::lower_bound(&instance);
+        if is_open(height(&best), lower_bound) {
+            search::improve(&instance, &mut best, lower_bound.max(enough), effort.0);
         }
     }
     let mut offsets = vec![0; shape.buffers.list.len()];
