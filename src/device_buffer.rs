@@ -9,9 +9,9 @@ use crate::backend::Command;
 use crate::device::Space;
 use crate::element::{Element, ElementType};
 use crate::error::{Failed, Label, Name, Result};
-use crate::graph::{Extent, Window, checked_bytes};
+use crate::graph::{Extent, Window};
 use crate::kernel::Mode;
-use crate::lasting::{Claim, Lasting};
+use crate::lasting::{Claim, HasPart, LastingBuffer, Part, request};
 use crate::pending::Pending;
 use crate::region::Region;
 use crate::runtime::Runtime;
@@ -24,29 +24,22 @@ use crate::stream::{Route, StreamAccess, transfer};
 /// that writes it fails or is cancelled, the buffer is poisoned: work that needs its contents fails,
 /// until all of it has been overwritten.
 pub struct DeviceBuffer<T> {
-    pub(crate) memory: Arc<Lasting>,
+    pub(crate) whole: Part,
     window: Window,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T: Element> DeviceBuffer<T> {
-    pub(crate) fn new(memory: Arc<Lasting>) -> Self {
-        let window = Window::whole(Extent::fixed(memory.bytes / size_of::<T>() as u64));
-        Self { memory, window, element: PhantomData }
-    }
-
-    /// Blocks, and leaves the memory as the pool had it.
-    fn allocate(runtime: &Arc<Runtime>, name: Arc<str>, len: usize) -> Result<Self> {
-        runtime.driver.admit()?;
-        let bytes = checked_bytes(&name, ElementType::of::<T>(), len as u64)?;
-        let block = runtime.allocate(Space::Device, bytes, &name)?;
-        Ok(Self::new(Lasting::new(runtime, name, block.address, bytes, block)))
+    pub(crate) fn new(whole: Part) -> Self {
+        let window = Window::whole(Extent::fixed(whole.region.bytes / size_of::<T>() as u64));
+        Self { whole, window, element: PhantomData }
     }
 
     pub(crate) fn zeros(runtime: &Arc<Runtime>, name: &str, len: usize) -> Pending<Self> {
         let name = name.into();
-        let allocated = runtime.blocking(move |runtime| {
-            let buffer = Self::allocate(runtime, name, len)?;
+        let request = request::<T>(&name, Space::Device, len);
+        let allocated = runtime.allocating(request, |runtime, block| {
+            let buffer = Self::new(Part::new(runtime, name, block?, None));
             let (to, claim) = buffer.claim(Mode::Write)?;
             let fill = Command::Fill { to, pattern: 0, unit: 1 };
             let op = Label { name: Name::Fixed("zero"), location: None };
@@ -66,8 +59,9 @@ impl<T: Element> DeviceBuffer<T> {
         data: Vec<T>,
     ) -> Pending<Self, Failed<Vec<T>>> {
         let name = name.into();
-        let started = runtime.blocking(move |runtime| {
-            Ok(match Self::allocate(runtime, name, data.len()) {
+        let request = request::<T>(&name, Space::Device, data.len());
+        let started = runtime.allocating(request, |runtime, block| {
+            Ok(match block.map(|block| Self::new(Part::new(runtime, name, block, None))) {
                 Ok(buffer) => Ok((buffer.upload(data), buffer)),
                 Err(error) => Err(Failed::new(error, Some(data))),
             })
@@ -78,9 +72,9 @@ impl<T: Element> DeviceBuffer<T> {
         })
     }
 
-    /// The name that errors know it by.
+    /// The name that errors and the tracker know it by.
     pub fn name(&self) -> &str {
-        &self.memory.name
+        &self.whole.memory.name
     }
 
     /// The number of elements.
@@ -101,12 +95,12 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Overwrites it with `data`, which has as many elements, and gives `data` back.
     pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
-        transfer::upload(Route::pool(&self.memory.runtime), data, self)
+        transfer::upload(Route::pool(&self.whole.memory.runtime), data, self)
     }
 
     /// Its contents after all work on it that was started before this call.
     pub fn download(&self) -> Pending<Vec<T>> {
-        transfer::download(Route::pool(&self.memory.runtime), self)
+        transfer::download(Route::pool(&self.whole.memory.runtime), self)
     }
 
     /// As an argument that a launch on a stream only reads.
@@ -130,26 +124,33 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Its addresses, and a claim on its memory.
     pub(crate) fn claim(&self, mode: Mode) -> Result<(Region, Claim)> {
+        self.part().map(|part| (part.region, part.claim(mode)))
+    }
+}
+
+impl<T: Element> LastingBuffer<T> for DeviceBuffer<T> {}
+
+impl<T: Element> HasPart for DeviceBuffer<T> {
+    fn part(&self) -> Result<Part> {
         if let Some(flaw) = self.window.flaw {
             return Err(flaw.explain(self.name()).into());
         }
         let mut region = self.window.region(size_of::<T>() as u64);
-        region.start += self.memory.address;
-        let needs_old = mode.reads() || region.bytes < self.memory.bytes;
-        Ok((region, Claim { memory: self.memory.clone(), writes: mode.writes(), needs_old }))
+        region.start += self.whole.region.start;
+        Ok(Part { region, is_whole: region.bytes == self.whole.region.bytes, ..self.whole.clone() })
     }
 }
 
 impl<T> Clone for DeviceBuffer<T> {
     fn clone(&self) -> Self {
-        Self { memory: self.memory.clone(), window: self.window, element: PhantomData }
+        Self { whole: self.whole.clone(), window: self.window, element: PhantomData }
     }
 }
 
 impl<T> fmt::Debug for DeviceBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DeviceBuffer")
-            .field("name", &self.memory.name)
+            .field("name", &self.whole.memory.name)
             .field("len", &self.window.len())
             .finish()
     }

@@ -11,12 +11,15 @@ use crate::device::{Device, DeviceInfo, Space};
 use crate::device_buffer::DeviceBuffer;
 use crate::element::Element;
 use crate::error::{Error, Failed, Result};
+use crate::host_buffer::HostBuffer;
 use crate::kernel::Kernel;
+use crate::memory::Tracker;
 use crate::pending::Pending;
 use crate::plan::Plan;
 use crate::program::{Bindings, Program};
 use crate::runtime::Runtime;
 use crate::stream::Stream;
+use crate::tensor::{Tensor, TensorShape};
 
 /// A device on which programs and streams run. Clones share it.
 ///
@@ -42,6 +45,21 @@ pub struct Stats {
     pub pinned: Bytes,
     /// Memory that the pools keep for reuse, until [`Executor::trim`].
     pub spare: Bytes,
+}
+
+/// Where a device's memory has gone since an executor was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Arenas and lasting buffers, as the tracker has them.
+    pub tracked: Bytes,
+    /// What the pool holds beyond that: spare blocks, and the padding of those in use.
+    pub pooled: Bytes,
+    /// The rest of the fall in a GPU's free memory: what its driver takes for modules, streams,
+    /// handles, CUDA Graphs and whole pages. Whatever else has used the card meanwhile shows here too.
+    pub driver: Bytes,
+    /// What the driver reports as free.
+    pub free: Bytes,
 }
 
 impl Executor {
@@ -81,6 +99,51 @@ impl Executor {
         Ok(Bytes(free.unwrap_or(0)))
     }
 
+    /// The tracker of its memory. It does not keep the executor alive.
+    pub fn tracker(&self) -> Tracker {
+        self.0.memory.tracker.clone()
+    }
+
+    /// Its device memory, with what the driver takes set apart. Ask while nothing is being
+    /// allocated or freed.
+    pub fn footprint(&self) -> Result<Footprint> {
+        let (free, pool) = (self.free_memory()?, self.0.memory.counts(Space::Device));
+        let (tracked, held) = (self.tracker().total(Space::Device).bytes, pool.live + pool.spare);
+        let driver = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
+        let pooled = Bytes(held.saturating_sub(tracked.0));
+        Ok(Footprint { tracked, pooled, driver: Bytes(driver), free })
+    }
+
+    /// Its budget for a space, if it has one.
+    pub fn budget(&self, space: Space) -> Option<Bytes> {
+        self.0.memory.budget(space).map(Bytes)
+    }
+
+    /// Bounds all its device or pinned memory from now on, or with `None` lifts the bound. A budget
+    /// below what is in use is refused. Resolves when spare memory above it has been freed.
+    ///
+    /// A program is admitted by its planned peak, and a frame or a lasting buffer by its size. A
+    /// request that does not fit waits its turn if work in flight is sure to make room for it, and
+    /// otherwise fails at once with [`ErrorKind::OverBudget`](crate::ErrorKind::OverBudget).
+    /// Dropping a request that waits gives up its turn.
+    ///
+    /// ```
+    /// use overlane::{Bytes, Space};
+    ///
+    /// # let gpu = overlane::Executor::open(overlane::Device::Cpu)?;
+    /// gpu.set_budget(Space::Device, Bytes::new(1 << 20)).wait()?;
+    /// let weights = gpu.zeros::<u8>("weights", 1 << 20).wait()?;
+    /// let refusal = gpu.zeros::<u8>("more", 1).wait().unwrap_err();
+    /// assert!(refusal.to_string().contains("held by `weights` (1.00 MiB)"));
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn set_budget(&self, space: Space, budget: impl Into<Option<Bytes>>) -> Pending<()> {
+        match self.0.memory.set_budget(space, budget.into().map(Bytes::get)) {
+            Ok(()) => Pending::new(self.0.blocking(move |runtime| runtime.memory.fit_spare(space))),
+            Err(error) => Pending::ready(Err(error)),
+        }
+    }
+
     /// Compiles a plan's kernels, checks their arguments and allocates its arenas. Nothing runs.
     pub fn load(&self, plan: Plan) -> Pending<Program> {
         self.load_with(plan, Bindings::new())
@@ -89,9 +152,7 @@ impl Executor {
     /// As [`load`](Self::load), with lasting buffers bound to slots for every run.
     pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
         let span = tracing::info_span!("load", graph = plan.0.shape.name());
-        Pending::new(
-            span.in_scope(|| self.0.blocking(|runtime| Program::load(runtime, plan, bindings))),
-        )
+        span.in_scope(|| Program::load(&self.0, plan, bindings))
     }
 
     /// Compiles and loads a kernel now, which spares its first use the wait.
@@ -114,6 +175,16 @@ impl Executor {
         data: Vec<T>,
     ) -> Pending<DeviceBuffer<T>, Failed<Vec<T>>> {
         DeviceBuffer::from_vec(&self.0, name, data)
+    }
+
+    /// A lasting buffer of `len` elements in pinned host memory, all zero.
+    pub fn host_buffer<T: Element>(&self, name: &str, len: usize) -> Pending<HostBuffer<T>> {
+        HostBuffer::zeros(&self.0, name, len, None)
+    }
+
+    /// A tensor of zeros, with no device side yet.
+    pub fn tensor<T: Element>(&self, name: &str, shape: TensorShape) -> Pending<Tensor<T>> {
+        Tensor::zeros(&self.0, name, shape)
     }
 
     /// Leases a stream of the pool, to use without a graph. Up to 1,024 can be held at once, and
@@ -148,6 +219,7 @@ impl Executor {
     /// ended and the pools are empty.
     pub fn shutdown(&self) -> Pending<()> {
         self.0.driver.close();
+        self.0.refuse_waiters_if_stopped();
         let idle = self.idle();
         Pending::new(self.0.blocking(|runtime| idle.wait().and_then(|()| runtime.memory.trim())))
     }
@@ -160,8 +232,8 @@ impl Executor {
             on_streams: self.0.on_streams.load(Relaxed),
             replayed: self.0.replayed.load(Relaxed),
             allocations: device.allocations + pinned.allocations,
-            device: Bytes(device.live),
-            pinned: Bytes(pinned.live),
+            device: self.0.memory.tracker.total(Space::Device).bytes,
+            pinned: self.0.memory.tracker.total(Space::Pinned).bytes,
             spare: Bytes(device.spare + pinned.spare),
         }
     }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::device::Space;
-use crate::device_buffer::DeviceBuffer;
 use crate::element::{Element, Number};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{Buffer, Home, Key, Length, ParameterInfo, Scalar, Slot};
-use crate::memory::Block;
+use crate::lasting::LastingBuffer;
+use crate::memory::{Block, Request};
 use crate::pending::Pending;
 use crate::plan::Planned;
 use crate::program::Bound;
@@ -47,17 +47,14 @@ impl Frame {
         if let Err(error) = runtime.driver.admit() {
             return Pending::ready(Err(error));
         }
-        let bytes = plan.schedule.frame_bytes;
-        let is_small = bytes <= MOST_BYTES_ZEROED_INLINE;
-        if let Some(block) =
-            is_small.then(|| runtime.memory.reuse(Space::Pinned, bytes, owner)).flatten()
-        {
-            return Pending::ready(Ok(Self::new(runtime, plan.clone(), block)));
+        let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
+        let (plan, is_small) = (plan.clone(), request.bytes <= MOST_BYTES_ZEROED_INLINE);
+        if let Some(block) = is_small.then(|| runtime.memory.reuse(&request)).flatten() {
+            return Pending::ready(Ok(Self::new(runtime, plan, block)));
         }
-        let (plan, owner) = (plan.clone(), owner.clone());
-        Pending::new(runtime.blocking(move |runtime| {
-            Ok(Self::new(runtime, plan, runtime.allocate(Space::Pinned, bytes, &owner)?))
-        }))
+        Pending::new(
+            runtime.allocating(Ok(request), |runtime, block| Ok(Self::new(runtime, plan, block?))),
+        )
     }
 
     fn new(runtime: &Arc<Runtime>, plan: Arc<Planned>, block: Block) -> Self {
@@ -98,11 +95,21 @@ impl Frame {
     }
 
     /// Binds a lasting buffer to a slot for this frame's runs, in place of any bound at load.
-    pub fn bind<T: Element>(&mut self, slot: Slot<T>, buffer: &DeviceBuffer<T>) -> Result<()> {
+    pub fn bind<T: Element>(
+        &mut self,
+        slot: Slot<T>,
+        buffer: &impl LastingBuffer<T>,
+    ) -> Result<()> {
         let bound = Bound::new(slot, buffer)?.checked(&self.0.plan, &self.0.runtime)?;
         self.0.bound.retain(|old| old.slot != bound.slot);
         self.0.bound.push(bound);
         Ok(())
+    }
+
+    /// Leaves the frame to its run. Returns the bindings, as the run has claims of its own.
+    pub(crate) fn abandon(&mut self) -> Vec<Bound> {
+        self.0.block.abandon();
+        std::mem::take(&mut self.0.bound)
     }
 
     fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {

@@ -1,19 +1,51 @@
-//! Memory that outlives runs, and the order in which work takes its turn on it.
+//! Memory that outlives runs, and the order in which work and the host take their turns on it.
 
 use std::any::Any;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::device::Space;
 use crate::driver::{Task, push_pruned};
+use crate::element::{Element, ElementType};
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::checked_bytes;
+use crate::kernel::Mode;
+use crate::memory::{Block, Keep, Request};
+use crate::region::Region;
 use crate::runtime::Runtime;
+
+/// What can be bound to a slot: a [`DeviceBuffer`](crate::DeviceBuffer), a
+/// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
+pub trait LastingBuffer<T>: HasPart {}
+
+pub trait HasPart {
+    fn part(&self) -> Result<Part>;
+}
+
+/// One of the two copies of a [`Tensor`](crate::Tensor)'s elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Side {
+    /// In pinned host memory.
+    Host,
+    /// On the device.
+    Device,
+}
+
+/// The side of a tensor that is ahead of the other, once all work so far has ended. It changes
+/// only under the runtime's order lock.
+pub(crate) type Newer = Arc<Mutex<Option<Side>>>;
 
 pub(crate) struct Lasting {
     pub runtime: Arc<Runtime>,
     pub name: Arc<str>,
+    pub space: Space,
     pub address: u64,
     pub bytes: u64,
     history: Mutex<History>,
+    /// Set if this is a side of a tensor.
+    newer: Option<Newer>,
     /// A block of the pool, or memory that a user handed over.
     #[cfg_attr(not(feature = "cudarc_0_19"), expect(dead_code, reason = "it is only kept alive"))]
     pub owner: Box<dyn Any + Send + Sync>,
@@ -24,6 +56,19 @@ struct History {
     writer: Option<Arc<Task>>,
     /// Those since the writer.
     readers: Vec<Arc<Task>>,
+    loans: usize,
+    /// Then there is only the one loan.
+    is_lent_to_write: bool,
+}
+
+/// Bytes of a lasting buffer that a user holds.
+#[derive(Clone)]
+pub struct Part {
+    pub(crate) memory: Arc<Lasting>,
+    pub(crate) keep: Keep,
+    pub(crate) region: Region,
+    /// Whether it is all that the buffer has in use.
+    pub(crate) is_whole: bool,
 }
 
 /// What some work does to a lasting buffer. Holding it keeps the memory alive.
@@ -33,26 +78,175 @@ pub(crate) struct Claim {
     pub writes: bool,
     /// It reads what was there, or leaves some of that in place.
     pub needs_old: bool,
+    /// It makes one side of a tensor equal to the other.
+    pub evens_sides: bool,
+    /// Set on a claim that a user can hold. Work in flight keeps only the memory.
+    pub _keep: Option<Keep>,
+}
+
+/// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
+pub(crate) struct Loan {
+    pub part: Part,
+    writes: bool,
+}
+
+/// The request for a lasting buffer of `len` elements.
+pub(crate) fn request<T: Element>(name: &Arc<str>, space: Space, len: usize) -> Result<Request> {
+    let bytes = checked_bytes(name, ElementType::of::<T>(), len as u64)?;
+    Ok(Request { owner: name.clone(), space, bytes, items: len as u64 })
+}
+
+impl Part {
+    /// The whole of a new buffer.
+    pub(crate) fn new(
+        runtime: &Arc<Runtime>,
+        name: Arc<str>,
+        mut block: Block,
+        newer: Option<Newer>,
+    ) -> Self {
+        let (keep, Block { space, address, bytes, .. }) = (block.keep(), &block);
+        let (space, region) = (*space, Region::line(*address, *bytes));
+        let memory = Lasting { space, newer, ..Lasting::new(runtime, name, region, block) };
+        Self { keep, ..Self::whole(memory) }
+    }
+
+    pub(crate) fn whole(memory: Lasting) -> Self {
+        let region = Region::line(memory.address, memory.bytes);
+        Self { memory: Arc::new(memory), keep: Keep::default(), region, is_whole: true }
+    }
+
+    pub(crate) fn claim(&self, mode: Mode) -> Claim {
+        Claim {
+            memory: self.memory.clone(),
+            writes: mode.writes(),
+            needs_old: mode.reads() || !self.is_whole,
+            evens_sides: false,
+            _keep: Some(self.keep.clone()),
+        }
+    }
+
+    /// Gives the host its turn now, or says what is in the way.
+    pub(crate) fn lend(self, mode: Mode) -> Result<Loan> {
+        let (claim, memory) = (self.claim(mode), &*self.memory);
+        let order = memory.runtime.order.lock();
+        let mut history = memory.history.lock();
+        memory.admit(&history, &claim)?;
+        let readers = history.readers.iter().filter(|_| claim.writes);
+        if history.writer.iter().chain(readers).any(|task| !task.is_finished()) {
+            return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
+        }
+        if let Some(writer) = history.writer.as_ref().filter(|_| claim.needs_old) {
+            writer.verdict.result().map_err(|cause| cause.poisoning(&memory.name))?;
+        }
+        history.loans += 1;
+        history.is_lent_to_write = claim.writes;
+        drop((history, order));
+        Ok(Loan { part: self, writes: claim.writes })
+    }
 }
 
 impl Lasting {
+    /// Device memory that lives as long as `owner`.
     pub fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
-        address: u64,
-        bytes: u64,
+        region: Region,
         owner: impl Any + Send + Sync,
-    ) -> Arc<Self> {
-        let (runtime, owner) = (runtime.clone(), Box::new(owner));
-        Arc::new(Self { runtime, name, address, bytes, history: Mutex::default(), owner })
+    ) -> Self {
+        Self {
+            runtime: runtime.clone(),
+            name,
+            space: Space::Device,
+            address: region.start,
+            bytes: region.bytes,
+            history: Mutex::default(),
+            newer: None,
+            owner: Box::new(owner),
+        }
+    }
+
+    /// The tasks that all work on it so far ends with.
+    pub fn last_tasks(&self) -> Vec<Arc<Task>> {
+        let history = self.history.lock();
+        history.writer.iter().chain(&history.readers).cloned().collect()
+    }
+
+    fn side(&self) -> Side {
+        if self.space == Space::Device { Side::Device } else { Side::Host }
+    }
+
+    fn in_use(&self, by: &'static str) -> Error {
+        ErrorKind::InUse { buffer: self.name.to_string(), by }.into()
+    }
+
+    pub fn ensure_current(&self) -> Result<()> {
+        let newer = self.newer.as_ref().and_then(|newer| *newer.lock());
+        let (side, remedy) = match newer.filter(|&newer| newer != self.side()) {
+            None => return Ok(()),
+            Some(Side::Host) => ("device", "upload"),
+            Some(Side::Device) => ("host", "download"),
+        };
+        Err(ErrorKind::Stale { tensor: self.name.to_string(), side, remedy }.into())
+    }
+
+    fn admit(&self, history: &History, claim: &Claim) -> Result<()> {
+        if history.is_lent_to_write || (claim.writes && history.loans > 0) {
+            return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
+        }
+        if claim.needs_old { self.ensure_current() } else { Ok(()) }
+    }
+
+    fn note_write(&self, history: &mut History, writer: Option<Arc<Task>>, evens_sides: bool) {
+        (history.writer, history.readers) = (writer, Vec::new());
+        if let Some(newer) = &self.newer {
+            *newer.lock() = (!evens_sides).then(|| self.side());
+        }
+    }
+}
+
+impl Loan {
+    /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
+    pub fn note_write(&self) {
+        let memory = &self.part.memory;
+        let _order = memory.runtime.order.lock();
+        memory.note_write(&mut memory.history.lock(), None, false);
+    }
+
+    /// Refuses memory that a user can reach other than through its owner and this loan.
+    pub fn ensure_unshared(&self) -> Result<()> {
+        match self.part.keep.clones() {
+            ..=2 => Ok(()),
+            _ => Err(self.part.memory.in_use("a program, a frame or a handle to it; drop that")),
+        }
+    }
+
+    /// The elements of host memory, which may be written only if the loan was made for that.
+    pub fn elements<T>(&self) -> *mut [T] {
+        let Region { start, bytes, .. } = self.part.region;
+        let start = std::ptr::with_exposed_provenance_mut(start as usize);
+        std::ptr::slice_from_raw_parts_mut(start, bytes as usize / size_of::<T>())
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let mut history = self.part.memory.history.lock();
+        history.loans -= 1;
+        history.is_lent_to_write &= !self.writes;
     }
 }
 
 /// Rule 2: puts work that begins with `first` and ends with `last` behind all that conflicts with
 /// it. The caller holds the runtime's order lock, and `first`.
+///
+/// Work that meets a loan or a stale side is failed instead. It is then skipped, so it takes no
+/// turn and poisons nothing.
 pub(crate) fn enlist(claims: &[Claim], first: &Arc<Task>, last: &Arc<Task>) {
-    for Claim { memory, writes, needs_old } in claims {
+    for claim @ Claim { memory, writes, needs_old, .. } in claims {
         let history = memory.history.lock();
+        if let Err(error) = memory.admit(&history, claim) {
+            return first.verdict.fail(error);
+        }
         if let Some(writer) = &history.writer {
             first.follow(writer);
             if *needs_old {
@@ -62,10 +256,10 @@ pub(crate) fn enlist(claims: &[Claim], first: &Arc<Task>, last: &Arc<Task>) {
         history.readers.iter().filter(|_| *writes).for_each(|reader| first.follow(reader));
     }
     // Only now, as two claims may name one buffer and the work must not follow itself.
-    for Claim { memory, writes, .. } in claims {
+    for Claim { memory, writes, evens_sides, .. } in claims {
         let mut history = memory.history.lock();
         match writes {
-            true => *history = History { writer: Some(last.clone()), readers: Vec::new() },
+            true => memory.note_write(&mut history, Some(last.clone()), *evens_sides),
             false => {
                 push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished())
             }

@@ -12,6 +12,7 @@ mod error;
 mod executor;
 mod frame;
 mod graph;
+mod host_buffer;
 pub mod interop;
 mod kernel;
 mod lasting;
@@ -25,6 +26,7 @@ mod region;
 mod runtime;
 mod schedule;
 mod stream;
+mod tensor;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -34,16 +36,20 @@ pub use device::{Device, DeviceInfo, Space};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Number};
 pub use error::{BoxError, Error, ErrorKind, Failed, Holder, Result};
-pub use executor::{Executor, Stats};
+pub use executor::{Executor, Footprint, Stats};
 pub use frame::Frame;
 pub use graph::{
     Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Op, RawCall,
     RawLane, Scalar, Slot, View,
 };
+pub use host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 pub use kernel::{Args, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
+pub use lasting::{LastingBuffer, Side};
 pub use marker::Marker;
+pub use memory::{Account, Allocation, Tally, Tracker};
 pub use pending::Pending;
 pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions};
 pub use program::{Bindings, Gate, Program, Run, Snapshot};
 pub use stream::{Stream, StreamAccess, StreamArg};
+pub use tensor::{Layout, Tensor, TensorShape};
 pub use {half, petgraph};

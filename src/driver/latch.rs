@@ -23,6 +23,11 @@ impl Latch {
         latch
     }
 
+    /// Its task, while it is shut.
+    pub fn task(&self) -> Option<Arc<Task>> {
+        self.0.lock().clone()
+    }
+
     pub fn open(&self) {
         self.let_go(|_| {});
     }

@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 pub(crate) use queue::Queue;
 use queue::Queues;
 pub(crate) use start::Start;
-pub(crate) use task::{Ending, Ready, Task, Work};
+pub(crate) use task::{Ending, Ready, Stalled, Task, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
 use workers::Workers;

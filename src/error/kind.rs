@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Error;
 use crate::bytes::Bytes;
-use crate::device::Space;
+use crate::device::{Device, Space};
 
 /// The cause of an [`Error`].
 #[derive(Clone, Debug, thiserror::Error)]
@@ -89,6 +89,41 @@ pub enum ErrorKind {
     #[error("out of {space} memory: asked for {asked}{}{}", Free(*.free), HeldBy(.holders))]
     #[non_exhaustive]
     OutOfMemory { space: Space, asked: Bytes, free: Option<Bytes>, holders: Vec<Holder> },
+    /// An executor's budget has no room, and no work in flight is sure to make any.
+    #[error(
+        "the executor's budget of {budget} of {space} memory has no room for {asked}{}; \
+         drop something or raise the budget",
+        Holders(.holders)
+    )]
+    #[non_exhaustive]
+    OverBudget { space: Space, asked: Bytes, budget: Bytes, holders: Vec<Holder> },
+    /// Something holds a lasting buffer in a way that rules this use out.
+    #[error("`{buffer}` is in use by {by}")]
+    #[non_exhaustive]
+    InUse { buffer: String, by: &'static str },
+    /// The contents of a tensor's side are needed, but the other side is newer.
+    #[error("the {side} side of `{tensor}` is stale; {remedy} it first")]
+    #[non_exhaustive]
+    Stale { tensor: String, side: &'static str, remedy: &'static str },
+    /// A tensor's device side has not been allocated.
+    #[error("`{tensor}` has no device side; await its `upload` or `allocate` first")]
+    #[non_exhaustive]
+    NotOnDevice { tensor: String },
+    /// A dry run freed a handle that is among the last 1,024 that it freed.
+    #[error("handle {handle} on {device} has already been freed")]
+    #[non_exhaustive]
+    DoubleFree { device: Device, handle: u64 },
+    /// A dry run freed a handle that it never booked, or freed long ago.
+    #[error("handle {handle} is not booked on {device}")]
+    #[non_exhaustive]
+    UnknownHandle { device: Device, handle: u64 },
+    /// A dry run booked a handle that is live.
+    #[error("handle {handle} on {device} is booked by `{owner}`; free it or use another")]
+    #[non_exhaustive]
+    HandleInUse { device: Device, handle: u64, owner: String },
+    /// An executor's tracker was asked to book or to free.
+    #[error("an executor's tracker only shows its real memory; use `Tracker::new` for a dry run")]
+    NotDryRun,
     /// Every stream that may be leased is leased.
     #[error("all {most} leases are held; drop one. They were taken at {}", .holders.join(", "))]
     #[non_exhaustive]

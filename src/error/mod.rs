@@ -102,6 +102,17 @@ impl Error {
         matches!(self.kind(), ErrorKind::DeviceFault { .. })
     }
 
+    /// What work gets that needs a buffer whose writer failed with this error.
+    pub(crate) fn poisoning(self, buffer: &str) -> Self {
+        let cause = match self.kind() {
+            ErrorKind::DeviceFault { .. } => return self,
+            // Only the first cause is kept, or a long line of runs would nest errors without end.
+            ErrorKind::Poisoned { cause, .. } => cause.clone(),
+            _ => self,
+        };
+        ErrorKind::Poisoned { buffer: buffer.to_owned(), cause }.into()
+    }
+
     pub(crate) fn invalid(problem: impl Into<String>) -> Self {
         let problem = problem.into();
         ErrorKind::Invalid { problem }.into()

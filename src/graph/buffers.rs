@@ -25,6 +25,7 @@ pub(crate) enum Home {
     Arena,
     Frame,
     Slot,
+    HostSlot,
     /// Pinned memory of a run in flight, for buffers that a budget keeps out of the arena.
     Spill,
 }
@@ -52,7 +53,7 @@ impl BufferInfo {
     pub fn space(&self) -> Space {
         match self.home {
             Home::Arena | Home::Slot => Space::Device,
-            Home::Frame | Home::Spill => Space::Pinned,
+            Home::Frame | Home::HostSlot | Home::Spill => Space::Pinned,
         }
     }
 }
@@ -84,9 +85,15 @@ impl Buffers {
         Buffer { view, in_frame: Some(view.key) }
     }
 
-    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) of `len` elements.
+    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) or a [`Tensor`](crate::Tensor) of `len`
+    /// elements.
     pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
         Slot { view: self.declare(name, Home::Slot, len.into()) }
+    }
+
+    /// A slot for a [`HostBuffer`](crate::HostBuffer) of `len` elements, for copies and host tasks.
+    pub fn host_slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+        Slot { view: self.declare(name, Home::HostSlot, len.into()) }
     }
 
     /// A number that each run sets, within `range`.

@@ -42,10 +42,16 @@ impl Graph {
         self.edit().buffers.host(name, len)
     }
 
-    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) of `len` elements, bound at load or for
-    /// one frame.
+    /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) or a [`Tensor`](crate::Tensor) of `len`
+    /// elements, bound at load or for one frame.
     pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
         self.edit().buffers.slot(name, len)
+    }
+
+    /// A slot for a [`HostBuffer`](crate::HostBuffer) of `len` elements, bound at load or for one
+    /// frame. Copies and host tasks use that buffer's own memory.
+    pub fn host_slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+        self.edit().buffers.host_slot(name, len)
     }
 
     /// A number that each run sets, within `range`.

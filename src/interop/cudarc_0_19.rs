@@ -29,8 +29,10 @@ use crate::element::{Element, ElementType};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::executor::Executor;
 use crate::graph::checked_bytes;
-use crate::lasting::{Claim, Lasting};
+use crate::kernel::Mode;
+use crate::lasting::{Claim, Lasting, Part};
 use crate::pending::Pending;
+use crate::region::Region;
 use crate::stream::{Job, Route};
 
 /// Makes a cudarc stream awaitable. Sealed.
@@ -117,15 +119,11 @@ pub fn adopt<T: Element>(
     };
     let stream = slice.stream().clone();
     let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
-    let memory =
-        Lasting::new(&gpu.0, name.into(), address, bytes, Mutex::new(Adopted(Some(slice))));
-    match follow(
-        gpu,
-        &stream,
-        vec![Claim { memory: memory.clone(), writes: true, needs_old: false }],
-    ) {
-        Ok(_) => Ok(DeviceBuffer::new(memory)),
-        Err(error) => Err(Failed::new(error, take_slice(&memory))),
+    let (region, owner) = (Region::line(address, bytes), Mutex::new(Adopted(Some(slice))));
+    let whole = Part::whole(Lasting::new(&gpu.0, name.into(), region, owner));
+    match follow(gpu, &stream, vec![whole.claim(Mode::Write)]) {
+        Ok(_) => Ok(DeviceBuffer::new(whole)),
+        Err(error) => Err(Failed::new(error, take_slice(&whole.memory))),
     }
 }
 
@@ -138,16 +136,16 @@ fn take_slice<T: Element>(memory: &Lasting) -> Option<CudaSlice<T>> {
 pub fn release<T: Element>(
     buffer: DeviceBuffer<T>,
 ) -> Pending<CudaSlice<T>, Failed<DeviceBuffer<T>>> {
-    let claim = Claim { memory: buffer.memory.clone(), writes: true, needs_old: true };
-    let task = Route::pool(&buffer.memory.runtime).submit(crate::stream::Mark, vec![claim]);
+    let claim = buffer.whole.claim(Mode::Update);
+    let task = Route::pool(&buffer.whole.memory.runtime).submit(crate::stream::Mark, vec![claim]);
     Pending::new(async move {
         let taken = async { task?.ended().await }.await.and_then(|()| {
             let refusal = |why| Error::invalid(format!("`{}` {why}", buffer.name()));
             // Nobody can make a new count out of the only one, which is ours.
-            if Arc::strong_count(&buffer.memory) > 1 {
+            if Arc::strong_count(&buffer.whole.memory) > 1 {
                 return Err(refusal("is still held by a clone, a program or a frame"));
             }
-            take_slice(&buffer.memory).ok_or_else(|| refusal("was not adopted from cudarc"))
+            take_slice(&buffer.whole.memory).ok_or_else(|| refusal("was not adopted from cudarc"))
         });
         taken.map_err(|error| Failed::new(error, Some(buffer)))
     })

@@ -2,3 +2,5 @@
 
 #[cfg(feature = "cudarc_0_19")]
 pub mod cudarc_0_19;
+#[cfg(feature = "ndarray_0_17")]
+pub mod ndarray_0_17;

@@ -1,12 +1,23 @@
-//! Pools of device and pinned memory.
+//! Pools of device and pinned memory, with their budgets and their tracker.
 //!
 //! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
 //! block that is dropped goes back to its pool, and is freed only by a call that may block.
 
-use std::collections::{BTreeSet, HashMap};
+mod block;
+mod budget;
+mod ledger;
+mod tracker;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+pub(crate) use block::{Block, Keep};
+use budget::Line;
+pub(crate) use budget::{Grant, Need};
+pub use ledger::{Account, Allocation, Tally};
+use parking_lot::{Condvar, Mutex};
+pub use tracker::Tracker;
+pub(crate) use tracker::{Booking, Request};
 
 use crate::backend::Backend;
 use crate::bytes::Bytes;
@@ -16,156 +27,181 @@ use crate::graph::ALIGN;
 
 /// A pool may keep this much spare, or as much as it has ever had in use, before it is emptied.
 const SPARE_ALLOWANCE: u64 = 1 << 30;
+const POOLED: [Space; 2] = [Space::Device, Space::Pinned];
 
 pub(crate) struct Memory {
     backend: Arc<dyn Backend>,
-    pools: [Mutex<Pool>; 2],
+    pub tracker: Tracker,
+    state: Mutex<State>,
+    /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
+    freeing: Mutex<()>,
+    room_came: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    pools: [Pool; 2],
+    line: Line,
 }
 
 #[derive(Default)]
 struct Pool {
     /// Capacity and address.
     spare: BTreeSet<(u64, u64)>,
-    /// Owner and size, by address.
-    live: HashMap<u64, (Arc<str>, u64)>,
     counts: PoolCounts,
+    budget: Option<u64>,
+    /// The capacity of live blocks, and what has been granted but not yet allocated.
+    taken: u64,
+    /// What those who wait in line need.
+    queued: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PoolCounts {
+    /// The capacity of live blocks.
     pub live: u64,
-    pub peak: u64,
+    peak: u64,
+    /// The capacity of spare blocks, until they have been freed.
     pub spare: u64,
     /// Calls to the back end's allocator.
     pub allocations: u64,
 }
 
-/// Memory that goes back to its pool when it is dropped. It holds whatever was last written there.
-pub(crate) struct Block {
-    memory: Arc<Memory>,
-    space: Space,
-    pub address: u64,
-    pub bytes: u64,
-    capacity: u64,
+fn index(space: Space) -> usize {
+    usize::from(space != Space::Device)
+}
+
+fn padded(bytes: u64) -> u64 {
+    bytes.next_multiple_of(ALIGN)
+}
+
+impl Pool {
+    /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
+    fn take_spare(&mut self, least: u64) -> Option<(u64, u64)> {
+        let most = if self.budget.is_some() { least } else { least + least / 8 };
+        let found = *self.spare.range((least, 0)..=(most, u64::MAX)).next()?;
+        self.spare.remove(&found);
+        self.counts.spare -= found.0;
+        Some(found)
+    }
+
+    fn lend(&mut self, capacity: u64) {
+        self.taken += capacity;
+        self.counts.live += capacity;
+        self.counts.peak = self.counts.peak.max(self.counts.live);
+    }
+
+    fn has_too_much_spare(&self) -> bool {
+        let PoolCounts { spare, peak, .. } = self.counts;
+        spare > peak.max(SPARE_ALLOWANCE)
+            || self.budget.is_some_and(|budget| self.taken + spare > budget)
+    }
 }
 
 impl Memory {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
-        Arc::new(Self { backend, pools: Default::default() })
-    }
-
-    fn pool(&self, space: Space) -> &Mutex<Pool> {
-        &self.pools[usize::from(space != Space::Device)]
+        Arc::new(Self {
+            backend,
+            tracker: Tracker::real(),
+            state: Mutex::default(),
+            freeing: Mutex::default(),
+            room_came: Condvar::new(),
+        })
     }
 
     pub fn counts(&self, space: Space) -> PoolCounts {
-        self.pool(space).lock().counts
+        self.state.lock().pools[index(space)].counts
     }
 
-    /// A block from the pool, without blocking. It wastes an eighth at most.
-    pub fn reuse(self: &Arc<Self>, space: Space, bytes: u64, owner: &Arc<str>) -> Option<Block> {
-        if bytes == 0 {
-            return Some(Block { memory: self.clone(), space, address: ALIGN, bytes, capacity: 0 });
-        }
-        let mut pool = self.pool(space).lock();
-        let least = bytes.next_multiple_of(ALIGN);
-        let (capacity, address) =
-            *pool.spare.range((least, 0)..=(least + least / 8, u64::MAX)).next()?;
-        pool.spare.remove(&(capacity, address));
-        pool.counts.spare -= capacity;
-        Some(self.lend(
-            &mut pool,
-            Block { memory: self.clone(), space, address, bytes, capacity },
-            owner,
-        ))
+    /// Tracks memory for as long as the booking lives.
+    pub fn book(&self, request: Request) -> Booking {
+        self.tracker.enter(self.backend.info().id, request)
     }
 
-    /// May block.
-    pub fn allocate(self: &Arc<Self>, space: Space, bytes: u64, owner: &Arc<str>) -> Result<Block> {
-        if let Some(block) = self.reuse(space, bytes, owner) {
-            return Ok(block);
+    /// A block from the pool, without blocking, if that holds up nobody who waits in line.
+    pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<Block> {
+        if request.bytes == 0 {
+            return Some(Block::empty(self, request.space));
         }
-        let (counts, capacity) = (self.counts(space), bytes.next_multiple_of(ALIGN));
-        if counts.spare > counts.peak.max(SPARE_ALLOWANCE) {
-            self.trim()?;
+        let mut state = self.state.lock();
+        let (pool, least) = (&mut state.pools[index(request.space)], padded(request.bytes));
+        let (capacity, address) = pool.has_room(least, 0).then(|| pool.take_spare(least))??;
+        pool.lend(capacity);
+        drop(state);
+        Some(Block::new(self, request, address, capacity))
+    }
+
+    /// Turns a part of a grant into a block. May block.
+    fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<Block> {
+        let (space, least) = (request.space, padded(request.bytes));
+        if least == 0 {
+            return Ok(Block::empty(self, space));
         }
-        let mut address = self.backend.allocate(space, capacity)?;
-        if address.is_none() {
-            self.trim()?;
-            address = self.backend.allocate(space, capacity)?;
-        }
-        let Some(address) = address else {
-            return Err(Error::out_of_memory(
-                space,
-                bytes,
-                self.backend.free_bytes(space)?,
-                self.holders(space),
-            ));
+        let mut state = self.state.lock();
+        let pool = &mut state.pools[index(space)];
+        let (capacity, address) = match pool.take_spare(least) {
+            Some(spare) => spare,
+            None => {
+                let must_trim = pool.has_too_much_spare();
+                drop(state);
+                let address = self.allocate_fresh(request, must_trim)?;
+                state = self.state.lock();
+                state.pools[index(space)].counts.allocations += 1;
+                (least, address)
+            }
         };
-        let mut pool = self.pool(space).lock();
-        pool.counts.allocations += 1;
-        Ok(self.lend(
-            &mut pool,
-            Block { memory: self.clone(), space, address, bytes, capacity },
-            owner,
-        ))
+        state.spend(grant, space, least);
+        state.pools[index(space)].lend(capacity);
+        drop(state);
+        Ok(Block::new(self, request, address, capacity))
     }
 
-    fn lend(&self, pool: &mut Pool, block: Block, owner: &Arc<str>) -> Block {
-        pool.live.insert(block.address, (owner.clone(), block.bytes));
-        pool.counts.live += block.bytes;
-        pool.counts.peak = pool.counts.peak.max(pool.counts.live);
-        block
+    fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {
+        if trim {
+            self.trim_space(space)?;
+        }
+        if let Some(address) = self.backend.allocate(space, padded(bytes))? {
+            return Ok(address);
+        }
+        self.trim()?;
+        if let Some(address) = self.backend.allocate(space, padded(bytes))? {
+            return Ok(address);
+        }
+        let free = self.backend.free_bytes(space)?;
+        Err(Error::out_of_memory(space, bytes, free, self.holders(space, Vec::new())))
     }
 
     /// Frees every spare block. Blocks until the device is idle.
     pub fn trim(&self) -> Result<()> {
-        let mut result = Ok(());
-        for space in [Space::Device, Space::Pinned] {
-            let mut pool = self.pool(space).lock();
-            let spare = std::mem::take(&mut pool.spare);
-            pool.counts.spare = 0;
-            drop(pool);
-            for (_, address) in spare {
-                // SAFETY: rule 1: a block is dropped only after the device has let go of it.
-                result = result.and(unsafe { self.backend.free(space, address) });
-            }
+        let [device, pinned] = POOLED.map(|space| self.trim_space(space));
+        device.and(pinned)
+    }
+
+    fn trim_space(&self, space: Space) -> Result<()> {
+        let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
+        let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
+        for (capacity, address) in spare {
+            // SAFETY: rule 1: a block is dropped only after the device has let go of it.
+            result = result.and(unsafe { self.backend.free(space, address) });
+            self.state.lock().pools[index(space)].counts.spare -= capacity;
         }
         result
     }
 
-    /// The largest owners.
-    fn holders(&self, space: Space) -> Vec<Holder> {
-        let mut by_owner = HashMap::<String, u64>::new();
-        for (owner, bytes) in self.pool(space).lock().live.values() {
-            *by_owner.entry(owner.to_string()).or_default() += bytes;
+    /// The largest owners, among the tracker's and those that have been `promised` memory.
+    pub fn holders(&self, space: Space, promised: Vec<(Arc<str>, u64)>) -> Vec<Holder> {
+        let live = self.tracker.accounts().into_iter().filter(|account| account.space == space);
+        let mut by_owner = BTreeMap::<Arc<str>, u64>::new();
+        for (owner, bytes) in live.map(|it| (it.owner, it.tally.bytes.0)).chain(promised) {
+            *by_owner.entry(owner).or_default() += bytes;
         }
         let mut holders: Vec<_> = by_owner
             .into_iter()
-            .map(|(name, bytes)| Holder { name, bytes: Bytes(bytes) })
+            .filter(|&(_, bytes)| bytes > 0)
+            .map(|(name, bytes)| Holder { name: name.to_string(), bytes: Bytes(bytes) })
             .collect();
-        holders.sort_by(|a, b| (b.bytes, &a.name).cmp(&(a.bytes, &b.name)));
+        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
         holders.truncate(5);
         holders
-    }
-}
-
-impl Block {
-    /// The bytes of a pinned block. The caller sees to it that the device is not using them.
-    pub fn host_bytes(&self) -> *mut [u8] {
-        let start = std::ptr::with_exposed_provenance_mut(self.address as usize);
-        std::ptr::slice_from_raw_parts_mut(start, self.bytes as usize)
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if self.capacity > 0 {
-            let mut pool = self.memory.pool(self.space).lock();
-            pool.live.remove(&self.address);
-            pool.spare.insert((self.capacity, self.address));
-            pool.counts.live -= self.bytes;
-            pool.counts.spare += self.capacity;
-        }
     }
 }

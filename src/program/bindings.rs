@@ -1,16 +1,12 @@
 //! Lasting buffers bound to a graph's slots.
 
 use std::fmt;
-use std::sync::Arc;
 
-use crate::device_buffer::DeviceBuffer;
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Key, Slot};
-use crate::kernel::Mode;
-use crate::lasting::{Claim, Lasting};
+use crate::lasting::{Claim, LastingBuffer, Part};
 use crate::plan::Planned;
-use crate::region::Region;
 use crate::runtime::Runtime;
 
 /// Lasting buffers for [`Executor::load_with`](crate::Executor::load_with). The program keeps them
@@ -22,8 +18,7 @@ pub struct Bindings(Vec<Result<Bound>>);
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub slot: Key,
-    pub region: Region,
-    memory: Arc<Lasting>,
+    pub part: Part,
 }
 
 impl Bindings {
@@ -33,7 +28,7 @@ impl Bindings {
     }
 
     /// Binds `buffer`, which has the slot's length, in place of any earlier one.
-    pub fn bind<T: Element>(mut self, slot: Slot<T>, buffer: &DeviceBuffer<T>) -> Self {
+    pub fn bind<T: Element>(mut self, slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Self {
         self.0.push(Bound::new(slot, buffer));
         self
     }
@@ -48,48 +43,53 @@ pub(super) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
 }
 
 impl Bound {
-    pub fn new<T: Element>(slot: Slot<T>, buffer: &DeviceBuffer<T>) -> Result<Self> {
-        buffer.claim(Mode::Read).map(|(region, claim)| Self {
-            slot: slot.key,
-            region,
-            memory: claim.memory,
-        })
+    pub fn new<T: Element>(slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Result<Self> {
+        Ok(Self { slot: slot.key, part: buffer.part()? })
     }
 
     pub fn checked(self, plan: &Planned, runtime: &Runtime) -> Result<Self> {
-        let info = plan.shape.buffers.buffer(self.slot)?;
-        runtime.ensure_owns(&self.memory.runtime, "buffer")?;
-        if self.region.bytes != info.bytes() {
-            let (name, len) = (&self.memory.name, self.region.bytes / info.element.size);
-            let problem = format!("has {} elements, but `{name}` has {len}", info.len.most);
-            return Err(misbound(plan, self.slot.index(), problem));
-        }
-        Ok(self)
+        let (info, Part { memory, region, .. }) =
+            (plan.shape.buffers.buffer(self.slot)?, &self.part);
+        runtime.ensure_owns(&memory.runtime, "buffer")?;
+        let (name, len) = (&memory.name, region.bytes / info.element.size);
+        let problem = if memory.space != info.space() {
+            format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
+        } else if region.bytes != info.bytes() {
+            format!("has {} elements, but `{name}` has {len}", info.len.most)
+        } else {
+            return Ok(self);
+        };
+        Err(misbound(plan, self.slot.index(), problem))
     }
 
     /// What a run of `plan` does to the buffer.
     pub fn claim(&self, plan: &Planned) -> Claim {
         let usage = plan.usage[self.slot.index()];
-        let is_overwritten =
-            usage.covered && !usage.reads_old && self.region.bytes == self.memory.bytes;
-        Claim { memory: self.memory.clone(), writes: usage.written, needs_old: !is_overwritten }
+        Claim {
+            memory: self.part.memory.clone(),
+            writes: usage.written,
+            needs_old: !usage.covered || usage.reads_old || !self.part.is_whole,
+            evens_sides: false,
+            _keep: None,
+        }
     }
 }
 
 /// The plan took its slots for separate memory, so one that it writes must overlap no other.
 pub(super) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
-    bound.sort_unstable_by_key(|bound| bound.region.start);
+    bound.sort_unstable_by_key(|bound| bound.part.region.start);
     let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;
     for (at, first) in bound.iter().enumerate() {
-        let mut near =
-            bound[at + 1..].iter().take_while(|next| next.region.start < first.region.end());
-        if let Some(second) =
-            near.find(|next| !next.region.is_empty() && (is_written(first) || is_written(next)))
+        let mut near = bound[at + 1..]
+            .iter()
+            .take_while(|next| next.part.region.start < first.part.region.end());
+        if let Some(second) = near
+            .find(|next| !next.part.region.is_empty() && (is_written(first) || is_written(next)))
         {
             let other = &*plan.shape.buffers.list[second.slot.index()].name;
             let problem = format!(
                 "shares `{}` with slot `{other}`, and one of them is written",
-                first.memory.name
+                first.part.memory.name
             );
             return Err(misbound(plan, first.slot.index(), problem));
         }
@@ -99,6 +99,8 @@ pub(super) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()>
 
 impl fmt::Debug for Bindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().flatten().map(|bound| &bound.memory.name)).finish()
+        f.debug_list()
+            .entries(self.0.iter().flatten().map(|bound| &bound.part.memory.name))
+            .finish()
     }
 }

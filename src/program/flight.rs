@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::bindings::{self, Bound};
-use super::loaded::Loaded;
+use super::loaded::{Loaded, Owned};
 use super::resolve::{Inputs, Resolver};
 use super::seats::Seat;
-use crate::driver::{Ending, Latch, Ready};
+use crate::driver::{Ending, Latch, Ready, Stalled};
 use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::frame::Frame;
 use crate::lasting::Claim;
@@ -33,7 +33,7 @@ struct Held {
 }
 
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
-pub(super) fn prepare(program: &Loaded, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
+pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
     program.runtime.driver.admit()?;
     program.runtime.ensure_owns(&frame.runtime, "frame")?;
@@ -56,7 +56,7 @@ pub(super) fn prepare(program: &Loaded, frame: &Frame) -> Result<(Inputs, Vec<Cl
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push((*slot, bound.region.start));
+        inputs.slots.push((*slot, bound.part.region.start));
         claims.push(bound.claim(plan));
         all.push(bound);
     }
@@ -102,8 +102,8 @@ impl Flight {
         Resolver {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
-            arena: self.seated().arena.address,
-            spill: self.seated().spill.address,
+            arena: self.seated().arena,
+            spill: self.seated().spill,
         }
     }
 
@@ -153,11 +153,26 @@ impl Flight {
         if !held.is_proven {
             // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.
             std::mem::forget((held.frame.take(), claims.clone(), self.seat.get().cloned()));
+            self.program.seats.leak();
         }
         drop(held);
         self.seat
             .get()
             .inspect(|&seat| self.program.seats.give_back(seat.clone(), self.inputs.frame, ready));
+    }
+
+    /// Nobody will take the frame.
+    pub fn abandon(&self) {
+        let bound = self.held.lock().frame.as_mut().map(Frame::abandon);
+        drop(bound);
+    }
+
+    pub fn stall(&self, stalled: &mut Stalled) {
+        if stalled.is_new(&*self.verdict) {
+            stalled.memory.insert(self.inputs.frame);
+            stalled.memory.extend(self.held.lock().claims.iter().map(|claim| claim.memory.address));
+            self.program.seats.stall(stalled);
+        }
     }
 
     /// The frame of a run that has ended.

@@ -6,7 +6,7 @@ use futures::channel::oneshot;
 use tracing::Span;
 
 use super::flight::{self, Flight};
-use super::loaded::Loaded;
+use super::loaded::{Loaded, Owned};
 use super::parts::{Junction, OnDevice, OnHost};
 use super::run::{Run, Stop};
 use super::snapshot::TakeSnapshot;
@@ -15,7 +15,7 @@ use crate::frame::Frame;
 use crate::graph::Body;
 use crate::lasting::enlist;
 
-pub(super) fn launch(program: &Arc<Loaded>, frame: Frame, after: Option<&Arc<Task>>) -> Run {
+pub(super) fn launch(program: &Owned, frame: Frame, after: Option<&Arc<Task>>) -> Run {
     let (inputs, claims) = match flight::prepare(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => return Run::refused(error, frame),

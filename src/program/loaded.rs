@@ -1,5 +1,6 @@
 //! A plan on a device: kernels checked, arenas allocated, and what is known of each segment.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -11,17 +12,23 @@ use crate::device::Space;
 use crate::driver::Estimate;
 use crate::error::Result;
 use crate::graph::{Body, Home, Op};
+use crate::memory::{Grant, Need, Request};
 use crate::plan::{Plan, Planned, duration};
 use crate::runtime::Runtime;
 use crate::schedule::{Segment, Step};
+
+/// What a program's handles share, and its runs do not.
+pub(super) struct Owned {
+    loaded: Arc<Loaded>,
+    /// The buffer index of each slot that an op uses, in order, and what was bound to it at load.
+    pub slots: Vec<(usize, Option<Bound>)>,
+}
 
 pub(super) struct Loaded {
     pub runtime: Arc<Runtime>,
     pub plan: Plan,
     /// How the pools know its frames.
     pub frame_owner: Arc<str>,
-    /// The buffer index of each slot that an op uses, in order, and what was bound to it at load.
-    pub slots: Vec<(usize, Option<Bound>)>,
     /// The indices of the scalars and lengths that an op uses.
     pub parameters: Vec<usize>,
     pub seats: Seats,
@@ -58,14 +65,36 @@ impl Part {
     }
 }
 
-impl Loaded {
+/// The arena and the spill area of one run in flight.
+fn seat_requests(plan: &Planned) -> [Request; 2] {
+    let request = |what, space, bytes| {
+        Request::untyped(&format!("{what} of {}", plan.shape.name()).into(), space, bytes)
+    };
+    [
+        request("arena", Space::Device, plan.schedule.arena_bytes),
+        request("spill", Space::Pinned, plan.schedule.spill_bytes),
+    ]
+}
+
+/// All that loading the plan allocates.
+pub(super) fn need(plan: &Plan) -> Need {
+    Need::of(&seat_requests(&plan.0), plan.0.options.in_flight)
+}
+
+impl Owned {
     /// Blocks.
-    pub fn new(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Result<Self> {
-        runtime.driver.admit()?;
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        plan: Plan,
+        bindings: Bindings,
+        grant: Grant,
+    ) -> Result<Self> {
         let planned = &*plan.0;
         let (buffers, name) = (&planned.shape.buffers, planned.shape.name());
-        let is_used_slot =
-            |&index: &usize| buffers.list[index].home == Home::Slot && planned.usage[index].used;
+        let is_used_slot = |&index: &usize| {
+            matches!(buffers.list[index].home, Home::Slot | Home::HostSlot)
+                && planned.usage[index].used
+        };
         let mut slots: Vec<_> =
             (0..buffers.list.len()).filter(is_used_slot).map(|index| (index, None)).collect();
         for bound in bindings.checked(planned, runtime)? {
@@ -84,20 +113,34 @@ impl Loaded {
         parameters.dedup();
         check_commands(runtime, planned)?;
 
-        let owners = [format!("arena of {name}").into(), format!("spill of {name}").into()];
-        let arena = |_| {
-            let arena =
-                runtime.allocate(Space::Device, planned.schedule.arena_bytes, &owners[0])?;
-            Ok((arena, runtime.allocate(Space::Pinned, planned.schedule.spill_bytes, &owners[1])?))
-        };
+        let [arena, spill] = seat_requests(planned);
+        let arena = |_| Ok((grant.allocate(&arena)?, grant.allocate(&spill)?));
         let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
         let parts: Vec<_> =
             planned.schedule.segments.iter().map(|segment| Part::new(planned, segment)).collect();
         let (seats, frame_owner) =
             (Seats::new(arenas, parts.len()), format!("frames of {name}").into());
-        Ok(Self { runtime: runtime.clone(), plan, frame_owner, slots, parameters, seats, parts })
+        let loaded =
+            Loaded { runtime: runtime.clone(), plan, frame_owner, parameters, seats, parts };
+        Ok(Self { loaded: Arc::new(loaded), slots })
     }
+}
 
+impl Deref for Owned {
+    type Target = Arc<Loaded>;
+
+    fn deref(&self) -> &Arc<Loaded> {
+        &self.loaded
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        self.seats.close();
+    }
+}
+
+impl Loaded {
     pub fn steps(&self, segment: usize) -> &[Step] {
         let schedule = &self.plan.0.schedule;
         &schedule.steps[schedule.segments[segment].steps.clone()]

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use bindings::Bindings;
 pub(crate) use bindings::Bound;
 use futures::stream::{self, Stream, StreamExt};
-use loaded::Loaded;
+use loaded::Owned;
 pub use run::{Gate, Run};
 pub use snapshot::Snapshot;
 
@@ -34,11 +34,13 @@ use crate::runtime::Runtime;
 /// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph, and
 /// allocate no device or pinned memory.
 #[derive(Clone)]
-pub struct Program(Arc<Loaded>);
+pub struct Program(Arc<Owned>);
 
 impl Program {
-    pub(crate) fn load(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Result<Self> {
-        Loaded::new(runtime, plan, bindings).map(|loaded| Self(Arc::new(loaded)))
+    pub(crate) fn load(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Pending<Self> {
+        Pending::new(runtime.admitted(Ok(loaded::need(&plan)), |runtime, grant| {
+            Owned::new(runtime, plan, bindings, grant?).map(|owned| Self(Arc::new(owned)))
+        }))
     }
 
     /// The plan that it was loaded from.
@@ -46,7 +48,8 @@ impl Program {
         &self.0.plan
     }
 
-    /// A frame of zeros, from the executor's pool of pinned memory. It never waits for other frames.
+    /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget, and
+    /// then only for runs that were dropped.
     pub fn frame(&self) -> Pending<Frame> {
         Frame::acquire(&self.0.runtime, &self.0.plan.0, &self.0.frame_owner)
     }

@@ -11,7 +11,7 @@ use tracing::{Instrument, Span};
 use super::flight::Flight;
 use super::replay::Replay;
 use super::streams;
-use crate::driver::{Ending, Start, Work};
+use crate::driver::{Ending, Stalled, Start, Work};
 use crate::error::{Error, Result};
 use crate::graph::{AsyncCode, Body, Op, Operand};
 use crate::kernel::Args;
@@ -87,6 +87,10 @@ impl Work for OnDevice {
         if self.is_whole_run {
             self.flight.land(ending.ready);
         }
+    }
+
+    fn stall(&self, stalled: &mut Stalled) {
+        self.flight.stall(stalled);
     }
 }
 
@@ -173,5 +177,9 @@ impl Work for Junction {
         if self.is_end {
             self.flight.land(ending.ready);
         }
+    }
+
+    fn stall(&self, stalled: &mut Stalled) {
+        self.flight.stall(stalled);
     }
 }

@@ -49,7 +49,7 @@ impl Resolver<'_> {
             Home::Arena => self.arena,
             Home::Spill => self.spill,
             Home::Frame => self.inputs.frame,
-            Home::Slot => {
+            Home::Slot | Home::HostSlot => {
                 slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
             }
         };

@@ -167,9 +167,11 @@ impl Future for Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if let (State::Flying(flight), true) = (&self.state, self.has_untaken_gate()) {
+        let State::Flying(flight) = &self.state else { return };
+        if self.has_untaken_gate() {
             flight.cancel("the run was dropped with a gate shut");
         }
+        flight.abandon();
     }
 }
 

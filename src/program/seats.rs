@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::flight::Flight;
 use super::replay::Replay;
-use crate::driver::{Ready, Task};
+use crate::driver::{Ready, Stalled, Task};
 use crate::memory::Block;
 
 /// An arena, a spill area, and for each segment a recording that holds its addresses.
 pub(super) struct Seat {
     pub replays: Vec<Mutex<Replay>>,
-    pub arena: Block,
-    pub spill: Block,
+    pub arena: u64,
+    pub spill: u64,
 }
 
 pub(super) struct Seats(Mutex<State>);
@@ -23,23 +23,29 @@ struct State {
     /// Each with the address of the frame that it last served.
     free: Vec<(Arc<Seat>, u64)>,
     waiting: VecDeque<(Arc<Flight>, Arc<Task>)>,
+    /// The memory of all seats. It is not left to their last `Arc`, as a `Run` that has ended holds one.
+    blocks: Vec<(Block, Block)>,
+    /// Set once no more runs can come.
+    is_closed: bool,
 }
 
 impl Seats {
-    pub fn new(arenas: Vec<(Block, Block)>, segments: usize) -> Self {
-        let seat = |(arena, spill)| {
+    pub fn new(blocks: Vec<(Block, Block)>, segments: usize) -> Self {
+        let seat = |(arena, spill): &(Block, Block)| {
             (
                 Arc::new(Seat {
                     replays: (0..segments).map(|_| Mutex::default()).collect(),
-                    arena,
-                    spill,
+                    arena: arena.address,
+                    spill: spill.address,
                 }),
                 0,
             )
         };
         Self(Mutex::new(State {
-            free: arenas.into_iter().map(seat).collect(),
+            free: blocks.iter().map(seat).collect(),
             waiting: VecDeque::new(),
+            blocks,
+            is_closed: false,
         }))
     }
 
@@ -63,10 +69,45 @@ impl Seats {
     pub fn give_back(&self, seat: Arc<Seat>, frame: u64, ready: &mut Ready) {
         let mut state = self.0.lock();
         let Some((flight, first)) = state.waiting.pop_front() else {
-            return state.free.push((seat, frame));
+            state.free.push((seat, frame));
+            return release_if_done(state);
         };
         drop(state);
         flight.seat(seat);
         first.release(ready);
+    }
+
+    /// No more runs can come, so the memory goes back after the last.
+    pub fn close(&self) {
+        let mut state = self.0.lock();
+        state.is_closed = true;
+        for (arena, spill) in &mut state.blocks {
+            arena.abandon();
+            spill.abandon();
+        }
+        release_if_done(state);
+    }
+
+    /// Rule 1, for a run whose end is not proven.
+    pub fn leak(&self) {
+        std::mem::forget(std::mem::take(&mut self.0.lock().blocks));
+    }
+
+    /// A run is stalled, and any that waits for a seat may need the one that it has or gets.
+    pub fn stall(&self, stalled: &mut Stalled) {
+        if stalled.is_new(self) {
+            let state = self.0.lock();
+            let blocks = state.blocks.iter().flat_map(|(arena, spill)| [arena, spill]);
+            stalled.memory.extend(blocks.map(|block| block.address));
+            stalled.tasks.extend(state.waiting.iter().map(|(_, first)| first.clone()));
+        }
+    }
+}
+
+fn release_if_done(mut state: MutexGuard<'_, State>) {
+    if state.is_closed && state.free.len() == state.blocks.len() {
+        let blocks = std::mem::take(&mut state.blocks);
+        drop(state);
+        drop(blocks);
     }
 }

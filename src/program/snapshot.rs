@@ -9,10 +9,11 @@ use crate::driver::{Ending, Start, Work};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::graph::{Access, View};
+use crate::runtime::HostVec;
 
 /// Copies of the views that a checkpoint names, as they were at that point of a run.
 #[derive(Clone, Debug)]
-pub struct Snapshot(Vec<(Access, Vec<u8>)>);
+pub struct Snapshot(Arc<[(Access, HostVec<u8>)]>);
 
 impl Snapshot {
     /// The elements of one of the checkpoint's views. A 2-D region comes row after row.
@@ -24,7 +25,7 @@ impl Snapshot {
             .find(|(access, _)| access.names_same_bytes(&wanted) && wanted.flaw.is_none());
         let (_, bytes) =
             found.ok_or_else(|| Error::invalid("the checkpoint does not name this view"))?;
-        Ok(bytemuck::pod_collect_to_vec(bytes))
+        Ok(bytemuck::pod_collect_to_vec(&bytes.elements))
     }
 }
 
@@ -45,15 +46,19 @@ impl Work for TakeSnapshot {
         };
         let accesses = &self.flight.program.first_op(self.segment).accesses;
         let (views, copies) = accesses.split_at(accesses.len() / 2);
-        let bytes = |copy: &Access| {
+        let program = &self.flight.program;
+        let owner = format!("checkpoints of {}", program.plan.0.shape.name()).into();
+        let take = |(view, copy): (&Access, &Access)| {
             let region = self.flight.resolver().region(copy);
             let start = std::ptr::with_exposed_provenance::<u8>(region.start as usize);
             // SAFETY: the checkpoint's downloads have ended, no other op names this hidden buffer,
             // and the flight holds the frame.
-            unsafe { std::slice::from_raw_parts(start, region.bytes as usize) }.to_vec()
+            let bytes = unsafe { std::slice::from_raw_parts(start, region.bytes as usize) };
+            let mut taken = program.runtime.host_vec(&owner, bytes.len())?;
+            taken.elements.copy_from_slice(bytes);
+            Ok((view.clone(), taken))
         };
-        _ = sender
-            .send(Ok(Snapshot(views.iter().cloned().zip(copies.iter().map(bytes)).collect())));
+        _ = sender.send(views.iter().zip(copies).map(take).collect::<Result<_>>().map(Snapshot));
         Ok(())
     }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::lease::{Lease, Unreported};
 use crate::backend::{Command, StreamId};
-use crate::driver::{Ending, Queue, Start, Task, Work};
+use crate::driver::{Ending, Queue, Stalled, Start, Task, Work};
 use crate::error::{Label, Result};
-use crate::lasting::{Claim, enlist};
+use crate::lasting::{Claim, Lasting, enlist};
 use crate::runtime::Runtime;
 
 #[derive(Clone, Copy)]
@@ -64,8 +64,8 @@ impl Job for Single {
 
 struct Routed<J> {
     job: J,
-    /// They keep the memory alive until the task ends.
-    _claims: Vec<Claim>,
+    /// Kept alive until the task ends.
+    memory: Vec<Arc<Lasting>>,
     queue: Option<Arc<Queue>>,
     errors: Option<Arc<Unreported>>,
 }
@@ -88,6 +88,10 @@ impl<J: Job> Work for Routed<J> {
             std::mem::forget(self);
         }
     }
+
+    fn stall(&self, stalled: &mut Stalled) {
+        stalled.memory.extend(self.memory.iter().map(|memory| memory.address));
+    }
 }
 
 impl<'a> Route<'a> {
@@ -105,26 +109,32 @@ impl<'a> Route<'a> {
     }
 
     /// A mark is no new work, so it is taken after a shutdown too.
-    pub fn mark(self, after: Option<&Arc<Task>>) -> Arc<Task> {
+    pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Task>>) -> Arc<Task> {
         self.start(Mark, Vec::new(), after)
     }
 
-    fn start(self, job: impl Job, claims: Vec<Claim>, after: Option<&Arc<Task>>) -> Arc<Task> {
+    fn start<'t>(
+        self,
+        job: impl Job,
+        claims: Vec<Claim>,
+        after: impl IntoIterator<Item = &'t Arc<Task>>,
+    ) -> Arc<Task> {
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
         let mut line = self.lease.map(|lease| lease.line.lock());
         let (queue, errors) = (
             self.lease.map(|lease| lease.queue.clone()),
             line.as_ref().map(|line| line.errors.clone()),
         );
+        let memory = claims.iter().map(|claim| claim.memory.clone()).collect();
         let task = Task::new(
             &self.runtime.driver,
             Arc::default(),
             true,
-            Routed { job, _claims: claims.clone(), queue, errors },
+            Routed { job, memory, queue, errors },
         );
         enlist(&claims, &task, &task);
         line.iter_mut().for_each(|line| line.join(&task));
-        after.inspect(|earlier| task.follow(earlier));
+        after.into_iter().for_each(|earlier| task.follow(earlier));
         drop((line, order));
         task.go();
         task

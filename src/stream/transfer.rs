@@ -1,6 +1,7 @@
-//! Copies between a `Vec` and the device, through two pinned slots that take turns.
+//! Copies between the host and the device, outside any graph.
 //!
-//! The device never touches the `Vec`, so it always comes back.
+//! A `Vec` goes through two pinned slots that take turns. The device never touches it, so it always
+//! comes back.
 
 use std::sync::Arc;
 
@@ -8,22 +9,22 @@ use parking_lot::Mutex;
 
 use super::route::{Job, Route};
 use crate::backend::{Command, StreamId};
-use crate::device::Space;
 use crate::device_buffer::DeviceBuffer;
-use crate::driver::Start;
+use crate::driver::{Start, Task};
 use crate::element::Element;
-use crate::error::{Error, ErrorKind, Failed, Label, Name, Result};
+use crate::error::{ErrorKind, Failed, Label, Name, Result};
 use crate::kernel::Mode;
+use crate::lasting::{Claim, Part};
 use crate::memory::Block;
 use crate::pending::Pending;
 use crate::region::Region;
-use crate::runtime::Runtime;
+use crate::runtime::{HostVec, Runtime};
 
 const SLOT_BYTES: u64 = 4 << 20;
 
 struct Transfer<T> {
     runtime: Arc<Runtime>,
-    data: Arc<Mutex<Vec<T>>>,
+    data: Arc<Mutex<HostVec<T>>>,
     device: Region,
     is_upload: bool,
     /// Kept until the task ends.
@@ -40,16 +41,12 @@ impl<T: Element> Job for Transfer<T> {
         if total == 0 {
             return Ok(());
         }
-        let slot_bytes = total.next_power_of_two().min(SLOT_BYTES);
-        let staging = self.staging.insert(self.runtime.allocate(
-            Space::Pinned,
-            2 * slot_bytes,
-            &"staging".into(),
-        )?);
-        let mut data = self.data.lock();
+        let most = 2 * total.next_power_of_two().min(SLOT_BYTES);
+        let staging = self.runtime.memory.staging(most, || self.runtime.driver.check());
+        let staging = self.staging.insert(staging?);
+        let (slot_bytes, mut data) = (staging.bytes / 2, self.data.lock());
         if !self.is_upload {
-            let no_room = |()| Error::out_of_memory(Space::Host, total, None, Vec::new());
-            *data = bytemuck::try_zeroed_vec(total as usize / size_of::<T>()).map_err(no_room)?;
+            *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
         }
         let op = Label {
             name: Name::Fixed(if self.is_upload { "upload" } else { "download" }),
@@ -65,7 +62,7 @@ impl<T: Element> Job for Transfer<T> {
         let slot = |index: usize| {
             staging.host_bytes().cast::<u8>().wrapping_add(index % 2 * slot_bytes as usize)
         };
-        let mut pieces = bytemuck::cast_slice_mut::<T, u8>(&mut data)
+        let mut pieces = bytemuck::cast_slice_mut::<T, u8>(&mut data.elements)
             .chunks_mut(slot_bytes as usize)
             .enumerate()
             .peekable();
@@ -97,7 +94,8 @@ fn transfer<T: Element>(
     buffer: &DeviceBuffer<T>,
     mode: Mode,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
-    let (len, is_upload, data) = (data.len(), mode.writes(), Arc::new(Mutex::new(data)));
+    let (len, is_upload, data) =
+        (data.len(), mode.writes(), Arc::new(Mutex::new(HostVec::from(data))));
     let task = buffer.claim(mode).and_then(|(device, claim)| {
         if is_upload {
             ensure_same_len(len, buffer.len())?;
@@ -113,12 +111,23 @@ fn transfer<T: Element>(
     });
     async move {
         let result = async { task?.ended().await }.await;
-        let data = std::mem::take(&mut *data.lock());
+        let data = std::mem::replace(&mut *data.lock(), Vec::new().into()).elements;
         match result {
             Ok(()) => Ok(data),
             Err(error) => Err(Failed::new(error, Some(data))),
         }
     }
+}
+
+/// Copies between pinned memory and the device. `evens_sides` says that they are one tensor's.
+pub(crate) fn direct<T>(from: &Part, to: &Part, evens_sides: bool) -> Result<Arc<Task>> {
+    let len = |part: &Part| part.region.bytes as usize / size_of::<T>();
+    ensure_same_len(len(from), len(to))?;
+    let claims = vec![from.claim(Mode::Read), Claim { evens_sides, ..to.claim(Mode::Write) }];
+    let copy = Command::copy(from.region, to.region, to.region.bytes);
+    let op = Label { name: Name::Fixed("copy"), location: None };
+    // SAFETY: the claims are for these two regions.
+    unsafe { Route::pool(&from.memory.runtime).command(copy, claims, op) }
 }
 
 pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Trial};
 use overlane::testing::Simulator;
-use overlane::{Device, ErrorKind, Executor, Graph, Kernel, PlanOptions, Program, Result, devices};
+use overlane::{
+    Bytes, Device, ErrorKind, Executor, Graph, Kernel, Plan, PlanOptions, Program, Result, Space,
+    devices,
+};
 
 pub type Outcome = Result<(), overlane::BoxError>;
 
@@ -54,17 +57,53 @@ pub fn runtime() -> tokio::runtime::Runtime {
 
 /// Plans with the checker on, as release builds leave it off.
 pub async fn load(gpu: &Executor, graph: &Graph, in_flight: usize) -> Result<Program> {
-    gpu.load(graph.plan_with(PlanOptions::new().in_flight(in_flight).check(true))?).await
+    load_plan(gpu, graph.plan_with(PlanOptions::new().in_flight(in_flight).check(true))?).await
+}
+
+/// Asserts that the load, and a frame, make the tracker hold just what the plan says.
+pub async fn load_plan(gpu: &Executor, plan: Plan) -> Result<Program> {
+    let (planned, tracker) = (plan.memory().clone(), gpu.tracker());
+    let newest = tracker.leaks().last().map_or(0, |allocation| allocation.handle);
+    let added = |space, owner: &str| {
+        let new = tracker.leaks().into_iter().filter(|allocation| allocation.handle > newest);
+        let ours = new.filter(|it| it.space == space && it.owner.starts_with(owner));
+        Bytes::new(ours.map(|allocation| allocation.bytes.get()).sum())
+    };
+    let program = gpu.load(plan).await?;
+    assert_eq!(added(Space::Device, ""), planned.device, "{tracker}");
+    // Some tests plan frames that no machine can hold.
+    if planned.frame.get() < 1 << 28 {
+        let _frame = program.frame().await?;
+        assert_eq!(added(Space::Pinned, "frames of"), planned.frame, "{tracker}");
+    }
+    Ok(program)
+}
+
+/// Asserts that `runs` take no device memory, and no pinned memory beyond `frames` of the program's.
+pub async fn within_plan(
+    gpu: &Executor,
+    program: &Program,
+    frames: u64,
+    runs: impl Future<Output = Outcome>,
+) -> Outcome {
+    let tracker = gpu.tracker();
+    tracker.reset_peaks();
+    let peaks = || [Space::Device, Space::Pinned].map(|it| tracker.total(it).peak_bytes.get());
+    let [device, pinned] = peaks();
+    runs.await?;
+    let most_pinned = pinned + frames * program.plan().memory().frame.get();
+    assert!(peaks()[0] == device && peaks()[1] <= most_pinned, "{tracker}");
+    Ok(())
 }
 
 /// Waits until the executor holds no memory. A lane's thread lets go a moment after the last wake.
 pub async fn all_returned(gpu: &Executor) {
     let start = Instant::now();
-    while gpu.stats().device.get() + gpu.stats().pinned.get() > 0 {
+    while !gpu.tracker().leaks().is_empty() {
         assert!(
             start.elapsed() < Duration::from_secs(10),
-            "memory is still held: {:?}",
-            gpu.stats()
+            "memory is still held:\n{}",
+            gpu.tracker()
         );
         tokio::time::sleep(Duration::from_millis(1)).await;
     }

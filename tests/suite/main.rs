@@ -8,6 +8,7 @@ mod random;
 #[macro_use]
 mod harness;
 
+mod admission;
 mod budgets;
 mod builtins;
 mod compile;
@@ -15,6 +16,7 @@ mod cuda;
 mod faults;
 mod graphs;
 mod host;
+mod host_buffers;
 mod interop;
 mod lasting;
 mod ownership;
@@ -22,6 +24,8 @@ mod plans;
 mod process;
 mod runs;
 mod streams;
+mod tensors;
+mod tracker;
 
 fn main() -> std::process::ExitCode {
     harness::run(&[
@@ -32,6 +36,10 @@ fn main() -> std::process::ExitCode {
         builtins::register,
         host::register,
         lasting::register,
+        host_buffers::register,
+        tensors::register,
+        tracker::register,
+        admission::register,
         ownership::register,
         streams::register,
         faults::register,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::{StreamExt, stream};
-use overlane::{Buffer, Error, ErrorKind, Executor, Graph, Grid, Plain, PlanOptions, ops};
+use overlane::{Buffer, Error, ErrorKind, Executor, Graph, Grid, Plain, PlanOptions, Program, ops};
 
-use crate::harness::{Outcome, Suite, all_returned, load};
+use crate::harness::{Outcome, Suite, all_returned, load, load_plan, within_plan};
 use crate::kernels::{self, Affine};
 use crate::random::Case;
 
@@ -35,7 +35,11 @@ pub fn doubler(len: usize) -> overlane::Result<(Graph, Buffer<u32>, Buffer<u32>)
 
 /// Runs a case twice over with three frames at once, and compares every output.
 pub async fn check_case(gpu: &Executor, case: &Case, options: PlanOptions) -> Outcome {
-    let program = gpu.load(case.graph.plan_with(options.check(true))?).await?;
+    let program = load_plan(gpu, case.graph.plan_with(options.check(true))?).await?;
+    within_plan(gpu, &program, 3, compare_runs(&program, case)).await
+}
+
+async fn compare_runs(program: &Program, case: &Case) -> Outcome {
     for round in 0..2 {
         let mut runs = Vec::new();
         for [inputs, expected] in (0..3).map(|index| case.sample(round * 3 + index)) {

@@ -5,6 +5,7 @@
 
 mod end;
 mod ready;
+mod stalled;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 pub(crate) use ready::Ready;
 use smallvec::SmallVec;
+pub(crate) use stalled::Stalled;
 
 use super::Driver;
 use super::epoch::Epoch;
@@ -21,7 +23,7 @@ use super::queue::{Queue, Ticket};
 use super::start::Start;
 use super::timing::Timing;
 use crate::backend::StreamId;
-use crate::error::{ErrorKind, Result, Verdict, contain};
+use crate::error::{Result, Verdict, contain};
 
 /// What a task does, and the owner of what the device touches for it.
 pub(crate) trait Work: Send {
@@ -33,6 +35,9 @@ pub(crate) trait Work: Send {
 
     /// Called once, after the tasks before it have finished. It may not block.
     fn finish(self: Box<Self>, ending: Ending<'_>);
+
+    /// A shut gate holds it up: adds the memory that it keeps, and tasks that wait for that.
+    fn stall(&self, _: &mut Stalled) {}
 }
 
 pub(crate) struct Ending<'a> {
@@ -178,15 +183,7 @@ impl Task {
 
     fn note_poison(&self, needs: &[(Arc<str>, Arc<Verdict>)]) {
         for (buffer, writer) in needs {
-            let Err(mut cause) = writer.result() else { continue };
-            // Only the first cause is kept, or a long line of runs would nest errors without end.
-            if let ErrorKind::Poisoned { cause: first, .. } = cause.kind() {
-                cause = first.clone();
-            }
-            self.verdict.fail(match cause.is_device_fault() {
-                true => cause,
-                false => ErrorKind::Poisoned { buffer: buffer.to_string(), cause }.into(),
-            });
+            self.verdict.note(writer.result().map_err(|cause| cause.poisoning(buffer)));
         }
     }
 
