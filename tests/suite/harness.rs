@@ -71,6 +71,7 @@ pub async fn load_plan(gpu: &Executor, plan: Plan) -> Result<Program> {
     };
     let program = gpu.load(plan).await?;
     assert_eq!(added(Space::Device, ""), planned.device, "{tracker}");
+    assert_eq!(added(Space::Pinned, "spill of"), planned.spill, "{tracker}");
     // Some tests plan frames that no machine can hold.
     if planned.frame.get() < 1 << 28 {
         let _frame = program.frame().await?;

@@ -4,7 +4,7 @@ use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 
 use overlane::half::{bf16, f16};
-use overlane::{Device, ErrorKind, Executor, Graph, Op, Space, Tally, Tracker, ops};
+use overlane::{Bytes, Device, ErrorKind, Executor, Graph, Op, Space, Tally, Tracker, ops};
 use tracing::{Event, Metadata, Subscriber, field::Field, span};
 
 use crate::harness::{Outcome, Suite, all_returned, load, within_plan};
@@ -235,16 +235,18 @@ async fn the_drivers_free_memory_agrees(gpu: Executor) -> Outcome {
             footprints = vec![empty, loaded, gpu.footprint()?];
         }
         let [empty, loaded, run] = footprints[..] else { unreachable!() };
-        let fall = |from: overlane::Footprint, to: overlane::Footprint| {
-            i128::from(from.free.get()) - i128::from(to.free.get())
-        };
-        let load_agrees = fall(empty, loaded).abs_diff(loaded.tracked.get().into()) <= PAGE.into();
-        let by_driver = i128::from(run.driver.get()) - i128::from(loaded.driver.get());
-        if load_agrees && fall(loaded, run) == by_driver && run.driver.get() <= 32 * PAGE {
+        gpu.shutdown().await?;
+        let (freed, planned) = (gpu.footprint()?, loaded.tracked.get());
+        let load_agrees = empty.free.get().abs_diff(loaded.free.get() + planned) <= PAGE;
+        // What runs take is the driver's: it is small, and no part of the arena is counted in it.
+        let is_set_apart = run.driver <= Bytes::new(32 * PAGE)
+            && freed.driver.get().abs_diff(run.driver.get()) <= PAGE;
+        if load_agrees && freed.tracked.get() == 0 && is_set_apart {
             println!("{run:?}");
             return Ok(());
         }
-        tries.push(footprints);
+        tries.push([empty, loaded, run, freed]);
+        drop(gpu);
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
     }
     Err(format!("the free memory never agreed: {tries:?}").into())
