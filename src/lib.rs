@@ -10,6 +10,7 @@ mod driver;
 mod element;
 mod error;
 mod executor;
+mod file;
 mod frame;
 mod graph;
 mod host_buffer;
@@ -37,6 +38,7 @@ pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Number};
 pub use error::{BoxError, Error, ErrorKind, Failed, Holder, Result};
 pub use executor::{Executor, Footprint, Stats};
+pub use file::{GraphFile, Rehearsal};
 pub use frame::Frame;
 pub use graph::{
     Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Op, RawCall,

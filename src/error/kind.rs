@@ -73,6 +73,11 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     Budget { budget: Bytes, least: Bytes, in_flight: usize, buffers: Vec<Holder> },
+    /// A file cannot be read as what it should be. `place` is a line and a column, a path to an
+    /// entry, or both.
+    #[error("{place}: {problem}")]
+    #[non_exhaustive]
+    File { place: String, problem: String },
     /// The checker refused a plan. This is a bug in Overlane.
     #[error("the plan is unsound: {reason}")]
     #[non_exhaustive]

@@ -2,6 +2,7 @@
 
 mod budget;
 pub(crate) mod cost;
+mod dot;
 mod draft;
 mod effort;
 mod lanes;

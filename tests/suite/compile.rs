@@ -76,6 +76,7 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
     }
     // Compiling one entry compiles its whole file.
     let files = [
+        ("stand_in", include_str!("../../src/file/stand_in.cu")),
         ("grey", include_str!("../../examples/images/kernels.cu")),
         ("empty", include_str!("../../benches/gpu/kernels.cu")),
     ];

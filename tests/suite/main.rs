@@ -14,6 +14,7 @@ mod builtins;
 mod compile;
 mod cuda;
 mod faults;
+mod files;
 mod graphs;
 mod host;
 mod host_buffers;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         graphs::register,
         plans::register,
         budgets::register,
+        files::register,
         runs::register,
         builtins::register,
         host::register,

@@ -253,7 +253,7 @@ async fn empty_graphs_buffers_and_copies_work(gpu: Executor) -> Outcome {
             assert!(graph.dag().node_count() == 0 || (frame[y].is_empty() && frame[total] == [0]));
         }
     }
-    assert_eq!(gpu.zeros::<f64>("empty", 0).await?.download().await?, []);
+    assert_eq!(gpu.zeros::<f64>("empty", 0).await?.download().await?, [0.0; 0]);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ pub(crate) mod discover;
 mod functions;
 mod image;
 pub(crate) mod janitor;
-mod libraries;
+pub(crate) mod libraries;
 pub(crate) mod nvrtc;
 mod params;
 mod recording;

@@ -1,0 +1,69 @@
+//! The tool's commands and flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, value_parser};
+use overlane::{Bytes, Device, PlanOptions};
+
+/// Plans and rehearses graphs of GPU work.
+#[derive(Parser)]
+#[command(name = "overlane", version)]
+pub enum Command {
+    /// List the GPUs, the driver, and which NVIDIA libraries are found
+    Devices,
+    /// Plan a graph file: its lanes, waits and peak memory. Needs no GPU
+    Plan(Planning),
+    /// Run a graph file's plan with stand-ins for its ops, and print a digest of the outputs
+    Rehearse {
+        #[command(flatten)]
+        planning: Planning,
+        /// cpu, cuda, cuda:N or auto [default: $OVERLANE_DEVICE, or else auto]
+        #[arg(long)]
+        device: Option<Device>,
+    },
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Planning {
+    /// A graph file, or - for standard input
+    pub file: PathBuf,
+    /// The most lanes to use, from 1 to 64 [default: 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
+    lanes: Option<u8>,
+    /// The most device memory to use, such as 8GiB, 1.5G (powers of 1024) or 8GB (of 1000)
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    budget: Option<Bytes>,
+    /// How long to search for a better plan. The same effort gives the same plan
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    effort: Option<Duration>,
+    /// Print the plan as JSON
+    #[arg(long, conflicts_with = "dot")]
+    pub json: bool,
+    /// Print the plan for Graphviz, with the ops coloured by lane
+    #[arg(long)]
+    pub dot: bool,
+}
+
+impl Planning {
+    pub fn options(&self) -> PlanOptions {
+        let mut options = PlanOptions::new();
+        if let Some(lanes) = self.lanes {
+            options = options.lanes(lanes.into());
+        }
+        if let Some(budget) = self.budget {
+            options = options.budget(budget);
+        }
+        if let Some(effort) = self.effort {
+            options = options.effort(effort);
+        }
+        options
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).trim().parse().ok();
+    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("use seconds from 0 to 86400, such as 0.5")
+}

@@ -1,0 +1,294 @@
+//! Makes a graph of a file's entries, and says where in the file anything is wrong.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use petgraph::graph::NodeIndex;
+use smallvec::SmallVec;
+
+use super::document::{
+    AccessEntry, BufferEntry, BufferKind, Document, Location, OpEntry, OpKind, Part,
+};
+use super::names::{Distinct, Quoted, guess};
+use super::{GraphFile, fault};
+use crate::device::Space;
+use crate::error::{Error, ErrorKind, Name, Result};
+use crate::graph::{Access, Body, Buffer, Graph, Op, RawCall, Stage, Topology, usage};
+use crate::kernel::{HostCode, Mode};
+use crate::region::Region;
+
+/// Checking what is written takes time and memory for each row of a 2-D region.
+const MOST_ROWS: u64 = 50_000_000;
+
+/// The position of each name in one of the file's two lists.
+struct Index<'a> {
+    list: &'static str,
+    names: Vec<&'a str>,
+    positions: HashMap<&'a str, u32>,
+}
+
+impl<'a> Index<'a> {
+    fn new(list: &'static str, names: Vec<&'a str>) -> Result<Self> {
+        let mut index = Self { list, positions: HashMap::with_capacity(names.len()), names };
+        for (at, &name) in index.names.iter().enumerate() {
+            if let Some(first) = index.positions.insert(name, at as u32) {
+                let problem = format!("the name is repeated; {list}[{first}] has it already");
+                return Err(fault(index.place(at), problem));
+            }
+        }
+        Ok(index)
+    }
+
+    fn place(&self, at: usize) -> String {
+        format!("{}[{at}] {}", self.list, Quoted(self.names[at]))
+    }
+
+    fn find(&self, name: &str) -> Result<usize, String> {
+        self.positions.get(name).map(|&at| at as usize).ok_or_else(|| {
+            let advice = guess(name, self.names.iter().copied());
+            let advice = advice.unwrap_or_else(|| format!("it is not in \"{}\"", self.list));
+            format!("unknown {} {}; {advice}", self.list.trim_end_matches('s'), Quoted(name))
+        })
+    }
+}
+
+struct Builder<'a> {
+    graph: Graph,
+    buffers: Index<'a>,
+    ops: Index<'a>,
+    /// A handle for each buffer of the file. They come first in the graph, in the same order.
+    handles: Vec<Buffer<u8>>,
+    /// The host buffers of the file, and the host sides of its inputs and outputs.
+    on_host: Vec<Buffer<u8>>,
+    copy_names: Distinct,
+    rows: u64,
+    no_code: Body,
+    no_host_code: Body,
+}
+
+pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
+    let Document { version: super::document::Version, name, buffers, ops } = &document;
+    let (buffers, ops) = (&buffers.0, &ops.0);
+    let mut builder = Builder {
+        graph: name.as_deref().map_or_else(Graph::new, Graph::named),
+        buffers: Index::new("buffers", buffers.iter().map(|buffer| &*buffer.name).collect())?,
+        ops: Index::new("ops", ops.iter().map(|op| &*op.name).collect())?,
+        handles: Vec::with_capacity(buffers.len()),
+        on_host: Vec::new(),
+        copy_names: Distinct::default(),
+        rows: 0,
+        no_code: Body::Raw(Arc::new(no_code().0), Vec::new()),
+        no_host_code: Body::Host(HostCode::new(|| ()), Vec::new()),
+    };
+    let staged = |buffer: &&BufferEntry| buffer.kind != BufferKind::Temp;
+    let nodes = ops.len() + buffers.iter().filter(staged).count();
+    Arc::make_mut(&mut builder.graph.shape).dag.reserve_exact_nodes(nodes);
+
+    buffers.iter().for_each(|buffer| builder.declare(buffer));
+    builder.stage(buffers, BufferKind::Input)?;
+    let first = builder.graph.dag().node_count();
+    ops.iter().enumerate().try_for_each(|(at, op)| builder.add(at, op))?;
+    builder.stage(buffers, BufferKind::Output)?;
+    for (at, op) in ops.iter().enumerate() {
+        for (nth, name) in op.after.0.iter().enumerate() {
+            let earlier = builder.ops.find(name).map_err(builder.blame(at, "after", nth))?;
+            builder.graph.order(NodeIndex::new(first + earlier), NodeIndex::new(first + at))?;
+        }
+    }
+    builder.finish()
+}
+
+fn no_code() -> RawCall {
+    RawCall::new(|_| Err(Error::invalid("an op of a graph file has no code; rehearse the file")))
+}
+
+impl Builder<'_> {
+    fn blame(&self, op: usize, list: &'static str, nth: usize) -> impl Fn(String) -> Error {
+        move |problem| fault(format_args!("{}.{list}[{nth}]", self.ops.place(op)), problem)
+    }
+
+    fn declare(&mut self, buffer: &BufferEntry) {
+        let bytes = crate::graph::Extent::fixed(buffer.bytes.0);
+        let handle = match buffer.space {
+            Location::Device => self.graph.buffer(&buffer.name, bytes),
+            Location::Host => self.graph.host(&buffer.name, bytes),
+        };
+        self.handles.push(handle);
+        self.on_host.extend((buffer.space == Location::Host).then_some(handle));
+    }
+
+    /// Adds the uploads of inputs, or the downloads of outputs.
+    fn stage(&mut self, buffers: &[BufferEntry], kind: BufferKind) -> Result<()> {
+        for (buffer, &device) in buffers.iter().zip(&self.handles) {
+            if (buffer.kind, buffer.space) != (kind, Location::Device) {
+                continue;
+            }
+            let host = self.graph.host(&buffer.name, device.window.columns);
+            let (copy, stage, verb) = match kind {
+                BufferKind::Input => (Op::copy(host, device), Stage::Before, "upload"),
+                _ => (Op::copy(device, host), Stage::After, "download"),
+            };
+            let is_an_op = |name: &str| self.ops.positions.contains_key(name);
+            let name = self.copy_names.take(&format!("{verb} {}", &*buffer.name), is_an_op);
+            self.graph.add(Op { stage, ..from_file(copy.named(name)) })?;
+            self.on_host.push(host);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, at: usize, entry: &OpEntry) -> Result<()> {
+        let mut accesses = SmallVec::with_capacity(entry.reads.0.len() + entry.writes.0.len());
+        for (key, list, mode) in
+            [("reads", &entry.reads, Mode::Read), ("writes", &entry.writes, Mode::Write)]
+        {
+            for (nth, access) in list.0.iter().enumerate() {
+                accesses.push(self.access(access, mode).map_err(self.blame(at, key, nth))?);
+            }
+        }
+        let body = self.body(entry, &accesses).map_err(|why| fault(self.ops.place(at), why))?;
+        if entry.kind != OpKind::Copy {
+            merge_repeats(&mut accesses);
+        }
+        let op = from_file(Op::new(Name::Shared((*entry.name).into()), accesses, body));
+        let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), ..op });
+        let node = node.map_err(|error| fault(self.ops.place(at), in_terms_of_files(&error)))?;
+        // It got in as an op that may touch its buffers and orders nothing else. From here on a
+        // host task takes a lane like any other op of the file, and a sync op is a barrier.
+        let body = &mut Arc::make_mut(&mut self.graph.shape).dag[node].body;
+        match (entry.kind, &body) {
+            (OpKind::Sync, _) => *body = Body::Barrier,
+            (_, Body::Host(..)) => *body = self.no_code.clone(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn body(&self, entry: &OpEntry, accesses: &[Access]) -> Result<Body, String> {
+        let info = |access: &Access| &self.graph.shape.buffers.list[access.buffer()];
+        let mut on_host = accesses.iter().map(info).filter(|info| info.space() != Space::Device);
+        let (reads, writes) = (entry.reads.0.len(), entry.writes.0.len());
+        match (entry.kind, on_host.next(), on_host.count() + 1 == accesses.len()) {
+            (OpKind::Copy, ..) if (reads, writes) != (1, 1) => {
+                Err(format!("a copy has one read and one write, not {reads} and {writes}"))
+            }
+            (OpKind::Copy, _, true) => {
+                Err("both sides of the copy are on the host; make it a compute op".to_owned())
+            }
+            (OpKind::Copy, ..) => Ok(Body::Copy),
+            (_, None, _) => Ok(self.no_code.clone()),
+            (_, _, true) => Ok(self.no_host_code.clone()),
+            (_, Some(host), false) => Err(format!(
+                "it uses the host buffer {} beside device buffers, which only a copy can do",
+                Quoted(&host.name)
+            )),
+        }
+    }
+
+    fn access(&mut self, entry: &AccessEntry, mode: Mode) -> Result<Access, String> {
+        let (name, part) = match entry {
+            AccessEntry::Whole(name) => (name, None),
+            AccessEntry::Part(part) => (&part.buffer, Some(part)),
+        };
+        let whole = self.handles[self.buffers.find(name)?].read();
+        let region = part.map_or(Ok(whole.region), |part| region(part, whole.region.bytes))?;
+        self.rows += if region.is_contiguous() { 0 } else { region.rows };
+        if self.rows > MOST_ROWS {
+            return Err(format!("the file's regions are above the limit of {MOST_ROWS} rows"));
+        }
+        Ok(Access { region, mode, ..whole })
+    }
+
+    /// Refuses here what planning would, while places in the file are known.
+    fn finish(self) -> Result<GraphFile> {
+        let shape = self.graph.shape.clone();
+        let order = Topology::new(&shape.dag).map_err(|error| self.locate(error))?.order;
+        let usage = usage::analyse(&shape, &order).map_err(|error| self.locate(error))?;
+        let results = self.on_host.into_iter().filter(|host| usage[host.key.index()].written);
+        Ok(GraphFile { shape, results: results.collect() })
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        let place = |index: &Index, name: &str| Some(index.place(*index.positions.get(name)? as _));
+        let located = match (error.kind(), error.op().and_then(|op| place(&self.ops, op))) {
+            (ErrorKind::Cycle { ops, len }, _) => {
+                let names: Vec<_> = ops.iter().map(|op| Quoted(op).to_string()).collect();
+                let end = if *len > ops.len() { "..." } else { &names[0] };
+                let problem = format!(
+                    "it waits for itself, in a cycle of length {len}: {} -> {end}",
+                    names.join(" -> ")
+                );
+                place(&self.ops, &ops[0]).map(|place| fault(place, problem))
+            }
+            (ErrorKind::Unwritten { buffer, offset }, Some(op)) => {
+                let problem = format!(
+                    "it reads {} at byte {offset}, which no earlier op writes; list the writer \
+                     first, or make the buffer an input",
+                    Quoted(buffer)
+                );
+                Some(fault(op, problem))
+            }
+            (ErrorKind::Unwritten { buffer, offset }, None) => place(&self.buffers, buffer)
+                .map(|place| fault(place, format!("no op writes byte {offset} of this output"))),
+            _ => None,
+        };
+        located.unwrap_or(error)
+    }
+}
+
+/// No line of the user's source made it.
+fn from_file(mut op: Op) -> Op {
+    op.label.location = None;
+    op
+}
+
+fn in_terms_of_files(error: &Error) -> String {
+    match error.kind() {
+        ErrorKind::SelfOverlap { buffer } => format!(
+            "its write to {} overlaps another of its accesses; an update in place names the same \
+             bytes in the reads and the writes of a compute op",
+            Quoted(buffer)
+        ),
+        ErrorKind::ShapeMismatch { first, second } => {
+            format!("the copy reads {first} but writes {second}").replace("elements", "bytes")
+        }
+        other => other.to_string(),
+    }
+}
+
+fn region(part: &Part, size: u64) -> Result<Region, String> {
+    let start = part.offset.0;
+    let bytes = part.bytes.map_or(size.saturating_sub(start), |bytes| bytes.0);
+    let (rows, pitch) = match (part.bytes, part.rows, part.pitch) {
+        (_, None, None) => (1, bytes),
+        (Some(_), Some(rows), Some(pitch)) => (rows.0, pitch.0),
+        _ => return Err(r#"a region needs all of "bytes", "rows" and "pitch""#.to_owned()),
+    };
+    if rows > 1 && pitch < bytes {
+        return Err(format!("rows of {bytes} bytes overlap at a pitch of {pitch}"));
+    }
+    let end = match rows.min(bytes) {
+        0 => start.into(),
+        _ => u128::from(rows - 1) * u128::from(pitch) + u128::from(start + bytes),
+    };
+    if end > size.into() {
+        let name = Quoted(&part.buffer);
+        return Err(format!("bytes {start}..{end} reach past the end of {name}, which has {size}"));
+    }
+    Ok(Region { start, bytes, rows, pitch }.flat())
+}
+
+/// Leaves one access for each set of bytes: an update, if they are both read and written.
+fn merge_repeats(accesses: &mut SmallVec<[Access; 2]>) {
+    let mut order: SmallVec<[usize; 8]> = (0..accesses.len()).collect();
+    order.sort_unstable_by_key(|&at| (accesses[at].buffer(), accesses[at].region, at));
+    let mut is_repeat = SmallVec::<[bool; 8]>::from_elem(false, accesses.len());
+    order.dedup_by(|&mut later, &mut first| {
+        is_repeat[later] = accesses[later].names_same_bytes(&accesses[first]);
+        if is_repeat[later] && accesses[later].mode != accesses[first].mode {
+            accesses[first].mode = Mode::Update;
+        }
+        is_repeat[later]
+    });
+    let mut repeats = is_repeat.into_iter();
+    accesses.retain(|_| repeats.next() == Some(false));
+}

@@ -1,0 +1,165 @@
+//! Reads the plain values of a graph file: names, words, numbers and lists.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+
+use crate::file::names::{Quoted, guess};
+use crate::graph::MOST_BYTES;
+
+/// About 11 days. Sums of millions of such costs still fit a `Duration`.
+pub const MOST_COST_US: f64 = 1e12;
+const LONGEST_LIST: usize = 4_000_000;
+
+/// A string, borrowed unless it has escapes.
+pub struct Text<'a>(pub Cow<'a, str>);
+
+impl Deref for Text<'_> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl<'a> Deserialize<'a> for Text<'a> {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        struct Any;
+        impl<'a> Visitor<'a> for Any {
+            type Value = Text<'a>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a string in quotes")
+            }
+
+            fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Text<'a>, E> {
+                Ok(Text(text.into()))
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Text<'a>, E> {
+                Ok(Text(text.to_owned().into()))
+            }
+        }
+        from.deserialize_str(Any)
+    }
+}
+
+/// One of a few words.
+pub trait Word {
+    const WORDS: &[&str];
+
+    fn word(self) -> &'static str;
+
+    fn position<'a, D: Deserializer<'a>>(from: D) -> Result<usize, D::Error> {
+        let text = Text::deserialize(from)?;
+        let found = Self::WORDS.iter().position(|word| word.eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| Error::custom(not_among("value", &text, Self::WORDS)))
+    }
+}
+
+pub fn not_among(what: &str, wrong: &str, known: &[&str]) -> String {
+    let advice = guess(wrong, known.iter().copied());
+    let advice = advice.unwrap_or_else(|| format!("use one of {}", known.join(", ")));
+    format!("unknown {what} {}; {advice}", Quoted(wrong))
+}
+
+/// Every number up to a limit here is exact as an `f64`.
+fn number<'a, D: Deserializer<'a>>(from: D, most: f64) -> Result<f64, D::Error> {
+    struct Any;
+    impl Visitor<'_> for Any {
+        type Value = f64;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a number without quotes")
+        }
+
+        fn visit_u64<E>(self, number: u64) -> Result<f64, E> {
+            Ok(number as f64)
+        }
+
+        fn visit_i64<E>(self, number: i64) -> Result<f64, E> {
+            Ok(number as f64)
+        }
+
+        fn visit_f64<E>(self, number: f64) -> Result<f64, E> {
+            Ok(number)
+        }
+    }
+    let number = from.deserialize_f64(Any)?;
+    if (0.0..=most).contains(&number) {
+        // This turns -0 into 0.
+        return Ok(number.abs());
+    }
+    let shown = if number.abs() < 1e15 { format!("{number}") } else { format!("{number:e}") };
+    Err(Error::custom(match number < 0.0 {
+        true => format!("{shown} is negative"),
+        false => format!("{shown} is above the limit of {most}"),
+    }))
+}
+
+/// A whole number, however it is written.
+#[derive(Clone, Copy, Default)]
+pub struct Count(pub u64);
+
+impl<'a> Deserialize<'a> for Count {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        match number(from, MOST_BYTES as f64)? {
+            whole if whole.fract() == 0.0 => Ok(Self(whole as u64)),
+            other => Err(Error::custom(format_args!("{other:?} is not a whole number"))),
+        }
+    }
+}
+
+/// Microseconds.
+#[derive(Default)]
+pub struct Cost(pub f64);
+
+impl<'a> Deserialize<'a> for Cost {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        number(from, MOST_COST_US).map(Self)
+    }
+}
+
+/// A list of bounded length. Some languages write an empty one as `null`.
+pub struct List<T>(pub Box<[T]>);
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Box::default())
+    }
+}
+
+impl<'a, T: Deserialize<'a>> Deserialize<'a> for List<T> {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        struct Items<T>(PhantomData<T>);
+        impl<'a, T: Deserialize<'a>> Visitor<'a> for Items<T> {
+            type Value = List<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list in brackets")
+            }
+
+            fn visit_unit<E>(self) -> Result<List<T>, E> {
+                Ok(List::default())
+            }
+
+            fn visit_seq<S: SeqAccess<'a>>(self, mut list: S) -> Result<List<T>, S::Error> {
+                // Most lists are short, and so are allocated once, at their size.
+                let mut items = smallvec::SmallVec::<[T; 4]>::new();
+                while let Some(item) = list.next_element()? {
+                    if items.len() == LONGEST_LIST {
+                        let problem =
+                            format!("the list is above the limit of {LONGEST_LIST} entries");
+                        return Err(Error::custom(problem));
+                    }
+                    items.push(item);
+                }
+                Ok(List(items.into_boxed_slice()))
+            }
+        }
+        from.deserialize_any(Items(PhantomData))
+    }
+}

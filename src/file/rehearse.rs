@@ -1,0 +1,99 @@
+//! Runs a graph file's plan, with real copies and a stand-in for every other op.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::{GraphFile, stand_in};
+use crate::bytes::Bytes;
+use crate::device::Space;
+use crate::error::Result;
+use crate::executor::Executor;
+use crate::frame::Frame;
+use crate::graph::{Body, Buffer, Home, View, Window};
+use crate::plan::{Plan, PlanOptions};
+
+/// What came of [`GraphFile::rehearse`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rehearsal {
+    /// The plan that ran: the one that [`GraphFile::plan`] gives for the same options.
+    pub plan: Plan,
+    /// A hash, in hexadecimal, of the outputs and of the host buffers that were written. It is the
+    /// same on every back end and with all options.
+    pub digest: String,
+    /// The most device memory that the executor has had in use at once, since it was opened.
+    pub peak: Bytes,
+    /// How long the run took, with the upload of its inputs and the download of its outputs.
+    pub elapsed: Duration,
+}
+
+impl GraphFile {
+    /// Plans the graph and runs it once, on seeded inputs. Copies are real. Every other op gets a
+    /// stand-in, which mixes all that it reads into all that it writes and lasts at least its cost.
+    ///
+    /// It blocks, as planning does, and the rehearsals of a process take turns. An op that costs
+    /// more than a minute is refused.
+    ///
+    /// ```
+    /// use overlane::{Executor, GraphFile, PlanOptions};
+    ///
+    /// let file = GraphFile::parse(br#"{
+    ///     "buffers": [{"name": "y", "bytes": 100, "kind": "output"}],
+    ///     "ops": [{"name": "f", "writes": ["y"]}]
+    /// }"#)?;
+    /// let rehearsal = file.rehearse(&Executor::new()?, PlanOptions::new())?;
+    /// assert_eq!(rehearsal.peak, rehearsal.plan.memory().device);
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn rehearse(&self, executor: &Executor, options: PlanOptions) -> Result<Rehearsal> {
+        // Stand-ins share one table.
+        static TURN: Mutex<()> = Mutex::new(());
+        let plan = self.plan(options)?;
+        let program = executor.load(with_stand_ins(&plan)?).wait()?;
+        let mut frame = program.frame().wait()?;
+        self.seed(&mut frame)?;
+        let (frame, elapsed) = {
+            let (_turn, start) = (TURN.lock(), Instant::now());
+            (program.run(frame).wait()?, start.elapsed())
+        };
+        let mut hash = Sha256::new();
+        for &result in self.results.iter() {
+            hash.update((result.len() as u64).to_le_bytes());
+            hash.update(frame.get(result)?);
+        }
+        let digest = hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        let peak = Bytes(executor.0.memory.counts(Space::Device).peak);
+        Ok(Rehearsal { plan, digest, peak, elapsed })
+    }
+
+    /// Every host buffer starts with bytes that follow from its name.
+    fn seed(&self, frame: &mut Frame) -> Result<()> {
+        for info in self.shape.buffers.list.iter().filter(|info| info.home == Home::Frame) {
+            let buffer =
+                Buffer { view: View::new(info.key, Window::whole(info.len)), in_frame: None };
+            stand_in::fill(frame.get_mut(buffer)?, &mut stand_in::key_of(&info.name));
+        }
+        Ok(())
+    }
+}
+
+/// The same schedule, with code for its ops. Planning alone is spared the cost of making that.
+fn with_stand_ins(plan: &Plan) -> Result<Plan> {
+    let mut planned = (*plan.0).clone();
+    let dag = &mut Arc::make_mut(&mut planned.shape).dag;
+    for step in &planned.schedule.steps {
+        let op = &mut dag[petgraph::graph::NodeIndex::new(step.op as usize)];
+        let needs_code = match op.body {
+            Body::Raw(..) => true,
+            Body::Barrier => !op.accesses.is_empty() || op.cost_us > Some(0.0),
+            _ => false,
+        };
+        if needs_code {
+            op.body = stand_in::body(op, step.lane)?;
+        }
+    }
+    Ok(Plan(Arc::new(planned)))
+}

@@ -1,0 +1,183 @@
+//! Writes any graph as a graph file, an entry a line.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::VERSION;
+use super::document::{BufferKind, Location, MOST_COST_US, OpKind, Word};
+use super::names::Distinct;
+use crate::device::Space;
+use crate::error::Result;
+use crate::graph::usage::{self, Usage};
+use crate::graph::{Access, Body, BufferInfo, Graph, Home, Op, Shape, Topology};
+use crate::plan::cost;
+
+impl Graph {
+    /// The graph as a graph file, which [`GraphFile`](crate::GraphFile) and the `overlane` tool
+    /// read. It fails if the graph has a cycle, or reads bytes that nothing wrote.
+    ///
+    /// The file has the shape and no code. Copies and default costs are spelt out, lengths are at
+    /// their bounds, and a name that is repeated gets a number.
+    ///
+    /// ```
+    /// let mut graph = overlane::Graph::new();
+    /// let (x, y) = (graph.input::<f32>("x", 1024), graph.output::<f32>("y", 1024));
+    /// graph.add(overlane::ops::add(x, x, y))?;
+    /// let file = overlane::GraphFile::parse(graph.to_json()?.as_bytes())?;
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn to_json(&self) -> Result<String> {
+        let shape = &*self.shape;
+        let topology = Topology::new(&shape.dag)?;
+        let usage = usage::analyse(shape, &topology.order)?;
+        let names = buffer_names(shape);
+        let buffers = shape.buffers.list.iter().zip(usage).zip(&names);
+        let buffers = buffers.map(|((info, usage), name)| buffer(info, usage, name)).collect();
+        let ops = ops(shape, &topology, &names);
+
+        let name = shape.name.as_deref().map(|name| format!("\n  \"name\": {},", quote(name)));
+        let lines = |entries: Vec<String>| match entries.is_empty() {
+            true => "[]".to_owned(),
+            false => format!("[\n    {}\n  ]", entries.join(",\n    ")),
+        };
+        Ok(format!(
+            "{{\n  \"version\": {VERSION},{}\n  \"buffers\": {},\n  \"ops\": {}\n}}\n",
+            name.unwrap_or_default(),
+            lines(buffers),
+            lines(ops)
+        ))
+    }
+}
+
+fn quote(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// Hands out quoted names. One that is made up is never one that some other entry wants.
+struct Namer<'a> {
+    wanted: HashSet<&'a str>,
+    distinct: Distinct,
+}
+
+impl<'a> Namer<'a> {
+    fn new(wanted: impl Iterator<Item = &'a str>) -> Self {
+        Self { wanted: wanted.collect(), distinct: Distinct::default() }
+    }
+
+    fn name(&mut self, own: &str, wanted: &str) -> String {
+        quote(&self.distinct.take(wanted, |name| name != own && self.wanted.contains(name)))
+    }
+}
+
+/// The two sides of an input or an output share a name, which the device side keeps.
+fn buffer_names(shape: &Shape) -> Vec<String> {
+    let list = &shape.buffers.list;
+    let mut namer = Namer::new(list.iter().map(|info| &*info.name));
+    let on_device = list.iter().filter(|info| info.space() == Space::Device);
+    let on_device: HashSet<&str> = on_device.map(|info| &*info.name).collect();
+    let name = |info: &BufferInfo| match info.space() != Space::Device
+        && on_device.contains(&*info.name)
+    {
+        true => namer.name(&info.name, &format!("{}.host", &*info.name)),
+        false => namer.name(&info.name, &info.name),
+    };
+    list.iter().map(name).collect()
+}
+
+fn buffer(info: &BufferInfo, usage: Usage, name: &str) -> String {
+    let kind = match info.home {
+        Home::Arena | Home::Spill => BufferKind::Temp,
+        _ if usage.covered && !usage.reads_old => BufferKind::Output,
+        _ => BufferKind::Input,
+    };
+    let mut entry = format!(r#"{{"name": {name}, "bytes": {}"#, info.bytes());
+    if kind != BufferKind::Temp {
+        entry += &format!(r#", "kind": "{}""#, kind.word());
+    }
+    if info.space() != Space::Device {
+        entry += &format!(r#", "space": "{}""#, Location::Host.word());
+    }
+    entry + "}"
+}
+
+/// The ops are listed in an order of the DAG, so every edge that a reader infers is one of its paths.
+fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
+    let mut namer = Namer::new(shape.dag.node_weights().map(Op::name));
+    // For each op, the name of its last entry.
+    let mut names = vec![String::new(); topology.order.len()];
+    let mut entries = Vec::with_capacity(names.len());
+    for &index in &topology.order {
+        let op = shape.op(index);
+        let pieces = pieces(op);
+        let cost_us = cost::cost_us(op, cost::class(shape, op)) / pieces.len() as f64;
+        let mut before = topology.before.of(index).to_vec();
+        before.retain(|&earlier| !is_inferred(shape.op(earlier), op));
+        before.sort_unstable();
+        before.dedup();
+        let mut after: Vec<_> = before.iter().map(|&op| names[op as usize].clone()).collect();
+        for (kind, accesses) in pieces {
+            let name = namer.name(op.name(), op.name());
+            let mut entry = format!(
+                r#"{{"name": {name}, "kind": "{}", "cost_us": {}"#,
+                kind.word(),
+                cost_us.min(MOST_COST_US)
+            );
+            let list = |wanted: fn(&Access) -> bool| -> Vec<_> {
+                let accesses = accesses.iter().filter(|access| wanted(access));
+                accesses.map(|used| access(shape, used, &buffers[used.buffer()])).collect()
+            };
+            let (reads, writes) = (list(|a| a.mode.reads()), list(|a| a.mode.writes()));
+            for (key, items) in [("reads", &reads), ("writes", &writes), ("after", &after)] {
+                if !items.is_empty() {
+                    entry += &format!(r#", "{key}": [{}]"#, items.join(", "));
+                }
+            }
+            entries.push(entry + "}");
+            after = vec![name];
+        }
+        names[index as usize] = after.remove(0);
+    }
+    entries
+}
+
+/// An op is one entry, except that a checkpoint is a chain with a copy for each of its views.
+fn pieces(op: &Op) -> Vec<(OpKind, Vec<&Access>)> {
+    let kind = match op.body {
+        Body::Checkpoint if !op.accesses.is_empty() => {
+            let (views, copies) = op.accesses.split_at(op.accesses.len() / 2);
+            let copy = |(view, copy)| (OpKind::Copy, vec![view, copy]);
+            return views.iter().zip(copies).map(copy).collect();
+        }
+        Body::Copy => OpKind::Copy,
+        Body::Barrier | Body::Gate | Body::Checkpoint => OpKind::Sync,
+        _ => OpKind::Compute,
+    };
+    vec![(kind, op.accesses.iter().collect())]
+}
+
+/// Whether a reader is sure to order the two by their accesses. A false no only adds to `after`.
+fn is_inferred(first: &Op, second: &Op) -> bool {
+    const MOST_COMPARED: usize = 32;
+    let conflict = |a: &Access, b: &Access| {
+        a.key == b.key && (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region)
+    };
+    let [first, second] = [first, second].map(|op| match op.body {
+        Body::Checkpoint => &[],
+        _ => &op.accesses[..op.accesses.len().min(MOST_COMPARED)],
+    });
+    first.iter().any(|a| second.iter().any(|b| conflict(a, b)))
+}
+
+fn access(shape: &Shape, access: &Access, name: &str) -> String {
+    let region = access.region.flat();
+    if region.total() == shape.buffers.list[access.buffer()].bytes() {
+        return name.to_owned();
+    }
+    let range =
+        format!(r#""buffer": {name}, "offset": {}, "bytes": {}"#, region.start, region.bytes);
+    match region.rows {
+        1 => format!("{{{range}}}"),
+        rows => format!(r#"{{{range}, "rows": {rows}, "pitch": {}}}"#, region.pitch),
+    }
+}
