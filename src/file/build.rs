@@ -1,56 +1,23 @@
 //! Makes a graph of a file's entries, and says where in the file anything is wrong.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::document::{
-    AccessEntry, BufferEntry, BufferKind, Document, Location, OpEntry, OpKind, Part,
+    AccessEntry, BufferEntry, BufferKind, Document, Location, OpEntry, OpKind, Part, Version,
 };
-use super::names::{Distinct, Quoted, guess};
+use super::names::{Distinct, Index, Quoted};
 use super::{GraphFile, fault};
 use crate::device::Space;
 use crate::error::{Error, ErrorKind, Name, Result};
-use crate::graph::{Access, Body, Buffer, Graph, Op, RawCall, Stage, Topology, usage};
+use crate::graph::{Access, Body, Buffer, Extent, Graph, Op, RawCall, Stage, Topology, usage};
 use crate::kernel::{HostCode, Mode};
 use crate::region::Region;
 
 /// Checking what is written takes time and memory for each row of a 2-D region.
 const MOST_ROWS: u64 = 50_000_000;
-
-/// The position of each name in one of the file's two lists.
-struct Index<'a> {
-    list: &'static str,
-    names: Vec<&'a str>,
-    positions: HashMap<&'a str, u32>,
-}
-
-impl<'a> Index<'a> {
-    fn new(list: &'static str, names: Vec<&'a str>) -> Result<Self> {
-        let mut index = Self { list, positions: HashMap::with_capacity(names.len()), names };
-        for (at, &name) in index.names.iter().enumerate() {
-            if let Some(first) = index.positions.insert(name, at as u32) {
-                let problem = format!("the name is repeated; {list}[{first}] has it already");
-                return Err(fault(index.place(at), problem));
-            }
-        }
-        Ok(index)
-    }
-
-    fn place(&self, at: usize) -> String {
-        format!("{}[{at}] {}", self.list, Quoted(self.names[at]))
-    }
-
-    fn find(&self, name: &str) -> Result<usize, String> {
-        self.positions.get(name).map(|&at| at as usize).ok_or_else(|| {
-            let advice = guess(name, self.names.iter().copied());
-            let advice = advice.unwrap_or_else(|| format!("it is not in \"{}\"", self.list));
-            format!("unknown {} {}; {advice}", self.list.trim_end_matches('s'), Quoted(name))
-        })
-    }
-}
 
 struct Builder<'a> {
     graph: Graph,
@@ -67,12 +34,12 @@ struct Builder<'a> {
 }
 
 pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
-    let Document { version: super::document::Version, name, buffers, ops } = &document;
+    let Document { version: Version, name, buffers, ops } = &document;
     let (buffers, ops) = (&buffers.0, &ops.0);
     let mut builder = Builder {
         graph: name.as_deref().map_or_else(Graph::new, Graph::named),
-        buffers: Index::new("buffers", buffers.iter().map(|buffer| &*buffer.name).collect())?,
-        ops: Index::new("ops", ops.iter().map(|op| &*op.name).collect())?,
+        buffers: Index::new("buffers", buffers.iter().map(|buffer| &*buffer.name))?,
+        ops: Index::new("ops", ops.iter().map(|op| &*op.name))?,
         handles: Vec::with_capacity(buffers.len()),
         on_host: Vec::new(),
         copy_names: Distinct::default(),
@@ -108,7 +75,7 @@ impl Builder<'_> {
     }
 
     fn declare(&mut self, buffer: &BufferEntry) {
-        let bytes = crate::graph::Extent::fixed(buffer.bytes.0);
+        let bytes = Extent::fixed(buffer.bytes.0);
         let handle = match buffer.space {
             Location::Device => self.graph.buffer(&buffer.name, bytes),
             Location::Host => self.graph.host(&buffer.name, bytes),
@@ -128,7 +95,7 @@ impl Builder<'_> {
                 BufferKind::Input => (Op::copy(host, device), Stage::Before, "upload"),
                 _ => (Op::copy(device, host), Stage::After, "download"),
             };
-            let is_an_op = |name: &str| self.ops.positions.contains_key(name);
+            let is_an_op = |name: &str| self.ops.position(name).is_some();
             let name = self.copy_names.take(&format!("{verb} {}", &*buffer.name), is_an_op);
             self.graph.add(Op { stage, ..from_file(copy.named(name)) })?;
             self.on_host.push(host);
@@ -138,10 +105,11 @@ impl Builder<'_> {
 
     fn add(&mut self, at: usize, entry: &OpEntry) -> Result<()> {
         let mut accesses = SmallVec::with_capacity(entry.reads.0.len() + entry.writes.0.len());
-        for (key, list, mode) in
-            [("reads", &entry.reads, Mode::Read), ("writes", &entry.writes, Mode::Write)]
-        {
-            for (nth, access) in list.0.iter().enumerate() {
+        for (key, list, mode) in [
+            ("reads", &entry.reads.0[..], Mode::Read),
+            ("writes", &entry.writes.0[..], Mode::Write),
+        ] {
+            for (nth, access) in list.iter().enumerate() {
                 accesses.push(self.access(access, mode).map_err(self.blame(at, key, nth))?);
             }
         }
@@ -154,12 +122,12 @@ impl Builder<'_> {
         let node = node.map_err(|error| fault(self.ops.place(at), in_terms_of_files(&error)))?;
         // It got in as an op that may touch its buffers and orders nothing else. From here on a
         // host task takes a lane like any other op of the file, and a sync op is a barrier.
-        let body = &mut Arc::make_mut(&mut self.graph.shape).dag[node].body;
-        match (entry.kind, &body) {
-            (OpKind::Sync, _) => *body = Body::Barrier,
-            (_, Body::Host(..)) => *body = self.no_code.clone(),
-            _ => {}
-        }
+        let body = match (entry.kind, &self.graph.dag()[node].body) {
+            (OpKind::Sync, _) => Body::Barrier,
+            (_, Body::Host(..)) => self.no_code.clone(),
+            _ => return Ok(()),
+        };
+        Arc::make_mut(&mut self.graph.shape).dag[node].body = body;
         Ok(())
     }
 
@@ -208,7 +176,7 @@ impl Builder<'_> {
     }
 
     fn locate(&self, error: Error) -> Error {
-        let place = |index: &Index, name: &str| Some(index.place(*index.positions.get(name)? as _));
+        let place = |index: &Index, name: &str| Some(index.place(index.position(name)?));
         let located = match (error.kind(), error.op().and_then(|op| place(&self.ops, op))) {
             (ErrorKind::Cycle { ops, len }, _) => {
                 let names: Vec<_> = ops.iter().map(|op| Quoted(op).to_string()).collect();

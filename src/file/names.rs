@@ -1,9 +1,53 @@
-//! Names in files: quoting them, guessing at misspelt ones, and making them distinct.
+//! Names in files: finding and quoting them, guessing at misspelt ones, and making them distinct.
 
 use std::collections::HashMap;
 use std::fmt;
 
+use indexmap::IndexSet;
+
+use super::fault;
+use crate::error::Result;
+
 const LONGEST_SHOWN: usize = 80;
+
+/// The names in one of a file's two lists, in order.
+pub(super) struct Index<'a> {
+    list: &'static str,
+    names: IndexSet<&'a str, foldhash::fast::RandomState>,
+}
+
+impl<'a> Index<'a> {
+    pub fn new(list: &'static str, all: impl ExactSizeIterator<Item = &'a str>) -> Result<Self> {
+        let mut names = IndexSet::with_capacity_and_hasher(all.len(), Default::default());
+        for (at, name) in all.enumerate() {
+            if let (first, false) = names.insert_full(name) {
+                let problem = format!("the name is repeated; {list}[{first}] has it already");
+                return Err(fault(place(list, at, name), problem));
+            }
+        }
+        Ok(Self { list, names })
+    }
+
+    pub fn place(&self, at: usize) -> String {
+        place(self.list, at, self.names[at])
+    }
+
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.names.get_index_of(name)
+    }
+
+    pub fn find(&self, name: &str) -> Result<usize, String> {
+        self.position(name).ok_or_else(|| {
+            let advice = guess(name, self.names.iter().copied());
+            let advice = advice.unwrap_or_else(|| format!("it is not in \"{}\"", self.list));
+            format!("unknown {} {}; {advice}", self.list.trim_end_matches('s'), Quoted(name))
+        })
+    }
+}
+
+fn place(list: &str, at: usize, name: &str) -> String {
+    format!("{list}[{at}] {}", Quoted(name))
+}
 
 /// A name as a message shows it: in quotes, escaped, and cut if it is long.
 pub(super) struct Quoted<'a>(pub &'a str);

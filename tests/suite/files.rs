@@ -102,8 +102,8 @@ fn whatever_is_wrong_is_refused_with_its_place_and_cause() -> Outcome {
         (r#"["result"]"#, r#"[{"buffer": "result", "bytes": 9}]"#, r#"buffers[8] "result""#, "byte 9"),
         (r#"["result"]"#, r#"["result", {"buffer": "edges", "bytes": 9}]"#, r#""pool""#, "overlaps"),
         (r#""version": 1"#, r#""colour": [{}], "version": 2"#, "version", "version 2 is newer"),
-        ("  ]\n}", "", "line 28", "cut off"),
-        ("  ]\n}", "  ]\n}}", "line 29", "trailing characters"),
+        ("  ]\n}", "", "line 30", "cut off"),
+        ("  ]\n}", "  ]\n}}", "line 30", "trailing characters"),
     ];
     let edited = edits.map(|(old, new, place, cause)| {
         assert!(SAMPLE.contains(old), "{old}");

@@ -39,11 +39,17 @@ pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     writeln!(out, r#"  "makespan_us": {:?},"#, micros(plan.makespan()))?;
     writeln!(out, r#"  "critical_path_us": {:?},"#, micros(plan.critical_path()))?;
 
+    // Lanes and waits jump about the graph, so its names are first gathered in one place.
+    let (mut names, mut bounds) = (Vec::new(), vec![0]);
+    for op in plan.dag().node_weights() {
+        string(&mut names, op.name())?;
+        bounds.push(names.len());
+    }
     let ops = |out: &mut W, ops: &[NodeIndex]| {
         out.write_all(b"[")?;
         for (nth, &op) in ops.iter().enumerate() {
             out.write_all(if nth == 0 { b"" } else { b", " })?;
-            string(out, plan.dag()[op].name())?;
+            out.write_all(&names[bounds[op.index()]..bounds[op.index() + 1]])?;
         }
         out.write_all(b"]")
     };
@@ -51,10 +57,10 @@ pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     lines(out, ("waits", "[", "],"), plan.waits(), |out, (first, second)| {
         ops(out, &[first, second])
     })?;
-    // A buffer that is spilled has further placements.
-    let placements = plan.placements();
-    let mut seen = HashSet::with_capacity(placements.len());
-    let firsts = placements.iter().filter(|placement| seen.insert(&placement.buffer));
+    // Only a budget gives a buffer further placements.
+    let (placements, mut seen) = (plan.placements(), HashSet::new());
+    let firsts =
+        placements.iter().filter(|place| memory.budget.is_none() || seen.insert(&place.buffer));
     lines(out, ("offsets", "{", "}"), firsts, |out, placement| {
         string(out, &placement.buffer)?;
         write!(out, ": {}", placement.offset.get())

@@ -23,8 +23,8 @@ words!(OpKind { Compute "compute", Copy "copy", Sync "sync" });
 object!(Document<'a>, "a graph", needs {}, may have {
     version: Version,
     name: Option<Text<'a>>,
-    buffers: List<BufferEntry<'a>>,
-    ops: List<OpEntry<'a>>,
+    buffers: List<BufferEntry<'a>, 0>,
+    ops: List<OpEntry<'a>, 0>,
 });
 
 object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Count }, may have {
@@ -35,9 +35,9 @@ object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Count }, may
 object!(OpEntry<'a>, "an op", needs { name: Text<'a> }, may have {
     kind: OpKind,
     cost_us: Cost,
-    reads: List<AccessEntry<'a>>,
-    writes: List<AccessEntry<'a>>,
-    after: List<Text<'a>>,
+    reads: List<AccessEntry<'a>, 2>,
+    writes: List<AccessEntry<'a>, 1>,
+    after: List<Text<'a>, 1>,
 });
 
 object!(Part<'a>, "an access", needs { buffer: Text<'a> }, may have {

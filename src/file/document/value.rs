@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 
 use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use smallvec::SmallVec;
 
 use crate::file::names::{Quoted, guess};
 use crate::graph::MOST_BYTES;
@@ -123,32 +124,32 @@ impl<'a> Deserialize<'a> for Cost {
     }
 }
 
-/// A list of bounded length. Some languages write an empty one as `null`.
-pub struct List<T>(pub Box<[T]>);
+/// A list of bounded length, which needs no allocation up to `N` items. Some languages write an
+/// empty one as `null`.
+pub struct List<T, const N: usize>(pub SmallVec<[T; N]>);
 
-impl<T> Default for List<T> {
+impl<T, const N: usize> Default for List<T, N> {
     fn default() -> Self {
-        Self(Box::default())
+        Self(SmallVec::new())
     }
 }
 
-impl<'a, T: Deserialize<'a>> Deserialize<'a> for List<T> {
+impl<'a, T: Deserialize<'a>, const N: usize> Deserialize<'a> for List<T, N> {
     fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
-        struct Items<T>(PhantomData<T>);
-        impl<'a, T: Deserialize<'a>> Visitor<'a> for Items<T> {
-            type Value = List<T>;
+        struct Items<T, const N: usize>(PhantomData<T>);
+        impl<'a, T: Deserialize<'a>, const N: usize> Visitor<'a> for Items<T, N> {
+            type Value = List<T, N>;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a list in brackets")
             }
 
-            fn visit_unit<E>(self) -> Result<List<T>, E> {
+            fn visit_unit<E>(self) -> Result<Self::Value, E> {
                 Ok(List::default())
             }
 
-            fn visit_seq<S: SeqAccess<'a>>(self, mut list: S) -> Result<List<T>, S::Error> {
-                // Most lists are short, and so are allocated once, at their size.
-                let mut items = smallvec::SmallVec::<[T; 4]>::new();
+            fn visit_seq<S: SeqAccess<'a>>(self, mut list: S) -> Result<Self::Value, S::Error> {
+                let mut items = SmallVec::new();
                 while let Some(item) = list.next_element()? {
                     if items.len() == LONGEST_LIST {
                         let problem =
@@ -157,7 +158,7 @@ impl<'a, T: Deserialize<'a>> Deserialize<'a> for List<T> {
                     }
                     items.push(item);
                 }
-                Ok(List(items.into_boxed_slice()))
+                Ok(List(items))
             }
         }
         from.deserialize_any(Items(PhantomData))
