@@ -1,0 +1,240 @@
+//! What is fixed for a plan, and shared by the timelines of all its runs.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::error::Name;
+use crate::graph::{Body, Home, Op, Shape, Stage};
+use crate::plan::Planned;
+use crate::plan::cost::{self, Class};
+
+/// What an op does, as a profile tells ops apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OpKind {
+    /// A kernel, a library call or a closure on a lane.
+    Compute,
+    /// A copy from the host to the device.
+    Upload,
+    /// A copy from the device to the host, or a checkpoint.
+    Download,
+    /// A copy or a fill within the device.
+    DeviceCopy,
+    /// A task on a thread of the host.
+    HostTask,
+    /// A barrier or a gate.
+    Sync,
+}
+
+/// Why an op did not start sooner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// The graph puts it after another op.
+    Dependency,
+    /// It takes arena bytes that another op was still using.
+    ArenaReuse,
+    /// Another op had its lane.
+    BusyLane,
+    /// The host had not submitted it, or was running a task or holding a gate before it.
+    Host,
+}
+
+/// A plan without its code. The waits of its ops and the order of its segments form no cycle.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub graph: Arc<str>,
+    pub arena_bytes: u64,
+    /// By op index.
+    pub ops: Vec<OpOutline>,
+    /// For each segment, the earlier ones that end before it starts.
+    pub segments: Vec<Vec<u32>>,
+    pub buffers: Vec<BufferOutline>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OpOutline {
+    pub name: Arc<str>,
+    /// The file and line that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Arc<str>>,
+    pub kind: OpKind,
+    /// Host tasks and gates have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lane: Option<u32>,
+    pub segment: u32,
+    /// What a copy moves, at the bound of any length.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bytes: u64,
+    /// The ops that it follows directly, each once.
+    #[serde(default, skip_serializing_if = "SmallVec::is_empty")]
+    pub waits: SmallVec<[(u32, Cause); 2]>,
+    /// Bookkeeping outside [`Stage::Main`], which is in no bar or figure.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hidden: bool,
+}
+
+/// One placement in the arena.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct BufferOutline {
+    pub name: Arc<str>,
+    pub offset: u64,
+    pub bytes: u64,
+    /// The ops that use it, hidden ones aside.
+    pub ops: SmallVec<[u32; 4]>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub from_start: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub to_end: bool,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Outline {
+    pub fn new(plan: &Planned) -> Self {
+        let Planned { shape, schedule, .. } = plan;
+        let mut sources = HashMap::new();
+        let mut ops: Vec<_> = (shape.dag.node_weights())
+            .map(|op| {
+                let source = op.label.location.map(|at| {
+                    let text = || Arc::from(format!("{}:{}", at.file(), at.line()));
+                    Arc::clone(sources.entry(std::ptr::from_ref(at)).or_insert_with(text))
+                });
+                describe(shape, op, source)
+            })
+            .collect();
+        for edge in shape.dag.raw_edges() {
+            ops[edge.target().index()]
+                .waits
+                .push((edge.source().index() as u32, Cause::Dependency));
+        }
+        for (number, segment) in (0..).zip(&schedule.segments) {
+            let mut last_on = vec![None; schedule.lanes];
+            for step in &schedule.steps[segment.steps.clone()] {
+                let op = &mut ops[step.op as usize];
+                op.segment = number;
+                // A wait that is an edge too loses this cause below.
+                let waits = step.waits.iter().map(|&wait| schedule.steps[wait as usize].op);
+                op.waits.extend(waits.map(|other| (other, Cause::ArenaReuse)));
+                if shape.op(step.op).is_on_host() {
+                    continue;
+                }
+                op.lane = Some(step.lane);
+                op.waits.extend(last_on[step.lane as usize].replace(step.op).map(|other| {
+                    let reuses = plan.options.budget.is_some() && share_bytes(plan, other, step.op);
+                    (other, if reuses { Cause::ArenaReuse } else { Cause::BusyLane })
+                }));
+            }
+        }
+        for op in &mut ops {
+            op.waits.retain(|&mut (other, _)| shape.op(other).stage == Stage::Main);
+            op.waits.sort_unstable();
+            op.waits.dedup_by_key(|&mut (other, _)| other);
+        }
+        Self {
+            graph: shape.name().into(),
+            arena_bytes: schedule.arena_bytes,
+            ops,
+            segments: schedule.segments.iter().map(|segment| segment.after.clone()).collect(),
+            buffers: buffers(plan),
+        }
+    }
+}
+
+fn shared(name: &Name) -> Arc<str> {
+    match name {
+        Name::Fixed(name) => Arc::from(*name),
+        Name::Shared(name) => name.clone(),
+    }
+}
+
+/// All of an op that does not depend on the schedule.
+fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
+    let named = || op.accesses.iter().map(|access| access.region.total()).sum::<u64>();
+    let (kind, bytes) = match (cost::class(shape, op), &op.body) {
+        // Both ends of a copy are among its accesses.
+        (Class::Upload, _) => (OpKind::Upload, named() / 2),
+        (Class::Download, _) => (OpKind::Download, named() / 2),
+        (_, Body::Copy) => (OpKind::DeviceCopy, named() / 2),
+        (_, Body::Fill(_)) => (OpKind::DeviceCopy, named()),
+        (_, Body::Barrier | Body::Gate) => (OpKind::Sync, 0),
+        _ if op.is_on_host() => (OpKind::HostTask, 0),
+        _ => (OpKind::Compute, 0),
+    };
+    let (name, hidden) = (shared(&op.label.name), op.stage != Stage::Main);
+    OpOutline { name, source, kind, lane: None, segment: 0, bytes, waits: SmallVec::new(), hidden }
+}
+
+/// Whether a buffer of one op and another buffer of the other overlap in the arena.
+fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
+    let placed = |op: u32| {
+        plan.shape.op(op).accesses.iter().filter_map(|access| {
+            let (buffer, info) = (access.buffer(), &plan.shape.buffers.list[access.buffer()]);
+            let start = plan.schedule.offsets[buffer];
+            (info.home == Home::Arena && info.bytes() > 0)
+                .then(|| (buffer, start..start + info.bytes()))
+        })
+    };
+    placed(first).any(|(ours, a)| {
+        placed(second).any(|(theirs, b)| ours != theirs && a.start < b.end && b.start < a.end)
+    })
+}
+
+fn buffers(Planned { shape, schedule, usage, .. }: &Planned) -> Vec<BufferOutline> {
+    let mut found: Vec<_> = (shape.buffers.list.iter().zip(&schedule.offsets).zip(usage))
+        .map(|((info, &offset), usage)| {
+            (info.home == Home::Arena && info.bytes() > 0 && usage.used).then(|| BufferOutline {
+                name: shared(&info.name),
+                offset,
+                bytes: info.padded(),
+                ops: SmallVec::new(),
+                from_start: false,
+                to_end: false,
+            })
+        })
+        .collect();
+    for (index, op) in (0..).zip(shape.dag.node_weights()) {
+        for access in &op.accesses {
+            let Some(buffer) = &mut found[access.buffer()] else { continue };
+            match op.stage {
+                Stage::Before => buffer.from_start = true,
+                Stage::After => buffer.to_end = true,
+                Stage::Main if buffer.ops.last() == Some(&index) => {}
+                Stage::Main => buffer.ops.push(index),
+            }
+        }
+    }
+    found.into_iter().flatten().collect()
+}
+
+impl fmt::Display for OpKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Compute => "compute",
+            Self::Upload => "upload",
+            Self::Download => "download",
+            Self::DeviceCopy => "device copy",
+            Self::HostTask => "host task",
+            Self::Sync => "sync",
+        })
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Dependency => "a dependency",
+            Self::ArenaReuse => "arena reuse",
+            Self::BusyLane => "a busy lane",
+            Self::Host => "the host",
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! The moments of one run, in microseconds on a clock that all runs of a profile share.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::outline::Outline;
+use crate::plan::Planned;
+
+/// A start and an end.
+pub(crate) type Span = (f64, f64);
+
+/// How a run's times came about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunMode {
+    /// Nothing ran: the times follow from the ops' costs.
+    Predicted,
+    /// Each op was submitted to a stream.
+    Streams,
+    /// It was replayed as a CUDA Graph.
+    Replay,
+    /// It ran on the CPU back end.
+    Cpu,
+}
+
+/// The outline is shared in memory, and an index in a file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunTimes<O = Arc<Outline>> {
+    #[serde(rename = "program")]
+    pub outline: O,
+    pub mode: RunMode,
+    /// Which of its program's arenas it had.
+    pub arena: u32,
+    /// By op index. A skipped op has none.
+    pub ops: Vec<Option<Span>>,
+    /// The op index and the bytes really moved, for copies that follow a length.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bytes: Vec<(u32, u64)>,
+    /// A predicted run has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostTimes>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HostTimes {
+    /// The call to `run`.
+    pub called: f64,
+    /// By segment. One that was never submitted has none.
+    pub submitted: Vec<Option<Span>>,
+    /// When the driver saw the end.
+    pub seen: f64,
+    /// When the future woke.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub woke: Option<f64>,
+}
+
+impl RunTimes {
+    pub fn predicted(plan: &Planned) -> Self {
+        let mut ops = vec![None; plan.shape.dag.node_count()];
+        for step in &plan.schedule.steps {
+            ops[step.op as usize] = Some((step.time_us.start, step.time_us.end));
+        }
+        let outline = Arc::new(Outline::new(plan));
+        Self { outline, mode: RunMode::Predicted, arena: 0, ops, bytes: Vec::new(), host: None }
+    }
+}
+
+impl<O> RunTimes<O> {
+    pub(super) fn with_outline<P>(self, outline: P) -> RunTimes<P> {
+        let Self { mode, arena, ops, bytes, host, .. } = self;
+        RunTimes { outline, mode, arena, ops, bytes, host }
+    }
+
+    pub(super) fn spans_mut(&mut self) -> impl Iterator<Item = &mut Span> {
+        let submitted = self.host.iter_mut().flat_map(|host| &mut host.submitted);
+        self.ops.iter_mut().chain(submitted).flatten()
+    }
+
+    pub(super) fn each_moment(&mut self, mut visit: impl FnMut(&mut f64)) {
+        self.spans_mut().flat_map(|(start, end)| [start, end]).for_each(&mut visit);
+        if let Some(HostTimes { called, seen, woke, .. }) = &mut self.host {
+            [called, seen].into_iter().chain(woke).for_each(visit);
+        }
+    }
+}
+
+impl fmt::Display for RunMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Predicted => "predicted",
+            Self::Streams => "streams",
+            Self::Replay => "replay",
+            Self::Cpu => "CPU",
+        })
+    }
+}
