@@ -159,6 +159,10 @@ pub enum ErrorKind {
     #[error("`{buffer}` is poisoned until it is overwritten, as its last writer failed: {cause}")]
     #[non_exhaustive]
     Poisoned { buffer: String, cause: Error },
+    /// The system refused to read or to write a file.
+    #[error("cannot {action} {path:?}: {error}")]
+    #[non_exhaustive]
+    Io { action: &'static str, path: std::path::PathBuf, error: Arc<std::io::Error> },
     /// The executor has been shut down.
     #[error("the executor has been shut down")]
     ShutDown,

@@ -1,6 +1,6 @@
 //! What is fixed for a plan, and shared by the timelines of all its runs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::error::Name;
-use crate::graph::{Body, Home, Op, Shape, Stage};
+use crate::graph::{Body, Home, Op, Shape, Stage, Topology};
 use crate::plan::Planned;
 use crate::plan::cost::{self, Class};
 
@@ -44,9 +44,30 @@ pub enum Cause {
     BusyLane,
     /// The host had not submitted it, or was running a task or holding a gate before it.
     Host,
+    /// The device had it, and all that it follows had ended. This is the latency of a launch, or
+    /// an engine that other work holds.
+    Device,
 }
 
-/// A plan without its code. The waits of its ops and the order of its segments form no cycle.
+impl OpKind {
+    pub(super) const ALL: [Self; 6] =
+        [Self::Compute, Self::Upload, Self::Download, Self::DeviceCopy, Self::HostTask, Self::Sync];
+
+    pub(super) fn is_copy(self) -> bool {
+        self.crosses_the_link() || self == Self::DeviceCopy
+    }
+
+    pub(super) fn crosses_the_link(self) -> bool {
+        matches!(self, Self::Upload | Self::Download)
+    }
+}
+
+impl Cause {
+    pub(super) const ALL: [Self; 5] =
+        [Self::Dependency, Self::ArenaReuse, Self::BusyLane, Self::Host, Self::Device];
+}
+
+/// A plan without its code. The waits of its ops form no cycle.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outline {
     pub graph: Arc<str>,
@@ -65,7 +86,7 @@ pub(crate) struct OpOutline {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Arc<str>>,
     pub kind: OpKind,
-    /// Host tasks and gates have none.
+    /// As [`Plan::lanes`](crate::Plan::lanes) counts them. Host tasks and gates have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lane: Option<u32>,
     pub segment: u32,
@@ -124,7 +145,7 @@ impl Outline {
                 // A wait that is an edge too loses this cause below.
                 let waits = step.waits.iter().map(|&wait| schedule.steps[wait as usize].op);
                 op.waits.extend(waits.map(|other| (other, Cause::ArenaReuse)));
-                if shape.op(step.op).is_on_host() {
+                if op.hidden || shape.op(step.op).is_on_host() {
                     continue;
                 }
                 op.lane = Some(step.lane);
@@ -134,7 +155,9 @@ impl Outline {
                 }));
             }
         }
+        let lanes = Vec::from_iter(BTreeSet::from_iter(ops.iter().filter_map(|op| op.lane)));
         for op in &mut ops {
+            op.lane = op.lane.map(|lane| lanes.partition_point(|&other| other < lane) as u32);
             op.waits.retain(|&mut (other, _)| shape.op(other).stage == Stage::Main);
             op.waits.sort_unstable();
             op.waits.dedup_by_key(|&mut (other, _)| other);
@@ -146,6 +169,13 @@ impl Outline {
             segments: schedule.segments.iter().map(|segment| segment.after.clone()).collect(),
             buffers: buffers(plan),
         }
+    }
+
+    /// The ops, linked by their waits.
+    pub(super) fn topology(&self) -> Topology {
+        let ops = (0..).zip(&self.ops);
+        let edges = ops.flat_map(|(to, op)| op.waits.iter().map(move |&(from, _)| (from, to)));
+        Topology::from_edges(self.ops.len(), edges)
     }
 }
 
@@ -235,6 +265,7 @@ impl fmt::Display for Cause {
             Self::ArenaReuse => "arena reuse",
             Self::BusyLane => "a busy lane",
             Self::Host => "the host",
+            Self::Device => "device latency",
         })
     }
 }

@@ -11,6 +11,9 @@ use crate::plan::Planned;
 /// A start and an end.
 pub(crate) type Span = (f64, f64);
 
+/// No moment is further from 0, so that sums of times stay finite.
+pub(super) const MOST_US: f64 = 1e100;
+
 /// How a run's times came about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,6 +75,17 @@ impl<O> RunTimes<O> {
     pub(super) fn with_outline<P>(self, outline: P) -> RunTimes<P> {
         let Self { mode, arena, ops, bytes, host, .. } = self;
         RunTimes { outline, mode, arena, ops, bytes, host }
+    }
+
+    /// The call to `run`. A predicted run starts at 0.
+    pub(super) fn called(&self) -> f64 {
+        self.host.as_ref().map_or(0.0, |host| host.called)
+    }
+
+    /// How far two moments may be apart, and yet be the same one.
+    pub(super) fn jitter(&self) -> f64 {
+        // The small part absorbs the rounding of sums.
+        1e-6 + if self.mode == RunMode::Predicted { 0.0 } else { 1.0 }
     }
 
     pub(super) fn spans_mut(&mut self) -> impl Iterator<Item = &mut Span> {

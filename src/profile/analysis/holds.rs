@@ -1,0 +1,218 @@
+//! What each op waited for, which of that held it last, and so why each lane stood idle.
+
+use smallvec::SmallVec;
+
+use super::spans::overlap;
+use super::timeline::{Bar, Timeline, Track};
+use crate::profile::outline::Cause;
+use crate::profile::times::Span;
+
+/// A bar that had to end first, and why.
+type Wait = (u32, Cause);
+
+/// The time before an op starts: `ready <= freed <= submitted <= start`.
+pub(crate) struct Hold {
+    /// The orders that are promised, which an op that only happened to be ahead is not among.
+    pub waits: SmallVec<[Wait; 2]>,
+    /// What let go of it last.
+    pub last: Option<Wait>,
+    /// Its run had been called, and its dependencies had ended.
+    pub ready: f64,
+    /// Nothing else that it waited for was left either.
+    pub freed: f64,
+    /// The host had handed over its whole segment.
+    pub submitted: f64,
+}
+
+/// By bar, for those that are ops.
+pub(crate) struct Holds(Vec<Hold>);
+
+/// A stretch in which a lane has no op.
+pub(crate) struct Idle {
+    pub start: f64,
+    /// The op whose start ends it.
+    pub before: u32,
+    pub cause: Cause,
+}
+
+impl Holds {
+    pub fn new(timeline: &Timeline) -> Self {
+        let (ahead, previous) = (ahead_on_lane(timeline), previous_in_arena(timeline));
+        let mut holds = Vec::with_capacity(timeline.ops().len());
+        for (run, previous) in previous.into_iter().enumerate() {
+            let (stand_ins, floors) = (stand_ins(timeline, run), segment_floors(timeline, run));
+            let outline = &timeline.runs[run].outline;
+            for number in timeline.ops_of[run].clone() {
+                let (bar, op) = (&timeline.bars[number], timeline.op(&timeline.bars[number]));
+                let found = |&(op, cause): &Wait| Some((stand_ins[op as usize]?, cause));
+                let mut waits: SmallVec<[Wait; 2]> = op.waits.iter().filter_map(found).collect();
+                // What holds a whole segment or run is said once, of the ops that open it.
+                let within = |&(other, _): &Wait| outline.ops[other as usize].segment == op.segment;
+                if !op.waits.iter().any(within) {
+                    let is_new = |floor: &u32| waits.iter().all(|(other, _)| other != floor);
+                    let floor = floors[op.segment as usize].filter(is_new);
+                    waits.extend(floor.map(|floor| (floor, Cause::Dependency)));
+                }
+                if waits.is_empty() {
+                    waits.extend(previous.map(|last| (last, Cause::ArenaReuse)));
+                }
+                holds.push(Hold::new(timeline, bar, waits, ahead[number]));
+            }
+        }
+        Self(holds)
+    }
+
+    pub fn of(&self, bar: u32) -> &Hold {
+        &self.0[bar as usize]
+    }
+
+    /// A lane is watched from the call of its first run until its last op.
+    pub fn gaps(&self, timeline: &Timeline) -> Vec<Idle> {
+        let mut gaps = Vec::new();
+        let lanes = timeline.rows.chunk_by(|a, b| a.track == b.track);
+        for rows in lanes.filter(|rows| matches!(rows[0].track, Track::Lane { .. })) {
+            let mut bars = Vec::from_iter(rows.iter().flat_map(|row| &row.bars).copied());
+            timeline.sort_by_start(&mut bars);
+            let mut busy_until = None;
+            for before in bars {
+                let (bar, run) = (timeline.bar(before), timeline.run(timeline.bar(before)));
+                let start = busy_until.unwrap_or(run.called());
+                if bar.start - start > run.jitter() {
+                    let cause = self.blame(timeline, before, (start, bar.start));
+                    gaps.push(Idle { start, before, cause });
+                }
+                busy_until = Some(bar.end.max(start));
+            }
+        }
+        gaps
+    }
+
+    /// The cause that takes the most of a gap.
+    fn blame(&self, timeline: &Timeline, before: u32, gap: Span) -> Cause {
+        let (bar, hold) = (timeline.bar(before), self.of(before));
+        let called = timeline.run(bar).called().min(hold.ready);
+        let mut times = [0.0; Cause::ALL.len()];
+        times[Cause::Host as usize] = overlap(gap, (0.0, called));
+        for (cause, span) in hold.delays(timeline, bar) {
+            times[cause as usize] += overlap(gap, span);
+        }
+        // While the dependency was itself ready and held, what held it holds this lane too.
+        let depending = (gap.0.max(called), hold.ready);
+        let mut left = overlap(gap, depending);
+        let dependencies = hold.waits.iter().filter(|wait| wait.1 == Cause::Dependency);
+        if let Some(other) = timeline.latest(dependencies.map(|wait| wait.0)) {
+            for (cause, span) in self.of(other).delays(timeline, timeline.bar(other)) {
+                times[cause as usize] += overlap(depending, span);
+                left -= overlap(depending, span);
+            }
+            times[seen_as(timeline, (other, Cause::Dependency)) as usize] += left;
+        }
+        // Of equals the last wins, and the plainest cause comes first in the list.
+        let causes = Cause::ALL.into_iter().rev();
+        causes
+            .max_by(|&a, &b| times[a as usize].total_cmp(&times[b as usize]))
+            .unwrap_or(Cause::Host)
+    }
+}
+
+impl Hold {
+    fn new(timeline: &Timeline, bar: &Bar, waits: SmallVec<[Wait; 2]>, ahead: Option<u32>) -> Self {
+        let (run, end) = (timeline.run(bar), |wait: &Wait| timeline.bar(wait.0).end);
+        // A dependency that ends as good as last would have held it anyway.
+        let rank = |wait: &Wait| match wait.1 {
+            Cause::Dependency => end(wait) + run.jitter(),
+            _ => end(wait),
+        };
+        let ahead = ahead.map(|other| (other, Cause::BusyLane));
+        let all = ahead.into_iter().chain(waits.iter().copied());
+        let last = all.max_by(|a, b| rank(a).total_cmp(&rank(b)));
+        let dependencies = waits.iter().filter(|wait| wait.1 == Cause::Dependency);
+        let ready = dependencies.map(end).fold(run.called(), f64::max).min(bar.start);
+        let freed = last.as_ref().map_or(ready, end).max(ready).min(bar.start);
+        let segment = timeline.op(bar).segment as usize;
+        let submitted = match run.host.as_ref().and_then(|host| *host.submitted.get(segment)?) {
+            _ if timeline.op(bar).lane.is_none() => bar.start,
+            Some((_, handed_over)) => handed_over.max(freed).min(bar.start),
+            None => freed,
+        };
+        Self { waits, last, ready, freed, submitted }
+    }
+
+    /// How the time passed from its being ready to its start.
+    pub fn delays(&self, timeline: &Timeline, bar: &Bar) -> [(Cause, Span); 3] {
+        let holder = self.last.map_or(Cause::Dependency, |wait| seen_as(timeline, wait));
+        [
+            (holder, (self.ready, self.freed)),
+            (Cause::Host, (self.freed, self.submitted)),
+            (Cause::Device, (self.submitted, bar.start)),
+        ]
+    }
+}
+
+/// To depend on a host task or a gate is to wait for the host.
+fn seen_as(timeline: &Timeline, (bar, cause): Wait) -> Cause {
+    match timeline.op(timeline.bar(bar)).lane {
+        None if cause == Cause::Dependency => Cause::Host,
+        _ => cause,
+    }
+}
+
+/// For each op of a run, its bar; or, if it was skipped, the last that it would have waited for.
+fn stand_ins(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
+    let (outline, mut bars) = (&timeline.runs[run].outline, timeline.bars_by_op(run));
+    if outline.ops.iter().zip(&bars).any(|(op, bar)| bar.is_none() && !op.hidden) {
+        for op in outline.topology().order.into_iter().map(|op| op as usize) {
+            let waits = outline.ops[op].waits.iter().filter_map(|&(other, _)| bars[other as usize]);
+            bars[op] = bars[op].or_else(|| timeline.latest(waits));
+        }
+    }
+    bars
+}
+
+/// For each segment of a run, the last op of the segments that come before it.
+fn segment_floors(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
+    let segments = &timeline.runs[run].outline.segments;
+    let mut lasts = vec![None; segments.len()];
+    for bar in timeline.ops_of[run].clone() {
+        let last = &mut lasts[timeline.op(&timeline.bars[bar]).segment as usize];
+        *last = timeline.latest(last.iter().copied().chain([bar as u32]));
+    }
+    let floor = |(segment, after): (usize, &Vec<u32>)| {
+        let floor = timeline.latest(after.iter().filter_map(|&other| lasts[other as usize]));
+        lasts[segment] = lasts[segment].or(floor);
+        floor
+    };
+    segments.iter().enumerate().map(floor).collect()
+}
+
+/// For each op, the one before it on its lane if that is of another segment of its run. No plan
+/// orders such a pair, but a stream does.
+fn ahead_on_lane(timeline: &Timeline) -> Vec<Option<u32>> {
+    let mut ahead = vec![None; timeline.ops().len()];
+    for row in timeline.rows.iter().filter(|row| matches!(row.track, Track::Lane { .. })) {
+        for pair in row.bars.windows(2) {
+            let (a, b) = (timeline.bar(pair[0]), timeline.bar(pair[1]));
+            if a.run == b.run && timeline.op(a).segment != timeline.op(b).segment {
+                ahead[pair[1] as usize] = Some(pair[0]);
+            }
+        }
+    }
+    ahead
+}
+
+/// For each run, the last op of the run that still had its arena when it was called.
+fn previous_in_arena(timeline: &Timeline) -> Vec<Option<u32>> {
+    let mut previous = vec![None; timeline.runs.len()];
+    for runs in &timeline.arenas {
+        let mut lasts =
+            Vec::from_iter(runs.iter().filter_map(|&run| timeline.last_of(run as usize)));
+        timeline.sort_by_start(&mut lasts);
+        for pair in lasts.windows(2) {
+            let (earlier, later) = (timeline.bar(pair[0]), timeline.bar(pair[1]));
+            if earlier.end > timeline.run(later).called() {
+                previous[later.run as usize] = Some(pair[0]);
+            }
+        }
+    }
+    previous
+}

@@ -1,0 +1,166 @@
+//! The page: its markup, style and scripts, joined with a profile's data in columns.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde::Serialize;
+
+use super::{KINDS, PALETTE, bar_kind, bar_name, rounded, row_heading, row_name};
+use crate::profile::Profile;
+use crate::profile::analysis::{Analysis, Track};
+use crate::profile::digest::Digest;
+use crate::profile::json::encode;
+use crate::profile::outline::Cause;
+use crate::profile::text::printable;
+
+/// They share one scope, and each uses only those before it.
+const SCRIPTS: [&str; 7] = [
+    include_str!("page/model.js"),
+    include_str!("page/surface.js"),
+    include_str!("page/lanes.js"),
+    include_str!("page/memory.js"),
+    include_str!("page/view.js"),
+    include_str!("page/panels.js"),
+    include_str!("page/controls.js"),
+];
+
+impl Profile {
+    /// One HTML file that needs nothing else: the answers, the lanes over time, and the memory.
+    pub fn to_html(&self) -> String {
+        // Only `<` can end a script element or open a comment in one, and it occurs only in strings.
+        let data = encode(&Data::new(self)).replace('<', "\\u003c");
+        format!(
+            include_str!("page/page.html"),
+            palette = PALETTE,
+            style = include_str!("page/page.css"),
+            data = data,
+            script = SCRIPTS.concat(),
+        )
+    }
+}
+
+/// What `model.js` reads. Names and sources are indices into `texts`.
+#[derive(Serialize)]
+struct Data {
+    digest: Digest,
+    wall: f64,
+    kinds: [&'static str; KINDS.len()],
+    causes: [String; Cause::ALL.len()],
+    /// The graph and the mode of each run.
+    runs: Vec<(usize, String)>,
+    rows: Vec<Row>,
+    bars: Bars,
+    path: Vec<u32>,
+    /// The bar that ends each, its start and its cause.
+    gaps: Vec<(u32, f64, usize)>,
+    /// The name, offset, bytes, start and end of each.
+    buffers: Vec<(usize, u64, u64, f64, f64)>,
+    levels: Vec<(f64, u64)>,
+    planned: u64,
+    texts: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    heading: Option<String>,
+    moments: bool,
+    bars: Vec<u32>,
+}
+
+/// The columns from `source` on stop at the last op.
+#[derive(Default, Serialize)]
+struct Bars {
+    name: Vec<usize>,
+    kind: Vec<usize>,
+    run: Vec<u32>,
+    start: Vec<f64>,
+    end: Vec<f64>,
+    source: Vec<usize>,
+    node: Vec<u32>,
+    bytes: Vec<u64>,
+    /// Pairs of a bar and a cause.
+    waits: Vec<Vec<(u32, usize)>>,
+    /// Pairs of a cause and a time, from being ready to starting.
+    delays: Vec<Vec<(usize, f64)>>,
+}
+
+/// Numbers each text once.
+#[derive(Default)]
+struct Texts<'a> {
+    numbers: HashMap<Cow<'a, str>, usize>,
+    list: Vec<String>,
+}
+
+impl<'a> Texts<'a> {
+    fn number(&mut self, text: impl Into<Cow<'a, str>>) -> usize {
+        *self.numbers.entry(text.into()).or_insert_with_key(|text| {
+            self.list.push(printable(text));
+            self.list.len() - 1
+        })
+    }
+}
+
+impl Data {
+    fn new(profile: &Profile) -> Self {
+        let analysis = profile.analysis();
+        let Analysis { timeline, memory, path, gaps, .. } = analysis;
+        let mut texts = Texts::default();
+        let rows = timeline.rows.iter().enumerate().map(|(number, row)| Row {
+            name: row_name(row),
+            heading: row_heading(timeline, number),
+            moments: row.track == Track::Moments,
+            bars: row.bars.clone(),
+        });
+        let buffers = Vec::from_iter(memory.lives.iter().map(|life| {
+            let buffer = &timeline.runs[life.run as usize].outline.buffers[life.buffer as usize];
+            let (start, end) = life.span;
+            (texts.number(&*buffer.name), life.offset, buffer.bytes, rounded(start), rounded(end))
+        }));
+        let runs = timeline.runs.iter();
+        Self {
+            digest: Digest::new(profile),
+            wall: rounded(timeline.wall_us),
+            kinds: KINDS,
+            causes: Cause::ALL.map(|cause| cause.to_string()),
+            runs: runs
+                .map(|run| (texts.number(&*run.outline.graph), run.mode.to_string()))
+                .collect(),
+            rows: rows.collect(),
+            bars: Bars::new(analysis, &mut texts),
+            path: path.bars.clone(),
+            gaps: gaps
+                .iter()
+                .map(|gap| (gap.before, rounded(gap.start), gap.cause as usize))
+                .collect(),
+            buffers,
+            levels: memory.levels.iter().map(|&(at, bytes)| (rounded(at), bytes)).collect(),
+            planned: memory.planned,
+            texts: texts.list,
+        }
+    }
+}
+
+impl Bars {
+    fn new<'a>(Analysis { timeline, holds, .. }: &'a Analysis, texts: &mut Texts<'a>) -> Self {
+        let mut bars = Self::default();
+        for bar in &timeline.bars {
+            bars.name.push(texts.number(bar_name(timeline, bar)));
+            bars.kind.push(bar_kind(timeline, bar));
+            bars.run.push(bar.run);
+            bars.start.push(rounded(bar.start));
+            bars.end.push(rounded(bar.end));
+        }
+        for (number, bar) in (0..).zip(timeline.ops()) {
+            let hold = holds.of(number);
+            bars.source.push(texts.number(timeline.op(bar).source.as_deref().unwrap_or_default()));
+            bars.node.push(bar.index);
+            bars.bytes.push(bar.bytes);
+            bars.waits.push(hold.waits.iter().map(|&(bar, cause)| (bar, cause as usize)).collect());
+            let delays = hold.delays(timeline, bar).into_iter();
+            let delays = delays.map(|(cause, (from, to))| (cause as usize, rounded(to - from)));
+            bars.delays.push(delays.filter(|&(_, us)| us > 0.0).collect());
+        }
+        bars
+    }
+}

@@ -1,0 +1,91 @@
+// Draws the live bytes over time, and the arena as a map of offset against time.
+
+const map = new Raster();
+const levelTimes = Float64Array.from(data.levels, ([at]) => at);
+const levelBytes = Float64Array.from(data.levels, ([, bytes]) => bytes);
+const levelAfter = (us) => partition(levelTimes.length, (level) => levelTimes[level] <= us);
+
+/** The backdrop of a chart whose height stands for all the arenas. */
+function beginMemory(id, title, note) {
+  const pen = begin(byId(id));
+  const height = pen.canvas.clientHeight;
+  fill(pen, colours.panel, GUTTER, 0, plot.width, height);
+  drawGrid(pen, height);
+  label(pen, colours.ink, title, 2, height / 2);
+  label(pen, colours.faint, note, 2, height / 2 + 15);
+  pen.textAlign = "right";
+  label(pen, colours.faint, showBytes(data.planned), GUTTER - 6, 8);
+  label(pen, colours.faint, "0", GUTTER - 6, height - 6);
+  pen.textAlign = "left";
+  return [pen, height];
+}
+
+/** Each pixel shows the highest level within it, so no peak is lost. */
+function drawLevels() {
+  const [pen, height] = beginMemory("levels", "live memory", "");
+  pen.fillStyle = colours.memory;
+  let next = levelAfter(state.from);
+  for (let x = GUTTER; x < GUTTER + plot.width; x++) {
+    let most = next > 0 ? levelBytes[next - 1] : 0;
+    for (const until = timeAt(x + 1); next < levelTimes.length && levelTimes[next] < until; next++) {
+      most = Math.max(most, levelBytes[next]);
+    }
+    pen.fillRect(x, height, 1, (-height * most) / data.planned);
+  }
+}
+
+function drawArena() {
+  const [pen, height] = beginMemory("arena", "arena", "by offset");
+  const { width, scale } = plot;
+  const pixels = new Uint32Array(map.clear(width, height).buffer);
+  const packed = (alpha) => new Uint32Array(Uint8Array.of(...channels(colours.memory), 255 * alpha).buffer)[0];
+  // Neighbours differ in shade, so that small buffers do not run together.
+  const [shades, dim] = [[1, 0.8, 0.62].map(packed), packed(DIMMED)];
+  const perByte = height / data.planned;
+  const large = [];
+  for (let number = 0; number < buffers.length; number++) {
+    const buffer = buffers[number];
+    if (buffer.end < state.from || buffer.start > state.to) continue;
+    if ((buffer.end - buffer.start) * scale >= 8 && buffer.bytes * perByte >= 4) {
+      large.push(buffer);
+      continue;
+    }
+    const left = clamp(Math.floor((buffer.start - state.from) * scale), 0, width - 1);
+    const right = clamp(Math.floor((buffer.end - state.from) * scale), left + 1, width);
+    const top = clamp(Math.round(height - (buffer.offset + buffer.bytes) * perByte), 0, height - 1);
+    const bottom = clamp(Math.round(height - buffer.offset * perByte), top + 1, height);
+    const colour = isDimmed(buffer.name) ? dim : shades[number % 3];
+    // Zoomed out, most buffers fall on pixels that others have painted.
+    const [first, last] = [pixels[top * width + left], pixels[(bottom - 1) * width + right - 1]];
+    if (first !== 0 && last !== 0 && (colour === dim || (first !== dim && last !== dim))) continue;
+    for (let y = top; y < bottom; y++) {
+      for (let x = left; x < right; x++) pixels[y * width + x] = colour;
+    }
+  }
+  pen.drawImage(map.finish(), GUTTER, 0);
+  for (const { name, offset, bytes, start, end } of large) {
+    const [left, across] = extentOf(start, end);
+    const [top, down] = [height - (offset + bytes) * perByte, bytes * perByte];
+    pen.globalAlpha = isDimmed(name) ? DIMMED : 1;
+    fill(pen, colours.memory, left, top + 1, Math.max(0, across - 1), down - 1);
+    pen.globalAlpha = 1;
+    const ink = colours[isDimmed(name) ? "faint" : "on-bar"];
+    if (down >= 13) label(pen, ink, texts[name], left + 4, top + down / 2 + 1, across - 8);
+  }
+}
+
+function findInLevels(x) {
+  return { level: levelBytes[levelAfter(timeAt(x)) - 1] ?? 0, at: timeAt(x) };
+}
+
+/** The buffer at a point, or within a pixel of it. */
+function findInArena(x, y) {
+  const perPixel = data.planned / byId("arena").clientHeight;
+  const [at, offset] = [timeAt(x), data.planned - y * perPixel];
+  const within = (pixels) => (buffer) =>
+    Math.max(buffer.start - at, at - buffer.end) * plot.scale <= pixels &&
+    Math.max(buffer.offset - offset, offset - buffer.offset - buffer.bytes) <= pixels * perPixel;
+  const buffer = buffers.find(within(0)) ?? buffers.find(within(1));
+  return buffer === undefined ? null : { buffer };
+}
+

@@ -1,0 +1,60 @@
+// The profile's data, indexed for drawing, and numbers as people read them.
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const { bars, rows, texts } = data;
+const opCount = bars.node.length;
+const wall = data.wall || 1;
+
+/** What the reader has chosen. `matches` holds a flag for each text while a search is on. */
+const state = { from: 0, to: wall, selected: -1, matches: null };
+
+const starts = Float64Array.from(bars.start);
+const ends = Float64Array.from(bars.end);
+const rowOf = new Uint32Array(starts.length);
+rows.forEach((row, number) => row.bars.forEach((bar) => (rowOf[bar] = number)));
+
+/** For each bar, its place on the critical path, or -1. */
+const pathPlace = new Int32Array(starts.length).fill(-1);
+data.path.forEach((bar, place) => (pathPlace[bar] = place));
+
+/** For each bar, the idle gap that its start ends. */
+const gapBefore = new Array(starts.length).fill(null);
+for (const [bar, start, cause] of data.gaps) gapBefore[bar] = { start, cause: data.causes[cause] };
+
+const buffers = data.buffers.map(([name, offset, bytes, start, end]) => ({ name, offset, bytes, start, end }));
+
+const nameOf = (bar) => texts[bars.name[bar]];
+const isDimmed = (name) => state.matches !== null && !state.matches[name];
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+/** The first index below `count` at which `isBefore` is false. */
+function partition(count, isBefore) {
+  let low = 0;
+  for (let high = count; low < high; ) {
+    const middle = (low + high) >>> 1;
+    if (isBefore(middle)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+const digits = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
+const unitFor = (us) => (us < 999.5 ? [1, "µs"] : us < 999500 ? [1e3, "ms"] : [1e6, "s"]);
+
+function showTime(us) {
+  const [size, unit] = unitFor(us);
+  return `${us === 0 ? 0 : digits(us / size)} ${unit}`;
+}
+
+/** A moment, with the digits that tell it from one `step` away. */
+function showMoment(us, step, [size, unit] = unitFor(us)) {
+  return `${(us / size).toFixed(clamp(Math.ceil(Math.log10(size / step) - 1e-9), 0, 9))} ${unit}`;
+}
+
+function showBytes(bytes) {
+  if (bytes < 1024) return `${bytes} B`;
+  const power = Math.floor(Math.log2(bytes) / 10);
+  return `${(bytes / 1024 ** power).toFixed(2)} ${"KMGTPE"[power - 1]}iB`;
+}
+

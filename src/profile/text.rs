@@ -1,0 +1,65 @@
+//! Numbers and names as people read them.
+
+/// Three significant digits, in the unit that suits.
+pub(super) fn time(us: f64) -> String {
+    match us {
+        0.0 => "0 µs".to_owned(),
+        ..999.5 => format!("{} µs", digits(us)),
+        ..999_500.0 => format!("{} ms", digits(us / 1e3)),
+        _ => format!("{} s", digits(us / 1e6)),
+    }
+}
+
+fn digits(value: f64) -> String {
+    match value {
+        ..9.995 => format!("{value:.2}"),
+        ..99.95 => format!("{value:.1}"),
+        ..1e7 => format!("{value:.0}"),
+        _ => format!("{value:.2e}"),
+    }
+}
+
+pub(super) fn percent(part: f64, whole: f64) -> String {
+    format!("{:.0}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 })
+}
+
+pub(super) fn gb_per_s(bytes: f64, us: f64) -> Option<f64> {
+    Some(bytes / us / 1e3).filter(|rate| rate.is_finite())
+}
+
+pub(super) fn rate(bytes: f64, us: f64) -> String {
+    gb_per_s(bytes, us).map_or("no time".to_owned(), |rate| format!("{} GB/s", digits(rate)))
+}
+
+pub(super) fn count(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// Spells out the characters that would steer a terminal, break a line, turn the text around them
+/// or be refused by XML.
+pub(super) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let steers = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
+        if steers || c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+/// Printable, and cut to `most` characters.
+pub(super) fn cut(text: &str, most: usize) -> String {
+    let mut shown = printable(text);
+    let mut rest = shown.char_indices().skip(most.saturating_sub(1));
+    if let (Some((at, _)), Some(_)) = (rest.next(), rest.next()) {
+        shown.replace_range(at.., "…");
+    }
+    shown
+}
+
+/// A name as it goes into a sentence or a table.
+pub(super) fn name(text: &str) -> String {
+    cut(text, 48)
+}

@@ -1,0 +1,194 @@
+//! The runs, ops and gaps of a profile, as its users read them.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
+
+use petgraph::graph::NodeIndex;
+
+use super::analysis::{Analysis, Bar, Idle};
+use super::outline::{Cause, OpKind, OpOutline};
+use super::text::gb_per_s;
+use super::times::{RunMode, RunTimes};
+use crate::bytes::Bytes;
+use crate::plan::duration;
+
+/// One run of a [`Profile`](crate::Profile). Times count from the profile's first moment.
+#[derive(Clone, Copy)]
+pub struct TimedRun<'a> {
+    pub(super) analysis: &'a Analysis,
+    pub(super) run: usize,
+}
+
+/// One op in one run. Times count from the profile's first moment.
+#[derive(Clone, Copy)]
+pub struct TimedOp<'a> {
+    pub(super) analysis: &'a Analysis,
+    pub(super) bar: u32,
+}
+
+/// A stretch in which a lane had no op, and another was still to come.
+#[derive(Clone, Copy)]
+pub struct Gap<'a> {
+    pub(super) analysis: &'a Analysis,
+    pub(super) idle: &'a Idle,
+}
+
+impl<'a> TimedRun<'a> {
+    fn times(self) -> &'a RunTimes {
+        &self.analysis.timeline.runs[self.run]
+    }
+
+    /// Its place in [`Profile::runs`](crate::Profile::runs).
+    pub fn index(self) -> usize {
+        self.run
+    }
+
+    /// The name of its graph.
+    pub fn graph(self) -> &'a str {
+        &self.times().outline.graph
+    }
+
+    /// How it ran.
+    pub fn mode(self) -> RunMode {
+        self.times().mode
+    }
+
+    /// Its ops by node index, without those that were skipped.
+    pub fn ops(self) -> impl ExactSizeIterator<Item = TimedOp<'a>> {
+        let Self { analysis, run } = self;
+        analysis.timeline.ops_of[run].clone().map(move |bar| TimedOp { analysis, bar: bar as u32 })
+    }
+
+    /// When `run` was called. A predicted run has none of the host's moments.
+    pub fn called(self) -> Option<Duration> {
+        self.times().host.as_ref().map(|host| duration(host.called))
+    }
+
+    /// When the host was submitting it: once, unless host tasks, gates or checkpoints cut it.
+    pub fn submissions(self) -> impl Iterator<Item = Range<Duration>> {
+        let spans = self.times().host.iter().flat_map(|host| host.submitted.iter().flatten());
+        spans.map(|&(start, end)| duration(start)..duration(end))
+    }
+
+    /// When the host saw that it had ended.
+    pub fn end_seen(self) -> Option<Duration> {
+        self.times().host.as_ref().map(|host| duration(host.seen))
+    }
+
+    /// When its future woke, if that was recorded.
+    pub fn woke(self) -> Option<Duration> {
+        self.times().host.as_ref()?.woke.map(duration)
+    }
+}
+
+impl<'a> TimedOp<'a> {
+    fn times(self) -> &'a Bar {
+        self.analysis.timeline.bar(self.bar)
+    }
+
+    fn outline(self) -> &'a OpOutline {
+        self.analysis.timeline.op(self.times())
+    }
+
+    /// Its name in the graph.
+    pub fn name(self) -> &'a str {
+        &self.outline().name
+    }
+
+    /// Its node in the graph. Copies that the planner added come after the graph's own nodes.
+    pub fn node(self) -> NodeIndex {
+        self.times().index.into()
+    }
+
+    /// The `file:line` that made it.
+    pub fn source(self) -> Option<&'a str> {
+        self.outline().source.as_deref()
+    }
+
+    /// What it does.
+    pub fn kind(self) -> OpKind {
+        self.outline().kind
+    }
+
+    /// Its place in [`Plan::lanes`](crate::Plan::lanes). Host tasks and gates have none.
+    pub fn lane(self) -> Option<usize> {
+        self.outline().lane.map(|lane| lane as usize)
+    }
+
+    /// The run that it is part of.
+    pub fn run(self) -> TimedRun<'a> {
+        TimedRun { analysis: self.analysis, run: self.times().run as usize }
+    }
+
+    /// When it started.
+    pub fn start(self) -> Duration {
+        duration(self.times().start)
+    }
+
+    /// When it ended.
+    pub fn end(self) -> Duration {
+        duration(self.times().end)
+    }
+
+    /// How long it took.
+    pub fn duration(self) -> Duration {
+        duration(self.times().length())
+    }
+
+    /// What it moved in this run, if it is a copy.
+    pub fn bytes(self) -> Option<Bytes> {
+        self.kind().is_copy().then_some(Bytes(self.times().bytes))
+    }
+
+    /// Its rate in 10⁹ bytes a second, if it is a copy that took any time.
+    pub fn gb_per_s(self) -> Option<f64> {
+        gb_per_s(self.bytes()?.get() as f64, self.times().length())
+    }
+
+    /// The ops that had to end before it could start, each with the reason.
+    pub fn waited_for(self) -> impl ExactSizeIterator<Item = (TimedOp<'a>, Cause)> {
+        let waits = self.analysis.holds.of(self.bar).waits.iter();
+        waits.map(move |&(bar, cause)| (Self { bar, ..self }, cause))
+    }
+}
+
+impl<'a> Gap<'a> {
+    /// When the lane fell idle.
+    pub fn start(self) -> Duration {
+        duration(self.idle.start)
+    }
+
+    /// How long it stood idle.
+    pub fn duration(self) -> Duration {
+        duration(self.before().times().start - self.idle.start)
+    }
+
+    /// The op whose start ends the gap. It tells the lane and the run.
+    pub fn before(self) -> TimedOp<'a> {
+        TimedOp { analysis: self.analysis, bar: self.idle.before }
+    }
+
+    /// What took the largest part of it.
+    pub fn cause(self) -> Cause {
+        self.idle.cause
+    }
+}
+
+impl fmt::Debug for TimedRun<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "run {} of {:?} ({})", self.run, self.graph(), self.mode())
+    }
+}
+
+impl fmt::Debug for TimedOp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} at {:?}..{:?}", self.name(), self.start(), self.end())
+    }
+}
+
+impl fmt::Debug for Gap<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} idle for {} before {:?}", self.duration(), self.cause(), self.before())
+    }
+}
