@@ -23,6 +23,7 @@ mod lasting;
 mod ownership;
 mod plans;
 mod process;
+mod profiles;
 mod runs;
 mod streams;
 mod tensors;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         graphs::register,
         plans::register,
+        profiles::register,
         budgets::register,
         files::register,
         runs::register,

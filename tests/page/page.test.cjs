@@ -1,0 +1,187 @@
+// The page and the picture, as a reader meets them: through the pointer, the keys and the pixels.
+
+const assert = require("node:assert/strict");
+const { readFileSync } = require("node:fs");
+const { after, before, test } = require("node:test");
+const { pathToFileURL } = require("node:url");
+const { chromium } = require("playwright-core");
+
+const FOLDER = process.env.OVERLANE_TEST_PAGES;
+const SAMPLES = ["pipeline", "budget", "inception", "wide", "large", "measured", "names", "empty"];
+/** The room for row names and the height of a row, in pixels. */
+const [GUTTER, ROW] = [88, 26];
+
+let browser;
+before(async () => (browser = await chromium.launch({ executablePath: process.env.CHROMIUM })));
+after(() => browser.close());
+
+const frame = (page) => page.evaluate(() => new Promise((done) => requestAnimationFrame(() => setTimeout(done))));
+
+/** Runs `check` on a page, which must raise no error and ask for nothing but itself. */
+async function visit(file, check, options = {}) {
+  const page = await browser.newPage({ viewport: { width: 1400, height: 900 }, offline: true, ...options });
+  const [url, complaints] = [pathToFileURL(`${FOLDER}/${file}`).href, []];
+  page.on("pageerror", (error) => complaints.push(error.stack));
+  page.on("console", (message) => message.type() === "error" && complaints.push(message.text()));
+  page.on("request", (request) => request.url() !== url && complaints.push(request.url()));
+  try {
+    await page.goto(url);
+    await frame(page);
+    await check(page);
+    await frame(page);
+    assert.deepEqual(complaints, []);
+  } finally {
+    await page.close();
+  }
+}
+
+/** The point at a share of a canvas's time axis, `down` pixels from its top. */
+async function point(page, id, share, down) {
+  const { x, y, width } = await page.locator(id).boundingBox();
+  return [x + GUTTER + share * (width - GUTTER), y + down];
+}
+
+/** Row 0 is the critical path. */
+const inRow = (page, row, share) => point(page, "#lanes", share, (row + 0.5) * ROW);
+
+async function tipAt(page, at) {
+  await frame(page);
+  await page.mouse.move(...(await at));
+  return (await page.isVisible("#tip")) ? page.innerText("#tip") : "";
+}
+
+/** How many pixels of a canvas have a colour of the palette. */
+const painted = (page, id, colour) =>
+  page.$eval(id, (canvas, name) => {
+    const hex = getComputedStyle(canvas).getPropertyValue(name).trim();
+    const wanted = [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    let count = 0;
+    for (let at = 0; at < data.length; at += 4) {
+      count += data[at + 3] > 100 && wanted.every((value, channel) => Math.abs(data[at + channel] - value) < 4);
+    }
+    return count;
+  }, colour);
+
+test("every sample draws in light and dark, wide and narrow", async () => {
+  for (const sample of SAMPLES) {
+    await visit(`${sample}.html`, async (page) => {
+      for (const [colorScheme, width] of [["light", 1400], ["dark", 1400], ["light", 380]]) {
+        await page.emulateMedia({ colorScheme });
+        await page.setViewportSize({ width, height: 900 });
+        await page.screenshot({ path: `${FOLDER}/${sample}-${colorScheme}-${width}.png`, fullPage: true });
+        assert.match(await page.innerText("#verdict"), sample === "empty" ? /Nothing/ : /bounds? the run/);
+        assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), sample);
+        if (sample === "empty") continue;
+        const bars = sample === "names" ? "--device-copy" : "--compute";
+        for (const [id, colour] of [["#lanes", bars], ["#lanes", "--critical"], ["#levels", "--memory"], ["#arena", "--memory"]]) {
+          assert.ok((await painted(page, id, colour)) > 100, `${sample} has no ${colour} in ${id}`);
+        }
+      }
+    });
+  }
+});
+
+// The pipeline lasts 1,390 µs. Lane 0 runs `filter n` from 95 + 150 n, and lane 1 the uploads.
+test("hovering names an op, a gap, a level and a buffer", () =>
+  visit("pipeline.html", async (page) => {
+    assert.match(await tipAt(page, inRow(page, 1, 0.45)), /^filter 3\s+compute: 150 µs[^]*critical path/);
+    assert.match(await tipAt(page, inRow(page, 2, 0.03)), /^upload x0[^]*4.00 MiB at 44.1 GB\/s/);
+    assert.match(await tipAt(page, inRow(page, 1, 0.03)), /^idle for a dependency\s+95.2 µs/);
+    assert.equal(await tipAt(page, inRow(page, 2, 0.9)), "");
+    assert.match(await tipAt(page, point(page, "#levels", 0.03, 30)), /^4.00 MiB live/);
+    assert.match(await tipAt(page, point(page, "#arena", 0.03, 187)), /^x0\s+4.00 MiB at offset 0 B/);
+  }));
+
+test("a click shows what an op waited for, and leads there", () =>
+  visit("pipeline.html", async (page) => {
+    await page.mouse.click(...(await inRow(page, 1, 0.45)));
+    assert.match(await page.innerText("#details"), /^filter 3[^]*filter 2 a busy lane[^]*upload x3 a dependency/);
+    await page.screenshot({ path: `${FOLDER}/pipeline-selected.png` });
+    await page.click("#details .line:has-text('upload x3')");
+    assert.equal(await page.innerText("#details h2"), "upload x3");
+    for (const key of ["Escape", "]", "]", "]", "["]) await page.keyboard.press(key);
+    assert.equal(await page.innerText("#details h2"), "filter 0");
+  }));
+
+test("the keys, the wheel, a touchpad and a drag all move the view", () =>
+  visit("pipeline.html", async (page) => {
+    const opAt = async (share) => (await tipAt(page, inRow(page, 1, share))).split("\n")[0];
+    const fit = await opAt(0.15);
+    assert.equal(fit, "filter 0");
+    for (const key of "www") await page.keyboard.press(key);
+    assert.equal(await opAt(0.16), "filter 3");
+    for (const key of "ddd") await page.keyboard.press(key);
+    assert.equal(await opAt(0.15), "filter 4");
+    await page.keyboard.press("0");
+    assert.equal(await opAt(0.16), fit);
+
+    await page.keyboard.down("Control");
+    for (let turn = 0; turn < 4; turn++) await page.mouse.wheel(0, -100);
+    await page.keyboard.up("Control");
+    assert.deepEqual([await opAt(0.15), await opAt(0.5)], [fit, "filter 1"]);
+    await page.mouse.wheel(500, 0);
+    assert.equal(await opAt(0.51), "filter 2");
+    await page.mouse.down();
+    await page.mouse.move(...(await inRow(page, 1, 0.01)), { steps: 3 });
+    await page.mouse.up();
+    assert.equal(await opAt(0.5), "filter 3");
+    assert.match(await page.innerText("#details"), /Click an op/);
+  }));
+
+test("a search finds one op of 100,000 and goes to it", () =>
+  visit("large.html", async (page) => {
+    assert.match(await page.innerText("#about"), /100010 ops/);
+    await page.keyboard.press("/");
+    await page.keyboard.type("BLOCK7001/pool");
+    assert.equal(await page.innerText("#found"), "2 ops, 1 buffer");
+    await page.keyboard.press("Enter");
+    assert.equal(await page.innerText("#details h2"), "block7001/pool reduce");
+    await page.screenshot({ path: `${FOLDER}/large-found.png` });
+    const tips = [];
+    for (let row = 1; row <= 6; row++) tips.push(await tipAt(page, inRow(page, row, 0.5)));
+    assert.ok(tips.some((tip) => tip.includes("block7001/pool reduce")), tips.join("|"));
+  }));
+
+test("lanes that do not fit scroll", () =>
+  visit("wide.html", async (page) => {
+    await page.$eval("#scroller", (scroller, top) => (scroller.scrollTop = top), 30 * ROW);
+    await page.click("#details");
+    await frame(page);
+    await page.mouse.click(...(await inRow(page, 0, 0.01)));
+    assert.match(await page.innerText("#details"), /lane 29,/);
+  }));
+
+test("the host has rows of its own", () =>
+  visit("measured.html", async (page) => {
+    assert.match(await tipAt(page, inRow(page, 1, 322 / 700)), /^future woke/);
+    assert.match(await tipAt(page, inRow(page, 2, 20 / 700)), /^submit\s+host: 28.0 µs/);
+    assert.match(await tipAt(page, inRow(page, 3, 400 / 700)), /^decode\s+host task/);
+  }));
+
+test("names stay text", () =>
+  visit("names.html", async (page) => {
+    assert.equal(await page.innerText("#title"), "</script><script>window.broken = true</script>");
+    for (const name of ["<!-- <script>", "]]> &amp;", `"quoted" 'twice' \\ {data}`, "שלום مرحبا", "畳み込み 卷积 🦀", "line\\u{2028}and"]) {
+      await page.fill("#search", name);
+      await page.keyboard.press("Enter");
+      assert.ok((await page.innerText("#details h2")).includes(name), name);
+    }
+    assert.deepEqual(await page.evaluate(() => [window.broken, document.scripts.length, document.images.length]), [undefined, 2, 0]);
+  }));
+
+test("every picture is well formed, and keeps its text inside", async () => {
+  for (const sample of SAMPLES) {
+    await visit(`${sample}.svg`, async (page) => {
+      const tags = await page.evaluate(() => [...new Set([...document.querySelectorAll("*")].map((node) => node.tagName))]);
+      assert.deepEqual(tags.filter((tag) => !["svg", "title", "style", "rect", "text", "path"].includes(tag)), []);
+      const right = await page.$$eval("text", (all) => Math.max(...all.map((text) => text.getBoundingClientRect().right)));
+      assert.ok(right <= 900, `${sample} reaches ${right}`);
+      assert.ok(readFileSync(`${FOLDER}/${sample}.svg`).length < 200_000);
+      for (const colorScheme of ["light", "dark"]) {
+        await page.emulateMedia({ colorScheme });
+        await page.locator("svg").screenshot({ path: `${FOLDER}/${sample}-${colorScheme}-svg.png` });
+      }
+    });
+  }
+});
