@@ -133,11 +133,11 @@ fn figures(analysis: &Analysis) -> Vec<Figure> {
         figures.push(figure(&format!("{kind} busy"), time(busy), note));
     }
     if let Some(share) = analysis.hidden_share {
-        let note = "of copy time, behind compute".to_owned();
+        let note = "of copy time is behind compute".to_owned();
         figures.push(figure("copies hidden", percent(share, 1.0), note));
     }
     if memory.planned > 0 {
-        let note = format!("live, of {} in arenas", Bytes(memory.planned));
+        let note = format!("live of {} in arenas", Bytes(memory.planned));
         figures.push(figure("peak memory", Bytes(memory.peak).to_string(), note));
     }
     figures
@@ -189,10 +189,13 @@ fn gaps(analysis: &Analysis) -> List {
         Some(format!("{cause} {}", time(total)))
     });
     let heading = ("idle gaps", totals.collect::<Vec<_>>().join(", "));
-    list(analysis, heading, gaps.iter().map(|gap| (gap.before, length(gap))), |at, bar| {
-        let lane = timeline.op(timeline.bar(bar)).lane.unwrap_or(0);
-        format!("{}, on lane {lane} before", gaps[at].cause)
-    })
+    let mut list =
+        list(analysis, heading, gaps.iter().map(|gap| (gap.before, length(gap))), |at, bar| {
+            let lane = timeline.op(timeline.bar(bar)).lane.unwrap_or(0);
+            format!("lane {lane}, {}", gaps[at].cause)
+        });
+    list.lines.iter_mut().for_each(|line| line.name.insert_str(0, "before "));
+    list
 }
 
 /// The terminal table. Names come last on their lines, so that no script upsets the columns.

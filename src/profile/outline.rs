@@ -40,12 +40,12 @@ pub enum Cause {
     Dependency,
     /// It takes arena bytes that another op was still using.
     ArenaReuse,
-    /// Another op had its lane.
+    /// Another op had its lane, or the engine of the device that their lanes share.
     BusyLane,
     /// The host had not submitted it, or was running a task or holding a gate before it.
     Host,
     /// The device had it, and all that it follows had ended. This is the latency of a launch, or
-    /// an engine that other work holds.
+    /// work that the profile does not show.
     Device,
 }
 

@@ -96,7 +96,7 @@ test("hovering names an op, a gap, a level and a buffer", () =>
 test("a click shows what an op waited for, and leads there", () =>
   visit("pipeline.html", async (page) => {
     await page.mouse.click(...(await inRow(page, 1, 0.45)));
-    assert.match(await page.innerText("#details"), /^filter 3[^]*filter 2 a busy lane[^]*upload x3 a dependency/);
+    assert.match(await page.innerText("#details"), /^filter 3[^]*filter 2\s+a busy lane[^]*upload x3\s+a dependency/);
     await page.screenshot({ path: `${FOLDER}/pipeline-selected.png` });
     await page.click("#details .line:has-text('upload x3')");
     assert.equal(await page.innerText("#details h2"), "upload x3");
@@ -146,7 +146,6 @@ test("a search finds one op of 100,000 and goes to it", () =>
 test("lanes that do not fit scroll", () =>
   visit("wide.html", async (page) => {
     await page.$eval("#scroller", (scroller, top) => (scroller.scrollTop = top), 30 * ROW);
-    await page.click("#details");
     await frame(page);
     await page.mouse.click(...(await inRow(page, 0, 0.01)));
     assert.match(await page.innerText("#details"), /lane 29,/);

@@ -4,8 +4,11 @@ use smallvec::SmallVec;
 
 use super::spans::overlap;
 use super::timeline::{Bar, Timeline, Track};
-use crate::profile::outline::Cause;
+use crate::profile::outline::{Cause, OpKind};
 use crate::profile::times::Span;
+
+/// A device that is free starts an op within this time.
+const LATENCY_US: f64 = 10.0;
 
 /// A bar that had to end first, and why.
 type Wait = (u32, Cause);
@@ -59,7 +62,30 @@ impl Holds {
                 holds.push(Hold::new(timeline, bar, waits, ahead[number]));
             }
         }
-        Self(holds)
+        let mut holds = Self(holds);
+        OpKind::ALL.into_iter().for_each(|kind| holds.find_queues(timeline, kind));
+        holds
+    }
+
+    /// Lanes share the device's engines. An op that started late, just as another of its kind
+    /// ended, stood in a queue behind that one although no plan says so.
+    fn find_queues(&mut self, timeline: &Timeline, kind: OpKind) {
+        let end = |bar: u32| timeline.bar(bar).end;
+        let bars = (0..).zip(timeline.ops()).filter(|(_, bar)| timeline.op(bar).kind == kind);
+        let mut by_end = Vec::from_iter(bars.map(|(number, _)| number));
+        by_end.sort_by(|&a, &b| end(a).total_cmp(&end(b)));
+        for &number in &by_end {
+            let (bar, hold) = (timeline.bar(number), &mut self.0[number as usize]);
+            let latest = bar.start + timeline.run(bar).jitter();
+            let ended =
+                by_end.partition_point(|&other| end(other) <= latest && end(other) < bar.end);
+            let Some(&other) = by_end[..ended].last() else { continue };
+            if end(other) > hold.submitted + LATENCY_US && end(other) >= bar.start - LATENCY_US {
+                let freed = end(other).min(bar.start);
+                (hold.last, hold.freed, hold.submitted) =
+                    (Some((other, Cause::BusyLane)), freed, freed);
+            }
+        }
     }
 
     pub fn of(&self, bar: u32) -> &Hold {

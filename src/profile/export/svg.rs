@@ -7,7 +7,7 @@ use crate::bytes::Bytes;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Bar, Track};
 use crate::profile::digest::Digest;
-use crate::profile::text::{count, printable, time};
+use crate::profile::text::{count, cut, time};
 
 const WIDTH: f64 = 900.0;
 const MARGIN: f64 = 16.0;
@@ -17,8 +17,8 @@ const PLOT: f64 = WIDTH - LEFT - MARGIN;
 const ROW: f64 = 24.0;
 const BAR: f64 = 18.0;
 const MOST_ROWS: usize = 40;
-/// A generous width of a narrow character. The reader's font is not known.
-const CHARACTER: f64 = 6.6;
+/// A generous width of an ordinary character. The reader's font is not known.
+const CHARACTER: f64 = 7.6;
 
 const STYLE: &str =
     "text{font:12px system-ui,'Segoe UI',Helvetica,Arial,sans-serif;fill:var(--ink)}
@@ -76,6 +76,9 @@ impl Pen<'_> {
     }
 
     fn text(&mut self, class: &str, x: f64, text: &str) -> fmt::Result {
+        if text.is_empty() {
+            return Ok(());
+        }
         let y = self.y + 13.0;
         writeln!(self.out, r#"<text class="{class}" x="{x:.1}" y="{y}">{}</text>"#, escape(text))
     }
@@ -90,7 +93,7 @@ impl Pen<'_> {
         let mut lines = Vec::<String>::new();
         for part in parts {
             match lines.last_mut() {
-                Some(line) if width(line) + width(part) < WIDTH - 2.0 * MARGIN => {
+                Some(line) if width(line) + width(between) + width(part) < WIDTH - 2.0 * MARGIN => {
                     *line += &format!("{between}{part}")
                 }
                 _ => lines.push(part.to_owned()),
@@ -105,7 +108,7 @@ impl Pen<'_> {
 
     fn answers(&mut self, digest: &Digest) -> fmt::Result {
         let title = format!("{}: {}", digest.title, digest.about);
-        self.text("title", MARGIN, &fit(&title, (WIDTH - 2.0 * MARGIN) * 0.8))?;
+        self.text("title", MARGIN, &fit(&title, (WIDTH - 2.0 * MARGIN) * 0.72))?;
         self.y += ROW;
         self.paragraph("", digest.verdict.split(' '), " ")?;
         let figures =
@@ -152,15 +155,15 @@ impl Pen<'_> {
             }
             let critical = path.bars.iter().map(|&bar| timeline.bar(bar));
             for (x, width) in self.blocks(critical.filter(|bar| bar.row == number)) {
-                self.rect("critical", x, width, BAR, 2.5)?;
+                self.rect("critical", x, width, BAR + 1.0, 2.5)?;
             }
             for bar in bars() {
                 let room = self.x(bar.end) - self.x(bar.start) - 6.0;
-                if room > 4.0 * CHARACTER {
+                if room > 3.0 * CHARACTER {
                     self.text(
                         "on-bar",
                         self.x(bar.start) + 3.0,
-                        &fit(&bar_name(timeline, bar), room),
+                        &fit_name(&bar_name(timeline, bar), room),
                     )?;
                 }
             }
@@ -242,24 +245,36 @@ fn class(kind: &str) -> String {
 
 /// From Hangul Jamo on, most characters are as wide as they are high.
 fn advance(c: char) -> f64 {
-    if c < '\u{1100}' { CHARACTER } else { 2.0 * CHARACTER }
+    match c {
+        ' ' | '.' | ',' | ':' | ';' | '/' | 'f' | 'i' | 'j' | 'l' | 'r' | 't' => 0.6 * CHARACTER,
+        'm' | 'w' | 'M' | 'W' | '%' | '@' | '\u{1100}'.. => 1.6 * CHARACTER,
+        'A'..='Z' | '<' | '>' | '=' | '+' | '&' | '#' => 1.3 * CHARACTER,
+        _ => CHARACTER,
+    }
 }
 
 fn width(text: &str) -> f64 {
     text.chars().map(advance).sum()
 }
 
-/// As much of a text as there is room for.
+/// As much of the start of a text as there is room for.
 fn fit(text: &str, mut room: f64) -> String {
-    let text = printable(text);
-    if width(&text) <= room {
-        return text;
+    if width(text) <= room {
+        return text.to_owned();
     }
     let fits = |&c: &char| {
         room -= advance(c);
-        room >= CHARACTER
+        room >= advance('…')
     };
     text.chars().take_while(fits).chain(['…']).collect()
+}
+
+/// Neighbours tend to differ in their last words, so a name that is too long loses its first.
+fn fit_name(name: &str, room: f64) -> String {
+    let name = cut(name, 256);
+    let tails = name.match_indices([' ', '/']).map(|(at, _)| format!("…{}", &name[at + 1..]));
+    let fitting = [name.clone()].into_iter().chain(tails).find(|text| width(text) <= room);
+    fitting.unwrap_or_else(|| if room > 5.0 * CHARACTER { fit(&name, room) } else { String::new() })
 }
 
 /// For text that is printable already.

@@ -10,21 +10,22 @@ use crate::harness::{Outcome, Suite};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
-        busy_time_is_a_union_and_only_copies_under_compute_are_hidden,
-        a_copy_that_follows_a_length_has_the_rate_of_its_real_bytes,
-        the_critical_path_follows_what_ended_last,
-        a_wait_for_arena_bytes_is_named,
-        a_dependency_stuck_in_a_queue_is_blamed_on_its_lane,
-        a_slow_submission_is_blamed_on_the_host,
-        a_late_start_after_submission_is_blamed_on_the_device,
-        a_host_task_holds_the_segment_after_it,
-        runs_wait_for_their_arena_or_for_their_call,
-        runs_in_two_arenas_overlap,
-        a_microsecond_of_jitter_is_no_overlap_and_no_gap,
-        skipped_and_hidden_ops_are_in_no_figure,
-        buffers_live_from_their_first_op_to_their_last,
-        nothing_and_no_time_have_answers_too,
-    );
+           busy_time_is_a_union_and_only_copies_under_compute_are_hidden,
+           a_copy_that_follows_a_length_has_the_rate_of_its_real_bytes,
+           the_critical_path_follows_what_ended_last,
+           a_wait_for_arena_bytes_is_named,
+           a_dependency_stuck_in_a_queue_is_blamed_on_its_lane,
+           a_slow_submission_is_blamed_on_the_host,
+           a_late_start_after_submission_is_blamed_on_the_device,
+           lanes_that_take_turns_on_an_engine_are_busy,
+    a_host_task_holds_the_segment_after_it,
+           runs_wait_for_their_arena_or_for_their_call,
+           runs_in_two_arenas_overlap,
+           a_microsecond_of_jitter_is_no_overlap_and_no_gap,
+           skipped_and_hidden_ops_are_in_no_figure,
+           buffers_live_from_their_first_op_to_their_last,
+           nothing_and_no_time_have_answers_too,
+       );
 }
 
 const COMPUTE: Bound = Bound::Ops(OpKind::Compute);
@@ -139,6 +140,18 @@ fn a_late_start_after_submission_is_blamed_on_the_device() -> Outcome {
     let profile = two_short_ops().host(0.0, &[(5.0, 8.0)], 100.0).load()?;
     assert_eq!(gaps(&profile), [("a", 0, 10, Cause::Host), ("b", 15, 65, Cause::Device)]);
     assert_eq!(parts(&profile), [(Bound::Device, 2 + 65), (Bound::Host, 8 + 10), (COMPUTE, 15)]);
+    Ok(())
+}
+
+fn lanes_that_take_turns_on_an_engine_are_busy() -> Outcome {
+    let profile = (Sketch::new().op("first", "compute", 0, 0.0, 60.0))
+        .op("second", "compute", 1, 62.0, 100.0)
+        .host(0.0, &[(0.0, 5.0)], 100.0)
+        .load()?;
+    assert_eq!(gaps(&profile), [("second", 0, 62, Cause::BusyLane)]);
+    assert_eq!(parts(&profile), [(COMPUTE, 98), (Bound::Device, 2)]);
+    assert_eq!(path(&profile), ["first", "second"]);
+    assert!(profile.ops().all(|op| op.waited_for().len() == 0));
     Ok(())
 }
 

@@ -60,8 +60,9 @@ function blendThin(line, pixels, at, sums) {
       pixels[pixel + channel] = sums[6 * x + channel] / covered;
       pixels[mark + channel] = critical[channel];
     }
-    // The shortest op stays in sight, and what a search finds stands out.
-    const strength = state.matches === null ? 0.45 + 0.55 * covered : 1;
+    // An op on its own, and what a search finds, stand out however short they are.
+    const isAlone = !sums[6 * x - 3] && !sums[6 * x + 9];
+    const strength = state.matches === null && !isAlone ? 0.3 + 0.7 * covered : 1;
     pixels[pixel + 3] = 255 * (sums[6 * x + 4] ? strength : DIMMED);
     pixels[mark + 3] = 255 * sums[6 * x + 5];
   }
@@ -76,7 +77,7 @@ function drawBar(pen, bar, top) {
   pen.globalAlpha = dimmed ? DIMMED : 1;
   fill(pen, colours.kinds[bars.kind[bar]], left, top, width - 1, BAR);
   pen.globalAlpha = 1;
-  if (pathPlace[bar] >= 0) fill(pen, colours.critical, left, top + BAR, width - 1, 2);
+  if (pathPlace[bar] >= 0) fill(pen, colours.critical, left, top + BAR + 1, width - 1, 3);
   label(pen, colours[dimmed ? "faint" : "on-bar"], nameOf(bar), left + 4, top + BAR / 2 + 1, width - 8);
 }
 
@@ -156,7 +157,7 @@ function drawLanes() {
     if (line.moments) drawMoments(pen, line, top);
     if (!line.isPath) wide[at].forEach((bar) => drawGap(pen, bar, top));
     pen.drawImage(thin, 0, 2 * at, plot.width, 1, GUTTER, top, plot.width, BAR);
-    pen.drawImage(thin, 0, 2 * at + 1, plot.width, 1, GUTTER, top + BAR, plot.width, 2);
+    pen.drawImage(thin, 0, 2 * at + 1, plot.width, 1, GUTTER, top + BAR + 1, plot.width, 3);
     wide[at].forEach((bar) => drawBar(pen, bar, top));
   });
   if (state.selected >= 0) drawSelection(pen);

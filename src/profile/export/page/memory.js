@@ -20,17 +20,28 @@ function beginMemory(id, title, note) {
   return [pen, height];
 }
 
-/** Each pixel shows the highest level within it, so no peak is lost. */
+/** Each pixel is solid up to the lowest level within it and pale up to the highest, so no peak is lost. */
 function drawLevels() {
   const [pen, height] = beginMemory("levels", "live memory", "");
-  pen.fillStyle = colours.memory;
+  const [solid, pale] = [new Path2D(`M${GUTTER} ${height}`), new Path2D(`M${GUTTER} ${height}`)];
+  const column = (outline, x, bytes) => {
+    outline.lineTo(x, Math.round(height * (1 - bytes / data.planned)));
+    outline.lineTo(x + 1, Math.round(height * (1 - bytes / data.planned)));
+  };
   let next = levelAfter(state.from);
   for (let x = GUTTER; x < GUTTER + plot.width; x++) {
-    let most = next > 0 ? levelBytes[next - 1] : 0;
+    let least = next > 0 ? levelBytes[next - 1] : 0;
+    let most = least;
     for (const until = timeAt(x + 1); next < levelTimes.length && levelTimes[next] < until; next++) {
+      least = Math.min(least, levelBytes[next]);
       most = Math.max(most, levelBytes[next]);
     }
-    pen.fillRect(x, height, 1, (-height * most) / data.planned);
+    column(solid, x, least);
+    column(pale, x, most);
+  }
+  for (const [outline, globalAlpha] of [[pale, 0.5], [solid, 1]]) {
+    outline.lineTo(GUTTER + plot.width, height);
+    Object.assign(pen, { fillStyle: colours.memory, globalAlpha }).fill(outline);
   }
 }
 

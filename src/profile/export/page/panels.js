@@ -9,9 +9,8 @@ function element(tag, ...children) {
 }
 
 /** A line of a list, which leads to its bar. */
-function lineFor(bar, time, name, detail, isDetailFirst = false) {
-  const parts = [element("bdi", name), " ", element("small", detail)];
-  const line = element("button", element("b", time), element("span", ...(isDetailFirst ? parts.reverse() : parts)));
+function lineFor(bar, time, name, detail) {
+  const line = element("button", element("b", time), element("span", element("bdi", name), " ", element("small", detail)));
   line.className = "line";
   line.addEventListener("click", () => {
     select(bar);
@@ -64,7 +63,7 @@ function reasonsOf(bar) {
     lineFor(other, showTime(Math.max(0, starts[bar] - ends[other])), nameOf(other), data.causes[cause]);
   return [
     element("p", delays.length > 0 ? `Once ready, it was held ${delays.join(", then ")}.` : "It started as soon as it was ready."),
-    element("h3", waits.length > 0 ? "Waited for, and how long before it each ended" : "It waited for no op"),
+    element("h3", waits.length > 0 ? "Waited for (ended this long before)" : "It waited for no op"),
     ...waits.slice(0, MOST_WAITS).map(lineOf),
     ...(waits.length > MOST_WAITS ? [element("p", `and ${waits.length - MOST_WAITS} more`)] : []),
   ];
@@ -89,10 +88,11 @@ function showAnswers() {
   document.title = `${title} – Overlane profile`;
   for (const [id, text] of Object.entries({ title, about, verdict })) byId(id).textContent = text;
   for (const { label: name, value, note } of figures) {
-    byId("figures").append(element("div", element("dt", name), element("dd", value, element("small", note))));
+    const notes = note.split(", ").map((part) => element("small", part));
+    byId("figures").append(element("div", element("dt", name), element("dd", value, ...notes)));
   }
   for (const { title: heading, note, lines: own, more } of lists) {
-    const shown = own.map(({ bar, time, name, detail }) => lineFor(bar, time, name, detail, true));
+    const shown = own.map(({ bar, time, name, detail }) => lineFor(bar, time, name, detail));
     const rest = more > 0 ? [element("p", `and ${more} more, none longer`)] : [];
     byId("lists").append(element("section", element("h2", heading), element("p", note), ...shown, ...rest));
   }

@@ -45,17 +45,28 @@ function fill(pen, colour, x, y, width, height) {
   pen.fillRect(x, y, width, height);
 }
 
-/** Writes as much of a text as there is room for. */
-function label(pen, colour, text, x, y, room = Infinity) {
-  if (room < 24) return;
-  // No character is narrower than two pixels, so the rest of a long name need not be measured.
-  let shown = text.slice(0, room / 2);
-  for (let width; (width = pen.measureText(shown).width) > room; ) {
-    const characters = Array.from(shown);
-    shown = `${characters.slice(0, Math.max(0, Math.floor((characters.length * room) / width) - 2)).join("")}…`;
+/**
+ * As much of a text as there is room for. Neighbours tend to differ in their last words, so the first
+ * go first; failing that, the end is cut off.
+ */
+function fit(pen, text, room) {
+  // No character is narrower than two pixels, so most of a long name need not be measured.
+  const fits = (part) => part.length * 2 <= room && pen.measureText(part).width <= room;
+  if (fits(text)) return text;
+  const tail = text.slice(-room / 4);
+  for (const { index } of tail.matchAll(/[ /](?=.)/g)) {
+    if (fits(`…${tail.slice(index + 1)}`)) return `…${tail.slice(index + 1)}`;
   }
+  const characters = Array.from(text.slice(0, room / 2));
+  const head = (count) => `${characters.slice(0, count).join("")}…`;
+  const count = room < 36 ? 0 : partition(characters.length, (fewer) => fits(head(fewer + 1)));
+  return count < 3 ? "" : head(count);
+}
+
+function label(pen, colour, text, x, y, room = Infinity) {
+  if (room < 20) return;
   pen.fillStyle = colour;
-  pen.fillText(shown, x, y);
+  pen.fillText(fit(pen, text, room), x, y);
 }
 
 /**
