@@ -75,6 +75,7 @@ impl Profile {
     pub(crate) fn new(device: &str, mut runs: Vec<RunTimes>, dropped: u64) -> Self {
         let mut first = MOST_US;
         for run in &mut runs {
+            run.cut_hidden();
             run.spans_mut().for_each(|(start, end)| *end = end.max(*start));
             run.each_moment(|at| first = first.min(*at));
         }

@@ -88,6 +88,31 @@ impl<O> RunTimes<O> {
         1e-6 + if self.mode == RunMode::Predicted { 0.0 } else { 1.0 }
     }
 
+    /// Cuts off the hidden ops at either end, together with the host's time for them, which would
+    /// otherwise look like a host that is slow to submit or to see the end.
+    pub(super) fn cut_hidden(&mut self) {
+        let (mut leads, mut trails) = (false, false);
+        let shown = self.outline.ops.iter().filter(|op| !op.hidden);
+        let first_shown = shown.map(|op| op.segment).min().unwrap_or(0);
+        for (op, span) in self.outline.ops.iter().zip(&mut self.ops).filter(|(op, _)| op.hidden) {
+            *span = None;
+            let submitted = self
+                .host
+                .as_mut()
+                .and_then(|host| host.submitted.get_mut(op.segment as usize)?.take());
+            *(if op.segment < first_shown { &mut leads } else { &mut trails }) |=
+                submitted.is_some();
+        }
+        let Some(host) = &mut self.host else { return };
+        let spans = || self.ops.iter().chain(&host.submitted).flatten();
+        let first = spans().map(|span| span.0).reduce(f64::min).filter(|_| leads);
+        let last = spans().map(|span| span.1).reduce(f64::max).filter(|_| trails);
+        host.called = first.unwrap_or(host.called);
+        if let Some(last) = last {
+            (host.seen, host.woke) = (last, None);
+        }
+    }
+
     pub(super) fn spans_mut(&mut self) -> impl Iterator<Item = &mut Span> {
         let submitted = self.host.iter_mut().flat_map(|host| &mut host.submitted);
         self.ops.iter_mut().chain(submitted).flatten()

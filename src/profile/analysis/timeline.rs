@@ -83,7 +83,7 @@ impl Timeline {
             for ((index, op), span) in (0..).zip(&run.outline.ops).zip(&run.ops) {
                 let bytes = real.get(&index).copied().unwrap_or(op.bytes);
                 let bar = |span| Bar { bytes, ..Bar::new(Role::Op, number, index, span) };
-                bars.extend(span.filter(|_| !op.hidden).map(bar));
+                bars.extend(span.map(bar));
             }
             ops_of.push(first..bars.len());
         }

@@ -10,22 +10,23 @@ use crate::harness::{Outcome, Suite};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
-           busy_time_is_a_union_and_only_copies_under_compute_are_hidden,
-           a_copy_that_follows_a_length_has_the_rate_of_its_real_bytes,
-           the_critical_path_follows_what_ended_last,
-           a_wait_for_arena_bytes_is_named,
-           a_dependency_stuck_in_a_queue_is_blamed_on_its_lane,
-           a_slow_submission_is_blamed_on_the_host,
-           a_late_start_after_submission_is_blamed_on_the_device,
-           lanes_that_take_turns_on_an_engine_are_busy,
-    a_host_task_holds_the_segment_after_it,
-           runs_wait_for_their_arena_or_for_their_call,
-           runs_in_two_arenas_overlap,
-           a_microsecond_of_jitter_is_no_overlap_and_no_gap,
-           skipped_and_hidden_ops_are_in_no_figure,
-           buffers_live_from_their_first_op_to_their_last,
-           nothing_and_no_time_have_answers_too,
-       );
+               busy_time_is_a_union_and_only_copies_under_compute_are_hidden,
+               a_copy_that_follows_a_length_has_the_rate_of_its_real_bytes,
+               the_critical_path_follows_what_ended_last,
+               a_wait_for_arena_bytes_is_named,
+               a_dependency_stuck_in_a_queue_is_blamed_on_its_lane,
+               a_slow_submission_is_blamed_on_the_host,
+               a_late_start_after_submission_is_blamed_on_the_device,
+               lanes_that_take_turns_on_an_engine_are_busy,
+        a_host_task_holds_the_segment_after_it,
+               runs_wait_for_their_arena_or_for_their_call,
+               runs_in_two_arenas_overlap,
+               a_microsecond_of_jitter_is_no_overlap_and_no_gap,
+               skipped_and_hidden_ops_are_in_no_figure,
+               the_time_of_hidden_stages_is_not_blamed_on_the_host,
+    buffers_live_from_their_first_op_to_their_last,
+               nothing_and_no_time_have_answers_too,
+           );
 }
 
 const COMPUTE: Bound = Bound::Ops(OpKind::Compute);
@@ -237,6 +238,20 @@ fn skipped_and_hidden_ops_are_in_no_figure() -> Outcome {
     assert_eq!(Vec::from_iter(profile.ops().map(|op| op.node().index())), [0, 2]);
     assert_eq!((profile.wall(), profile.hidden_share()), (us(20), None));
     assert_eq!(path(&profile), ["a", "b"]);
+    Ok(())
+}
+
+fn the_time_of_hidden_stages_is_not_blamed_on_the_host() -> Outcome {
+    let profile = (Sketch::new().op("input", "upload", 1, 5.0, 900.0).with("hidden", true))
+        .op("f", "compute", 0, 915.0, 1010.0)
+        .with("segment", 1)
+        .op("output", "download", 2, 1020.0, 1900.0)
+        .with("hidden", true)
+        .with("segment", 2)
+        .set("/programs/0/segments", json!([[], [0], [1]]))
+        .host(0.0, &[(1.0, 4.0), (910.0, 915.0), (1015.0, 1018.0)], 1910.0)
+        .load()?;
+    assert_eq!(parts(&profile), [(COMPUTE, 95), (Bound::Host, 5)]);
     Ok(())
 }
 

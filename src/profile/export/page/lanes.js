@@ -5,6 +5,7 @@ const BAR = 18;
 const PAD = 3;
 /** Bars narrower than this many pixels blend into their pixels. */
 const THIN = 3;
+const NARROWEST_GAP = 24;
 const MOST_ARROWS = 200;
 
 /** From the top down: the critical path, then each row, below its heading if it has one. */
@@ -39,8 +40,7 @@ function blendThin(line, pixels, at, sums) {
     const bar = line.bars[place];
     const left = (starts[bar] - state.from) * scale;
     const right = Math.max((ends[bar] - state.from) * scale, left + 1e-4);
-    const gap = gapBefore[bar];
-    if (right - left >= THIN || (gap !== null && (starts[bar] - gap.start) * scale >= 24)) others.push(bar);
+    if (right - left >= THIN || (starts[bar] - idleFrom[bar]) * scale >= NARROWEST_GAP) others.push(bar);
     if (right - left >= THIN) continue;
     const colour = palette[bars.kind[bar]];
     const isLit = !isDimmed(bars.name[bar]);
@@ -83,16 +83,14 @@ function drawBar(pen, bar, top) {
 
 /** A gap is named by its cause, where the whole name fits. */
 function drawGap(pen, bar, top) {
-  const gap = gapBefore[bar];
-  if (gap === null) return;
-  const [left, width] = extentOf(gap.start, starts[bar]);
-  if (width < 24) return;
+  const [left, width] = extentOf(idleFrom[bar], starts[bar]);
+  if (width < NARROWEST_GAP) return;
   const middle = top + BAR / 2;
   fill(pen, colours.rule, left + 2, middle, width - 4, 1);
-  const needed = pen.measureText(gap.cause).width;
+  const needed = pen.measureText(causeBefore(bar)).width;
   if (needed + 20 > width) return;
   fill(pen, colours.paper, left + (width - needed) / 2 - 4, top + 2, needed + 8, BAR - 4);
-  label(pen, colours.faint, gap.cause, left + (width - needed) / 2, middle + 1);
+  label(pen, colours.faint, causeBefore(bar), left + (width - needed) / 2, middle + 1);
 }
 
 /** The host's moments are pins, each named on the side where there is room. */
@@ -173,6 +171,6 @@ function findInLanes(x, y) {
   const distance = (bar) => (bar === undefined ? Infinity : Math.max(0, starts[bar] - at, at - ends[bar]));
   const bar = distance(before) <= distance(after) ? before : after;
   if (distance(bar) * plot.scale <= 3) return { bar };
-  return !line.isPath && gapBefore[after]?.start <= at ? { gap: after } : null;
+  return !line.isPath && idleFrom[after] <= at ? { gap: after } : null;
 }
 

@@ -18,12 +18,14 @@ rows.forEach((row, number) => row.bars.forEach((bar) => (rowOf[bar] = number)));
 const pathPlace = new Int32Array(starts.length).fill(-1);
 data.path.forEach((bar, place) => (pathPlace[bar] = place));
 
-/** For each bar, the idle gap that its start ends. */
-const gapBefore = new Array(starts.length).fill(null);
-for (const [bar, start, cause] of data.gaps) gapBefore[bar] = { start, cause: data.causes[cause] };
+/** For each bar, when and why its lane fell idle before it. With no gap, that is its own start. */
+const idleFrom = starts.slice();
+const idleCause = new Uint8Array(starts.length);
+for (const [bar, start, cause] of data.gaps) [idleFrom[bar], idleCause[bar]] = [start, cause];
 
 const buffers = data.buffers.map(([name, offset, bytes, start, end]) => ({ name, offset, bytes, start, end }));
 
+const causeBefore = (bar) => data.causes[idleCause[bar]];
 const nameOf = (bar) => texts[bars.name[bar]];
 const isDimmed = (name) => state.matches !== null && !state.matches[name];
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));

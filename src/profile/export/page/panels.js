@@ -34,10 +34,7 @@ function factsOf(bar) {
 /** The heading and the facts of what the pointer has found. */
 function describe({ bar, gap, buffer, level, at }) {
   if (bar !== undefined) return [nameOf(bar), ...factsOf(bar)];
-  if (gap !== undefined) {
-    const { start, cause } = gapBefore[gap];
-    return [`idle for ${cause}`, showSpan(start, starts[gap]), `before ${nameOf(gap)}`];
-  }
+  if (gap !== undefined) return [`idle for ${causeBefore(gap)}`, showSpan(idleFrom[gap], starts[gap]), `before ${nameOf(gap)}`];
   if (buffer === undefined) return [`${showBytes(level)} live`, `at ${showMoment(at, 1 / plot.scale)}`];
   const { name, bytes, offset, start, end } = buffer;
   return [texts[name], `${showBytes(bytes)} at offset ${showBytes(offset)}`, `live for ${showSpan(start, end)}`];

@@ -47,7 +47,7 @@ function pan(pixels) {
 
 /** Brings a bar and the gap before it into sight. Zooms only if `closely`, or if it is hard to see. */
 function reveal(bar, closely) {
-  const [start, end] = [gapBefore[bar]?.start ?? starts[bar], ends[bar]];
+  const [start, end] = [idleFrom[bar], ends[bar]];
   const isSmall = end > start && (end - start) * plot.scale < 12;
   if (closely || isSmall || start < state.from || end > state.to) {
     const fitting = (end - start || wall / 100) * (closely ? 2 : 8);
