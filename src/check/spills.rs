@@ -56,23 +56,42 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
                 &*buffers[access.buffer()].name
             ))
         };
-        if let (true, [from, to]) = (is_added, &op.accesses[..])
-            && is_in_arena(to)
-        {
-            let (then, contents): &(_, Writers) =
-                mirrors.get(&mirror(to, from)).ok_or_else(|| stale(to))?;
-            if *then != within(&held[from.buffer()], from.region) {
-                return Err(stale(to));
-            }
-            held[to.buffer()] = contents.clone();
-            continue;
-        }
         for access in op.accesses.iter().filter(|access| access.mode.reads() && !is_added) {
             if within(&held[access.buffer()], access.region)
                 != within(&meant[original(access)], access.region)
             {
                 return Err(stale(access));
             }
+        }
+        let is_whole = |ours: &Access| {
+            is_in_arena(ours)
+                && ours.follows.is_none()
+                && ours.region.total() == buffers[ours.buffer()].bytes()
+        };
+        let whole_copy = match (&op.body, &op.accesses[..]) {
+            (Body::Copy, [from, to])
+                if is_in_arena(from) != is_in_arena(to) && (is_whole(from) || is_whole(to)) =>
+            {
+                Some((from, to))
+            }
+            _ => None,
+        };
+        // A fetch may overtake the user's own copy from the same place, so both take their
+        // contents from the place.
+        if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
+            let now = within(&held[from.buffer()], from.region);
+            let (then, contents): &mut (_, Writers) = mirrors.entry(mirror(to, from)).or_default();
+            if *then != now || contents.is_empty() {
+                if buffers[from.buffer()].home == Home::Spill {
+                    return Err(stale(to));
+                }
+                (*then, *contents) = (now, to.region.runs().map(|run| (run, step)).collect());
+            }
+            held[to.buffer()] = contents.clone();
+            if !is_added {
+                meant[original(to)] = contents.clone();
+            }
+            continue;
         }
         for access in op.accesses.iter().filter(|access| access.mode.writes()) {
             for run in access.region.runs() {
@@ -82,12 +101,9 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
                 }
             }
         }
-        if let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) {
-            let (ours, theirs) = if is_in_arena(from) { (from, to) } else { (to, from) };
-            if ours.follows.is_none() && ours.region.total() == buffers[ours.buffer()].bytes() {
-                let then = within(&held[theirs.buffer()], theirs.region);
-                mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
-            }
+        if let Some((ours, theirs)) = whole_copy {
+            let then = within(&held[theirs.buffer()], theirs.region);
+            mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
         }
     }
     Ok(())

@@ -58,7 +58,7 @@ pub(super) fn pack(
         let instance = search::Instance { sizes: &sizes, spans: &spans, conflicts: &conflicts };
         lower_bound = search::lower_bound(&instance);
         if is_open(height(&best), lower_bound) {
-            search::improve(&instance, &mut best, lower_bound.max(enough), effort.0);
+            effort.0 = search::improve(&instance, &mut best, lower_bound.max(enough), effort.0);
         }
     }
     let mut offsets = vec![0; shape.buffers.list.len()];

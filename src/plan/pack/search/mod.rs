@@ -65,11 +65,16 @@ pub(super) fn lower_bound(instance: &Instance<'_>) -> u64 {
 }
 
 /// Improves `offsets`, a valid packing, and never makes it higher. Stops when its height is at
-/// most `enough` or is proved the least, or when `effort` is spent.
-pub(super) fn improve(instance: &Instance<'_>, offsets: &mut [u64], enough: u64, effort: Duration) {
+/// most `enough` or is proved the least, or when `effort` is spent. Returns what is left of that.
+pub(super) fn improve(
+    instance: &Instance<'_>,
+    offsets: &mut [u64],
+    enough: u64,
+    effort: Duration,
+) -> Duration {
     let work = &mut Work::new(effort);
     if instance.height(offsets) <= enough || !work.afford(10 * offsets.len()) {
-        return;
+        return work.time_left();
     }
     let parts = work.share(2, |work| parts::split(instance, offsets, work));
     let top = |item: &u32| offsets[*item as usize] + instance.sizes[*item as usize];
@@ -105,4 +110,5 @@ pub(super) fn improve(instance: &Instance<'_>, offsets: &mut [u64], enough: u64,
             offsets[item as usize] = base + offset;
         }
     }
+    work.time_left()
 }

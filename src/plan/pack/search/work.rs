@@ -18,6 +18,10 @@ impl Work {
         self.left
     }
 
+    pub fn time_left(&self) -> Duration {
+        Duration::from_micros(self.left / STEPS_PER_MICROSECOND as u64)
+    }
+
     pub fn is_spent(&self) -> bool {
         self.left == 0
     }
