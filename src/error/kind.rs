@@ -98,7 +98,7 @@ pub enum ErrorKind {
     #[error(
         "the executor's budget of {budget} of {space} memory has no room for {asked}{}; \
          drop something or raise the budget",
-        Holders(.holders)
+        HeldBy(.holders)
     )]
     #[non_exhaustive]
     OverBudget { space: Space, asked: Bytes, budget: Bytes, holders: Vec<Holder> },

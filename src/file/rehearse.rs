@@ -65,7 +65,7 @@ impl GraphFile {
             hash.update(frame.get(result)?);
         }
         let digest = hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        let peak = Bytes(executor.0.memory.counts(Space::Device).peak);
+        let peak = executor.tracker().total(Space::Device).peak_bytes;
         Ok(Rehearsal { plan, digest, peak, elapsed })
     }
 

@@ -69,24 +69,6 @@ impl RunTimes {
         let outline = Arc::new(Outline::new(plan));
         Self { outline, mode: RunMode::Predicted, arena: 0, ops, bytes: Vec::new(), host: None }
     }
-}
-
-impl<O> RunTimes<O> {
-    pub(super) fn with_outline<P>(self, outline: P) -> RunTimes<P> {
-        let Self { mode, arena, ops, bytes, host, .. } = self;
-        RunTimes { outline, mode, arena, ops, bytes, host }
-    }
-
-    /// The call to `run`. A predicted run starts at 0.
-    pub(super) fn called(&self) -> f64 {
-        self.host.as_ref().map_or(0.0, |host| host.called)
-    }
-
-    /// How far two moments may be apart, and yet be the same one.
-    pub(super) fn jitter(&self) -> f64 {
-        // The small part absorbs the rounding of sums.
-        1e-6 + if self.mode == RunMode::Predicted { 0.0 } else { 1.0 }
-    }
 
     /// Cuts off the hidden ops at either end, together with the host's time for them, which would
     /// otherwise look like a host that is slow to submit or to see the end.
@@ -111,6 +93,24 @@ impl<O> RunTimes<O> {
         if let Some(last) = last {
             (host.seen, host.woke) = (last, None);
         }
+    }
+}
+
+impl<O> RunTimes<O> {
+    pub(super) fn with_outline<P>(self, outline: P) -> RunTimes<P> {
+        let Self { mode, arena, ops, bytes, host, .. } = self;
+        RunTimes { outline, mode, arena, ops, bytes, host }
+    }
+
+    /// The call to `run`. A predicted run starts at 0.
+    pub(super) fn called(&self) -> f64 {
+        self.host.as_ref().map_or(0.0, |host| host.called)
+    }
+
+    /// How far two moments may be apart, and yet be the same one.
+    pub(super) fn jitter(&self) -> f64 {
+        // The small part absorbs the rounding of sums.
+        1e-6 + if self.mode == RunMode::Predicted { 0.0 } else { 1.0 }
     }
 
     pub(super) fn spans_mut(&mut self) -> impl Iterator<Item = &mut Span> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use overlane::testing::{fetching_stale_bytes, without_each_wait};
 use overlane::{Buffer, ErrorKind, Executor, Graph, Op, Plan, PlanOptions, RawCall, Result, ops};
 
-use crate::harness::{Outcome, Suite};
+use crate::harness::{Outcome, Suite, load_plan};
 use crate::random::Case;
 
 const MIB: u64 = 1 << 20;
@@ -211,7 +211,7 @@ async fn random_graphs_give_the_same_bytes_under_every_budget(gpu: Executor) -> 
             let plan = case.graph.plan_with(options.clone().budget(budget))?;
             assert!(plan.memory().device.get() <= budget, "seed {seed}: {}", plan.memory());
             spilling += usize::from(plan.memory().spill.get() > 0);
-            let program = gpu.load(plan).await?;
+            let program = load_plan(&gpu, plan).await?;
             for turn in 0..3 {
                 let ([inputs, expected], mut frame) = (case.sample(turn), program.frame().await?);
                 case.inputs
@@ -239,7 +239,7 @@ async fn a_checkpoint_yields_a_buffer_that_was_spilled_and_is_not_held_by_a_late
     graph.add(ops::shift(b, 2))?;
     let plan = within(&graph, 256)?;
     assert!(plan.memory().spill.get() > 0);
-    let program = gpu.load(plan).await?;
+    let program = load_plan(&gpu, plan).await?;
     let mut frame = program.frame().await?;
     frame.set_len(len, 3)?;
     let mut run = program.run(frame);

@@ -80,6 +80,8 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
         ("grey", include_str!("../../examples/images/kernels.cu")),
         ("empty", include_str!("../../benches/gpu/kernels.cu")),
     ];
+    let sums = Kernel::cuda("sums", include_str!("../../benches/gpu/sums.cu"));
+    assert!(compile(&sums.header("parameters", "").header("cases", ""))?.1.starts_with(b"\x7fELF"));
     for (entry, source) in files {
         assert!(compile(&Kernel::cuda(entry, source))?.1.starts_with(b"\x7fELF"));
     }

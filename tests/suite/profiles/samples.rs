@@ -7,7 +7,7 @@ use super::us;
 pub const CHUNK_BYTES: u64 = 4 << 20;
 
 /// Two programs, with runs that overlap, a host task and every field of the format.
-pub const VERSION_1: &str = include_str!("../../data/version-1.profile");
+pub const VERSION_1: &str = include_str!("../../samples/profile-v1.profile");
 
 pub const NAMES: [&str; 9] = [
     "</script><script>window.broken = true</script>",
