@@ -1,5 +1,4 @@
 // The benchmark's kernels. Overlane and the baselines launch the same ones.
-
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
@@ -7,11 +6,27 @@ extern "C" __global__ void empty() {}
 
 extern "C" __global__ void increment(u32* x) { *x += 1; }
 
+extern "C" __global__ void stencil(u32* out, const u32* left, const u32* middle, const u32* right) {
+    *out = *left + 3 * *middle + 5 * *right + 1;
+}
+
+__device__ u64 now() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+// Lasts `nanos`, which 32 bits keep under five seconds, and then adds 1.
+extern "C" __global__ void spin(u32* x, u32 nanos) {
+    for (u64 start = now(); now() - start < nanos;) {}
+    atomicAdd(x, 1);
+}
+
 // Hashes each element `rounds` times over.
-extern "C" __global__ void churn(u32* x, u32 n, u32 rounds, u32 factor) {
+extern "C" __global__ void churn(u32* out, const u32* in, u32 n, u32 rounds, u32 factor) {
     u32 i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= n) return;
-    u32 value = x[i];
+    u32 value = in[i];
     for (u32 round = 0; round < rounds; round++) value = (value ^ value >> 15) * factor + 1;
-    x[i] = value;
+    out[i] = value;
 }

@@ -4,6 +4,12 @@
 #[macro_use]
 mod rig;
 
+mod by_hand;
+mod copies;
+mod inception;
+mod manners;
+mod many;
+mod once;
 mod pipeline;
 mod replay;
 mod waiting;
@@ -16,8 +22,18 @@ type Case = fn(Rig) -> BoxFuture<'static, Outcome<serde_json::Value>>;
 
 const CASES: &[(&str, Case)] = &[
     ("replay/chain", |rig| replay::chain(rig).boxed()),
+    ("replay/chain-graph", |rig| replay::chain_graph(rig).boxed()),
+    ("replay/independent", |rig| replay::independent(rig).boxed()),
+    ("replay/stencil", |rig| replay::stencil(rig).boxed()),
+    ("replay/inception", |rig| inception::inception(rig).boxed()),
+    ("once/wide", |rig| once::wide(rig).boxed()),
     ("await/empty", |rig| waiting::empty(rig).boxed()),
+    ("await/200us", |rig| waiting::short(rig).boxed()),
+    ("await/cpu", |rig| manners::cpu(rig).boxed()),
+    ("await/many", |rig| many::many(rig).boxed()),
+    ("await/timer", |rig| manners::timer(rig).boxed()),
     ("pipeline/pinned", |rig| pipeline::pinned(rig).boxed()),
+    ("copy/small", |rig| copies::small(rig).boxed()),
 ];
 
 #[tokio::main]
@@ -35,12 +51,19 @@ async fn main() -> Outcome {
     }
     let rig = Rig::new()?;
     eprintln!("{}", rig.gpu.device());
+    let mut failures = 0;
     for (name, case) in CASES.iter().filter(|case| is_chosen(case.0)) {
-        let mut line =
-            tokio::spawn(case(rig.clone())).await?.map_err(|error| format!("{name}: {error}"))?;
-        line["case"] = (*name).into();
-        println!("{line}");
+        match tokio::spawn(case(rig.clone())).await? {
+            Ok(mut line) => {
+                line["case"] = (*name).into();
+                println!("{line}");
+            }
+            Err(error) => {
+                eprintln!("{name}: {error}");
+                failures += 1;
+            }
+        }
         rig.gpu.trim().await?;
     }
-    Ok(())
+    if failures == 0 { Ok(()) } else { Err(format!("{failures} cases failed").into()) }
 }

@@ -2,38 +2,40 @@
 
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{DevicePtr, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{LaunchConfig, PushKernelArg, result};
 use overlane::{Graph, Grid, Op};
 use serde_json::Value;
 
-use crate::rig::{Outcome, Rig, ensure, kernel, micros};
+use crate::rig::{Outcome, Rig, address, ensure, kernel, micros};
 
 const LEN: usize = 1 << 28;
 const CHUNKS: usize = 128;
-const FACTOR: u32 = 2_654_435_761;
+pub const FACTOR: u32 = 2_654_435_761;
 const COMPUTE_US: f64 = 20_000.0;
 
-fn churned(value: u32, rounds: u32) -> u32 {
+pub fn churned(value: u32, rounds: u32) -> u32 {
     (0..rounds).fold(value, |value, _| (value ^ value >> 15).wrapping_mul(FACTOR).wrapping_add(1))
 }
 
 /// The rounds that make one launch over all the data last about 20 ms on this card, and how long it lasts.
 fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
     let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
-    let mut data = stream.alloc_zeros::<u32>(LEN)?;
+    let memory = stream.alloc_zeros::<u32>(LEN)?;
+    let data = address(&memory);
     let config = LaunchConfig {
         grid_dim: (LEN as u32 / 256, 1, 1),
         block_dim: (256, 1, 1),
         shared_mem_bytes: 0,
     };
-    let mut time = |rounds: u32| -> Outcome<f64> {
+    let time = |rounds: u32| -> Outcome<f64> {
         stream.synchronize()?;
         let start = Instant::now();
         // SAFETY: the kernel touches `LEN` elements.
         unsafe {
             stream
                 .launch_builder(&function)
-                .arg(&mut data)
+                .arg(&data)
+                .arg(&data)
                 .arg(&(LEN as u32))
                 .arg(&rounds)
                 .arg(&FACTOR)
@@ -53,14 +55,18 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
     let (mut graph, churn, step) = (Graph::new(), kernel("churn"), LEN / CHUNKS);
     let (input, output) = (graph.host::<u32>("input", LEN), graph.host::<u32>("output", LEN));
     for start in (0..LEN).step_by(step) {
-        let chunk = graph.buffer::<u32>("chunk", step);
+        let [chunk, result] = ["chunk", "result"].map(|name| graph.buffer::<u32>(name, step));
         graph.copy(input.range(start..start + step), chunk)?;
         // SAFETY: the kernel touches `step` elements.
         let op = unsafe {
-            Op::launch(&churn, Grid::cover(step, 256), (chunk.update(), step, rounds, FACTOR))
+            Op::launch(
+                &churn,
+                Grid::cover(step, 256),
+                (result.write(), chunk.read(), step, rounds, FACTOR),
+            )
         };
         graph.add(op.cost(Duration::from_secs_f64(compute_us / 1e6 / CHUNKS as f64)))?;
-        graph.copy(chunk, output.range(start..start + step))?;
+        graph.copy(result, output.range(start..start + step))?;
     }
     let program = rig.gpu.load(graph.plan()?).await?;
     let mut frame = program.frame().await?;
@@ -72,7 +78,7 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
     let (up, down, mut spare) =
         (rig.context.new_stream()?, rig.context.new_stream()?, program.frame().await?);
     let (target, source) = (up.alloc_zeros::<u32>(LEN)?, down.alloc_zeros::<u32>(LEN)?);
-    let (target, source) = (target.device_ptr(&up).0, source.device_ptr(&down).0);
+    let (target, source) = (address(&target), address(&source));
     let samples = interleave!(15, 2, frame = program.run(frame).await?, {
         // SAFETY: both sides have `LEN` elements, and stay untouched until the streams have ended.
         unsafe {

@@ -1,10 +1,13 @@
 //! What every case shares: the device for both sides, timing, and the report.
 
+use std::ffi::CString;
 use std::sync::Arc;
 use std::time::Instant;
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaModule, LaunchConfig};
-use overlane::{BoxError, Device, Executor, Kernel};
+use cudarc::driver::{
+    CudaContext, CudaFunction, CudaModule, CudaSlice, DevicePtr, LaunchConfig, result, sys,
+};
+use overlane::{Bindings, BoxError, Device, DeviceBuffer, Executor, Graph, Kernel, Program, Slot};
 
 pub type Outcome<T = ()> = Result<T, BoxError>;
 
@@ -19,6 +22,8 @@ pub struct Rig {
     /// For the baselines, with cudarc's event tracking off.
     pub context: Arc<CudaContext>,
     module: Arc<CudaModule>,
+    /// The same code as a `CUmodule`, which cudarc does not give out.
+    raw_module: usize,
 }
 
 impl Rig {
@@ -26,17 +31,44 @@ impl Rig {
         let (gpu, context) = (Executor::open(Device::Cuda(0))?, CudaContext::new(0)?);
         // SAFETY: each baseline orders its own streams.
         unsafe { context.disable_event_tracking() };
-        let (major, minor) = context.compute_capability()?;
-        let (_, cubin) = overlane::testing::compile(
-            &kernel("empty").option(format!("-arch=sm_{major}{minor}")),
-        )?;
+        let cubin = compile(&context, kernel("empty"))?;
+        // SAFETY: the image is a whole cubin, and making the context has made it current.
+        let raw_module =
+            unsafe { result::module::load_data(cubin.as_ptr().cast()) }?.expose_provenance();
         let module = context.load_module(cudarc::nvrtc::Ptx::from_binary(cubin))?;
-        Ok(Self { gpu, context, module })
+        Ok(Self { gpu, context, module, raw_module })
+    }
+
+    pub fn raw_function(&self, name: &str) -> Outcome<sys::CUfunction> {
+        let module = std::ptr::with_exposed_provenance_mut(self.raw_module);
+        // SAFETY: the module is never unloaded.
+        Ok(unsafe { result::module::get_function(module, CString::new(name)?) }?)
+    }
+
+    /// Loads a graph with the default options, and its one slot bound to a buffer that holds `data`.
+    pub async fn load_on(
+        &self,
+        graph: &Graph,
+        slot: Slot<u32>,
+        data: Vec<u32>,
+    ) -> Outcome<(Program, DeviceBuffer<u32>)> {
+        let buffer = self.gpu.upload("state", data).await?;
+        Ok((self.gpu.load_with(graph.plan()?, Bindings::new().bind(slot, &buffer)).await?, buffer))
     }
 
     pub fn function(&self, name: &str) -> Outcome<CudaFunction> {
         Ok(self.module.load_function(name)?)
     }
+}
+
+/// A cubin of the kernel's whole source, for the context's device.
+pub fn compile(context: &CudaContext, kernel: Kernel) -> Outcome<Vec<u8>> {
+    let (major, minor) = context.compute_capability()?;
+    Ok(overlane::testing::compile(&kernel.option(format!("-arch=sm_{major}{minor}")))?.1)
+}
+
+pub fn address<T>(slice: &CudaSlice<T>) -> u64 {
+    slice.device_ptr(slice.stream()).0
 }
 
 pub fn kernel(name: &str) -> Kernel {

@@ -1,0 +1,81 @@
+//! A CUDA Graph built with the driver's own calls, as the baselines need it.
+
+use std::ptr::{from_ref, null, null_mut};
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, sys};
+
+use crate::rig::{Outcome, Rig};
+
+pub struct HandGraph {
+    rig: Rig,
+    stream: Arc<CudaStream>,
+    graph: sys::CUgraph,
+    instance: sys::CUgraphExec,
+    nodes: Vec<sys::CUgraphNode>,
+}
+
+// SAFETY: the handles are used through `&mut`, by one thread at a time.
+unsafe impl Send for HandGraph {}
+
+impl HandGraph {
+    pub fn new(rig: &Rig) -> Outcome<Self> {
+        let (stream, mut graph) = (rig.context.new_stream()?, null_mut());
+        // SAFETY: making the stream has made its context current.
+        unsafe { sys::cuGraphCreate(&mut graph, 0) }.result()?;
+        Ok(Self { rig: rig.clone(), stream, graph, instance: null_mut(), nodes: Vec::new() })
+    }
+
+    /// Adds a launch of one thread, after the nodes with these indices.
+    ///
+    /// # Safety
+    /// The arguments fit the kernel, and the memory that they name outlives the graph.
+    pub unsafe fn add(&mut self, kernel: &str, args: &[u64], after: &[usize]) -> Outcome {
+        let mut pointers = Vec::from_iter(args.iter().map(|arg| from_ref(arg).cast_mut().cast()));
+        let params = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.rig.raw_function(kernel)?,
+            gridDimX: 1,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: 1,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        };
+        let (after, mut node) =
+            (Vec::from_iter(after.iter().map(|&at| self.nodes[at])), null_mut());
+        let list = if after.is_empty() { null() } else { after.as_ptr() };
+        // SAFETY: passed on from the caller. The driver copies the arguments.
+        unsafe { sys::cuGraphAddKernelNode_v2(&mut node, self.graph, list, after.len(), &params) }
+            .result()?;
+        self.nodes.push(node);
+        Ok(())
+    }
+
+    /// Launches it, and blocks until it has ended.
+    pub fn run(&mut self) -> Outcome {
+        // SAFETY: the handles are ours, and `add` had the caller's promise for each node.
+        unsafe {
+            if self.instance.is_null() {
+                self.rig.context.bind_to_thread()?;
+                sys::cuGraphInstantiateWithFlags(&mut self.instance, self.graph, 0).result()?;
+            }
+            sys::cuGraphLaunch(self.instance, self.stream.cu_stream()).result()?;
+            Ok(sys::cuStreamSynchronize(self.stream.cu_stream()).result()?)
+        }
+    }
+}
+
+impl Drop for HandGraph {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and the last launch has ended.
+        unsafe {
+            (!self.instance.is_null()).then(|| sys::cuGraphExecDestroy(self.instance));
+            sys::cuGraphDestroy(self.graph);
+        }
+    }
+}
