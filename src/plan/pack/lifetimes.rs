@@ -2,9 +2,10 @@
 
 use smallvec::SmallVec;
 
-use crate::graph::{Home, Lists, Shape};
+use crate::graph::{Lists, Shape};
 use crate::plan::segments::Segments;
 use crate::plan::timetable::Timetable;
+use crate::plan::uses::Uses;
 
 /// An arena buffer that has bytes and is used.
 pub(super) struct Item {
@@ -12,6 +13,7 @@ pub(super) struct Item {
     pub size: u64,
     pub first_step: u32,
     pub last_step: u32,
+    pub last_lane: u32,
     /// For each segment that uses it: the segment, and where its clocks start.
     parts: SmallVec<[(u32, usize); 1]>,
 }
@@ -31,20 +33,19 @@ impl<'a> Lifetimes<'a> {
     pub fn new(shape: &Shape, table: &'a Timetable, segments: &'a Segments) -> Self {
         let mut this =
             Self { items: Vec::new(), table, segments, opens: Vec::new(), closes: Vec::new() };
+        // The steps jump about the graph, so what they need of it is first gathered in one place.
+        let uses = Uses::new(shape);
         let mut item_of = vec![None; shape.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
-            for access in &shape.op(placed.op).accesses {
-                let (buffer, info) = (access.buffer(), &shape.buffers.list[access.buffer()]);
-                if info.home != Home::Arena || info.bytes() == 0 {
-                    continue;
-                }
+            for buffer in uses.of(placed.op).map(|used| used.0 as usize) {
                 let item = *item_of[buffer].get_or_insert_with(|| {
-                    let (size, parts) = (info.padded(), SmallVec::new());
+                    let (size, parts) = (uses.sizes[buffer], SmallVec::new());
                     this.items.push(Item {
                         buffer,
                         size,
                         first_step: step,
                         last_step: step,
+                        last_lane: 0,
                         parts,
                     });
                     this.items.len() - 1
@@ -58,7 +59,7 @@ impl<'a> Lifetimes<'a> {
     fn add_use(&mut self, item: usize, step: u32) {
         let (placed, width) = (&self.table.steps[step as usize], self.table.width);
         let (item, segment) = (&mut self.items[item], self.segments.of_op[placed.op as usize]);
-        item.last_step = step;
+        (item.last_step, item.last_lane) = (step, placed.lane);
         if item.parts.last().is_none_or(|part| part.0 != segment) {
             item.parts.push((segment, self.opens.len()));
             self.opens.resize(self.opens.len() + width, u32::MAX);

@@ -12,8 +12,8 @@ struct Heap<'a> {
     lifetimes: &'a Lifetimes<'a>,
     /// Size and last owner, by offset.
     free: BTreeMap<u64, (u64, u32)>,
-    /// Size and offset, for the lane of the owner's last use.
-    by_lane: Vec<BTreeSet<(u64, u64)>>,
+    /// Size, offset and last owner, for the lane of that owner's last use.
+    by_lane: Vec<BTreeSet<(u64, u64, u32)>>,
     top: u64,
 }
 
@@ -22,7 +22,7 @@ pub(super) fn pack(lifetimes: &Lifetimes<'_>) -> Vec<u64> {
     let by_lane = vec![BTreeSet::new(); lifetimes.table.width];
     let mut heap = Heap { lifetimes, free: BTreeMap::new(), by_lane, top: 0 };
     let mut by_end: Vec<u32> = (0..items.len() as u32).collect();
-    by_end.sort_by_key(|&item| items[item as usize].last_step);
+    by_end.sort_by_cached_key(|&item| items[item as usize].last_step);
     let mut ending = by_end.into_iter().peekable();
     let mut offsets = Vec::with_capacity(items.len());
     for (index, item) in (0..).zip(items) {
@@ -42,20 +42,19 @@ impl Heap<'_> {
         self.lifetimes.table.steps[step as usize].lane as usize
     }
 
-    fn list_of(&mut self, owner: u32) -> &mut BTreeSet<(u64, u64)> {
-        let lane = self.lane(self.lifetimes.items[owner as usize].last_step);
-        &mut self.by_lane[lane]
+    fn list_of(&mut self, owner: u32) -> &mut BTreeSet<(u64, u64, u32)> {
+        &mut self.by_lane[self.lifetimes.items[owner as usize].last_lane as usize]
     }
 
     fn release(&mut self, offset: u64, size: u64, owner: u32) {
         self.free.insert(offset, (size, owner));
-        self.list_of(owner).insert((size, offset));
+        self.list_of(owner).insert((size, offset, owner));
     }
 
     fn take(&mut self, start: u64, end: u64) {
         while let Some((&offset, &(size, owner))) = self.free.range(start..end).next() {
             self.free.remove(&offset);
-            self.list_of(owner).remove(&(size, offset));
+            self.list_of(owner).remove(&(size, offset, owner));
             if offset + size > end {
                 self.release(end, offset + size - end, owner);
             }
@@ -67,12 +66,12 @@ impl Heap<'_> {
         let wanted = &self.lifetimes.items[item as usize];
         let (size, own) = (wanted.size, self.lane(wanted.first_step));
         let lanes = || self.by_lane[own..].iter().chain(&self.by_lane[..own]);
-        let usable = |offset: &u64| self.lifetimes.precedes(self.free[offset].1, item);
-        let large = lanes().flat_map(|list| list.range((size, 0)..).take(PROBES));
-        let small = lanes().flat_map(|list| list.range(..(size, 0)).rev().take(PROBES));
+        let usable = |range: &&(u64, u64, u32)| self.lifetimes.precedes(range.2, item);
+        let mut large = lanes().flat_map(|list| list.range((size, 0, 0)..).take(PROBES));
+        let small = lanes().flat_map(|list| list.range(..(size, 0, 0)).rev().take(PROBES));
         let joined =
-            small.map(|range| range.1).filter(usable).map(|offset| self.run_around(offset, item));
-        (large.map(|range| range.1).find(usable))
+            small.filter(usable).take(2 * PROBES).map(|range| self.run_around(range.1, item));
+        (large.find(usable).map(|range| range.1))
             .or_else(|| joined.filter(|run| run.1 - run.0 >= size).map(|run| run.0).next())
             .unwrap_or_else(|| self.run_around(self.top, item).0)
     }

@@ -18,7 +18,9 @@ pub fn register(suite: &mut Suite) {
         names_stay_text_in_every_form,
     );
     let name = "profiles::exports::samples_are_saved_for_the_browser";
-    suite.add(name, std::env::var_os(PAGES).is_some(), samples_are_saved_for_the_browser);
+    if std::env::var_os(PAGES).is_some() {
+        suite.plain(name, samples_are_saved_for_the_browser);
+    }
 }
 
 fn the_table_gives_every_answer() -> Outcome {
