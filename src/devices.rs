@@ -58,14 +58,14 @@ pub struct LibraryInfo {
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
     let find = libraries::find;
-    let nvtx = find("nvtx3interop", &[1]).or_else(|| find("nvToolsExt", &[1]));
+
     let all = [
         ("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"),
         ("cuBLAS", find("cublas", &[13, 12]), "pip install nvidia-cublas"),
         ("cuSOLVER", find("cusolver", &[12, 11]), "pip install nvidia-cusolver"),
         ("cuDNN", find("cudnn", &[9]), "pip install nvidia-cudnn-cu13"),
         ("NCCL", find("nccl", &[2]), "pip install nvidia-nccl-cu13"),
-        ("NVTX", nvtx, "pip install nvidia-nvtx"),
+        ("NVTX", libraries::nvtx(), "pip install nvidia-nvtx"),
     ];
     let describe = |(name, found, remedy): (_, Option<Found>, _)| {
         let is_found = found.is_some();

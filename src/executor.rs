@@ -13,6 +13,7 @@ use crate::element::Element;
 use crate::error::{Error, Failed, Result};
 use crate::host_buffer::HostBuffer;
 use crate::kernel::Kernel;
+use crate::measure::Profiler;
 use crate::memory::Tracker;
 use crate::pending::Pending;
 use crate::plan::Plan;
@@ -192,6 +193,12 @@ impl Executor {
     #[track_caller]
     pub fn stream(&self) -> Result<Stream> {
         Stream::lease(&self.0)
+    }
+
+    /// Starts to time every run. The newest runs are kept, up to `most_ops` ops between them, at about
+    /// 24 bytes an op, and the profile says how many were dropped. The last is always kept.
+    pub fn profiler(&self, most_ops: usize) -> Profiler {
+        Profiler::start(&self.0, most_ops)
     }
 
     /// Resolves when every run, copy and launch that was started before this call has ended. It

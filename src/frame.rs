@@ -8,12 +8,14 @@ use smallvec::SmallVec;
 
 use crate::device::Space;
 use crate::element::{Element, Number};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Buffer, Home, Key, Length, ParameterInfo, Scalar, Slot};
 use crate::lasting::LastingBuffer;
+use crate::measure::{self, Reading};
 use crate::memory::{Block, Request};
 use crate::pending::Pending;
 use crate::plan::Planned;
+use crate::profile::Profile;
 use crate::program::Bound;
 use crate::runtime::Runtime;
 
@@ -36,6 +38,8 @@ pub(crate) struct Inner {
     pub parameters: SmallVec<[u64; 4]>,
     pub is_set: SmallVec<[bool; 8]>,
     pub bound: Vec<Bound>,
+    /// Set if its last run was profiled.
+    pub reading: Option<Arc<Reading>>,
 }
 
 impl Frame {
@@ -70,6 +74,7 @@ impl Frame {
             parameters,
             is_set,
             bound: Vec::new(),
+            reading: None,
         }))
     }
 
@@ -104,6 +109,17 @@ impl Frame {
         self.0.bound.retain(|old| old.slot != bound.slot);
         self.0.bound.push(bound);
         Ok(())
+    }
+
+    /// The timeline of its last run, which was started with
+    /// [`RunOptions::profile`](crate::RunOptions::profile). Of a failed run, it has the ops that ran.
+    pub fn profile(&self) -> Pending<Profile> {
+        match self.0.reading.clone() {
+            Some(reading) => measure::profile(&self.0.runtime, vec![reading], 0),
+            None => Pending::ready(Err(Error::invalid(
+                "the frame's last run was not started with `RunOptions::profile`",
+            ))),
+        }
     }
 
     /// Leaves the frame to its run. Returns the bindings, as the run has claims of its own.

@@ -3,6 +3,7 @@
 mod backend;
 mod bytes;
 mod check;
+mod chunks;
 mod device;
 mod device_buffer;
 pub mod devices;
@@ -18,6 +19,7 @@ pub mod interop;
 mod kernel;
 mod lasting;
 mod marker;
+mod measure;
 mod memory;
 pub mod ops;
 mod pending;
@@ -34,6 +36,7 @@ mod tensor;
 pub mod testing;
 
 pub use bytes::Bytes;
+pub use chunks::Chunk;
 pub use device::{Device, DeviceInfo, Space};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Number};
@@ -42,18 +45,19 @@ pub use executor::{Executor, Footprint, Stats};
 pub use file::{GraphFile, Rehearsal};
 pub use frame::Frame;
 pub use graph::{
-    Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Op, RawCall,
-    RawLane, Scalar, Slot, View,
+    Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Links, Op,
+    RawCall, RawLane, Scalar, Slot, View,
 };
 pub use host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 pub use kernel::{Args, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
 pub use lasting::{LastingBuffer, Side};
 pub use marker::Marker;
+pub use measure::{Laps, Profiler, Stopwatch};
 pub use memory::{Account, Allocation, Tally, Tracker};
 pub use pending::Pending;
-pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions};
+pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions, Priority};
 pub use profile::Profile;
-pub use program::{Bindings, Gate, Program, Run, Snapshot};
+pub use program::{Bindings, Gate, Program, Progress, Run, RunOptions, Snapshot};
 pub use stream::{Stream, StreamAccess, StreamArg};
 pub use tensor::{Layout, Tensor, TensorShape};
 pub use {half, petgraph};

@@ -9,10 +9,12 @@ use parking_lot::Mutex;
 use tracing::Span;
 
 use crate::backend::Backend;
+use crate::backend::cuda::nvtx;
 use crate::device::Space;
 use crate::driver::{Driver, Stalled};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result, contain};
+use crate::measure::{Captures, Clock};
 use crate::memory::{Block, Booking, Grant, Memory, Need, Request};
 use crate::stream::Leases;
 
@@ -26,6 +28,13 @@ pub(crate) struct Runtime {
     pub replayed: AtomicU64,
     /// A GPU's free memory before this executor took any.
     pub free_at_start: Option<u64>,
+    pub captures: Captures,
+    /// Set by the first run that is measured on a GPU.
+    pub clock: Mutex<Option<Clock>>,
+    /// Whether every run is in debug mode.
+    pub debugs_all: bool,
+    /// Held by the segment that runs in debug mode.
+    pub debugging: Mutex<()>,
 }
 
 /// Ordinary memory that the library holds for a user's data, and that is tracked meanwhile.
@@ -52,6 +61,7 @@ impl Runtime {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
         let driver = Driver::new(backend.clone());
         Stalled::watch(&driver);
+        nvtx::load();
         let free = backend.info().is_gpu().then(|| backend.free_bytes(Space::Device));
         Arc::new(Self {
             free_at_start: free.and_then(Result::ok).flatten(),
@@ -61,6 +71,11 @@ impl Runtime {
             order: Mutex::new(()),
             on_streams: AtomicU64::new(0),
             replayed: AtomicU64::new(0),
+            captures: Captures::default(),
+            clock: Mutex::new(None),
+            debugs_all: std::env::var_os("OVERLANE_DEBUG")
+                .is_some_and(|value| !value.is_empty() && value != "0"),
+            debugging: Mutex::new(()),
         })
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::cuda::cache;
+use crate::backend::cuda::nvrtc::Compiled;
 pub use crate::backend::sim::Simulator;
 use crate::graph::{Graph, Home};
 use crate::kernel::{Code, Kernel};
@@ -67,11 +68,20 @@ pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
     graph.dag().node_weights().flat_map(|op| op.launches()).map(|launch| launch.kernel.clone())
 }
 
-/// Compiles a kernel's source for compute capability 9.0, and returns its symbol and its cubin.
-pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
+fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {
     let Code::Source(source) = kernel.code() else {
         return Err(crate::Error::invalid("not CUDA source"));
     };
-    cache::compile(kernel, source, (9, 0))
-        .map(|compiled| (compiled.symbol.to_string_lossy().into_owned(), compiled.image))
+    cache::compile(kernel, source, (9, 0), to_chain)
+}
+
+/// Compiles a kernel's source as it is for compute capability 9.0, and returns its symbol and its
+/// cubin.
+pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
+    compiled(kernel, false).map(|it| (it.symbol.to_string_lossy().into_owned(), it.image))
+}
+
+/// Whether a replay may launch the kernel ahead of the one before it.
+pub fn is_chained(kernel: &Kernel) -> Result<bool> {
+    compiled(kernel, true).map(|it| it.waits_itself)
 }

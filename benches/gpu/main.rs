@@ -11,7 +11,9 @@ mod manners;
 mod many;
 mod once;
 mod pipeline;
+mod profiles;
 mod replay;
+mod solver;
 mod waiting;
 
 use futures::FutureExt;
@@ -33,7 +35,12 @@ const CASES: &[(&str, Case)] = &[
     ("await/many", |rig| many::many(rig).boxed()),
     ("await/timer", |rig| manners::timer(rig).boxed()),
     ("pipeline/pinned", |rig| pipeline::pinned(rig).boxed()),
+    ("pipeline/pageable", |rig| pipeline::pageable(rig).boxed()),
+    ("copy/pageable", |rig| pipeline::upload(rig).boxed()),
     ("copy/small", |rig| copies::small(rig).boxed()),
+    ("loop/cg", |rig| solver::cg(rig).boxed()),
+    ("profile/overhead", |rig| profiles::overhead(rig).boxed()),
+    ("profile/learn", |rig| profiles::learn(rig).boxed()),
 ];
 
 #[tokio::main]

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{LaunchConfig, PushKernelArg, result};
-use overlane::{Graph, Grid, Op};
+use overlane::{Chunk, Graph, Grid, Op};
 use serde_json::Value;
 
 use crate::rig::{Outcome, Rig, address, ensure, kernel, micros};
@@ -12,9 +12,25 @@ const LEN: usize = 1 << 28;
 const CHUNKS: usize = 128;
 pub const FACTOR: u32 = 2_654_435_761;
 const COMPUTE_US: f64 = 20_000.0;
+/// No chunk's length is a multiple of it, so that a chunk in the wrong place shows.
+const PERIOD: u32 = 10_007;
+const WHOLE: LaunchConfig = LaunchConfig {
+    grid_dim: (LEN as u32 / 256, 1, 1),
+    block_dim: (256, 1, 1),
+    shared_mem_bytes: 0,
+};
 
 pub fn churned(value: u32, rounds: u32) -> u32 {
     (0..rounds).fold(value, |value, _| (value ^ value >> 15).wrapping_mul(FACTOR).wrapping_add(1))
+}
+
+fn inputs() -> impl Iterator<Item = u32> {
+    (0..PERIOD).cycle().take(LEN)
+}
+
+fn is_churned(output: &[u32], rounds: u32) -> bool {
+    let expected = Vec::from_iter((0..PERIOD).map(|value| churned(value, rounds)));
+    output.len() == LEN && output.chunks(expected.len()).all(|part| part == &expected[..part.len()])
 }
 
 /// The rounds that make one launch over all the data last about 20 ms on this card, and how long it lasts.
@@ -22,11 +38,6 @@ fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
     let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
     let memory = stream.alloc_zeros::<u32>(LEN)?;
     let data = address(&memory);
-    let config = LaunchConfig {
-        grid_dim: (LEN as u32 / 256, 1, 1),
-        block_dim: (256, 1, 1),
-        shared_mem_bytes: 0,
-    };
     let time = |rounds: u32| -> Outcome<f64> {
         stream.synchronize()?;
         let start = Instant::now();
@@ -39,7 +50,7 @@ fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
                 .arg(&(LEN as u32))
                 .arg(&rounds)
                 .arg(&FACTOR)
-                .launch(config)
+                .launch(WHOLE)
         }?;
         stream.synchronize()?;
         Ok(micros(start))
@@ -70,9 +81,7 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
     }
     let program = rig.gpu.load(graph.plan()?).await?;
     let mut frame = program.frame().await?;
-    // A period that no chunk's length is a multiple of, so that a chunk in the wrong place shows.
-    let expected: Vec<_> = (0..10_007).map(|value| churned(value, rounds)).collect();
-    frame[input].iter_mut().zip((0..10_007).cycle()).for_each(|(slot, value)| *slot = value);
+    frame[input].iter_mut().zip(inputs()).for_each(|(slot, value)| *slot = value);
 
     // The baseline copies from and to a frame too, so both sides have the same kind of pinned memory.
     let (up, down, mut spare) =
@@ -88,11 +97,56 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
         up.synchronize()?;
         down.synchronize()?;
     });
-    ensure(
-        frame[output].iter().zip(expected.iter().cycle()).all(|(got, expected)| got == expected),
-        "the output",
-    )?;
+    ensure(is_churned(&frame[output], rounds), "the output")?;
     let mut line = samples.report("the two bare copies at once, no compute");
     line["compute_us"] = compute_us.round().into();
     Ok(line)
+}
+
+/// Both sides write to a `Vec` that they have used before, so neither pays for fresh pages.
+pub async fn pageable(rig: Rig) -> Outcome<Value> {
+    let ((rounds, compute_us), churn) = (calibrate(&rig)?, kernel("churn"));
+    let (mut input, mut ours, mut theirs) = (Vec::from_iter(inputs()), vec![0; LEN], vec![0; LEN]);
+    let build = |chunk: &mut Chunk<u32, u32>| {
+        let args = (chunk.output.write(), chunk.input.read(), chunk.items, rounds, FACTOR);
+        // SAFETY: the kernel touches as many elements of each as the chunk has.
+        unsafe { chunk.graph.launch(&churn, Grid::cover(chunk.items, 256), args) }
+    };
+    let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
+    let mut memory = stream.alloc_zeros::<u32>(LEN)?;
+    let data = address(&memory);
+    let samples =
+        interleave!(5, 1, (input, ours) = rig.gpu.map_chunks(input, ours, LEN, build).await?, {
+            stream.memcpy_htod(&input, &mut memory)?;
+            // SAFETY: the kernel touches `LEN` elements.
+            unsafe {
+                stream
+                    .launch_builder(&function)
+                    .arg(&data)
+                    .arg(&data)
+                    .arg(&(LEN as u32))
+                    .arg(&rounds)
+                    .arg(&FACTOR)
+                    .launch(WHOLE)
+            }?;
+            stream.memcpy_dtoh(&memory, &mut theirs)?;
+            stream.synchronize()?;
+        });
+    ensure(is_churned(&ours, rounds) && is_churned(&theirs, rounds), "the output")?;
+    let mut line = samples.report("cudarc copy, kernel, copy");
+    line["compute_us"] = compute_us.round().into();
+    Ok(line)
+}
+
+/// 1 GiB from a `Vec` to a lasting buffer.
+pub async fn upload(rig: Rig) -> Outcome<Value> {
+    let (mut data, ours) = (Vec::from_iter(inputs()), rig.gpu.zeros::<u32>("ours", LEN).await?);
+    let stream = rig.context.new_stream()?;
+    let mut theirs = stream.alloc_zeros::<u32>(LEN)?;
+    let samples = interleave!(5, 1, data = ours.upload(data).await?, {
+        stream.memcpy_htod(&data, &mut theirs)?;
+        stream.synchronize()?;
+    });
+    ensure(ours.download().await? == data && stream.clone_dtoh(&theirs)? == data, "the data")?;
+    Ok(samples.report("cudarc copy"))
 }

@@ -16,12 +16,13 @@ use clap::Parser;
 use futures::{StreamExt, stream};
 use image::{ExtendedColorType, ImageEncoder, codecs::png::PngEncoder};
 use indicatif::{ProgressBar, ProgressStyle};
-use overlane::{BoxError, Executor, Frame, PlanOptions, Program};
+use overlane::{BoxError, Executor, Frame, PlanOptions, Profile, Program};
 use pipeline::Pipeline;
 use source::{RESULT_SUFFIX, Source};
 use tokio::task::spawn_blocking;
 
 const IN_FLIGHT: usize = 3;
+const MOST_PROFILED_OPS: usize = 100_000;
 
 /// An image's name, width and height.
 type Tag = (std::ffi::OsString, (u32, u32));
@@ -34,6 +35,9 @@ struct Options {
     /// Where NAME.edges.png and histograms.csv are written.
     #[arg(long, value_name = "FOLDER", default_value = "target/images")]
     out: PathBuf,
+    /// Writes the timeline of the runs: .html, .json (Perfetto), .svg or .profile.
+    #[arg(long, value_name = "OUT")]
+    profile: Option<PathBuf>,
 }
 
 #[tokio::main]
@@ -61,11 +65,13 @@ async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
     }
     std::fs::create_dir_all(&options.out).map_err(|error| at(&options.out, error))?;
 
+    options.profile.iter().try_for_each(Profile::check_path)?;
     let most_pixels = sources.iter().filter_map(|source| source.pixels().ok()).max().unwrap_or(0);
     let (graph, pipeline) = Pipeline::new(most_pixels)?;
     let plan = graph.plan_with(PlanOptions::new().in_flight(IN_FLIGHT))?;
     println!("device        {}\n{}", gpu.device(), plan.memory());
     let program = gpu.load(plan).await?;
+    let profiler = options.profile.as_ref().map(|path| (gpu.profiler(MOST_PROFILED_OPS), path));
 
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} images")?;
     let (bar, start) = (ProgressBar::new(sources.len() as u64).with_style(style), Instant::now());
@@ -102,6 +108,11 @@ async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
     println!(
         "throughput    {images_a_second:.1} images/s, {megapixels_a_second:.1} Mpixel/s, with decoding and encoding"
     );
+    if let Some((profiler, path)) = profiler {
+        let profile = profiler.finish().await?;
+        println!("\n{profile}");
+        profile.save(path)?;
+    }
     Ok(skipped)
 }
 

@@ -7,7 +7,11 @@ use super::*;
 
 async fn run_on(device: Device, folder: Option<&Path>) -> (tempfile::TempDir, usize) {
     let out = tempfile::tempdir().unwrap();
-    let options = Options { folder: folder.map(Path::to_owned), out: out.path().to_owned() };
+    let options = Options {
+        folder: folder.map(Path::to_owned),
+        out: out.path().to_owned(),
+        profile: folder.map(|_| out.path().join("runs.profile")),
+    };
     let skipped = run(&Executor::open(device).unwrap(), &options).await.unwrap();
     (out, skipped)
 }
@@ -24,6 +28,7 @@ async fn a_step_has_one_edge_and_a_bad_file_is_skipped() {
 
     let (out, skipped) = run_on(Device::Cpu, Some(folder.path())).await;
     assert_eq!(skipped, 1);
+    assert_eq!(Profile::load(out.path().join("runs.profile")).unwrap().runs().len(), 2);
     // Blurred, the step is 0, 4, 20, 44, 60, 64; an edge is four times the rise over two pixels.
     let edges = image::open(out.path().join("step.PNG.edges.png")).unwrap().into_luma8();
     assert_eq!(edges.as_raw()[..12], [0, 0, 0, 16, 80, 160, 160, 80, 16, 0, 0, 0]);

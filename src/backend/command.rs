@@ -2,9 +2,30 @@
 
 use std::sync::Arc;
 
+use super::Timer;
 use crate::graph::{Geometry, RawCode};
 use crate::kernel::{Kernel, Values};
 use crate::region::Region;
+
+/// A copy of up to this size is quicker as a kernel than on a copy engine.
+pub(crate) const MOST_BYTES_BY_KERNEL: u64 = 64 << 10;
+/// The rows of `gather` in `support.ptx`.
+pub(crate) const MOST_COPIES: usize = 128;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct SmallCopy {
+    pub from: u64,
+    pub to: u64,
+    pub bytes: u64,
+}
+
+/// The addresses of a loop's `u32` flag and its `u64` count of turns.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Turns {
+    pub flag: Option<u64>,
+    pub counter: u64,
+    pub most: u64,
+}
 
 #[derive(Clone)]
 pub(crate) enum Command {
@@ -15,6 +36,8 @@ pub(crate) enum Command {
         to: Region,
         most: u64,
     },
+    /// Copies that may happen at once, in any order.
+    Copies(Box<[SmallCopy]>),
     /// Repeats the first `unit` bytes of `pattern` over a contiguous region.
     Fill {
         to: Region,
@@ -30,6 +53,15 @@ pub(crate) enum Command {
         code: Arc<RawCode>,
         values: Values,
     },
+    /// Writes the device's clock, in nanoseconds and never 0, to a pinned `u64`. With `hold`, a GPU
+    /// first waits briefly for that `u64` to be set, so that the host can queue more behind it.
+    Stamp {
+        at: u64,
+        hold: Option<u64>,
+    },
+    Time(Arc<dyn Timer>),
+    /// Only in a recording, where later nodes name it as their parent.
+    Loop(Turns),
 }
 
 impl Command {
@@ -43,7 +75,7 @@ impl Command {
             Self::Nothing => true,
             Self::Copy { to, .. } | Self::Fill { to, .. } => to.is_empty(),
             Self::Launch { geometry, .. } => geometry.is_empty(),
-            Self::Raw { .. } => false,
+            _ => false,
         }
     }
 
@@ -59,6 +91,8 @@ impl Command {
                 Self::Launch { geometry: was, values: were, .. },
             ) => (geometry, values) != (was, were),
             (Self::Raw { values, .. }, Self::Raw { values: were, .. }) => values != were,
+            (Self::Copies(copies), Self::Copies(were)) => copies != were,
+            (Self::Loop(turns), Self::Loop(were)) => turns != were,
             _ => false,
         }
     }

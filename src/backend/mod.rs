@@ -7,10 +7,11 @@ pub(crate) mod cuda;
 pub(crate) mod sim;
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
-pub(crate) use command::Command;
+pub(crate) use command::{Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns};
 use crossbeam::sync::Unparker;
 use smallvec::SmallVec;
 
@@ -41,10 +42,30 @@ impl Word {
         unsafe { self.0.as_ref() }.load(Ordering::Acquire)
     }
 
+    fn address(self) -> u64 {
+        self.0.addr().get() as u64
+    }
+
     fn set(self, value: u64) {
         // SAFETY: as in `get`.
         unsafe { self.0.as_ref() }.store(value, Ordering::Release);
     }
+}
+
+/// The host's clock, in nanoseconds and never 0.
+pub(crate) fn host_nanos() -> u64 {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    ORIGIN.elapsed().as_nanos() as u64 + 1
+}
+
+/// Keeps the moment at which a stream reaches it. Unlike a stamp, it needs no multiprocessor.
+pub(crate) trait Timer: Send + Sync {
+    /// What its back end knows it by.
+    fn raw(&self) -> usize;
+    /// Whether a stream has reached it, since it was last enqueued.
+    fn is_reached(&self) -> bool;
+    /// Both have been reached, on one back end.
+    fn micros_since(&self, other: &dyn Timer) -> Result<f64>;
 }
 
 /// Whom to tell if a command fails after it was enqueued, as a CPU twin can.
@@ -52,6 +73,8 @@ impl Word {
 pub(crate) struct Origin<'a> {
     pub verdict: &'a Arc<Verdict>,
     pub op: &'a Label,
+    /// Of two kernels that wait for the device, the higher goes first.
+    pub priority: u8,
 }
 
 /// A command of a recording, after earlier ones.
@@ -59,6 +82,11 @@ pub(crate) struct Node {
     pub command: Command,
     pub op: Label,
     pub after: SmallVec<[u32; 2]>,
+    /// The loop that it is in. It follows only nodes of the same loop.
+    pub parent: Option<u32>,
+    pub priority: u8,
+    /// Whether no update can leave it with nothing to do.
+    pub is_never_empty: bool,
 }
 
 /// Calls block only where they say so. Everything that a back end hands out stays valid until it
@@ -111,6 +139,14 @@ pub(crate) trait Backend: Send + Sync {
     /// Blocks until all that is enqueued has ended.
     fn synchronize(&self, stream: StreamId) -> Result<()>;
 
+    /// Blocks until all that is enqueued has ended, and reads device memory.
+    ///
+    /// # Safety
+    /// The caller owns the aligned `u32` at `address`.
+    unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32>;
+
+    fn timer(&self) -> Result<Arc<dyn Timer>>;
+
     /// Records commands for replay, or returns `None` if they must run on streams. May block.
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>>;
 
@@ -118,6 +154,7 @@ pub(crate) trait Backend: Send + Sync {
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
     /// For interop, which needs the concrete back end.
+    #[cfg_attr(not(feature = "cudarc_0_19"), allow(dead_code))]
     fn as_any(&self) -> &dyn std::any::Any;
 
     /// Makes `stream` wait for all that is enqueued on `other`.

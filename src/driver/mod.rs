@@ -33,6 +33,7 @@ pub(crate) use task::{Ending, Ready, Stalled, Task, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
 use workers::Workers;
+pub(crate) use workers::cores;
 
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind, Result, Verdict};

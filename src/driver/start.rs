@@ -89,7 +89,11 @@ impl<'a> Start<'a> {
     pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
         // SAFETY: rule 1, from the caller.
         let enqueued = unsafe {
-            self.backend().enqueue(stream, command, Origin { verdict: self.verdict(), op })
+            self.backend().enqueue(
+                stream,
+                command,
+                Origin { verdict: self.verdict(), op, priority: 0 },
+            )
         };
         enqueued.map_err(|error| error.in_op(op))
     }

@@ -1,7 +1,8 @@
 //! Threads for whatever may block. They start on demand and end when idle.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::num::NonZero;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -11,6 +12,13 @@ use crate::error::contain;
 /// Host tasks may block for long, so a job gets a new thread rather than wait, up to this many.
 const MOST_THREADS: usize = 512;
 const LINGER: Duration = Duration::from_secs(2);
+
+/// How many threads can run at once.
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+    *CORES
+}
 
 #[derive(Default)]
 pub(crate) struct Workers(Arc<Shared>);

@@ -91,8 +91,13 @@ impl Error {
 
     /// Blames an op, unless one is blamed already. A device fault surfaces in whichever call
     /// comes next, so it is never blamed on that call's op.
-    pub(crate) fn in_op(mut self, op: &Label) -> Self {
-        if self.0.op.is_none() && !self.is_device_fault() {
+    pub(crate) fn in_op(self, op: &Label) -> Self {
+        if self.is_device_fault() { self } else { self.surely_in_op(op) }
+    }
+
+    /// For an op that had the device to itself.
+    pub(crate) fn surely_in_op(mut self, op: &Label) -> Self {
+        if self.0.op.is_none() {
             Arc::make_mut(&mut self.0).op = Some(op.clone());
         }
         self

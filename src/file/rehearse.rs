@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -13,7 +14,9 @@ use crate::error::Result;
 use crate::executor::Executor;
 use crate::frame::Frame;
 use crate::graph::{Body, Buffer, Home, View, Window};
+use crate::pending::block_on;
 use crate::plan::{Plan, PlanOptions};
+use crate::program::{Progress, RunOptions};
 
 /// What came of [`GraphFile::rehearse`].
 #[derive(Clone, Debug)]
@@ -49,6 +52,26 @@ impl GraphFile {
     /// # Ok::<(), overlane::Error>(())
     /// ```
     pub fn rehearse(&self, executor: &Executor, options: PlanOptions) -> Result<Rehearsal> {
+        self.rehearse_watched(executor, options, None)
+    }
+
+    /// As [`rehearse`](Self::rehearse), and calls `watch` as the run goes on. Following a run makes
+    /// each op take some microseconds more.
+    pub fn rehearse_with_progress(
+        &self,
+        executor: &Executor,
+        options: PlanOptions,
+        mut watch: impl FnMut(Progress),
+    ) -> Result<Rehearsal> {
+        self.rehearse_watched(executor, options, Some(&mut watch))
+    }
+
+    fn rehearse_watched(
+        &self,
+        executor: &Executor,
+        options: PlanOptions,
+        watch: Option<&mut dyn FnMut(Progress)>,
+    ) -> Result<Rehearsal> {
         // Stand-ins share one table.
         static TURN: Mutex<()> = Mutex::new(());
         let plan = self.plan(options)?;
@@ -57,7 +80,11 @@ impl GraphFile {
         self.seed(&mut frame)?;
         let (frame, elapsed) = {
             let (_turn, start) = (TURN.lock(), Instant::now());
-            (program.run(frame).wait()?, start.elapsed())
+            let run = program.run_with(frame, RunOptions::new().progress(watch.is_some()));
+            if let Some(watch) = watch {
+                block_on(run.progress()?.map(watch).collect::<()>());
+            }
+            (run.wait()?, start.elapsed())
         };
         let mut hash = Sha256::new();
         for &result in self.results.iter() {

@@ -109,7 +109,7 @@ fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
     let mut entries = Vec::with_capacity(names.len());
     for &index in &topology.order {
         let op = shape.op(index);
-        let pieces = pieces(op);
+        let pieces = pieces(shape, op);
         let cost_us = cost::cost_us(op, cost::class(shape, op)) / pieces.len() as f64;
         let mut before = topology.before.of(index).to_vec();
         before.retain(|&earlier| !is_inferred(shape.op(earlier), op));
@@ -142,12 +142,18 @@ fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
 }
 
 /// An op is one entry, except that a checkpoint is a chain with a copy for each of its views.
-fn pieces(op: &Op) -> Vec<(OpKind, Vec<&Access>)> {
+fn pieces<'a>(shape: &Shape, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
     let kind = match op.body {
         Body::Checkpoint if !op.accesses.is_empty() => {
             let (views, copies) = op.accesses.split_at(op.accesses.len() / 2);
             let copy = |(view, copy)| (OpKind::Copy, vec![view, copy]);
             return views.iter().zip(copies).map(copy).collect();
+        }
+        Body::Loop(..) => {
+            // In a file only a copy may name both kinds of memory.
+            let is_on_device =
+                |it: &&Access| shape.buffers.list[it.buffer()].space() == Space::Device;
+            return vec![(OpKind::Compute, op.accesses.iter().filter(is_on_device).collect())];
         }
         Body::Copy => OpKind::Copy,
         Body::Barrier | Body::Gate | Body::Checkpoint => OpKind::Sync,
@@ -163,7 +169,7 @@ fn is_inferred(first: &Op, second: &Op) -> bool {
         a.key == b.key && (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region)
     };
     let [first, second] = [first, second].map(|op| match op.body {
-        Body::Checkpoint => &[],
+        Body::Checkpoint | Body::Loop(..) => &[],
         _ => &op.accesses[..op.accesses.len().min(MOST_COMPARED)],
     });
     first.iter().any(|a| second.iter().any(|b| conflict(a, b)))

@@ -41,6 +41,7 @@ pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
         Body::Raw(code, _) if code.workspace > 0 => {
             op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(code.workspace)));
         }
+        Body::Loop(..) => op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(8))),
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
                 let copy = hidden("checkpoint", Home::Frame, op.accesses[index].extent());
@@ -54,25 +55,19 @@ pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
 
 fn check(buffers: &Buffers, op: &Op) -> Result<()> {
     let needed = match op.body {
-        Body::Copy => None,
+        Body::Copy | Body::Loop(..) => None,
         _ if op.is_on_host() => Some(Space::Pinned),
         _ => Some(Space::Device),
     };
-    for access in &op.accesses {
-        let info = buffers.buffer(access.key)?;
-        buffers.check_declaration(info)?;
-        if let Some(flaw) = &access.flaw {
-            return Err(flaw.explain(&info.name).into());
-        }
-        if let Some(needed) = needed.filter(|&needed| needed != info.space()) {
-            return Err(ErrorKind::WrongSpace { buffer: info.name.to_string(), needed }.into());
-        }
-    }
+    op.accesses.iter().try_for_each(|access| check_access(buffers, access, needed))?;
     op.parameters().try_for_each(|key| buffers.parameter(key).map(drop))?;
     if let Some(defect) = &op.defect {
         return Err(defect.clone());
     }
-    check_self_overlap(buffers, &op.accesses)?;
+    if let Some(at) = self_overlap(&op.accesses) {
+        let buffer = buffers.list[op.accesses[at].buffer()].name.to_string();
+        return Err(ErrorKind::SelfOverlap { buffer }.into());
+    }
     let check_code = |code: Option<&HostCode>, operands: &[Operand]| {
         code.and_then(|code| code.check)
             .map_or(Ok(()), |check| check(&sample_values(buffers, op, operands)))
@@ -91,19 +86,33 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
     }
 }
 
-fn check_self_overlap(buffers: &Buffers, accesses: &[Access]) -> Result<()> {
-    let mut sorted: smallvec::SmallVec<[&Access; 8]> = accesses.iter().collect();
-    sorted.sort_unstable_by_key(|access| (access.buffer(), access.region.start));
-    for (at, a) in sorted.iter().enumerate() {
-        let near = |b: &&&Access| b.key == a.key && b.region.start < a.region.end();
-        for b in sorted[at + 1..].iter().take_while(near) {
-            if (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region) {
-                let buffer = buffers.list[a.buffer()].name.to_string();
-                return Err(ErrorKind::SelfOverlap { buffer }.into());
-            }
-        }
+pub(super) fn check_access(
+    buffers: &Buffers,
+    access: &Access,
+    needed: Option<Space>,
+) -> Result<()> {
+    let info = buffers.buffer(access.key)?;
+    buffers.check_declaration(info)?;
+    if let Some(flaw) = &access.flaw {
+        return Err(flaw.explain(&info.name).into());
     }
-    Ok(())
+    match needed.filter(|&needed| needed != info.space()) {
+        Some(needed) => Err(ErrorKind::WrongSpace { buffer: info.name.to_string(), needed }.into()),
+        None => Ok(()),
+    }
+}
+
+/// The position of an access that overlaps another, where one of the two writes.
+pub(super) fn self_overlap(accesses: &[Access]) -> Option<usize> {
+    let mut sorted: smallvec::SmallVec<[(usize, &Access); 8]> =
+        accesses.iter().enumerate().collect();
+    sorted.sort_unstable_by_key(|(_, access)| (access.buffer(), access.region.start));
+    sorted.iter().enumerate().find_map(|(at, &(position, a))| {
+        let later = sorted[at + 1..].iter().map(|it| it.1);
+        let mut near = later.take_while(|b| b.key == a.key && b.region.start < a.region.end());
+        near.any(|b| (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region))
+            .then_some(position)
+    })
 }
 
 fn check_copy(buffers: &Buffers, from: &Access, to: &Access) -> Result<()> {

@@ -16,7 +16,7 @@ impl Graph {
         if self.is_sound(device) {
             self.insert(Op::copy(host, device).named(format!("upload {name}")));
         }
-        Buffer { in_frame: host.in_frame, ..device }
+        self.pair(host, device)
     }
 
     /// A result of one run, downloaded after the last op that writes it. Ops use the device side;
@@ -29,7 +29,7 @@ impl Graph {
             let download = self.push(Op::copy(device, host).named(format!("download {name}")));
             self.downloads.insert(device.key.index(), download);
         }
-        Buffer { in_frame: host.in_frame, ..device }
+        self.pair(host, device)
     }
 
     /// A device buffer in the planned arena. It lives from its first op to its last.
@@ -62,6 +62,11 @@ impl Graph {
     /// A count from 0 to `most` that each run may set. It starts at `most`.
     pub fn length(&mut self, name: &str, most: usize) -> Length {
         self.edit().buffers.length(name, most)
+    }
+
+    fn pair<T>(&mut self, host: Buffer<T>, device: Buffer<T>) -> Buffer<T> {
+        self.host_sides.insert(device.key.index(), host.key.index());
+        Buffer { in_frame: host.in_frame, ..device }
     }
 
     fn is_sound<T>(&self, buffer: Buffer<T>) -> bool {

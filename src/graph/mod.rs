@@ -8,6 +8,8 @@ mod grid;
 mod handle;
 mod hazards;
 mod import;
+mod inline;
+mod loops;
 mod op;
 mod parameter;
 mod raw;
@@ -19,6 +21,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
@@ -31,6 +34,8 @@ pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
 pub(crate) use hazards::Hazards;
+pub use inline::Links;
+pub(crate) use loops::Loop;
 pub use op::{Access, Op};
 pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;
@@ -78,6 +83,10 @@ pub struct Graph {
     hazards: Hazards,
     /// The download of each output, by the index of its device side.
     downloads: HashMap<usize, NodeIndex>,
+    /// The host side of each input and output, by the same index.
+    host_sides: HashMap<usize, usize>,
+    /// The buffers that were declared in the body of a loop.
+    enclosed: FixedBitSet,
     /// The last barrier or gate, which every later op follows.
     floor: Option<NodeIndex>,
     /// Includes every op, downloads aside, that no inferred edge leaves.
@@ -135,6 +144,7 @@ impl Graph {
     /// Three kinds of op order more. A barrier or a checkpoint follows every earlier op, and
     /// every later op follows a barrier or a gate.
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
+        self.ensure_not_enclosed(&op.accesses).map_err(|error| error.in_op(&op.label))?;
         admit::admit(&mut self.edit().buffers, &mut op)?;
         Ok(self.insert(op))
     }

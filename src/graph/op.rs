@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 use super::arg::{Arg, ArgList, Given, Operand};
 use super::grid::Grid;
 use super::handle::Key;
+use super::loops::Loop;
 use super::parameter::Extent;
 use super::raw::{RawCall, RawCode};
 use super::view::{Flaw, View};
@@ -96,6 +97,7 @@ pub(crate) enum Body {
     Raw(Arc<RawCode>, Vec<Operand>),
     Host(HostCode, Vec<Operand>),
     AsyncHost(Arc<AsyncCode>, Vec<Operand>),
+    Loop(Arc<Loop>, Vec<Operand>),
     Barrier,
     Gate,
     /// The graph appends a hidden host copy for each access, in the same order.
@@ -249,10 +251,39 @@ impl Op {
 
     pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand> {
         let own = match &self.body {
-            Body::Raw(_, own) | Body::Host(_, own) | Body::AsyncHost(_, own) => own.as_slice(),
+            Body::Raw(_, own)
+            | Body::Host(_, own)
+            | Body::AsyncHost(_, own)
+            | Body::Loop(_, own) => own.as_slice(),
             _ => &[],
         };
         own.iter().chain(self.launches().iter().flat_map(|launch| &launch.operands))
+    }
+
+    /// Replaces each key that [`parameters`](Self::parameters) gives.
+    pub(super) fn rename_parameters(&mut self, new: impl Fn(Key) -> Key) {
+        let length = |follows: &mut Option<(Key, u64)>| {
+            follows.iter_mut().for_each(|(key, _)| *key = new(*key))
+        };
+        let operand = |operand: &mut Operand| match operand {
+            Operand::Scalar(key) => *key = new(*key),
+            Operand::Count(count) => length(&mut count.follows),
+            _ => {}
+        };
+        self.accesses.iter_mut().for_each(|access| length(&mut access.follows));
+        match &mut self.body {
+            Body::Raw(_, own)
+            | Body::Host(_, own)
+            | Body::AsyncHost(_, own)
+            | Body::Loop(_, own) => own.iter_mut().for_each(operand),
+            Body::Launch { launches, .. } => {
+                for launch in launches {
+                    launch.operands.iter_mut().for_each(operand);
+                    launch.grid.items.iter_mut().for_each(|items| length(&mut items.follows));
+                }
+            }
+            _ => {}
+        }
     }
 
     /// Every scalar and length that it depends on.

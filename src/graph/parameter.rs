@@ -81,7 +81,7 @@ pub(crate) struct ParameterInfo {
     pub element: &'static ElementType,
     /// A length starts at its bound. A scalar has no default.
     pub default: Option<u64>,
-    objection: Arc<Objection>,
+    objections: Vec<Arc<Objection>>,
 }
 
 impl ParameterInfo {
@@ -104,7 +104,16 @@ impl ParameterInfo {
             })
         };
         let (name, element) = (name.into(), ElementType::of::<T>());
-        Self { key, name, element, default: None, objection: Arc::new(objection) }
+        Self { key, name, element, default: None, objections: vec![Arc::new(objection)] }
+    }
+
+    /// Refuses, from now on, what `other` refuses too.
+    pub fn narrow(&mut self, other: &Self) {
+        for theirs in &other.objections {
+            if !self.objections.iter().any(|ours| Arc::ptr_eq(ours, theirs)) {
+                self.objections.push(theirs.clone());
+            }
+        }
     }
 
     pub fn bits<T: Number>(value: T) -> u64 {
@@ -115,7 +124,7 @@ impl ParameterInfo {
 
     pub fn check(&self, value: Option<u64>) -> Result<()> {
         let problem = match value {
-            Some(bits) => (self.objection)(bits),
+            Some(bits) => self.objections.iter().find_map(|objection| objection(bits)),
             None => Some("is not set; set it on the frame before the run".to_owned()),
         };
         problem.map_or(Ok(()), |problem| {

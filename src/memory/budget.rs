@@ -214,6 +214,19 @@ impl Memory {
         Ok(block)
     }
 
+    /// A block for work that has started. It never waits its turn, as the line may wait for that work.
+    pub fn at_once(self: &Arc<Self>, request: Request) -> Result<Block> {
+        let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
+        if let Some(at) = state.shortage(&need, [0; 2]) {
+            let budget = state.pools[at].budget.unwrap_or(0);
+            return Err(self.refusal(state, request.space, request.bytes, budget));
+        }
+        let number = state.line.next_number();
+        let grant = self.grant(&mut state, number, need);
+        drop(state);
+        grant.allocate(&request)
+    }
+
     /// Ends every wait.
     pub fn refuse_waiters(&self, error: &Error) {
         let mut state = self.state.lock();

@@ -1,10 +1,12 @@
 //! What the planner assumes about an op: which lanes suit it, and how long it takes.
 
 use crate::device::Space;
-use crate::graph::{Body, Op, Shape, Stage};
+use crate::graph::{Body, Loop, Op, Shape, Stage};
 
 const LAUNCH_US: f64 = 2.0;
 const KERNEL_US: f64 = 5.0;
+/// What a loop with a flag is expected to make, if its limit allows.
+const GUESSED_TURNS: u64 = 32;
 /// A host task takes two hops between threads at least.
 const HOST_US: f64 = 50.0;
 const LINK_BYTES_PER_US: f64 = 45e3;
@@ -31,8 +33,9 @@ pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
 
 pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
     let bytes = || op.accesses.iter().map(|access| access.region.total() as f64).sum::<f64>();
-    op.cost_us.unwrap_or_else(|| match op.body {
+    op.cost_us.unwrap_or_else(|| match &op.body {
         _ if op.stage != Stage::Main => 0.0,
+        Body::Loop(looped, _) => loop_us(looped),
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
         // Both ends of the copy are among the accesses, and the link carries the bytes once.
@@ -40,4 +43,10 @@ pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
         Body::Copy | Body::Fill(_) => LAUNCH_US + bytes() / DEVICE_BYTES_PER_US,
         _ => KERNEL_US.max(LAUNCH_US + bytes() / DEVICE_BYTES_PER_US),
     })
+}
+
+fn loop_us(Loop { body, flag, most_turns, .. }: &Loop) -> f64 {
+    let turn = body.dag.node_weights().map(|op| cost_us(op, class(body, op))).sum::<f64>();
+    let turns = if flag.is_some() { GUESSED_TURNS.min(*most_turns) } else { *most_turns };
+    LAUNCH_US + (turn + KERNEL_US) * turns as f64
 }

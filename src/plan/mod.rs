@@ -16,13 +16,14 @@ mod shorten;
 mod timetable;
 mod uses;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use draft::Draft;
 use effort::Effort;
-pub use options::PlanOptions;
+pub use options::{PlanOptions, Priority};
 use petgraph::graph::NodeIndex;
 use problem::Problem;
 use report::Unbounded;
@@ -31,7 +32,7 @@ pub use report::{BudgetReport, MemoryReport};
 use crate::bytes::Bytes;
 use crate::error::{ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
-use crate::graph::{Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
+use crate::graph::{Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
 use crate::schedule::Schedule;
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
@@ -44,6 +45,8 @@ pub(crate) struct Planned {
     pub schedule: Schedule,
     pub usage: Vec<Usage>,
     pub options: PlanOptions,
+    /// The plan of the body of each loop, by op.
+    pub bodies: BTreeMap<u32, Planned>,
     memory: MemoryReport,
     makespan_us: f64,
     critical_path_us: f64,
@@ -116,7 +119,21 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     let (offsets, arena_bytes) = (packing.offsets, packing.bytes);
     let schedule =
         Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes, spill_bytes, spills };
-    Ok(Planned { shape, schedule, usage, options, memory, makespan_us, critical_path_us })
+    let mut bodies = BTreeMap::new();
+    for (index, op) in (0..).zip(shape.dag.node_weights()) {
+        if let Body::Loop(looped, _) = &op.body {
+            let options = PlanOptions { budget: None, effort: None, ..options.clone() };
+            bodies.insert(index, plan(looped.body.clone(), options)?);
+        }
+    }
+    Ok(Planned { shape, schedule, usage, options, bodies, memory, makespan_us, critical_path_us })
+}
+
+impl Planned {
+    fn check(&self) -> Result<()> {
+        crate::check::check(&self.shape, &self.schedule)?;
+        self.bodies.values().try_for_each(Self::check)
+    }
 }
 
 pub(crate) fn duration(us: f64) -> Duration {
@@ -180,7 +197,7 @@ impl Plan {
     /// Proves, with code that the planner does not share, that no interleaving of the lanes breaks
     /// an edge or lets two ops race on a byte.
     pub fn check(&self) -> Result<()> {
-        crate::check::check(&self.0.shape, &self.0.schedule)
+        self.0.check()
     }
 }
 

@@ -17,8 +17,22 @@ pub struct PlanOptions {
     pub(crate) in_flight: usize,
     pub(crate) check: bool,
     pub(crate) replay: bool,
+    pub(crate) priority: Priority,
     pub(crate) budget: Option<Bytes>,
     pub(crate) effort: Option<Duration>,
+}
+
+/// Whose kernels go first when the device is full. A running block is never interrupted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// That of a CUDA stream that was given none.
+    #[default]
+    Normal,
+    /// Ahead of `Normal`.
+    High,
+    /// Ahead of both.
+    Highest,
 }
 
 impl Default for PlanOptions {
@@ -28,6 +42,7 @@ impl Default for PlanOptions {
             in_flight: 1,
             check: cfg!(debug_assertions),
             replay: true,
+            priority: Priority::Normal,
             budget: None,
             effort: None,
         }
@@ -76,6 +91,12 @@ impl PlanOptions {
     /// Whether runs after the first are replayed as a CUDA Graph. On by default.
     pub fn replay(self, replay: bool) -> Self {
         Self { replay, ..self }
+    }
+
+    /// The program's priority over others on the same GPU. Within a program, the critical path goes
+    /// first. The CPU back end has no priorities.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

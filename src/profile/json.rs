@@ -170,6 +170,9 @@ fn check_run(run: &RunTimes, place: &str) -> Result<()> {
     for &(op, _) in &run.bytes {
         check_index(op as usize, ops.len(), "ops", format_args!("{place}.bytes"))?;
     }
+    for &(op, _) in &run.turns {
+        check_index(op as usize, ops.len(), "ops", format_args!("{place}.turns"))?;
+    }
     let Some(host) = &run.host else { return Ok(()) };
     check_spans(&host.submitted, segments.len(), &format!("{place}.host.submitted"))?;
     [("called", Some(host.called)), ("seen", Some(host.seen)), ("woke", host.woke)]

@@ -4,10 +4,10 @@ mod analysis;
 mod digest;
 mod export;
 mod json;
+mod learn;
 mod outline;
 mod save;
-#[cfg(test)]
-mod tests;
+
 mod text;
 mod times;
 mod views;
@@ -23,7 +23,7 @@ pub(crate) use outline::Outline;
 pub use outline::{Cause, OpKind};
 use times::MOST_US;
 pub use times::RunMode;
-#[cfg_attr(not(test), allow(unused_imports, reason = "nothing measures runs yet"))]
+
 pub(crate) use times::{HostTimes, RunTimes};
 pub use views::{Gap, TimedOp, TimedRun};
 
@@ -85,21 +85,6 @@ impl Profile {
         runs.sort_by(|a, b| a.called().total_cmp(&b.called()));
         let (device, runs) = (device.to_owned(), runs.into());
         Self(Arc::new(Inner { device, runs, dropped, analysis: OnceLock::new() }))
-    }
-
-    /// For each op of `outline`, the median of its durations in microseconds, over the runs that
-    /// share that very outline. An op that never ran has none.
-    #[cfg_attr(not(test), allow(dead_code, reason = "nothing measures runs yet"))]
-    pub(crate) fn medians_us(&self, outline: &Arc<Outline>) -> Vec<Option<f64>> {
-        let runs =
-            Vec::from_iter(self.0.runs.iter().filter(|run| Arc::ptr_eq(&run.outline, outline)));
-        let median = |op: usize| {
-            let spans = runs.iter().filter_map(|run| run.ops[op]);
-            let mut all = Vec::from_iter(spans.map(|(start, end)| end - start));
-            all.sort_unstable_by(f64::total_cmp);
-            Some((all.get(all.len() / 2)? + all[(all.len() - 1) / 2]) / 2.0)
-        };
-        (0..outline.ops.len()).map(median).collect()
     }
 
     fn analysis(&self) -> &Analysis {

@@ -42,6 +42,9 @@ pub(crate) struct RunTimes<O = Arc<Outline>> {
     /// The op index and the bytes really moved, for copies that follow a length.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bytes: Vec<(u32, u64)>,
+    /// The op index and the turns of each loop.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turns: Vec<(u32, u64)>,
     /// A predicted run has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<HostTimes>,
@@ -67,7 +70,15 @@ impl RunTimes {
             ops[step.op as usize] = Some((step.time_us.start, step.time_us.end));
         }
         let outline = Arc::new(Outline::new(plan));
-        Self { outline, mode: RunMode::Predicted, arena: 0, ops, bytes: Vec::new(), host: None }
+        Self {
+            outline,
+            mode: RunMode::Predicted,
+            arena: 0,
+            ops,
+            bytes: Vec::new(),
+            turns: Vec::new(),
+            host: None,
+        }
     }
 
     /// Cuts off the hidden ops at either end, together with the host's time for them, which would
@@ -97,9 +108,9 @@ impl RunTimes {
 }
 
 impl<O> RunTimes<O> {
-    pub(super) fn with_outline<P>(self, outline: P) -> RunTimes<P> {
-        let Self { mode, arena, ops, bytes, host, .. } = self;
-        RunTimes { outline, mode, arena, ops, bytes, host }
+    pub fn with_outline<P>(self, outline: P) -> RunTimes<P> {
+        let Self { mode, arena, ops, bytes, turns, host, .. } = self;
+        RunTimes { outline, mode, arena, ops, bytes, turns, host }
     }
 
     /// The call to `run`. A predicted run starts at 0.

@@ -146,6 +146,11 @@ impl<'a> TimedOp<'a> {
         gb_per_s(self.bytes()?.get() as f64, self.times().length())
     }
 
+    /// How many turns it made, if it is a loop or a branch that was measured.
+    pub fn turns(self) -> Option<u64> {
+        self.times().turns
+    }
+
     /// The ops that had to end before it could start, each with the reason.
     pub fn waited_for(self) -> impl ExactSizeIterator<Item = (TimedOp<'a>, Cause)> {
         let waits = self.analysis.holds.of(self.bar).waits.iter();

@@ -1,13 +1,18 @@
 //! What the tasks of one run share: its frame, its seat and its verdict.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::bindings::{self, Bound};
 use super::loaded::{Loaded, Owned};
+use super::measured::Measured;
+use super::options::RunOptions;
 use super::resolve::{Inputs, Resolver};
 use super::seats::Seat;
+use crate::backend::cuda::nvtx;
 use crate::driver::{Ending, Latch, Ready, Stalled};
 use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::frame::Frame;
@@ -17,6 +22,11 @@ pub(super) struct Flight {
     pub program: Arc<Loaded>,
     pub inputs: Inputs,
     pub verdict: Arc<Verdict>,
+    pub measured: Option<Arc<Measured>>,
+    pub is_debugged: bool,
+    /// Whether debug mode has filled the arena.
+    pub has_poisoned: AtomicBool,
+    pub span: Span,
     /// Set by `cancel`. It fails the run only if something is then skipped.
     cancelled: OnceLock<Error>,
     seat: OnceLock<Arc<Seat>>,
@@ -30,6 +40,7 @@ struct Held {
     /// Whether any op has been started. Until then nothing but the run holds the frame.
     is_touched: bool,
     is_proven: bool,
+    range: Option<nvtx::Range>,
 }
 
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
@@ -66,11 +77,21 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
 impl Flight {
     pub fn new(
         program: &Arc<Loaded>,
-        frame: Frame,
+        mut frame: Frame,
         inputs: Inputs,
         claims: Vec<Claim>,
+        options: &RunOptions,
     ) -> Arc<Self> {
+        let (graph, captures) = (program.plan.0.shape.name(), program.runtime.captures.join());
+        let is_measured = options.profile || options.progress || !captures.is_empty();
+        let measured = is_measured.then(|| Measured::new(program, captures));
+        frame.0.reading =
+            measured.as_ref().filter(|_| options.profile).map(|it| it.reading.clone());
         Arc::new(Self {
+            measured,
+            is_debugged: options.debug || program.runtime.debugs_all,
+            has_poisoned: AtomicBool::new(false),
+            span: tracing::info_span!("run", graph),
             program: program.clone(),
             inputs,
             verdict: Arc::default(),
@@ -82,6 +103,7 @@ impl Flight {
                 gates: Vec::new(),
                 is_touched: false,
                 is_proven: true,
+                range: nvtx::Range::start("run", graph),
             }),
         })
     }
@@ -105,6 +127,11 @@ impl Flight {
             arena: self.seated().arena,
             spill: self.seated().spill,
         }
+    }
+
+    /// Notes the end of a host task or a gate.
+    pub fn on_host(&self, segment: usize, since_us: f64) {
+        self.measured.iter().for_each(|it| it.on_host(self.program.steps(segment)[0].op, since_us));
     }
 
     /// Whether more of the run may be submitted.
@@ -148,7 +175,9 @@ impl Flight {
 
     /// Ends the run, after all its tasks.
     pub fn land(&self, ready: &mut Ready) {
+        self.measured.iter().for_each(|measured| measured.land());
         let mut held = self.held.lock();
+        held.range = None;
         let claims = std::mem::take(&mut held.claims);
         if !held.is_proven {
             // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.

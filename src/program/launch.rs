@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use tracing::Span;
 
 use super::flight::{self, Flight};
 use super::loaded::{Loaded, Owned};
-use super::parts::{Junction, OnDevice, OnHost};
+use super::on_device::OnDevice;
+use super::options::RunOptions;
+use super::parts::{Junction, OnHost};
 use super::run::{Run, Stop};
 use super::snapshot::TakeSnapshot;
 use crate::driver::{Latch, Ready, Task, Work};
@@ -15,12 +16,13 @@ use crate::frame::Frame;
 use crate::graph::Body;
 use crate::lasting::enlist;
 
-pub(super) fn launch(program: &Owned, frame: Frame, after: Option<&Arc<Task>>) -> Run {
+pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
+    frame.0.reading = None;
     let (inputs, claims) = match flight::prepare(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => return Run::refused(error, frame),
     };
-    let flight = Flight::new(program, frame, inputs, claims.clone());
+    let flight = Flight::new(program, frame, inputs, claims.clone(), &options);
     let is_one_task =
         program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
     let (first, last, stops) = if is_one_task {
@@ -33,7 +35,7 @@ pub(super) fn launch(program: &Owned, frame: Frame, after: Option<&Arc<Task>>) -
     } else {
         segments(&flight)
     };
-    after.inspect(|earlier| first.follow(earlier));
+    options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The seat is asked for under the same lock, or a later run could hold it and wait for this one.
     let order = (!claims.is_empty()).then(|| program.runtime.order.lock());
     enlist(&claims, &first, &last);
@@ -54,24 +56,20 @@ fn task(flight: &Flight, is_on_device: bool, work: impl Work + 'static) -> Arc<T
 /// A task for each segment, between a first task that is still held and a last one.
 fn segments(flight: &Arc<Flight>) -> (Arc<Task>, Arc<Task>, Vec<(u32, Stop)>) {
     let (program, tokio) = (&flight.program, tokio::runtime::Handle::try_current().ok());
-    let junction = |is_end| task(flight, false, Junction { flight: flight.clone(), is_end });
-    let (first, last) = (junction(false), junction(true));
+    let junction =
+        |is_end, gate| task(flight, false, Junction { flight: flight.clone(), is_end, gate });
+    let (first, last) = (junction(false, None), junction(true, None));
     last.follow(&first);
     let (mut tasks, mut stops, mut none_ready) =
         (Vec::<Arc<Task>>::new(), Vec::new(), Ready::default());
     for (segment, planned) in program.plan.0.schedule.segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
         let this = match program.first_op(segment).body {
-            Body::Gate => junction(false),
+            Body::Gate => junction(false, Some(segment)),
             Body::Host(..) | Body::AsyncHost(..) => task(
                 flight,
                 false,
-                OnHost {
-                    flight: flight.clone(),
-                    segment,
-                    tokio: tokio.clone(),
-                    span: Span::current(),
-                },
+                OnHost { flight: flight.clone(), segment, tokio: tokio.clone() },
             ),
             _ => task(
                 flight,

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::bindings::{Bindings, Bound};
+use super::dispatch::{self, Dispatch};
 use super::resolve::{self, Inputs, Resolver};
 use super::seats::Seats;
-use crate::backend::Command;
+use crate::backend::{Backend, Command};
 use crate::device::Space;
 use crate::driver::Estimate;
 use crate::error::Result;
@@ -37,31 +38,75 @@ pub(super) struct Loaded {
 
 /// What is known of a segment.
 pub(super) struct Part {
+    pub dispatches: Box<[Dispatch]>,
+    /// With those of loops.
     pub commands: usize,
     /// How many of those a replay may have to update.
     pub varying: usize,
     /// It calls a user's closure, which may block.
     pub has_raw_call: bool,
+    pub has_loop: bool,
     pub can_replay: bool,
     pub has_run: AtomicBool,
     pub duration: Estimate,
 }
 
 impl Part {
-    fn new(plan: &Planned, segment: &Segment) -> Self {
-        let steps = &plan.schedule.steps[segment.steps.clone()];
-        let ops = || steps.iter().map(|step| plan.shape.op(step.op));
+    /// Also loads every kernel, and checks every launch at the bounds of its lengths.
+    fn new(runtime: &Runtime, resolver: Resolver<'_>, segment: &Segment) -> Result<Self> {
+        let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
-        Self {
-            commands: ops().map(resolve::command_count).sum(),
-            varying: ops().filter(|op| resolve::varies(plan, op)).map(resolve::command_count).sum(),
-            has_raw_call: ops().any(|op| matches!(op.body, Body::Raw(..))),
-            can_replay: plan.options.replay
-                && !ops().any(|op| matches!(&op.body, Body::Raw(code, _) if !code.capturable)),
+        let dispatches = dispatch::lower(resolver.plan, segment);
+        let mut part = Self {
+            dispatches: Box::default(),
+            commands: 0,
+            varying: 0,
+            has_raw_call: false,
+            has_loop: false,
+            can_replay: resolver.plan.options.replay,
             has_run: AtomicBool::new(false),
             duration: Estimate::new(duration(end - start)),
+        };
+        part.take_in(runtime.backend(), resolver, &dispatches)?;
+        Ok(Self { dispatches, ..part })
+    }
+
+    fn take_in(
+        &mut self,
+        backend: &dyn Backend,
+        resolver: Resolver<'_>,
+        dispatches: &[Dispatch],
+    ) -> Result<()> {
+        for dispatch in dispatches {
+            let op = resolver.op(dispatch);
+            let count = resolve::command_count(op);
+            self.commands += count;
+            self.varying += if resolve::varies(resolver.plan, dispatch) { count } else { 0 };
+            match &op.body {
+                Body::Raw(code, _) => {
+                    self.has_raw_call = true;
+                    self.can_replay &= code.capturable;
+                }
+                Body::Loop(..) => {
+                    self.has_loop = true;
+                    let inputs = resolver.body_inputs(dispatch);
+                    self.take_in(backend, resolver.body(dispatch, &inputs), &dispatch.body)?;
+                    continue;
+                }
+                Body::Launch { .. } => {}
+                _ => continue,
+            }
+            let check = |index| {
+                let command = resolver.command(dispatch, index);
+                if let Command::Launch { kernel, .. } = &command {
+                    backend.prepare(kernel)?;
+                }
+                backend.check(&command)
+            };
+            (0..count).try_for_each(check).map_err(|error| error.in_op(&op.label))?;
         }
+        Ok(())
     }
 }
 
@@ -111,13 +156,16 @@ impl Owned {
             .collect();
         parameters.sort_unstable();
         parameters.dedup();
-        check_commands(runtime, planned)?;
+        let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
+        let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
+        let part = |segment| {
+            Part::new(runtime, Resolver { plan: planned, inputs, arena: 0, spill: 0 }, segment)
+        };
+        let parts = planned.schedule.segments.iter().map(part).collect::<Result<Vec<_>>>()?;
 
         let [arena, spill] = seat_requests(planned);
         let arena = |_| Ok((grant.allocate(&arena)?, grant.allocate(&spill)?));
         let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
-        let parts: Vec<_> =
-            planned.schedule.segments.iter().map(|segment| Part::new(planned, segment)).collect();
         let (seats, frame_owner) =
             (Seats::new(arenas, parts.len()), format!("frames of {name}").into());
         let loaded =
@@ -149,31 +197,4 @@ impl Loaded {
     pub fn first_op(&self, segment: usize) -> &Op {
         self.plan.0.shape.op(self.steps(segment)[0].op)
     }
-}
-
-/// Loads every kernel, and checks every launch at the bounds of its lengths.
-fn check_commands(runtime: &Runtime, plan: &Planned) -> Result<()> {
-    let parameters =
-        plan.shape.buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
-    let inputs = Inputs { parameters: parameters.collect(), ..Inputs::default() };
-    let (resolver, backend) =
-        (Resolver { plan, inputs: &inputs, arena: 0, spill: 0 }, runtime.backend());
-    for op in plan
-        .shape
-        .dag
-        .node_weights()
-        .filter(|op| matches!(op.body, Body::Launch { .. } | Body::Raw(..)))
-    {
-        let check = |index| {
-            let command = resolver.command(op, index);
-            if let Command::Launch { kernel, .. } = &command {
-                backend.prepare(kernel)?;
-            }
-            backend.check(&command)
-        };
-        (0..resolve::command_count(op))
-            .try_for_each(check)
-            .map_err(|error| error.in_op(&op.label))?;
-    }
-    Ok(())
 }

@@ -1,16 +1,22 @@
 //! A loaded plan, and its runs.
 
 mod bindings;
+mod dispatch;
 mod flight;
 mod launch;
 mod loaded;
+mod measured;
+mod on_device;
+mod options;
 mod parts;
+mod probe;
 mod replay;
 mod resolve;
 mod run;
 mod seats;
 mod snapshot;
 mod streams;
+mod submitter;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,9 +25,13 @@ pub use bindings::Bindings;
 pub(crate) use bindings::Bound;
 use futures::stream::{self, Stream, StreamExt};
 use loaded::Owned;
+pub use measured::Progress;
+pub use options::RunOptions;
+
 pub use run::{Gate, Run};
 pub use snapshot::Snapshot;
 
+use crate::backend::cuda::nvtx;
 use crate::error::{Error, Result};
 use crate::frame::Frame;
 use crate::marker::Marker;
@@ -39,6 +49,7 @@ pub struct Program(Arc<Owned>);
 impl Program {
     pub(crate) fn load(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Pending<Self> {
         Pending::new(runtime.admitted(Ok(loaded::need(&plan)), |runtime, grant| {
+            let _range = nvtx::Range::start("load", plan.0.shape.name());
             Owned::new(runtime, plan, bindings, grant?).map(|owned| Self(Arc::new(owned)))
         }))
     }
@@ -57,12 +68,17 @@ impl Program {
     /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
     /// their arenas, and their turns on lasting buffers, in the order of these calls.
     pub fn run(&self, frame: Frame) -> Run {
-        launch::launch(&self.0, frame, None)
+        self.run_with(frame, RunOptions::new())
+    }
+
+    /// As [`run`](Self::run), with a profile, with progress, or in debug mode.
+    pub fn run_with(&self, frame: Frame, options: RunOptions) -> Run {
+        launch::launch(&self.0, frame, options)
     }
 
     /// As [`run`](Self::run), after another run or after a stream's work so far.
     pub fn run_after(&self, frame: Frame, earlier: impl Into<Marker>) -> Run {
-        launch::launch(&self.0, frame, earlier.into().0.as_ref())
+        self.run_with(frame, RunOptions::new().after(earlier))
     }
 
     /// Runs once for each of `inputs`, and yields the results in their order.

@@ -2,10 +2,11 @@
 
 use smallvec::SmallVec;
 
+use super::dispatch::Dispatch;
+use super::probe::Probe;
 use super::resolve::{self, Inputs, Resolver};
 use crate::backend::{Backend, Command, Node, Recording};
 use crate::error::Result;
-use crate::schedule::Segment;
 
 #[derive(Default)]
 pub(super) enum Replay {
@@ -26,52 +27,83 @@ pub(super) struct Recorded {
 /// A node that depends on a run's inputs, and the command that it holds now.
 struct Varying {
     node: usize,
-    op: u32,
+    dispatch: usize,
     index: usize,
     command: Command,
+    /// Those of a loop's body.
+    inner: Vec<Varying>,
 }
 
 impl Replay {
-    /// Each node follows the one before it on its lane, and its waits. Blocks.
+    /// Blocks.
     pub fn record(
         backend: &dyn Backend,
         resolver: Resolver<'_>,
-        segment: &Segment,
+        dispatches: &[Dispatch],
+        probe: Option<&Probe>,
     ) -> Result<Self> {
-        let plan = resolver.plan;
-        let (mut nodes, mut varying) = (Vec::<Node>::new(), Vec::new());
-        let (mut last_on_lane, mut last_of_step) = (vec![None; plan.schedule.lanes], Vec::new());
-        for step in &plan.schedule.steps[segment.steps.clone()] {
-            let (op, lane) = (plan.shape.op(step.op), step.lane as usize);
-            let mut after: SmallVec<_> = step
-                .waits
-                .iter()
-                .map(|&wait| last_of_step[wait as usize - segment.steps.start])
-                .collect();
-            for index in 0..resolve::command_count(op) {
-                let command = resolver.command(op, index);
-                if resolve::varies(plan, op) {
-                    varying.push(Varying {
-                        node: nodes.len(),
-                        op: step.op,
-                        index,
-                        command: command.clone(),
-                    });
-                }
-                after.extend(last_on_lane[lane].replace(nodes.len() as u32));
-                nodes.push(Node {
-                    command,
-                    op: op.label.clone(),
-                    after: std::mem::take(&mut after),
-                });
-            }
-            last_of_step.push(nodes.len() as u32 - 1);
-        }
-        let recorded = |recording| {
-            Self::Recorded(Recorded { recording, varying, inputs: Some(resolver.inputs.clone()) })
-        };
+        let mut nodes = Vec::with_capacity(dispatches.len());
+        let varying = add_nodes(&mut nodes, resolver, dispatches, probe, None);
+        let inputs = Some(resolver.inputs.clone());
+        let recorded = |recording| Self::Recorded(Recorded { recording, varying, inputs });
         Ok(backend.recording(&nodes)?.map_or(Self::Declined, recorded))
     }
+}
+
+/// Each node follows the one before it on its lane, and its waits.
+fn add_nodes(
+    nodes: &mut Vec<Node>,
+    resolver: Resolver<'_>,
+    dispatches: &[Dispatch],
+    probe: Option<&Probe>,
+    parent: Option<u32>,
+) -> Vec<Varying> {
+    let (mut last_on_lane, mut lasts) =
+        (vec![None; resolver.plan.schedule.lanes], Vec::<u32>::new());
+    let mut varying = Vec::new();
+    for (at, dispatch) in dispatches.iter().enumerate() {
+        let (op, last) = (resolver.op(dispatch), &mut last_on_lane[dispatch.lane as usize]);
+        let mut after =
+            SmallVec::from_iter(dispatch.waits.iter().map(|&wait| lasts[wait as usize]));
+        let is_fixed =
+            op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
+        let mut add = |nodes: &mut Vec<Node>, command: Command, priority| {
+            after.extend(last.replace(nodes.len() as u32));
+            let (is_never_empty, after) =
+                (is_fixed && !command.is_empty(), std::mem::take(&mut after));
+            nodes.push(Node {
+                command,
+                op: op.label.clone(),
+                after,
+                parent,
+                priority,
+                is_never_empty,
+            });
+        };
+        probe.inspect(|probe| add(nodes, probe.start(at, false), u8::MAX));
+        for index in 0..resolve::command_count(op) {
+            let (command, node, mut inner) =
+                (resolver.command(dispatch, index), nodes.len(), Vec::new());
+            add(nodes, command.clone(), dispatch.priority);
+            if let Command::Loop(turns) = command {
+                let inputs = resolver.body_inputs(dispatch);
+                inner = add_nodes(
+                    nodes,
+                    resolver.body(dispatch, &inputs),
+                    &dispatch.body,
+                    None,
+                    Some(node as u32),
+                );
+                probe.inspect(|probe| add(nodes, probe.copy_turns(at, turns.counter), u8::MAX));
+            }
+            if resolve::varies(resolver.plan, dispatch) {
+                varying.push(Varying { node, dispatch: at, index, command, inner });
+            }
+        }
+        probe.inspect(|probe| add(nodes, probe.end(at), u8::MAX));
+        lasts.extend(*last);
+    }
+    varying
 }
 
 impl Recorded {
@@ -80,26 +112,43 @@ impl Recorded {
     }
 
     /// Returns false if a node cannot take this run's values.
-    pub fn update(&mut self, resolver: Resolver<'_>) -> Result<bool> {
-        if self.is_current(resolver.inputs) {
-            return Ok(true);
+    pub fn update(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) -> Result<bool> {
+        if !self.is_current(resolver.inputs) {
+            self.inputs = None;
+            let is_updated = update(&mut *self.recording, &mut self.varying, resolver, dispatches)?;
+            self.inputs = is_updated.then(|| resolver.inputs.clone());
         }
-        self.inputs = None;
-        for node in &mut self.varying {
-            let op = resolver.plan.shape.op(node.op);
-            let command = resolver.command(op, node.index);
-            if command.has_changed_from(&node.command) {
-                if !self
-                    .recording
-                    .update(node.node, &command)
-                    .map_err(|error| error.in_op(&op.label))?
-                {
-                    return Ok(false);
-                }
-                node.command = command;
+        Ok(self.inputs.is_some())
+    }
+}
+
+fn update(
+    recording: &mut dyn Recording,
+    varying: &mut [Varying],
+    resolver: Resolver<'_>,
+    dispatches: &[Dispatch],
+) -> Result<bool> {
+    for node in varying {
+        let dispatch = &dispatches[node.dispatch];
+        let command = resolver.command(dispatch, node.index);
+        if command.has_changed_from(&node.command) {
+            let updated = recording.update(node.node, &command);
+            if !updated.map_err(|error| error.in_op(&resolver.op(dispatch).label))? {
+                return Ok(false);
+            }
+            node.command = command;
+        }
+        if !node.inner.is_empty() {
+            let inputs = resolver.body_inputs(dispatch);
+            if !update(
+                recording,
+                &mut node.inner,
+                resolver.body(dispatch, &inputs),
+                &dispatch.body,
+            )? {
+                return Ok(false);
             }
         }
-        self.inputs = Some(resolver.inputs.clone());
-        Ok(true)
     }
+    Ok(true)
 }

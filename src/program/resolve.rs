@@ -2,7 +2,8 @@
 
 use smallvec::SmallVec;
 
-use crate::backend::Command;
+use super::dispatch::Dispatch;
+use crate::backend::{Command, SmallCopy, Turns};
 use crate::graph::{Access, Body, Extent, Home, Op, Operand};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
@@ -25,12 +26,13 @@ pub(super) struct Resolver<'a> {
     pub spill: u64,
 }
 
-/// Whether an op's commands depend on [`Inputs`].
-pub(super) fn varies(plan: &Planned, op: &Op) -> bool {
+/// Whether its commands depend on [`Inputs`].
+pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
     let is_outside = |access: &Access| {
         !matches!(plan.shape.buffers.list[access.buffer()].home, Home::Arena | Home::Spill)
     };
-    op.accesses.iter().any(is_outside) || op.parameters().next().is_some()
+    let mut ops = dispatch.ops.iter().map(|&op| plan.shape.op(op));
+    ops.any(|op| op.accesses.iter().any(is_outside) || op.parameters().next().is_some())
 }
 
 /// How many commands an op has. It is the same in every run, and at least one.
@@ -42,7 +44,36 @@ pub(super) fn command_count(op: &Op) -> usize {
     .max(1)
 }
 
-impl Resolver<'_> {
+impl<'a> Resolver<'a> {
+    /// The dispatch's op, or the first of its copies.
+    pub fn op(&self, dispatch: &Dispatch) -> &'a Op {
+        self.plan.shape.op(dispatch.ops[0])
+    }
+
+    /// The addresses and values that the body of a loop has.
+    pub fn body_inputs(&self, dispatch: &Dispatch) -> Inputs {
+        let op = self.op(dispatch);
+        let Body::Loop(looped, operands) = &op.body else { return Inputs::default() };
+        let bits = |operand: &Operand| match operand {
+            Operand::Scalar(key) => self.inputs.parameters[key.index()],
+            _ => 0,
+        };
+        let slots = looped.anchors.iter().map(|&anchor| self.anchored(op, anchor)).enumerate();
+        Inputs { frame: 0, parameters: operands.iter().map(bits).collect(), slots: slots.collect() }
+    }
+
+    fn anchored(&self, op: &Op, (access, offset): (usize, u64)) -> u64 {
+        self.region(&op.accesses[access]).start - offset
+    }
+
+    /// The dispatch is a loop.
+    pub fn body<'b>(&self, dispatch: &Dispatch, inputs: &'b Inputs) -> Resolver<'b>
+    where
+        'a: 'b,
+    {
+        Resolver { plan: &self.plan.bodies[&dispatch.ops[0]], inputs, arena: 0, spill: 0 }
+    }
+
     pub fn region(&self, access: &Access) -> Region {
         let (buffer, slots) = (access.buffer(), &self.inputs.slots);
         let base = match self.plan.shape.buffers.list[buffer].home {
@@ -76,8 +107,17 @@ impl Resolver<'_> {
         operands.iter().map(value).collect()
     }
 
-    /// One of the op's commands, which run in order.
-    pub fn command(&self, op: &Op, index: usize) -> Command {
+    /// One of its commands, which run in order.
+    pub fn command(&self, dispatch: &Dispatch, index: usize) -> Command {
+        if dispatch.ops.len() > 1 {
+            let copy = |&op: &u32| {
+                let [from, to] =
+                    [0, 1].map(|end| self.region(&self.plan.shape.op(op).accesses[end]));
+                SmallCopy { from: from.start, to: to.start, bytes: to.total() }
+            };
+            return Command::Copies(dispatch.ops.iter().map(copy).collect());
+        }
+        let op = self.op(dispatch);
         let copy = |from: &Access, to: &Access| match to.extent().most {
             0 => Command::Nothing,
             most => Command::copy(self.region(from), self.region(to), most),
@@ -106,6 +146,13 @@ impl Resolver<'_> {
                 }
                 Command::Raw { code: code.clone(), values }
             }
+            (Body::Loop(looped, _), [.., counter]) => Command::Loop(Turns {
+                flag: looped
+                    .flag
+                    .map(|(slot, offset)| self.anchored(op, looped.anchors[slot]) + offset),
+                counter: self.region(counter).start,
+                most: looped.most_turns,
+            }),
             _ => Command::Nothing,
         }
     }

@@ -5,11 +5,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures::FutureExt;
-use futures::channel::oneshot;
+use futures::channel::{mpsc, oneshot};
+use futures::{FutureExt, Stream};
 use petgraph::graph::NodeIndex;
 
 use super::flight::Flight;
+use super::measured::Progress;
 use super::snapshot::Snapshot;
 use crate::driver::{Latch, Task};
 use crate::error::{Error, ErrorKind, Failed, Result};
@@ -89,6 +90,22 @@ impl Run {
         }
     }
 
+    /// Yields how many ops have ended, some 40 times a second if that has changed, and ends with the
+    /// run. The run must have been started with [`RunOptions::progress`](crate::RunOptions::progress).
+    pub fn progress(&self) -> Result<impl Stream<Item = Progress> + Send + Unpin + use<>> {
+        let (program, measured) = match &self.state {
+            State::Flying(flight) => (flight.program.clone(), flight.measured.clone()),
+            State::Failing(error, _) => return Err(error.clone()),
+            State::Done => return Err(Error::invalid("the run has been awaited")),
+        };
+        let measured = measured.ok_or_else(|| {
+            Error::invalid("start the run with `RunOptions::progress` to follow it")
+        })?;
+        let ((sender, receiver), driver) = (mpsc::unbounded(), program.runtime.driver.clone());
+        driver.workers.spawn(move || measured.report(&program, &sender));
+        Ok(receiver)
+    }
+
     /// Skips all that has not been submitted, and resolves when the device has let go of the rest.
     /// A run that had nothing left to skip ends as it would have.
     pub fn cancel(mut self) -> Self {
@@ -143,7 +160,8 @@ impl Future for Run {
             self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
         }
         if let (State::Flying(flight), Some(last)) = (&self.state, &self.last) {
-            let result = ready!(last.poll(context));
+            let result = ready!(flight.span.in_scope(|| last.poll(context)));
+            flight.measured.iter().for_each(|measured| measured.reading.woke());
             let frame = flight.take_frame();
             self.state = State::Done;
             match (result, frame) {

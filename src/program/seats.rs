@@ -6,15 +6,24 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::flight::Flight;
+use super::probe::Probe;
 use super::replay::Replay;
 use crate::driver::{Ready, Stalled, Task};
 use crate::memory::Block;
 
-/// An arena, a spill area, and for each segment a recording that holds its addresses.
+/// An arena, a spill area, and for each segment what holds their addresses.
 pub(super) struct Seat {
-    pub replays: Vec<Mutex<Replay>>,
+    pub number: u32,
+    pub segments: Vec<Mutex<Seated>>,
     pub arena: u64,
     pub spill: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Seated {
+    /// For plain runs, and for measured ones.
+    pub replays: [Replay; 2],
+    pub probe: Option<Arc<Probe>>,
 }
 
 pub(super) struct Seats(Mutex<State>);
@@ -31,10 +40,11 @@ struct State {
 
 impl Seats {
     pub fn new(blocks: Vec<(Block, Block)>, segments: usize) -> Self {
-        let seat = |(arena, spill): &(Block, Block)| {
+        let seat = |(number, (arena, spill)): (u32, &(Block, Block))| {
             (
                 Arc::new(Seat {
-                    replays: (0..segments).map(|_| Mutex::default()).collect(),
+                    number,
+                    segments: (0..segments).map(|_| Mutex::default()).collect(),
                     arena: arena.address,
                     spill: spill.address,
                 }),
@@ -42,7 +52,7 @@ impl Seats {
             )
         };
         Self(Mutex::new(State {
-            free: blocks.iter().map(seat).collect(),
+            free: (0..).zip(&blocks).map(seat).collect(),
             waiting: VecDeque::new(),
             blocks,
             is_closed: false,
@@ -106,8 +116,9 @@ impl Seats {
 
 fn release_if_done(mut state: MutexGuard<'_, State>) {
     if state.is_closed && state.free.len() == state.blocks.len() {
-        let blocks = std::mem::take(&mut state.blocks);
+        let (blocks, seats) = (std::mem::take(&mut state.blocks), state.free.clone());
         drop(state);
+        seats.iter().flat_map(|seat| &seat.0.segments).for_each(|it| it.lock().probe = None);
         drop(blocks);
     }
 }

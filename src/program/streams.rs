@@ -1,81 +1,135 @@
 //! Submits a segment op by op: each lane to a stream, each wait as an event.
 
+use std::time::Duration;
+
+use crossbeam::utils::Backoff;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::resolve::{self, Resolver};
+use super::dispatch::Dispatch;
+use super::submitter::Submitter;
 use crate::backend::{Backend, Event, StreamId};
-use crate::driver::Start;
-use crate::error::Result;
-use crate::schedule::Segment;
+use crate::driver::{Start, cores};
+use crate::error::{Error, Result, Verdict};
 
-/// For each step, how many waits for it are still to be enqueued, and its event meanwhile.
-struct Events<'a> {
+/// A launch takes its thread about 4 µs, and starting a thread about twenty times that.
+const DISPATCHES_PER_THREAD: usize = 128;
+
+/// The streams of a segment's lanes, and the events between them.
+struct Lanes<'a> {
     backend: &'a dyn Backend,
-    of_step: Vec<(u32, Option<Event>)>,
+    streams: SmallVec<[Option<StreamId>; 8]>,
+    /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
+    events: Vec<Mutex<(u32, Option<Event>)>>,
+    /// The first error of any thread.
+    outcome: Verdict,
 }
 
-impl Drop for Events<'_> {
+impl Drop for Lanes<'_> {
     fn drop(&mut self) {
-        self.of_step
-            .drain(..)
-            .filter_map(|step| step.1)
-            .for_each(|event| self.backend.recycle(event));
+        let left = self.events.drain(..).filter_map(|event| event.into_inner().1);
+        left.for_each(|event| self.backend.recycle(event));
     }
 }
 
-/// `proceed` is asked before each op, so that a cancelled run stops being submitted.
+/// With `may_share`, a long segment's lanes are shared among threads.
 ///
 /// # Safety
-/// The resolver's memory belongs to the task until it finishes, and the plan has been loaded.
+/// As for [`Submitter::submit`].
 pub(super) unsafe fn submit(
     start: &mut Start<'_>,
     main: StreamId,
-    resolver: Resolver<'_>,
-    segment: &Segment,
-    proceed: impl Fn() -> Result<()>,
+    submitter: Submitter<'_>,
+    dispatches: &[Dispatch],
+    may_share: bool,
 ) -> Result<()> {
-    let (plan, backend) = (resolver.plan, start.backend());
-    let (steps, first) = (&plan.schedule.steps[segment.steps.clone()], segment.steps.start);
-    let mut events = Events { backend, of_step: steps.iter().map(|_| (0, None)).collect() };
-    steps
-        .iter()
-        .flat_map(|step| &step.waits)
-        .for_each(|&wait| events.of_step[wait as usize - first].0 += 1);
-
+    let backend = start.backend();
+    let mut lanes = Lanes {
+        backend,
+        streams: SmallVec::from_elem(None, submitter.resolver.plan.schedule.lanes),
+        events: dispatches.iter().map(|dispatch| Mutex::new((dispatch.waiters, None))).collect(),
+        outcome: Verdict::default(),
+    };
     // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
-    let mut streams = SmallVec::<[Option<StreamId>; 8]>::from_elem(None, plan.schedule.lanes);
-    for (at, step) in steps.iter().enumerate() {
-        if streams[step.lane as usize].is_none() {
+    for (at, dispatch) in dispatches.iter().enumerate() {
+        if lanes.streams[dispatch.lane as usize].is_none() {
             let stream = if at == 0 { main } else { start.side_stream()? };
-            if at > 0 && step.waits.is_empty() && start.follows_others() {
+            if at > 0 && dispatch.waits.is_empty() && start.follows_others() {
                 backend.join(stream, main)?;
             }
-            streams[step.lane as usize] = Some(stream);
+            lanes.streams[dispatch.lane as usize] = Some(stream);
         }
     }
-    for (at, step) in steps.iter().enumerate() {
-        proceed()?;
-        let (op, stream) = (plan.shape.op(step.op), streams[step.lane as usize].unwrap_or(main));
-        for &wait in &step.waits {
-            let (waits_left, event) = &mut events.of_step[wait as usize - first];
-            event.as_ref().map_or(Ok(()), |event| backend.wait(stream, event))?;
-            *waits_left -= 1;
-            event
-                .take_if(|_| *waits_left == 0)
-                .into_iter()
-                .for_each(|event| backend.recycle(event));
+    let threads = match dispatches.len() / DISPATCHES_PER_THREAD {
+        wanted @ 2.. if may_share => wanted.min(lanes.streams.len()).min(cores()),
+        _ => 1,
+    };
+    // Each thread keeps to the order of the dispatches, so the earliest one left can always go.
+    let share = |thread: usize| {
+        let mut own =
+            dispatches.iter().enumerate().filter(|(_, it)| it.lane as usize % threads == thread);
+        // SAFETY: passed on from the caller.
+        lanes.outcome.note(
+            own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(submitter, at, dispatch) }),
+        );
+    };
+    std::thread::scope(|scope| {
+        for thread in 1..threads {
+            let builder = std::thread::Builder::new().name("overlane-submit".into());
+            lanes.outcome.note(
+                builder
+                    .spawn_scoped(scope, move || share(thread))
+                    .map(drop)
+                    .map_err(Error::no_thread),
+            );
         }
-        for index in 0..resolve::command_count(op) {
-            // SAFETY: passed on from the caller. Loading checked the command.
-            unsafe { start.enqueue(stream, resolver.command(op, index), &op.label) }?;
-        }
-        if events.of_step[at].0 > 0 {
-            events.of_step[at].1 = Some(backend.record(stream)?);
-        }
-    }
-    streams
-        .into_iter()
+        share(0);
+    });
+    lanes.outcome.result()?;
+    lanes
+        .streams
+        .iter()
         .flatten()
-        .filter(|&side| side != main)
-        .try_for_each(|side| backend.join(main, side))
+        .filter(|&&side| side != main)
+        .try_for_each(|&side| backend.join(main, side))
+}
+
+impl Lanes<'_> {
+    unsafe fn submit(
+        &self,
+        submitter: Submitter<'_>,
+        at: usize,
+        dispatch: &Dispatch,
+    ) -> Result<()> {
+        self.outcome.result()?;
+        let stream = self.streams[dispatch.lane as usize].expect("every lane in use has a stream");
+        dispatch.waits.iter().try_for_each(|&wait| self.wait(stream, wait))?;
+        // SAFETY: passed on from the caller.
+        unsafe { submitter.submit(stream, at, dispatch) }?;
+        if dispatch.waiters > 0 {
+            let event = self.backend.record(stream)?;
+            self.events[at].lock().1 = Some(event);
+        }
+        Ok(())
+    }
+
+    /// A wait can be enqueued only after its event has been, perhaps by another thread.
+    fn wait(&self, stream: StreamId, earlier: u32) -> Result<()> {
+        let backoff = Backoff::new();
+        loop {
+            if let (waits_left, slot @ Some(_)) = &mut *self.events[earlier as usize].lock() {
+                slot.iter().try_for_each(|event| self.backend.wait(stream, event))?;
+                *waits_left -= 1;
+                slot.take_if(|_| *waits_left == 0)
+                    .into_iter()
+                    .for_each(|it| self.backend.recycle(it));
+                return Ok(());
+            }
+            self.outcome.result()?;
+            match backoff.is_completed() {
+                true => std::thread::sleep(Duration::from_micros(20)),
+                false => backoff.snooze(),
+            }
+        }
+    }
 }

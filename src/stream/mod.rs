@@ -17,9 +17,10 @@ pub(crate) use route::Route;
 #[cfg(feature = "cudarc_0_19")]
 pub(crate) use route::{Job, Mark};
 
-use crate::backend::Command;
+use crate::backend::{Command, Timer};
 use crate::device::DeviceInfo;
 use crate::device_buffer::DeviceBuffer;
+use crate::driver::Task;
 use crate::element::Element;
 use crate::error::{Error, Failed, Label, Name, Result};
 use crate::graph::{ArgList, Grid};
@@ -118,6 +119,15 @@ impl Stream {
         };
         // SAFETY: the caller promises that the kernel keeps to its claims.
         unsafe { self.route().command(command, claims, op) }.map(drop)
+    }
+
+    /// A timer that keeps the moment at which the work so far ends, and its task.
+    pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Task>)> {
+        let timer = self.runtime.driver.noting(self.runtime.backend().timer())?;
+        let op = Label { name: Name::Fixed("stopwatch"), location: None };
+        // SAFETY: it touches no memory.
+        let task = unsafe { self.route().command(Command::Time(timer.clone()), Vec::new(), op) }?;
+        Ok((timer, task))
     }
 
     /// Makes later work on this stream wait for a run, or for another stream's work so far.

@@ -1,7 +1,7 @@
 //! Copies between the host and the device, outside any graph.
 //!
-//! A `Vec` goes through two pinned slots that take turns. The device never touches it, so it always
-//! comes back.
+//! A `Vec` is shared among threads, each with a stream and two pinned slots that take turns. The
+//! device never touches the `Vec`, so it always comes back.
 
 use std::sync::Arc;
 
@@ -10,17 +10,21 @@ use parking_lot::Mutex;
 use super::route::{Job, Route};
 use crate::backend::{Command, StreamId};
 use crate::device_buffer::DeviceBuffer;
-use crate::driver::{Start, Task};
+use crate::driver::{Start, Task, cores};
 use crate::element::Element;
-use crate::error::{ErrorKind, Failed, Label, Name, Result};
+use crate::error::{Error, ErrorKind, Failed, Label, Name, Result, Verdict};
 use crate::kernel::Mode;
 use crate::lasting::{Claim, Part};
 use crate::memory::Block;
 use crate::pending::Pending;
+
 use crate::region::Region;
 use crate::runtime::{HostVec, Runtime};
 
-const SLOT_BYTES: u64 = 4 << 20;
+const SLOT_BYTES: u64 = 2 << 20;
+const MOST_THREADS: u64 = 8;
+/// A thread is worth starting for this much.
+const LEAST_SHARE: u64 = 4 << 20;
 
 struct Transfer<T> {
     runtime: Arc<Runtime>,
@@ -41,47 +45,95 @@ impl<T: Element> Job for Transfer<T> {
         if total == 0 {
             return Ok(());
         }
-        let most = 2 * total.next_power_of_two().min(SLOT_BYTES);
+        let wanted = 1 << (total / LEAST_SHARE).min(cores() as u64).clamp(1, MOST_THREADS).ilog2();
+        let most = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
         let staging = self.runtime.memory.staging(most, || self.runtime.driver.check());
-        let staging = self.staging.insert(staging?);
-        let (slot_bytes, mut data) = (staging.bytes / 2, self.data.lock());
+        let (staging, mut data) = (self.staging.insert(staging?), self.data.lock());
         if !self.is_upload {
             *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
         }
+        let threads = (staging.bytes / (2 * SLOT_BYTES)).clamp(1, wanted);
+        let (slot_bytes, share) = (staging.bytes / threads / 2, total.div_ceil(threads));
+        let mut streams = vec![stream];
+        for _ in 1..threads {
+            let side = start.side_stream()?;
+            start.backend().join(side, stream)?;
+            streams.push(side);
+        }
+        let (start, outcome) = (&*start, &Verdict::default());
+        let shares =
+            bytemuck::cast_slice_mut::<T, u8>(&mut data.elements).chunks_mut(share as usize);
+        std::thread::scope(|scope| {
+            for ((nth, host), &stream) in (0..threads as usize).zip(shares).zip(&streams).rev() {
+                let (slots, device) = (
+                    staging.address + nth as u64 * 2 * slot_bytes,
+                    self.device.start + nth as u64 * share,
+                );
+                let (ring, is_upload) =
+                    (Ring { start, stream, slots, slot_bytes, device }, self.is_upload);
+                // SAFETY: rule 1: the task holds the staging block, and a claim on the buffer. Each
+                // thread has its own part of both.
+                let mut copy = move || outcome.note(unsafe { ring.copy(host, is_upload) });
+                if nth == 0 {
+                    copy();
+                } else {
+                    let thread = std::thread::Builder::new().name("overlane-staging".into());
+                    outcome
+                        .note(thread.spawn_scoped(scope, copy).map(drop).map_err(Error::no_thread));
+                }
+            }
+        });
+        outcome.result()?;
+        streams[1..].iter().try_for_each(|&side| start.backend().join(stream, side))
+    }
+}
+
+/// One thread's way between its share of a `Vec` and the device.
+#[derive(Clone, Copy)]
+struct Ring<'a> {
+    start: &'a Start<'a>,
+    stream: StreamId,
+    /// The address of the first of its two slots.
+    slots: u64,
+    slot_bytes: u64,
+    device: u64,
+}
+
+impl Ring<'_> {
+    /// # Safety
+    /// The slots, and as many bytes of the device as `host` has, are the caller's.
+    unsafe fn copy(self, host: &mut [u8], is_upload: bool) -> Result<()> {
+        let Self { start, stream, slot_bytes, .. } = self;
         let op = Label {
-            name: Name::Fixed(if self.is_upload { "upload" } else { "download" }),
+            name: Name::Fixed(if is_upload { "upload" } else { "download" }),
             location: None,
         };
-        let copy = |index: usize, len: usize| {
-            let slot = Region::line(staging.address + index as u64 % 2 * slot_bytes, len as u64);
-            let device = Region::line(self.device.start + index as u64 * slot_bytes, len as u64);
-            let (from, to) = if self.is_upload { (slot, device) } else { (device, slot) };
-            // SAFETY: rule 1: the task holds the staging block, and a claim on the buffer.
+        let slot = |index: usize| self.slots + index as u64 % 2 * slot_bytes;
+        let enqueue = |index: usize, len: usize| {
+            let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]
+                .map(|at| Region::line(at, len as u64));
+            let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
+            // SAFETY: passed on from the caller.
             unsafe { start.enqueue(stream, Command::copy(from, to, len as u64), &op) }
         };
-        let slot = |index: usize| {
-            staging.host_bytes().cast::<u8>().wrapping_add(index % 2 * slot_bytes as usize)
-        };
-        let mut pieces = bytemuck::cast_slice_mut::<T, u8>(&mut data.elements)
-            .chunks_mut(slot_bytes as usize)
-            .enumerate()
-            .peekable();
-        if !self.is_upload {
-            copy(0, slot_bytes.min(total) as usize)?;
+        if !is_upload {
+            enqueue(0, host.len().min(slot_bytes as usize))?;
         }
+        let mut pieces = host.chunks_mut(slot_bytes as usize).enumerate().peekable();
         while let Some((index, piece)) = pieces.next() {
-            if self.is_upload {
+            let slot = std::ptr::with_exposed_provenance_mut::<u8>(slot(index) as usize);
+            if is_upload {
                 // SAFETY: the copy that last used this slot ended before the one after it was enqueued.
-                unsafe { slot(index).copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                unsafe { slot.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
                 if index > 0 {
                     start.backend().synchronize(stream)?;
                 }
-                copy(index, piece.len())?;
+                enqueue(index, piece.len())?;
             } else {
                 start.backend().synchronize(stream)?;
-                pieces.peek().map_or(Ok(()), |(next, piece)| copy(*next, piece.len()))?;
+                pieces.peek().map_or(Ok(()), |(next, piece)| enqueue(*next, piece.len()))?;
                 // SAFETY: this slot's copy has ended, and the next one goes to the other slot.
-                unsafe { slot(index).copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
+                unsafe { slot.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
             }
         }
         Ok(())

@@ -33,6 +33,7 @@ fn main() -> ExitCode {
         a_closed_pipe_ends_the_tool_quietly,
         control_characters_never_reach_the_terminal,
         the_cpu_rehearses_the_plan_that_is_printed,
+        a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for,
         devices_says_what_is_missing_and_what_is_found,
     );
     trials.extend(trials!(has_gpu => the_gpu_rehearses_as_the_cpu_does, devices_lists_the_gpu));
@@ -183,4 +184,27 @@ fn devices_lists_the_gpu() {
         ["cuda:0", " free, ", "supports CUDA"].iter().all(|part| text.contains(part)),
         "{text}"
     );
+}
+
+fn a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for() {
+    let folder = tempfile::tempdir().unwrap();
+    let with = |arguments: &str, name: &str| {
+        let path = folder.path().join(name);
+        (tool::feed(command(arguments).arg("--profile").arg(&path), SAMPLE), path)
+    };
+    for (arguments, is_measured) in [("plan -", false), ("rehearse - --device cpu", true)] {
+        for (name, start) in [("a.html", "<!doctype html"), ("a.json", "{"), ("a.svg", "<svg")] {
+            let (ended, path) = with(arguments, name);
+            assert!(ended.text().contains("critical path"));
+            assert!(
+                std::fs::read_to_string(path).unwrap().to_lowercase().starts_with(start),
+                "{name}"
+            );
+        }
+        let (ended, path) = with(&format!("{arguments} --json"), "a.profile");
+        let (plan, profile) = (ended.json(), overlane::Profile::load(path).unwrap());
+        assert_eq!((profile.ops().len(), profile.device().is_some()), (9, is_measured));
+        assert!(profile.wall().as_secs_f64() * 1e6 >= plan["critical_path_us"].as_f64().unwrap());
+        with(arguments, "a.png").0.fails(1, &["a.png", ".html"]);
+    }
 }

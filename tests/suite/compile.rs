@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
-use overlane::testing::{compile, kernels};
+use overlane::testing::{compile, is_chained, kernels};
 use overlane::{ErrorKind, Graph, Kernel, Number, ops};
 
 use crate::harness::{Outcome, Suite};
@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
         every_kernel_of_the_examples_benchmarks_and_tests_compiles,
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
+        only_a_kernel_that_is_sure_to_wait_is_chained,
     );
 }
 
@@ -78,6 +79,7 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
     let files = [
         ("stand_in", include_str!("../../src/file/stand_in.cu")),
         ("grey", include_str!("../../examples/images/kernels.cu")),
+        ("apply", include_str!("../../examples/solver/kernels.cu")),
         ("empty", include_str!("../../benches/gpu/kernels.cu")),
     ];
     let sums = Kernel::cuda("sums", include_str!("../../benches/gpu/sums.cu"));
@@ -117,5 +119,35 @@ fn options_and_headers_reach_the_compiler_and_the_cache_key() -> Outcome {
     assert_eq!(with("1", "2")?, with("1", "2")?);
     assert_ne!(with("1", "2")?, with("5", "2")?);
     assert_ne!(with("1", "2")?, with("1", "7")?);
+    Ok(())
+}
+
+fn only_a_kernel_that_is_sure_to_wait_is_chained() -> Outcome {
+    for (source, expected) in [
+        ("__global__ void k(int* x) { *x += 1; }", true),
+        (
+            "// __global__ {\n__global__ void k(int*);\n__global__ __launch_bounds__(32) void k(int* x) { *x = 1; }",
+            true,
+        ),
+        ("#define MAKE(name) __global__ void name(int* x) \\\n{ *x = 1; }\nMAKE(k)", true),
+        // The keyword is hidden, so no wait is put in.
+        ("#define KERNEL __global__\nvoid other();\nKERNEL void k(int* x) { *x = 1; }", false),
+        // A load that the assembler may move ahead of the wait.
+        ("__global__ void k(int* x, const int* y) { *x = __ldg(y); }", false),
+    ] {
+        assert_eq!(is_chained(&Kernel::cuda("k", source))?, expected, "{source}");
+    }
+    let mut graph = Graph::new();
+    let (x, sum) = (graph.input::<f32>("x", 1 << 20), graph.output::<f32>("sum", 1));
+    graph.add(ops::axpy(2.0, x, x))?;
+    graph.add(ops::dot(x, x, sum))?;
+    for kernel in kernels(&graph) {
+        assert!(is_chained(&kernel)?, "{kernel:?}");
+    }
+    assert_error!(
+        is_chained(&Kernel::cuda("k", "__global__ void k() { oops(); }")),
+        ErrorKind::Compile { .. },
+        "{ oops(); }"
+    );
     Ok(())
 }

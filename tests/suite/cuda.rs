@@ -1,9 +1,10 @@
 //! What only the real device shows.
 
+use std::ffi::CString;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use cudarc::driver::{CudaContext, sys};
+use cudarc::driver::{CudaContext, result, sys};
 use overlane::{
     Device, ErrorKind, Executor, Graph, Grid, Kernel, Op, RawCall, RawLane, devices, ops,
 };
@@ -21,8 +22,10 @@ pub fn register(suite: &mut Suite) {
         clusters_hold_on_streams_and_in_replay,
         devices_describe_themselves,
         a_copy_of_more_than_4_gib_replays,
+        captured_kernels_replay_inside_and_outside_loops,
     );
     tests!(suite.everywhere: a_raw_call_is_called_every_run_unless_it_is_capturable);
+    tests!(suite.on_cuda: a_raw_call_has_its_workspace);
     tests!(suite.alone_on_cuda:
         loading_survives_a_thread_that_synchronises_the_device,
         dropping_a_buffer_does_not_wait_for_a_long_kernel,
@@ -237,7 +240,7 @@ async fn loading_survives_a_thread_that_synchronises_the_device(gpu: Executor) -
             _ = (context.synchronize(), event.is_complete());
         }
     });
-    for turn in 0..20u32 {
+    for turn in 0..200u32 {
         let mut graph = Graph::new();
         let out = graph.output::<u32>("out", 4);
         // SAFETY: it writes its view, on its stream.
@@ -264,4 +267,72 @@ async fn dropping_a_buffer_does_not_wait_for_a_long_kernel(gpu: Executor) -> Out
     assert_eq!(stream.download(&y).await?, [1]);
     assert!(!long.is_finished());
     Ok(long.await.map(drop)?)
+}
+
+async fn a_raw_call_has_its_workspace(gpu: Executor) -> Outcome {
+    let through_workspace = |lane: &RawLane| -> Outcome {
+        let (workspace, stream) = (lane.workspace().ok_or("no workspace")?, lane.stream().cast());
+        // SAFETY: the workspace has 1,024 elements, and the view four.
+        unsafe {
+            sys::cuMemsetD32Async(workspace, 9, 1024, stream).result()?;
+            Ok(sys::cuMemcpyAsync(lane.address(0)?, workspace + 4080, 16, stream).result()?)
+        }
+    };
+    let mut graph = Graph::new();
+    let (kept, out) = (graph.output::<u32>("kept", 1024), graph.output::<u32>("out", 4));
+    graph.add(ops::fill(kept, 1))?;
+    let call = RawCall::new(through_workspace).workspace(4096).capturable();
+    // SAFETY: it writes its view and its workspace, on its stream.
+    graph.add(unsafe { Op::raw(call, [out.write()]) })?;
+    graph.add(ops::sum(out, kept.first(1)))?;
+    let program = load(&gpu, &graph, 1).await?;
+    for _ in 0..3 {
+        let frame = program.run(program.frame().await?).await?;
+        assert_eq!((&frame[out], frame[kept].iter().sum::<u32>()), (&[9; 4][..], 36 + 1023));
+    }
+    Ok(())
+}
+
+async fn captured_kernels_replay_inside_and_outside_loops(gpu: Executor) -> Outcome {
+    let context = CudaContext::new(0)?;
+    let (symbol, cubin) = overlane::testing::compile(&kernels::named("slow_increment"))?;
+    let image = cubin.as_ptr().cast();
+    // SAFETY: the image is whole, and the module is never unloaded.
+    let function = unsafe {
+        result::module::get_function(result::module::load_data(image)?, CString::new(symbol)?)
+    }?;
+    let function = function.expose_provenance();
+    let increment = move |lane: &RawLane| -> Outcome {
+        context.bind_to_thread()?;
+        let (mut x, mut micros) = (lane.address(0)?, 0u32);
+        let mut args = [(&raw mut x).cast(), (&raw mut micros).cast()];
+        let function = std::ptr::with_exposed_provenance_mut(function);
+        // SAFETY: the kernel touches one element.
+        Ok(unsafe {
+            result::launch_kernel(
+                function,
+                (1, 1, 1),
+                (1, 1, 1),
+                0,
+                lane.stream().cast(),
+                &mut args,
+            )
+        }?)
+    };
+    let mut graph = Graph::new();
+    let x = graph.output::<u32>("x", 1);
+    // SAFETY: it updates its view, on its stream.
+    let op = unsafe { Op::raw(RawCall::new(increment).capturable(), [x.update()]) };
+    for op in [ops::fill(x, 0), op.clone(), ops::scale(x, 100)] {
+        graph.add(op)?;
+    }
+    for (runs, expected) in [(2, 100), (3, 110)] {
+        let (program, replayed) = (load(&gpu, &graph, 1).await?, gpu.stats().replayed);
+        for _ in 0..3 {
+            assert_eq!(program.run(program.frame().await?).await?[x], [expected]);
+        }
+        assert_eq!(gpu.stats().replayed - replayed, runs);
+        graph.repeat("ten", 10, |body| body.add(op.clone()))?;
+    }
+    Ok(())
 }

@@ -11,6 +11,7 @@ mod harness;
 mod admission;
 mod budgets;
 mod builtins;
+mod chunks;
 mod compile;
 mod cuda;
 mod faults;
@@ -18,15 +19,21 @@ mod files;
 mod graphs;
 mod host;
 mod host_buffers;
+mod inlining;
 mod interop;
 mod lasting;
+mod loops;
+mod measuring;
+mod observers;
 mod ownership;
 mod plans;
 mod process;
 mod profiles;
 mod runs;
 mod streams;
+mod submission;
 mod tensors;
+mod tools;
 mod tracker;
 
 fn main() -> std::process::ExitCode {
@@ -37,6 +44,13 @@ fn main() -> std::process::ExitCode {
         budgets::register,
         files::register,
         runs::register,
+        submission::register,
+        loops::register,
+        inlining::register,
+        chunks::register,
+        measuring::register,
+        tools::register,
+        observers::register,
         builtins::register,
         host::register,
         lasting::register,

@@ -14,6 +14,7 @@ pub struct Case {
     pub graph: Graph,
     pub inputs: Vec<Buffer<u32>>,
     pub outputs: Vec<Buffer<u32>>,
+    pub hosts: Vec<Buffer<u32>>,
     lens: Vec<usize>,
     /// The positions of the inputs and of the outputs among all buffers.
     ends: [Vec<usize>; 2],
@@ -155,7 +156,8 @@ impl Maker {
             16 if self.random.u8(..4) == 0 => self.add(Op::barrier(), None),
             17 if with_host => self.add(Op::checkpoint([view.read()]), None),
             18 | 19 => {
-                let (host, _) = self.declare(Graph::host, view.len());
+                let (host, buffer) = self.declare(Graph::host, view.len());
+                self.case.hosts.push(buffer);
                 self.copy((view, place.clone()), self.whole(host));
                 if with_host {
                     let invert = Op::host([self.views[host].update()], |x: &mut [u32]| {
@@ -183,6 +185,7 @@ impl Case {
             graph: Graph::new(),
             inputs: vec![],
             outputs: vec![],
+            hosts: vec![],
             lens: vec![],
             ends: Default::default(),
             steps: vec![],

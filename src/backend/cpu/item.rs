@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crossbeam::sync::Unparker;
 use parking_lot::{Condvar, Mutex};
 
-use crate::backend::Command;
-use crate::error::{ErrorKind, Label, Result, Verdict};
+use crate::backend::{Command, Timer, host_nanos};
+use crate::error::{Error, ErrorKind, Label, Result, Verdict};
 use crate::kernel::{HostCode, Kernel};
 
 #[derive(Default)]
@@ -17,6 +17,32 @@ pub(crate) struct Flag(Mutex<bool>, Condvar);
 impl Flag {
     fn wait(&self) {
         self.1.wait_while(&mut self.0.lock(), |is_set| !*is_set);
+    }
+}
+
+/// The CPU's timer, which is enqueued only once.
+#[derive(Default)]
+pub(super) struct Moment(AtomicU64);
+
+impl Moment {
+    fn of(timer: &dyn Timer) -> &AtomicU64 {
+        // SAFETY: this back end has no other timers, and `raw` is the address of the atomic.
+        unsafe { &*std::ptr::with_exposed_provenance(timer.raw()) }
+    }
+}
+
+impl Timer for Moment {
+    fn raw(&self) -> usize {
+        std::ptr::from_ref(&self.0).expose_provenance()
+    }
+
+    fn is_reached(&self) -> bool {
+        self.0.load(Ordering::Acquire) > 0
+    }
+
+    fn micros_since(&self, other: &dyn Timer) -> Result<f64> {
+        let [ours, theirs] = [&self.0, Self::of(other)].map(|it| it.load(Ordering::Acquire) as i64);
+        Ok((ours - theirs) as f64 / 1e3)
     }
 }
 
@@ -82,6 +108,23 @@ unsafe fn execute(command: &Command) -> Result<()> {
                 };
             }
         }
+        Command::Copies(copies) => {
+            // Backwards, so that tests notice copies that were merged although their order matters.
+            for copy in copies.iter().rev() {
+                // SAFETY: both are lent, and apart.
+                unsafe {
+                    pointer(copy.to)
+                        .copy_from_nonoverlapping(pointer(copy.from), copy.bytes as usize)
+                };
+            }
+        }
+        Command::Stamp { at, .. } => {
+            // SAFETY: the word is lent, and only ever used as an atomic.
+            unsafe { AtomicU64::from_ptr(pointer(*at).cast()) }
+                .store(host_nanos(), Ordering::Release);
+        }
+        Command::Time(timer) => Moment::of(&**timer).store(host_nanos(), Ordering::Release),
+        Command::Loop(_) => return Err(Error::invalid("a stream cannot take a loop")),
         Command::Fill { to, pattern, .. } => {
             // SAFETY: the region is lent.
             let bytes =

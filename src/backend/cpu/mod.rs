@@ -10,11 +10,11 @@ use std::sync::atomic::AtomicU64;
 
 use crossbeam::sync::Unparker;
 use heap::Heap;
-use item::Flag;
 pub(crate) use item::Item;
+use item::{Flag, Moment};
 use parking_lot::Mutex;
 
-use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Word};
+use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::bytes::Bytes;
 use crate::device::{Device, DeviceInfo, Space};
 use crate::error::Result;
@@ -178,6 +178,18 @@ impl<E: Engine> Backend for Cpu<E> {
 
     fn synchronize(&self, stream: StreamId) -> Result<()> {
         self.engine.synchronize(stream)
+    }
+
+    unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {
+        self.engine.call("read_flag")?;
+        self.engine.synchronize(stream)?;
+        // SAFETY: passed on from the caller.
+        Ok(unsafe { std::ptr::with_exposed_provenance::<u32>(address as usize).read() })
+    }
+
+    fn timer(&self) -> Result<Arc<dyn Timer>> {
+        self.engine.call("timer")?;
+        Ok(Arc::<Moment>::default())
     }
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {

@@ -1,6 +1,7 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
-//! A file holds the SHA-256 of the rest, the kernel's symbol, a NUL, and the cubin.
+//! A file holds the SHA-256 of the rest, a byte that says whether the kernel waits for the one
+//! before it, the kernel's symbol, a NUL, and the cubin.
 
 use std::ffi::CStr;
 use std::io::Write;
@@ -9,22 +10,37 @@ use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
 
+use super::chaining;
 use super::nvrtc::{Compiled, Nvrtc};
 use crate::error::Result;
 use crate::kernel::Kernel;
 
-pub(crate) fn compile(kernel: &Kernel, source: &str, capability: (u32, u32)) -> Result<Compiled> {
+/// With `to_chain`, the kernel is made to wait for the one before it where that can be done.
+pub(crate) fn compile(
+    kernel: &Kernel,
+    source: &str,
+    capability: (u32, u32),
+    to_chain: bool,
+) -> Result<Compiled> {
     let nvrtc = Nvrtc::get()?;
     // Headers on disk can change without the kernel changing.
     let reads_files = |option: &String| option.starts_with("-I") || option.contains("-include");
     let folder = folder().filter(|_| !kernel.options().iter().any(reads_files));
     let digest: String = kernel.digest().iter().map(|byte| format!("{byte:02x}")).collect();
     let ((major, minor), (sm, sm_minor)) = (nvrtc.version, capability);
-    let name = format!("{digest}-nvrtc{major}.{minor}-sm{sm}{sm_minor}");
+    let to_chain = to_chain && capability >= (9, 0);
+    let form = if to_chain { "chained" } else { "plain" };
+    let name = format!("{digest}-nvrtc{major}.{minor}-sm{sm}{sm_minor}-{form}");
     if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
         return Ok(compiled);
     }
-    let compiled = nvrtc.compile(kernel, source, capability)?;
+    // An error's log must be about the source as it was given.
+    let chained =
+        to_chain.then(|| nvrtc.compile(kernel, &chaining::with_waits(source), capability));
+    let compiled = match chained {
+        Some(Ok(compiled)) => compiled,
+        _ => nvrtc.compile(kernel, source, capability)?,
+    };
     if let Some(Err(error)) = folder.map(|folder| write(&folder, &name, &compiled)) {
         tracing::warn!(%error, "a compiled kernel could not be cached");
     }
@@ -45,8 +61,10 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
     let bytes = fs::read(folder.join(name)).ok()?;
     let (_, rest) =
         bytes.split_at_checked(32).filter(|(sum, rest)| **sum == Sha256::digest(rest)[..])?;
+    let (&flag, rest) = rest.split_first()?;
     let symbol = CStr::from_bytes_until_nul(rest).ok()?;
-    Some(Compiled { symbol: symbol.to_owned(), image: rest[symbol.count_bytes() + 1..].to_vec() })
+    let image = rest[symbol.count_bytes() + 1..].to_vec();
+    Some(Compiled { symbol: symbol.to_owned(), image, waits_itself: flag == 1 })
 }
 
 /// Renaming a private temporary file means that no process sees half of one.
@@ -55,7 +73,9 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(folder)?;
-    let rest = [compiled.symbol.as_bytes_with_nul(), &compiled.image].concat();
+    let rest =
+        [&[compiled.waits_itself.into()], compiled.symbol.as_bytes_with_nul(), &compiled.image]
+            .concat();
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(&Sha256::digest(&rest))?;
     file.write_all(&rest)?;
@@ -70,8 +90,10 @@ mod tests {
     #[test]
     fn an_entry_reads_back_whole_or_not_at_all() {
         let root = tempfile::tempdir().unwrap();
-        let (folder, compiled) =
-            (root.path().join("a/b"), Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0] });
+        let (folder, compiled) = (
+            root.path().join("a/b"),
+            Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0], waits_itself: true },
+        );
         write(&folder, "k", &compiled).unwrap();
         assert_eq!(read(&folder, "k"), Some(compiled));
         let bytes = fs::read(folder.join("k")).unwrap();

@@ -46,6 +46,7 @@ pub(super) struct Context {
     pub raw: Handle<CUcontext>,
     /// Whether the context is a user's, and so may end before the process does.
     is_lent: bool,
+    pub device: sys::CUdevice,
     pub owned: Mutex<Owned>,
 }
 
@@ -53,8 +54,11 @@ pub(super) struct Context {
 pub(super) struct Owned {
     pub streams: Vec<Handle<sys::CUstream>>,
     pub spare_events: Vec<Handle<sys::CUevent>>,
+    pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
     pub spare_words: Vec<Word>,
+    /// Where calls are captured, once one has been.
+    pub green: Option<Handle<sys::CUgreenCtx>>,
     memory: HashMap<u64, Space>,
     lender: Option<Box<dyn Any + Send>>,
 }
@@ -71,14 +75,14 @@ impl Context {
             None => Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(device)) }?),
         };
         retained.insert(index, raw);
-        Ok(Self { raw, is_lent: false, owned: Mutex::default() })
+        Ok(Self { raw, is_lent: false, device, owned: Mutex::default() })
     }
 
     /// A context that stays alive as long as `lender` does.
     #[cfg(feature = "cudarc_0_19")]
-    pub fn lent(raw: CUcontext, lender: Box<dyn Any + Send>) -> Self {
+    pub fn lent(raw: CUcontext, device: sys::CUdevice, lender: Box<dyn Any + Send>) -> Self {
         let owned = Mutex::new(Owned { lender: Some(lender), ..Owned::default() });
-        Self { raw: Handle(raw), is_lent: true, owned }
+        Self { raw: Handle(raw), is_lent: true, device, owned }
     }
 
     pub fn enter(&self) -> Result<Current> {
@@ -160,9 +164,13 @@ impl Owned {
             // SAFETY: every block, stream and recording in use kept the `Context` alive.
             unsafe {
                 self.streams.iter().for_each(|stream| _ = sys::cuStreamDestroy_v2(stream.0));
-                self.spare_events.iter().for_each(|event| _ = sys::cuEventDestroy_v2(event.0));
+                self.spare_events
+                    .iter()
+                    .chain(&self.spare_timers)
+                    .for_each(|event| _ = sys::cuEventDestroy_v2(event.0));
                 self.memory.iter().for_each(|(&address, &space)| _ = free(space, address));
                 self.modules.iter().for_each(|module| _ = sys::cuModuleUnload(module.0));
+                self.green.inspect(|green| _ = sys::cuGreenCtxDestroy(green.0));
             }
         }
         drop(self.lender);

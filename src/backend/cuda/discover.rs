@@ -161,3 +161,17 @@ pub(crate) fn current() -> Result<Option<usize>> {
         Ok(Some(cu_get!(cuCtxGetDevice())? as usize))
     }
 }
+
+/// Whether `context` is the device's primary one. It makes none.
+pub(super) fn is_primary(device: sys::CUdevice, context: sys::CUcontext) -> Result<bool> {
+    let mut is_active = 0;
+    // SAFETY: the device is valid, and what is retained is released.
+    unsafe {
+        cu!(cuDevicePrimaryCtxGetState(device, &mut 0, &mut is_active))?;
+        if is_active == 0 {
+            return Ok(false);
+        }
+        let primary = cu_get!(cuDevicePrimaryCtxRetain(device))?;
+        cu!(cuDevicePrimaryCtxRelease_v2(device)).map(|()| primary == context)
+    }
+}

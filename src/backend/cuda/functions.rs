@@ -1,10 +1,10 @@
 //! Loads kernels, and checks launches against their real parameters and limits.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
+use foldhash::HashMap;
 use parking_lot::RwLock;
 
 use super::call::{Handle, cu, cu_get, status};
@@ -17,7 +17,8 @@ use crate::graph::Geometry;
 use crate::kernel::{Code, Kernel, Value};
 
 pub(super) struct Function {
-    pub raw: Handle<sys::CUfunction>,
+    raw: Handle<sys::CUfunction>,
+    waits_itself: bool,
     parameter_sizes: Vec<usize>,
     most_threads: u64,
     most_shared_bytes: u64,
@@ -37,6 +38,11 @@ impl Functions {
             .ok_or_else(|| Error::invalid(format!("kernel `{}` is not loaded", kernel.name())))
     }
 
+    /// The function, and whether it waits for the kernel before it.
+    pub fn handle(&self, kernel: &Kernel) -> Result<(sys::CUfunction, bool)> {
+        self.prepared(kernel).map(|function| (function.raw.0, function.waits_itself))
+    }
+
     pub fn prepare(&self, context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<()> {
         if self.get(kernel).is_none() {
             let function = Arc::new(Function::load(context, device, kernel)?);
@@ -49,11 +55,16 @@ impl Functions {
 
 impl Function {
     fn load(context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<Self> {
-        let given =
-            |image| c_string(kernel, kernel.name()).map(|symbol| Compiled { symbol, image });
-        let Compiled { symbol, image } = match kernel.code() {
+        let given = |image| {
+            c_string(kernel, kernel.name()).map(|symbol| Compiled {
+                symbol,
+                image,
+                waits_itself: false,
+            })
+        };
+        let Compiled { symbol, image, waits_itself } = match kernel.code() {
             Code::Source(source) => {
-                cache::compile(kernel, source, device.compute_capability.unwrap_or_default())?
+                cache::compile(kernel, source, device.compute_capability.unwrap_or_default(), true)?
             }
             _ if !kernel.options().is_empty() || !kernel.headers().is_empty() => {
                 return Err(failure(
@@ -95,7 +106,7 @@ impl Function {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, most_shared_bytes as i32))?;
             let most_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { raw, parameter_sizes, most_threads, most_shared_bytes })
+            Ok(Self { raw, waits_itself, parameter_sizes, most_threads, most_shared_bytes })
         }
     }
 

@@ -20,6 +20,11 @@ pub(crate) fn nvrtc() -> Option<Found> {
     Some(Found { path: loaded_from("libnvrtc.so"), version: Some(format!("{major}.{minor}")) })
 }
 
+/// CUDA 13 has it under a new name.
+pub(crate) fn nvtx() -> Option<Found> {
+    find("nvtx3interop", &[1]).or_else(|| find("nvToolsExt", &[1]))
+}
+
 /// Looks for a library such as `cublas`, in the first of these major versions that is installed.
 /// Loading one can take seconds, so only those that the system's loader finds are loaded.
 pub(crate) fn find(stem: &str, majors: &[u32]) -> Option<Found> {

@@ -2,15 +2,21 @@
 
 pub(crate) mod cache;
 mod call;
+mod capture;
+mod chaining;
 mod context;
 pub(crate) mod discover;
 mod functions;
 mod image;
 pub(crate) mod janitor;
 pub(crate) mod libraries;
+mod nodes;
 pub(crate) mod nvrtc;
+pub(crate) mod nvtx;
 mod params;
 mod recording;
+mod support;
+mod timer;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -19,14 +25,13 @@ use call::{Handle, cu, cu_get, status};
 use context::Context;
 use cudarc::driver::sys::{self, CUresult};
 use functions::Functions;
+use support::Support;
 
-use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Word};
+use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::device::{DeviceInfo, Space};
-use crate::error::{Result, contain};
+use crate::error::{Error, Result, contain};
 use crate::graph::{RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
-
-const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 
 pub(crate) struct Cuda(Arc<Gpu>);
 
@@ -34,8 +39,9 @@ struct Gpu {
     context: Context,
     info: DeviceInfo,
     functions: Functions,
-    finish: Handle<sys::CUfunction>,
-    copy: Handle<sys::CUfunction>,
+    support: Support,
+    /// The highest priority that the device has.
+    top_priority: u8,
 }
 
 pub(crate) fn raw_stream(stream: StreamId) -> sys::CUstream {
@@ -59,8 +65,7 @@ impl Cuda {
         index: usize,
         lender: impl Send + 'static,
     ) -> Result<Arc<dyn Backend>> {
-        discover::device(index)?;
-        Self::on(Context::lent(raw, Box::new(lender)), index)
+        Self::on(Context::lent(raw, discover::device(index)?, Box::new(lender)), index)
     }
 
     #[cfg(feature = "cudarc_0_19")]
@@ -70,11 +75,10 @@ impl Cuda {
 
     fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
         let _current = context.enter()?;
-        let support = |name| {
-            functions::load_entry(&context, SUPPORT_PTX.as_bytes(), name)
-                .map_err(|failure| failure.0)
-        };
-        let (finish, copy) = (support(c"finish")?, support(c"copy")?);
+        let (support, mut greatest) = (Support::load(&context)?, 0);
+        // SAFETY: a context is current.
+        unsafe { cu!(cuCtxGetStreamPriorityRange(&mut 0, &mut greatest)) }?;
+
         // Pinning blocks, so the first page of words is not left to the first run.
         let word = context.word()?;
         context.owned.lock().spare_words.push(word);
@@ -83,8 +87,8 @@ impl Cuda {
             context,
             info,
             functions: Functions::default(),
-            finish,
-            copy,
+            support,
+            top_priority: greatest.unsigned_abs() as u8,
         }))))
     }
 }
@@ -138,15 +142,24 @@ impl Backend for Cuda {
         self.0.functions.prepared(kernel)?.check(&self.0.info, geometry, values)
     }
 
-    unsafe fn enqueue(&self, stream: StreamId, command: Command, _: Origin<'_>) -> Result<()> {
+    unsafe fn enqueue(&self, stream: StreamId, command: Command, origin: Origin<'_>) -> Result<()> {
         if command.is_empty() {
             return Ok(());
         }
         let (_current, stream) = (self.0.context.enter()?, raw_stream(stream));
-        // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.
+        if let Some(call) = self.0.call(&command, false)? {
+            let mut attributes =
+                params::attributes(&call.geometry, origin.priority.min(self.0.top_priority));
+            let config = params::launch(&call.geometry, stream, &mut attributes);
+            let mut pointers = params::pointers(&call.values);
+            // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.
+            return unsafe {
+                cu!(cuLaunchKernelEx(&config, call.function, pointers.as_mut_ptr(), null_mut()))
+            };
+        }
+        // SAFETY: as above.
         unsafe {
             match &command {
-                Command::Nothing => Ok(()),
                 Command::Copy { from, to, .. } if to.rows == 1 => {
                     cu!(cuMemcpyAsync(to.start, from.start, to.bytes as usize, stream))
                 }
@@ -158,19 +171,9 @@ impl Backend for Cuda {
                     (2, count) => cu!(cuMemsetD16Async(to.start, pattern as u16, count, stream)),
                     (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
                 },
-                Command::Launch { kernel, geometry, values } => {
-                    let (function, mut cluster) =
-                        (self.0.functions.prepared(kernel)?, params::cluster(geometry));
-                    let (config, mut pointers) =
-                        (params::launch(geometry, stream, &mut cluster), params::pointers(values));
-                    cu!(cuLaunchKernelEx(
-                        &config,
-                        function.raw.0,
-                        pointers.as_mut_ptr(),
-                        null_mut()
-                    ))
-                }
+                Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
                 Command::Raw { code, values } => call_raw(stream, code, values),
+                _ => Err(Error::invalid("a stream cannot take this command")),
             }
         }
     }
@@ -208,9 +211,7 @@ impl Backend for Cuda {
     fn signal(&self, stream: StreamId, word: Word, value: u64) -> Result<()> {
         let _current = self.0.context.enter()?;
         // SAFETY: the word is pinned, and lives as long as the context.
-        unsafe {
-            cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.0.addr().get() as u64, value, 0))
-        }
+        unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.address(), value, 0)) }
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {
@@ -232,6 +233,20 @@ impl Backend for Cuda {
             }
         }
         Ok(())
+    }
+
+    unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {
+        let (_current, word) = (self.0.context.enter()?, self.0.context.word()?);
+        // SAFETY: the caller owns the four bytes, and the word is ours until the copy has ended.
+        unsafe { cu!(cuMemcpyAsync(word.address(), address, 4, raw_stream(stream))) }?;
+        self.synchronize(stream)?;
+        let flag = word.get() as u32;
+        self.0.context.owned.lock().spare_words.push(word);
+        Ok(flag)
+    }
+
+    fn timer(&self) -> Result<Arc<dyn Timer>> {
+        Ok(Arc::new(timer::TimingEvent::new(&self.0)?))
     }
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::{discover, libraries};
+use super::{chaining, discover, libraries};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
 
@@ -38,6 +38,7 @@ pub(crate) struct Nvrtc {
     lowered_name: unsafe extern "C" fn(Program, *const c_char, *mut *const c_char) -> c_int,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
+    ptx: (GetSize, GetBytes),
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
 }
 
@@ -46,6 +47,8 @@ pub(crate) struct Nvrtc {
 pub(crate) struct Compiled {
     pub symbol: CString,
     pub image: Vec<u8>,
+    /// Whether it may be launched ahead of the kernel before it: see [`chaining`].
+    pub waits_itself: bool,
 }
 
 pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
@@ -115,6 +118,7 @@ impl Nvrtc {
                 lowered_name: function!("nvrtcGetLoweredName"),
                 log: (function!("nvrtcGetProgramLogSize"), function!("nvrtcGetProgramLog")),
                 cubin: (function!("nvrtcGetCUBINSize"), function!("nvrtcGetCUBIN")),
+                ptx: (function!("nvrtcGetPTXSize"), function!("nvrtcGetPTX")),
                 destroy: function!("nvrtcDestroyProgram"),
             })
         }
@@ -174,7 +178,15 @@ impl Nvrtc {
             let is_built =
                 code == 0 && (self.lowered_name)(program, name.as_ptr(), &mut symbol) == 0;
             let compiled = match fetch(self.cubin).filter(|_| is_built) {
-                Some(image) => Ok(Compiled { symbol: CStr::from_ptr(symbol).to_owned(), image }),
+                Some(image) => {
+                    let (symbol, ptx) =
+                        (CStr::from_ptr(symbol).to_owned(), fetch(self.ptx).unwrap_or_default());
+                    let waits_itself = chaining::waits_first(
+                        &String::from_utf8_lossy(&ptx),
+                        &symbol.to_string_lossy(),
+                    );
+                    Ok(Compiled { symbol, image, waits_itself })
+                }
                 None => {
                     let log =
                         String::from_utf8_lossy(&fetch(self.log).unwrap_or_default()).into_owned();

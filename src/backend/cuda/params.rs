@@ -22,26 +22,41 @@ pub(super) fn pointers(values: &[Value]) -> SmallVec<[*mut c_void; 16]> {
     values.iter().map(pointer).collect()
 }
 
-pub(super) fn cluster(geometry: &Geometry) -> Option<sys::CUlaunchAttribute> {
-    let [x, y, z] = geometry.cluster;
-    (geometry.cluster != [1; 3]).then(|| {
-        // SAFETY: every member of the union is plain data, for which zero is valid.
-        let mut value: sys::CUlaunchAttributeValue = unsafe { std::mem::zeroed() };
-        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
-        sys::CUlaunchAttribute {
-            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-            pad: [0; 4],
-            value,
-        }
-    })
+fn attribute(
+    id: CUlaunchAttributeID,
+    set: impl FnOnce(&mut sys::CUlaunchAttributeValue),
+) -> sys::CUlaunchAttribute {
+    // SAFETY: every member of the union is plain data, for which zero is valid.
+    let mut value = unsafe { std::mem::zeroed() };
+    set(&mut value);
+    sys::CUlaunchAttribute { id, pad: [0; 4], value }
+}
+
+/// Those that differ from the defaults. The driver's priorities go down from 0, and it clamps them.
+pub(super) fn attributes(
+    geometry: &Geometry,
+    priority: u8,
+) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+    let mut all = SmallVec::new();
+    if let [x, y, z] = geometry.cluster
+        && geometry.cluster != [1; 3]
+    {
+        all.push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, |value| {
+            (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
+        }));
+    }
+    if priority > 0 {
+        let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
+        all.push(attribute(id, |value| value.priority = -i32::from(priority)));
+    }
+    all
 }
 
 pub(super) fn launch(
     geometry: &Geometry,
     stream: sys::CUstream,
-    cluster: &mut Option<sys::CUlaunchAttribute>,
+    attributes: &mut [sys::CUlaunchAttribute],
 ) -> sys::CUlaunchConfig {
-    let attributes = cluster.as_mut_slice();
     sys::CUlaunchConfig {
         gridDimX: geometry.blocks[0],
         gridDimY: geometry.blocks[1],

@@ -4,21 +4,22 @@
 //! last kernel that writes the word is seen sooner than a write by the stream. So a recording that
 //! has kernels does its small copies and its signal with the kernels of `support.ptx`.
 
+use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUgraphNode};
 use smallvec::SmallVec;
 
 use super::call::{Handle, cu, cu_get};
+use super::nodes::{Builder, Conditional};
+use super::support::Call;
 use super::{Gpu, janitor, params, raw_stream};
 use crate::backend::{Command, Node, Recording, StreamId, Word};
 use crate::error::{Result, Verdict};
-use crate::graph::{Geometry, RawCode};
-use crate::kernel::Value;
 
-const MOST_BYTES_BY_KERNEL: u64 = 64 << 10;
-const COPY_THREADS: u32 = 128;
+/// cudarc's type for this flag differs with the toolkit.
+const USE_NODE_PRIORITY: u64 = 8;
 
 pub(super) struct CudaGraph {
     gpu: Arc<Gpu>,
@@ -26,169 +27,109 @@ pub(super) struct CudaGraph {
     graph: Handle<sys::CUgraph>,
     instance: Handle<sys::CUgraphExec>,
     /// Each node, and whether it is enabled.
-    nodes: Vec<(Handle<sys::CUgraphNode>, bool)>,
+    nodes: Vec<(Handle<CUgraphNode>, bool)>,
+    /// By node.
+    loops: HashMap<usize, Conditional>,
     /// Set if the recording has kernels.
     word: Option<Word>,
-}
-
-fn line(blocks: u32, threads: u32) -> Geometry {
-    Geometry { blocks: [blocks, 1, 1], threads: [threads, 1, 1], cluster: [1; 3], shared_bytes: 0 }
 }
 
 impl CudaGraph {
     pub fn new(gpu: &Arc<Gpu>, nodes: &[Node]) -> Result<Option<Self>> {
         let _current = gpu.context.enter()?;
-        let has_kernels = nodes.iter().any(|node| matches!(node.command, Command::Launch { .. }));
-        let word = has_kernels.then(|| gpu.context.word()).transpose()?;
+        let is_kernel = |node: &Node| {
+            matches!(node.command, Command::Launch { .. } | Command::Copies(_) | Command::Loop(_))
+        };
+        let word = nodes.iter().any(is_kernel).then(|| gpu.context.word()).transpose()?;
         // SAFETY: a context is current.
         let graph = Handle(unsafe { cu_get!(cuGraphCreate(0)) }?);
-        let mut this =
-            Self { gpu: gpu.clone(), graph, instance: Handle(null_mut()), nodes: Vec::new(), word };
+        let (instance, loops) = (Handle(null_mut()), HashMap::new());
+        let mut this = Self { gpu: gpu.clone(), graph, instance, nodes: Vec::new(), loops, word };
+        let is_captured_in_a_loop =
+            |node: &Node| node.parent.is_some() && matches!(node.command, Command::Raw { .. });
+        match this.build(nodes) {
+            // A loop's body takes fewer kinds of node than a capture can hold.
+            Err(error) if !error.is_device_fault() && nodes.iter().any(is_captured_in_a_loop) => {
+                tracing::warn!(%error, "a loop cannot hold a raw call, so the host drives it");
+                Ok(None)
+            }
+            built => Ok(built?.then_some(this)),
+        }
+    }
 
-        let mut is_last = vec![true; nodes.len()];
+    fn build(&mut self, nodes: &[Node]) -> Result<bool> {
         for node in nodes {
-            node.after.iter().for_each(|&earlier| is_last[earlier as usize] = false);
-            let after: SmallVec<[_; 8]> =
-                node.after.iter().map(|&earlier| this.nodes[earlier as usize].0.0).collect();
-            let Some(added) =
-                this.add(&node.command, &after).map_err(|error| error.in_op(&node.op))?
-            else {
-                return Ok(None);
+            let Some(added) = self.add(node, nodes).map_err(|error| error.in_op(&node.op))? else {
+                return Ok(false);
             };
-            this.nodes.push((Handle(added), true));
+            self.nodes.push((Handle(added), true));
         }
-        if let Some(word) = word {
-            let last: Vec<_> = this
-                .nodes
-                .iter()
-                .zip(is_last)
-                .filter(|node| node.1)
-                .map(|node| node.0.0.0)
-                .collect();
-            this.add_kernel(
-                gpu.finish.0,
-                &line(1, 1),
-                &[Value::Count(word.0.addr().get() as u64)],
-                &last,
-            )?;
-        }
+        self.close(nodes)?;
+        let flags = if nodes.iter().any(|node| node.priority > 0) { USE_NODE_PRIORITY } else { 0 };
         // SAFETY: the graph is ours.
-        this.instance = Handle(unsafe { cu_get!(cuGraphInstantiateWithFlags(graph.0, 0)) }?);
+        self.instance =
+            Handle(unsafe { cu_get!(cuGraphInstantiateWithFlags(self.graph.0, flags)) }?);
         for (index, node) in
             nodes.iter().enumerate().filter(|(_, node)| !matches!(node.command, Command::Nothing))
         {
-            this.enable(index, !node.command.is_empty())?;
+            self.enable(index, !node.command.is_empty())?;
         }
-        Ok(Some(this))
+        Ok(true)
     }
 
-    /// Calls `visit` with the launch that stands for the command, if one does.
-    fn as_kernel<T>(
-        &self,
-        command: &Command,
-        visit: impl FnOnce(sys::CUfunction, &Geometry, &[Value]) -> Result<T>,
-    ) -> Result<Option<T>> {
-        match command {
-            Command::Launch { kernel, geometry, values } => {
-                visit(self.gpu.functions.prepared(kernel)?.raw.0, geometry, values).map(Some)
-            }
-            Command::Copy { from, to, most }
-                if self.word.is_some() && to.rows == 1 && *most <= MOST_BYTES_BY_KERNEL =>
-            {
-                let blocks = (to.bytes as u32).div_ceil(16 * COPY_THREADS);
-                let values = [to.start, from.start, to.bytes].map(Value::Count);
-                visit(self.gpu.copy.0, &line(blocks, COPY_THREADS), &values).map(Some)
-            }
-            _ => Ok(None),
-        }
+    fn builder(&self, parent: Option<u32>) -> Builder<'_> {
+        let graph = parent.map_or(self.graph, |parent| self.loops[&(parent as usize)].body);
+        Builder { gpu: &self.gpu, graph: graph.0 }
     }
 
-    fn add_kernel(
-        &self,
-        function: sys::CUfunction,
-        geometry: &Geometry,
-        values: &[Value],
-        after: &[sys::CUgraphNode],
-    ) -> Result<sys::CUgraphNode> {
-        let mut pointers = params::pointers(values);
-        let params = params::kernel_node(function, geometry, &mut pointers);
-        // SAFETY: the values fit the function's parameters, and the driver copies them.
-        unsafe {
-            let node =
-                cu_get!(cuGraphAddKernelNode_v2(self.graph.0, list(after), after.len(), &params))?;
-            if let Some(cluster) = params::cluster(geometry) {
-                cu!(cuGraphKernelNodeSetAttribute(node, cluster.id, &cluster.value))?;
-            }
-            Ok(node)
+    fn handles(&self, indices: &[u32]) -> SmallVec<[CUgraphNode; 8]> {
+        indices.iter().map(|&index| self.nodes[index as usize].0.0).collect()
+    }
+
+    fn add(&mut self, node: &Node, all: &[Node]) -> Result<Option<CUgraphNode>> {
+        let (builder, after) = (self.builder(node.parent), self.handles(&node.after));
+        if let Command::Loop(turns) = node.command {
+            let (added, conditional) = builder.conditional(turns, node.priority, &after)?;
+            self.loops.insert(self.nodes.len(), conditional);
+            return Ok(Some(added));
+        }
+        let follows_a_kernel = node.is_never_empty && is_one_kernel(&node.after, all);
+        match self.gpu.call(&node.command, self.word.is_some())? {
+            Some(call) => builder.kernel(&call, node.priority, &after, follows_a_kernel).map(Some),
+            None => builder.other(&node.command, &after),
         }
     }
 
-    fn add(
-        &self,
-        command: &Command,
-        after: &[sys::CUgraphNode],
-    ) -> Result<Option<sys::CUgraphNode>> {
-        let add_kernel = |function, geometry: &Geometry, values: &[Value]| {
-            self.add_kernel(function, geometry, values, after)
-        };
-        if let Some(node) = self.as_kernel(command, add_kernel)? {
-            return Ok(Some(node));
+    /// Adds the kernel that ends each loop's turn, and the one that ends the recording.
+    fn close(&mut self, nodes: &[Node]) -> Result<()> {
+        let mut is_last = vec![true; nodes.len()];
+        nodes
+            .iter()
+            .flat_map(|node| &node.after)
+            .for_each(|&earlier| is_last[earlier as usize] = false);
+        let mut lasts = HashMap::<Option<u32>, Vec<u32>>::new();
+        for (index, node) in (0..).zip(nodes).filter(|(index, _)| is_last[*index as usize]) {
+            lasts.entry(node.parent).or_default().push(index);
         }
-        let (graph, context, count, after) =
-            (self.graph.0, self.gpu.context.raw.0, after.len(), list(after));
-        // SAFETY: the graph and its nodes are ours, and the driver copies parameters and children.
-        let node = unsafe {
-            match command {
-                Command::Copy { from, to, .. } => cu_get!(cuGraphAddMemcpyNode(
-                    graph,
-                    after,
-                    count,
-                    &params::copy(from, to),
-                    context
-                )),
-                Command::Fill { to, pattern, unit } => {
-                    cu_get!(cuGraphAddMemsetNode(
-                        graph,
-                        after,
-                        count,
-                        &params::fill(to, *pattern, *unit),
-                        context
-                    ))
-                }
-                Command::Raw { code, values } => {
-                    let Some(child) = self.capture(code, values)? else { return Ok(None) };
-                    let node = cu_get!(cuGraphAddChildGraphNode(graph, after, count, child));
-                    sys::cuGraphDestroy(child);
-                    node
-                }
-                Command::Nothing | Command::Launch { .. } => {
-                    cu_get!(cuGraphAddEmptyNode(graph, after, count))
-                }
-            }
-        };
-        node.map(Some)
-    }
-
-    /// Captures on a private stream. Another thread can break a capture by synchronising the
-    /// device; the work then stays on streams, where an error of the closure's own shows too.
-    fn capture(&self, code: &RawCode, values: &[Value]) -> Result<Option<sys::CUgraph>> {
-        // SAFETY: the stream is ours from its creation to its end, and the capture always ends.
-        unsafe {
-            let stream =
-                cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let mut graph = null_mut();
-            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            let captured = cu!(cuStreamBeginCapture_v2(stream, mode)).and_then(|()| {
-                let called = super::call_raw(stream, code, values);
-                cu!(cuStreamEndCapture(stream, &mut graph)).and(called)
-            });
-            sys::cuStreamDestroy_v2(stream);
-            if let Err(error) = &captured {
-                tracing::warn!(%error, "a raw call could not be captured, so its segment runs on streams");
-                (!graph.is_null()).then(|| sys::cuGraphDestroy(graph));
-            }
-            Ok(captured.is_ok().then_some(graph))
+        for (index, node) in nodes.iter().enumerate() {
+            let Command::Loop(turns) = node.command else { continue };
+            let (parent, call) =
+                (Some(index as u32), self.loops[&index].decider(&self.gpu, turns, false)?);
+            let last = lasts.remove(&parent).unwrap_or_default();
+            let added = self.builder(parent).kernel(
+                &call,
+                node.priority,
+                &self.handles(&last),
+                is_one_kernel(&last, nodes),
+            )?;
+            self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
         }
+        if let Some(word) = self.word {
+            let last = self.handles(&lasts.remove(&None).unwrap_or_default());
+            let priority = nodes.iter().map(|node| node.priority).max().unwrap_or(0);
+            self.builder(None).kernel(&self.gpu.finish(word), priority, &last, false)?;
+        }
+        Ok(())
     }
 
     fn enable(&mut self, index: usize, is_enabled: bool) -> Result<()> {
@@ -200,52 +141,71 @@ impl CudaGraph {
         }
         Ok(())
     }
+
+    fn set_kernel(&self, node: Handle<CUgraphNode>, call: &Call<'_>) -> Result<()> {
+        let mut pointers = params::pointers(&call.values);
+        let params = params::kernel_node(call.function, &call.geometry, &mut pointers);
+        // SAFETY: the node is a kernel node of this function, and the driver copies the values.
+        unsafe { cu!(cuGraphExecKernelNodeSetParams_v2(self.instance.0, node.0, &params)) }
+    }
+
+    fn set(&self, index: usize, command: &Command) -> Result<bool> {
+        let (instance, node, context) =
+            (self.instance.0, self.nodes[index].0, self.gpu.context.raw.0);
+        if let Some(call) = self.gpu.call(command, self.word.is_some())? {
+            return self.set_kernel(node, &call).map(|()| true);
+        }
+        // SAFETY: the node is of the command's kind.
+        let updated = unsafe {
+            match command {
+                Command::Loop(turns) => {
+                    let conditional = &self.loops[&index];
+                    conditional.deciders.into_iter().zip([true, false]).try_for_each(
+                        |(node, is_first)| {
+                            self.set_kernel(
+                                node,
+                                &conditional.decider(&self.gpu, *turns, is_first)?,
+                            )
+                        },
+                    )
+                }
+                Command::Copy { from, to, .. } if to.rows == 1 => {
+                    cu!(cuGraphExecMemcpyNodeSetParams(
+                        instance,
+                        node.0,
+                        &params::copy(from, to),
+                        context
+                    ))
+                }
+                Command::Fill { to, pattern, unit } => {
+                    cu!(cuGraphExecMemsetNodeSetParams(
+                        instance,
+                        node.0,
+                        &params::fill(to, *pattern, *unit),
+                        context
+                    ))
+                }
+                _ => return Ok(false),
+            }
+        };
+        // The driver refuses some changes, such as to memory of another kind of allocation.
+        Ok(updated
+            .inspect_err(|error| tracing::debug!(%error, "a node could not be updated"))
+            .is_ok())
+    }
 }
 
-/// The driver wants null for an empty list.
-fn list(nodes: &[sys::CUgraphNode]) -> *const sys::CUgraphNode {
-    if nodes.is_empty() { std::ptr::null() } else { nodes.as_ptr() }
+/// Whether these nodes are a single launch that always runs.
+fn is_one_kernel(indices: &[u32], all: &[Node]) -> bool {
+    let is_it = |node: &Node| node.is_never_empty && matches!(node.command, Command::Launch { .. });
+    matches!(indices, &[only] if is_it(&all[only as usize]))
 }
 
 impl Recording for CudaGraph {
     fn update(&mut self, index: usize, command: &Command) -> Result<bool> {
         let _current = self.gpu.context.enter()?;
-        let (instance, node, context) =
-            (self.instance.0, self.nodes[index].0.0, self.gpu.context.raw.0);
-        let update_kernel = |function, geometry: &Geometry, values: &[Value]| {
-            let mut pointers = params::pointers(values);
-            let params = params::kernel_node(function, geometry, &mut pointers);
-            // SAFETY: the node is a kernel node of this function, and the driver copies the values.
-            unsafe { cu!(cuGraphExecKernelNodeSetParams_v2(instance, node, &params)) }
-        };
-        if !command.is_empty() && self.as_kernel(command, update_kernel)?.is_none() {
-            // SAFETY: the node is of the command's kind.
-            let updated = unsafe {
-                match command {
-                    Command::Copy { from, to, .. } if to.rows == 1 => {
-                        cu!(cuGraphExecMemcpyNodeSetParams(
-                            instance,
-                            node,
-                            &params::copy(from, to),
-                            context
-                        ))
-                    }
-                    Command::Fill { to, pattern, unit } => {
-                        cu!(cuGraphExecMemsetNodeSetParams(
-                            instance,
-                            node,
-                            &params::fill(to, *pattern, *unit),
-                            context
-                        ))
-                    }
-                    _ => return Ok(false),
-                }
-            };
-            // The driver refuses some changes, such as to memory of another kind of allocation.
-            if let Err(error) = updated {
-                tracing::debug!(%error, "a node could not be updated, so this run goes on streams");
-                return Ok(false);
-            }
+        if !command.is_empty() && !self.set(index, command)? {
+            return Ok(false);
         }
         self.enable(index, !command.is_empty()).map(|()| true)
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::cpu::{Cpu, Engine, Item};
-use super::{Backend, Node, Recording, StreamId};
+use super::{Backend, Command, Node, Recording, StreamId};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The controls of a simulated device.
@@ -171,6 +171,9 @@ impl Engine for Simulator {
     }
 
     fn recording(&self, nodes: &[Node]) -> Option<Box<dyn Recording>> {
+        if nodes.iter().any(|node| matches!(node.command, Command::Loop(_))) {
+            return None;
+        }
         let random = self.0.state.lock().random.fork();
         Some(Box::new(recording::Shuffled::new(self.clone(), random, nodes)))
     }

@@ -44,6 +44,9 @@ pub struct Planning {
     /// Print the plan for Graphviz, with the ops coloured by lane
     #[arg(long)]
     pub dot: bool,
+    /// Write the timeline, predicted or measured: .html, .json (Perfetto), .svg or .profile
+    #[arg(long, value_name = "OUT")]
+    pub profile: Option<PathBuf>,
 }
 
 impl Planning {

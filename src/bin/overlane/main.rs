@@ -9,16 +9,18 @@ mod terminal;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use arguments::{Command, Planning};
 use clap::Parser;
-use overlane::{BoxError, DeviceInfo, Executor, GraphFile, Plan, Rehearsal};
+use overlane::{BoxError, DeviceInfo, Executor, GraphFile, Plan, Profile, Rehearsal};
 
 /// What there is to print about a file.
 struct Outcome<'a> {
     file: &'a GraphFile,
     plan: &'a Plan,
     run: Option<(&'a Rehearsal, &'a DeviceInfo)>,
+    profile: Option<Profile>,
 }
 
 fn main() -> ExitCode {
@@ -42,28 +44,51 @@ fn run(command: Command, out: &mut impl Write) -> Result<(), BoxError> {
     match command {
         Command::Devices => devices::print(out),
         Command::Plan(planning) => {
-            let file = terminal::while_busy("reading", || input::read(&planning.file))?;
-            let plan = terminal::while_busy("planning", || file.plan(planning.options()))?;
-            print(&Outcome { file: &file, plan: &plan, run: None }, &planning, out)?;
+            let file = read(&planning)?;
+            let plan = terminal::while_busy("planning", |_| file.plan(planning.options()))?;
+            let profile = planning.profile.as_ref().map(|_| plan.profile());
+            print(&Outcome { file: &file, plan: &plan, run: None, profile }, &planning, out)?;
             // Freeing a million ops one by one takes longer than printing them.
             std::mem::forget((file, plan));
             Ok(())
         }
         Command::Rehearse { planning, device } => {
-            let file = terminal::while_busy("reading", || input::read(&planning.file))?;
+            let (file, options) = (read(&planning)?, planning.options());
             let executor = device.map_or_else(Executor::new, Executor::open)?;
-            let rehearse = || file.rehearse(&executor, planning.options());
-            let rehearsal = terminal::while_busy("rehearsing", rehearse)?;
-            let run = Some((&rehearsal, executor.device()));
-            Ok(print(&Outcome { file: &file, plan: &rehearsal.plan, run }, &planning, out)?)
+            let profiler = planning.profile.as_ref().map(|_| executor.profiler(usize::MAX));
+            let rehearsal = terminal::while_busy("rehearsing", |bar| match bar {
+                Some(bar) if is_long(&file, &planning) => {
+                    file.rehearse_with_progress(&executor, options, |it| terminal::show(bar, it))
+                }
+                _ => file.rehearse(&executor, options),
+            })?;
+            let (run, profile) = (
+                Some((&rehearsal, executor.device())),
+                profiler.map(|it| it.finish().wait()).transpose()?,
+            );
+            print(&Outcome { file: &file, plan: &rehearsal.plan, run, profile }, &planning, out)
         }
     }
 }
 
-fn print(outcome: &Outcome, planning: &Planning, out: &mut impl Write) -> io::Result<()> {
-    match planning {
+fn read(planning: &Planning) -> Result<GraphFile, BoxError> {
+    planning.profile.iter().try_for_each(Profile::check_path)?;
+    Ok(terminal::while_busy("reading", |_| input::read(&planning.file))?)
+}
+
+/// Following a run slows it a little, so a short one gets no bar.
+fn is_long(file: &GraphFile, planning: &Planning) -> bool {
+    let rough = file.plan(planning.options().effort(Duration::ZERO));
+    rough.is_ok_and(|plan| plan.makespan() >= Duration::from_millis(500))
+}
+
+fn print(outcome: &Outcome, planning: &Planning, out: &mut impl Write) -> Result<(), BoxError> {
+    if let Some((profile, path)) = outcome.profile.as_ref().zip(planning.profile.as_ref()) {
+        profile.save(path)?;
+    }
+    Ok(match planning {
         Planning { json: true, .. } => json::print(outcome, out),
         Planning { dot: true, .. } => out.write_all(outcome.plan.to_dot().as_bytes()),
         _ => report::print(outcome, out),
-    }
+    }?)
 }

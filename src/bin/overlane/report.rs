@@ -41,7 +41,7 @@ pub fn print(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "  peak        {} tracked on the device", rehearsal.peak)?;
         writeln!(out, "  digest      {}", rehearsal.digest)?;
     }
-    Ok(())
+    outcome.profile.iter().try_for_each(|profile| writeln!(out, "\n{profile}"))
 }
 
 fn counted(count: usize, noun: &str) -> String {

@@ -4,6 +4,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use overlane::Progress;
 
 /// The text with its control characters spelt out. Names come from files, and may hold any.
 pub fn printable(text: &str) -> String {
@@ -17,23 +18,34 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Shows a spinner on standard error, if that is a terminal and the work is not over at once.
-pub fn while_busy<T>(doing: &'static str, work: impl FnOnce() -> T) -> T {
-    let spinner = ProgressBar::new_spinner();
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is well formed")
+}
+
+/// Shows a spinner on standard error, if that is a terminal and the work is not over at once. The
+/// work is given it then.
+pub fn while_busy<T>(doing: &'static str, work: impl FnOnce(Option<&ProgressBar>) -> T) -> T {
+    let spinner =
+        &ProgressBar::new_spinner().with_style(style(&format!("{{spinner}} {doing} {{elapsed}}")));
     if spinner.is_hidden() {
-        return work();
+        return work(None);
     }
     let (working, ended) = channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            let style = ProgressStyle::with_template(&format!("{{spinner}} {doing} {{elapsed}}"));
-            spinner.set_style(style.expect("the template is well formed"));
             while ended.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
                 spinner.tick();
             }
             spinner.finish_and_clear();
         });
         let _working = working;
-        work()
+        work(Some(spinner))
     })
+}
+
+/// Turns a spinner into a bar.
+pub fn show(bar: &ProgressBar, progress: Progress) {
+    bar.set_style(style("{bar:40} {pos}/{len} ops {elapsed}"));
+    bar.set_length(progress.total as u64);
+    bar.set_position(progress.done as u64);
 }

@@ -40,6 +40,18 @@ pub(crate) trait Work: Send {
     fn stall(&self, _: &mut Stalled) {}
 }
 
+impl Work for () {
+    fn is_quick(&self) -> bool {
+        true
+    }
+
+    fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, _: Ending<'_>) {}
+}
+
 pub(crate) struct Ending<'a> {
     /// False if the device may still touch the work's memory, which must then leak.
     pub is_proven: bool,
@@ -140,6 +152,14 @@ impl Task {
             self.hold();
             state.on_finish.push(self.clone());
         }
+    }
+
+    /// A task that ends after this one, for a future of its own.
+    pub fn afterwards(self: &Arc<Self>) -> Arc<Self> {
+        let next = Self::new(&self.driver, self.verdict.clone(), false, ());
+        next.follow_finish(self);
+        next.go();
+        next
     }
 
     /// Fails this task as poisoned if `writer`, which it follows, fails.

@@ -27,6 +27,7 @@ pub(crate) struct Bar {
     pub start: f64,
     pub end: f64,
     pub bytes: u64,
+    pub turns: Option<u64>,
 }
 
 /// Where a bar belongs, in the order of showing.
@@ -63,7 +64,7 @@ pub(crate) struct Timeline {
 
 impl Bar {
     fn new(role: Role, run: u32, index: u32, (start, end): Span) -> Self {
-        Self { role, run, index, row: 0, start, end, bytes: 0 }
+        Self { role, run, index, row: 0, start, end, bytes: 0, turns: None }
     }
 
     pub fn span(&self) -> Span {
@@ -80,9 +81,14 @@ impl Timeline {
         let (mut bars, mut ops_of) = (Vec::new(), Vec::new());
         for (number, run) in (0..).zip(&*runs) {
             let (first, real) = (bars.len(), HashMap::<_, _>::from_iter(run.bytes.iter().copied()));
+            let turns = HashMap::<_, _>::from_iter(run.turns.iter().copied());
             for ((index, op), span) in (0..).zip(&run.outline.ops).zip(&run.ops) {
                 let bytes = real.get(&index).copied().unwrap_or(op.bytes);
-                let bar = |span| Bar { bytes, ..Bar::new(Role::Op, number, index, span) };
+                let bar = |span| Bar {
+                    bytes,
+                    turns: turns.get(&index).copied(),
+                    ..Bar::new(Role::Op, number, index, span)
+                };
                 bars.extend(span.map(bar));
             }
             ops_of.push(first..bars.len());

@@ -1,7 +1,7 @@
 //! The page: its markup, style and scripts, joined with a profile's data in columns.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
@@ -79,6 +79,8 @@ struct Bars {
     source: Vec<usize>,
     node: Vec<u32>,
     bytes: Vec<u64>,
+    /// By bar, for loops.
+    turns: BTreeMap<u32, u64>,
     /// Pairs of a bar and a cause.
     waits: Vec<Vec<(u32, usize)>>,
     /// Pairs of a cause and a time, from being ready to starting.
@@ -156,6 +158,7 @@ impl Bars {
             bars.source.push(texts.number(timeline.op(bar).source.as_deref().unwrap_or_default()));
             bars.node.push(bar.index);
             bars.bytes.push(bar.bytes);
+            bars.turns.extend(bar.turns.map(|turns| (number, turns)));
             bars.waits.push(hold.waits.iter().map(|&(bar, cause)| (bar, cause as usize)).collect());
             let delays = hold.delays(timeline, bar).into_iter();
             let delays = delays.map(|(cause, (from, to))| (cause as usize, rounded(to - from)));

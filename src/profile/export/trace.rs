@@ -87,6 +87,9 @@ fn slices(analysis: &Analysis, emit: &mut impl FnMut(Value)) {
                 if let Some(source) = &op.source {
                     args["source"] = (**source).into();
                 }
+                if let Some(turns) = bar.turns {
+                    args["turns"] = turns.into();
+                }
                 if op.kind.is_copy() {
                     args["bytes"] = bar.bytes.into();
                     args["GB/s"] = gb_per_s(bar.bytes as f64, bar.length()).into();

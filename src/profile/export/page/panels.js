@@ -26,6 +26,7 @@ function factsOf(bar) {
   const [start, end, bytes] = [starts[bar], ends[bar], bars.bytes[bar]];
   const facts = [`${data.kinds[bars.kind[bar]]}: ${showSpan(start, end)}`];
   if (bytes > 0) facts.push(showBytes(bytes) + (end > start ? ` at ${digits(bytes / (end - start) / 1e3)} GB/s` : ""));
+  if (bar in bars.turns) facts.push(`${bars.turns[bar]} ${bars.turns[bar] === 1 ? "turn" : "turns"}`);
   if (data.runs.length > 1) facts.push(`run ${bars.run[bar]} (${mode}) of ${texts[graph]}`);
   if (pathPlace[bar] >= 0) facts.push(`${pathPlace[bar] + 1} of ${data.path.length} on the critical path`);
   return facts;

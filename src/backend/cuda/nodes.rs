@@ -1,0 +1,149 @@
+//! Adds commands to a CUDA Graph as nodes.
+
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::sys::{self, CUgraph, CUgraphNode};
+
+use super::call::{Handle, cu, cu_get};
+use super::support::Call;
+use super::{Gpu, params, timer};
+use crate::backend::{Command, Turns};
+use crate::error::Result;
+
+/// A graph, or the body of a loop in one.
+#[derive(Clone, Copy)]
+pub(super) struct Builder<'a> {
+    pub gpu: &'a Gpu,
+    pub graph: CUgraph,
+}
+
+/// A conditional node, between a kernel that decides on its first turn and a body that ends with one
+/// that decides on the next.
+pub(super) struct Conditional {
+    pub handle: sys::CUgraphConditionalHandle,
+    pub body: Handle<CUgraph>,
+    /// The two kernels.
+    pub deciders: [Handle<CUgraphNode>; 2],
+}
+
+/// The driver wants null for an empty list.
+fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
+    if nodes.is_empty() { null() } else { nodes.as_ptr() }
+}
+
+impl Conditional {
+    pub fn decider(&self, gpu: &Gpu, turns: Turns, is_first: bool) -> Result<Call<'static>> {
+        gpu.decide([
+            self.handle,
+            turns.flag.unwrap_or(0),
+            turns.counter,
+            turns.most,
+            is_first.into(),
+        ])
+    }
+}
+
+impl Builder<'_> {
+    /// `follows_a_kernel` says that `after` is one kernel node that always runs, as this one does.
+    pub fn kernel(
+        self,
+        call: &Call<'_>,
+        priority: u8,
+        after: &[CUgraphNode],
+        follows_a_kernel: bool,
+    ) -> Result<CUgraphNode> {
+        let mut pointers = params::pointers(&call.values);
+        let params = params::kernel_node(call.function, &call.geometry, &mut pointers);
+        let is_chained = follows_a_kernel && call.waits_itself;
+        let plain = if is_chained { &[] } else { after };
+        // SAFETY: the values fit the function's parameters, and the driver copies them.
+        unsafe {
+            let node =
+                cu_get!(cuGraphAddKernelNode_v2(self.graph, list(plain), plain.len(), &params))?;
+            for attribute in params::attributes(&call.geometry, priority.min(self.gpu.top_priority))
+            {
+                cu!(cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))?;
+            }
+            if is_chained {
+                let edge = sys::CUgraphEdgeData {
+                    from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+                    type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+                    ..std::mem::zeroed()
+                };
+                cu!(cuGraphAddDependencies_v2(self.graph, &after[0], &node, &edge, 1))?;
+            }
+            Ok(node)
+        }
+    }
+
+    /// A command that no kernel stands for. `None` if it cannot be captured.
+    pub fn other(self, command: &Command, after: &[CUgraphNode]) -> Result<Option<CUgraphNode>> {
+        let (graph, context, count, after) =
+            (self.graph, self.gpu.context.raw.0, after.len(), list(after));
+        // SAFETY: the graph and its nodes are ours, and the driver copies parameters and children.
+        let node = unsafe {
+            match command {
+                Command::Copy { from, to, .. } => cu_get!(cuGraphAddMemcpyNode(
+                    graph,
+                    after,
+                    count,
+                    &params::copy(from, to),
+                    context
+                )),
+                Command::Fill { to, pattern, unit } => {
+                    cu_get!(cuGraphAddMemsetNode(
+                        graph,
+                        after,
+                        count,
+                        &params::fill(to, *pattern, *unit),
+                        context
+                    ))
+                }
+                Command::Raw { code, values } => {
+                    let Some(child) = self.gpu.context.capture(code, values)? else {
+                        return Ok(None);
+                    };
+                    let node = cu_get!(cuGraphAddChildGraphNode(graph, after, count, child));
+                    sys::cuGraphDestroy(child);
+                    node
+                }
+                Command::Time(timer) => {
+                    cu_get!(cuGraphAddEventRecordNode(graph, after, count, timer::event(&**timer)))
+                }
+                _ => cu_get!(cuGraphAddEmptyNode(graph, after, count)),
+            }
+        };
+        node.map(Some)
+    }
+
+    /// The body is empty, and its last decider is still to be added.
+    pub fn conditional(
+        self,
+        turns: Turns,
+        priority: u8,
+        after: &[CUgraphNode],
+    ) -> Result<(CUgraphNode, Conditional)> {
+        let context = self.gpu.context.raw.0;
+        // SAFETY: the graph is ours.
+        let handle = unsafe { cu_get!(cuGraphConditionalHandleCreate(self.graph, context, 0, 0)) }?;
+        let mut made =
+            Conditional { handle, body: Handle(null_mut()), deciders: [Handle(null_mut()); 2] };
+        let first = self.kernel(&made.decider(self.gpu, turns, true)?, priority, after, false)?;
+        made.deciders[0] = Handle(first);
+        // SAFETY: zero is valid for every parameter, and the driver points `phGraph_out` at one graph.
+        unsafe {
+            let mut params: sys::CUgraphNodeParams = std::mem::zeroed();
+            params.type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
+            params.__bindgen_anon_1.conditional = sys::CUDA_CONDITIONAL_NODE_PARAMS {
+                handle,
+                type_: sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_WHILE,
+                size: 1,
+                phGraph_out: null_mut(),
+                ctx: context,
+            };
+            let node = cu_get!(cuGraphAddNode_v2(self.graph, &first, null(), 1, &mut params))?;
+            made.body = Handle(*params.__bindgen_anon_1.conditional.phGraph_out);
+            Ok((node, made))
+        }
+    }
+}

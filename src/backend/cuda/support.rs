@@ -1,0 +1,131 @@
+//! The kernels of `support.ptx` and `decide.ptx`, and the launch that stands for a command.
+
+use std::borrow::Cow;
+use std::ffi::CStr;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::call::{Handle, cu, cu_get};
+use super::context::Context;
+use super::{Gpu, functions};
+use crate::backend::command::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
+use crate::backend::{Command, Word};
+use crate::element::ElementType;
+use crate::error::Result;
+use crate::graph::Geometry;
+use crate::kernel::Value;
+
+const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
+const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
+const COPY_THREADS: u32 = 128;
+
+type Function = Handle<sys::CUfunction>;
+
+pub(super) struct Support {
+    finish: Function,
+    copy: Function,
+    gather: Function,
+    stamp: Function,
+    /// Loaded for the first loop, as it links against the driver.
+    decide: Mutex<Option<Function>>,
+}
+
+/// A launch, of a user's kernel or of one of these.
+pub(super) struct Call<'a> {
+    pub function: sys::CUfunction,
+    pub geometry: Geometry,
+    pub values: Cow<'a, [Value]>,
+    /// Whether it may be launched ahead of the kernel before it.
+    pub waits_itself: bool,
+}
+
+impl Call<'_> {
+    fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
+        let (blocks, threads) = ([blocks[0], blocks[1], 1], [threads, 1, 1]);
+        let geometry = Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0 };
+        Self { function: function.0, geometry, values: values.into(), waits_itself: false }
+    }
+
+    fn single(function: Function, values: &[u64]) -> Self {
+        Self::new(function, [1, 1], 1, values.iter().copied().map(Value::Count).collect())
+    }
+}
+
+impl Support {
+    /// The context is current.
+    pub fn load(context: &Context) -> Result<Self> {
+        let finish = functions::load_entry(context, SUPPORT_PTX.as_bytes(), c"finish");
+        let finish = finish.map_err(|failure| failure.0)?;
+        // SAFETY: the module has just been loaded.
+        let beside = |name: &CStr| unsafe {
+            let module = cu_get!(cuFuncGetModule(finish.0))?;
+            let function = cu_get!(cuModuleGetFunction(module, name.as_ptr()))?;
+            cu!(cuFuncLoad(function)).map(|()| Handle(function))
+        };
+        let (copy, gather, stamp) = (beside(c"copy")?, beside(c"gather")?, beside(c"stamp")?);
+        Ok(Self { finish, copy, gather, stamp, decide: Mutex::new(None) })
+    }
+}
+
+impl Gpu {
+    /// The launch that stands for a command, if one does. A single small copy is one only if
+    /// `copies_too`.
+    pub fn call<'a>(&self, command: &'a Command, copies_too: bool) -> Result<Option<Call<'a>>> {
+        let blocks = |bytes: u64| (bytes as u32).div_ceil(16 * COPY_THREADS).max(1);
+        Ok(Some(match command {
+            Command::Launch { kernel, geometry, values } => {
+                let (function, waits_itself) = self.functions.handle(kernel)?;
+                Call { function, geometry: *geometry, values: Cow::Borrowed(values), waits_itself }
+            }
+            Command::Copy { from, to, most }
+                if copies_too && to.rows == 1 && *most <= MOST_BYTES_BY_KERNEL =>
+            {
+                let values = [to.start, from.start, to.bytes].map(Value::Count);
+                Call::new(self.support.copy, [blocks(to.bytes), 1], COPY_THREADS, values.into())
+            }
+            Command::Copies(copies) => {
+                let mut table = [[0; 3]; MOST_COPIES];
+                table
+                    .iter_mut()
+                    .zip(copies)
+                    .for_each(|(row, it)| *row = [it.to, it.from, it.bytes]);
+                let table =
+                    Value::Bytes(bytemuck::cast_slice(&table).into(), ElementType::of::<u8>());
+                let longest = copies.iter().map(|it| it.bytes).max().unwrap_or(0);
+                Call::new(
+                    self.support.gather,
+                    [blocks(longest), copies.len() as u32],
+                    COPY_THREADS,
+                    vec![table],
+                )
+            }
+            Command::Stamp { at, hold } => {
+                Call::single(self.support.stamp, &[*at, hold.unwrap_or(0)])
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    pub fn finish(&self, word: Word) -> Call<'static> {
+        Call::single(self.support.finish, &[word.address()])
+    }
+
+    /// Takes the parameters of `decide.ptx`. May block.
+    pub fn decide(&self, values: [u64; 5]) -> Result<Call<'static>> {
+        let (mut loaded, waits_itself) =
+            (self.support.decide.lock(), self.info.compute_capability >= Some((9, 0)));
+        let function = match *loaded {
+            Some(function) => function,
+            None => {
+                let ptx = match waits_itself {
+                    true => DECIDE_PTX.replace("sm_52", "sm_90").replace("// griddep", "griddep"),
+                    false => DECIDE_PTX.to_owned(),
+                };
+                let function = functions::load_entry(&self.context, ptx.as_bytes(), c"decide");
+                *loaded.insert(function.map_err(|failure| failure.0)?)
+            }
+        };
+        Ok(Call { waits_itself, ..Call::single(function, &values) })
+    }
+}

@@ -1,0 +1,203 @@
+//! Runs a graph over ordinary memory in chunks, staged through pinned frames by several threads.
+//!
+//! One thread copies about 5 GB/s and the link takes ten times that, so each thread fills and drains
+//! frames of its own. It has two, and works on one while the other is on the device.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use parking_lot::Mutex;
+
+use crate::device::Space;
+use crate::driver::cores;
+use crate::element::Element;
+use crate::error::{Error, Failed, Result, Verdict, contain};
+use crate::executor::Executor;
+use crate::frame::Frame;
+use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
+use crate::lasting::LastingBuffer;
+use crate::pending::Pending;
+use crate::plan::PlanOptions;
+use crate::program::{Bindings, Program, Run};
+
+const FRAMES_PER_THREAD: usize = 2;
+const MOST_THREADS: usize = 16;
+/// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
+/// frames fall out of the CPU's caches.
+const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
+
+/// One chunk of [`Executor::map_chunks`], whose ops are to be added to `graph`.
+#[non_exhaustive]
+pub struct Chunk<In, Out> {
+    /// It has the upload of `input` and the download of `output`.
+    pub graph: Graph,
+    /// The chunk's items, on the device.
+    pub input: Buffer<In>,
+    /// The results for them, which the ops must write.
+    pub output: Buffer<Out>,
+    /// How many items the chunk has.
+    pub items: Length,
+    /// The position of its first item among all.
+    pub first_item: Scalar<u64>,
+    bindings: Bindings,
+}
+
+impl<In, Out> Chunk<In, Out> {
+    /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
+    pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
+        let part = buffer.part()?;
+        let (name, len) = (&part.memory.name, part.region.bytes as usize / size_of::<T>());
+        let slot = match part.memory.space {
+            Space::Device => self.graph.slot(name, len),
+            _ => self.graph.host_slot(name, len),
+        };
+        self.bindings = std::mem::take(&mut self.bindings).bind(slot, buffer);
+        Ok(slot)
+    }
+}
+
+impl Executor {
+    /// Computes `output` from `input` in chunks, with uploads, ops and downloads overlapped. It picks
+    /// the chunks, and gives both `Vec`s back, on error too.
+    ///
+    /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
+    /// for one chunk. Chunks run in any order, from some time after this call until it resolves.
+    ///
+    /// ```
+    /// use overlane::ops;
+    ///
+    /// # let gpu = overlane::Executor::new()?;
+    /// let (x, y) = (vec![3.0f32; 1 << 20], vec![0.0; 1 << 20]);
+    /// let squares = gpu.map_chunks(x, y, 1 << 20, |chunk| {
+    ///     chunk.graph.add(ops::mul(chunk.input, chunk.input, chunk.output))
+    /// });
+    /// let (_x, y) = squares.wait()?;
+    /// assert!(y.iter().all(|&y| y == 9.0));
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    #[expect(clippy::type_complexity, reason = "both come back, either way")]
+    pub fn map_chunks<In: Element, Out: Element, T>(
+        &self,
+        input: Vec<In>,
+        mut output: Vec<Out>,
+        items: usize,
+        build: impl FnOnce(&mut Chunk<In, Out>) -> Result<T>,
+    ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
+        let job = Job::new(self, [input.len(), output.len()], items)
+            .and_then(|mut job| build(&mut job.chunk).map(|_| job));
+        let gpu = self.clone();
+        let ended = self.0.blocking(move |_| {
+            let result = contain(|| job?.run(&gpu, &input, &mut output));
+            Ok((result, (input, output)))
+        });
+        Pending::new(async {
+            match ended.await {
+                Ok((Ok(()), both)) => Ok(both),
+                Ok((Err(error), both)) => Err(Failed::new(error, Some(both))),
+                Err(error) => Err(Failed::new(error, None)),
+            }
+        })
+    }
+}
+
+struct Job<In, Out> {
+    chunk: Chunk<In, Out>,
+    items: usize,
+    items_per_chunk: usize,
+    /// The elements of an item, in the input and in the output.
+    widths: [usize; 2],
+}
+
+impl<In: Element, Out: Element> Job<In, Out> {
+    fn new(gpu: &Executor, lens: [usize; 2], items: usize) -> Result<Self> {
+        let widths = lens.map(|len| len.checked_div(items).unwrap_or(1));
+        if widths.map(|width| width * items) != lens || widths.contains(&0) {
+            let [input, output] = lens;
+            return Err(Error::invalid(format!(
+                "an input of {input} elements and an output of {output} do not both make {items} items"
+            )));
+        }
+        let item_bytes = (widths[0] * size_of::<In>() + widths[1] * size_of::<Out>()).max(1);
+        let wanted = (item_bytes * items / 64).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
+        let budgets =
+            [Space::Device, Space::Pinned].into_iter().filter_map(|space| gpu.budget(space));
+        let bytes = budgets.map(|budget| budget.get() as usize / 8).fold(wanted, usize::min);
+        let items_per_chunk = (bytes / item_bytes).min(items).max(1);
+
+        let mut graph = Graph::named("chunks");
+        let (length, first_item) =
+            (graph.length("items", items_per_chunk), graph.scalar("first_item", ..));
+        let (input, output) =
+            (graph.input("input", length * widths[0]), graph.output("output", length * widths[1]));
+        let chunk =
+            Chunk { graph, input, output, items: length, first_item, bindings: Bindings::new() };
+        Ok(Self { chunk, items, items_per_chunk, widths })
+    }
+
+    /// As many runs in flight as the threads can feed, within half of what any budget has left.
+    fn in_flight(&self, gpu: &Executor) -> Result<usize> {
+        let (plan, stats) = (self.chunk.graph.plan()?, gpu.stats());
+        let needs = [
+            (Space::Device, stats.device, plan.memory().arena),
+            (Space::Pinned, stats.pinned, plan.memory().frame),
+        ];
+        let fitting = needs.into_iter().filter_map(|(space, used, each)| {
+            (gpu.budget(space)?.get().saturating_sub(used.get()) / 2).checked_div(each.get())
+        });
+        let wanted = self
+            .items
+            .div_ceil(self.items_per_chunk)
+            .min(cores().min(MOST_THREADS) * FRAMES_PER_THREAD);
+        Ok(fitting.fold(wanted, |most, fitting| most.min(fitting as usize)).max(1))
+    }
+
+    fn run(self, gpu: &Executor, input: &[In], output: &mut [Out]) -> Result<()> {
+        let in_flight = self.in_flight(gpu)?;
+        let plan = self.chunk.graph.plan_with(PlanOptions::new().in_flight(in_flight))?;
+        let program = gpu.load_with(plan, self.chunk.bindings.clone()).wait()?;
+        let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
+        let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
+        let (outcome, threads) = (Verdict::default(), (in_flight / FRAMES_PER_THREAD).max(1));
+        let serve = || {
+            let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
+            outcome.note(self.serve(&program, in_flight / threads, next));
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..threads {
+                let thread = std::thread::Builder::new().name("overlane-staging".into());
+                outcome.note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
+            }
+            serve();
+        });
+        outcome.result()
+    }
+
+    fn serve<'a>(
+        &self,
+        program: &Program,
+        frames: usize,
+        next: impl Fn() -> Option<(usize, (&'a [In], &'a mut [Out]))>,
+    ) -> Result<()> {
+        let (chunk, mut flying) = (&self.chunk, VecDeque::new());
+        let drain = |(run, output): (Run, &mut [Out])| -> Result<Frame> {
+            let frame = run.wait()?;
+            output.copy_from_slice(frame.get(chunk.output)?);
+            Ok(frame)
+        };
+        while let Some((index, (input, output))) = next() {
+            let oldest = (flying.len() == frames).then(|| flying.pop_front()).flatten();
+            let mut frame = oldest.map_or_else(|| program.frame().wait(), drain)?;
+            frame.set_len(chunk.items, input.len() / self.widths[0])?;
+            frame.set(chunk.first_item, (index * self.items_per_chunk) as u64)?;
+            frame.get_mut(chunk.input)?.copy_from_slice(input);
+            flying.push_back((program.run(frame), output));
+        }
+        flying.into_iter().try_for_each(|run| drain(run).map(drop))
+    }
+}
+
+impl<In, Out> fmt::Debug for Chunk<In, Out> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chunk").field("graph", &self.graph).finish_non_exhaustive()
+    }
+}

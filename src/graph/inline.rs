@@ -1,0 +1,215 @@
+//! Copies one graph's ops into another.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use petgraph::graph::NodeIndex;
+
+use super::{
+    Access, Body, Extent, Graph, Home, Key, Length, Op, Scalar, Shape, Topology, View, admit,
+};
+use crate::element::{Element, Number};
+use crate::error::{Error, ErrorKind, Result};
+
+/// What stands for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
+/// [inlined](Graph::inline). In each pair the first is the inlined graph's own.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Links {
+    views: Vec<(Access, Access)>,
+    parameters: Vec<(Key, Key)>,
+}
+
+impl Links {
+    /// No links.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Puts `ours`, a contiguous view in the same kind of memory, in the place of a whole buffer or
+    /// slot with as many elements. An input loses its upload, and an output its download.
+    pub fn view<T: Element>(
+        mut self,
+        theirs: impl Into<View<T>>,
+        ours: impl Into<View<T>>,
+    ) -> Self {
+        self.views.push((theirs.into().read(), ours.into().read()));
+        self
+    }
+
+    /// Puts one scalar in the place of another. Its values must then be within both ranges.
+    pub fn scalar<T: Number>(mut self, theirs: Scalar<T>, ours: Scalar<T>) -> Self {
+        self.parameters.push((theirs.key, ours.key));
+        self
+    }
+
+    /// Puts one length in the place of another with the same bound.
+    pub fn length(mut self, theirs: Length, ours: Length) -> Self {
+        self.parameters.push((theirs.key, ours.key));
+        self
+    }
+}
+
+impl Graph {
+    /// Adds a copy of each op of `other`, with its edges, and of each buffer that only it uses.
+    /// Whatever a frame or a binding would give `other` must be linked.
+    ///
+    /// Returns the new node of each op of `other`, by index. The upload of a linked input and the
+    /// download of a linked output have none. On any error this graph stays as it was.
+    ///
+    /// ```
+    /// use overlane::{Graph, Links, ops};
+    ///
+    /// let mut square = Graph::new();
+    /// let (from, to) = (square.input::<f32>("from", 64), square.output::<f32>("to", 64));
+    /// square.add(ops::mul(from, from, to))?;
+    ///
+    /// let mut graph = Graph::new();
+    /// let (x, y) = (graph.input::<f32>("x", 64), graph.output::<f32>("y", 64));
+    /// let between = graph.buffer::<f32>("between", 64);
+    /// graph.inline(&square, Links::new().view(from, x).view(to, between))?;
+    /// graph.inline(&square, Links::new().view(from, between).view(to, y))?;
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn inline(&mut self, other: &Self, links: Links) -> Result<Vec<Option<NodeIndex>>> {
+        let (theirs, topology) = (&*other.shape, Topology::new(other.dag())?);
+        let mut map = Map::new(self, other, links)?;
+        let ops =
+            topology.order.iter().map(|&op| map.op(theirs, op)).collect::<Result<Vec<_>>>()?;
+
+        let buffers = &mut self.edit().buffers;
+        buffers.list.append(&mut map.added);
+        for (theirs, ours) in
+            map.parameters.iter().map(|(key, ours)| (&theirs.buffers.parameters[key.index()], ours))
+        {
+            buffers.parameters[ours.index()].narrow(theirs);
+        }
+        let mut nodes = vec![None; ops.len()];
+        for (&index, op) in topology.order.iter().zip(ops) {
+            let Some(op) = op else { continue };
+            let node = self.insert(op);
+            let inferred =
+                HashSet::<_>::from_iter(self.dag().neighbors_directed(node, petgraph::Incoming));
+            let before = topology.before.of(index).iter().filter_map(|&at| nodes[at as usize]);
+            for earlier in before.filter(|earlier| !inferred.contains(earlier)) {
+                self.edit().dag.add_edge(earlier, node, ());
+            }
+            nodes[index as usize] = Some(node);
+        }
+        Ok(nodes)
+    }
+}
+
+/// From the inlined graph's table to ours.
+struct Map {
+    /// By their index: our buffer, and the offset there.
+    places: HashMap<usize, (Key, u64)>,
+    parameters: HashMap<Key, Key>,
+    /// The host sides of linked inputs and outputs.
+    dropped: HashSet<usize>,
+    added: Vec<super::BufferInfo>,
+    first_added: usize,
+}
+
+impl Map {
+    fn new(graph: &Graph, other: &Graph, links: Links) -> Result<Self> {
+        let (ours, theirs) = (&graph.shape.buffers, &other.shape.buffers);
+        let mut map = Self {
+            places: HashMap::new(),
+            parameters: HashMap::from_iter(links.parameters),
+            dropped: HashSet::new(),
+            added: Vec::new(),
+            first_added: ours.list.len(),
+        };
+        for (&from, &to) in &map.parameters {
+            if let (Some(first), Some(second)) =
+                (theirs.parameter(from)?.default, ours.parameter(to)?.default)
+                && first != second
+            {
+                let [first, second] =
+                    [first, second].map(|most| format!("a length of up to {most}"));
+                return Err(ErrorKind::ShapeMismatch { first, second }.into());
+            }
+        }
+        for (from, to) in &links.views {
+            admit::check_access(theirs, from, None)?;
+            let info = theirs.buffer(from.key)?;
+            admit::check_access(ours, to, Some(info.space()))?;
+            graph.ensure_not_enclosed(std::slice::from_ref(to))?;
+            if from.region.total() != info.bytes() || !to.region.is_contiguous() {
+                let name = &*info.name;
+                return Err(Error::invalid(format!(
+                    "link all of `{name}`, to a view that is contiguous"
+                )));
+            }
+            if to.region.total() != info.bytes() {
+                let [first, second] =
+                    [from, to].map(|it| format!("{} elements", it.elements(it.extent()).most));
+                return Err(ErrorKind::ShapeMismatch { first, second }.into());
+            }
+            map.places.insert(from.buffer(), (to.key, to.region.start));
+            map.dropped.extend(other.host_sides.get(&from.buffer()));
+        }
+        Ok(map)
+    }
+
+    fn parameter(&self, shape: &Shape, key: Key) -> Result<Key> {
+        self.parameters
+            .get(&key)
+            .copied()
+            .ok_or_else(|| unlinked(&shape.buffers.parameters[key.index()].name))
+    }
+
+    fn place(&mut self, shape: &Shape, buffer: usize, is_hidden: bool) -> Result<(Key, u64)> {
+        if let Some(&place) = self.places.get(&buffer) {
+            return Ok(place);
+        }
+        let info = &shape.buffers.list[buffer];
+        if info.home != Home::Arena && !is_hidden {
+            return Err(unlinked(&info.name));
+        }
+        let key = Key::new(self.first_added + self.added.len());
+        self.added.push(super::BufferInfo {
+            key,
+            len: Extent::fixed(info.len.most),
+            ..info.clone()
+        });
+        self.places.insert(buffer, (key, 0));
+        Ok((key, 0))
+    }
+
+    fn op(&mut self, shape: &Shape, index: u32) -> Result<Option<Op>> {
+        let mut op = shape.op(index).clone();
+        if matches!(op.body, Body::Copy)
+            && op.accesses.iter().any(|it| self.dropped.contains(&it.buffer()))
+        {
+            return Ok(None);
+        }
+        let label = op.label.clone();
+        let blame = |error: Error| error.in_op(&label);
+        op.parameters().try_for_each(|key| self.parameter(shape, key).map(drop)).map_err(blame)?;
+        op.rename_parameters(|key| self.parameters[&key]);
+        let is_checkpoint = matches!(op.body, Body::Checkpoint);
+        for access in &mut op.accesses {
+            let is_hidden = is_checkpoint && access.mode.writes();
+            let (key, offset) = self.place(shape, access.buffer(), is_hidden).map_err(blame)?;
+            (access.key, access.region.start) = (key, access.region.start + offset);
+        }
+        // Two links may lead to the same bytes.
+        if let Some(at) = admit::self_overlap(&op.accesses) {
+            let buffer = shape.buffers.list[shape.op(index).accesses[at].buffer()].name.to_string();
+            return Err(blame(ErrorKind::SelfOverlap { buffer }.into()));
+        }
+        Ok(Some(op))
+    }
+}
+
+fn unlinked(name: &str) -> Error {
+    Error::invalid(format!("`{name}` of the inlined graph has no link; add one to the `Links`"))
+}
+
+impl fmt::Debug for Links {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Links").finish_non_exhaustive()
+    }
+}

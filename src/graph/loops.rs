@@ -1,0 +1,253 @@
+//! Loops and branches: a graph of its own that one op stands for.
+
+use std::sync::Arc;
+
+use indexmap::{IndexMap, IndexSet};
+use petgraph::graph::NodeIndex;
+use rangemap::RangeMap;
+use smallvec::SmallVec;
+
+use super::{
+    Access, Body, BufferInfo, Extent, Graph, Home, Key, Op, Operand, Shape, Topology, View, usage,
+};
+use crate::device::Space;
+use crate::error::{Error, ErrorKind, Label, Name, Result};
+use crate::kernel::Mode;
+use crate::region::Region;
+
+/// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
+/// last access is a hidden `u64` that counts the turns.
+pub(crate) struct Loop {
+    /// Its buffers are all slots, which stand for buffers of the graph around it.
+    pub body: Arc<Shape>,
+    /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
+    pub anchors: Vec<(usize, u64)>,
+    /// The slot and the offset of the flag.
+    pub flag: Option<(usize, u64)>,
+    pub most_turns: u64,
+}
+
+/// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it
+/// runs with no help from the host.
+///
+/// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
+/// lasts for one turn, and cannot be used outside. Host tasks, gates and checkpoints are refused.
+/// On any error this graph stays as it was.
+impl Graph {
+    /// Runs a body `turns` times.
+    ///
+    /// ```
+    /// use overlane::{Graph, ops};
+    ///
+    /// let mut graph = Graph::new();
+    /// let x = graph.output::<u32>("x", 1);
+    /// graph.add(ops::fill(x, 1))?;
+    /// graph.repeat("doubling", 10, |body| body.add(ops::scale(x, 2)))?;
+    /// # let program = overlane::Executor::new()?.load(graph.plan()?).wait()?;
+    /// # assert_eq!(program.run(program.frame().wait()?).wait()?[x], [1024]);
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn repeat<T>(
+        &mut self,
+        name: &str,
+        turns: u64,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<NodeIndex> {
+        self.add_loop(name, None, turns, body)
+    }
+
+    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `most_turns` times
+    /// at most. The flag is read before each turn. Reaching the limit is no error.
+    ///
+    /// There may be no turn at all, so what the body writes must have been written before.
+    #[track_caller]
+    pub fn repeat_while<T>(
+        &mut self,
+        name: &str,
+        flag: impl Into<View<u32>>,
+        most_turns: u64,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<NodeIndex> {
+        self.add_loop(name, Some(flag.into()), most_turns, body)
+    }
+
+    /// Runs a body once if `flag` is not 0: [`repeat_while`](Self::repeat_while) with one turn.
+    #[track_caller]
+    pub fn when<T>(
+        &mut self,
+        name: &str,
+        flag: impl Into<View<u32>>,
+        body: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<NodeIndex> {
+        self.add_loop(name, Some(flag.into()), 1, body)
+    }
+
+    #[track_caller]
+    fn add_loop<T>(
+        &mut self,
+        name: &str,
+        flag: Option<View<u32>>,
+        most_turns: u64,
+        build: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<NodeIndex> {
+        let label = Label::here(Name::Shared(name.into()));
+        let flag =
+            flag.map(|flag| self.flag(flag)).transpose().map_err(|error| error.in_op(&label))?;
+        let shape = Shape {
+            name: Some(name.into()),
+            buffers: self.shape.buffers.clone(),
+            ..Shape::default()
+        };
+        let mut inner =
+            Self { shape: Arc::new(shape), enclosed: self.enclosed.clone(), ..Self::default() };
+        build(&mut inner)?;
+        let (Shape { buffers, dag, .. }, outer) =
+            (Arc::unwrap_or_clone(inner.shape), &self.shape.buffers);
+        let own = outer.list.len()..buffers.list.len();
+        let keeps_ours = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
+            && outer.parameters.last().is_none_or(|info| buffers.parameter(info.key).is_ok());
+        if !keeps_ours {
+            return Err(
+                Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
+            );
+        }
+        let body = Shape { name: Some(name.into()), buffers, dag };
+        let mut op =
+            enclose(&body, own.start, flag, most_turns).map_err(|error| error.in_op(&label))?;
+        op.label = label;
+        let mut buffers = body.buffers;
+        super::admit::admit(&mut buffers, &mut op)?;
+        self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Home::Arena));
+        self.edit().buffers = buffers;
+        Ok(self.insert(op))
+    }
+
+    fn flag(&self, flag: View<u32>) -> Result<Access> {
+        let (read, buffers) = (flag.read(), &self.shape.buffers);
+        self.ensure_not_enclosed(std::slice::from_ref(&read))?;
+        super::admit::check_access(buffers, &read, Some(Space::Device))?;
+        if read.extent() != Extent::fixed(4) {
+            let first = format!("a flag of {} elements", flag.len());
+            return Err(ErrorKind::ShapeMismatch { first, second: "exactly 1".into() }.into());
+        }
+        Ok(read)
+    }
+
+    pub(super) fn ensure_not_enclosed(&self, accesses: &[Access]) -> Result<()> {
+        let is_enclosed = |access: &&Access| self.enclosed.contains(access.buffer());
+        accesses.iter().find(is_enclosed).map_or(Ok(()), |access| {
+            let name = &*self.shape.buffers.buffer(access.key)?.name;
+            Err(Error::invalid(format!(
+                "`{name}` was declared in a loop or a branch; declare it outside"
+            )))
+        })
+    }
+}
+
+/// The op for a body whose own buffers start at index `first_own`.
+fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64) -> Result<Op> {
+    if let Some(op) =
+        body.dag.node_weights().find(|op| op.is_on_host() || matches!(op.body, Body::Checkpoint))
+    {
+        let problem = "a loop or a branch stays on the device, so it cannot hold a host task, a gate or a checkpoint";
+        return Err(Error::invalid(problem).in_op(&op.label));
+    }
+    let (order, mut by_buffer) = (Topology::new(&body.dag)?.order, IndexMap::<_, Vec<_>>::new());
+    for access in flag.iter().chain(order.iter().flat_map(|&op| &body.op(op).accesses)) {
+        by_buffer.entry(access.buffer()).or_default().push(access);
+    }
+    let parameters = IndexSet::<Key>::from_iter(body.dag.node_weights().flat_map(Op::parameters));
+    let slots = as_slots(body, &by_buffer, &parameters);
+    let usage = usage::analyse(&slots, &order)?;
+
+    let (mut accesses, mut anchors) = (SmallVec::new(), Vec::new());
+    for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
+        let (info, at) = (&body.buffers.list[buffer], accesses.len());
+        if buffer < first_own || info.home != Home::Arena {
+            accesses.extend(summary(uses, flag.is_none() && most_turns > 0));
+        } else if usage.reads_old {
+            let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
+            return Err(ErrorKind::Unwritten {
+                buffer: info.name.to_string(),
+                offset: read.region.start,
+            }
+            .into());
+        } else {
+            let region = Region::line(0, info.bytes());
+            accesses.push(Access { region, follows: None, mode: Mode::Write, ..uses[0].clone() });
+        }
+        anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.region.start)));
+    }
+    let flag = flag.as_ref().map(|flag| (0, flag.region.start));
+    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, most_turns });
+    Ok(Op::new(
+        Name::Fixed("loop"),
+        accesses,
+        Body::Loop(looped, parameters.into_iter().map(Operand::Scalar).collect()),
+    ))
+}
+
+/// The body over a table of just what it uses, so that it can be planned by itself.
+fn as_slots(
+    body: &Shape,
+    buffers: &IndexMap<usize, Vec<&Access>>,
+    parameters: &IndexSet<Key>,
+) -> Shape {
+    let mut slots = Shape { name: body.name.clone(), dag: body.dag.clone(), ..Shape::default() };
+    for (at, info) in buffers.keys().map(|&buffer| &body.buffers.list[buffer]).enumerate() {
+        let home = if info.space() == Space::Device { Home::Slot } else { Home::HostSlot };
+        let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.most));
+        slots.buffers.list.push(BufferInfo { key, home, len, ..info.clone() });
+    }
+    for (at, key) in parameters.iter().enumerate() {
+        slots.buffers.parameters.push(body.buffers.parameters[key.index()].clone());
+        slots.buffers.parameters[at].key = key.moved_to(at);
+    }
+    for op in slots.dag.node_weights_mut() {
+        op.rename_parameters(|key| key.moved_to(parameters.get_index_of(&key).unwrap_or(0)));
+        for access in &mut op.accesses {
+            access.key = access.key.moved_to(buffers.get_index_of(&access.buffer()).unwrap_or(0));
+        }
+    }
+    slots
+}
+
+/// What some accesses to one buffer, in order, amount to: at least one access, and no two that
+/// overlap. Old contents are needed unless a turn is sure to overwrite them first.
+fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
+    let at_first = |access: &Access, is_exact: bool| match access.mode {
+        Mode::Write if !(has_a_turn && is_exact) => Mode::Update,
+        mode => mode,
+    };
+    let (first, mut modes) = (uses[0], RangeMap::new());
+    if uses.iter().all(|access| access.names_same_bytes(first) || access.region.is_empty()) {
+        let is_changed =
+            uses.iter().any(|access| access.mode.writes() && !access.region.is_empty());
+        let mode = if is_changed && first.mode == Mode::Read {
+            Mode::Update
+        } else {
+            at_first(first, true)
+        };
+        return vec![Access { mode, ..first.clone() }];
+    }
+    for access in uses {
+        for run in access.region.runs() {
+            let fresh =
+                modes.gaps(&run).map(|gap| (gap, at_first(access, access.follows.is_none())));
+            let read = modes
+                .overlapping(&run)
+                .filter(|(_, mode)| **mode == Mode::Read && access.mode.writes());
+            let changed = read
+                .map(|(part, _)| (part.start.max(run.start)..part.end.min(run.end), Mode::Update));
+            modes.extend(Vec::from_iter(fresh.chain(changed)));
+        }
+    }
+    let access = |(part, mode): (std::ops::Range<u64>, Mode)| Access {
+        region: Region::line(part.start, part.end - part.start),
+        follows: None,
+        mode,
+        ..first.clone()
+    };
+    modes.into_iter().map(access).collect()
+}

@@ -1,0 +1,67 @@
+//! Gives a graph's ops the costs that a profile has measured.
+
+use std::sync::Arc;
+
+use super::{Profile, RunMode, RunTimes};
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+
+impl Graph {
+    /// Sets each op's [cost](crate::Op::cost) to the median of its measured times, for the next plan.
+    /// Returns how many ops that was. Handles stay valid.
+    ///
+    /// It takes the profile's runs whose graph has this one's name, and ops of the same names in the
+    /// same order. So a profile that was saved serves too. With no such run, it fails.
+    pub fn learn(&mut self, profile: &Profile) -> Result<usize> {
+        let (name, ops) = (self.shape.name(), self.dag().node_count());
+        let is_ours = |run: &&RunTimes| {
+            let names = run.outline.ops.iter().map(|op| &*op.name).take(ops);
+            run.mode != RunMode::Predicted
+                && *run.outline.graph == *name
+                && names.eq(self.dag().node_weights().map(|op| op.name()))
+        };
+        let runs = Vec::from_iter(profile.0.runs.iter().filter(is_ours));
+        if runs.is_empty() {
+            return Err(Error::invalid(format!(
+                "the profile has no measured run of `{name}` with these ops"
+            )));
+        }
+        let median = |op: usize| {
+            let mut all = Vec::from_iter(
+                runs.iter().filter_map(|run| run.ops[op]).map(|(start, end)| end - start),
+            );
+            all.sort_unstable_by(f64::total_cmp);
+            Some((all.get(all.len() / 2)? + all[(all.len() - 1) / 2]) / 2.0)
+        };
+        let ops = Arc::make_mut(&mut self.shape).dag.node_weights_mut().enumerate();
+        Ok(ops.filter_map(|(at, op)| median(at).map(|us| op.cost_us = Some(us))).count())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Op;
+
+    #[test]
+    fn medians_go_by_graph_and_pass_over_skipped_ops() {
+        let [mut ours, mut theirs] = ["ours", "theirs"].map(Graph::named);
+        for graph in [&mut ours, &mut theirs] {
+            (0..3).for_each(|_| drop(graph.add(Op::barrier())));
+        }
+        let measured = |graph: &Graph, took: [Option<f64>; 3]| RunTimes {
+            mode: RunMode::Streams,
+            ops: took.map(|us| Some((500.0, 500.0 + us?))).into(),
+            ..RunTimes::predicted(&graph.plan().unwrap().0)
+        };
+        let runs = vec![
+            measured(&ours, [Some(900.0), Some(2.0), None]),
+            measured(&theirs, [Some(1.0); 3]),
+            measured(&ours, [Some(10.0), None, None]),
+            measured(&ours, [Some(12.0), Some(4.0), None]),
+        ];
+        assert_eq!(ours.learn(&Profile::new("test", runs, 0)).unwrap(), 2);
+        let costs = Vec::from_iter(ours.dag().node_weights().map(|op| op.cost_us));
+        assert_eq!(costs, [Some(12.0), Some(3.0), None]);
+    }
+}

@@ -1,0 +1,201 @@
+//! A segment as it is handed to a device: neighbouring small copies merged, and priorities set.
+
+use smallvec::SmallVec;
+
+use crate::backend::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
+use crate::graph::{Access, Body, Home, Op};
+use crate::plan::Planned;
+use crate::schedule::{Segment, Step};
+
+/// Merged copies end together, so this bounds how much later the first is there: by about 25 µs.
+const MOST_MERGED_BYTES: u64 = 1 << 20;
+/// Priorities are worth having only if an op off the critical path lasts this long.
+const LEAST_OBSTACLE_US: f64 = 20.0;
+
+/// One op, or several small copies as one command. It follows the earlier ones on its lane.
+pub(super) struct Dispatch {
+    pub ops: SmallVec<[u32; 2]>,
+    pub lane: u32,
+    /// Earlier dispatches.
+    pub waits: SmallVec<[u32; 2]>,
+    /// How many wait for it.
+    pub waiters: u32,
+    pub priority: u8,
+    /// Those of a loop's body.
+    pub body: Box<[Dispatch]>,
+}
+
+/// The steps of one lane that are being merged.
+///
+/// They are submitted in the place of the first that is waited for, or else of the last. No later
+/// one may have waits, so nothing is submitted before what it waits for.
+#[derive(Default)]
+struct Batch {
+    steps: SmallVec<[usize; 2]>,
+    place: usize,
+    is_waited_for: bool,
+    bytes: u64,
+}
+
+fn small_copy_bytes(op: &Op) -> Option<u64> {
+    let is_plain =
+        matches!(op.body, Body::Copy) && op.accesses.iter().all(|it| it.region.is_contiguous());
+    is_plain.then(|| op.accesses[0].region.total()).filter(|&bytes| bytes <= MOST_BYTES_BY_KERNEL)
+}
+
+/// By physical bytes, as two buffers may share them.
+fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
+    let place = |access: &Access| {
+        let (buffer, home) = (access.buffer(), plan.shape.buffers.list[access.buffer()].home);
+        let start = plan.schedule.offsets[buffer] + access.region.start;
+        let slot = matches!(home, Home::Slot | Home::HostSlot).then_some(buffer);
+        ((home, slot), start..start + access.region.total())
+    };
+    let clash = |a: &Access, b: &Access| {
+        let ((area, a), (other, b)) = (place(a), place(b));
+        area == other && a.start < b.end && b.start < a.end
+    };
+    let ([from, to], [next_from, next_to]) = (&first.accesses[..], &second.accesses[..]) else {
+        return true;
+    };
+    clash(to, next_to) || clash(to, next_from) || clash(from, next_to)
+}
+
+/// For each step, its batch if it is the one in whose place that is submitted.
+fn merge(plan: &Planned, steps: &[Step], first: usize) -> Vec<SmallVec<[usize; 2]>> {
+    let (mut is_waited_for, op) =
+        (vec![false; steps.len()], |at: usize| plan.shape.op(steps[at].op));
+    steps
+        .iter()
+        .flat_map(|step| &step.waits)
+        .for_each(|&wait| is_waited_for[wait as usize - first] = true);
+    let mut placed = vec![SmallVec::new(); steps.len()];
+    let mut open = Vec::from_iter((0..plan.schedule.lanes).map(|_| Batch::default()));
+    let close = |batch: &mut Batch, placed: &mut [SmallVec<_>]| {
+        let Batch { steps, place, .. } = std::mem::take(batch);
+        placed[place].extend(steps);
+    };
+    for (at, step) in steps.iter().enumerate() {
+        let batch = &mut open[step.lane as usize];
+        let Some(bytes) = small_copy_bytes(op(at)) else {
+            close(batch, &mut placed);
+            placed[at].push(at);
+            continue;
+        };
+        let is_full = batch.steps.len() == MOST_COPIES || batch.bytes + bytes > MOST_MERGED_BYTES;
+        if is_full
+            || (batch.is_waited_for && !step.waits.is_empty())
+            || batch.steps.iter().any(|&earlier| conflict(plan, op(earlier), op(at)))
+        {
+            close(batch, &mut placed);
+        }
+        if !batch.is_waited_for {
+            (batch.place, batch.is_waited_for) = (at, is_waited_for[at]);
+        }
+        batch.steps.push(at);
+        batch.bytes += bytes;
+    }
+    open.iter_mut().for_each(|batch| close(batch, &mut placed));
+    placed
+}
+
+/// For each step, whether it goes ahead of the others: if delaying it would delay the segment.
+fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
+    let length = |step: &Step| step.time_us.end - step.time_us.start;
+    // The longest path from the end of each step, and from the start of the next on each lane.
+    let (mut rest, mut lanes) = (vec![0.0f64; steps.len()], vec![0.0f64; plan.schedule.lanes]);
+    for (at, step) in steps.iter().enumerate().rev() {
+        rest[at] = rest[at].max(lanes[step.lane as usize]);
+        let path = rest[at] + length(step);
+        lanes[step.lane as usize] = path;
+        step.waits
+            .iter()
+            .map(|&wait| wait as usize - first)
+            .for_each(|at| rest[at] = rest[at].max(path));
+    }
+    let (start, longest) = (steps[0].time_us.start, lanes.into_iter().fold(0.0, f64::max));
+    let is_critical = |at: usize| steps[at].time_us.end - start + rest[at] >= longest * 0.99;
+    let is_obstacle = |at: usize| {
+        !is_critical(at)
+            && length(&steps[at]) >= LEAST_OBSTACLE_US
+            && !matches!(plan.shape.op(steps[at].op).body, Body::Copy)
+    };
+    let is_worth_it = (0..steps.len()).any(is_obstacle);
+    (0..steps.len()).map(|at| is_worth_it && is_critical(at)).collect()
+}
+
+pub(super) fn lower(plan: &Planned, segment: &Segment) -> Box<[Dispatch]> {
+    let (steps, first) = (&plan.schedule.steps[segment.steps.clone()], segment.steps.start);
+    let (urgent, mut dispatch_of) = (urgent(plan, steps, first), vec![0; steps.len()]);
+    let mut dispatches = Vec::<Dispatch>::with_capacity(steps.len());
+    for batch in merge(plan, steps, first).into_iter().filter(|batch| !batch.is_empty()) {
+        let waits = batch.iter().flat_map(|&at| &steps[at].waits);
+        let mut waits = SmallVec::from_iter(waits.map(|&wait| dispatch_of[wait as usize - first]));
+        // Of several on one lane, the last implies the rest.
+        waits.sort_unstable_by_key(|&wait: &u32| (dispatches[wait as usize].lane, !wait));
+        waits.dedup_by_key(|wait| dispatches[*wait as usize].lane);
+        waits.iter().for_each(|&wait| dispatches[wait as usize].waiters += 1);
+        batch.iter().for_each(|&at| dispatch_of[at] = dispatches.len() as u32);
+        let Step { op, lane, .. } = steps[batch[0]];
+        let body = plan
+            .bodies
+            .get(&op)
+            .and_then(|body| Some(lower(body, body.schedule.segments.first()?)));
+        dispatches.push(Dispatch {
+            ops: batch.iter().map(|&at| steps[at].op).collect(),
+            lane,
+            waits,
+            waiters: 0,
+            priority: 2 * plan.options.priority as u8 + u8::from(urgent[batch[0]]),
+            body: body.unwrap_or_default(),
+        });
+    }
+    dispatches.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{Graph, PlanOptions, Priority, ops};
+
+    fn lowered(graph: &Graph, options: PlanOptions) -> Box<[Dispatch]> {
+        let plan = graph.plan_with(options).unwrap();
+        lower(&plan.0, &plan.0.schedule.segments[0])
+    }
+
+    #[test]
+    fn small_copies_merge_unless_they_share_bytes() {
+        let sizes = |targets: usize| {
+            let mut graph = Graph::new();
+            let (host, slot) = (graph.host::<u8>("host", 300), graph.slot::<u8>("slot", 300));
+            for at in 0..300 {
+                graph.copy(host.range(at..=at), slot.range(at % targets..=at % targets)).unwrap();
+            }
+            let options = PlanOptions::new().effort(Duration::ZERO);
+            Vec::from_iter(lowered(&graph, options).iter().map(|dispatch| dispatch.ops.len()))
+        };
+        assert_eq!(
+            (sizes(300), sizes(100), sizes(1)),
+            (vec![128, 128, 44], vec![100; 3], vec![1; 300])
+        );
+    }
+
+    #[test]
+    fn the_critical_path_goes_first_where_a_long_op_could_hold_it_up() {
+        let priorities = |side_us, priority| {
+            let mut graph = Graph::new();
+            let (long, side) = (graph.slot::<u32>("long", 1), graph.slot::<u32>("side", 1));
+            for (slot, micros) in [(long, 50), (long, 50), (side, side_us)] {
+                graph.add(ops::shift(slot, 1).cost(Duration::from_micros(micros))).unwrap();
+            }
+            let mut all = lowered(&graph, PlanOptions::new().priority(priority));
+            all.sort_by_key(|dispatch| dispatch.ops[0]);
+            Vec::from_iter(all.iter().map(|dispatch| dispatch.priority))
+        };
+        assert_eq!(priorities(60, Priority::Normal), [1, 1, 0]);
+        assert_eq!(priorities(60, Priority::High), [3, 3, 2]);
+        assert_eq!(priorities(5, Priority::Normal), [0, 0, 0]);
+    }
+}

@@ -1,0 +1,142 @@
+//! What is noted of one run that is profiled, or whose progress is followed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::mpsc;
+use parking_lot::{Condvar, Mutex};
+
+use super::loaded::Loaded;
+use super::probe::Probe;
+use super::resolve::Resolver;
+use crate::graph::Body;
+use crate::measure::{Capture, Reading, now_us};
+use crate::profile::RunMode;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(25);
+
+/// How far a run has got, from [`Run::progress`](crate::Run::progress).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The ops that have ended. A loop is one op.
+    pub done: usize,
+    /// The ops of the plan.
+    pub total: usize,
+}
+
+pub(super) struct Measured {
+    pub reading: Arc<Reading>,
+    captures: Vec<Arc<Capture>>,
+    state: Mutex<State>,
+    landed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The ops of segments that have ended.
+    done: usize,
+    running: Vec<Running>,
+    has_landed: bool,
+}
+
+struct Running {
+    segment: usize,
+    probe: Arc<Probe>,
+    is_replayed: bool,
+}
+
+impl Measured {
+    pub fn new(program: &Loaded, captures: Vec<Arc<Capture>>) -> Arc<Self> {
+        let reading = Reading::new(&program.runtime, &program.plan);
+        Arc::new(Self { reading, captures, state: Mutex::default(), landed: Condvar::new() })
+    }
+
+    /// A segment is about to be submitted.
+    pub fn begin(&self, segment: usize, probe: &Arc<Probe>, is_replayed: bool) {
+        probe.reset();
+        self.state.lock().running.push(Running { segment, probe: probe.clone(), is_replayed });
+    }
+
+    pub fn submitted(&self, segment: usize, since_us: f64, arena: u32) {
+        let mut times = self.reading.times();
+        times.arena = arena;
+        times.host.get_or_insert_default().submitted[segment] = Some((since_us, now_us()));
+    }
+
+    /// A host task or a gate has ended.
+    pub fn on_host(&self, op: u32, since_us: f64) {
+        self.reading.times().ops[op as usize] = Some((since_us, now_us()));
+        self.state.lock().done += 1;
+    }
+
+    /// Reads the probe of a segment that has ended, before another run can have it.
+    pub fn read<'a>(
+        &self,
+        program: &Loaded,
+        segment: usize,
+        resolver: impl FnOnce() -> Resolver<'a>,
+    ) {
+        let mut state = self.state.lock();
+        let Some(at) = state.running.iter().position(|it| it.segment == segment) else { return };
+        let (Running { probe, is_replayed, .. }, resolver) =
+            (state.running.swap_remove(at), resolver());
+        let mut times = self.reading.times();
+        if is_replayed && times.mode == RunMode::Streams {
+            times.mode = RunMode::Replay;
+        }
+        for (at, dispatch) in program.parts[segment].dispatches.iter().enumerate() {
+            let Some((start, end)) = probe.span(at, is_replayed) else { continue };
+            state.done += dispatch.ops.len();
+            // Merged copies share their time evenly.
+            let moment =
+                |nth: usize| start + (end - start) * nth as f64 / dispatch.ops.len() as f64;
+            for (nth, &index) in dispatch.ops.iter().enumerate() {
+                times.ops[index as usize] = Some((moment(nth), moment(nth + 1)));
+                let op = resolver.plan.shape.op(index);
+                let written = op.accesses.iter().filter(|access| access.mode.writes());
+                match op.body {
+                    Body::Loop(..) => times.turns.push((index, probe.turns(at))),
+                    Body::Copy | Body::Fill(_) | Body::Checkpoint
+                        if op.parameters().next().is_some() =>
+                    {
+                        times
+                            .bytes
+                            .push((index, written.map(|it| resolver.region(it).total()).sum()));
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    pub fn land(&self) {
+        self.reading.times().host.get_or_insert_default().seen = now_us();
+        self.captures.iter().for_each(|capture| capture.keep(&self.reading));
+        self.state.lock().has_landed = true;
+        self.landed.notify_all();
+    }
+
+    /// Sends each change until the run has landed or nobody listens. Blocks.
+    pub fn report(&self, program: &Loaded, sender: &mpsc::UnboundedSender<Progress>) {
+        let (total, mut last) = (program.plan.dag().node_count(), None);
+        let mut state = self.state.lock();
+        while !sender.is_closed() {
+            let running = state.running.iter().flat_map(|Running { segment, probe, .. }| {
+                let dispatches = program.parts[*segment].dispatches.iter().enumerate();
+                dispatches.filter(|(at, _)| probe.has_ended(*at)).map(|(_, it)| it.ops.len())
+            });
+            let (done, has_landed) = (state.done + running.sum::<usize>(), state.has_landed);
+            if last < Some(done) {
+                last = Some(done);
+                parking_lot::MutexGuard::unlocked(&mut state, || {
+                    _ = sender.unbounded_send(Progress { done, total })
+                });
+            }
+            if has_landed {
+                break;
+            }
+            self.landed.wait_while_for(&mut state, |state| !state.has_landed, PROGRESS_EVERY);
+        }
+    }
+}

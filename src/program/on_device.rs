@@ -1,0 +1,185 @@
+//! The work of a segment that runs on the device: replayed, on streams, or one op at a time.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::flight::Flight;
+use super::loaded::Part;
+use super::probe::Probe;
+use super::replay::Replay;
+use super::streams;
+use super::submitter::{Submitter, poison};
+use crate::backend::StreamId;
+use crate::driver::{Ending, Stalled, Start, Work};
+use crate::error::{Label, Name, Result};
+use crate::measure::now_us;
+use crate::region::Region;
+
+// What a caller may submit itself: about 100 µs of work.
+const MOST_QUICK_COMMANDS: usize = 16;
+const MOST_QUICK_UPDATES: usize = 64;
+const MOST_QUICK_NODES: usize = 4096;
+
+pub(super) struct OnDevice {
+    pub flight: Arc<Flight>,
+    pub segment: usize,
+    /// Whether it is the run's only task.
+    pub is_whole_run: bool,
+}
+
+impl OnDevice {
+    fn part(&self) -> &Part {
+        &self.flight.program.parts[self.segment]
+    }
+
+    /// With the marks of a measured run.
+    fn commands(&self) -> usize {
+        self.part().commands * if self.flight.measured.is_some() { 3 } else { 1 }
+    }
+
+    fn is_quick_on_streams(&self) -> bool {
+        self.commands() <= MOST_QUICK_COMMANDS && !self.part().has_raw_call && !self.part().has_loop
+    }
+
+    /// A loop stays on the device only in a recording, so that is made for its first run.
+    fn is_worth_recording(&self) -> bool {
+        let part = self.part();
+        part.can_replay && !self.flight.is_debugged && (part.has_loop || part.has_run.load(Relaxed))
+    }
+
+    /// Makes the recording ready for this run, if it can be.
+    fn prepare(
+        &self,
+        replay: &mut Replay,
+        start: &Start<'_>,
+        probe: Option<&Probe>,
+    ) -> Result<bool> {
+        let (resolver, dispatches) = (self.flight.resolver(), &self.part().dispatches);
+        match replay {
+            Replay::Recorded(_) if self.flight.is_debugged => return Ok(false),
+            Replay::Recorded(recorded) => {
+                let is_updated = recorded.update(resolver, dispatches)?;
+                if is_updated || !self.part().has_loop {
+                    return Ok(is_updated);
+                }
+            }
+            Replay::NotRecorded if self.is_worth_recording() => {}
+            _ => return Ok(false),
+        }
+        if start.may_block() {
+            *replay = Replay::record(start.backend(), resolver, dispatches, probe)?;
+        }
+        Ok(start.may_block() && matches!(replay, Replay::Recorded(_)))
+    }
+
+    /// # Safety
+    /// As for [`Submitter::submit`].
+    unsafe fn one_at_a_time(
+        &self,
+        start: &Start<'_>,
+        main: StreamId,
+        submitter: Submitter<'_>,
+    ) -> Result<()> {
+        let _alone = self.flight.program.runtime.debugging.lock();
+        start.backend().synchronize(main)?;
+        if !self.flight.has_poisoned.swap(true, Relaxed) {
+            let arena = Region::line(
+                submitter.resolver.arena,
+                submitter.resolver.plan.schedule.arena_bytes,
+            );
+            let op = Label { name: Name::Fixed("poison"), location: None };
+            // SAFETY: the flight holds the arena, and none of its ops has used it yet.
+            unsafe { start.enqueue(main, poison(arena), &op) }?;
+        }
+        // SAFETY: passed on from the caller.
+        self.part()
+            .dispatches
+            .iter()
+            .enumerate()
+            .try_for_each(|(at, it)| unsafe { submitter.submit(main, at, it) })
+    }
+}
+
+impl Work for OnDevice {
+    fn is_quick(&self) -> bool {
+        let (seated, is_measured) =
+            (self.flight.seated().segments[self.segment].lock(), self.flight.measured.is_some());
+        match &seated.replays[usize::from(is_measured)] {
+            _ if self.flight.is_debugged || (is_measured && seated.probe.is_none()) => false,
+            Replay::NotRecorded if self.is_worth_recording() => false,
+            Replay::NotRecorded | Replay::Declined => self.is_quick_on_streams(),
+            Replay::Recorded(recorded) => {
+                self.commands() <= MOST_QUICK_NODES
+                    && (self.part().varying <= MOST_QUICK_UPDATES
+                        || recorded.is_current(&self.flight.inputs))
+            }
+        }
+    }
+
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        let (flight, part, runtime) = (&*self.flight, self.part(), &self.flight.program.runtime);
+        let _span = flight.span.enter();
+        flight.touch()?;
+        start.expect(part.duration.get());
+        let seated = &mut *flight.seated().segments[self.segment].lock();
+        if flight.measured.is_some() && seated.probe.is_none() {
+            seated.probe = Some(Arc::new(Probe::new(&flight.program, &part.dispatches)?));
+        }
+        let measuring = flight.measured.as_ref().zip(seated.probe.as_ref());
+        let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
+        let replay = &mut seated.replays[usize::from(probe.is_some())];
+        let is_replayed = self.prepare(replay, start, probe)?;
+        if !is_replayed && !start.may_block() && !self.is_quick_on_streams() {
+            start.retry_on_worker();
+            return Ok(());
+        }
+        part.has_run.store(true, Relaxed);
+        (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
+        measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
+
+        let (main, submitter) =
+            (start.main_stream(None)?, Submitter { flight, resolver: flight.resolver(), probe });
+        // SAFETY: rule 1: the flight holds the frame, the seat and the claims until it lands.
+        unsafe {
+            match replay {
+                Replay::Recorded(recorded) if is_replayed => {
+                    start.ends_with(recorded.recording.launch(main, start.verdict())?)
+                }
+                _ if flight.is_debugged => self.one_at_a_time(start, main, submitter)?,
+                // Closures may share a library's handle.
+                _ => streams::submit(start, main, submitter, &part.dispatches, !part.has_raw_call)?,
+            }
+            if let Some((measured, probe)) = measuring {
+                if probe.close(start, main)? {
+                    start.ends_with(None);
+                }
+                measured.submitted(self.segment, since_us, flight.seated().number);
+            }
+        }
+        // The device has had its time, and little may be left to wait for.
+        if !is_replayed && (part.has_loop || flight.is_debugged) {
+            start.expect(std::time::Duration::ZERO);
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, mut ending: Ending<'_>) {
+        let flight = &self.flight;
+        if let Some(took) =
+            ending.took.filter(|_| !ending.verdict.has_failed() && !flight.is_debugged)
+        {
+            self.part().duration.learn(took);
+        }
+        if let Some(measured) = &flight.measured {
+            measured.read(&flight.program, self.segment, || flight.resolver());
+        }
+        flight.part_ended(&mut ending);
+        if self.is_whole_run {
+            flight.land(ending.ready);
+        }
+    }
+
+    fn stall(&self, stalled: &mut Stalled) {
+        self.flight.stall(stalled);
+    }
+}

@@ -1,0 +1,152 @@
+//! The marks that time one segment on the device, and what they say afterwards.
+//!
+//! Most dispatches lie between two stamps, which cost less than events do. A stamp needs a free
+//! multiprocessor, and would make a copy wait for a kernel that fills the device. So large copies lie
+//! between timers, and one more timer between two stamps puts both on one clock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::dispatch::Dispatch;
+use super::loaded::Loaded;
+use crate::backend::{Command, MOST_BYTES_BY_KERNEL, StreamId, Timer};
+use crate::driver::Start;
+use crate::error::{Label, Name, Result};
+use crate::graph::Body;
+use crate::measure::{Cells, Clock};
+use crate::region::Region;
+
+/// The words that each dispatch has, and after them the anchor.
+#[derive(Clone, Copy)]
+enum Cell {
+    Start,
+    End,
+    /// Set by the host once the end's mark has been enqueued.
+    Released,
+    Turns,
+}
+
+pub(super) struct Probe {
+    cells: Cells,
+    clock: Clock,
+    /// By dispatch.
+    timers: Vec<Option<[Arc<dyn Timer>; 2]>>,
+    anchor: Option<Arc<dyn Timer>>,
+}
+
+fn index(at: usize, cell: Cell) -> usize {
+    4 * at + cell as usize
+}
+
+impl Probe {
+    /// Blocks.
+    pub fn new(program: &Loaded, dispatches: &[Dispatch]) -> Result<Self> {
+        let (runtime, shape) = (&program.runtime, &program.plan.0.shape);
+        let timer = || runtime.backend().timer();
+        let timers = dispatches.iter().map(|dispatch| {
+            let op = shape.op(dispatch.ops[0]);
+            let is_large_copy = matches!(op.body, Body::Copy | Body::Checkpoint)
+                && op.accesses.iter().any(|access| access.region.total() > MOST_BYTES_BY_KERNEL);
+            (is_large_copy && runtime.backend().info().is_gpu())
+                .then(|| Ok([timer()?, timer()?]))
+                .transpose()
+        });
+        let timers = timers.collect::<Result<Vec<_>>>()?;
+        let anchor = timers.iter().any(Option::is_some).then(timer).transpose()?;
+        let cells = Cells::new(
+            runtime,
+            &format!("profiles of {}", shape.name()),
+            4 * (dispatches.len() + 1),
+        )?;
+        Ok(Self { cells, clock: Clock::of(runtime)?, timers, anchor })
+    }
+
+    /// Comes before each submission.
+    pub fn reset(&self) {
+        self.cells.clear();
+    }
+
+    fn stamp(&self, at: usize, cell: Cell, is_held: bool) -> Command {
+        let hold = is_held.then(|| self.cells.address(index(at, Cell::Released)));
+        Command::Stamp { at: self.cells.address(index(at, cell)), hold }
+    }
+
+    fn mark(&self, at: usize, cell: Cell, is_held: bool) -> Command {
+        match &self.timers[at] {
+            Some(timers) => Command::Time(timers[cell as usize].clone()),
+            None => self.stamp(at, cell, is_held),
+        }
+    }
+
+    /// A start that is held until [`release`](Self::release) leaves the host's time out of the op's.
+    pub fn start(&self, at: usize, is_held: bool) -> Command {
+        self.mark(at, Cell::Start, is_held)
+    }
+
+    pub fn end(&self, at: usize) -> Command {
+        self.mark(at, Cell::End, false)
+    }
+
+    pub fn release(&self, at: usize) {
+        self.cells[index(at, Cell::Released)].store(1, Release);
+    }
+
+    pub fn copy_turns(&self, at: usize, counter: u64) -> Command {
+        let to = self.cells.address(index(at, Cell::Turns));
+        Command::copy(Region::line(counter, 8), Region::line(to, 8), 8)
+    }
+
+    pub fn set_turns(&self, at: usize, turns: u64) {
+        self.cells[index(at, Cell::Turns)].store(turns, Release);
+    }
+
+    pub fn turns(&self, at: usize) -> u64 {
+        self.cells[index(at, Cell::Turns)].load(Acquire)
+    }
+
+    /// Comes after the whole segment has been submitted. Says whether it has enqueued anything.
+    ///
+    /// # Safety
+    /// The probe belongs to the task until it finishes.
+    pub unsafe fn close(&self, start: &Start<'_>, main: StreamId) -> Result<bool> {
+        let (Some(anchor), at) = (&self.anchor, self.timers.len()) else { return Ok(false) };
+        let op = Label { name: Name::Fixed("profile"), location: None };
+        for command in [
+            self.stamp(at, Cell::Start, true),
+            Command::Time(anchor.clone()),
+            self.stamp(at, Cell::End, false),
+        ] {
+            // SAFETY: passed on from the caller.
+            unsafe { start.enqueue(main, command, &op) }?;
+        }
+        (0..=at).for_each(|at| self.release(at));
+        Ok(true)
+    }
+
+    pub fn has_ended(&self, at: usize) -> bool {
+        match &self.timers[at] {
+            // Until it is enqueued again, a timer shows its last use.
+            Some([_, end]) => {
+                self.cells[index(at, Cell::Released)].load(Acquire) > 0 && end.is_reached()
+            }
+            None => self.cells[index(at, Cell::End)].load(Acquire) > 0,
+        }
+    }
+
+    fn stamps(&self, at: usize) -> Option<(f64, f64)> {
+        let micros = |cell| self.clock.micros(self.cells[index(at, cell)].load(Acquire));
+        micros(Cell::Start).zip(micros(Cell::End))
+    }
+
+    /// When a dispatch started and ended, if it did. The segment has ended.
+    pub fn span(&self, at: usize, is_replayed: bool) -> Option<(f64, f64)> {
+        if let (Some([start, end]), Some(anchor)) = (&self.timers[at], &self.anchor) {
+            let (before, after) = self.stamps(self.timers.len())?;
+            let start_us = (before + after) / 2.0 - anchor.micros_since(&**start).ok()?;
+            return Some((start_us, start_us + end.micros_since(&**start).ok()?));
+        }
+        let (start, end) = self.stamps(at)?;
+        let gap = if is_replayed { 0.0 } else { self.clock.gap_us.min((end - start) / 2.0) };
+        Some((start + gap, end - gap))
+    }
+}

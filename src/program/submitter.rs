@@ -1,0 +1,121 @@
+//! Puts one dispatch on a stream: between its marks if it is timed, turn by turn if it is a loop,
+//! and alone on the device in debug mode.
+
+use super::dispatch::Dispatch;
+use super::flight::Flight;
+use super::probe::Probe;
+use super::resolve::{self, Resolver};
+use crate::backend::cuda::nvtx;
+use crate::backend::{Backend, Command, Origin, StreamId, Turns};
+use crate::device::Space;
+use crate::error::Result;
+use crate::graph::Op;
+use crate::kernel::Mode;
+use crate::region::Region;
+
+/// A loop with no flag waits for the device this often, which bounds what is queued.
+const TURNS_AHEAD: u64 = 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Submitter<'a> {
+    pub flight: &'a Flight,
+    pub resolver: Resolver<'a>,
+    pub probe: Option<&'a Probe>,
+}
+
+/// All ones: a NaN in every floating-point type.
+pub(super) fn poison(to: Region) -> Command {
+    Command::Fill { to, pattern: u32::MAX, unit: 1 }
+}
+
+impl<'a> Submitter<'a> {
+    fn backend(self) -> &'a dyn Backend {
+        self.flight.program.runtime.backend()
+    }
+
+    /// `at` is the dispatch's place in its segment. A cancelled run stops here.
+    ///
+    /// # Safety
+    /// The resolver's memory and the probe belong to the flight until it lands, and the plan has
+    /// been loaded.
+    pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
+        self.flight.proceed()?;
+        let op = self.resolver.op(dispatch);
+        let enqueue = |command: Command, priority| {
+            let origin = Origin { verdict: &self.flight.verdict, op: &op.label, priority };
+            // SAFETY: passed on from the caller. Loading checked the command.
+            unsafe { self.backend().enqueue(stream, command, origin) }
+                .map_err(|error| error.in_op(&op.label))
+        };
+        let work = || {
+            if self.flight.is_debugged {
+                self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0))?;
+            }
+            self.probe.map_or(Ok(()), |probe| {
+                enqueue(probe.start(at, dispatch.body.is_empty()), u8::MAX)
+            })?;
+            for index in 0..resolve::command_count(op) {
+                match self.resolver.command(dispatch, index) {
+                    // SAFETY: passed on from the caller.
+                    Command::Loop(turns) => unsafe { self.drive(stream, at, dispatch, turns) }?,
+                    command => enqueue(command, dispatch.priority)?,
+                }
+            }
+            self.probe
+                .map_or(Ok(()), |probe| enqueue(probe.end(at), u8::MAX).map(|()| probe.release(at)))
+        };
+        let submitted = nvtx::within(op.name(), work);
+        if !self.flight.is_debugged {
+            return submitted;
+        }
+        submitted
+            .and_then(|()| self.backend().synchronize(stream))
+            .map_err(|error| error.surely_in_op(&op.label))
+    }
+
+    /// The device memory that an op has promised to overwrite.
+    fn overwritten(self, op: &'a Op) -> impl Iterator<Item = Region> {
+        let buffers = &self.resolver.plan.shape.buffers.list;
+        let writes = op
+            .accesses
+            .iter()
+            .filter(|it| it.mode == Mode::Write && buffers[it.buffer()].space() == Space::Device);
+        let runs = writes.flat_map(move |access| self.resolver.region(access).runs());
+        runs.map(|run| Region::line(run.start, run.end - run.start))
+    }
+
+    /// Runs a loop from the host, with all of its body on one stream. Blocks.
+    unsafe fn drive(
+        self,
+        stream: StreamId,
+        at: usize,
+        dispatch: &Dispatch,
+        turns: Turns,
+    ) -> Result<()> {
+        let (inputs, mut done) = (self.resolver.body_inputs(dispatch), 0);
+        let inside = Submitter {
+            resolver: self.resolver.body(dispatch, &inputs),
+            probe: None,
+            flight: self.flight,
+        };
+        // SAFETY: the flag is among the loop's accesses.
+        let read = |flag| unsafe { self.backend().read_flag(stream, flag) };
+        while done < turns.most {
+            match turns.flag {
+                Some(flag) if read(flag)? == 0 => break,
+                None if done % TURNS_AHEAD == TURNS_AHEAD - 1 => {
+                    self.backend().synchronize(stream)?
+                }
+                _ => {}
+            }
+            self.flight.proceed()?;
+            for inner in &dispatch.body {
+                // SAFETY: the body's accesses are within the loop's.
+                unsafe { inside.submit(stream, 0, inner) }?;
+            }
+            done += 1;
+        }
+        self.probe.inspect(|probe| probe.set_turns(at, done));
+        Ok(())
+    }
+}
