@@ -22,6 +22,8 @@ use crate::program::{Bindings, Program, Run};
 
 const FRAMES_PER_THREAD: usize = 2;
 const MOST_THREADS: usize = 16;
+/// Each run in flight would record the graph anew, which pays only for more ops than this.
+const MOST_OPS_ON_STREAMS: usize = 8;
 /// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
 /// frames fall out of the CPU's caches.
 const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
@@ -153,7 +155,11 @@ impl<In: Element, Out: Element> Job<In, Out> {
 
     fn run(self, gpu: &Executor, input: &[In], output: &mut [Out]) -> Result<()> {
         let in_flight = self.in_flight(gpu)?;
-        let plan = self.chunk.graph.plan_with(PlanOptions::new().in_flight(in_flight))?;
+        let plan = self.chunk.graph.plan_with(
+            PlanOptions::new()
+                .in_flight(in_flight)
+                .replay(self.chunk.graph.dag().node_count() > MOST_OPS_ON_STREAMS),
+        )?;
         let program = gpu.load_with(plan, self.chunk.bindings.clone()).wait()?;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
         let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
@@ -181,7 +187,10 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let (chunk, mut flying) = (&self.chunk, VecDeque::new());
         let drain = |(run, output): (Run, &mut [Out])| -> Result<Frame> {
             let frame = run.wait()?;
-            output.copy_from_slice(frame.get(chunk.output)?);
+            copy_past_caches(
+                bytemuck::cast_slice(frame.get(chunk.output)?),
+                bytemuck::cast_slice_mut(output),
+            );
             Ok(frame)
         };
         while let Some((index, (input, output))) = next() {
@@ -196,8 +205,46 @@ impl<In: Element, Out: Element> Job<In, Out> {
     }
 }
 
+/// A chunk is too small for `memcpy` to see that the whole is larger than the caches. Stores that
+/// pass them by need not read the old bytes first.
+fn copy_past_caches(from: &[u8], to: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+        let (head, middle, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
+        let (from_head, rest) = from.split_at(head.len());
+        let (from_middle, from_tail) = rest.as_chunks::<16>();
+        head.copy_from_slice(from_head);
+        tail.copy_from_slice(from_tail);
+        // SAFETY: each store is to an aligned element, and the fence comes before any other access.
+        unsafe {
+            middle
+                .iter_mut()
+                .zip(from_middle)
+                .for_each(|(to, from)| _mm_stream_si128(to, bytemuck::cast(*from)));
+            _mm_sfence();
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    to.copy_from_slice(from);
+}
+
 impl<In, Out> fmt::Debug for Chunk<In, Out> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Chunk").field("graph", &self.graph).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_past_the_caches_takes_any_length_and_alignment() {
+        let from = Vec::from_iter(1..=80u8);
+        for (start, len) in (0..17).flat_map(|start| (0..60).map(move |len| (start, len))) {
+            let (mut to, mut expected) = (vec![0; 80], vec![0; 80]);
+            super::copy_past_caches(&from[3..][..len], &mut to[start..][..len]);
+            expected[start..][..len].copy_from_slice(&from[3..][..len]);
+            assert_eq!(to, expected);
+        }
     }
 }

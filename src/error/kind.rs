@@ -170,12 +170,17 @@ pub enum ErrorKind {
 
 impl ErrorKind {
     /// Refuses an `asked` above `most`.
+    #[inline]
     pub(crate) fn limit(what: impl fmt::Display, asked: u128, most: u64) -> Result<u64, Error> {
         if asked <= most.into() {
             return Ok(asked as u64);
         }
-        let what = what.to_string();
-        Err(Self::Limit { what, asked, most }.into())
+        Err(Self::above_limit(&what, asked, most))
+    }
+
+    #[cold]
+    fn above_limit(what: &dyn fmt::Display, asked: u128, most: u64) -> Error {
+        Self::Limit { what: what.to_string(), asked, most }.into()
     }
 }
 

@@ -104,6 +104,9 @@ pub(super) fn check_access(
 
 /// The position of an access that overlaps another, where one of the two writes.
 pub(super) fn self_overlap(accesses: &[Access]) -> Option<usize> {
+    if accesses.len() < 2 {
+        return None;
+    }
     let mut sorted: smallvec::SmallVec<[(usize, &Access); 8]> =
         accesses.iter().enumerate().collect();
     sorted.sort_unstable_by_key(|(_, access)| (access.buffer(), access.region.start));

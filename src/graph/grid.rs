@@ -102,6 +102,12 @@ impl Grid {
         self
     }
 
+    /// Whether they differ at most in how many blocks they have.
+    pub(crate) fn has_blocks_like(&self, other: &Self) -> bool {
+        (self.threads, self.cluster, self.shared_bytes)
+            == (other.threads, other.cluster, other.shared_bytes)
+    }
+
     pub(crate) fn items_per_block(self, items: u32) -> Self {
         Self { per_block: [items, 1, 1], ..self }
     }
@@ -112,7 +118,12 @@ impl Grid {
     }
 
     fn blocks(&self, axis: usize, items: u64) -> u64 {
-        let blocks = items.div_ceil(self.per_block[axis].into());
+        // Division is slow, and most axes need none.
+        let blocks = if self.per_block[axis] == 1 {
+            items
+        } else {
+            items.div_ceil(self.per_block[axis].into())
+        };
         match self.items[axis].follows {
             Some(_) => blocks.checked_next_multiple_of(self.cluster[axis].into()).unwrap_or(blocks),
             None => blocks,
@@ -141,7 +152,7 @@ impl Grid {
                 blocks.into(),
                 most,
             )?;
-            if !blocks.is_multiple_of(cluster.into()) {
+            if cluster > 1 && !blocks.is_multiple_of(cluster.into()) {
                 let problem =
                     format!("{blocks} blocks along {name} do not make clusters of {cluster}");
                 return Err(Error::invalid(problem));

@@ -36,7 +36,11 @@ enum History {
     /// Most buffers are only ever used through one region, and need no index.
     One(Region, Uses),
     /// Keyed by the log of a region's span first, which bounds how far back an overlap can start.
-    Many(BTreeMap<(u32, Region), Uses>),
+    Many {
+        map: BTreeMap<(u32, Region), Uses>,
+        /// Whether no two have ever overlapped, as with chunks and tiles. A known one needs no search then.
+        are_apart: bool,
+    },
 }
 
 fn class(region: Region) -> u32 {
@@ -48,7 +52,7 @@ impl History {
         let mut found = SmallVec::new();
         match self {
             Self::One(only, uses) if only.overlaps(region) => found.push((*only, uses)),
-            Self::Many(map) => {
+            Self::Many { map, .. } => {
                 let from = |class, start| (class, Region { start, bytes: 0, rows: 0, pitch: 0 });
                 let mut next = 0;
                 while let Some((&(class, _), _)) = map.range(from(next, 0)..).next() {
@@ -68,23 +72,36 @@ impl History {
         match self {
             Self::Untouched => *self = Self::One(region, Uses::default()),
             Self::One(only, uses) if *only != region => {
-                *self = Self::Many([((class(*only), *only), std::mem::take(uses))].into());
+                let (are_apart, map) = (
+                    !only.overlaps(region),
+                    [((class(*only), *only), std::mem::take(uses))].into(),
+                );
+                *self = Self::Many { map, are_apart };
             }
             _ => {}
         }
         match self {
             Self::One(_, uses) => uses,
-            Self::Many(map) => map.entry((class(region), region)).or_default(),
+            Self::Many { map, .. } => map.entry((class(region), region)).or_default(),
             Self::Untouched => unreachable!("replaced above"),
+        }
+    }
+
+    /// The uses of just this region, if they are all that can overlap it.
+    fn alone(&mut self, region: Region) -> Option<&mut Uses> {
+        match self {
+            Self::One(only, uses) if *only == region => Some(uses),
+            Self::Many { map, are_apart: true } => map.get_mut(&(class(region), region)),
+            _ => None,
         }
     }
 
     /// Drops what a write of `region` hides from every later op.
     fn forget_within(&mut self, region: Region) {
-        if matches!(self, Self::Many(_)) {
+        if matches!(self, Self::Many { .. }) {
             let others = self.overlapping(region).into_iter().map(|(other, _)| other);
             let hidden: SmallVec<[_; 4]> = others.filter(|&o| region.surely_contains(o)).collect();
-            if let Self::Many(map) = self {
+            if let Self::Many { map, .. } = self {
                 hidden.into_iter().for_each(|other| drop(map.remove(&(class(other), other))));
             }
         }
@@ -103,21 +120,39 @@ impl Hazards {
                 self.buffers.resize(buffer + 1, History::Untouched);
             }
             let history = &mut self.buffers[buffer];
+            let writes = access.mode.writes();
+            let mut report = |uses: &Uses, since: u32| {
+                let readers = if writes { &uses.readers[..] } else { &[] };
+                let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
+                recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
+            };
+            if let Some(uses) = history.alone(region) {
+                report(uses, 0);
+                uses.add(this, writes);
+                continue;
+            }
             let near = history.overlapping(region);
             // Whatever came before a write of all these bytes is already ordered before it.
             let covering = near.iter().filter(|(other, _)| other.surely_contains(region));
             let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
-            for (_, uses) in near {
-                let readers = if access.mode.writes() { &uses.readers[..] } else { &[] };
-                let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
-                recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
+            let is_apart = near.is_empty();
+            near.into_iter().for_each(|(_, uses)| report(uses, since));
+            if let History::Many { are_apart, .. } = history {
+                *are_apart &= is_apart;
             }
-            if access.mode.writes() {
+            if writes && !is_apart {
                 history.forget_within(region);
-                *history.entry(region) = Uses { writer: Some(this), readers: SmallVec::new() };
-            } else {
-                history.entry(region).readers.push(this);
             }
+            history.entry(region).add(this, writes);
+        }
+    }
+}
+
+impl Uses {
+    fn add(&mut self, this: Use, writes: bool) {
+        match writes {
+            true => *self = Self { writer: Some(this), readers: SmallVec::new() },
+            false => self.readers.push(this),
         }
     }
 }

@@ -17,11 +17,11 @@ mod topology;
 pub(crate) mod usage;
 mod view;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use foldhash::HashMap;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
@@ -202,22 +202,27 @@ impl Graph {
         }
         before.sort_unstable();
         before.dedup();
-        before.extend(self.floor.filter(|&floor| before.last().is_none_or(|&last| last < floor)));
+        if let Some(floor) =
+            self.floor.filter(|&floor| before.last().is_none_or(|&last| last < floor))
+        {
+            before.push(floor);
+        }
         if matches!(op.body, Body::Barrier | Body::Gate) {
             self.floor = Some(node);
         }
-        let writes = op.accesses.iter().filter(|access| access.mode.writes());
-        let after: SmallVec<[NodeIndex; 2]> =
-            writes.filter_map(|access| self.downloads.get(&access.buffer()).copied()).collect();
-
-        self.push(op);
-        self.frontier.push(node);
-        before.iter().for_each(|earlier| self.has_successor[earlier.index()] = true);
-        let edges = before.into_iter().map(|earlier| (earlier, node));
-        let dag = &mut self.edit().dag;
-        for (from, to) in edges.chain(after.into_iter().map(|download| (node, download))) {
-            dag.add_edge(from, to, ());
+        let mut after = SmallVec::<[NodeIndex; 2]>::new();
+        for access in op.accesses.iter().filter(|access| access.mode.writes()) {
+            self.downloads.get(&access.buffer()).inspect(|&&download| after.push(download));
         }
+        self.has_successor.push(false);
+        self.frontier.push(node);
+        let dag = &mut Arc::make_mut(&mut self.shape).dag;
+        dag.add_node(op);
+        for &earlier in &before {
+            self.has_successor[earlier.index()] = true;
+            dag.add_edge(earlier, node, ());
+        }
+        after.iter().for_each(|&download| _ = dag.add_edge(node, download, ()));
         node
     }
 }

@@ -249,17 +249,6 @@ impl Op {
         }
     }
 
-    pub(crate) fn operands(&self) -> impl Iterator<Item = &Operand> {
-        let own = match &self.body {
-            Body::Raw(_, own)
-            | Body::Host(_, own)
-            | Body::AsyncHost(_, own)
-            | Body::Loop(_, own) => own.as_slice(),
-            _ => &[],
-        };
-        own.iter().chain(self.launches().iter().flat_map(|launch| &launch.operands))
-    }
-
     /// Replaces each key that [`parameters`](Self::parameters) gives.
     pub(super) fn rename_parameters(&mut self, new: impl Fn(Key) -> Key) {
         let length = |follows: &mut Option<(Key, u64)>| {
@@ -287,16 +276,29 @@ impl Op {
     }
 
     /// Every scalar and length that it depends on.
-    pub(crate) fn parameters(&self) -> impl Iterator<Item = Key> {
-        let operands = self.operands().filter_map(|operand| match operand {
-            Operand::Scalar(key) => Some(*key),
-            Operand::Count(count) => count.follows.map(|(key, _)| key),
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = Key> + use<> {
+        let mut keys = SmallVec::<[Key; 4]>::new();
+        let mut note =
+            |follows: Option<(Key, u64)>| follows.into_iter().for_each(|(key, _)| keys.push(key));
+        let own = match &self.body {
+            Body::Raw(_, own)
+            | Body::Host(_, own)
+            | Body::AsyncHost(_, own)
+            | Body::Loop(_, own) => own.as_slice(),
+            _ => &[],
+        };
+        let of = |operand: &Operand| match operand {
+            Operand::Scalar(key) => Some((*key, 1)),
+            Operand::Count(count) => count.follows,
             _ => None,
-        });
-        let grids = self.launches().iter().flat_map(|launch| &launch.grid.items);
-        let lengths =
-            grids.map(|items| items.follows).chain(self.accesses.iter().map(|a| a.follows));
-        operands.chain(lengths.flatten().map(|(key, _)| key))
+        };
+        own.iter().for_each(|operand| note(of(operand)));
+        for launch in self.launches() {
+            launch.operands.iter().for_each(|operand| note(of(operand)));
+            launch.grid.items.iter().for_each(|items| note(items.follows));
+        }
+        self.accesses.iter().for_each(|access| note(access.follows));
+        keys.into_iter()
     }
 }
 

@@ -19,6 +19,11 @@ pub(crate) fn now_us() -> f64 {
     host_nanos() as f64 / 1e3
 }
 
+/// The first cell of each row of three stamps and a hold.
+fn rows() -> impl Iterator<Item = usize> {
+    (TRIES..5 * TRIES).step_by(4)
+}
+
 /// Pinned words that both the device and the host write.
 pub(crate) struct Cells(Block);
 
@@ -88,33 +93,31 @@ impl Clock {
     }
 
     fn measure(runtime: &Runtime) -> Result<Self> {
-        let (cells, queue) =
-            (Cells::new(runtime, "clock", 2 * TRIES + 1)?, runtime.driver.queue()?);
+        let (cells, queue) = (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.driver.queue()?);
         // SAFETY: the cells are kept until the stream has ended, or for good.
         let measured = unsafe { Self::stamp(runtime, queue.id, &cells) };
         if let Err(error) = runtime.backend().synchronize(queue.id) {
             std::mem::forget(cells);
             return runtime.driver.noting(Err(error));
         }
-        let stamps = Vec::from_iter((TRIES..2 * TRIES).map(|at| cells[at].load(Acquire)));
-        let mut gaps =
-            Vec::from_iter(stamps.windows(2).map(|pair| pair[1].saturating_sub(pair[0])));
+        let stamp = |at: usize| cells[at].load(Acquire);
+        let mut gaps = Vec::from_iter(rows().map(|at| stamp(at + 2).saturating_sub(stamp(at)) / 2));
         gaps.sort_unstable();
         Ok(Self { gap_us: gaps[gaps.len() / 2] as f64 / 1e3, ..measured? })
     }
 
-    /// Watches single stamps come in, and then enqueues a row of them.
+    /// Watches single stamps come in, and then enqueues rows of three, as an op and its marks are.
     unsafe fn stamp(runtime: &Runtime, stream: StreamId, cells: &Cells) -> Result<Self> {
         let (backend, verdict) = (runtime.backend(), &Arc::default());
         let op = &Label { name: Name::Fixed("clock"), location: None };
-        let enqueue = |at, hold| {
+        let enqueue = |at, hold, priority| {
             let stamp = Command::Stamp { at: cells.address(at), hold };
             // SAFETY: passed on from the caller.
-            unsafe { backend.enqueue(stream, stamp, Origin { verdict, op, priority: u8::MAX }) }
+            unsafe { backend.enqueue(stream, stamp, Origin { verdict, op, priority }) }
         };
         let mut best = None::<Self>;
         for at in 0..TRIES {
-            enqueue(at, None)?;
+            enqueue(at, None, u8::MAX)?;
             let limit = now_us() + SPIN_US;
             while cells[at].load(Acquire) == 0 {
                 (now_us() > limit).then(|| backend.synchronize(stream)).transpose()?;
@@ -125,9 +128,12 @@ impl Clock {
                 best = Some(seen);
             }
         }
-        (TRIES..2 * TRIES)
-            .try_for_each(|at| enqueue(at, (at == TRIES).then(|| cells.address(2 * TRIES))))?;
-        cells[2 * TRIES].store(1, Release);
+        for at in rows() {
+            enqueue(at, Some(cells.address(at + 3)), u8::MAX)?;
+            enqueue(at + 1, None, 0)?;
+            enqueue(at + 2, None, u8::MAX)?;
+            cells[at + 3].store(1, Release);
+        }
         Ok(best.unwrap_or_default())
     }
 }

@@ -32,7 +32,9 @@ pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
 }
 
 pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
-    let bytes = || op.accesses.iter().map(|access| access.region.total() as f64).sum::<f64>();
+    let bytes = || {
+        op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add) as f64
+    };
     op.cost_us.unwrap_or_else(|| match &op.body {
         _ if op.stage != Stage::Main => 0.0,
         Body::Loop(looped, _) => loop_us(looped),

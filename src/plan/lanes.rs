@@ -104,8 +104,9 @@ impl<'a> Lister<'a> {
                     .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
             }
             let free_at = |class: usize| {
-                let times = self.ranges[class].clone().map(|lane| self.table.free_at(lane));
-                (sortable(times.fold(f64::INFINITY, f64::min)), class)
+                let times =
+                    self.ranges[class].clone().map(|lane| sortable(self.table.free_at(lane)));
+                (times.min().unwrap_or(u64::MAX), class)
             };
             let soonest = (0..3).filter(|&class| !ready[class].is_empty()).map(free_at).min();
             match soonest.filter(|&(time, _)| time <= sortable(now)) {
@@ -131,8 +132,17 @@ impl<'a> Lister<'a> {
         for earlier in self.within(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
-        let free = self.ranges[class].clone().filter(|&lane| self.table.free_at(lane) <= now);
-        let lane = free.min_by_key(|&lane| self.drawbacks(lane, &needs)).expect("a lane is free");
+        let mut best = None;
+        for lane in self.ranges[class].clone().filter(|&lane| self.table.free_at(lane) <= now) {
+            let drawbacks = self.drawbacks(lane, &needs);
+            if best.is_none_or(|(least, _)| drawbacks < least) {
+                best = Some((drawbacks, lane));
+            }
+            if drawbacks == Default::default() {
+                break;
+            }
+        }
+        let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
         for next in self.within(op, topology.after.of(op)) {

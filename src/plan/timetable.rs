@@ -18,6 +18,8 @@ pub(super) struct Timetable {
     clocks: Vec<u32>,
     step_of: Vec<u32>,
     last: Vec<Option<u32>>,
+    /// When the last step of each lane ends.
+    free_at: Vec<f64>,
     segment_ends: Vec<f64>,
 }
 
@@ -30,6 +32,7 @@ impl Timetable {
             clocks: Vec::with_capacity(ops * width),
             step_of: vec![0; ops],
             last: vec![None; width],
+            free_at: vec![0.0; width],
             segment_ends: Vec::new(),
         }
     }
@@ -49,6 +52,7 @@ impl Timetable {
         self.segments.push(Segment { steps: self.steps.len()..self.steps.len(), after });
         self.segment_ends.push(start);
         self.last.fill(None);
+        self.free_at.fill(0.0);
         start
     }
 
@@ -57,7 +61,7 @@ impl Timetable {
     }
 
     pub fn free_at(&self, lane: usize) -> f64 {
-        self.last[lane].map_or(0.0, |step| self.steps[step as usize].time_us.end)
+        self.free_at[lane]
     }
 
     pub fn clock(&self, step: u32) -> &[u32] {
@@ -100,6 +104,7 @@ impl Timetable {
         clock[lane] = step + 1;
         self.step_of[op as usize] = step;
         self.last[lane] = Some(step);
+        self.free_at[lane] = time_us.end;
         if let (Some(segment), Some(end)) = (self.segments.last_mut(), self.segment_ends.last_mut())
         {
             segment.steps.end += 1;

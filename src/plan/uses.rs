@@ -31,7 +31,8 @@ impl Uses {
         let sizes: Vec<_> =
             buffers.map(|info| if info.home == Home::Arena { info.padded() } else { 0 }).collect();
         let mut pairs = Vec::new();
-        for (index, op) in (0..).zip(shape.dag.node_weights()) {
+        let has_arena = sizes.iter().any(|&size| size > 0);
+        for (index, op) in (0..).zip(shape.dag.node_weights()).take_while(|_| has_arena) {
             let used = op.accesses.iter().filter(|access| sizes[access.buffer()] > 0);
             let mut codes: SmallVec<[u32; 8]> = (used.map(|access| {
                 let effect = match access.mode {

@@ -72,8 +72,10 @@ fn merge(plan: &Planned, steps: &[Step], first: usize) -> Vec<SmallVec<[usize; 2
     let mut placed = vec![SmallVec::new(); steps.len()];
     let mut open = Vec::from_iter((0..plan.schedule.lanes).map(|_| Batch::default()));
     let close = |batch: &mut Batch, placed: &mut [SmallVec<_>]| {
-        let Batch { steps, place, .. } = std::mem::take(batch);
-        placed[place].extend(steps);
+        if !batch.steps.is_empty() {
+            let Batch { steps, place, .. } = std::mem::take(batch);
+            placed[place] = steps;
+        }
     };
     for (at, step) in steps.iter().enumerate() {
         let batch = &mut open[step.lane as usize];
@@ -129,20 +131,24 @@ pub(super) fn lower(plan: &Planned, segment: &Segment) -> Box<[Dispatch]> {
     let (urgent, mut dispatch_of) = (urgent(plan, steps, first), vec![0; steps.len()]);
     let mut dispatches = Vec::<Dispatch>::with_capacity(steps.len());
     for batch in merge(plan, steps, first).into_iter().filter(|batch| !batch.is_empty()) {
-        let waits = batch.iter().flat_map(|&at| &steps[at].waits);
-        let mut waits = SmallVec::from_iter(waits.map(|&wait| dispatch_of[wait as usize - first]));
+        let (mut ops, mut waits) = (SmallVec::new(), SmallVec::<[u32; 2]>::new());
+        for &at in &batch {
+            ops.push(steps[at].op);
+            steps[at].waits.iter().for_each(|&wait| waits.push(dispatch_of[wait as usize - first]));
+            dispatch_of[at] = dispatches.len() as u32;
+        }
         // Of several on one lane, the last implies the rest.
         waits.sort_unstable_by_key(|&wait: &u32| (dispatches[wait as usize].lane, !wait));
         waits.dedup_by_key(|wait| dispatches[*wait as usize].lane);
         waits.iter().for_each(|&wait| dispatches[wait as usize].waiters += 1);
-        batch.iter().for_each(|&at| dispatch_of[at] = dispatches.len() as u32);
+
         let Step { op, lane, .. } = steps[batch[0]];
         let body = plan
             .bodies
             .get(&op)
             .and_then(|body| Some(lower(body, body.schedule.segments.first()?)));
         dispatches.push(Dispatch {
-            ops: batch.iter().map(|&at| steps[at].op).collect(),
+            ops,
             lane,
             waits,
             waiters: 0,

@@ -12,7 +12,8 @@ use crate::backend::{Backend, Command};
 use crate::device::Space;
 use crate::driver::Estimate;
 use crate::error::Result;
-use crate::graph::{Body, Home, Op};
+use crate::graph::{Body, Home, Launch, Op, Operand};
+use crate::kernel::Value;
 use crate::memory::{Grant, Need, Request};
 use crate::plan::{Plan, Planned, duration};
 use crate::runtime::Runtime;
@@ -78,6 +79,7 @@ impl Part {
         resolver: Resolver<'_>,
         dispatches: &[Dispatch],
     ) -> Result<()> {
+        let mut checked = None;
         for dispatch in dispatches {
             let op = resolver.op(dispatch);
             let count = resolve::command_count(op);
@@ -94,7 +96,13 @@ impl Part {
                     self.take_in(backend, resolver.body(dispatch, &inputs), &dispatch.body)?;
                     continue;
                 }
-                Body::Launch { .. } => {}
+                // Large graphs repeat a few launches, and each needs checking once.
+                Body::Launch { launches, .. }
+                    if checked.is_some_and(|last| are_alike(last, launches)) =>
+                {
+                    continue;
+                }
+                Body::Launch { launches, .. } => checked = Some(launches),
                 _ => continue,
             }
             let check = |index| {
@@ -108,6 +116,25 @@ impl Part {
         }
         Ok(())
     }
+}
+
+/// Whether a back end's check gives the same answer for both.
+fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
+    let same_operand = |(a, b): (&Operand, &Operand)| match (a, b) {
+        (Operand::Access(_), Operand::Access(_)) => true,
+        (Operand::Value(Value::Bytes(a, _)), Operand::Value(Value::Bytes(b, _))) => {
+            a.len() == b.len()
+        }
+        (Operand::Count(a), Operand::Count(b)) => a == b,
+        _ => false,
+    };
+    let same = |(a, b): (&Launch, &Launch)| {
+        a.kernel.is(&b.kernel)
+            && a.grid.has_blocks_like(&b.grid)
+            && a.operands.len() == b.operands.len()
+            && a.operands.iter().zip(&b.operands).all(same_operand)
+    };
+    first.len() == second.len() && first.iter().zip(second).all(same)
 }
 
 /// The arena and the spill area of one run in flight.
@@ -147,13 +174,8 @@ impl Owned {
                 slots[at].1 = Some(bound);
             }
         }
-        let mut parameters: Vec<_> = planned
-            .shape
-            .dag
-            .node_weights()
-            .flat_map(Op::parameters)
-            .map(|key| key.index())
-            .collect();
+        let ops = planned.shape.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
+        let mut parameters = Vec::from_iter(ops.flat_map(Op::parameters).map(|key| key.index()));
         parameters.sort_unstable();
         parameters.dedup();
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
@@ -192,6 +214,11 @@ impl Loaded {
     pub fn steps(&self, segment: usize) -> &[Step] {
         let schedule = &self.plan.0.schedule;
         &schedule.steps[schedule.segments[segment].steps.clone()]
+    }
+
+    /// Whether every other segment follows this one.
+    pub fn is_first_alone(&self, segment: usize) -> bool {
+        segment == 0 && self.plan.0.schedule.segments[1..].iter().all(|it| !it.after.is_empty())
     }
 
     pub fn first_op(&self, segment: usize) -> &Op {

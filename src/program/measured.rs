@@ -52,6 +52,12 @@ impl Measured {
         Arc::new(Self { reading, captures, state: Mutex::default(), landed: Condvar::new() })
     }
 
+    /// Leaves the time since then, which went into setting up the measurement, out of the run.
+    /// Nothing else of the run has started.
+    pub fn discount(&self, since_us: f64) {
+        self.reading.times().host.get_or_insert_default().called += now_us() - since_us;
+    }
+
     /// A segment is about to be submitted.
     pub fn begin(&self, segment: usize, probe: &Arc<Probe>, is_replayed: bool) {
         probe.reset();

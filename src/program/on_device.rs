@@ -122,8 +122,12 @@ impl Work for OnDevice {
         flight.touch()?;
         start.expect(part.duration.get());
         let seated = &mut *flight.seated().segments[self.segment].lock();
-        if flight.measured.is_some() && seated.probe.is_none() {
+        if let Some(measured) = flight.measured.as_ref().filter(|_| seated.probe.is_none()) {
+            let since_us = now_us();
             seated.probe = Some(Arc::new(Probe::new(&flight.program, &part.dispatches)?));
+            if flight.program.is_first_alone(self.segment) {
+                measured.discount(since_us);
+            }
         }
         let measuring = flight.measured.as_ref().zip(seated.probe.as_ref());
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));

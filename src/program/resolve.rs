@@ -32,7 +32,10 @@ pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
         !matches!(plan.shape.buffers.list[access.buffer()].home, Home::Arena | Home::Spill)
     };
     let mut ops = dispatch.ops.iter().map(|&op| plan.shape.op(op));
-    ops.any(|op| op.accesses.iter().any(is_outside) || op.parameters().next().is_some())
+    ops.any(|op| {
+        op.accesses.iter().any(is_outside)
+            || (!plan.shape.buffers.parameters.is_empty() && op.parameters().next().is_some())
+    })
 }
 
 /// How many commands an op has. It is the same in every run, and at least one.

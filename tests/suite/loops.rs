@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         nested_loops_and_branches_agree_with_plain_rust,
         a_body_follows_lengths_slots_and_frames,
     );
+    tests!(suite.alone_on_cuda: a_body_with_next_to_nothing_in_it_lasts_many_turns);
     tests!(suite.without_gpu: a_loop_that_the_host_drives_can_be_cancelled);
 }
 
@@ -254,5 +255,29 @@ async fn a_loop_that_the_host_drives_can_be_cancelled(gpu: Executor) -> Outcome 
     let run = program.run(program.frame().await?);
     tokio::time::sleep(std::time::Duration::from_millis(20)).await;
     assert_error!(run.cancel().await, ErrorKind::Cancelled { .. });
+    Ok(())
+}
+
+async fn a_body_with_next_to_nothing_in_it_lasts_many_turns(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let (len, x) = (graph.length("len", 1), graph.output::<u32>("x", 2));
+    graph.add(ops::fill(x, 0))?;
+    let bodies = [
+        None,
+        Some(Op::barrier()),
+        Some(ops::shift(x.first(len), 1)),
+        Some(ops::fill(x.first(1), 0)),
+        Some(ops::shift(x.range(1..), 1)),
+    ];
+    for op in bodies {
+        graph.repeat("loop", 2000, |body| op.map(|op| body.add(op)).transpose())?;
+    }
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    frame.set_len(len, 0)?;
+    for _ in 0..60 {
+        frame = program.run(frame).await?;
+        assert_eq!(frame[x], [0, 2000]);
+    }
     Ok(())
 }

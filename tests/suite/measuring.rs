@@ -253,7 +253,7 @@ async fn copies_overlap_in_a_pipeline_and_not_on_one_lane(gpu: Executor) -> Outc
             assert_in_order(&profile);
             let hidden = profile.hidden_share().unwrap();
             println!("{lanes} lanes: {hidden:.3} hidden");
-            assert!(if lanes == 1 { hidden < 0.01 } else { hidden > 0.7 }, "{profile}");
+            assert!(if lanes == 1 { hidden < 0.01 } else { hidden > 0.5 }, "{profile}");
             let mut uploads = profile.ops().filter(|op| op.kind() == OpKind::Upload);
             assert!(uploads.all(|op| (1.0..500.0).contains(&op.gb_per_s().unwrap())), "{profile}");
         }

@@ -3,11 +3,11 @@
 //! Synchronising a context while one of its streams is captured breaks the capture, and can crash
 //! the driver (580) in the thread that synchronises. Other code in the process may do that at any
 //! time. So the stream belongs to a green context, which has the whole device and shares the
-//! primary context's memory and modules.
+//! primary context's memory and modules, and the captured nodes are moved back afterwards.
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUgraphNodeType as Kind};
 
 use super::call::{Handle, cu, cu_get};
 use super::context::Context;
@@ -30,12 +30,74 @@ impl Context {
                 cu!(cuStreamEndCapture(stream, &mut graph)).and(called)
             });
             sys::cuStreamDestroy_v2(stream);
+            let captured = captured.and_then(|()| self.rebind(graph));
             if let Err(error) = &captured {
                 tracing::warn!(%error, "a raw call could not be captured, so its segment runs on streams");
                 (!graph.is_null()).then(|| sys::cuGraphDestroy(graph));
             }
             Ok(captured.is_ok().then_some(graph))
         }
+    }
+
+    /// Moves captured nodes to this context. An edge between contexts takes microseconds, and the
+    /// body of a loop may have none.
+    ///
+    /// # Safety
+    /// The graph is the caller's.
+    unsafe fn rebind(&self, graph: sys::CUgraph) -> Result<()> {
+        let mut count = 0;
+        // SAFETY: each call writes only what it is given, and zero is valid for every parameter.
+        unsafe {
+            cu!(cuGraphGetNodes(graph, null_mut(), &mut count))?;
+            let mut nodes = vec![null_mut(); count];
+            (count > 0)
+                .then(|| cu!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)))
+                .transpose()?;
+            for node in nodes {
+                let mut any: sys::CUgraphNodeParams = std::mem::zeroed();
+                cu!(cuGraphNodeGetType(node, &mut any.type_))?;
+                match any.type_ {
+                    Kind::CU_GRAPH_NODE_TYPE_KERNEL => {
+                        let mut params = std::mem::zeroed();
+                        cu!(cuGraphKernelNodeGetParams_v2(node, &mut params))?;
+                        params.ctx = self.raw.0;
+                        cu!(cuGraphKernelNodeSetParams_v2(node, &params))?;
+                    }
+                    Kind::CU_GRAPH_NODE_TYPE_MEMSET => {
+                        let mut params = std::mem::zeroed();
+                        cu!(cuGraphMemsetNodeGetParams(node, &mut params))?;
+                        let sys::CUDA_MEMSET_NODE_PARAMS {
+                            dst,
+                            pitch,
+                            value,
+                            elementSize,
+                            width,
+                            height,
+                        } = params;
+                        any.__bindgen_anon_1.memset = sys::CUDA_MEMSET_NODE_PARAMS_v2 {
+                            dst,
+                            pitch,
+                            value,
+                            elementSize,
+                            width,
+                            height,
+                            ctx: self.raw.0,
+                        };
+                        cu!(cuGraphNodeSetParams(node, &mut any))?;
+                    }
+                    Kind::CU_GRAPH_NODE_TYPE_MEMCPY => {
+                        cu!(cuGraphMemcpyNodeGetParams(
+                            node,
+                            &raw mut any.__bindgen_anon_1.memcpy.copyParams
+                        ))?;
+                        any.__bindgen_anon_1.memcpy.copyCtx = self.raw.0;
+                        cu!(cuGraphNodeSetParams(node, &mut any))?;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     fn private_stream(&self) -> Result<sys::CUstream> {

@@ -28,19 +28,23 @@ pub(super) struct Function {
 #[derive(Default)]
 pub(super) struct Functions(RwLock<HashMap<[u8; 32], Arc<Function>>>);
 
+fn not_loaded(kernel: &Kernel) -> Error {
+    Error::invalid(format!("kernel `{}` is not loaded", kernel.name()))
+}
+
 impl Functions {
     pub fn get(&self, kernel: &Kernel) -> Option<Arc<Function>> {
         self.0.read().get(kernel.digest()).cloned()
     }
 
     pub fn prepared(&self, kernel: &Kernel) -> Result<Arc<Function>> {
-        self.get(kernel)
-            .ok_or_else(|| Error::invalid(format!("kernel `{}` is not loaded", kernel.name())))
+        self.get(kernel).ok_or_else(|| not_loaded(kernel))
     }
 
     /// The function, and whether it waits for the kernel before it.
     pub fn handle(&self, kernel: &Kernel) -> Result<(sys::CUfunction, bool)> {
-        self.prepared(kernel).map(|function| (function.raw.0, function.waits_itself))
+        let found = self.0.read().get(kernel.digest()).map(|it| (it.raw.0, it.waits_itself));
+        found.ok_or_else(|| not_loaded(kernel))
     }
 
     pub fn prepare(&self, context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<()> {

@@ -4,12 +4,12 @@
 //! last kernel that writes the word is seen sooner than a write by the stream. So a recording that
 //! has kernels does its small copies and its signal with the kernels of `support.ptx`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUgraphNode};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::call::{Handle, cu, cu_get};
 use super::nodes::{Builder, Conditional};
@@ -111,17 +111,22 @@ impl CudaGraph {
         for (index, node) in (0..).zip(nodes).filter(|(index, _)| is_last[*index as usize]) {
             lasts.entry(node.parent).or_default().push(index);
         }
+        let has_a_kernel = HashSet::<_>::from_iter(
+            nodes.iter().filter(|it| always_launches(it)).map(|it| it.parent),
+        );
         for (index, node) in nodes.iter().enumerate() {
             let Command::Loop(turns) = node.command else { continue };
             let (parent, call) =
                 (Some(index as u32), self.loops[&index].decider(&self.gpu, turns, false)?);
-            let last = lasts.remove(&parent).unwrap_or_default();
-            let added = self.builder(parent).kernel(
-                &call,
-                node.priority,
-                &self.handles(&last),
-                is_one_kernel(&last, nodes),
-            )?;
+            let (builder, last) = (self.builder(parent), lasts.remove(&parent).unwrap_or_default());
+            let mut after = self.handles(&last);
+            // With the decider as the only kernel of a body, the device faults now and then (driver 580).
+            if !has_a_kernel.contains(&parent) {
+                after =
+                    smallvec![builder.kernel(&self.gpu.nothing(), node.priority, &after, false)?];
+            }
+            let added =
+                builder.kernel(&call, node.priority, &after, is_one_kernel(&last, nodes))?;
             self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
         }
         if let Some(word) = self.word {
@@ -195,10 +200,12 @@ impl CudaGraph {
     }
 }
 
-/// Whether these nodes are a single launch that always runs.
+fn always_launches(node: &Node) -> bool {
+    node.is_never_empty && matches!(node.command, Command::Launch { .. })
+}
+
 fn is_one_kernel(indices: &[u32], all: &[Node]) -> bool {
-    let is_it = |node: &Node| node.is_never_empty && matches!(node.command, Command::Launch { .. });
-    matches!(indices, &[only] if is_it(&all[only as usize]))
+    matches!(indices, &[only] if always_launches(&all[only as usize]))
 }
 
 impl Recording for CudaGraph {

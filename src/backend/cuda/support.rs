@@ -111,6 +111,10 @@ impl Gpu {
         Call::single(self.support.finish, &[word.address()])
     }
 
+    pub fn nothing(&self) -> Call<'static> {
+        Call::single(self.support.copy, &[0; 3])
+    }
+
     /// Takes the parameters of `decide.ptx`. May block.
     pub fn decide(&self, values: [u64; 5]) -> Result<Call<'static>> {
         let (mut loaded, waits_itself) =
