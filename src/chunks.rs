@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
 use crate::device::Space;
 use crate::driver::cores;
@@ -63,7 +64,9 @@ impl Executor {
     /// the chunks, and gives both `Vec`s back, on error too.
     ///
     /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
-    /// for one chunk. Chunks run in any order, from some time after this call until it resolves.
+    /// for one chunk, and is called again for a smaller one if a budget needs that. Chunks are started
+    /// in any order, from some time after this call until it resolves. So `idle` does not cover them
+    /// all, and `shutdown` fails the call.
     ///
     /// ```
     /// use overlane::ops;
@@ -83,13 +86,12 @@ impl Executor {
         input: Vec<In>,
         mut output: Vec<Out>,
         items: usize,
-        build: impl FnOnce(&mut Chunk<In, Out>) -> Result<T>,
+        build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
     ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
-        let job = Job::new(self, [input.len(), output.len()], items)
-            .and_then(|mut job| build(&mut job.chunk).map(|_| job));
-        let gpu = self.clone();
+        let job = Job::fitting(self, [input.len(), output.len()], items, build);
+        let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
         let ended = self.0.blocking(move |_| {
-            let result = contain(|| job?.run(&gpu, &input, &mut output));
+            let result = contain(|| job?.run(&gpu, tokio, &input, &mut output));
             Ok((result, (input, output)))
         });
         Pending::new(async {
@@ -111,7 +113,27 @@ struct Job<In, Out> {
 }
 
 impl<In: Element, Out: Element> Job<In, Out> {
-    fn new(gpu: &Executor, lens: [usize; 2], items: usize) -> Result<Self> {
+    /// Halves the chunks until the budgets have room for a few, or they are one item each.
+    fn fitting<T>(
+        gpu: &Executor,
+        lens: [usize; 2],
+        items: usize,
+        mut build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
+    ) -> Result<Self> {
+        let mut most_items = items;
+        loop {
+            let mut job = Self::new(lens, items, most_items)?;
+            build(&mut job.chunk)?;
+            if job.items_per_chunk == 1
+                || job.room(gpu)?.is_none_or(|runs| runs >= FRAMES_PER_THREAD)
+            {
+                return Ok(job);
+            }
+            most_items = job.items_per_chunk / 2;
+        }
+    }
+
+    fn new(lens: [usize; 2], items: usize, most_items: usize) -> Result<Self> {
         let widths = lens.map(|len| len.checked_div(items).unwrap_or(1));
         if widths.map(|width| width * items) != lens || widths.contains(&0) {
             let [input, output] = lens;
@@ -121,10 +143,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
         }
         let item_bytes = (widths[0] * size_of::<In>() + widths[1] * size_of::<Out>()).max(1);
         let wanted = (item_bytes * items / 64).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
-        let budgets =
-            [Space::Device, Space::Pinned].into_iter().filter_map(|space| gpu.budget(space));
-        let bytes = budgets.map(|budget| budget.get() as usize / 8).fold(wanted, usize::min);
-        let items_per_chunk = (bytes / item_bytes).min(items).max(1);
+        let items_per_chunk = (wanted / item_bytes).min(most_items).max(1);
 
         let mut graph = Graph::named("chunks");
         let (length, first_item) =
@@ -136,25 +155,32 @@ impl<In: Element, Out: Element> Job<In, Out> {
         Ok(Self { chunk, items, items_per_chunk, widths })
     }
 
-    /// As many runs in flight as the threads can feed, within half of what any budget has left.
-    fn in_flight(&self, gpu: &Executor) -> Result<usize> {
-        let (plan, stats) = (self.chunk.graph.plan()?, gpu.stats());
-        let needs = [
-            (Space::Device, stats.device, plan.memory().arena),
-            (Space::Pinned, stats.pinned, plan.memory().frame),
-        ];
-        let fitting = needs.into_iter().filter_map(|(space, used, each)| {
-            (gpu.budget(space)?.get().saturating_sub(used.get()) / 2).checked_div(each.get())
-        });
+    /// How many runs fit in half of what the budgets have left, if there are any.
+    fn room(&self, gpu: &Executor) -> Result<Option<usize>> {
+        let (stats, mut room) = (gpu.stats(), None::<u64>);
+        for (space, used) in [(Space::Device, stats.device), (Space::Pinned, stats.pinned)] {
+            let Some(budget) = gpu.budget(space) else { continue };
+            let plan = self.chunk.graph.plan()?;
+            let each =
+                if space == Space::Device { plan.memory().arena } else { plan.memory().frame };
+            let runs = budget.get().saturating_sub(used.get()) / 2 / each.get().max(1);
+            room = Some(room.map_or(runs, |room| room.min(runs)));
+        }
+        Ok(room.map(|runs| runs as usize))
+    }
+
+    fn run(
+        self,
+        gpu: &Executor,
+        tokio: Option<Handle>,
+        input: &[In],
+        output: &mut [Out],
+    ) -> Result<()> {
         let wanted = self
             .items
             .div_ceil(self.items_per_chunk)
             .min(cores().min(MOST_THREADS) * FRAMES_PER_THREAD);
-        Ok(fitting.fold(wanted, |most, fitting| most.min(fitting as usize)).max(1))
-    }
-
-    fn run(self, gpu: &Executor, input: &[In], output: &mut [Out]) -> Result<()> {
-        let in_flight = self.in_flight(gpu)?;
+        let in_flight = wanted.min(self.room(gpu)?.unwrap_or(wanted)).max(1);
         let plan = self.chunk.graph.plan_with(
             PlanOptions::new()
                 .in_flight(in_flight)
@@ -166,7 +192,9 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let (outcome, threads) = (Verdict::default(), (in_flight / FRAMES_PER_THREAD).max(1));
         let serve = || {
             let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
-            outcome.note(self.serve(&program, in_flight / threads, next));
+            let (_runtime, mut flying) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
+            outcome.note(self.serve(&program, in_flight / threads, &mut flying, next));
+            flying.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
         };
         std::thread::scope(|scope| {
             for _ in 1..threads {
@@ -182,9 +210,10 @@ impl<In: Element, Out: Element> Job<In, Out> {
         &self,
         program: &Program,
         frames: usize,
+        flying: &mut VecDeque<(Run, &'a mut [Out])>,
         next: impl Fn() -> Option<(usize, (&'a [In], &'a mut [Out]))>,
     ) -> Result<()> {
-        let (chunk, mut flying) = (&self.chunk, VecDeque::new());
+        let chunk = &self.chunk;
         let drain = |(run, output): (Run, &mut [Out])| -> Result<Frame> {
             let frame = run.wait()?;
             copy_past_caches(
@@ -201,7 +230,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
             frame.get_mut(chunk.input)?.copy_from_slice(input);
             flying.push_back((program.run(frame), output));
         }
-        flying.into_iter().try_for_each(|run| drain(run).map(drop))
+        std::iter::from_fn(|| flying.pop_front()).try_for_each(|run| drain(run).map(drop))
     }
 }
 

@@ -83,20 +83,20 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
     let mut frame = program.frame().await?;
     frame[input].iter_mut().zip(inputs()).for_each(|(slot, value)| *slot = value);
 
-    // The baseline copies from and to a frame too, so both sides have the same kind of pinned memory.
-    let (up, down, mut spare) =
-        (rig.context.new_stream()?, rig.context.new_stream()?, program.frame().await?);
+    // The baseline copies from and to the same frame, as pinned pages differ in speed.
+    let (up, down) = (rig.context.new_stream()?, rig.context.new_stream()?);
     let (target, source) = (up.alloc_zeros::<u32>(LEN)?, down.alloc_zeros::<u32>(LEN)?);
     let (target, source) = (address(&target), address(&source));
     let samples = interleave!(15, 2, frame = program.run(frame).await?, {
         // SAFETY: both sides have `LEN` elements, and stay untouched until the streams have ended.
         unsafe {
-            result::memcpy_htod_async(target, &spare[input], up.cu_stream())?;
-            result::memcpy_dtoh_async(&mut spare[output], source, down.cu_stream())?;
+            result::memcpy_htod_async(target, &frame[input], up.cu_stream())?;
+            result::memcpy_dtoh_async(&mut frame[output], source, down.cu_stream())?;
         }
         up.synchronize()?;
         down.synchronize()?;
     });
+    let frame = program.run(frame).await?;
     ensure(is_churned(&frame[output], rounds), "the output")?;
     let mut line = samples.report("the two bare copies at once, no compute");
     line["compute_us"] = compute_us.round().into();

@@ -75,6 +75,9 @@ pub(crate) struct Origin<'a> {
     pub op: &'a Label,
     /// Of two kernels that wait for the device, the higher goes first.
     pub priority: u8,
+    /// Whether a kernel may be launched while the one before it retires. That one is a stamp, or
+    /// this one is.
+    pub is_early: bool,
 }
 
 /// A command of a recording, after earlier ones.

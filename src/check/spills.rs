@@ -80,13 +80,14 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         // contents from the place.
         if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
             let now = within(&held[from.buffer()], from.region);
-            let (then, contents): &mut (_, Writers) = mirrors.entry(mirror(to, from)).or_default();
-            if *then != now || contents.is_empty() {
+            let key = mirror(to, from);
+            if mirrors.get(&key).is_none_or(|(then, _): &(_, Writers)| *then != now) {
                 if buffers[from.buffer()].home == Home::Spill {
                     return Err(stale(to));
                 }
-                (*then, *contents) = (now, to.region.runs().map(|run| (run, step)).collect());
+                mirrors.insert(key, (now, to.region.runs().map(|run| (run, step)).collect()));
             }
+            let contents = &mirrors[&key].1;
             held[to.buffer()] = contents.clone();
             if !is_added {
                 meant[original(to)] = contents.clone();

@@ -92,7 +92,7 @@ impl<'a> Start<'a> {
             self.backend().enqueue(
                 stream,
                 command,
-                Origin { verdict: self.verdict(), op, priority: 0 },
+                Origin { verdict: self.verdict(), op, priority: 0, is_early: false },
             )
         };
         enqueued.map_err(|error| error.in_op(op))

@@ -73,23 +73,36 @@ impl<A, T: sealed::ArgList<A>> ArgList<A> for T {}
 
 mod sealed {
     pub trait ArgList<A> {
+        fn count(&self) -> usize;
         fn each(self, visit: impl FnMut(A));
     }
 }
 
 impl<A, T: Into<A>> sealed::ArgList<A> for Vec<T> {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
     fn each(self, visit: impl FnMut(A)) {
         self.into_iter().map(Into::into).for_each(visit);
     }
 }
 
 impl<A, T: Into<A>, const N: usize> sealed::ArgList<A> for [T; N] {
+    fn count(&self) -> usize {
+        N
+    }
+
     fn each(self, visit: impl FnMut(A)) {
         self.into_iter().map(Into::into).for_each(visit);
     }
 }
 
 impl<A> sealed::ArgList<A> for () {
+    fn count(&self) -> usize {
+        0
+    }
+
     fn each(self, _: impl FnMut(A)) {}
 }
 
@@ -98,6 +111,10 @@ macro_rules! tuples {
     ($first:ident $($rest:ident)*) => {
         #[allow(non_snake_case, reason = "one body serves every arity")]
         impl<Any, $first: Into<Any>, $($rest: Into<Any>),*> sealed::ArgList<Any> for ($first, $($rest),*) {
+            fn count(&self) -> usize {
+                [stringify!($first), $(stringify!($rest)),*].len()
+            }
+
             fn each(self, mut visit: impl FnMut(Any)) {
                 let ($first, $($rest),*) = self;
                 visit($first.into());

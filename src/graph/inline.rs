@@ -10,6 +10,7 @@ use super::{
 };
 use crate::element::{Element, Number};
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::Mode;
 
 /// What stands for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
 /// [inlined](Graph::inline). In each pair the first is the inlined graph's own.
@@ -27,7 +28,8 @@ impl Links {
     }
 
     /// Puts `ours`, a contiguous view in the same kind of memory, in the place of a whole buffer or
-    /// slot with as many elements. An input loses its upload, and an output its download.
+    /// slot with as many elements. An output loses its download, and an input its upload; an input
+    /// that the graph changes is copied. A view that is written may overlap no other link.
     pub fn view<T: Element>(
         mut self,
         theirs: impl Into<View<T>>,
@@ -52,10 +54,11 @@ impl Links {
 
 impl Graph {
     /// Adds a copy of each op of `other`, with its edges, and of each buffer that only it uses.
-    /// Whatever a frame or a binding would give `other` must be linked.
+    /// Whatever a frame or a binding would give `other` must be linked. Its barriers and gates order
+    /// only its own ops.
     ///
-    /// Returns the new node of each op of `other`, by index. The upload of a linked input and the
-    /// download of a linked output have none. On any error this graph stays as it was.
+    /// Returns the new node of each op of `other`, by index. Copies that a link made needless
+    /// have none. On any error this graph stays as it was.
     ///
     /// ```
     /// use overlane::{Graph, Links, ops};
@@ -87,7 +90,7 @@ impl Graph {
         let mut nodes = vec![None; ops.len()];
         for (&index, op) in topology.order.iter().zip(ops) {
             let Some(op) = op else { continue };
-            let node = self.insert(op);
+            let node = self.insert_with(op, false);
             let inferred =
                 HashSet::<_>::from_iter(self.dag().neighbors_directed(node, petgraph::Incoming));
             let before = topology.before.of(index).iter().filter_map(|&at| nodes[at as usize]);
@@ -131,7 +134,16 @@ impl Map {
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
         }
+        let uploads = HashSet::<_>::from_iter(other.host_sides.values());
+        let is_upload =
+            |op: &&Op| matches!(op.body, Body::Copy) && uploads.contains(&op.accesses[0].buffer());
+        let accesses =
+            other.dag().node_weights().filter(|op| !is_upload(op)).flat_map(|op| &op.accesses);
+        let written =
+            HashSet::<_>::from_iter(accesses.filter(|it| it.mode.writes()).map(Access::buffer));
+        let mut linked = Vec::new();
         for (from, to) in &links.views {
+            other.ensure_not_enclosed(std::slice::from_ref(from))?;
             admit::check_access(theirs, from, None)?;
             let info = theirs.buffer(from.key)?;
             admit::check_access(ours, to, Some(info.space()))?;
@@ -147,8 +159,21 @@ impl Map {
                     [from, to].map(|it| format!("{} elements", it.elements(it.extent()).most));
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
-            map.places.insert(from.buffer(), (to.key, to.region.start));
-            map.dropped.extend(other.host_sides.get(&from.buffer()));
+            let (buffer, place) = (from.buffer(), (to.key, to.region.start));
+            let (host_side, is_written) =
+                (other.host_sides.get(&buffer), written.contains(&buffer));
+            // An input is the graph's own to change, so its upload becomes a copy on the device.
+            let copied = host_side.filter(|_| is_written && !other.downloads.contains_key(&buffer));
+            map.places.insert(copied.copied().unwrap_or(buffer), place);
+            map.dropped.extend(host_side.filter(|_| copied.is_none()));
+            let mode = if is_written && copied.is_none() { Mode::Write } else { Mode::Read };
+            linked.push(Access { mode, ..to.clone() });
+        }
+        if let Some(at) = admit::self_overlap(&linked) {
+            let name = &*theirs.list[links.views[at].0.buffer()].name;
+            return Err(Error::invalid(format!(
+                "the link of `{name}` overlaps another, and one of them is written"
+            )));
         }
         Ok(map)
     }
@@ -194,11 +219,6 @@ impl Map {
             let is_hidden = is_checkpoint && access.mode.writes();
             let (key, offset) = self.place(shape, access.buffer(), is_hidden).map_err(blame)?;
             (access.key, access.region.start) = (key, access.region.start + offset);
-        }
-        // Two links may lead to the same bytes.
-        if let Some(at) = admit::self_overlap(&op.accesses) {
-            let buffer = shape.buffers.list[shape.op(index).accesses[at].buffer()].name.to_string();
-            return Err(blame(ErrorKind::SelfOverlap { buffer }.into()));
         }
         Ok(Some(op))
     }

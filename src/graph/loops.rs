@@ -31,8 +31,8 @@ pub(crate) struct Loop {
 /// runs with no help from the host.
 ///
 /// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
-/// lasts for one turn, and cannot be used outside. Host tasks, gates and checkpoints are refused.
-/// On any error this graph stays as it was.
+/// lasts for one turn, and cannot be used outside. Its node indices are its own. Host tasks, gates,
+/// checkpoints and new inputs or outputs are refused. On any error this graph stays as it was.
 impl Graph {
     /// Runs a body `turns` times.
     ///
@@ -102,6 +102,10 @@ impl Graph {
         let mut inner =
             Self { shape: Arc::new(shape), enclosed: self.enclosed.clone(), ..Self::default() };
         build(&mut inner)?;
+        if !inner.host_sides.is_empty() {
+            return Err(Error::invalid("declare inputs and outputs outside a loop or a branch")
+                .in_op(&label));
+        }
         let (Shape { buffers, dag, .. }, outer) =
             (Arc::unwrap_or_clone(inner.shape), &self.shape.buffers);
         let own = outer.list.len()..buffers.list.len();
@@ -221,15 +225,23 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
         mode => mode,
     };
     let (first, mut modes) = (uses[0], RangeMap::new());
-    if uses.iter().all(|access| access.names_same_bytes(first) || access.region.is_empty()) {
+    let widest =
+        uses.iter().copied().rev().max_by_key(|access| access.region.total()).unwrap_or(first);
+    let length = |access: &Access| access.follows.map(|(key, _)| (key, access.region.start));
+    let is_within = |it: &&Access| {
+        it.names_same_bytes(widest)
+            || it.region.is_empty()
+            || length(it).is_some_and(|own| Some(own) == length(widest))
+    };
+    if uses.iter().all(is_within) {
         let is_changed =
             uses.iter().any(|access| access.mode.writes() && !access.region.is_empty());
-        let mode = if is_changed && first.mode == Mode::Read {
-            Mode::Update
-        } else {
-            at_first(first, true)
+        let mode = match first.mode {
+            _ if !is_changed => Mode::Read,
+            Mode::Write => at_first(first, first.names_same_bytes(widest)),
+            _ => Mode::Update,
         };
-        return vec![Access { mode, ..first.clone() }];
+        return vec![Access { mode, ..widest.clone() }];
     }
     for access in uses {
         for run in access.region.runs() {

@@ -194,10 +194,15 @@ impl Graph {
     }
 
     fn insert(&mut self, op: Op) -> NodeIndex {
+        self.insert_with(op, true)
+    }
+
+    /// Without `fences`, a barrier, a gate or a checkpoint orders no more than any other op.
+    fn insert_with(&mut self, op: Op, fences: bool) -> NodeIndex {
         let node = NodeIndex::new(self.dag().node_count());
         let mut before = SmallVec::<[NodeIndex; 8]>::new();
         self.hazards.record(node, &op, |earlier, _| before.push(earlier));
-        if matches!(op.body, Body::Barrier | Body::Checkpoint) {
+        if fences && matches!(op.body, Body::Barrier | Body::Checkpoint) {
             before.extend(self.frontier.drain(..).filter(|op| !self.has_successor[op.index()]));
         }
         before.sort_unstable();
@@ -207,7 +212,7 @@ impl Graph {
         {
             before.push(floor);
         }
-        if matches!(op.body, Body::Barrier | Body::Gate) {
+        if fences && matches!(op.body, Body::Barrier | Body::Gate) {
             self.floor = Some(node);
         }
         let mut after = SmallVec::<[NodeIndex; 2]>::new();

@@ -120,7 +120,7 @@ impl Op {
 
     #[track_caller]
     fn with_args(name: Name, args: impl ArgList, body: impl FnOnce(Vec<Operand>) -> Body) -> Self {
-        let (mut accesses, mut operands) = (SmallVec::new(), Vec::new());
+        let (mut accesses, mut operands) = (SmallVec::new(), Vec::with_capacity(args.count()));
         args.each(|Arg(given)| match given {
             Given::Access(access) => {
                 operands.push(Operand::Access(accesses.len()));

@@ -110,14 +110,14 @@ impl Clock {
     unsafe fn stamp(runtime: &Runtime, stream: StreamId, cells: &Cells) -> Result<Self> {
         let (backend, verdict) = (runtime.backend(), &Arc::default());
         let op = &Label { name: Name::Fixed("clock"), location: None };
-        let enqueue = |at, hold, priority| {
+        let enqueue = |at, hold, priority, is_early| {
             let stamp = Command::Stamp { at: cells.address(at), hold };
             // SAFETY: passed on from the caller.
-            unsafe { backend.enqueue(stream, stamp, Origin { verdict, op, priority }) }
+            unsafe { backend.enqueue(stream, stamp, Origin { verdict, op, priority, is_early }) }
         };
         let mut best = None::<Self>;
         for at in 0..TRIES {
-            enqueue(at, None, u8::MAX)?;
+            enqueue(at, None, u8::MAX, false)?;
             let limit = now_us() + SPIN_US;
             while cells[at].load(Acquire) == 0 {
                 (now_us() > limit).then(|| backend.synchronize(stream)).transpose()?;
@@ -129,9 +129,9 @@ impl Clock {
             }
         }
         for at in rows() {
-            enqueue(at, Some(cells.address(at + 3)), u8::MAX)?;
-            enqueue(at + 1, None, 0)?;
-            enqueue(at + 2, None, u8::MAX)?;
+            enqueue(at, Some(cells.address(at + 3)), u8::MAX, false)?;
+            enqueue(at + 1, None, 0, true)?;
+            enqueue(at + 2, None, u8::MAX, true)?;
             cells[at + 3].store(1, Release);
         }
         Ok(best.unwrap_or_default())

@@ -13,20 +13,25 @@ pub use profiler::Profiler;
 pub(crate) use profiler::{Capture, Captures};
 pub use stopwatch::{Laps, Stopwatch};
 
+use crate::error::Verdict;
 use crate::pending::Pending;
 use crate::plan::Plan;
 use crate::profile::{HostTimes, Outline, Profile, RunMode, RunTimes};
 use crate::runtime::Runtime;
 
 /// The times of one run, while they come in. Those of the device are still on its own clock's rate.
-pub(crate) struct Reading(Mutex<RunTimes<Plan>>);
+pub(crate) struct Reading {
+    times: Mutex<RunTimes<Plan>>,
+    /// Fails if a part of the run could not be measured. The run itself goes on.
+    pub verdict: Verdict,
+}
 
 impl Reading {
     /// For a run that is called now.
     pub fn new(runtime: &Runtime, plan: &Plan) -> Arc<Self> {
         let (called, is_gpu) = (now_us(), runtime.backend().info().is_gpu());
         let submitted = vec![None; plan.0.schedule.segments.len()];
-        Arc::new(Self(Mutex::new(RunTimes {
+        let times = Mutex::new(RunTimes {
             outline: plan.clone(),
             mode: if is_gpu { RunMode::Streams } else { RunMode::Cpu },
             arena: 0,
@@ -34,12 +39,13 @@ impl Reading {
             bytes: Vec::new(),
             turns: Vec::new(),
             host: Some(HostTimes { called, submitted, seen: called, woke: None }),
-        })))
+        });
+        Arc::new(Self { times, verdict: Verdict::default() })
     }
 
     /// The list of ops is made here, so that the call to `run` stays short.
     pub fn times(&self) -> MutexGuard<'_, RunTimes<Plan>> {
-        let mut times = self.0.lock();
+        let mut times = self.times.lock();
         let ops = times.outline.dag().node_count();
         times.ops.resize(ops, None);
         times
@@ -56,20 +62,33 @@ pub(crate) fn profile(
     dropped: u64,
 ) -> Pending<Profile> {
     Pending::new(runtime.blocking(move |runtime| {
+        readings.iter().try_for_each(|reading| reading.verdict.result())?;
         let (on_host_clock, mut outlines) = (Clock::correction(runtime), HashMap::new());
-        let runs = readings.iter().map(|reading| {
-            let mut times = reading.times().clone();
-            let plan = times.outline.clone();
-            for (op, span) in plan.dag().node_weights().zip(&mut times.ops) {
-                if let Some((start, end)) = span.as_mut().filter(|_| !op.is_on_host()) {
-                    (*start, *end) = (on_host_clock(*start), on_host_clock(*end));
-                }
-            }
+        let mut runs = Vec::from_iter(readings.iter().map(|reading| reading.times().clone()));
+        // A busy device makes its clock seem late, but no op ends after its run was seen to.
+        let mut late = 0.0f64;
+        for run in &mut runs {
+            let seen = run.host.as_ref().map_or(f64::INFINITY, |host| host.seen);
+            on_device(run, |at| {
+                *at = on_host_clock(*at);
+                late = late.max(*at - seen);
+            });
+        }
+        let runs = runs.into_iter().map(|mut run| {
+            on_device(&mut run, |at| *at -= late);
+            let plan = &run.outline.0;
             let outline = outlines
-                .entry(Arc::as_ptr(&plan.0))
-                .or_insert_with(|| Arc::new(Outline::new(&plan.0)));
-            times.with_outline(outline.clone())
+                .entry(Arc::as_ptr(plan))
+                .or_insert_with(|| Arc::new(Outline::new(plan)))
+                .clone();
+            run.with_outline(outline)
         });
         Ok(Profile::new(&runtime.backend().info().name, runs.collect(), dropped))
     }))
+}
+
+/// Visits each moment that the device has timed.
+fn on_device(run: &mut RunTimes<Plan>, visit: impl FnMut(&mut f64)) {
+    let ops = run.outline.dag().node_weights().zip(&mut run.ops).filter(|(op, _)| !op.is_on_host());
+    ops.filter_map(|(_, span)| span.as_mut()).flat_map(|(start, end)| [start, end]).for_each(visit);
 }

@@ -61,6 +61,9 @@ impl Captures {
 impl Capture {
     /// Takes a run that has ended, in place of the oldest if there is no room.
     pub fn keep(&self, reading: &Arc<Reading>) {
+        if reading.verdict.has_failed() {
+            return;
+        }
         let weight = reading.times().ops.len().max(RUN_WEIGHT);
         let (mut dropped, mut kept) = (Vec::new(), self.0.lock());
         kept.readings.push_back((reading.clone(), weight));
@@ -82,7 +85,8 @@ impl Profiler {
         Self { runtime: runtime.clone(), capture }
     }
 
-    /// Ends the capture. Runs that have not ended count as [dropped](Profile::dropped_runs).
+    /// Ends the capture. Runs that have not ended, or could not be measured, count as
+    /// [dropped](Profile::dropped_runs).
     pub fn finish(self) -> Pending<Profile> {
         let Kept { readings, started, .. } = std::mem::take(&mut *self.capture.0.lock());
         let dropped = started.saturating_sub(readings.len() as u64);

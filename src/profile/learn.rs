@@ -1,5 +1,6 @@
 //! Gives a graph's ops the costs that a profile has measured.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Profile, RunMode, RunTimes};
@@ -10,15 +11,19 @@ impl Graph {
     /// Sets each op's [cost](crate::Op::cost) to the median of its measured times, for the next plan.
     /// Returns how many ops that was. Handles stay valid.
     ///
-    /// It takes the profile's runs whose graph has this one's name, and ops of the same names in the
-    /// same order. So a profile that was saved serves too. With no such run, it fails.
+    /// It takes the profile's runs whose graph has this one's name, its arena buffers, and ops of the
+    /// same names in the same order. So a profile that was saved serves too. With no such run, it fails.
     pub fn learn(&mut self, profile: &Profile) -> Result<usize> {
         let (name, ops) = (self.shape.name(), self.dag().node_count());
+        let buffers = HashSet::<_>::from_iter(
+            self.shape.buffers.list.iter().map(|it| (&*it.name, it.padded())),
+        );
         let is_ours = |run: &&RunTimes| {
-            let names = run.outline.ops.iter().map(|op| &*op.name).take(ops);
-            run.mode != RunMode::Predicted
-                && *run.outline.graph == *name
-                && names.eq(self.dag().node_weights().map(|op| op.name()))
+            let Some((own, spills)) = run.outline.ops.split_at_checked(ops) else { return false };
+            (run.mode != RunMode::Predicted && *run.outline.graph == *name)
+                && own.iter().map(|op| &*op.name).eq(self.dag().node_weights().map(|op| op.name()))
+                && spills.iter().all(|op| op.source.is_none())
+                && run.outline.buffers.iter().all(|it| buffers.contains(&(&*it.name, it.bytes)))
         };
         let runs = Vec::from_iter(profile.0.runs.iter().filter(is_ours));
         if runs.is_empty() {

@@ -124,7 +124,10 @@ impl Work for OnDevice {
         let seated = &mut *flight.seated().segments[self.segment].lock();
         if let Some(measured) = flight.measured.as_ref().filter(|_| seated.probe.is_none()) {
             let since_us = now_us();
-            seated.probe = Some(Arc::new(Probe::new(&flight.program, &part.dispatches)?));
+            match runtime.driver.noting(Probe::new(&flight.program, &part.dispatches)) {
+                Ok(probe) => seated.probe = Some(Arc::new(probe)),
+                Err(error) => measured.reading.verdict.fail(error),
+            }
             if flight.program.is_first_alone(self.segment) {
                 measured.discount(since_us);
             }

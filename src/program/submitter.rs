@@ -41,28 +41,32 @@ impl<'a> Submitter<'a> {
     pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
         self.flight.proceed()?;
         let op = self.resolver.op(dispatch);
-        let enqueue = |command: Command, priority| {
-            let origin = Origin { verdict: &self.flight.verdict, op: &op.label, priority };
+        let enqueue = |command: Command, priority, is_early| {
+            let origin =
+                Origin { verdict: &self.flight.verdict, op: &op.label, priority, is_early };
             // SAFETY: passed on from the caller. Loading checked the command.
             unsafe { self.backend().enqueue(stream, command, origin) }
                 .map_err(|error| error.in_op(&op.label))
         };
+        // Chained to its marks, a kernel is timed more closely.
+        let is_timed_launch = self.probe.is_some() && !op.launches().is_empty();
         let work = || {
             if self.flight.is_debugged {
-                self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0))?;
+                self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0, false))?;
             }
             self.probe.map_or(Ok(()), |probe| {
-                enqueue(probe.start(at, dispatch.body.is_empty()), u8::MAX)
+                enqueue(probe.start(at, dispatch.body.is_empty()), u8::MAX, false)
             })?;
             for index in 0..resolve::command_count(op) {
                 match self.resolver.command(dispatch, index) {
                     // SAFETY: passed on from the caller.
                     Command::Loop(turns) => unsafe { self.drive(stream, at, dispatch, turns) }?,
-                    command => enqueue(command, dispatch.priority)?,
+                    command => enqueue(command, dispatch.priority, index == 0 && is_timed_launch)?,
                 }
             }
-            self.probe
-                .map_or(Ok(()), |probe| enqueue(probe.end(at), u8::MAX).map(|()| probe.release(at)))
+            self.probe.map_or(Ok(()), |probe| {
+                enqueue(probe.end(at), u8::MAX, is_timed_launch).map(|()| probe.release(at))
+            })
         };
         let submitted = nvtx::within(op.name(), work);
         if !self.flight.is_debugged {

@@ -13,16 +13,17 @@ const LEN: usize = MIB as usize / 4;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
-        a_budget_below_one_op_is_refused_with_the_least_that_works,
-        a_budget_that_is_not_reached_changes_nothing,
-        reordering_comes_before_waits_and_spills,
-        waits_come_before_spills_and_keep_what_overlap_fits,
-        what_is_needed_last_is_evicted_and_only_what_changed_is_written_back,
-        an_unchanged_input_is_fetched_from_its_frame,
-        fetches_hide_behind_compute,
-        the_report_names_what_is_live_at_the_peak_and_the_workspaces,
-        the_checker_refuses_a_budgeted_plan_with_a_wait_missing_or_a_stale_fetch,
-    );
+            a_budget_below_one_op_is_refused_with_the_least_that_works,
+            a_budget_that_is_not_reached_changes_nothing,
+            reordering_comes_before_waits_and_spills,
+            waits_come_before_spills_and_keep_what_overlap_fits,
+            what_is_needed_last_is_evicted_and_only_what_changed_is_written_back,
+            an_unchanged_input_is_fetched_from_its_frame,
+            fetches_hide_behind_compute,
+    the_checker_lets_a_buffer_be_spilled_before_it_is_written,
+            the_report_names_what_is_live_at_the_peak_and_the_workspaces,
+            the_checker_refuses_a_budgeted_plan_with_a_wait_missing_or_a_stale_fetch,
+        );
     tests!(suite.everywhere:
         random_graphs_give_the_same_bytes_under_every_budget,
         a_checkpoint_yields_a_buffer_that_was_spilled_and_is_not_held_by_a_later_gate,
@@ -247,5 +248,14 @@ async fn a_checkpoint_yields_a_buffer_that_was_spilled_and_is_not_held_by_a_late
     assert_eq!(run.checkpoint(checkpoint).await?.get(a)?, [7; 3]);
     gate.open();
     assert_eq!(run.await?[b], [3; 64]);
+    Ok(())
+}
+
+fn the_checker_lets_a_buffer_be_spilled_before_it_is_written() -> Outcome {
+    let mut graph = Graph::new();
+    let [a, b] = ["a", "b"].map(|name| graph.buffer::<f32>(name, LEN));
+    let empty = ops::fill(a.range(0..0), 1.0);
+    in_turn(&mut graph, [empty, ops::fill(b, 1.0), ops::fill(a.range(1..), 1.0), reading(b, 1)])?;
+    assert_eq!(moved(&within(&graph, MIB)?), [2, 2]);
     Ok(())
 }

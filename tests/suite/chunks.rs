@@ -1,6 +1,6 @@
 //! Large data in ordinary memory: chunked work, and copies that several threads stage.
 
-use overlane::{Bytes, Chunk, ErrorKind, Executor, Grid, Kernel, Space, ops};
+use overlane::{Bytes, Chunk, ErrorKind, Executor, Grid, Kernel, Op, Space, ops};
 
 use crate::harness::{Outcome, Suite, all_returned};
 
@@ -10,7 +10,7 @@ pub fn register(suite: &mut Suite) {
         a_refusal_gives_both_vecs_back,
         a_large_vec_goes_up_and_comes_back,
     );
-    tests!(suite.without_gpu: a_chunk_that_fails_fails_the_call);
+    tests!(suite.without_gpu: a_chunk_that_fails_fails_the_call, chunks_shrink_for_their_temporaries_and_see_the_runtime);
 }
 
 const SOURCE: &str = "
@@ -90,5 +90,19 @@ async fn a_large_vec_goes_up_and_comes_back(gpu: Executor) -> Outcome {
         data.truncate(len);
         assert!(gpu.upload("data", data.clone()).await?.download().await? == data);
     }
+    Ok(())
+}
+
+async fn chunks_shrink_for_their_temporaries_and_see_the_runtime(gpu: Executor) -> Outcome {
+    gpu.set_budget(Space::Device, Bytes::new(1 << 20)).await?;
+    let mapped = gpu.map_chunks(vec![3u8; 50_000], vec![0u8; 50_000], 50_000, |chunk| {
+        let wide = chunk.graph.buffer::<u8>("wide", chunk.items * 64);
+        chunk.graph.add(ops::fill(wide, 4))?;
+        chunk
+            .graph
+            .add(Op::host_async((), |_| Box::pin(async { Ok(tokio::spawn(async {}).await?) })))?;
+        chunk.graph.add(ops::add(chunk.input, wide.first(chunk.items), chunk.output))
+    });
+    assert!(mapped.await?.1 == [7; 50_000]);
     Ok(())
 }

@@ -131,7 +131,10 @@ fn only_a_kernel_that_is_sure_to_wait_is_chained() -> Outcome {
         ),
         ("#define MAKE(name) __global__ void name(int* x) \\\n{ *x = 1; }\nMAKE(k)", true),
         // The keyword is hidden, so no wait is put in.
-        ("#define KERNEL __global__\nvoid other();\nKERNEL void k(int* x) { *x = 1; }", false),
+        (
+            "#define KERNEL __global__\n__device__ void other();\nKERNEL void k(int* x) { *x = 1; }",
+            false,
+        ),
         // A load that the assembler may move ahead of the wait.
         ("__global__ void k(int* x, const int* y) { *x = __ldg(y); }", false),
     ] {

@@ -7,14 +7,15 @@ use crate::random::Case;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: a_link_that_is_missing_or_wrong_is_refused_and_changes_nothing, explicit_edges_come_along);
-    tests!(suite.everywhere: a_graph_with_a_loop_is_inlined_twice_on_parts_of_a_buffer, inlined_random_graphs_give_the_same_bytes);
+    tests!(suite.everywhere: a_graph_with_a_loop_is_inlined_twice_on_parts_of_a_buffer, inlined_random_graphs_give_the_same_bytes, an_input_that_is_changed_is_copied_and_a_gate_holds_only_its_own_ops);
 }
 
 fn a_link_that_is_missing_or_wrong_is_refused_and_changes_nothing() -> Outcome {
     let mut inner = Graph::new();
     let (from, to, k) =
         (inner.input::<u32>("from", 4), inner.slot::<u32>("to", 4), inner.scalar::<u32>("k", ..));
-    let len = inner.length("len", 4);
+    let (len, mut own) = (inner.length("len", 4), None);
+    inner.repeat("loop", 0, |body| Ok(own.replace(body.buffer::<u32>("own", 4))))?;
     inner.copy(from, to)?;
     inner.add(ops::scale(to, k))?;
     let mut graph = Graph::new();
@@ -27,6 +28,11 @@ fn a_link_that_is_missing_or_wrong_is_refused_and_changes_nothing() -> Outcome {
     assert_error!(inline(input()), ErrorKind::Invalid { .. }, "`to`");
     assert_error!(inline(input().view(to, x.range(4..))), ErrorKind::Invalid { .. }, "`k`");
     assert_error!(inline(input().view(to, x)), ErrorKind::ShapeMismatch { .. }, "8 elements");
+    assert_error!(
+        inline(input().view(own.unwrap(), x.range(4..))),
+        ErrorKind::Invalid { .. },
+        "`own`"
+    );
     assert_error!(inline(input().view(to, host)), ErrorKind::WrongSpace { .. });
     assert_error!(
         inline(input().view(to.first(2), x.first(2))),
@@ -43,7 +49,8 @@ fn a_link_that_is_missing_or_wrong_is_refused_and_changes_nothing() -> Outcome {
     assert_error!(inline(input().length(len, longer)), ErrorKind::ShapeMismatch { .. });
     assert_error!(
         inline(input().view(to, x.range(2..6)).scalar(k, ours)),
-        ErrorKind::SelfOverlap { .. }
+        ErrorKind::Invalid { .. },
+        "overlaps another"
     );
     assert_eq!(format!("{graph:?}"), before);
     Ok(())
@@ -119,5 +126,32 @@ async fn inlined_random_graphs_give_the_same_bytes(gpu: Executor) -> Outcome {
         let frame = program.run(frame).await?;
         assert!(Vec::from_iter(outputs.iter().map(|&output| &frame[output])) == expected);
     }
+    Ok(())
+}
+
+async fn an_input_that_is_changed_is_copied_and_a_gate_holds_only_its_own_ops(
+    gpu: Executor,
+) -> Outcome {
+    let mut double = Graph::new();
+    let (from, to) = (double.input::<u32>("from", 1), double.output::<u32>("to", 1));
+    let gate = double.add(Op::gate())?;
+    double.add(ops::scale(from, 2))?;
+    double.copy(from, to)?;
+    let mut graph = Graph::new();
+    let (x, y) = (graph.input::<u32>("x", 1), graph.output::<u32>("y", 2));
+    let mut gates = Vec::new();
+    for at in 0..2 {
+        gates.extend(
+            graph.inline(&double, Links::new().view(from, x).view(to, y.range(at..=at)))?
+                [gate.index()],
+        );
+    }
+    assert!(!overlane::petgraph::algo::has_path_connecting(graph.dag(), gates[0], gates[1], None));
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    frame[x][0] = 21;
+    let mut run = program.run(frame);
+    gates.into_iter().try_for_each(|gate| run.gate(gate).map(overlane::Gate::open))?;
+    assert_eq!(run.await?[y], [42; 2]);
     Ok(())
 }

@@ -7,9 +7,10 @@ use crate::measuring::slow;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
-        a_body_that_cannot_run_is_refused_and_changes_nothing,
-        a_loop_follows_only_what_its_body_conflicts_with,
-    );
+            a_body_that_cannot_run_is_refused_and_changes_nothing,
+            a_loop_follows_only_what_its_body_conflicts_with,
+    a_body_may_use_a_buffer_up_to_several_multiples_of_a_length,
+        );
     tests!(suite.everywhere:
         a_loop_ends_at_its_flag_or_its_limit_and_profiles_as_one_op,
         nested_loops_and_branches_agree_with_plain_rust,
@@ -44,6 +45,11 @@ fn a_body_that_cannot_run_is_refused_and_changes_nothing() -> Outcome {
         ErrorKind::Foreign { .. }
     );
     assert_error!(graph.repeat("l", 2, |body| Ok(std::mem::take(body))), ErrorKind::Foreign { .. });
+    assert_error!(
+        graph.when("w", one, |body| Ok(body.output::<u8>("stale", 1))),
+        ErrorKind::Invalid { .. },
+        "outputs outside"
+    );
     let reads_last_turn = |body: &mut Graph| {
         let own = body.buffer::<u32>("own", 1);
         body.add(ops::shift(own, 1))
@@ -280,4 +286,15 @@ async fn a_body_with_next_to_nothing_in_it_lasts_many_turns(gpu: Executor) -> Ou
         assert_eq!(frame[x], [0, 2000]);
     }
     Ok(())
+}
+
+fn a_body_may_use_a_buffer_up_to_several_multiples_of_a_length() -> Outcome {
+    let mut graph = Graph::new();
+    let len = graph.length("len", 8);
+    let x = graph.input::<u32>("x", len * 2);
+    graph.repeat("loop", 2, |body| {
+        body.add(ops::shift(x.first(len), 1))?;
+        body.add(ops::scale(x, 2))
+    })?;
+    Ok(graph.plan()?.check()?)
 }

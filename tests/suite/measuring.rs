@@ -19,7 +19,7 @@ pub fn register(suite: &mut Suite) {
         a_copy_shows_the_bytes_of_its_run_and_a_gate_its_opening,
         a_profiler_keeps_the_newest_runs_and_counts_the_rest,
         a_plan_learns_the_costs_that_were_measured,
-        a_profile_that_the_budget_has_no_room_for_is_an_error,
+        with_no_room_for_a_profile_the_run_goes_on_and_the_profile_fails,
     );
     tests!(suite.without_gpu: a_failed_run_shows_the_ops_that_ran);
     tests!(suite.on_simulator: a_failure_of_any_call_ends_a_profiled_run);
@@ -163,19 +163,27 @@ async fn a_plan_learns_the_costs_that_were_measured(gpu: Executor) -> Outcome {
         "no measured run"
     );
     assert_error!(Graph::named("other").learn(&profile), ErrorKind::Invalid { .. }, "`other`");
+    let mut shorter = Graph::new();
+    let only = shorter.buffer::<u32>("counts", 4);
+    shorter.add(ops::fill(only, 0))?;
+    assert_error!(shorter.learn(&profile), ErrorKind::Invalid { .. });
     assert_eq!(graph.learn(&Profile::from_json(&profile.to_json())?)?, 5);
     assert!(!share_a_lane(&graph)? && graph.plan()?.makespan() >= Duration::from_millis(99));
     Ok(())
 }
 
-async fn a_profile_that_the_budget_has_no_room_for_is_an_error(gpu: Executor) -> Outcome {
+async fn with_no_room_for_a_profile_the_run_goes_on_and_the_profile_fails(
+    gpu: Executor,
+) -> Outcome {
     let mut graph = Graph::new();
     let x = graph.output::<u32>("x", 1);
     graph.add(ops::fill(x, 7))?;
     let program = load(&gpu, &graph, 1).await?;
     gpu.set_budget(Space::Pinned, program.plan().memory().frame).await?;
-    assert_error!(profiled(&program).await, ErrorKind::OverBudget { .. });
-    assert_eq!(program.run(program.frame().await?).await?[x], [7]);
+    let profiler = gpu.profiler(100);
+    let frame = program.run_with(program.frame().await?, RunOptions::new().profile(true)).await?;
+    assert_eq!((frame[x][0], profiler.finish().await?.dropped_runs()), (7, 1));
+    assert_error!(frame.profile().await, ErrorKind::OverBudget { .. });
     Ok(())
 }
 

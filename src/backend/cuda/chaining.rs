@@ -5,7 +5,21 @@
 //! CUDA source gets that wait as its first statement, which does nothing in any other launch.
 //! Editing text can miss, so nothing rests on it: a kernel is chained only if its PTX shows the wait.
 
+use crate::device::DeviceInfo;
+
 const WAIT: &str = "griddepcontrol.wait";
+
+pub(super) fn is_supported(device: &DeviceInfo) -> bool {
+    device.compute_capability >= Some((9, 0))
+}
+
+/// The back end's own PTX has its waits in comments, as older devices refuse them.
+pub(super) fn for_device(ptx: &str, device: &DeviceInfo) -> String {
+    match is_supported(device) {
+        true => ptx.replace("sm_52", "sm_90").replace(&format!("// {WAIT}"), WAIT),
+        false => ptx.to_owned(),
+    }
+}
 
 /// The source with the wait at the start of each `__global__` function. Lines keep their numbers.
 pub(super) fn with_waits(source: &str) -> String {

@@ -75,14 +75,14 @@ impl Cuda {
 
     fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
         let _current = context.enter()?;
-        let (support, mut greatest) = (Support::load(&context)?, 0);
+        let info = discover::describe(index)?;
+        let (support, mut greatest) = (Support::load(&context, &info)?, 0);
         // SAFETY: a context is current.
         unsafe { cu!(cuCtxGetStreamPriorityRange(&mut 0, &mut greatest)) }?;
 
         // Pinning blocks, so the first page of words is not left to the first run.
         let word = context.word()?;
         context.owned.lock().spare_words.push(word);
-        let info = discover::describe(index)?;
         Ok(Arc::new(Self(Arc::new(Gpu {
             context,
             info,
@@ -150,6 +150,9 @@ impl Backend for Cuda {
         if let Some(call) = self.0.call(&command, false)? {
             let mut attributes =
                 params::attributes(&call.geometry, origin.priority.min(self.0.top_priority));
+            attributes.extend(
+                (origin.is_early && chaining::is_supported(&self.0.info)).then(params::early),
+            );
             let config = params::launch(&call.geometry, stream, &mut attributes);
             let mut pointers = params::pointers(&call.values);
             // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.

@@ -32,6 +32,12 @@ fn attribute(
     sys::CUlaunchAttribute { id, pad: [0; 4], value }
 }
 
+/// Lets a launch on a stream start while the kernel before it retires.
+pub(super) fn early() -> sys::CUlaunchAttribute {
+    let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attribute(id, |value| value.programmaticStreamSerializationAllowed = 1)
+}
+
 /// Those that differ from the defaults. The driver's priorities go down from 0, and it clamps them.
 pub(super) fn attributes(
     geometry: &Geometry,

@@ -45,12 +45,11 @@ impl CudaGraph {
         let graph = Handle(unsafe { cu_get!(cuGraphCreate(0)) }?);
         let (instance, loops) = (Handle(null_mut()), HashMap::new());
         let mut this = Self { gpu: gpu.clone(), graph, instance, nodes: Vec::new(), loops, word };
-        let is_captured_in_a_loop =
-            |node: &Node| node.parent.is_some() && matches!(node.command, Command::Raw { .. });
+        let is_captured = |node: &Node| matches!(node.command, Command::Raw { .. });
         match this.build(nodes) {
-            // A loop's body takes fewer kinds of node than a capture can hold.
-            Err(error) if !error.is_device_fault() && nodes.iter().any(is_captured_in_a_loop) => {
-                tracing::warn!(%error, "a loop cannot hold a raw call, so the host drives it");
+            // A child graph, and a loop's body even more, takes fewer kinds of node than a capture can hold.
+            Err(error) if !error.is_device_fault() && nodes.iter().any(is_captured) => {
+                tracing::warn!(%error, "a recording cannot hold a raw call, so its segment runs on streams");
                 Ok(None)
             }
             built => Ok(built?.then_some(this)),

@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use super::call::{Handle, cu, cu_get};
 use super::context::Context;
-use super::{Gpu, functions};
+use super::{Gpu, chaining, functions};
 use crate::backend::command::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
 use crate::backend::{Command, Word};
+use crate::device::DeviceInfo;
 use crate::element::ElementType;
 use crate::error::Result;
 use crate::graph::Geometry;
@@ -54,8 +55,12 @@ impl Call<'_> {
 
 impl Support {
     /// The context is current.
-    pub fn load(context: &Context) -> Result<Self> {
-        let finish = functions::load_entry(context, SUPPORT_PTX.as_bytes(), c"finish");
+    pub fn load(context: &Context, device: &DeviceInfo) -> Result<Self> {
+        let finish = functions::load_entry(
+            context,
+            chaining::for_device(SUPPORT_PTX, device).as_bytes(),
+            c"finish",
+        );
         let finish = finish.map_err(|failure| failure.0)?;
         // SAFETY: the module has just been loaded.
         let beside = |name: &CStr| unsafe {
@@ -118,14 +123,11 @@ impl Gpu {
     /// Takes the parameters of `decide.ptx`. May block.
     pub fn decide(&self, values: [u64; 5]) -> Result<Call<'static>> {
         let (mut loaded, waits_itself) =
-            (self.support.decide.lock(), self.info.compute_capability >= Some((9, 0)));
+            (self.support.decide.lock(), chaining::is_supported(&self.info));
         let function = match *loaded {
             Some(function) => function,
             None => {
-                let ptx = match waits_itself {
-                    true => DECIDE_PTX.replace("sm_52", "sm_90").replace("// griddep", "griddep"),
-                    false => DECIDE_PTX.to_owned(),
-                };
+                let ptx = chaining::for_device(DECIDE_PTX, &self.info);
                 let function = functions::load_entry(&self.context, ptx.as_bytes(), c"decide");
                 *loaded.insert(function.map_err(|failure| failure.0)?)
             }
