@@ -19,6 +19,11 @@ use crate::plan::{Plan, Planned, duration};
 use crate::runtime::Runtime;
 use crate::schedule::{Segment, Step};
 
+// Streams run a long pipeline of large copies 1 to 2% faster than a recording does, if the host has
+// this much time for each command.
+const LONG_PIPELINE: usize = 64;
+const PIPELINE_US_PER_COMMAND: f64 = 40.0;
+
 /// What a program's handles share, and its runs do not.
 pub(super) struct Owned {
     loaded: Arc<Loaded>,
@@ -70,6 +75,12 @@ impl Part {
             duration: Estimate::new(duration(end - start)),
         };
         part.take_in(runtime.backend(), resolver, &dispatches)?;
+        let copies =
+            steps.iter().filter(|step| matches!(resolver.plan.shape.op(step.op).body, Body::Copy));
+        let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
+        let is_long_pipeline = part.commands >= LONG_PIPELINE
+            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
+        part.can_replay &= part.has_loop || !is_long_pipeline;
         Ok(Self { dispatches, ..part })
     }
 

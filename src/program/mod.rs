@@ -41,8 +41,8 @@ use crate::runtime::Runtime;
 
 /// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
 ///
-/// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph, and
-/// allocate no device or pinned memory.
+/// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph where
+/// that is faster, and allocate no device or pinned memory.
 #[derive(Clone)]
 pub struct Program(Arc<Owned>);
 
