@@ -102,3 +102,49 @@ impl fmt::Display for Space {
         })
     }
 }
+
+/// One of NVIDIA's libraries, of which each stream can have a handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Library {
+    /// cuBLAS.
+    Blas,
+    /// The dense part of cuSOLVER.
+    Solver,
+    /// cuDNN.
+    Dnn,
+}
+
+/// Whether a stream has a handle of some [`Library`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HandleState {
+    /// It has none. One is made on first use.
+    Absent,
+    /// It has one that the executor made, and will destroy.
+    Owned,
+    /// It has one of the user's.
+    Borrowed,
+}
+
+impl Library {
+    pub(crate) const ALL: [Self; 3] = [Self::Blas, Self::Solver, Self::Dnn];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["cuBLAS", "cuSOLVER", "cuDNN"][self as usize]
+    }
+
+    pub(crate) fn remedy(self) -> &'static str {
+        [
+            "pip install nvidia-cublas",
+            "pip install nvidia-cusolver",
+            "pip install nvidia-cudnn-cu13",
+        ][self as usize]
+    }
+}
+
+impl fmt::Display for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use crate::backend::cuda::discover;
 use crate::backend::cuda::libraries::{self, Found};
 use crate::bytes::Bytes;
-use crate::device::DeviceInfo;
+use crate::device::{DeviceInfo, Library};
 use crate::error::Result;
 
 /// How many GPUs there are.
@@ -58,12 +58,13 @@ pub struct LibraryInfo {
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
     let find = libraries::find;
+    let vendor = |library: Library| (library.name(), libraries::vendor(library), library.remedy());
 
     let all = [
         ("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"),
-        ("cuBLAS", find("cublas", &[13, 12]), "pip install nvidia-cublas"),
-        ("cuSOLVER", find("cusolver", &[12, 11]), "pip install nvidia-cusolver"),
-        ("cuDNN", find("cudnn", &[9]), "pip install nvidia-cudnn-cu13"),
+        vendor(Library::Blas),
+        vendor(Library::Solver),
+        vendor(Library::Dnn),
         ("NCCL", find("nccl", &[2]), "pip install nvidia-nccl-cu13"),
         ("NVTX", libraries::nvtx(), "pip install nvidia-nvtx"),
     ];

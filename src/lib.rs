@@ -37,7 +37,7 @@ pub mod testing;
 
 pub use bytes::Bytes;
 pub use chunks::Chunk;
-pub use device::{Device, DeviceInfo, Space};
+pub use device::{Device, DeviceInfo, HandleState, Library, Space};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Number};
 pub use error::{BoxError, Error, ErrorKind, Failed, Holder, Result};

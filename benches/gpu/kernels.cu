@@ -30,3 +30,9 @@ extern "C" __global__ void churn(u32* out, const u32* in, u32 n, u32 rounds, u32
     for (u32 round = 0; round < rounds; round++) value = (value ^ value >> 15) * factor + 1;
     out[i] = value;
 }
+
+// A symmetric matrix whose diagonal outweighs the rest. A block's y is its column.
+extern "C" __global__ void definite(double* a, u32 n) {
+    u64 i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y;
+    a[j * n + i] = i == j ? n : (i + 1) * (j + 1) % 1021 / 1021.0 - 0.5;
+}

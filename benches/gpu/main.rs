@@ -5,7 +5,9 @@
 mod rig;
 
 mod by_hand;
+mod cholesky;
 mod copies;
+mod embed;
 mod inception;
 mod manners;
 mod many;
@@ -41,6 +43,11 @@ const CASES: &[(&str, Case)] = &[
     ("loop/cg", |rig| solver::cg(rig).boxed()),
     ("profile/overhead", |rig| profiles::overhead(rig).boxed()),
     ("profile/learn", |rig| profiles::learn(rig).boxed()),
+    ("cholesky/device", |rig| cholesky::device(rig).boxed()),
+    ("cholesky/host", |rig| cholesky::host(rig).boxed()),
+    ("cholesky/quarter", |rig| cholesky::quarter(rig).boxed()),
+    ("embed/single", |rig| embed::sentences(rig, 1).boxed()),
+    ("embed/batch", |rig| embed::sentences(rig, 64).boxed()),
 ];
 
 #[tokio::main]

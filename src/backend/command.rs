@@ -59,6 +59,13 @@ pub(crate) enum Command {
         at: u64,
         hold: Option<u64>,
     },
+    /// If the `i32` at `from` is not 0 and the pinned `u64` at `to` is, writes it there below `tag`.
+    /// The CPU's twins return their errors instead.
+    Report {
+        from: u64,
+        to: u64,
+        tag: u32,
+    },
     Time(Arc<dyn Timer>),
     /// Only in a recording, where later nodes name it as their parent.
     Loop(Turns),

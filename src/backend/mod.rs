@@ -15,7 +15,7 @@ pub(crate) use command::{Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, 
 use crossbeam::sync::Unparker;
 use smallvec::SmallVec;
 
-use crate::device::{DeviceInfo, Space};
+use crate::device::{DeviceInfo, Library, Space};
 use crate::error::{Label, Result, Verdict};
 use crate::kernel::Kernel;
 
@@ -117,6 +117,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Compiles and loads a kernel. May block.
     fn prepare(&self, kernel: &Kernel) -> Result<()>;
 
+    /// Loads a library that a raw call uses. May block.
+    fn prepare_library(&self, _: Library) -> Result<()> {
+        Ok(())
+    }
+
     /// Refuses a command that this device cannot run. Its kernel has been prepared.
     fn check(&self, command: &Command) -> Result<()>;
 
@@ -156,8 +161,7 @@ pub(crate) trait Backend: Send + Sync {
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
-    /// For interop, which needs the concrete back end.
-    #[cfg_attr(not(feature = "cudarc_0_19"), allow(dead_code))]
+    /// For interop and library handles, which need the concrete back end.
     fn as_any(&self) -> &dyn std::any::Any;
 
     /// Makes `stream` wait for all that is enqueued on `other`.

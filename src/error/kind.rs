@@ -133,7 +133,7 @@ pub enum ErrorKind {
     #[error("all {most} leases are held; drop one. They were taken at {}", .holders.join(", "))]
     #[non_exhaustive]
     LeasesHeld { most: usize, holders: Vec<String> },
-    /// The driver refused a call. The device stays usable.
+    /// The driver or a library refused a call. The device stays usable.
     #[error("{call} failed: {message} (code {code})")]
     #[non_exhaustive]
     Driver { call: &'static str, code: i32, message: String },
@@ -143,6 +143,16 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     DeviceFault { code: i32, message: String },
+    /// A Cholesky factorisation met a pivot that is not above 0. Pivots count from 0.
+    #[error("the matrix is not positive definite, at pivot {pivot}")]
+    #[non_exhaustive]
+    NotPositiveDefinite { pivot: usize },
+
+    /// An LU factorisation met a pivot that is exactly 0. Pivots count from 0.
+    #[error("the matrix is singular, at pivot {pivot}")]
+    #[non_exhaustive]
+    Singular { pivot: usize },
+
     /// A host task or a CPU twin returned an error.
     #[error("{error}")]
     #[non_exhaustive]

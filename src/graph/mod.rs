@@ -40,11 +40,11 @@ pub use op::{Access, Op};
 pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
-pub(crate) use raw::RawCode;
+pub(crate) use raw::{Failure, RawCode};
 pub use raw::{RawCall, RawLane};
 pub(crate) use topology::{Lists, Topology};
-pub(crate) use view::Window;
 pub use view::{Buffer, Slot, View};
+pub(crate) use view::{Window, bounds};
 
 use crate::element::Element;
 use crate::error::{ErrorKind, Result};

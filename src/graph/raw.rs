@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 
 use crate::bytes::Bytes;
+use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{HostCode, HostFn, Outcome, Param, Value};
 
@@ -12,20 +13,31 @@ pub struct RawCall(pub(crate) RawCode);
 
 type Enqueue = dyn Fn(&RawLane<'_>) -> Result<()> + Send + Sync;
 
+/// The error for a pivot.
+pub(crate) type Failure = fn(usize) -> ErrorKind;
+
 pub(crate) struct RawCode {
     pub enqueue: Box<Enqueue>,
     pub capturable: bool,
     pub twin: Option<HostCode>,
     /// If it has one, that is its op's last access and its command's last value.
     pub workspace: u64,
+    /// By [`Library`].
+    libraries: [bool; 3],
+    /// Set if the call leaves a status at the start of its workspace: a pivot counted from 1, or 0.
+    pub failure: Option<Failure>,
 }
 
 impl RawCode {
-    /// A command's arguments, and the address of its workspace.
-    pub fn split<'a>(&self, values: &'a [Value]) -> (&'a [Value], Option<u64>) {
+    pub fn libraries(&self) -> impl Iterator<Item = Library> {
+        Library::ALL.into_iter().filter(|&library| self.libraries[library as usize])
+    }
+
+    /// A command's arguments, and the address and the size of its workspace.
+    pub fn split<'a>(&self, values: &'a [Value]) -> (&'a [Value], Option<(u64, u64)>) {
         match values {
             [args @ .., Value::Memory(region, ..)] if self.workspace > 0 => {
-                (args, Some(region.start))
+                (args, Some((region.start, region.bytes)))
             }
             _ => (values, None),
         }
@@ -38,7 +50,14 @@ impl RawCall {
         enqueue: impl Fn(&RawLane<'_>) -> Out + Send + Sync + 'static,
     ) -> Self {
         let enqueue = Box::new(move |lane: &RawLane<'_>| enqueue(lane).into_result());
-        Self(RawCode { enqueue, capturable: false, twin: None, workspace: 0 })
+        Self(RawCode {
+            enqueue,
+            capturable: false,
+            twin: None,
+            workspace: 0,
+            libraries: [false; 3],
+            failure: None,
+        })
     }
 
     /// Declares that the closure enqueues the same work whenever its arguments are the same, and
@@ -52,6 +71,13 @@ impl RawCall {
     /// It is planned in the arena, and holds nothing from one call to the next.
     pub fn workspace(mut self, bytes: impl Into<Bytes>) -> Self {
         self.0.workspace = bytes.into().get();
+        self
+    }
+
+    /// Declares that the closure asks for this library's [handle](RawLane::handle). A library that is
+    /// missing is then an error at load.
+    pub fn uses(mut self, library: Library) -> Self {
+        self.0.libraries[library as usize] = true;
         self
     }
 
@@ -69,11 +95,20 @@ impl fmt::Debug for RawCall {
 }
 
 /// What a [`RawCall`] is given: the lane's stream, and the op's arguments by position from 0.
-#[derive(Debug)]
 pub struct RawLane<'a> {
     pub(crate) stream: *mut c_void,
     pub(crate) values: &'a [Value],
-    pub(crate) workspace: Option<u64>,
+    pub(crate) workspace: Option<(u64, u64)>,
+    pub(crate) handles: &'a dyn Fn(Library) -> Result<*mut c_void>,
+}
+
+impl fmt::Debug for RawLane<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawLane")
+            .field("stream", &self.stream)
+            .field("arguments", &self.values)
+            .finish_non_exhaustive()
+    }
 }
 
 impl RawLane<'_> {
@@ -84,7 +119,13 @@ impl RawLane<'_> {
 
     /// The device address of the [workspace](RawCall::workspace), if the call asked for one.
     pub fn workspace(&self) -> Option<u64> {
-        self.workspace
+        self.workspace.map(|(address, _)| address)
+    }
+
+    /// The lane's own handle of a library, for this call only. It is set to the lane's stream, and
+    /// cuBLAS to the call's workspace too.
+    pub fn handle(&self, library: Library) -> Result<*mut c_void> {
+        (self.handles)(library)
     }
 
     /// The device address of the view that is argument `index`.

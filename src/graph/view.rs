@@ -113,7 +113,7 @@ impl Window {
 }
 
 /// The start and the length of `range` within `0..len`.
-fn bounds(range: impl RangeBounds<usize>, len: u64) -> Result<(u64, u64), Flaw> {
+pub(crate) fn bounds(range: impl RangeBounds<usize>, len: u64) -> Result<(u64, u64), Flaw> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start as u64,
         Bound::Excluded(&start) => (start as u64).saturating_add(1),

@@ -116,6 +116,11 @@ impl HostCode {
         Self { check: None, call: Arc::new(call) }
     }
 
+    /// As `unchecked`, for a closure that can fail.
+    pub fn on_values(code: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { check: None, call: Arc::new(code) }
+    }
+
     /// # Safety
     /// Memory that `values` name is host memory that may be used as their modes say.
     pub unsafe fn call(&self, values: &[Value]) -> Result<()> {

@@ -10,9 +10,14 @@
 //! order that is fixed for each back end, and round once at the end.
 
 mod build;
+mod float;
+mod library;
+pub mod linalg;
+pub mod nn;
 mod twins;
 
 use build::{element_wise, reduction};
+pub use float::{Float, Real};
 use smallvec::smallvec;
 use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
 

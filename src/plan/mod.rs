@@ -32,7 +32,7 @@ pub use report::{BudgetReport, MemoryReport};
 use crate::bytes::Bytes;
 use crate::error::{ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
-use crate::graph::{Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
+use crate::graph::{ALIGN, Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
 use crate::schedule::Schedule;
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
@@ -47,6 +47,8 @@ pub(crate) struct Planned {
     pub options: PlanOptions,
     /// The plan of the body of each loop, by op.
     pub bodies: BTreeMap<u32, Planned>,
+    /// Whether the spill area ends with a word through which the device reports a failed op.
+    pub has_status: bool,
     memory: MemoryReport,
     makespan_us: f64,
     critical_path_us: f64,
@@ -111,6 +113,8 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
             spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
+    let has_status = can_fail(&shape);
+    spill_bytes += if has_status { ALIGN } else { 0 };
     let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
     let Draft { shape, spills, table, packing } = draft;
     usage.resize(shape.buffers.list.len(), Usage::default());
@@ -126,7 +130,25 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
             bodies.insert(index, plan(looped.body.clone(), options)?);
         }
     }
-    Ok(Planned { shape, schedule, usage, options, bodies, memory, makespan_us, critical_path_us })
+    Ok(Planned {
+        shape,
+        schedule,
+        usage,
+        options,
+        bodies,
+        has_status,
+        memory,
+        makespan_us,
+        critical_path_us,
+    })
+}
+
+fn can_fail(shape: &Shape) -> bool {
+    shape.dag.node_weights().any(|op| match &op.body {
+        Body::Raw(code, _) => code.failure.is_some(),
+        Body::Loop(looped, _) => can_fail(&looped.body),
+        _ => false,
+    })
 }
 
 impl Planned {

@@ -29,7 +29,8 @@ pub struct MemoryReport {
     pub in_flight: usize,
     /// All the arenas: what loading the plan allocates on the device, and what a budget bounds.
     pub device: Bytes,
-    /// The pinned host memory that loading the plan allocates for spilled buffers.
+    /// The pinned host memory that loading the plan allocates for spilled buffers, and for the status
+    /// of ops that can fail on the device.
     pub spill: Bytes,
     /// The pinned host memory of each frame.
     pub frame: Bytes,

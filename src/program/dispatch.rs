@@ -25,6 +25,13 @@ pub(super) struct Dispatch {
     pub body: Box<[Dispatch]>,
 }
 
+impl Dispatch {
+    /// Tells it from the other dispatches of its program, which never move.
+    pub fn tag(&self) -> u32 {
+        (std::ptr::from_ref(self).addr() / align_of::<Self>()) as u32
+    }
+}
+
 /// The steps of one lane that are being merged.
 ///
 /// They are submitted in the place of the first that is waited for, or else of the last. No later

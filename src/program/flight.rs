@@ -126,6 +126,7 @@ impl Flight {
             inputs: &self.inputs,
             arena: self.seated().arena,
             spill: self.seated().spill,
+            status: self.seated().status.unwrap_or(0),
         }
     }
 

@@ -11,7 +11,7 @@ use super::seats::Seats;
 use crate::backend::{Backend, Command};
 use crate::device::Space;
 use crate::driver::Estimate;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::{Body, Home, Launch, Op, Operand};
 use crate::kernel::Value;
 use crate::memory::{Grant, Need, Request};
@@ -121,6 +121,9 @@ impl Part {
                 if let Command::Launch { kernel, .. } = &command {
                     backend.prepare(kernel)?;
                 }
+                if let Command::Raw { code, .. } = &command {
+                    code.libraries().try_for_each(|library| backend.prepare_library(library))?;
+                }
                 backend.check(&command)
             };
             (0..count).try_for_each(check).map_err(|error| error.in_op(&op.label))?;
@@ -192,15 +195,21 @@ impl Owned {
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
         let part = |segment| {
-            Part::new(runtime, Resolver { plan: planned, inputs, arena: 0, spill: 0 }, segment)
+            Part::new(
+                runtime,
+                Resolver { plan: planned, inputs, arena: 0, spill: 0, status: 0 },
+                segment,
+            )
         };
         let parts = planned.schedule.segments.iter().map(part).collect::<Result<Vec<_>>>()?;
 
         let [arena, spill] = seat_requests(planned);
         let arena = |_| Ok((grant.allocate(&arena)?, grant.allocate(&spill)?));
         let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
-        let (seats, frame_owner) =
-            (Seats::new(arenas, parts.len()), format!("frames of {name}").into());
+        let (seats, frame_owner) = (
+            Seats::new(arenas, parts.len(), planned.has_status),
+            format!("frames of {name}").into(),
+        );
         let loaded =
             Loaded { runtime: runtime.clone(), plan, frame_owner, parameters, seats, parts };
         Ok(Self { loaded: Arc::new(loaded), slots })
@@ -225,6 +234,27 @@ impl Loaded {
     pub fn steps(&self, segment: usize) -> &[Step] {
         let schedule = &self.plan.0.schedule;
         &schedule.steps[schedule.segments[segment].steps.clone()]
+    }
+
+    /// The error that a [`Command::Report`] has left in a seat's status.
+    pub fn failure(&self, status: u64) -> Result<()> {
+        fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
+            dispatches.iter().try_for_each(|dispatch| {
+                let op = plan.shape.op(dispatch.ops[0]);
+                match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
+                    (_, Some(body)) => find(body, &dispatch.body, status),
+                    (Body::Raw(code, _), _) if dispatch.tag() == (status >> 32) as u32 => {
+                        let pivot = (status as i32).max(1) as usize - 1;
+                        code.failure.map_or(Ok(()), |failure| {
+                            Err(Error::from(failure(pivot)).in_op(&op.label))
+                        })
+                    }
+                    _ => Ok(()),
+                }
+            })
+        }
+        let mut parts = self.parts.iter().take_while(|_| status != 0);
+        parts.try_for_each(|part| find(&self.plan.0, &part.dispatches, status))
     }
 
     /// Whether every other segment follows this one.

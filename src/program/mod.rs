@@ -11,6 +11,7 @@ mod options;
 mod parts;
 mod probe;
 mod replay;
+mod replays;
 mod resolve;
 mod run;
 mod seats;

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::flight::Flight;
 use super::loaded::Part;
 use super::probe::Probe;
-use super::replay::Replay;
+use super::replay::Recorded;
+use super::replays::{Found, Replays};
 use super::streams;
 use super::submitter::{Submitter, poison};
 use crate::backend::StreamId;
@@ -47,29 +48,29 @@ impl OnDevice {
         part.can_replay && !self.flight.is_debugged && (part.has_loop || part.has_run.load(Relaxed))
     }
 
-    /// Makes the recording ready for this run, if it can be.
+    /// Whether the latest recording is ready for this run, or `None` if that takes a worker.
     fn prepare(
         &self,
-        replay: &mut Replay,
+        replays: &mut Replays,
         start: &Start<'_>,
         probe: Option<&Probe>,
-    ) -> Result<bool> {
+    ) -> Result<Option<bool>> {
         let (resolver, dispatches) = (self.flight.resolver(), &self.part().dispatches);
-        match replay {
-            Replay::Recorded(_) if self.flight.is_debugged => return Ok(false),
-            Replay::Recorded(recorded) => {
-                let is_updated = recorded.update(resolver, dispatches)?;
-                if is_updated || !self.part().has_loop {
-                    return Ok(is_updated);
-                }
+        let on_streams = (start.may_block() || self.is_quick_on_streams()).then_some(false);
+        if replays.is_declined || !self.is_worth_recording() {
+            return Ok(on_streams);
+        }
+        match replays.find(resolver, dispatches)? {
+            Found::Ready => Ok(Some(true)),
+            Found::Missed(key) if !self.part().has_loop => {
+                Ok(on_streams.inspect(|_| replays.miss(key)))
             }
-            Replay::NotRecorded if self.is_worth_recording() => {}
-            _ => return Ok(false),
+            _ if !start.may_block() => Ok(None),
+            Found::Wanted(key) | Found::Missed(key) => {
+                replays.keep(key, Recorded::new(start.backend(), resolver, dispatches, probe)?);
+                Ok(Some(!replays.is_declined))
+            }
         }
-        if start.may_block() {
-            *replay = Replay::record(start.backend(), resolver, dispatches, probe)?;
-        }
-        Ok(start.may_block() && matches!(replay, Replay::Recorded(_)))
     }
 
     /// # Safety
@@ -102,16 +103,20 @@ impl OnDevice {
 
 impl Work for OnDevice {
     fn is_quick(&self) -> bool {
-        let (seated, is_measured) =
+        let (mut seated, is_measured) =
             (self.flight.seated().segments[self.segment].lock(), self.flight.measured.is_some());
-        match &seated.replays[usize::from(is_measured)] {
-            _ if self.flight.is_debugged || (is_measured && seated.probe.is_none()) => false,
-            Replay::NotRecorded if self.is_worth_recording() => false,
-            Replay::NotRecorded | Replay::Declined => self.is_quick_on_streams(),
-            Replay::Recorded(recorded) => {
+        if self.flight.is_debugged || (is_measured && seated.probe.is_none()) {
+            return false;
+        }
+        let replays = &mut seated.replays[usize::from(is_measured)];
+        let is_on_streams = replays.is_declined || !self.is_worth_recording();
+        match replays.latest() {
+            _ if is_on_streams => self.is_quick_on_streams(),
+            None => false,
+            Some(latest) => {
                 self.commands() <= MOST_QUICK_NODES
                     && (self.part().varying <= MOST_QUICK_UPDATES
-                        || recorded.is_current(&self.flight.inputs))
+                        || latest.is_current(&self.flight.inputs))
             }
         }
     }
@@ -134,12 +139,11 @@ impl Work for OnDevice {
         }
         let measuring = flight.measured.as_ref().zip(seated.probe.as_ref());
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
-        let replay = &mut seated.replays[usize::from(probe.is_some())];
-        let is_replayed = self.prepare(replay, start, probe)?;
-        if !is_replayed && !start.may_block() && !self.is_quick_on_streams() {
+        let replays = &mut seated.replays[usize::from(probe.is_some())];
+        let Some(is_replayed) = self.prepare(replays, start, probe)? else {
             start.retry_on_worker();
             return Ok(());
-        }
+        };
         part.has_run.store(true, Relaxed);
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
@@ -148,8 +152,8 @@ impl Work for OnDevice {
             (start.main_stream(None)?, Submitter { flight, resolver: flight.resolver(), probe });
         // SAFETY: rule 1: the flight holds the frame, the seat and the claims until it lands.
         unsafe {
-            match replay {
-                Replay::Recorded(recorded) if is_replayed => {
+            match replays.latest() {
+                Some(recorded) if is_replayed => {
                     start.ends_with(recorded.recording.launch(main, start.verdict())?)
                 }
                 _ if flight.is_debugged => self.one_at_a_time(start, main, submitter)?,
@@ -172,6 +176,9 @@ impl Work for OnDevice {
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
         let flight = &self.flight;
+        if ending.took.is_some() {
+            ending.verdict.note(flight.program.failure(flight.seated().take_status()));
+        }
         if let Some(took) =
             ending.took.filter(|_| !ending.verdict.has_failed() && !flight.is_debugged)
         {

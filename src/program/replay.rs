@@ -8,15 +8,6 @@ use super::resolve::{self, Inputs, Resolver};
 use crate::backend::{Backend, Command, Node, Recording};
 use crate::error::Result;
 
-#[derive(Default)]
-pub(super) enum Replay {
-    #[default]
-    NotRecorded,
-    /// The back end runs this segment on streams.
-    Declined,
-    Recorded(Recorded),
-}
-
 pub(super) struct Recorded {
     pub recording: Box<dyn Recording>,
     varying: Vec<Varying>,
@@ -34,19 +25,18 @@ struct Varying {
     inner: Vec<Varying>,
 }
 
-impl Replay {
-    /// Blocks.
-    pub fn record(
+impl Recorded {
+    /// `None` if the back end declines. Blocks.
+    pub fn new(
         backend: &dyn Backend,
         resolver: Resolver<'_>,
         dispatches: &[Dispatch],
         probe: Option<&Probe>,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let mut nodes = Vec::with_capacity(dispatches.len());
         let varying = add_nodes(&mut nodes, resolver, dispatches, probe, None);
         let inputs = Some(resolver.inputs.clone());
-        let recorded = |recording| Self::Recorded(Recorded { recording, varying, inputs });
-        Ok(backend.recording(&nodes)?.map_or(Self::Declined, recorded))
+        Ok(backend.recording(&nodes)?.map(|recording| Self { recording, varying, inputs }))
     }
 }
 

@@ -24,6 +24,7 @@ pub(super) struct Resolver<'a> {
     pub inputs: &'a Inputs,
     pub arena: u64,
     pub spill: u64,
+    pub status: u64,
 }
 
 /// Whether its commands depend on [`Inputs`].
@@ -40,7 +41,8 @@ pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
 
 /// How many commands an op has. It is the same in every run, and at least one.
 pub(super) fn command_count(op: &Op) -> usize {
-    match op.body {
+    match &op.body {
+        Body::Raw(code, _) if code.failure.is_some() => 2,
         Body::Checkpoint => op.accesses.len() / 2,
         _ => op.launches().len(),
     }
@@ -74,7 +76,13 @@ impl<'a> Resolver<'a> {
     where
         'a: 'b,
     {
-        Resolver { plan: &self.plan.bodies[&dispatch.ops[0]], inputs, arena: 0, spill: 0 }
+        Resolver {
+            plan: &self.plan.bodies[&dispatch.ops[0]],
+            inputs,
+            arena: 0,
+            spill: 0,
+            status: self.status,
+        }
     }
 
     pub fn region(&self, access: &Access) -> Region {
@@ -142,6 +150,11 @@ impl<'a> Resolver<'a> {
                     values: self.values(op, &launch.operands),
                 }
             }
+            (Body::Raw(..), [.., workspace]) if index == 1 => Command::Report {
+                from: self.region(workspace).start,
+                to: self.status,
+                tag: dispatch.tag(),
+            },
             (Body::Raw(code, operands), _) => {
                 let mut values = self.values(op, operands);
                 if code.workspace > 0 {

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::flight::Flight;
 use super::probe::Probe;
-use super::replay::Replay;
+use super::replays::Replays;
 use crate::driver::{Ready, Stalled, Task};
+use crate::graph::ALIGN;
 use crate::memory::Block;
 
 /// An arena, a spill area, and for each segment what holds their addresses.
@@ -17,12 +19,14 @@ pub(super) struct Seat {
     pub segments: Vec<Mutex<Seated>>,
     pub arena: u64,
     pub spill: u64,
+    /// The address of the word through which the device reports a failed op, if an op can.
+    pub status: Option<u64>,
 }
 
 #[derive(Default)]
 pub(super) struct Seated {
     /// For plain runs, and for measured ones.
-    pub replays: [Replay; 2],
+    pub replays: [Replays; 2],
     pub probe: Option<Arc<Probe>>,
 }
 
@@ -38,8 +42,17 @@ struct State {
     is_closed: bool,
 }
 
+impl Seat {
+    /// What the device has reported since this was last called.
+    pub fn take_status(&self) -> u64 {
+        let word = self.status.map(|at| std::ptr::with_exposed_provenance_mut(at as usize));
+        // SAFETY: it is in the spill area, which a seat has until its last run has landed.
+        word.map_or(0, |word| unsafe { AtomicU64::from_ptr(word) }.swap(0, Ordering::AcqRel))
+    }
+}
+
 impl Seats {
-    pub fn new(blocks: Vec<(Block, Block)>, segments: usize) -> Self {
+    pub fn new(blocks: Vec<(Block, Block)>, segments: usize, has_status: bool) -> Self {
         let seat = |(number, (arena, spill)): (u32, &(Block, Block))| {
             (
                 Arc::new(Seat {
@@ -47,16 +60,14 @@ impl Seats {
                     segments: (0..segments).map(|_| Mutex::default()).collect(),
                     arena: arena.address,
                     spill: spill.address,
+                    status: has_status.then(|| spill.address + spill.bytes - ALIGN),
                 }),
                 0,
             )
         };
-        Self(Mutex::new(State {
-            free: (0..).zip(&blocks).map(seat).collect(),
-            waiting: VecDeque::new(),
-            blocks,
-            is_closed: false,
-        }))
+        let free = Vec::from_iter((0..).zip(&blocks).map(seat));
+        free.iter().for_each(|(seat, _)| _ = seat.take_status());
+        Self(Mutex::new(State { free, waiting: VecDeque::new(), blocks, is_closed: false }))
     }
 
     /// Seats the flight now, or holds its first task until a seat is free.

@@ -1,6 +1,7 @@
 //! A stream of the pool, used directly and with no graph.
 
 mod arg;
+mod handles;
 mod lease;
 mod route;
 pub(crate) mod transfer;
@@ -9,6 +10,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use arg::{StreamAccess, StreamArg};
 use lease::Lease;
@@ -37,6 +39,8 @@ use crate::runtime::Runtime;
 pub struct Stream {
     runtime: Arc<Runtime>,
     lease: Lease,
+    /// By library, whether it has been lent a handle.
+    borrowed: [AtomicBool; 3],
 }
 
 impl Stream {
@@ -48,6 +52,7 @@ impl Stream {
         Ok(Self {
             runtime: runtime.clone(),
             lease: Lease { queue, line: Default::default(), taken_at },
+            borrowed: Default::default(),
         })
     }
 
@@ -181,6 +186,7 @@ impl From<&Stream> for Marker {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        self.return_borrowed();
         // The mark keeps the stream out of the pool until raw work on it has ended too.
         self.route().mark(None);
         self.runtime.leases.give_back(self.lease.taken_at);

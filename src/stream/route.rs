@@ -43,7 +43,7 @@ struct Single {
 
 impl Job for Single {
     fn is_quick(&self) -> bool {
-        self.is_checked
+        self.is_checked && !matches!(self.command, Command::Raw { .. })
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {

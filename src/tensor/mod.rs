@@ -15,6 +15,8 @@ use crate::error::{ErrorKind, Result};
 use crate::host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 use crate::kernel::Mode;
 use crate::lasting::{HasPart, LastingBuffer, Newer, Part, Side, request};
+use crate::ops::Float;
+use crate::ops::nn::TensorDescriptor;
 use crate::pending::Pending;
 use crate::runtime::Runtime;
 use crate::stream::{Route, transfer};
@@ -280,5 +282,12 @@ impl<T: Element> fmt::Debug for Tensor<T> {
             .field("is_on_device", &self.is_on_device())
             .field("newer", &self.newer())
             .finish()
+    }
+}
+
+impl<T: Float> Tensor<T> {
+    /// Its shape and element type for cuDNN, which this loads. The first call blocks for that.
+    pub fn descriptor(&self) -> Result<TensorDescriptor> {
+        TensorDescriptor::new::<T>(self.shape())
     }
 }

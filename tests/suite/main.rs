@@ -22,8 +22,11 @@ mod host_buffers;
 mod inlining;
 mod interop;
 mod lasting;
+mod libraries;
+mod linalg;
 mod loops;
 mod measuring;
+mod nn;
 mod observers;
 mod ownership;
 mod plans;
@@ -52,6 +55,9 @@ fn main() -> std::process::ExitCode {
         tools::register,
         observers::register,
         builtins::register,
+        linalg::register,
+        nn::register,
+        libraries::register,
         host::register,
         lasting::register,
         host_buffers::register,

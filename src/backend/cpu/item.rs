@@ -98,7 +98,7 @@ pub(super) fn twin<'a>(
 unsafe fn execute(command: &Command) -> Result<()> {
     let pointer = |address: u64| with_exposed_provenance_mut::<u8>(address as usize);
     match command {
-        Command::Nothing => {}
+        Command::Nothing | Command::Report { .. } => {}
         Command::Copy { from, to, .. } => {
             for row in 0..to.rows {
                 let (source, target) = (from.start + row * from.pitch, to.start + row * to.pitch);

@@ -21,15 +21,20 @@ const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 impl Context {
     /// `None` if the work must stay on streams, where an error of the closure's own shows too.
     pub fn capture(&self, code: &RawCode, values: &[Value]) -> Result<Option<sys::CUgraph>> {
-        let (stream, mut graph) = (self.private_stream()?, null_mut());
+        let (mut private, mut graph) = (self.capturing.lock(), null_mut());
+        let stream = private.map_or_else(|| self.private_stream().map(Handle), Ok)?.0;
+        if private.replace(Handle(stream)).is_none() {
+            self.owned.lock().streams.push(Handle(stream));
+        }
+        code.libraries().try_for_each(|library| self.handle(stream, library, None).map(drop))?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the stream is ours from its creation to its end, and the capture always ends.
+        // SAFETY: the lock makes the stream ours, and the capture always ends.
         unsafe {
             let captured = cu!(cuStreamBeginCapture_v2(stream, mode)).and_then(|()| {
-                let called = super::call_raw(stream, code, values);
+                let called = self.call_raw(stream, code, values);
                 cu!(cuStreamEndCapture(stream, &mut graph)).and(called)
             });
-            sys::cuStreamDestroy_v2(stream);
+
             let captured = captured.and_then(|()| self.rebind(graph));
             if let Err(error) = &captured {
                 tracing::warn!(%error, "a raw call could not be captured, so its segment runs on streams");
@@ -113,11 +118,6 @@ impl Context {
 
     /// Only the primary context has any.
     fn green(&self) -> Result<Option<sys::CUgreenCtx>> {
-        static MAKING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let _making = MAKING.lock();
-        if let Some(green) = self.owned.lock().green {
-            return Ok(Some(green.0));
-        }
         if !discover::is_primary(self.device, self.raw.0)? {
             return Ok(None);
         }

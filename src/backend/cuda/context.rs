@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUcontext, CUresult};
 use parking_lot::Mutex;
 
 use super::call::{Handle, cu, cu_get, status};
+use super::handles::Handles;
 use super::{discover, janitor};
 use crate::backend::Word;
 use crate::device::Space;
@@ -47,6 +48,8 @@ pub(super) struct Context {
     /// Whether the context is a user's, and so may end before the process does.
     is_lent: bool,
     pub device: sys::CUdevice,
+    /// The stream on which calls are captured, one at a time.
+    pub capturing: Mutex<Option<Handle<sys::CUstream>>>,
     pub owned: Mutex<Owned>,
 }
 
@@ -57,6 +60,7 @@ pub(super) struct Owned {
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
     pub spare_words: Vec<Word>,
+    pub handles: Handles,
     /// Where calls are captured, once one has been.
     pub green: Option<Handle<sys::CUgreenCtx>>,
     memory: HashMap<u64, Space>,
@@ -75,14 +79,20 @@ impl Context {
             None => Handle(unsafe { cu_get!(cuDevicePrimaryCtxRetain(device)) }?),
         };
         retained.insert(index, raw);
-        Ok(Self { raw, is_lent: false, device, owned: Mutex::default() })
+        Ok(Self {
+            raw,
+            is_lent: false,
+            device,
+            capturing: Mutex::new(None),
+            owned: Mutex::default(),
+        })
     }
 
     /// A context that stays alive as long as `lender` does.
     #[cfg(feature = "cudarc_0_19")]
     pub fn lent(raw: CUcontext, device: sys::CUdevice, lender: Box<dyn Any + Send>) -> Self {
         let owned = Mutex::new(Owned { lender: Some(lender), ..Owned::default() });
-        Self { raw: Handle(raw), is_lent: true, device, owned }
+        Self { raw: Handle(raw), is_lent: true, device, capturing: Mutex::new(None), owned }
     }
 
     pub fn enter(&self) -> Result<Current> {
@@ -163,6 +173,7 @@ impl Owned {
         if let Ok(_current) = Current::enter(context, true) {
             // SAFETY: every block, stream and recording in use kept the `Context` alive.
             unsafe {
+                self.handles.release();
                 self.streams.iter().for_each(|stream| _ = sys::cuStreamDestroy_v2(stream.0));
                 self.spare_events
                     .iter()

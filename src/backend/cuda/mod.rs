@@ -7,6 +7,7 @@ mod chaining;
 mod context;
 pub(crate) mod discover;
 mod functions;
+mod handles;
 mod image;
 pub(crate) mod janitor;
 pub(crate) mod libraries;
@@ -17,6 +18,7 @@ mod params;
 mod recording;
 mod support;
 mod timer;
+pub(crate) mod vendor;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -28,7 +30,7 @@ use functions::Functions;
 use support::Support;
 
 use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
-use crate::device::{DeviceInfo, Space};
+use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
 use crate::graph::{RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
@@ -48,9 +50,24 @@ pub(crate) fn raw_stream(stream: StreamId) -> sys::CUstream {
     with_exposed_provenance_mut(stream.0)
 }
 
-fn call_raw(stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
-    let (values, workspace) = code.split(values);
-    contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values, workspace }))
+#[derive(Clone, Copy)]
+pub(crate) enum HandleChange {
+    Create,
+    Destroy,
+    Borrow(usize),
+}
+
+impl Context {
+    /// The caller has the stream, and this context is current.
+    fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
+        let (values, workspace) = code.split(values);
+        if let (Some((status, _)), Some(_)) = (workspace, code.failure) {
+            // SAFETY: the workspace is the call's. A library leaves it alone for an empty matrix.
+            unsafe { cu!(cuMemsetD32Async(status, 0, 1, stream)) }?;
+        }
+        let handles = &|library| self.handle(stream, library, workspace);
+        contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values, workspace, handles }))
+    }
 }
 
 impl Cuda {
@@ -71,6 +88,32 @@ impl Cuda {
     #[cfg(feature = "cudarc_0_19")]
     pub fn context(&self) -> sys::CUcontext {
         self.0.context.raw.0
+    }
+
+    pub fn handle_state(&self, stream: StreamId, library: Library) -> HandleState {
+        self.0.context.handle_state(raw_stream(stream), library)
+    }
+
+    /// The caller has the stream. Blocks.
+    pub fn change_handle(
+        &self,
+        stream: StreamId,
+        library: Library,
+        change: HandleChange,
+    ) -> Result<()> {
+        let (context, _current) = (&self.0.context, self.0.context.enter()?);
+        let borrowed = match change {
+            HandleChange::Create => {
+                return context.handle(raw_stream(stream), library, None).map(drop);
+            }
+            HandleChange::Destroy => None,
+            HandleChange::Borrow(raw) => {
+                vendor::load(library).map(|_| Some(with_exposed_provenance_mut(raw)))?
+            }
+        };
+        self.synchronize(stream)?;
+        // SAFETY: the stream's work has ended.
+        unsafe { context.replace_handle(raw_stream(stream), library, borrowed) }
     }
 
     fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
@@ -137,6 +180,10 @@ impl Backend for Cuda {
         self.0.functions.prepare(&self.0.context, &self.0.info, kernel)
     }
 
+    fn prepare_library(&self, library: Library) -> Result<()> {
+        vendor::load(library).map(drop)
+    }
+
     fn check(&self, command: &Command) -> Result<()> {
         let Command::Launch { kernel, geometry, values } = command else { return Ok(()) };
         self.0.functions.prepared(kernel)?.check(&self.0.info, geometry, values)
@@ -175,7 +222,7 @@ impl Backend for Cuda {
                     (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
                 },
                 Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
-                Command::Raw { code, values } => call_raw(stream, code, values),
+                Command::Raw { code, values } => self.0.context.call_raw(stream, code, values),
                 _ => Err(Error::invalid("a stream cannot take this command")),
             }
         }

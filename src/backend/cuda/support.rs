@@ -28,6 +28,7 @@ pub(super) struct Support {
     copy: Function,
     gather: Function,
     stamp: Function,
+    report: Function,
     /// Loaded for the first loop, as it links against the driver.
     decide: Mutex<Option<Function>>,
 }
@@ -69,7 +70,14 @@ impl Support {
             cu!(cuFuncLoad(function)).map(|()| Handle(function))
         };
         let (copy, gather, stamp) = (beside(c"copy")?, beside(c"gather")?, beside(c"stamp")?);
-        Ok(Self { finish, copy, gather, stamp, decide: Mutex::new(None) })
+        Ok(Self {
+            finish,
+            copy,
+            gather,
+            stamp,
+            report: beside(c"report")?,
+            decide: Mutex::new(None),
+        })
     }
 }
 
@@ -107,6 +115,9 @@ impl Gpu {
             }
             Command::Stamp { at, hold } => {
                 Call::single(self.support.stamp, &[*at, hold.unwrap_or(0)])
+            }
+            &Command::Report { from, to, tag } => {
+                Call::single(self.support.report, &[from, to, tag.into()])
             }
             _ => return Ok(None),
         }))

@@ -1,0 +1,94 @@
+//! The example from its arguments to its residual.
+
+use overlane::Device;
+
+use super::*;
+
+async fn run_with(device: Device, arguments: &str, file: Option<&[u8]>) -> Result<f64, String> {
+    let mut options =
+        Options::parse_from(["cholesky"].into_iter().chain(arguments.split_whitespace()));
+    let kept = tempfile::NamedTempFile::new().unwrap();
+    options.file =
+        file.map(|bytes| std::fs::write(&kept, bytes).map(|()| kept.path().to_owned()).unwrap());
+    run(&Executor::open(device).unwrap(), &options).await.map_err(|error| error.to_string())
+}
+
+async fn factors_in_core_and_out(device: Device) {
+    for arguments in ["--rows 1", "--rows 333 --tile 50", "--rows 900 --tile 128 --budget 5MiB"] {
+        assert!(run_with(device, arguments, None).await.unwrap() < 1e-14, "{arguments}");
+    }
+    let indefinite =
+        b"%%MatrixMarket matrix coordinate real symmetric\n4 4 4\n1 1 1\n2 2 1\n3 3 1\n4 4 -1\n";
+    assert!(
+        run_with(device, "--tile 2", Some(indefinite))
+            .await
+            .unwrap_err()
+            .ends_with("not positive definite, at row 4")
+    );
+}
+
+#[tokio::test]
+async fn on_the_cpu() {
+    factors_in_core_and_out(Device::Cpu).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn on_a_gpu() {
+    factors_in_core_and_out(Device::AnyCuda).await;
+}
+
+#[test]
+fn a_wrong_factor_has_a_large_residual() {
+    let (matrix, tiling) = (Symmetric::made(1), Tiling { n: 1, size: 1 });
+    assert_eq!([1.0, 2.0].map(|factor| residual(&matrix, tiling, &[factor]).round()), [0.0, 3.0]);
+}
+
+fn numpy(kind: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let header = format!(
+        "{:117}\n",
+        format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}")
+    );
+    [b"\x93NUMPY\x01\x00\x76\x00", header.as_bytes(), data].concat()
+}
+
+fn read(bytes: &[u8]) -> Result<Vec<f64>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let matrix = Symmetric::read(file.path()).map_err(|error| error.to_string())?;
+    Ok((0..matrix.n * matrix.n).map(|at| matrix.get(at / matrix.n, at % matrix.n)).collect())
+}
+
+#[test]
+fn every_form_of_a_file_reads_the_same_and_a_wrong_one_says_why() {
+    let expected = [4.0, 1.0, 1.0, 3.0];
+    let market = |rest: &str| format!("%%MatrixMarket matrix {rest}").into_bytes();
+    for file in [
+        market("array real general\n2 2\n4\n1\n1\n3"),
+        market("ARRAY integer Symmetric\r\n% a comment\r\n\r\n 2 2\r\n4\r\n1\r\n3\r\n"),
+        [
+            "\u{feff}".into(),
+            market("coordinate real symmetric\n2 2 3\n2 1 1.0D0\n1 1 4e0\n2\t2 3\n"),
+        ]
+        .concat(),
+        numpy("<f8", "(2, 2)", &expected.map(f64::to_le_bytes).concat()),
+        numpy(">f4", "(2, 2)", &expected.map(|it| (it as f32).to_be_bytes()).concat()),
+    ] {
+        assert_eq!(read(&file).unwrap(), expected);
+    }
+    for (file, words) in [
+        (Vec::new(), "neither"),
+        (market("coordinate complex general\n"), "neither"),
+        (market("array real general\n2 3\n"), "square"),
+        (market("array real general\n2 2\n4\n1\n2\n3"), "not symmetric"),
+        (market("array real general\n2 2\n4\n1\n"), "ends early"),
+        (market("array real general\n1 1\n4\n1\n"), "line 4 is past"),
+        (market("array real general\n1 1\nnan\n"), "finite"),
+        (market("coordinate real general\n2 2 1\n3 1 1"), "line 3 is outside"),
+        (market("coordinate real general\n2 2 1\n1 1 one"), "line 3 must have 3"),
+        (numpy("<i8", "(1, 1)", &[0; 8]), "float64"),
+        (numpy("<f8", "(9999, 9999)", &[0; 8]), "too short"),
+    ] {
+        assert!(read(&file).unwrap_err().contains(words), "{words}");
+    }
+}

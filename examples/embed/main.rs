@@ -1,0 +1,144 @@
+//! Sentence embeddings with sentence-transformers/all-MiniLM-L6-v2, for a file or over HTTP.
+//!
+//! Exits with 2 if it fails.
+
+mod batcher;
+mod clients;
+mod files;
+mod model;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use batcher::{Batcher, MOST_PER_REQUEST};
+use clap::{Parser, Subcommand, value_parser};
+use futures::{StreamExt, TryStreamExt, stream};
+use indicatif::ProgressBar;
+use model::{Model, Size};
+use overlane::{BoxError, Executor};
+use server::Service;
+use tokio::sync::Semaphore;
+
+const MOST_OPEN_REQUESTS: usize = 1024;
+const TIME_LIMIT: Duration = Duration::from_secs(30);
+
+/// Embeds sentences. One of more than 256 tokens is cut there, as the reference does.
+#[derive(Parser)]
+struct Options {
+    /// A folder with model.safetensors and tokenizer.json. Without one, they come from the model hub.
+    #[arg(long, value_name = "FOLDER", global = true)]
+    model: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prints a JSON array for each line of a UTF-8 file, or of standard input for -.
+    Lines { file: PathBuf },
+    /// Serves POST /embed, with {"inputs": [text, …]}, on loopback.
+    Serve {
+        #[arg(long, default_value_t = 8080)]
+        port: u16,
+    },
+    /// Loads a server of its own with 1, 16 and 256 clients, and prints what they measure.
+    Measure {
+        /// How long each of the eight rounds lasts.
+        #[arg(long, default_value_t = 2, value_parser = value_parser!(u16).range(1..))]
+        seconds: u16,
+    },
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    run(Options::parse()).await.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::from(2)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+async fn run(options: Options) -> Result<(), BoxError> {
+    let (gpu, (weights, tokenizer)) = (Executor::new()?, files::read(options.model.as_deref())?);
+    let model = Model::load(&gpu, Size::MINI_LM, weights).await?;
+    eprintln!("device        {}\n{}", gpu.device(), model.program.plan().memory());
+    let admission = Arc::new(Semaphore::new(MOST_OPEN_REQUESTS));
+    let service = Service {
+        batcher: Batcher::start(model),
+        tokenizer: Arc::new(tokenizer),
+        admission,
+        time_limit: TIME_LIMIT,
+    };
+    match options.command {
+        Command::Lines { file } if file == Path::new("-") => {
+            lines(&service, std::io::stdin().lock(), std::io::stdout()).await
+        }
+        Command::Lines { file } => {
+            let input = std::fs::File::open(&file)
+                .map_err(|error| format!("{}: {error}", file.display()))?;
+            lines(&service, BufReader::new(input), std::io::stdout()).await
+        }
+        Command::Serve { port } => {
+            eprintln!("listening     http://{}/embed", listen(service, port).await?);
+            Ok(tokio::signal::ctrl_c().await?)
+        }
+        Command::Measure { seconds } => {
+            clients::measure(&gpu, listen(service, 0).await?, Duration::from_secs(seconds.into()))
+                .await
+        }
+    }
+}
+
+/// Serves until the runtime ends.
+async fn listen(service: Service, port: u16) -> Result<SocketAddr, BoxError> {
+    let socket = tokio::net::TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket
+        .bind((Ipv4Addr::LOCALHOST, port).into())
+        .map_err(|error| format!("port {port}: {error}"))?;
+    let listener = socket.listen(MOST_OPEN_REQUESTS as u32)?;
+    let address = listener.local_addr()?;
+    tokio::spawn(
+        axum::serve(
+            listener.tap_io(|stream| _ = stream.set_nodelay(true)),
+            server::router(service),
+        )
+        .into_future(),
+    );
+    Ok(address)
+}
+
+async fn lines(service: &Service, input: impl BufRead, out: impl Write) -> Result<(), BoxError> {
+    let (bar, mut out) = (ProgressBar::new_spinner(), std::io::BufWriter::new(out));
+    let numbered = (1..)
+        .zip(input.lines())
+        .map(|(at, line)| line.map_err(|error| format!("line {at}: {error}")));
+    let embed = async |texts: Vec<Result<String, String>>| {
+        let (texts, tokenizer) =
+            (texts.into_iter().collect::<Result<Vec<_>, _>>()?, service.tokenizer.clone());
+        let sentences =
+            tokio::task::spawn_blocking(move || server::tokenise(&tokenizer, &texts)).await??;
+        service.batcher.embed(sentences).await
+    };
+    let mut embedded =
+        std::pin::pin!(stream::iter(numbered).chunks(MOST_PER_REQUEST).map(&embed).buffered(32));
+    while let Some(embeddings) = embedded.try_next().await? {
+        for embedding in &embeddings {
+            writeln!(out, "{}", serde_json::to_string(embedding)?)?;
+        }
+        bar.inc(embeddings.len() as u64);
+        bar.set_message(format!("{} lines", bar.position()));
+    }
+    bar.finish_and_clear();
+    Ok(out.flush()?)
+}

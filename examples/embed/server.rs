@@ -1,0 +1,105 @@
+//! `POST /embed` takes `{"inputs": [text, …]}`, and gives `{"embeddings": [[number, …], …]}` or
+//! `{"error": why}`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router, body::Bytes};
+use overlane::BoxError;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokenizers::Tokenizer;
+use tokio::sync::Semaphore;
+
+use crate::batcher::{Batcher, Embeddings, MOST_PER_REQUEST};
+
+const MOST_BYTES: usize = 256 << 10;
+/// A longer request is tokenised off the runtime's threads.
+const MOST_BYTES_INLINE: usize = 1 << 10;
+
+#[derive(Clone)]
+pub struct Service {
+    pub batcher: Batcher,
+    pub tokenizer: Arc<Tokenizer>,
+    /// A permit for each request that may be open at once.
+    pub admission: Arc<Semaphore>,
+    pub time_limit: Duration,
+}
+
+#[derive(Deserialize)]
+struct Asked {
+    inputs: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    embeddings: Embeddings,
+}
+
+type Refusal = (StatusCode, String);
+
+pub fn tokenise(tokenizer: &Tokenizer, texts: &[String]) -> Result<Vec<Vec<u32>>, BoxError> {
+    texts
+        .iter()
+        .map(|text| Ok(tokenizer.encode_fast(text.as_str(), true)?.get_ids().to_vec()))
+        .collect()
+}
+
+pub fn router(service: Service) -> Router {
+    Router::new()
+        .route("/embed", post(handle))
+        .layer(DefaultBodyLimit::max(MOST_BYTES))
+        .with_state(service)
+}
+
+/// A client that disconnects drops this future, as the time limit does.
+async fn handle(State(service): State<Service>, request: Request) -> Response {
+    let late = || {
+        (
+            StatusCode::GATEWAY_TIMEOUT,
+            format!("there was no result within {:?}", service.time_limit),
+        )
+    };
+    match tokio::time::timeout(service.time_limit, embed(&service, request))
+        .await
+        .unwrap_or_else(|_| Err(late()))
+    {
+        Ok(embeddings) => Json(Answer { embeddings }).into_response(),
+        Err((status, error)) => (status, Json(json!({"error": error}))).into_response(),
+    }
+}
+
+async fn embed(service: &Service, request: Request) -> Result<Embeddings, Refusal> {
+    let permit = service.admission.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| {
+        (StatusCode::SERVICE_UNAVAILABLE, "the server is overloaded; try again shortly".into())
+    })?;
+    let body = Bytes::from_request(request, &()).await.map_err(|it| {
+        (it.status(), format!("the body must be whole, and {MOST_BYTES} bytes at most"))
+    })?;
+    let Asked { inputs } = serde_json::from_slice(&body).map_err(|error| {
+        (StatusCode::BAD_REQUEST, format!(r#"send {{"inputs": [text, …]}}: {error}"#))
+    })?;
+    if inputs.len() > MOST_PER_REQUEST {
+        return Err((
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{} inputs are more than {MOST_PER_REQUEST}", inputs.len()),
+        ));
+    }
+    let tokenizer = service.tokenizer.clone();
+    // The permit goes along, as a thread goes on after a disconnect.
+    let work = move || (tokenise(&tokenizer, &inputs), permit);
+    let embedded = async {
+        let (sentences, _permit) = if body.len() <= MOST_BYTES_INLINE {
+            work()
+        } else {
+            tokio::task::spawn_blocking(work).await?
+        };
+        service.batcher.embed(sentences?).await
+    };
+    embedded.await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+}

@@ -1,0 +1,261 @@
+//! A view as a matrix, or as a batch of them.
+
+use std::fmt;
+use std::ops::RangeBounds;
+
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::graph::{Access, Extent, View, bounds};
+use crate::kernel::{Mode, Value};
+use crate::ops::library::{Call, address};
+use crate::region::Region;
+
+/// A contiguous view, taken as a matrix. Like a view it is only a name, and one that does not fit is
+/// refused when its op is added.
+///
+/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix is dense and that is
+/// its outermost, the op touches just a run's part. Otherwise it counts as touching the largest.
+pub struct Matrix<T> {
+    view: View<T>,
+    start: u64,
+    /// Its lines, which are rows or columns, and the elements of each.
+    lines: Extent,
+    line: Extent,
+    pitch: u64,
+    is_column_major: bool,
+    batch: Extent,
+    stride: u64,
+    flaw: Option<&'static str>,
+}
+
+impl<T> Clone for Matrix<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Matrix<T> {}
+
+impl<T: Element> Matrix<T> {
+    /// Row after row, from the start of the view.
+    pub fn row_major(
+        view: impl Into<View<T>>,
+        rows: impl Into<Extent>,
+        columns: impl Into<Extent>,
+    ) -> Self {
+        let (lines, line, batch) = (rows.into(), columns.into(), Extent::fixed(1));
+        Self {
+            view: view.into(),
+            start: 0,
+            lines,
+            line,
+            pitch: line.most,
+            is_column_major: false,
+            batch,
+            stride: 0,
+            flaw: None,
+        }
+    }
+
+    /// Column after column, as in BLAS and LAPACK.
+    pub fn column_major(
+        view: impl Into<View<T>>,
+        rows: impl Into<Extent>,
+        columns: impl Into<Extent>,
+    ) -> Self {
+        Self::row_major(view, columns, rows).t()
+    }
+
+    /// Sets the leading dimension: the elements from one row to the next, or from one column.
+    pub fn pitch(self, elements: usize) -> Self {
+        Self { pitch: elements as u64, ..self }
+    }
+
+    /// Makes it the first of `count` matrices, `stride` elements apart. Only [`gemm`](super::gemm)
+    /// takes a batch.
+    pub fn batch(self, count: impl Into<Extent>, stride: usize) -> Self {
+        Self { batch: count.into(), stride: stride as u64, ..self }
+    }
+
+    /// Its transpose, in the same memory.
+    pub fn t(self) -> Self {
+        Self { is_column_major: !self.is_column_major, ..self }
+    }
+
+    /// Some of its rows and columns. Blocks that share no element do not order each other.
+    pub fn block(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {
+        let mut ranges = [bounds(rows, self.rows().most), bounds(columns, self.columns().most)];
+        ranges.rotate_left(self.is_column_major.into());
+        let [Ok((first_line, lines)), Ok((first, line))] = ranges else {
+            return Self { flaw: Some("has a block that reaches outside it"), ..self };
+        };
+        let start =
+            first_line.saturating_mul(self.pitch).saturating_add(first).saturating_add(self.start);
+        Self { start, lines: Extent::fixed(lines), line: Extent::fixed(line), ..self }
+    }
+
+    pub(super) fn rows(&self) -> Extent {
+        if self.is_column_major { self.line } else { self.lines }
+    }
+
+    pub(super) fn columns(&self) -> Extent {
+        self.t().rows()
+    }
+
+    pub(super) fn count(&self) -> Extent {
+        self.batch
+    }
+
+    pub(super) fn is_column_major(&self) -> bool {
+        self.is_column_major
+    }
+
+    /// A vector as one column.
+    pub(super) fn column(view: View<T>) -> Self {
+        let access = view.read();
+        Self::column_major(view, access.elements(access.extent()), 1)
+    }
+
+    fn access(&self, mode: Mode) -> Result<Access> {
+        let (whole, size) = (self.view.read(), size_of::<T>() as u64);
+        let [lines, line, batch] =
+            [self.lines, self.line, self.batch].map(|it| u128::from(it.most.min(1 << 40)));
+        let [pitch, stride] = [self.pitch, self.stride].map(u128::from);
+        let refuse = |flaw: &str| Err(Error::invalid(format!("{self:?} {flaw}")));
+        if whole.flaw.is_some() {
+            return Ok(whole);
+        } else if let Some(flaw) = self.flaw {
+            return refuse(flaw);
+        } else if pitch < line || pitch > i32::MAX as u128 || !whole.region.is_contiguous() {
+            return refuse("needs a contiguous view, and a pitch from its line's length to 2³¹");
+        } else if lines * line * batch == 0 {
+            return Ok(Access {
+                region: Region::line(whole.region.start, 0),
+                follows: None,
+                mode,
+                ..whole
+            });
+        }
+        let (one, side_by_side) = ((lines - 1) * pitch + line, (batch - 1) * stride + line);
+        let all = (batch - 1) * stride + one;
+        if u128::from(self.start) + all > self.view.len() as u128 {
+            return refuse(&format!("reaches past the {} elements of its view", self.view.len()));
+        } else if mode.writes()
+            && batch > 1
+            && stride < one
+            && (stride < line || side_by_side > pitch)
+        {
+            return refuse("is written, and its matrices overlap");
+        }
+        let (rows, width, mut is_exact) = match batch {
+            _ if batch == 1 || stride == lines * pitch => (lines * batch, line, true),
+            _ if stride == line && side_by_side <= pitch => (lines, side_by_side, true),
+            _ => (1, all, false),
+        };
+        let start = whole.region.start + self.start * size;
+        let region = Region {
+            start,
+            bytes: width as u64 * size,
+            rows: rows as u64,
+            pitch: self.pitch * size,
+        }
+        .flat();
+        let is_dense = is_exact && region.rows == 1;
+        let follows = match [self.batch, self.lines, self.line].map(|it| it.follows.is_some()) {
+            [false, false, false] => None,
+            [true, false, false] if is_dense && stride == one => {
+                self.batch.times(one as u64 * size).follows
+            }
+            [false, true, false] if is_dense && batch == 1 => {
+                self.lines.times(line as u64 * size).follows
+            }
+            [false, false, true] if batch * lines == 1 => self.line.times(size).follows,
+            _ => {
+                is_exact = false;
+                None
+            }
+        };
+        let mode = if mode == Mode::Write && !is_exact { Mode::Update } else { mode };
+        Ok(Access { region, follows, mode, ..whole })
+    }
+
+    /// Makes it an argument of a call.
+    pub(super) fn pass(&self, call: &mut Call, mode: Mode) -> Passed {
+        let access = self.access(mode);
+        call.note(access.clone().map(drop));
+        let at = call.access(access.unwrap_or_else(|_| self.view.range(..0).read()));
+        [self.rows(), self.columns(), self.batch].into_iter().for_each(|count| call.count(count));
+        let stride = if self.batch == Extent::fixed(1) { 0 } else { self.stride };
+        Passed { at, pitch: self.pitch, stride, is_column_major: self.is_column_major }
+    }
+}
+
+/// Where a matrix is among a call's values, and what is fixed of it.
+#[derive(Clone, Copy)]
+pub(super) struct Passed {
+    at: usize,
+    pitch: u64,
+    stride: u64,
+    is_column_major: bool,
+}
+
+/// A matrix in one run.
+#[derive(Clone, Copy)]
+pub(super) struct Placed {
+    pub address: u64,
+    pub rows: i32,
+    pub columns: i32,
+    pub batch: i32,
+    pub pitch: i32,
+    pub stride: i64,
+    pub is_column_major: bool,
+}
+
+impl Passed {
+    pub fn placed(self, values: &[Value]) -> Placed {
+        let [rows, columns, batch] = [1, 2, 3].map(|nth| address(values, self.at + nth) as i32);
+        let (pitch, stride, is_column_major) =
+            (self.pitch.max(1) as i32, self.stride as i64, self.is_column_major);
+        Placed {
+            address: address(values, self.at),
+            rows,
+            columns,
+            batch,
+            pitch,
+            stride,
+            is_column_major,
+        }
+    }
+}
+
+impl Placed {
+    pub fn t(self) -> Self {
+        Self {
+            rows: self.columns,
+            columns: self.rows,
+            is_column_major: !self.is_column_major,
+            ..self
+        }
+    }
+
+    pub fn is_empty(self) -> bool {
+        [self.rows, self.columns, self.batch].contains(&0)
+    }
+}
+
+impl<T: Element> fmt::Debug for Matrix<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show =
+            |it: Extent| format!("{}{}", if it.follows.is_some() { "up to " } else { "" }, it.most);
+        match self.batch == Extent::fixed(1) {
+            true => write!(f, "a matrix of {} × {}", show(self.rows()), show(self.columns())),
+            false => write!(
+                f,
+                "{} matrices of {} × {}",
+                show(self.batch),
+                show(self.rows()),
+                show(self.columns())
+            ),
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Dense linear algebra: cuBLAS and cuSOLVER on a GPU, and twins on the CPU.
+//!
+//! Shapes are checked when an op is added. Any matrix may be row-major or column-major unless an op
+//! says otherwise. For the other triangle, or to solve from the right, pass transposes.
+//!
+//! ```
+//! use overlane::{Executor, Graph, ops::linalg::{self, Matrix}};
+//!
+//! let mut graph = Graph::new();
+//! let (a, c) = (graph.input::<f32>("a", 6), graph.output::<f32>("c", 4));
+//! let matrix = Matrix::row_major(a, 2, 3);
+//! graph.add(linalg::gemm(1.0, matrix, matrix.t(), 0.0, Matrix::row_major(c, 2, 2)))?;
+//!
+//! let program = Executor::new()?.load(graph.plan()?).wait()?;
+//! let mut frame = program.frame().wait()?;
+//! frame[a].copy_from_slice(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+//! assert_eq!(program.run(frame).wait()?[c], [14.0, 32.0, 32.0, 77.0]);
+//! # Ok::<(), overlane::Error>(())
+//! ```
+
+mod matrix;
+mod on_cpu;
+mod on_gpu;
+
+pub use matrix::Matrix;
+use matrix::Passed;
+pub(super) use on_cpu::Strided;
+
+use super::library::{Call, address};
+use super::{Float, Real};
+use crate::device::Library;
+use crate::error::{Error, ErrorKind};
+use crate::graph::{Buffer, Extent, Graph, Op, View};
+use crate::kernel::Mode;
+
+const BLAS_WORKSPACE: u64 = 4 << 20;
+
+/// The part of a square matrix that [`trsm`] reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Triangle {
+    /// The diagonal and what is below it.
+    Lower,
+    /// The diagonal and what is above it.
+    Upper,
+    /// What is below the diagonal, which is taken for ones.
+    UnitLower,
+    /// What is above the diagonal, which is taken for ones.
+    UnitUpper,
+}
+
+impl Triangle {
+    fn is_lower(self) -> bool {
+        matches!(self, Self::Lower | Self::UnitLower)
+    }
+
+    fn is_unit(self) -> bool {
+        matches!(self, Self::UnitLower | Self::UnitUpper)
+    }
+}
+
+/// The row exchanges of [`getrf`]. No other op can write them, so they are always in range.
+#[derive(Clone, Copy, Debug)]
+pub struct Pivots(Buffer<i32>);
+
+impl Pivots {
+    /// For a matrix of `n` rows, in the graph's arena.
+    pub fn new(graph: &mut Graph, n: usize) -> Self {
+        Self(graph.buffer("pivots", n))
+    }
+}
+
+fn volume(extents: &[Extent]) -> f64 {
+    extents.iter().map(|it| it.most as f64).product()
+}
+
+fn matching<T: Float>(call: &mut Call, holds: bool, first: Matrix<T>, second: Matrix<T>) {
+    call.ensure(holds, || [format!("{first:?}"), format!("{second:?}")]);
+}
+
+fn single<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> Passed {
+    call.ensure(matrix.count() == Extent::fixed(1), || {
+        [format!("{matrix:?}"), "one matrix".into()]
+    });
+    matrix.pass(call, mode)
+}
+
+fn square<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> Passed {
+    call.ensure(matrix.rows() == matrix.columns(), || {
+        [format!("{matrix:?}"), "a square one".into()]
+    });
+    single(call, matrix, mode)
+}
+
+#[track_caller]
+fn product<T: Float>(
+    name: &'static str,
+    [alpha, beta]: [f64; 2],
+    [a, b, c]: [Matrix<T>; 3],
+    is_tf32: bool,
+) -> Op {
+    let mut call = Call::new(name, Library::Blas, BLAS_WORKSPACE);
+    let suits = |it: Matrix<T>| [c.count(), Extent::fixed(1)].contains(&it.count());
+    matching(&mut call, a.columns() == b.rows(), a, b);
+    matching(&mut call, a.rows() == c.rows() && suits(a), a, c);
+    matching(&mut call, b.columns() == c.columns() && suits(b), b, c);
+    let flops = 2.0 * volume(&[c.count(), c.rows(), c.columns(), a.columns()]);
+    let written = if beta == 0.0 { Mode::Write } else { Mode::Update };
+    let all =
+        [(a, Mode::Read), (b, Mode::Read), (c, written)].map(|(it, mode)| it.pass(&mut call, mode));
+    // SAFETY: the shapes match, and the op's accesses cover the three matrices.
+    unsafe {
+        call.op::<T>(
+            flops,
+            move |handle, lane| {
+                on_gpu::gemm::<T>(
+                    handle,
+                    [alpha, beta],
+                    all.map(|it| it.placed(lane.values)),
+                    is_tf32,
+                )
+            },
+            move |values| {
+                on_cpu::batched_gemm::<T>([alpha, beta], all.map(|it| it.placed(values)));
+                Ok(())
+            },
+        )
+    }
+}
+
+/// `c = alpha a b + beta c`, summed in `f32` or `f64`. With a `beta` of 0, `c` is not read. If `c` is a
+/// batch, `a` and `b` are each as large a batch or a single matrix.
+#[track_caller]
+pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
+    product("gemm", [alpha, beta], [a, b, c], false)
+}
+
+/// As [`gemm`], but a GPU may round `a` and `b` to TF32's 10 bits, to use its tensor cores.
+#[track_caller]
+pub fn gemm_tf32(alpha: f64, a: Matrix<f32>, b: Matrix<f32>, beta: f64, c: Matrix<f32>) -> Op {
+    product("gemm", [alpha, beta], [a, b, c], true)
+}
+
+/// `y = alpha a x + beta y`, for contiguous vectors. For strided ones, give [`gemm`] single columns.
+#[track_caller]
+pub fn gemv<T: Float>(
+    alpha: f64,
+    a: Matrix<T>,
+    x: impl Into<View<T>>,
+    beta: f64,
+    y: impl Into<View<T>>,
+) -> Op {
+    product("gemv", [alpha, beta], [a, Matrix::column(x.into()), Matrix::column(y.into())], false)
+}
+
+/// `c = alpha a aᵀ + beta c`, in the lower triangle of `c`. The rest of `c` stays as it is.
+#[track_caller]
+pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
+    let mut call = Call::new("syrk", Library::Blas, BLAS_WORKSPACE);
+    matching(&mut call, a.rows() == c.rows(), a, c);
+    let flops = volume(&[a.rows(), a.rows(), a.columns()]);
+    let both = [single(&mut call, a, Mode::Read), square(&mut call, c, Mode::Update)];
+    // SAFETY: the shapes match, and the op's accesses cover both matrices.
+    unsafe {
+        call.op::<T>(
+            flops,
+            move |handle, lane| {
+                on_gpu::syrk::<T>(handle, [alpha, beta], both.map(|it| it.placed(lane.values)))
+            },
+            move |values| {
+                let [a, c] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                on_cpu::syrk([alpha, beta], a, c);
+                Ok(())
+            },
+        )
+    }
+}
+
+/// Solves `a x = alpha b` for a triangle of `a`, and leaves `x` in `b`. A zero on the diagonal gives
+/// infinities or NaNs, and no error.
+#[track_caller]
+pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>) -> Op {
+    let mut call = Call::new("trsm", Library::Blas, BLAS_WORKSPACE);
+    matching(&mut call, a.rows() == b.rows(), a, b);
+    let flops = 2.0 * volume(&[a.rows(), a.rows(), b.columns()]);
+    let both = [square(&mut call, a, Mode::Read), single(&mut call, b, Mode::Update)];
+    // SAFETY: the shapes match, and the op's accesses cover both matrices.
+    unsafe {
+        call.op::<T>(
+            flops,
+            move |handle, lane| {
+                on_gpu::trsm::<T>(handle, alpha, triangle, both.map(|it| it.placed(lane.values)))
+            },
+            move |values| {
+                let [a, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                b.scale(alpha);
+                on_cpu::trsm(triangle, a, b);
+                Ok(())
+            },
+        )
+    }
+}
+
+/// Room for the status, and for so many elements and a little more.
+fn solver_workspace<T>(elements: f64) -> u64 {
+    (elements * size_of::<T>() as f64).min(1e15) as u64 + (1 << 20)
+}
+
+/// Overwrites the lower triangle of a symmetric matrix with its Cholesky factor. The rest is neither
+/// used nor changed. It can fail the run with [`ErrorKind::NotPositiveDefinite`].
+#[track_caller]
+pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
+    let n = a.rows().most as f64;
+    let mut call = Call::new(
+        "potrf",
+        Library::Solver,
+        solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
+    );
+    call.failure = Some(|pivot| ErrorKind::NotPositiveDefinite { pivot });
+    let a = square(&mut call, a, Mode::Update);
+    // SAFETY: the op's accesses cover the matrix.
+    unsafe {
+        // A factorisation makes about a tenth of a product's rate.
+        call.op::<T>(
+            10.0 * n.powi(3) / 3.0,
+            move |handle, lane| on_gpu::potrf::<T>(handle, a.placed(lane.values), lane),
+            move |values| on_cpu::potrf(Strided::<T>::of(a.placed(values)), 0),
+        )
+    }
+}
+
+/// Solves `a x = b`, given the factor that [`potrf`] left in `l`, and leaves `x` in `b`.
+#[track_caller]
+pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
+    // It is two triangular solves, and those take either layout.
+    let mut call = Call::new("potrs", Library::Blas, BLAS_WORKSPACE);
+    matching(&mut call, l.rows() == b.rows(), l, b);
+    let flops = 4.0 * volume(&[l.rows(), l.rows(), b.columns()]);
+    let both = [square(&mut call, l, Mode::Read), single(&mut call, b, Mode::Update)];
+    // SAFETY: the shapes match, and the op's accesses cover both matrices.
+    unsafe {
+        call.op::<T>(
+            flops,
+            move |handle, lane| {
+                let [l, b] = both.map(|it| it.placed(lane.values));
+                on_gpu::trsm::<T>(handle, 1.0, Triangle::Lower, [l, b])?;
+                on_gpu::trsm::<T>(handle, 1.0, Triangle::Upper, [l.t(), b])
+            },
+            move |values| {
+                let [l, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                on_cpu::trsm(Triangle::Lower, l, b);
+                on_cpu::trsm(Triangle::Upper, l.t(), b);
+                Ok(())
+            },
+        )
+    }
+}
+
+fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: Matrix<T>) {
+    call.ensure(a.rows() == pivots.0.len().into(), || {
+        [format!("{a:?}"), format!("{} pivots", pivots.0.len())]
+    });
+    if !written.is_column_major() {
+        call.note(Err(Error::invalid(format!("{written:?} must be column-major here"))));
+    }
+}
+
+/// Overwrites a square, column-major matrix with its LU factors, with partial pivoting. For a
+/// row-major one, factor `a.t()`. It can fail the run with [`ErrorKind::Singular`].
+#[track_caller]
+pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
+    let n = a.rows().most as f64;
+    let mut call = Call::new("getrf", Library::Solver, solver_workspace::<T>(n * (n + 256.0)));
+    call.failure = Some(|pivot| ErrorKind::Singular { pivot });
+    with_pivots(&mut call, a, pivots, a);
+    let (a, pivots) = (square(&mut call, a, Mode::Update), call.access(pivots.0.write()));
+    // SAFETY: the op's accesses cover the matrix, and a pivot for each row.
+    unsafe {
+        call.op::<T>(
+            20.0 * n.powi(3) / 3.0,
+            move |handle, lane| {
+                on_gpu::getrf::<T>(
+                    handle,
+                    a.placed(lane.values),
+                    address(lane.values, pivots),
+                    lane,
+                )
+            },
+            move |values| {
+                let a = Strided::<T>::of(a.placed(values));
+                on_cpu::getrf(
+                    a,
+                    std::slice::from_raw_parts_mut(
+                        on_cpu::pointer(address(values, pivots)),
+                        a.rows,
+                    ),
+                    0..a.rows,
+                )
+            },
+        )
+    }
+}
+
+/// Solves `a x = b`, given what [`getrf`] left in `lu`, and leaves `x` in `b`, which is column-major.
+/// With `lu.t()` it solves the transposed system.
+#[track_caller]
+pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
+    let mut call = Call::new("getrs", Library::Solver, solver_workspace::<T>(0.0));
+    with_pivots(&mut call, lu, pivots, b);
+    matching(&mut call, lu.rows() == b.rows(), lu, b);
+    let flops = 4.0 * volume(&[lu.rows(), lu.rows(), b.columns()]);
+    let both = [square(&mut call, lu, Mode::Read), single(&mut call, b, Mode::Update)];
+    let pivots = call.access(pivots.0.read());
+    // SAFETY: the shapes match, the op's accesses cover both matrices, and `getrf` wrote the pivots.
+    unsafe {
+        call.op::<T>(
+            flops,
+            move |handle, lane| {
+                on_gpu::getrs::<T>(
+                    handle,
+                    both.map(|it| it.placed(lane.values)),
+                    address(lane.values, pivots),
+                    lane,
+                )
+            },
+            move |values| {
+                let [lu, b] = both.map(|it| it.placed(values));
+                let pivots = std::slice::from_raw_parts(
+                    on_cpu::pointer(address(values, pivots)),
+                    lu.rows as usize,
+                );
+                on_cpu::getrs(Strided::<T>::of(lu), !lu.is_column_major, pivots, Strided::of(b));
+                Ok(())
+            },
+        )
+    }
+}

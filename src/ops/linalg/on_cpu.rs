@@ -1,0 +1,268 @@
+//! The CPU's twins. Each halves its matrix again and again, so that nearly all its work is products,
+//! which `matrixmultiply` does.
+
+use std::ops::Range;
+
+use super::Triangle;
+use super::matrix::Placed;
+use crate::error::{ErrorKind, Result};
+use crate::ops::float::{from_f64, is_double, to_f64};
+use crate::ops::{Float, Real};
+
+/// A triangle of up to this many rows is solved element by element.
+const SMALL: usize = 8;
+
+pub(super) fn pointer<T>(address: u64) -> *mut T {
+    std::ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// A matrix in memory that is lent for as long as this is used.
+#[derive(Clone, Copy)]
+pub(crate) struct Strided<T> {
+    first: *mut T,
+    pub rows: usize,
+    columns: usize,
+    /// The elements from one row to the next, and from one column.
+    steps: [isize; 2],
+}
+
+impl<T: Float> Strided<T> {
+    /// # Safety
+    /// Its elements are the caller's to read, and to write if they are set.
+    pub unsafe fn new(first: *mut T, [rows, columns]: [usize; 2], steps: [usize; 2]) -> Self {
+        Self { first, rows, columns, steps: steps.map(|step| step as isize) }
+    }
+
+    /// # Safety
+    /// As for `new`.
+    pub(super) unsafe fn of(it: Placed) -> Self {
+        let steps =
+            if it.is_column_major { [1, it.pitch as usize] } else { [it.pitch as usize, 1] };
+        // SAFETY: passed on from the caller.
+        unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
+    }
+
+    fn at(self, row: usize, column: usize) -> *mut T {
+        self.first.wrapping_offset(row as isize * self.steps[0] + column as isize * self.steps[1])
+    }
+
+    fn get(self, row: usize, column: usize) -> f64 {
+        assert!(row < self.rows && column < self.columns);
+        // SAFETY: it is an element.
+        to_f64(unsafe { self.at(row, column).read() })
+    }
+
+    fn set(self, row: usize, column: usize, value: f64) {
+        assert!(row < self.rows && column < self.columns);
+        // SAFETY: it is an element.
+        unsafe { self.at(row, column).write(from_f64(value)) }
+    }
+
+    pub(super) fn t(self) -> Self {
+        Self {
+            rows: self.columns,
+            columns: self.rows,
+            steps: [self.steps[1], self.steps[0]],
+            ..self
+        }
+    }
+
+    fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && columns.end <= self.columns);
+        Self {
+            first: self.at(rows.start, columns.start),
+            rows: rows.len(),
+            columns: columns.len(),
+            ..self
+        }
+    }
+
+    /// Its upper rows, and the rest.
+    fn halves(self) -> [Self; 2] {
+        [0..self.rows / 2, self.rows / 2..self.rows].map(|rows| self.block(rows, 0..self.columns))
+    }
+
+    /// Of a square: the upper diagonal block, what is below it, and the lower diagonal block.
+    fn lower_blocks(self) -> [Self; 3] {
+        let ([upper, _], [below, lower]) =
+            (self.halves()[0].t().halves(), self.halves()[1].t().halves());
+        [upper.t(), below.t(), lower.t()]
+    }
+
+    fn upside_down(self) -> Self {
+        Self {
+            first: self.at(self.rows.saturating_sub(1), 0),
+            steps: [-self.steps[0], self.steps[1]],
+            ..self
+        }
+    }
+
+    fn each(self, mut visit: impl FnMut(usize, usize)) {
+        (0..self.rows).for_each(|row| (0..self.columns).for_each(|column| visit(row, column)));
+    }
+
+    /// A factor of 0 clears NaNs too.
+    pub(super) fn scale(self, by: f64) {
+        if by != 1.0 {
+            self.each(|i, j| self.set(i, j, if by == 0.0 { 0.0 } else { by * self.get(i, j) }));
+        }
+    }
+
+    fn swap_rows(self, first: usize, second: usize) {
+        for column in 0..self.columns {
+            let kept = self.get(first, column);
+            self.set(first, column, self.get(second, column));
+            self.set(second, column, kept);
+        }
+    }
+
+    /// `self = alpha a b + beta self`, where `self` overlaps neither.
+    pub fn gemm(self, [alpha, beta]: [f64; 2], a: Self, b: Self) {
+        assert!((a.rows, a.columns, b.columns) == (self.rows, b.rows, self.columns));
+        macro_rules! multiply {
+            ($function:ident, $type:ty) => {
+                // SAFETY: the elements are of that type, and the shapes match.
+                unsafe {
+                    matrixmultiply::$function(
+                        a.rows,
+                        a.columns,
+                        b.columns,
+                        alpha as $type,
+                        a.first.cast(),
+                        a.steps[0],
+                        a.steps[1],
+                        b.first.cast(),
+                        b.steps[0],
+                        b.steps[1],
+                        beta as $type,
+                        self.first.cast(),
+                        self.steps[0],
+                        self.steps[1],
+                    )
+                }
+            };
+        }
+        if is_double::<T>() {
+            multiply!(dgemm, f64)
+        } else if size_of::<T>() == 4 {
+            multiply!(sgemm, f32)
+        } else {
+            let mut memory = [a, b, self].map(|it| vec![0f32; it.rows * it.columns]);
+            let [a, b, c] = std::array::from_fn(|nth| {
+                let narrow = [a, b, self][nth];
+                // SAFETY: the `Vec` has as many elements, and outlives it.
+                let wide = unsafe {
+                    Strided::new(
+                        memory[nth].as_mut_ptr(),
+                        [narrow.rows, narrow.columns],
+                        [narrow.columns, 1],
+                    )
+                };
+                narrow.each(|i, j| wide.set(i, j, narrow.get(i, j)));
+                wide
+            });
+            c.gemm([alpha, beta], a, b);
+            c.each(|i, j| self.set(i, j, c.get(i, j)));
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Strided::new`], for each matrix of each batch.
+pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [Placed; 3]) {
+    for nth in 0..if all[2].is_empty() { 0 } else { all[2].batch as u64 } {
+        let address = |it: Placed| {
+            it.address.wrapping_add((nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64))
+        };
+        // SAFETY: passed on from the caller.
+        let [a, b, c] =
+            all.map(|it| unsafe { Strided::<T>::of(Placed { address: address(it), ..it }) });
+        c.gemm(factors, a, b);
+    }
+}
+
+pub(super) fn syrk<T: Real>(factors: [f64; 2], a: Strided<T>, c: Strided<T>) {
+    if c.rows <= 1 {
+        return c.gemm(factors, a, a.t());
+    }
+    let ([first, second], [upper, below, lower]) = (a.halves(), c.lower_blocks());
+    syrk(factors, first, upper);
+    below.gemm(factors, second, first.t());
+    syrk(factors, second, lower);
+}
+
+pub(super) fn trsm<T: Real>(triangle: Triangle, a: Strided<T>, b: Strided<T>) {
+    if !triangle.is_lower() {
+        let lower = if triangle.is_unit() { Triangle::UnitLower } else { Triangle::Lower };
+        trsm(lower, a.upside_down().t().upside_down().t(), b.upside_down());
+    } else if a.rows <= SMALL {
+        b.each(|i, j| {
+            let rest = b.get(i, j) - (0..i).map(|k| a.get(i, k) * b.get(k, j)).sum::<f64>();
+            b.set(i, j, if triangle.is_unit() { rest } else { rest / a.get(i, i) });
+        });
+    } else {
+        let ([upper, below, lower], [first, second]) = (a.lower_blocks(), b.halves());
+        trsm(triangle, upper, first);
+        second.gemm([-1.0, 1.0], below, first);
+        trsm(triangle, lower, second);
+    }
+}
+
+/// `pivot` is the position of its first row in the whole matrix.
+pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
+    match a.rows {
+        0 => {}
+        1 if a.get(0, 0) > 0.0 => a.set(0, 0, a.get(0, 0).sqrt()),
+        1 => return Err(ErrorKind::NotPositiveDefinite { pivot }.into()),
+        _ => {
+            let [upper, below, lower] = a.lower_blocks();
+            potrf(upper, pivot)?;
+            trsm(Triangle::Lower, upper, below.t());
+            syrk([-1.0, 1.0], below, lower);
+            potrf(lower, pivot + upper.rows)?;
+        }
+    }
+    Ok(())
+}
+
+/// Factors some columns, which those before them have updated. Pivots count from 1, as LAPACK's do.
+pub(super) fn getrf<T: Real>(
+    a: Strided<T>,
+    pivots: &mut [i32],
+    columns: Range<usize>,
+) -> Result<()> {
+    let (Range { start, end }, n) = (columns.clone(), a.rows);
+    if columns.len() == 1 {
+        let size = |row: usize| a.get(row, start).abs();
+        let largest =
+            (start..n).fold(start, |best, row| if size(row) > size(best) { row } else { best });
+        if size(largest) == 0.0 {
+            return Err(ErrorKind::Singular { pivot: start }.into());
+        }
+        pivots[start] = largest as i32 + 1;
+        a.swap_rows(start, largest);
+        (end..n).for_each(|row| a.set(row, start, a.get(row, start) / a.get(start, start)));
+    } else if !columns.is_empty() {
+        let middle = start + columns.len() / 2;
+        getrf(a, pivots, start..middle)?;
+        let right = a.block(start..middle, middle..end);
+        trsm(Triangle::UnitLower, a.block(start..middle, start..middle), right);
+        a.block(middle..n, middle..end).gemm([-1.0, 1.0], a.block(middle..n, start..middle), right);
+        getrf(a, pivots, middle..end)?;
+    }
+    Ok(())
+}
+
+/// With `is_transposed`, `lu` is the transpose of the factors.
+pub(super) fn getrs<T: Real>(lu: Strided<T>, is_transposed: bool, pivots: &[i32], b: Strided<T>) {
+    let swap = |(row, &pivot): (usize, &i32)| b.swap_rows(row, pivot as usize - 1);
+    if is_transposed {
+        trsm(Triangle::Lower, lu, b);
+        trsm(Triangle::UnitUpper, lu, b);
+        pivots.iter().enumerate().rev().for_each(swap);
+    } else {
+        pivots.iter().enumerate().for_each(swap);
+        trsm(Triangle::UnitLower, lu, b);
+        trsm(Triangle::Upper, lu, b);
+    }
+}

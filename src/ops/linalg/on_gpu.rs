@@ -1,0 +1,222 @@
+//! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major one is the
+//! transpose of such a one.
+//!
+//! Each is `unsafe`: the handle is that library's, the shapes match, and the memory is the caller's.
+
+use std::ffi::c_void;
+
+use super::Triangle;
+use super::matrix::Placed;
+use crate::backend::cuda::vendor::vendor;
+use crate::device::Library::{Blas, Solver};
+use crate::error::{ErrorKind, Result};
+use crate::graph::{ALIGN, RawLane};
+use crate::ops::Float;
+use crate::ops::float::{factor, is_double};
+
+type Handle = *mut c_void;
+
+const DEFAULT_ALGORITHM: i32 = -1;
+
+fn named<T>(single: &'static str, double: &'static str) -> &'static str {
+    if is_double::<T>() { double } else { single }
+}
+
+/// `CUBLAS_OP_N` or `CUBLAS_OP_T`.
+fn operation(matrix: Placed) -> i32 {
+    (!matrix.is_column_major).into()
+}
+
+/// `CUBLAS_FILL_MODE_LOWER` or `CUBLAS_FILL_MODE_UPPER`.
+fn fill_mode(matrix: Placed, is_lower: bool) -> i32 {
+    (is_lower != matrix.is_column_major).into()
+}
+
+pub(super) unsafe fn gemm<T: Float>(
+    handle: Handle,
+    factors: [f64; 2],
+    [a, b, c]: [Placed; 3],
+    is_tf32: bool,
+) -> Result<()> {
+    let [a, b, c] = if c.is_column_major { [a, b, c] } else { [b.t(), a.t(), c.t()] };
+    let ([alpha, beta], kind) = (factors.map(factor::<T>), T::CUDA);
+    let compute: i32 = if is_double::<T>() {
+        70
+    } else if is_tf32 {
+        77
+    } else {
+        68
+    };
+    // SAFETY: see the module.
+    unsafe {
+        match c.batch {
+            _ if c.is_empty() => Ok(()),
+            1 => vendor!(
+                Blas,
+                "cublasGemmEx",
+                handle,
+                operation(a),
+                operation(b),
+                c.rows,
+                c.columns,
+                a.columns,
+                &raw const alpha,
+                a.address,
+                kind,
+                a.pitch,
+                b.address,
+                kind,
+                b.pitch,
+                &raw const beta,
+                c.address,
+                kind,
+                c.pitch,
+                compute,
+                DEFAULT_ALGORITHM
+            ),
+            batch => vendor!(
+                Blas,
+                "cublasGemmStridedBatchedEx",
+                handle,
+                operation(a),
+                operation(b),
+                c.rows,
+                c.columns,
+                a.columns,
+                &raw const alpha,
+                a.address,
+                kind,
+                a.pitch,
+                a.stride,
+                b.address,
+                kind,
+                b.pitch,
+                b.stride,
+                &raw const beta,
+                c.address,
+                kind,
+                c.pitch,
+                c.stride,
+                batch,
+                compute,
+                DEFAULT_ALGORITHM
+            ),
+        }
+    }
+}
+
+pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed; 2]) -> Result<()> {
+    let [alpha, beta] = factors.map(factor::<T>);
+    // SAFETY: see the module.
+    unsafe {
+        vendor!(
+            Blas,
+            named::<T>("cublasSsyrk_v2", "cublasDsyrk_v2"),
+            handle,
+            fill_mode(c, true),
+            operation(a),
+            a.rows,
+            a.columns,
+            &raw const alpha,
+            a.address,
+            a.pitch,
+            &raw const beta,
+            c.address,
+            c.pitch
+        )
+    }
+}
+
+pub(super) unsafe fn trsm<T>(
+    handle: Handle,
+    alpha: f64,
+    triangle: Triangle,
+    [a, b]: [Placed; 2],
+) -> Result<()> {
+    let (is_from_right, alpha) = (!b.is_column_major, factor::<T>(alpha));
+    let [a, b] = if is_from_right { [a.t(), b.t()] } else { [a, b] };
+    let fill = fill_mode(a, triangle.is_lower() != is_from_right);
+    // SAFETY: see the module.
+    unsafe {
+        vendor!(
+            Blas,
+            named::<T>("cublasStrsm_v2", "cublasDtrsm_v2"),
+            handle,
+            i32::from(is_from_right),
+            fill,
+            operation(a),
+            i32::from(triangle.is_unit()),
+            b.rows,
+            b.columns,
+            &raw const alpha,
+            a.address,
+            a.pitch,
+            b.address,
+            b.pitch
+        )
+    }
+}
+
+/// The addresses of the status, which starts the workspace, and of `elements` after it.
+fn workspace<T>(lane: &RawLane<'_>, elements: i32) -> Result<[u64; 2]> {
+    let (at, bytes) = lane.workspace.unwrap_or_default();
+    let needed = elements.unsigned_abs() as u128 * size_of::<T>() as u128 + u128::from(ALIGN);
+    ErrorKind::limit("the workspace that cuSOLVER wants, in bytes,", needed, bytes)
+        .map(|_| [at, at + ALIGN])
+}
+
+pub(super) unsafe fn potrf<T>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
+    let (fill, mut elements) = (fill_mode(a, true), 0i32);
+    // SAFETY: see the module.
+    unsafe {
+        let name = named::<T>("cusolverDnSpotrf_bufferSize", "cusolverDnDpotrf_bufferSize");
+        vendor!(Solver, name, handle, fill, a.rows, a.address, a.pitch, &raw mut elements)?;
+        let ([info, work], name) =
+            (workspace::<T>(lane, elements)?, named::<T>("cusolverDnSpotrf", "cusolverDnDpotrf"));
+        vendor!(Solver, name, handle, fill, a.rows, a.address, a.pitch, work, elements, info)
+    }
+}
+
+pub(super) unsafe fn getrf<T>(
+    handle: Handle,
+    a: Placed,
+    pivots: u64,
+    lane: &RawLane<'_>,
+) -> Result<()> {
+    let mut elements = 0i32;
+    // SAFETY: see the module.
+    unsafe {
+        let name = named::<T>("cusolverDnSgetrf_bufferSize", "cusolverDnDgetrf_bufferSize");
+        vendor!(Solver, name, handle, a.rows, a.rows, a.address, a.pitch, &raw mut elements)?;
+        let ([info, work], name) =
+            (workspace::<T>(lane, elements)?, named::<T>("cusolverDnSgetrf", "cusolverDnDgetrf"));
+        vendor!(Solver, name, handle, a.rows, a.rows, a.address, a.pitch, work, pivots, info)
+    }
+}
+
+pub(super) unsafe fn getrs<T>(
+    handle: Handle,
+    [lu, b]: [Placed; 2],
+    pivots: u64,
+    lane: &RawLane<'_>,
+) -> Result<()> {
+    let ([info, _], name) =
+        (workspace::<T>(lane, 0)?, named::<T>("cusolverDnSgetrs", "cusolverDnDgetrs"));
+    // SAFETY: see the module.
+    unsafe {
+        vendor!(
+            Solver,
+            name,
+            handle,
+            operation(lu),
+            lu.rows,
+            b.columns,
+            lu.address,
+            lu.pitch,
+            pivots,
+            b.address,
+            b.pitch,
+            info
+        )
+    }
+}

@@ -1,0 +1,225 @@
+//! The forward pass of convolution, pooling and softmax: cuDNN on a GPU, and twins on the CPU.
+//!
+//! Shapes are checked when an op is added. All tensors of an op have one [`Layout`](crate::Layout).
+//! `f32` is computed as `f32`, never as TF32.
+
+mod on_cpu;
+mod on_gpu;
+
+pub use on_gpu::TensorDescriptor;
+
+use super::Float;
+use super::library::{Call, address};
+use crate::device::Library;
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::{Extent, Op, View};
+use crate::kernel::Mode;
+use crate::tensor::{Layout, TensorShape};
+
+const CONVOLUTION_WORKSPACE: u64 = 16 << 20;
+
+/// A contiguous view, taken as a tensor with as many elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Shaped<T> {
+    view: View<T>,
+    shape: TensorShape,
+}
+
+/// How a window moves over an image. Each pair is the height's, then the width's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Sliding {
+    padding: [usize; 2],
+    stride: [usize; 2],
+    dilation: [usize; 2],
+}
+
+/// What [`pool`] makes of a window. Padding takes no part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pooling {
+    /// The greatest element, or NaN if there is one.
+    Max,
+    /// The mean.
+    Mean,
+}
+
+impl Default for Sliding {
+    fn default() -> Self {
+        Self { padding: [0; 2], stride: [1; 2], dilation: [1; 2] }
+    }
+}
+
+impl Sliding {
+    /// No padding, a stride of 1 and no dilation.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The zeros on each side of the image.
+    pub fn padding(self, padding: [usize; 2]) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// The step from one window to the next.
+    pub fn stride(self, stride: [usize; 2]) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// The step from one tap of a filter to the next. Pooling takes none.
+    pub fn dilation(self, dilation: [usize; 2]) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// The shape of the result, with so many channels, of moving a window of this size over `input`.
+    pub fn output(
+        &self,
+        input: TensorShape,
+        channels: usize,
+        window: [usize; 2],
+    ) -> Result<TensorShape> {
+        let [n, _, sides @ ..] = input.dims();
+        let side = |axis: usize| {
+            let all = [sides, window, self.padding, self.stride, self.dilation]
+                .map(|pair| pair[axis] as u64);
+            let [side, window, padding, stride, dilation] =
+                all.iter().all(|&it| it < 1 << 30).then_some(all)?;
+            let reach = window.checked_sub(1)? * dilation + 1;
+            (side + 2 * padding)
+                .checked_sub(reach)?
+                .checked_div(stride)
+                .filter(|_| dilation > 0)
+                .map(|steps| steps as usize + 1)
+        };
+        match (input.layout(), side(0), side(1)) {
+            (Layout::Nchw, Some(h), Some(w)) => Ok(TensorShape::nchw(n, channels, h, w)),
+            (Layout::Nhwc, Some(h), Some(w)) => Ok(TensorShape::nhwc(n, h, w, channels)),
+            _ => Err(Error::invalid(format!(
+                "a window of {window:?} with {self:?} does not fit {input}"
+            ))),
+        }
+    }
+}
+
+impl<T: Float> Shaped<T> {
+    /// It is refused when its op is added, if the view does not suit the shape.
+    pub fn new(view: impl Into<View<T>>, shape: TensorShape) -> Self {
+        Self { view: view.into(), shape }
+    }
+
+    fn pass(self, call: &mut Call, mode: Mode) {
+        let (access, len) = (self.view.read(), self.shape.len());
+        let fits = access.region.is_contiguous()
+            && access.elements(access.extent()) == Extent::fixed(len as u64);
+        call.ensure(fits, || {
+            [
+                format!("a view of {} elements", self.view.len()),
+                format!("{}, contiguous and fixed", self.shape),
+            ]
+        });
+        call.note(
+            ErrorKind::limit("the number of a tensor's elements", len as u128, i32::MAX as u64)
+                .map(drop),
+        );
+        if len == 0 && self.shape.dims()[0] > 0 {
+            call.note(Err(Error::invalid(format!(
+                "only the batch of {} may be empty",
+                self.shape
+            ))));
+        }
+        call.access(crate::graph::Access { mode, ..access });
+    }
+}
+
+fn expect_output(call: &mut Call, expected: Result<TensorShape>, given: TensorShape) {
+    match expected {
+        Ok(expected) => call
+            .ensure(expected == given, || [format!("a result of {expected}"), given.to_string()]),
+        Err(error) => call.note(Err(error)),
+    }
+}
+
+/// Cross-correlates `x` with `filters`, as neural networks do. Their `n` is the result's channels,
+/// and their `c` is that of `x`.
+#[track_caller]
+pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y: Shaped<T>) -> Op {
+    let (mut call, shapes) = (
+        Call::new("convolve", Library::Dnn, CONVOLUTION_WORKSPACE),
+        [x.shape, filters.shape, y.shape],
+    );
+    let [channels, depth, window @ ..] = filters.shape.dims();
+    let suits = depth == x.shape.dims()[1] && filters.shape.layout() == x.shape.layout();
+    call.ensure(suits, || [x.shape.to_string(), format!("filters of {}", filters.shape)]);
+    expect_output(&mut call, sliding.output(x.shape, channels, window), y.shape);
+    [(x, Mode::Read), (filters, Mode::Read), (y, Mode::Write)]
+        .into_iter()
+        .for_each(|(it, mode)| it.pass(&mut call, mode));
+    // SAFETY: the shapes match, and the op's accesses cover the three tensors.
+    unsafe {
+        call.op::<T>(
+            2.0 * y.shape.len() as f64 * filters.shape.len() as f64 / channels.max(1) as f64,
+            move |handle, lane| on_gpu::convolve::<T>(handle, shapes, sliding, lane),
+            move |values| {
+                on_cpu::convolve::<T>(
+                    [0, 1, 2].map(|at| (address(values, at), shapes[at])),
+                    sliding,
+                );
+                Ok(())
+            },
+        )
+    }
+}
+
+/// Reduces each window of each channel to one element. The padding is less than the window.
+#[track_caller]
+pub fn pool<T: Float>(
+    pooling: Pooling,
+    window: [usize; 2],
+    x: Shaped<T>,
+    sliding: Sliding,
+    y: Shaped<T>,
+) -> Op {
+    let (mut call, shapes) = (Call::new("pool", Library::Dnn, 0), [x.shape, y.shape]);
+    if sliding.dilation != [1; 2] || (0..2).any(|axis| sliding.padding[axis] >= window[axis]) {
+        call.note(Err(Error::invalid(
+            "pooling takes no dilation, and less padding than its window",
+        )));
+    }
+    expect_output(&mut call, sliding.output(x.shape, x.shape.dims()[1], window), y.shape);
+    x.pass(&mut call, Mode::Read);
+    y.pass(&mut call, Mode::Write);
+    // SAFETY: the shapes match, and the op's accesses cover both tensors.
+    unsafe {
+        call.op::<T>(
+            0.0,
+            move |handle, lane| on_gpu::pool::<T>(handle, shapes, (pooling, window, sliding), lane),
+            move |values| {
+                on_cpu::pool::<T>(
+                    [0, 1].map(|at| (address(values, at), shapes[at])),
+                    (pooling, window, sliding),
+                );
+                Ok(())
+            },
+        )
+    }
+}
+
+/// The softmax over the channels at each place, or over the features of a batch.
+#[track_caller]
+pub fn softmax<T: Float>(x: Shaped<T>, y: Shaped<T>) -> Op {
+    let (mut call, shape) = (Call::new("softmax", Library::Dnn, 0), x.shape);
+    expect_output(&mut call, Ok(shape), y.shape);
+    x.pass(&mut call, Mode::Read);
+    y.pass(&mut call, Mode::Write);
+    // SAFETY: the shapes match, and the op's accesses cover both tensors.
+    unsafe {
+        call.op::<T>(
+            0.0,
+            move |handle, lane| on_gpu::softmax::<T>(handle, shape, lane),
+            move |values| {
+                on_cpu::softmax::<T>([0, 1].map(|at| (address(values, at), shape)));
+                Ok(())
+            },
+        )
+    }
+}

@@ -1,0 +1,111 @@
+//! The recordings of one segment in one seat.
+//!
+//! A recording cannot change a captured call or a 2-D copy. So one is kept for each set of values that
+//! those have had twice, as they do for each length that runs come back to.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, Hash, Hasher};
+
+use super::dispatch::Dispatch;
+use super::replay::Recorded;
+use super::resolve::{self, Resolver};
+use crate::backend::Command;
+use crate::error::Result;
+use crate::graph::Body;
+use crate::kernel::Value;
+
+const MOST_RECORDINGS: usize = 32;
+const MOST_REMEMBERED: usize = 4 * MOST_RECORDINGS;
+
+#[derive(Default)]
+pub(super) struct Replays {
+    /// By key, the last used first.
+    kept: VecDeque<(u64, Recorded)>,
+    /// The keys of runs that went on streams for want of a recording.
+    missed: VecDeque<u64>,
+    /// The back end runs this segment on streams.
+    pub is_declined: bool,
+}
+
+pub(super) enum Found {
+    /// [`Replays::latest`] is ready for the run.
+    Ready,
+    /// A recording under this key is worth making.
+    Wanted(u64),
+    /// The key has not been seen, or its recording cannot take the run.
+    Missed(u64),
+}
+
+fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
+    for dispatch in dispatches {
+        let op = resolver.op(dispatch);
+        match op.body {
+            Body::Loop(..) => hash_fixed(
+                resolver.body(dispatch, &resolver.body_inputs(dispatch)),
+                &dispatch.body,
+                state,
+            ),
+            Body::Copy if op.accesses.iter().all(|access| access.region.is_contiguous()) => {}
+            Body::Raw(..) | Body::Copy | Body::Checkpoint => {
+                for index in 0..resolve::command_count(op) {
+                    match resolver.command(dispatch, index) {
+                        Command::Copy { from, to, .. } if to.rows > 1 => {
+                            (from.start, to.start).hash(state)
+                        }
+                        Command::Raw { values, .. } => {
+                            values.iter().for_each(|value| match value {
+                                Value::Memory(region, ..) => {
+                                    (region.start, region.bytes).hash(state)
+                                }
+                                Value::Bytes(bytes, _) => bytes.hash(state),
+                                Value::Count(count) => count.hash(state),
+                            })
+                        }
+                        _ => {}
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Replays {
+    pub fn latest(&mut self) -> Option<&mut Recorded> {
+        self.kept.front_mut().map(|kept| &mut kept.1)
+    }
+
+    pub fn find(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) -> Result<Found> {
+        if self.latest().is_some_and(|latest| latest.is_current(resolver.inputs)) {
+            return Ok(Found::Ready);
+        }
+        let mut state = foldhash::fast::FixedState::default().build_hasher();
+        hash_fixed(resolver, dispatches, &mut state);
+        let key = state.finish();
+        let Some(at) = self.kept.iter().position(|kept| kept.0 == key) else {
+            return Ok(if self.kept.is_empty() || self.missed.contains(&key) {
+                Found::Wanted(key)
+            } else {
+                Found::Missed(key)
+            });
+        };
+        self.kept.make_contiguous()[..=at].rotate_right(1);
+        Ok(if self.kept[0].1.update(resolver, dispatches)? {
+            Found::Ready
+        } else {
+            Found::Missed(key)
+        })
+    }
+
+    pub fn miss(&mut self, key: u64) {
+        self.missed.truncate(MOST_REMEMBERED - 1);
+        self.missed.push_front(key);
+    }
+
+    pub fn keep(&mut self, key: u64, recorded: Option<Recorded>) {
+        self.is_declined = recorded.is_none();
+        self.kept.retain(|kept| kept.0 != key);
+        self.kept.truncate(MOST_RECORDINGS - 1);
+        recorded.into_iter().for_each(|recorded| self.kept.push_front((key, recorded)));
+    }
+}

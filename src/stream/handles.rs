@@ -1,0 +1,100 @@
+//! A leased stream's library handles, and closures that use them.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::route::Job;
+use super::{Stream, StreamArg, arg};
+use crate::backend::cuda::{Cuda, HandleChange};
+use crate::backend::{Backend, Command, StreamId};
+use crate::device::{HandleState, Library};
+use crate::driver::Start;
+use crate::error::{Error, ErrorKind, Label, Name, Result};
+use crate::graph::{ArgList, RawCall};
+use crate::pending::Pending;
+
+struct Change(Library, HandleChange);
+
+fn cuda(backend: &dyn Backend) -> Result<&Cuda> {
+    let what = "the CPU back end has no library handles".to_owned();
+    backend
+        .as_any()
+        .downcast_ref()
+        .ok_or_else(|| ErrorKind::Unavailable { what, remedy: "run on a GPU" }.into())
+}
+
+impl Job for Change {
+    fn is_quick(&self) -> bool {
+        false
+    }
+
+    fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
+        cuda(start.backend())?.change_handle(stream, self.0, self.1)
+    }
+}
+
+/// Each stream of the pool has a handle of its own for each [`Library`], made on first use. A change
+/// takes its place in the stream's order.
+impl Stream {
+    /// Whether the stream has a handle now, and whose it is.
+    pub fn handle_state(&self, library: Library) -> HandleState {
+        cuda(self.runtime.backend())
+            .map_or(HandleState::Absent, |it| it.handle_state(self.lease.queue.id, library))
+    }
+
+    /// Makes its handle unless it has one, which spares the first use that wait.
+    pub fn create_handle(&self, library: Library) -> Pending<()> {
+        self.change(library, HandleChange::Create)
+    }
+
+    /// Destroys its handle after the work so far, or lets go of a borrowed one.
+    pub fn destroy_handle(&self, library: Library) -> Pending<()> {
+        self.change(library, HandleChange::Destroy)
+    }
+
+    /// Uses a handle of yours until [`destroy_handle`](Self::destroy_handle) or the end of the lease.
+    /// Its stream is set, and nothing else. It is never destroyed.
+    ///
+    /// # Safety
+    /// It is a handle of that library in the executor's context. It stays valid, and is not used
+    /// elsewhere, until the stream has let go of it and that work has ended.
+    pub unsafe fn borrow_handle(&self, library: Library, handle: *mut c_void) -> Pending<()> {
+        self.borrowed[library as usize].store(true, Relaxed);
+        self.change(library, HandleChange::Borrow(handle.expose_provenance()))
+    }
+
+    /// Calls a closure that enqueues work on this stream, on a thread of the executor. It can have
+    /// no workspace, as there is no arena.
+    ///
+    /// # Safety
+    /// As for [`Op::raw`](crate::Op::raw).
+    #[track_caller]
+    pub unsafe fn call(&self, call: RawCall, args: impl ArgList<StreamArg>) -> Result<()> {
+        let op = Label::here(Name::Fixed("raw call"));
+        if call.0.workspace > 0 {
+            return Err(
+                Error::invalid("a call on a stream has no workspace; pass a buffer").in_op(&op)
+            );
+        }
+        let (values, claims) = arg::resolve(args).map_err(|error| error.in_op(&op))?;
+        // SAFETY: the caller promises that the closure keeps to its claims.
+        unsafe { self.route().command(Command::Raw { code: Arc::new(call.0), values }, claims, op) }
+            .map(drop)
+    }
+
+    fn change(&self, library: Library, change: HandleChange) -> Pending<()> {
+        let task = cuda(self.runtime.backend())
+            .and_then(|_| self.route().submit(Change(library, change), Vec::new()));
+        Pending::new(async { task?.ended().await })
+    }
+
+    /// The stream's next user must not get them.
+    pub(super) fn return_borrowed(&self) {
+        for library in
+            Library::ALL.into_iter().filter(|&it| self.borrowed[it as usize].load(Relaxed))
+        {
+            drop(self.change(library, HandleChange::Destroy));
+        }
+    }
+}

@@ -1,0 +1,388 @@
+//! The ops of cuBLAS and cuSOLVER and their twins, against plain loops in `f64`.
+
+use fastrand::Rng;
+use overlane::half::{bf16, f16};
+use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
+use overlane::ops::{self, Float, Real};
+use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Op};
+
+use crate::harness::{Outcome, Suite, load};
+
+pub fn register(suite: &mut Suite) {
+    tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other);
+    tests!(suite.everywhere:
+        products_agree_in_every_type_layout_and_batch,
+        triangular_ops_and_factorisations_agree,
+        a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run,
+    );
+}
+
+type Dense = Vec<Vec<f64>>;
+
+fn dense(rows: usize, columns: usize, mut element: impl FnMut(usize, usize) -> f64) -> Dense {
+    (0..rows).map(|i| (0..columns).map(|j| element(i, j)).collect()).collect()
+}
+
+fn transposed(a: &Dense) -> Dense {
+    dense(a[0].len(), a.len(), |i, j| a[j][i])
+}
+
+fn times(a: &Dense, b: &Dense) -> Dense {
+    dense(a.len(), b[0].len(), |i, j| (0..b.len()).map(|k| a[i][k] * b[k][j]).sum())
+}
+
+/// Multiples of 1/32, which every type holds exactly.
+pub fn number(random: &mut Rng) -> f64 {
+    f64::from(random.i8(-32..=32)) / 32.0
+}
+
+/// Runs a graph over `f64` on the host and `T` on the device.
+pub struct Rig {
+    pub graph: Graph,
+    pub random: Rng,
+    data: Vec<(Buffer<f64>, Vec<f64>)>,
+    expected: Vec<(Buffer<f64>, Vec<f64>)>,
+}
+
+/// Where the elements of a batch of matrices lie in their buffer, which has other numbers around them.
+struct Laid<T> {
+    matrix: Matrix<T>,
+    buffer: Buffer<T>,
+    contents: Vec<f64>,
+    /// Of the batch, the rows and the columns.
+    steps: [usize; 3],
+}
+
+const START: usize = 3;
+
+impl Rig {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            graph: Graph::new(),
+            random: Rng::with_seed(seed),
+            data: Vec::new(),
+            expected: Vec::new(),
+        }
+    }
+
+    pub fn give<T: Float>(&mut self, contents: &[f64]) -> Buffer<T> {
+        let (input, narrow) = (
+            self.graph.input("given", contents.len()),
+            self.graph.buffer("narrow", contents.len()),
+        );
+        self.graph.add(ops::cast(input, narrow)).unwrap();
+        self.data.push((input, contents.to_vec()));
+        narrow
+    }
+
+    /// Adds the op, after which the buffer must hold this.
+    pub fn expect<T: Float>(&mut self, op: Op, buffer: Buffer<T>, contents: Vec<f64>) -> Outcome {
+        let output = self.graph.output(op.name(), contents.len());
+        self.graph.add(op)?;
+        self.graph.add(ops::cast(buffer, output))?;
+        self.expected.push((output, contents));
+        Ok(())
+    }
+
+    fn lay<T: Float>(&mut self, batch: &[Dense], is_column_major: Option<bool>) -> Laid<T> {
+        let (rows, columns) = (batch[0].len(), batch[0][0].len());
+        let is_column_major = is_column_major.unwrap_or(self.random.bool());
+        let [lines, line] = if is_column_major { [columns, rows] } else { [rows, columns] };
+        let pitch = line * batch.len() + self.random.usize(..3);
+        let stride = [line, lines * pitch, lines * pitch + 5][self.random.usize(..3)];
+        let steps = if is_column_major { [stride, 1, pitch] } else { [stride, pitch, 1] };
+        let mut contents = Vec::from_iter(
+            (0..START + batch.len() * (lines * pitch + 5)).map(|_| number(&mut self.random)),
+        );
+        place(&mut contents, steps, batch);
+        let buffer = self.give(&contents);
+        let make = if is_column_major { Matrix::column_major } else { Matrix::row_major };
+        Laid {
+            matrix: make(buffer.range(START..), rows, columns)
+                .pitch(pitch)
+                .batch(batch.len(), stride),
+            buffer,
+            contents,
+            steps,
+        }
+    }
+
+    /// Nothing around the matrices may change.
+    fn expect_in<T: Float>(&mut self, op: Op, laid: &mut Laid<T>, batch: &[Dense]) -> Outcome {
+        place(&mut laid.contents, laid.steps, batch);
+        self.expect(op, laid.buffer, laid.contents.clone())
+    }
+
+    fn matrix(&mut self, rows: usize, columns: usize) -> Dense {
+        dense(rows, columns, |_, _| number(&mut self.random))
+    }
+
+    /// On streams and in replay, with the same results. The tolerance goes by the largest element.
+    pub async fn run(&self, gpu: &Executor, tolerance: f64) -> Outcome {
+        let (program, mut first) = (load(gpu, &self.graph, 1).await?, None::<Frame>);
+        for _ in 0..2 {
+            let mut frame = program.frame().await?;
+            self.data.iter().for_each(|(input, data)| frame[*input].copy_from_slice(data));
+            let frame = program.run(frame).await?;
+            for (nth, (output, expected)) in self.expected.iter().enumerate() {
+                let most = tolerance * expected.iter().fold(1.0, |most, it| it.abs().max(most));
+                let wrong = frame[*output]
+                    .iter()
+                    .zip(expected)
+                    .enumerate()
+                    .find(|(_, (got, it))| got.is_nan() || (*got - *it).abs() > most);
+                assert!(wrong.is_none(), "result {nth}, within {most}: {wrong:?}");
+                assert!(
+                    first.as_ref().is_none_or(|first| first[*output] == frame[*output]),
+                    "result {nth} differs in replay"
+                );
+            }
+            first = Some(frame);
+        }
+        Ok(())
+    }
+}
+
+fn place(contents: &mut [f64], steps: [usize; 3], batch: &[Dense]) {
+    for (nth, matrix) in batch.iter().enumerate() {
+        for (i, row) in matrix.iter().enumerate() {
+            row.iter().enumerate().for_each(|(j, &it)| {
+                contents[START + nth * steps[0] + i * steps[1] + j * steps[2]] = it
+            });
+        }
+    }
+}
+
+type Gemm<T> = fn(f64, Matrix<T>, Matrix<T>, f64, Matrix<T>) -> Op;
+
+fn products<T: Float>(gemm: Gemm<T>) -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(size_of::<T>() as u64);
+    for nth in 0..24 {
+        let ([m, n, k], count) =
+            ([(); 3].map(|()| [1, 2, 7, 16, 33][rig.random.usize(..5)]), 1 + nth % 3);
+        let mut batch =
+            |count, rows, columns| Vec::from_iter((0..count).map(|_| rig.matrix(rows, columns)));
+        let (a, b, c) = (
+            batch(count, m, k),
+            batch(if nth % 2 == 0 { count } else { 1 }, k, n),
+            batch(count, m, n),
+        );
+        let beta = [0.0, -0.5][nth / 12];
+        let expected = Vec::from_iter((0..count).map(|at| {
+            let product = times(&a[at], &b[at % b.len()]);
+            dense(m, n, |i, j| 1.5 * product[i][j] + beta * c[at][i][j])
+        }));
+        let [a, b, mut c] = [a, b, c].map(|it| rig.lay::<T>(&it, None));
+        rig.expect_in(gemm(1.5, a.matrix, b.matrix, beta, c.matrix), &mut c, &expected)?;
+    }
+    for _ in 0..4 {
+        let (a, x, y) = (rig.matrix(9, 5), rig.matrix(1, 5), rig.matrix(1, 9));
+        let expected = Vec::from_iter(
+            times(&a, &transposed(&x)).iter().zip(&y[0]).map(|(ax, y)| 2.0 * ax[0] + y),
+        );
+        let (a, x, y) = (rig.lay::<T>(&[a], None), rig.give::<T>(&x[0]), rig.give::<T>(&y[0]));
+        rig.expect(linalg::gemv(2.0, a.matrix, x, 1.0, y), y, expected)?;
+    }
+    let c = rig.give::<T>(&[1.0; 4]);
+    let (nothing, square) = (Matrix::row_major(c.range(..0), 2, 0), Matrix::row_major(c, 2, 2));
+    rig.expect(gemm(1.0, nothing, nothing.t(), 3.0, square), c, vec![3.0; 4])?;
+    Ok(rig)
+}
+
+async fn products_agree_in_every_type_layout_and_batch(gpu: Executor) -> Outcome {
+    products::<f64>(linalg::gemm)?.run(&gpu, 1e-14).await?;
+    products::<f32>(linalg::gemm)?.run(&gpu, 1e-6).await?;
+    products::<f32>(linalg::gemm_tf32)?.run(&gpu, 1e-3).await?;
+    products::<f16>(linalg::gemm)?.run(&gpu, 1e-3).await?;
+    products::<bf16>(linalg::gemm)?.run(&gpu, 8e-3).await?;
+    // TF32 would lose the last bit of each factor.
+    let (mut rig, fine) = (Rig::new(0), 1.0 + 2f64.powi(-12));
+    let [a, c] = [fine, 0.0].map(|it| rig.give::<f32>(&[it; 128 * 128]));
+    let [matrix, product] = [a, c].map(|it| Matrix::row_major(it, 128, 128));
+    rig.expect(
+        linalg::gemm(1.0, matrix, matrix, 0.0, product),
+        c,
+        vec![128.0 * fine * fine; 128 * 128],
+    )?;
+    rig.run(&gpu, 1e-5).await
+}
+
+/// Each solve is given the product of its matrix with a known solution.
+fn triangular<T: Real>() -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(size_of::<T>() as u64);
+    for (nth, n) in [1, 2, 9, 21, 37, 70].repeat(2).into_iter().enumerate() {
+        let (full, x) = (rig.matrix(n, n), rig.matrix(n, 1 + nth % 4));
+        let full =
+            dense(n, n, |i, j| if i == j { 2.0 + full[i][j] / 2.0 } else { full[i][j] / 8.0 });
+        let part = |keeps: fn(usize, usize) -> bool, is_unit| {
+            dense(n, n, |i, j| {
+                if i == j && is_unit { 1.0 } else { full[i][j] * f64::from(u8::from(keeps(i, j))) }
+            })
+        };
+        let (lower, upper): (fn(_, _) -> _, fn(_, _) -> _) = (|i, j| i >= j, |i, j| i <= j);
+        let (a, solution) =
+            (rig.lay::<T>(std::slice::from_ref(&full), None), std::slice::from_ref(&x));
+        let triangles = [
+            (Triangle::Lower, lower, false),
+            (Triangle::Upper, upper, false),
+            (Triangle::UnitLower, lower, true),
+            (Triangle::UnitUpper, upper, true),
+        ];
+        for (triangle, keeps, is_unit) in triangles {
+            let mut b = rig.lay::<T>(&[times(&part(keeps, is_unit), &x)], None);
+            rig.expect_in(
+                linalg::trsm(2.0, triangle, a.matrix, b.matrix),
+                &mut b,
+                &[dense(n, x[0].len(), |i, j| 2.0 * x[i][j])],
+            )?;
+        }
+
+        let (square, l) = (times(&x, &transposed(&x)), part(lower, false));
+        let (tall, mut c) =
+            (rig.lay::<T>(solution, None), rig.lay::<T>(std::slice::from_ref(&full), None));
+        let updated =
+            dense(n, n, |i, j| if i >= j { 0.5 * full[i][j] - square[i][j] } else { full[i][j] });
+        rig.expect_in(linalg::syrk(-1.0, tall.matrix, 0.5, c.matrix), &mut c, &[updated])?;
+
+        let symmetric = times(&l, &transposed(&l));
+        let with_junk_above =
+            |it: &Dense| [dense(n, n, |i, j| if i >= j { it[i][j] } else { -7.0 })];
+        let (mut a, mut b) = (
+            rig.lay::<T>(&with_junk_above(&symmetric), None),
+            rig.lay::<T>(&[times(&symmetric, &x)], None),
+        );
+        rig.expect_in(linalg::potrf(a.matrix), &mut a, &with_junk_above(&l))?;
+        rig.expect_in(linalg::potrs(a.matrix, b.matrix), &mut b, solution)?;
+
+        let mut shuffled = full.clone();
+        rig.random.shuffle(&mut shuffled);
+        let (lu, pivots) = (
+            rig.lay::<T>(std::slice::from_ref(&shuffled), Some(true)).matrix,
+            Pivots::new(&mut rig.graph, n),
+        );
+        rig.graph.add(linalg::getrf(lu, pivots))?;
+        for (lu, a) in [(lu, shuffled.clone()), (lu.t(), transposed(&shuffled))] {
+            let mut b = rig.lay::<T>(&[times(&a, &x)], Some(true));
+            rig.expect_in(linalg::getrs(lu, pivots, b.matrix), &mut b, solution)?;
+        }
+    }
+    let (none, pivots) = (rig.graph.buffer::<T>("none", 0), Pivots::new(&mut rig.graph, 0));
+    let [a, b] = [0, 3].map(|columns| Matrix::column_major(none, 0, columns));
+    for op in [
+        linalg::potrf(a),
+        linalg::potrs(a, b),
+        linalg::syrk(1.0, b, 1.0, a),
+        linalg::getrf(a, pivots),
+        linalg::getrs(a, pivots, b),
+    ] {
+        rig.graph.add(op)?;
+    }
+    Ok(rig)
+}
+
+async fn triangular_ops_and_factorisations_agree(gpu: Executor) -> Outcome {
+    triangular::<f64>()?.run(&gpu, 1e-13).await?;
+    triangular::<f32>()?.run(&gpu, 1e-5).await
+}
+
+async fn a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run(gpu: Executor) -> Outcome {
+    const N: usize = 600;
+    for (name, words) in [
+        ("factor", "not positive definite, at pivot 417"),
+        ("looped", "definite, at pivot 417"),
+        ("lu", "singular, at pivot 417"),
+    ] {
+        let mut graph = Graph::new();
+        let [good, bad] = ["good", "bad"].map(|name| graph.input::<f64>(name, N * N));
+        let (matrix, pivots) = (Matrix::column_major(bad, N, N), Pivots::new(&mut graph, N));
+        graph.add(linalg::potrf(Matrix::row_major(good, N, N)))?;
+        match name {
+            "factor" => graph.add(linalg::potrf(matrix).named(name)),
+            "looped" => graph.repeat("loop", 2, |body| body.add(linalg::potrf(matrix).named(name))),
+            _ => graph.add(linalg::getrf(matrix, pivots).named(name)),
+        }?;
+        let program = load(&gpu, &graph, 1).await?;
+        for pivot in [0.0, 1.0, 0.0, 1.0] {
+            let mut frame = program.frame().await?;
+            [good, bad]
+                .into_iter()
+                .for_each(|it| frame[it].iter_mut().step_by(N + 1).for_each(|it| *it = 1.0));
+            frame[bad][417 * (N + 1)] = pivot;
+            match program.run(frame).await {
+                result if pivot == 0.0 => assert_error!(
+                    result,
+                    ErrorKind::NotPositiveDefinite { .. } | ErrorKind::Singular { .. },
+                    name,
+                    words
+                ),
+                result => drop(result?),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn shapes_are_checked_when_the_op_is_added() -> Outcome {
+    let mut graph = Graph::new();
+    let ([x, y, z], pivots) =
+        (["x", "y", "z"].map(|name| graph.input::<f32>(name, 24)), Pivots::new(&mut graph, 3));
+    let (a, b, c) =
+        (Matrix::row_major(x, 3, 4), Matrix::row_major(y, 4, 3), Matrix::row_major(z, 3, 3));
+    let (host, len) = (graph.host::<f32>("host", 12), graph.length("len", 3));
+    let mut gemm = |a, b, c| graph.add(linalg::gemm(1.0, a, b, 0.0, c));
+    assert_error!(
+        gemm(a, a, c),
+        ErrorKind::ShapeMismatch { .. },
+        "`gemm`",
+        "linalg.rs",
+        "3 × 4 against a matrix of 3 × 4"
+    );
+    assert_error!(gemm(a.batch(2, 12), b, c), ErrorKind::ShapeMismatch { .. }, "2 matrices");
+    assert_error!(
+        gemm(Matrix::row_major(x, len, 4), b, c),
+        ErrorKind::ShapeMismatch { .. },
+        "up to 3"
+    );
+    assert_error!(gemm(a.pitch(3), b, c), ErrorKind::Invalid { .. }, "pitch");
+    assert_error!(gemm(a.pitch(11), b, c), ErrorKind::Invalid { .. }, "past the 24 elements");
+    assert_error!(gemm(a, b, c.batch(2, usize::MAX)), ErrorKind::Invalid { .. }, "past");
+    assert_error!(gemm(a, b, c.batch(2, 4)), ErrorKind::Invalid { .. }, "overlap");
+    assert_error!(gemm(a.block(..4, ..), b, c), ErrorKind::Invalid { .. }, "outside");
+    assert_error!(gemm(Matrix::row_major(x.range(..30), 3, 4), b, c), ErrorKind::OutOfRange { .. });
+    assert_error!(gemm(Matrix::row_major(host, 3, 4), b, c), ErrorKind::WrongSpace { .. });
+    assert_error!(gemm(c, c, c), ErrorKind::SelfOverlap { .. });
+    assert_error!(graph.add(linalg::potrf(a)), ErrorKind::ShapeMismatch { .. }, "square");
+    assert_error!(
+        graph.add(linalg::potrf(Matrix::row_major(x, usize::MAX, usize::MAX))),
+        ErrorKind::Invalid { .. }
+    );
+    assert_error!(graph.add(linalg::getrf(c, pivots)), ErrorKind::Invalid { .. }, "column-major");
+    assert_error!(
+        graph.add(linalg::getrf(c.t().block(..2, ..2), pivots)),
+        ErrorKind::ShapeMismatch { .. },
+        "3 pivots"
+    );
+    graph.add(linalg::getrs(c.t(), pivots, b.t()))?;
+    assert_error!(graph.plan(), ErrorKind::Unwritten { .. }, "`pivots`");
+    Ok(())
+}
+
+fn blocks_that_are_apart_do_not_order_each_other() -> Outcome {
+    let mut graph = Graph::new();
+    let whole = Matrix::column_major(graph.slot::<f64>("a", 64), 8, 8);
+    let first = graph.add(linalg::potrf(whole.block(..4, ..4)))?;
+    let second = graph.add(linalg::potrf(whole.block(4.., ..4)))?;
+    let third = graph.add(linalg::trsm(
+        1.0,
+        Triangle::Lower,
+        whole.t().block(..4, 4..),
+        whole.block(4.., 4..),
+    ))?;
+    assert_eq!(
+        [(first, second), (first, third), (second, third)]
+            .map(|(a, b)| graph.dag().contains_edge(a, b)),
+        [false, false, true]
+    );
+    assert!(graph.plan()?.memory().workspace.get() >= 4 << 20);
+    Ok(())
+}
