@@ -32,20 +32,19 @@ pub async fn sentences(rig: Rig, count: usize) -> Outcome<Value> {
         Model::load(&rig.gpu, size, bytemuck::pod_collect_to_vec(&std::fs::read(&file)?)).await?;
     let mut random = fastrand::Rng::with_seed(1);
     let ids = Vec::from_iter((0..count * 128).map(|_| random.u32(..size.words as u32)));
-    let (batch, mut frame, mut samples) =
-        (Vec::from_iter(ids.chunks(128)), model.program.frame().await?, Samples::default());
+    let (batch, mut ours, mut samples) =
+        (Vec::from_iter(ids.chunks(128)), Vec::new(), Samples::default());
     for round in 0..6 {
         writeln!(ask, "{batch:?}")?;
         let (times, expected): (Vec<f64>, Vec<Vec<f32>>) = serde_json::from_str(&answer()?)?;
         for time in times {
             let start = Instant::now();
-            model.fill(&mut frame, &batch)?;
-            frame = model.program.run(frame).await?;
+            ours = model.embed(&batch).await?;
             samples.ours.extend((round > 0).then(|| micros(start)));
             samples.baseline.extend((round > 0).then_some(time));
         }
         let errors = Vec::from_iter(
-            model.embeddings(&frame).flatten().zip(expected.concat()).map(|(a, b)| (a - b).abs()),
+            ours.iter().flatten().zip(expected.concat()).map(|(a, b)| (a - b).abs()),
         );
         ensure(
             errors.len() == count * model::HIDDEN && errors.iter().all(|&error| error < 1e-5),

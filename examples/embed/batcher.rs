@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use overlane::{BoxError, Frame};
+use overlane::BoxError;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use crate::model::{IN_FLIGHT, LONGEST_SENTENCE, MOST_SENTENCES, MOST_TOKENS, Model};
+use crate::model::{Embeddings, IN_FLIGHT, LONGEST_SENTENCE, MOST_SENTENCES, MOST_TOKENS, Model};
 
 /// So that any request fits in one batch.
 pub const MOST_PER_REQUEST: usize = MOST_TOKENS / LONGEST_SENTENCE;
-
-pub type Embeddings = Vec<Vec<f32>>;
 
 struct Request {
     sentences: Vec<Vec<u32>>,
@@ -69,22 +67,12 @@ impl Queue {
 }
 
 async fn serve(model: &Model, queue: &Mutex<Queue>) {
-    let mut spare = None::<Frame>;
     while let Some(batch) = async { queue.lock().await.batch().await }.await {
-        let run = async {
-            let mut frame = match spare.take() {
-                Some(frame) => frame,
-                None => model.program.frame().await?,
-            };
-            model.fill(
-                &mut frame,
-                &Vec::from_iter(batch.iter().flat_map(|it| &it.sentences).map(Vec::as_slice)),
-            )?;
-            Ok::<_, BoxError>(model.program.run(frame).await?)
-        };
-        match run.await {
-            Ok(frame) => {
-                let mut embeddings = model.embeddings(spare.insert(frame)).map(<[f32]>::to_vec);
+        let sentences =
+            Vec::from_iter(batch.iter().flat_map(|it| &it.sentences).map(Vec::as_slice));
+        match model.embed(&sentences).await {
+            Ok(embeddings) => {
+                let mut embeddings = embeddings.into_iter();
                 batch.into_iter().for_each(|it| {
                     _ = it.answer.send(Ok(embeddings.by_ref().take(it.sentences.len()).collect()))
                 });

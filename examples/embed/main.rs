@@ -71,7 +71,7 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> Result<(), BoxError> {
     let (gpu, (weights, tokenizer)) = (Executor::new()?, files::read(options.model.as_deref())?);
     let model = Model::load(&gpu, Size::MINI_LM, weights).await?;
-    eprintln!("device        {}\n{}", gpu.device(), model.program.plan().memory());
+    eprintln!("device        {}\nmemory        {}", gpu.device(), gpu.stats().device);
     let admission = Arc::new(Semaphore::new(MOST_OPEN_REQUESTS));
     let service = Service {
         batcher: Batcher::start(model),

@@ -15,7 +15,8 @@ use serde_json::json;
 use tokenizers::Tokenizer;
 use tokio::sync::Semaphore;
 
-use crate::batcher::{Batcher, Embeddings, MOST_PER_REQUEST};
+use crate::batcher::{Batcher, MOST_PER_REQUEST};
+use crate::model::Embeddings;
 
 const MOST_BYTES: usize = 256 << 10;
 /// A longer request is tokenised off the runtime's threads.

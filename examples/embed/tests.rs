@@ -4,8 +4,8 @@ use overlane::Device;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::batcher::Embeddings;
 use crate::clients::Client;
+use crate::model::Embeddings;
 
 /// Sentences, each with what sentence-transformers gives for it.
 const REFERENCE: &str = include_str!("reference.json");
@@ -117,12 +117,16 @@ async fn real(device: Device) -> (Embeddings, Embeddings) {
     let folder = std::env::var_os("EMBED_MODEL").map(PathBuf::from);
     let (_, service) =
         service(device, Size::MINI_LM, files::read(folder.as_deref()).unwrap()).await;
-    let (texts, expected): (Vec<String>, _) =
+    let (texts, expected): (Vec<String>, Embeddings) =
         serde_json::from_str::<Vec<(String, Vec<f32>)>>(REFERENCE).unwrap().into_iter().unzip();
     let text = format!("\u{feff}{}\r\n", texts.join("\r\n"));
-    let first = embed(&service, &text).await;
-    assert_eq!(first, embed(&service, &text).await);
-    (first, expected)
+    let (mut ours, mut alone) = (embed(&service, &text).await, Vec::new());
+    assert_eq!(ours, embed(&service, &text).await);
+    for text in texts {
+        alone.extend(embed(&service, &format!("{text}\n")).await);
+    }
+    ours.extend(alone);
+    (ours, [expected.clone(), expected].concat())
 }
 
 #[tokio::test]

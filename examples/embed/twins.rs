@@ -28,7 +28,8 @@ pub fn look_up(
     }
 }
 
-pub fn add_norm(x: &mut [f32], y: &[f32], rest: &[f32], _: usize) {
+/// Only `product` makes more than one part.
+pub fn add_norm(x: &mut [f32], y: &[f32], rest: &[f32], _: usize, _parts: usize) {
     for (row, y) in x.chunks_mut(HIDDEN).zip(y.chunks(HIDDEN)) {
         row.iter_mut().zip(y).zip(rest).for_each(|((it, y), bias)| *it += y + bias);
         normalise(row, &rest[HIDDEN..]);

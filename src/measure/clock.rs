@@ -12,8 +12,9 @@ use crate::memory::{Block, Request};
 use crate::runtime::Runtime;
 
 const TRIES: usize = 8;
-/// The host watches for a stamp this long, before it waits in a way that sleeps.
-const SPIN_US: f64 = 300.0;
+/// The host watches for a stamp this long, before it waits in a way that sleeps. Another
+/// process can keep the device for some milliseconds.
+const SPIN_US: f64 = 20_000.0;
 
 pub(crate) fn now_us() -> f64 {
     host_nanos() as f64 / 1e3

@@ -24,6 +24,8 @@ pub(crate) struct Reading {
     times: Mutex<RunTimes<Plan>>,
     /// Fails if a part of the run could not be measured. The run itself goes on.
     pub verdict: Verdict,
+    /// For each segment, the last moment that the device timed, and when the host saw it end.
+    pub ends: Mutex<Vec<(f64, f64)>>,
 }
 
 impl Reading {
@@ -40,7 +42,7 @@ impl Reading {
             turns: Vec::new(),
             host: Some(HostTimes { called, submitted, seen: called, woke: None }),
         });
-        Arc::new(Self { times, verdict: Verdict::default() })
+        Arc::new(Self { times, verdict: Verdict::default(), ends: Mutex::default() })
     }
 
     /// The list of ops is made here, so that the call to `run` stays short.
@@ -64,18 +66,12 @@ pub(crate) fn profile(
     Pending::new(runtime.blocking(move |runtime| {
         readings.iter().try_for_each(|reading| reading.verdict.result())?;
         let (on_host_clock, mut outlines) = (Clock::correction(runtime), HashMap::new());
-        let mut runs = Vec::from_iter(readings.iter().map(|reading| reading.times().clone()));
-        // A busy device makes its clock seem late, but no op ends after its run was seen to.
-        let mut late = 0.0f64;
-        for run in &mut runs {
-            let seen = run.host.as_ref().map_or(f64::INFINITY, |host| host.seen);
-            on_device(run, |at| {
-                *at = on_host_clock(*at);
-                late = late.max(*at - seen);
-            });
-        }
-        let runs = runs.into_iter().map(|mut run| {
-            on_device(&mut run, |at| *at -= late);
+        // A busy device makes its clock seem late, but no segment ends after it was seen to.
+        let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());
+        let late = ends.map(|(last, seen)| on_host_clock(last) - seen).fold(0.0, f64::max);
+        let runs = readings.iter().map(|reading| {
+            let mut run = reading.times().clone();
+            on_device(&mut run, |at| *at = on_host_clock(*at) - late);
             let plan = &run.outline.0;
             let outline = outlines
                 .entry(Arc::as_ptr(plan))

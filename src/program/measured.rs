@@ -88,12 +88,14 @@ impl Measured {
         let (Running { probe, is_replayed, .. }, resolver) =
             (state.running.swap_remove(at), resolver());
         let mut times = self.reading.times();
+        let (seen, mut last) = (now_us(), None::<f64>);
         if is_replayed && times.mode == RunMode::Streams {
             times.mode = RunMode::Replay;
         }
         for (at, dispatch) in program.parts[segment].dispatches.iter().enumerate() {
             let Some((start, end)) = probe.span(at, is_replayed) else { continue };
             state.done += dispatch.ops.len();
+            last = Some(last.map_or(end, |last| last.max(end)));
             // Merged copies share their time evenly.
             let moment =
                 |nth: usize| start + (end - start) * nth as f64 / dispatch.ops.len() as f64;
@@ -114,6 +116,7 @@ impl Measured {
                 }
             }
         }
+        self.reading.ends.lock().extend(last.map(|last| (last, seen)));
     }
 
     pub fn land(&self) {
