@@ -1,6 +1,6 @@
 //! The forward pass of convolution, pooling and softmax: cuDNN on a GPU, and twins on the CPU.
 //!
-//! Shapes are checked when an op is added. All tensors of an op have one [`Layout`](crate::Layout).
+//! Shapes are checked when an op is added. All tensors of an op have one [`Layout`].
 //! `f32` is computed as `f32`, never as TF32.
 
 mod on_cpu;
