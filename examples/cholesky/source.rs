@@ -42,7 +42,7 @@ impl Symmetric {
                     format!("row {}, column {} is not a finite number", i + 1, j + 1).into()
                 );
             } else if (below - above).abs()
-                > 1e-6 * (matrix.get(i, i) * matrix.get(j, j)).abs().sqrt()
+                > 1e-6 * matrix.get(i, i).abs().sqrt() * matrix.get(j, j).abs().sqrt()
             {
                 return Err(format!(
                     "it is not symmetric: row {}, column {} is {below}, against {above}",

@@ -81,6 +81,7 @@ fn every_form_of_a_file_reads_the_same_and_a_wrong_one_says_why() {
         (market("coordinate complex general\n"), "neither"),
         (market("array real general\n2 3\n"), "square"),
         (market("array real general\n2 2\n4\n1\n2\n3"), "not symmetric"),
+        (market("array real general\n2 2\n1e200\n0\n1e199\n1e200"), "not symmetric"),
         (market("array real general\n2 2\n4\n1\n"), "ends early"),
         (market("array real general\n1 1\n4\n1\n"), "line 4 is past"),
         (market("array real general\n1 1\nnan\n"), "finite"),

@@ -22,6 +22,7 @@ pub(super) struct Call {
     defect: Option<Error>,
     pub workspace: u64,
     pub failure: Option<Failure>,
+    pub is_capturable: bool,
 }
 
 pub(super) fn address(values: &[Value], at: usize) -> u64 {
@@ -42,6 +43,7 @@ impl Call {
             defect: None,
             workspace,
             failure: None,
+            is_capturable: true,
         }
     }
 
@@ -77,9 +79,11 @@ impl Call {
         on_gpu: impl Fn(*mut c_void, &RawLane<'_>) -> Result<()> + Send + Sync + 'static,
         on_cpu: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static,
     ) -> Op {
-        let Self { name, library, accesses, operands, defect, workspace, failure } = self;
+        let Self { name, library, accesses, operands, defect, workspace, failure, is_capturable } =
+            self;
         let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
-        let mut code = call.uses(library).capturable().workspace(workspace).0;
+        let mut code = call.uses(library).workspace(workspace).0;
+        code.capturable = is_capturable;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
         let flops_per_us = if is_double::<T>() || size_of::<T>() == 4 { 50e6 } else { 500e6 };
         let bytes: f64 = accesses

@@ -177,7 +177,7 @@ impl Work for OnDevice {
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
         let flight = &self.flight;
         if ending.took.is_some() {
-            ending.verdict.note(flight.program.failure(flight.seated().take_status()));
+            ending.verdict.note(flight.program.failure(flight.seated().status()));
         }
         if let Some(took) =
             ending.took.filter(|_| !ending.verdict.has_failed() && !flight.is_debugged)

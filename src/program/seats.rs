@@ -43,11 +43,20 @@ struct State {
 }
 
 impl Seat {
-    /// What the device has reported since this was last called.
-    pub fn take_status(&self) -> u64 {
-        let word = self.status.map(|at| std::ptr::with_exposed_provenance_mut(at as usize));
+    fn word(&self) -> Option<&AtomicU64> {
         // SAFETY: it is in the spill area, which a seat has until its last run has landed.
-        word.map_or(0, |word| unsafe { AtomicU64::from_ptr(word) }.swap(0, Ordering::AcqRel))
+        self.status.map(|at| unsafe {
+            AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(at as usize))
+        })
+    }
+
+    /// What the device has reported in this run.
+    pub fn status(&self) -> u64 {
+        self.word().map_or(0, |word| word.load(Ordering::Acquire))
+    }
+
+    fn clear_status(&self) {
+        self.word().inspect(|word| word.store(0, Ordering::Release));
     }
 }
 
@@ -66,7 +75,7 @@ impl Seats {
             )
         };
         let free = Vec::from_iter((0..).zip(&blocks).map(seat));
-        free.iter().for_each(|(seat, _)| _ = seat.take_status());
+        free.iter().for_each(|(seat, _)| seat.clear_status());
         Self(Mutex::new(State { free, waiting: VecDeque::new(), blocks, is_closed: false }))
     }
 
@@ -88,6 +97,7 @@ impl Seats {
     }
 
     pub fn give_back(&self, seat: Arc<Seat>, frame: u64, ready: &mut Ready) {
+        seat.clear_status();
         let mut state = self.0.lock();
         let Some((flight, first)) = state.waiting.pop_front() else {
             state.free.push((seat, frame));

@@ -350,6 +350,16 @@ fn shapes_are_checked_when_the_op_is_added() -> Outcome {
     assert_error!(gemm(a.block(..4, ..), b, c), ErrorKind::Invalid { .. }, "outside");
     assert_error!(gemm(Matrix::row_major(x.range(..30), 3, 4), b, c), ErrorKind::OutOfRange { .. });
     assert_error!(gemm(Matrix::row_major(host, 3, 4), b, c), ErrorKind::WrongSpace { .. });
+    assert_error!(
+        gemm(a.block(1.., ..).pitch(5), b, c.block(1.., ..)),
+        ErrorKind::Invalid { .. },
+        "after a block"
+    );
+    assert_error!(
+        gemm(Matrix::row_major(x, len, 8).block(.., ..4), b, c),
+        ErrorKind::ShapeMismatch { .. },
+        "up to 3"
+    );
     assert_error!(gemm(c, c, c), ErrorKind::SelfOverlap { .. });
     assert_error!(graph.add(linalg::potrf(a)), ErrorKind::ShapeMismatch { .. }, "square");
     assert_error!(
@@ -362,6 +372,10 @@ fn shapes_are_checked_when_the_op_is_added() -> Outcome {
         ErrorKind::ShapeMismatch { .. },
         "3 pivots"
     );
+    let mut other = Graph::new();
+    let huge =
+        Matrix::row_major(other.buffer::<f64>("huge", usize::MAX), (1 << 31) - 1, (1 << 31) - 1);
+    assert_error!(other.add(linalg::potrf(huge)), ErrorKind::Limit { .. });
     graph.add(linalg::getrs(c.t(), pivots, b.t()))?;
     assert_error!(graph.plan(), ErrorKind::Unwritten { .. }, "`pivots`");
     Ok(())

@@ -10,6 +10,7 @@ use crate::linalg::{Rig, number};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: tensor_shapes_are_checked_when_the_op_is_added);
+    tests!(suite.without_gpu: an_empty_batch_or_a_window_of_padding_costs_nothing);
     tests!(suite.everywhere: convolution_pooling_and_softmax_agree_in_every_type_and_layout);
 }
 
@@ -139,4 +140,22 @@ fn tensor_shapes_are_checked_when_the_op_is_added() -> Outcome {
     let short = Shaped::new(graph.buffer::<f32>("short", 49), TensorShape::nchw(1, 2, 5, 5));
     assert_error!(graph.add(nn::softmax(x, short)), ErrorKind::ShapeMismatch { .. }, "49 elements");
     Ok(())
+}
+
+async fn an_empty_batch_or_a_window_of_padding_costs_nothing(gpu: Executor) -> Outcome {
+    let (mut rig, one) = (Rig::new(0), TensorShape::nchw(1, 1, 1, 1));
+    let (x, y, none) =
+        (rig.give::<f32>(&[3.0]), rig.give::<f32>(&[0.0]), rig.graph.buffer::<f32>("none", 0));
+    let filters =
+        Shaped::new(rig.give::<f32>(&[1.0; 1 << 16]), TensorShape::nchw(1 << 16, 1, 1, 1));
+    let [from, to] =
+        [1, 1 << 16].map(|channels| Shaped::new(none, TensorShape::nchw(0, channels, 1, 1 << 29)));
+    rig.graph.add(nn::convolve(from, filters, Sliding::new(), to))?;
+    let sliding = Sliding::new().padding([(1 << 29) - 1; 2]).stride([1 << 29; 2]);
+    rig.expect(
+        nn::pool(Pooling::Mean, [1 << 29; 2], Shaped::new(x, one), sliding, Shaped::new(y, one)),
+        y,
+        vec![3.0],
+    )?;
+    rig.run(&gpu, 0.0).await
 }

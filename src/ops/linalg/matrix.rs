@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::graph::{Access, Extent, View, bounds};
+use crate::graph::{Access, Extent, MOST_BYTES, View, bounds};
 use crate::kernel::{Mode, Value};
 use crate::ops::library::{Call, address};
 use crate::region::Region;
@@ -66,9 +66,12 @@ impl<T: Element> Matrix<T> {
         Self::row_major(view, columns, rows).t()
     }
 
-    /// Sets the leading dimension: the elements from one row to the next, or from one column.
+    /// Sets the leading dimension: the elements from one row to the next, or from one column. Set it
+    /// before taking a block.
     pub fn pitch(self, elements: usize) -> Self {
-        Self { pitch: elements as u64, ..self }
+        let flaw =
+            self.flaw.or((self.start > 0).then_some("was given its pitch after a block was taken"));
+        Self { pitch: elements as u64, flaw, ..self }
     }
 
     /// Makes it the first of `count` matrices, `stride` elements apart. Only [`gemm`](super::gemm)
@@ -91,7 +94,8 @@ impl<T: Element> Matrix<T> {
         };
         let start =
             first_line.saturating_mul(self.pitch).saturating_add(first).saturating_add(self.start);
-        Self { start, lines: Extent::fixed(lines), line: Extent::fixed(line), ..self }
+        let part = |whole: Extent, len| if len == whole.most { whole } else { Extent::fixed(len) };
+        Self { start, lines: part(self.lines, lines), line: part(self.line, line), ..self }
     }
 
     pub(super) fn rows(&self) -> Extent {
@@ -138,7 +142,7 @@ impl<T: Element> Matrix<T> {
         }
         let (one, side_by_side) = ((lines - 1) * pitch + line, (batch - 1) * stride + line);
         let all = (batch - 1) * stride + one;
-        if u128::from(self.start) + all > self.view.len() as u128 {
+        if u128::from(self.start) + all > u128::from(MOST_BYTES).min(self.view.len() as u128) {
             return refuse(&format!("reaches past the {} elements of its view", self.view.len()));
         } else if mode.writes()
             && batch > 1

@@ -128,8 +128,11 @@ fn product<T: Float>(
     }
 }
 
-/// `c = alpha a b + beta c`, summed in `f32` or `f64`. With a `beta` of 0, `c` is not read. If `c` is a
-/// batch, `a` and `b` are each as large a batch or a single matrix.
+/// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as large
+/// a batch or a single matrix.
+///
+/// With a `beta` of 0, `c` is not read. It must still have been written before if it is not dense and
+/// follows a length, or if it is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
     product("gemm", [alpha, beta], [a, b, c], false)
@@ -257,6 +260,8 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
 }
 
 fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: Matrix<T>) {
+    // Captures share one handle, and LU is not known to keep out of that handle's own memory.
+    call.is_capturable = false;
     call.ensure(a.rows() == pivots.0.len().into(), || {
         [format!("{a:?}"), format!("{} pivots", pivots.0.len())]
     });

@@ -70,6 +70,9 @@ fn pairs([first, second]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
 
 /// A product of the filters with the windows of each row of the result.
 pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
+    if given[2].1.is_empty() {
+        return;
+    }
     let [input, filters, output] = given.map(Lent::<T>::new);
     let ([batch, channels, height, width], [_, depth, size @ ..]) = (output.dims, filters.dims);
     let filters = &filters;
@@ -104,7 +107,14 @@ pub(super) unsafe fn pool<T: Float>(
     for index in
         pairs([batch, channels]).flat_map(|[n, c]| pairs(sides).map(move |[y, x]| [n, c, y, x]))
     {
-        let window = || input.window(index, size, sliding).flatten();
+        let [rows, columns] = [0, 1].map(|axis| {
+            let (start, padding) = (index[2 + axis] * sliding.stride[axis], sliding.padding[axis]);
+            start.saturating_sub(padding)..(start + size[axis] - padding).min(input.dims[2 + axis])
+        });
+        let window = || {
+            pairs([rows.len(), columns.len()])
+                .map(|[y, x]| input.get([index[0], index[1], rows.start + y, columns.start + x]))
+        };
         let value =
             match pooling {
                 Pooling::Max => window().fold(f64::NEG_INFINITY, |most, it| {
