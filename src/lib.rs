@@ -49,13 +49,13 @@ pub use graph::{
     RawCall, RawLane, Scalar, Slot, View,
 };
 pub use host_buffer::{HostBuffer, HostSlice, HostSliceMut};
-pub use kernel::{Args, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
+pub use kernel::{Args, BlockTask, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
 pub use lasting::{LastingBuffer, Side};
 pub use marker::Marker;
 pub use measure::{Laps, Profiler, Stopwatch};
 pub use memory::{Account, Allocation, Tally, Tracker};
 pub use pending::Pending;
-pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions, Priority};
+pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions, Priority, Resident};
 pub use profile::Profile;
 pub use program::{Bindings, Gate, Program, Progress, Run, RunOptions, Snapshot};
 pub use stream::{Stream, StreamAccess, StreamArg};

@@ -7,15 +7,29 @@ use smallvec::SmallVec;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Schedule {
     pub lanes: usize,
+    /// The lanes below this become streams, and the others blocks of resident kernels.
+    pub streams: usize,
+    /// In the order of their steps.
+    pub regions: Vec<ResidentSteps>,
     /// Every op once, segment by segment, in an order in which it can be submitted.
     pub steps: Vec<Step>,
     pub segments: Vec<Segment>,
     /// For each buffer, its offset in the arena, the frame or the spill area. Slots have 0.
     pub offsets: Vec<u64>,
     pub arena_bytes: u64,
+    /// The lists of the regions, which follow the arena's buffers.
+    pub list_bytes: u64,
     pub frame_bytes: u64,
     pub spill_bytes: u64,
     pub spills: Spills,
+}
+
+/// Steps on blocks, which are launched as one kernel.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ResidentSteps {
+    pub steps: Range<usize>,
+    /// The lane that takes the launch.
+    pub stream: u32,
 }
 
 /// What spilling has appended to the graph's ops and buffers.

@@ -85,3 +85,8 @@ pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
 pub fn is_chained(kernel: &Kernel) -> Result<bool> {
     compiled(kernel, true).map(|it| it.waits_itself)
 }
+
+/// The kernel of each region.
+pub fn resident_kernels(plan: &Plan) -> Vec<Kernel> {
+    crate::program::resident_kernels(&plan.0)
+}

@@ -5,7 +5,21 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, sys};
 
-use crate::rig::{Outcome, Rig};
+use crate::rig::{Outcome, RawFunction, Rig};
+
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub function: RawFunction,
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+impl Launch {
+    pub fn one_thread(function: RawFunction) -> Self {
+        Self { function, blocks: 1, threads: 1, shared_bytes: 0 }
+    }
+}
 
 pub struct HandGraph {
     rig: Rig,
@@ -31,16 +45,30 @@ impl HandGraph {
     /// # Safety
     /// The arguments fit the kernel, and the memory that they name outlives the graph.
     pub unsafe fn add(&mut self, kernel: &str, args: &[u64], after: &[usize]) -> Outcome {
-        let mut pointers = Vec::from_iter(args.iter().map(|arg| from_ref(arg).cast_mut().cast()));
+        let (launch, args) =
+            (Launch::one_thread(self.rig.raw_function(kernel)?), args.iter().map(|arg| arg as _));
+        // SAFETY: passed on from the caller.
+        unsafe { self.add_launch(launch, &Vec::from_iter(args), after) }
+    }
+
+    /// # Safety
+    /// As for [`add`](Self::add).
+    pub unsafe fn add_launch(
+        &mut self,
+        launch: Launch,
+        args: &[&dyn Sync],
+        after: &[usize],
+    ) -> Outcome {
+        let mut pointers = Vec::from_iter(args.iter().map(|&arg| from_ref(arg).cast_mut().cast()));
         let params = sys::CUDA_KERNEL_NODE_PARAMS {
-            func: self.rig.raw_function(kernel)?,
-            gridDimX: 1,
+            func: launch.function.get(),
+            gridDimX: launch.blocks,
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: 1,
+            blockDimX: launch.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: 0,
+            sharedMemBytes: launch.shared_bytes,
             kernelParams: pointers.as_mut_ptr(),
             extra: null_mut(),
             kern: null_mut(),

@@ -4,6 +4,7 @@
 #[macro_use]
 mod rig;
 
+mod align;
 mod by_hand;
 mod cholesky;
 mod copies;
@@ -15,6 +16,7 @@ mod once;
 mod pipeline;
 mod profiles;
 mod replay;
+mod resident;
 mod solver;
 mod waiting;
 
@@ -48,6 +50,12 @@ const CASES: &[(&str, Case)] = &[
     ("cholesky/quarter", |rig| cholesky::quarter(rig).boxed()),
     ("embed/single", |rig| embed::sentences(rig, 1).boxed()),
     ("embed/batch", |rig| embed::sentences(rig, 64).boxed()),
+    ("resident/stencil-128", |rig| resident::stencil(rig, 128, 125).boxed()),
+    ("resident/stencil-32", |rig| resident::stencil(rig, 32, 32).boxed()),
+    ("resident/random", |rig| resident::random(rig).boxed()),
+    ("resident/align", |rig| align::align(rig).boxed()),
+    ("resident/choice", |rig| resident::choice(rig).boxed()),
+    ("resident/metg", |rig| resident::metg(rig).boxed()),
 ];
 
 #[tokio::main]

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{CudaFunction, CudaSlice, LaunchConfig, PushKernelArg, result};
 use overlane::{Chunk, Graph, Grid, Op};
 use serde_json::Value;
 
@@ -33,25 +33,23 @@ fn is_churned(output: &[u32], rounds: u32) -> bool {
     output.len() == LEN && output.chunks(expected.len()).all(|part| part == &expected[..part.len()])
 }
 
+/// Churns all `LEN` elements in place, with one launch.
+fn churn_all(function: &CudaFunction, memory: &CudaSlice<u32>, rounds: u32) -> Outcome {
+    let (data, len) = (address(memory), memory.len() as u32);
+    let mut launch = memory.stream().launch_builder(function);
+    // SAFETY: the kernel touches `len` elements.
+    unsafe { launch.arg(&data).arg(&data).arg(&len).arg(&rounds).arg(&FACTOR).launch(WHOLE) }?;
+    Ok(())
+}
+
 /// The rounds that make one launch over all the data last about 20 ms on this card, and how long it lasts.
 fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
     let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
     let memory = stream.alloc_zeros::<u32>(LEN)?;
-    let data = address(&memory);
     let time = |rounds: u32| -> Outcome<f64> {
         stream.synchronize()?;
         let start = Instant::now();
-        // SAFETY: the kernel touches `LEN` elements.
-        unsafe {
-            stream
-                .launch_builder(&function)
-                .arg(&data)
-                .arg(&data)
-                .arg(&(LEN as u32))
-                .arg(&rounds)
-                .arg(&FACTOR)
-                .launch(WHOLE)
-        }?;
+        churn_all(&function, &memory, rounds)?;
         stream.synchronize()?;
         Ok(micros(start))
     };
@@ -114,21 +112,10 @@ pub async fn pageable(rig: Rig) -> Outcome<Value> {
     };
     let (stream, function) = (rig.context.new_stream()?, rig.function("churn")?);
     let mut memory = stream.alloc_zeros::<u32>(LEN)?;
-    let data = address(&memory);
     let samples =
         interleave!(5, 1, (input, ours) = rig.gpu.map_chunks(input, ours, LEN, build).await?, {
             stream.memcpy_htod(&input, &mut memory)?;
-            // SAFETY: the kernel touches `LEN` elements.
-            unsafe {
-                stream
-                    .launch_builder(&function)
-                    .arg(&data)
-                    .arg(&data)
-                    .arg(&(LEN as u32))
-                    .arg(&rounds)
-                    .arg(&FACTOR)
-                    .launch(WHOLE)
-            }?;
+            churn_all(&function, &memory, rounds)?;
             stream.memcpy_dtoh(&memory, &mut theirs)?;
             stream.synchronize()?;
         });

@@ -32,17 +32,21 @@ impl Rig {
         // SAFETY: each baseline orders its own streams.
         unsafe { context.disable_event_tracking() };
         let cubin = compile(&context, kernel("empty"))?;
-        // SAFETY: the image is a whole cubin, and making the context has made it current.
-        let raw_module =
-            unsafe { result::module::load_data(cubin.as_ptr().cast()) }?.expose_provenance();
+        let raw_module = load(&context, &cubin)?;
         let module = context.load_module(cudarc::nvrtc::Ptx::from_binary(cubin))?;
         Ok(Self { gpu, context, module, raw_module })
     }
 
-    pub fn raw_function(&self, name: &str) -> Outcome<sys::CUfunction> {
-        let module = std::ptr::with_exposed_provenance_mut(self.raw_module);
-        // SAFETY: the module is never unloaded.
-        Ok(unsafe { result::module::get_function(module, CString::new(name)?) }?)
+    pub fn raw_function(&self, name: &str) -> Outcome<RawFunction> {
+        RawFunction::find(self.raw_module, name)
+    }
+
+    /// An `extern "C"` kernel of another source.
+    pub fn load_raw(&self, name: &str, source: String) -> Outcome<RawFunction> {
+        RawFunction::find(
+            load(&self.context, &compile(&self.context, Kernel::cuda(name, source))?)?,
+            name,
+        )
     }
 
     /// Loads a graph with the default options, and its one slot bound to a buffer that holds `data`.
@@ -59,6 +63,31 @@ impl Rig {
     pub fn function(&self, name: &str) -> Outcome<CudaFunction> {
         Ok(self.module.load_function(name)?)
     }
+}
+
+/// A `CUfunction` of a module that is never unloaded.
+#[derive(Clone, Copy)]
+pub struct RawFunction(usize);
+
+impl RawFunction {
+    fn find(module: usize, name: &str) -> Outcome<Self> {
+        let module = std::ptr::with_exposed_provenance_mut(module);
+        // SAFETY: the module is never unloaded.
+        Ok(Self(
+            unsafe { result::module::get_function(module, CString::new(name)?) }?
+                .expose_provenance(),
+        ))
+    }
+
+    pub fn get(self) -> sys::CUfunction {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+fn load(context: &CudaContext, cubin: &[u8]) -> Outcome<usize> {
+    context.bind_to_thread()?;
+    // SAFETY: the image is a whole cubin.
+    Ok(unsafe { result::module::load_data(cubin.as_ptr().cast()) }?.expose_provenance())
 }
 
 /// A cubin of the kernel's whole source, for the context's device.

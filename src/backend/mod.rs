@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 
 use crate::device::{DeviceInfo, Library, Space};
 use crate::error::{Label, Result, Verdict};
+use crate::graph::Geometry;
 use crate::kernel::Kernel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,6 +162,10 @@ pub(crate) trait Backend: Send + Sync {
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
+    /// A device that has none runs the tasks of a region as commands of their own.
+    fn cooperative(&self) -> Option<&dyn Cooperative> {
+        None
+    }
     /// For interop and library handles, which need the concrete back end.
     fn as_any(&self) -> &dyn std::any::Any;
 
@@ -171,6 +176,15 @@ pub(crate) trait Backend: Send + Sync {
         self.recycle(event);
         waited
     }
+}
+
+/// What a device needs to run resident kernels. Both calls block.
+pub(crate) trait Cooperative {
+    /// Prepares a kernel, and says how many blocks of this shape the chip holds at once: 1 or more.
+    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<usize>;
+    /// # Safety
+    /// The caller has the stream, and owns the device memory at `address`.
+    unsafe fn write(&self, stream: StreamId, address: u64, bytes: &[u8]) -> Result<()>;
 }
 
 /// Commands that launch as one. It is launched again only after its last launch has ended.

@@ -2,6 +2,7 @@
 
 mod order;
 mod races;
+mod regions;
 mod reuse;
 mod spills;
 
@@ -18,6 +19,7 @@ pub(crate) fn check(shape: &Shape, schedule: &Schedule) -> Result<()> {
         order.require(first, second, || "the graph has that edge".to_owned())?;
     }
     races::check(&order)?;
+    regions::check(&order)?;
     reuse::check(&order)?;
     spills::check(&order)
 }

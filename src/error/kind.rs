@@ -153,6 +153,13 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Singular { pivot: usize },
 
+    /// A block task waited for another, and no task of their resident kernel ended for the whole
+    /// [limit](crate::PlanOptions::stall_limit). The device stays usable.
+    #[error(
+        "it waited while no block task ended for {limit:?}; if one takes that long, raise `stall_limit`"
+    )]
+    #[non_exhaustive]
+    Stalled { limit: std::time::Duration },
     /// A host task or a CPU twin returned an error.
     #[error("{error}")]
     #[non_exhaustive]

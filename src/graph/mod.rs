@@ -13,6 +13,7 @@ mod loops;
 mod op;
 mod parameter;
 mod raw;
+mod task;
 mod topology;
 pub(crate) mod usage;
 mod view;
@@ -42,6 +43,7 @@ pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
 pub(crate) use raw::{Failure, RawCode};
 pub use raw::{RawCall, RawLane};
+pub(crate) use task::MOST_TASK_ELEMENTS;
 pub(crate) use topology::{Lists, Topology};
 pub use view::{Buffer, Slot, View};
 pub(crate) use view::{Window, bounds};
@@ -68,6 +70,15 @@ impl Shape {
 
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or("graph")
+    }
+
+    /// Whether it has a library call that reports a failure from the device.
+    pub fn can_fail(&self) -> bool {
+        self.dag.node_weights().any(|op| match &op.body {
+            Body::Raw(code, _) => code.failure.is_some(),
+            Body::Loop(looped, _) => looped.body.can_fail(),
+            _ => false,
+        })
     }
 }
 

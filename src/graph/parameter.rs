@@ -25,7 +25,7 @@ pub struct Length {
 }
 
 /// A number of elements: a `usize`, a [`Length`], or a `Length` times a `usize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Extent {
     /// The value at the length's bound. Saturates, which every limit then refuses.
     pub(crate) most: u64,

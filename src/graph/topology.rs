@@ -39,6 +39,7 @@ impl Lists {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Topology {
     pub before: Lists,
     pub after: Lists,

@@ -2,6 +2,8 @@
 
 mod host_fn;
 mod rows;
+pub(crate) mod stitch;
+mod task;
 mod value;
 
 use std::borrow::Cow;
@@ -13,6 +15,8 @@ use sha2::{Digest, Sha256};
 pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
 pub use rows::{Rows, RowsMut};
+pub use task::BlockTask;
+pub(crate) use task::{Family, TaskCode, Unit};
 pub use value::Plain;
 pub(crate) use value::{Mode, Value, Values};
 
@@ -36,7 +40,12 @@ pub struct Kernel(Arc<Inner>);
 #[derive(Clone)]
 struct Inner {
     name: Arc<str>,
+    /// What names the function to the compiler, if `name` does not.
+    entry: Option<String>,
     code: Code,
+    /// The same work for one block of a resident kernel.
+    task: Option<Arc<TaskCode>>,
+
     options: Vec<String>,
     headers: Vec<(String, String)>,
     twin: Option<HostCode>,
@@ -70,7 +79,9 @@ impl Kernel {
     fn new(name: &str, code: Code) -> Self {
         Self(Arc::new(Inner {
             name: name.into(),
+            entry: None,
             code,
+            task: None,
             options: Vec::new(),
             headers: Vec::new(),
             twin: None,
@@ -101,6 +112,16 @@ impl Kernel {
         self
     }
 
+    pub(crate) fn with_task(mut self, task: Arc<TaskCode>) -> Self {
+        self.edit().task = Some(task);
+        self
+    }
+
+    fn with_entry(mut self, entry: String) -> Self {
+        self.edit().entry = Some(entry);
+        self
+    }
+
     /// The name that it was made with.
     pub fn name(&self) -> &str {
         &self.0.name
@@ -119,6 +140,18 @@ impl Kernel {
 
     pub(crate) fn shared_name(&self) -> Arc<str> {
         self.0.name.clone()
+    }
+
+    pub(crate) fn entry(&self) -> &str {
+        self.0.entry.as_deref().unwrap_or(&self.0.name)
+    }
+
+    pub(crate) fn task(&self) -> Option<&Arc<TaskCode>> {
+        self.0.task.as_ref()
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        self.task().is_some_and(|task| task.threads.is_none())
     }
 
     pub(crate) fn code(&self) -> &Code {
@@ -146,7 +179,7 @@ impl Kernel {
                 hash.update((bytes.len() as u64).to_le_bytes());
                 hash.update(bytes);
             };
-            part(0, self.name().as_bytes());
+            part(0, self.entry().as_bytes());
             match self.code() {
                 Code::Source(text) => part(1, text.as_bytes()),
                 Code::Ptx(text) => part(2, text.as_bytes()),

@@ -1,6 +1,7 @@
 //! Makes an op out of a kernel of `builtin.cu`, its twin and its views.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -9,16 +10,21 @@ use super::twins::{self, Fold};
 use crate::element::{Number, Wide};
 use crate::error::{ErrorKind, Name};
 use crate::graph::{
-    Access, Arg, Body, Extent, Given, Grid, Launch, Op, Operand, View, check_same_shape,
+    Access, Arg, Body, Extent, Given, Grid, Launch, MOST_TASK_ELEMENTS, Op, Operand, View,
+    check_same_shape,
 };
-use crate::kernel::{HostCode, Kernel, Mode, Value};
+use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
 
 // These two are also in `builtin.cu`.
 const THREADS: usize = 256;
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
-const PER_REDUCING_BLOCK: u64 = 4096;
+const PER_REDUCING_BLOCK: u64 = MOST_TASK_ELEMENTS;
 const MOST_REDUCING_BLOCKS: u64 = 1024;
+
+const SOURCE: &str = include_str!("builtin.cu");
+/// Each kernel covers its work with whatever blocks it has, so it serves as a block task too.
+static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
 pub(super) type Twin = unsafe fn(&[Value]);
 
@@ -33,9 +39,11 @@ fn kernel(instance: Instance, is_final: bool, twin: Twin) -> Kernel {
             (name, [only, ""]) => format!("{name}<{only}>"),
             (name, [first, second]) => format!("{name}<{first}, {second}>"),
         };
-        // Without fused multiply-adds, the device rounds as the CPU does.
-        let kernel = Kernel::cuda(&name, include_str!("builtin.cu")).option("--fmad=false");
-        kernel.with_host_code(HostCode::unchecked(twin))
+        let unit = Unit { source: AS_TASKS.as_str().into(), ..Unit::default() };
+        let task = TaskCode { name: name.as_str().into(), unit, threads: None, shared_bytes: 0 };
+        Kernel::cuda(&name, SOURCE)
+            .with_task(Arc::new(task))
+            .with_host_code(HostCode::unchecked(twin))
     };
     KERNELS.lock().entry((instance, is_final)).or_insert_with(make).clone()
 }

@@ -90,6 +90,9 @@ struct Sub {
 struct Mul {
     template <class W> static __device__ W of(W a, W b) { return a * b; }
     static __device__ i64 of(i64 a, i64 b) { return (u64)a * (u64)b; }
+    // These are never fused with an addition, so the device rounds as the CPU does.
+    static __device__ f32 of(f32 a, f32 b) { return __fmul_rn(a, b); }
+    static __device__ f64 of(f64 a, f64 b) { return __dmul_rn(a, b); }
 };
 struct Div {
     template <class W> static __device__ W of(W a, W b) { return a / b; }
@@ -119,14 +122,17 @@ template <class T> __device__ T& at(T* view, u64 pitch, u64 columns, u64 i) {
 #define PER_THREAD 4
 template <class T, class Value>
 __device__ void each(u64 n, u64 columns, T* out, u64 pitch, Value value) {
-    u64 first = (u64)blockIdx.x * blockDim.x * PER_THREAD + threadIdx.x;
-    T values[PER_THREAD];
+    const u64 per_block = (u64)blockDim.x * PER_THREAD;
+#pragma unroll 1
+    for (u64 first = blockIdx.x * per_block + threadIdx.x; first < n; first += gridDim.x * per_block) {
+        T values[PER_THREAD];
 #pragma unroll
-    for (int k = 0; k < PER_THREAD; k++)
-        if (first + k * blockDim.x < n) values[k] = value(first + k * blockDim.x);
+        for (int k = 0; k < PER_THREAD; k++)
+            if (first + k * blockDim.x < n) values[k] = value(first + k * blockDim.x);
 #pragma unroll
-    for (int k = 0; k < PER_THREAD; k++)
-        if (first + k * blockDim.x < n) at(out, pitch, columns, first + k * blockDim.x) = values[k];
+        for (int k = 0; k < PER_THREAD; k++)
+            if (first + k * blockDim.x < n) at(out, pitch, columns, first + k * blockDim.x) = values[k];
+    }
 }
 
 #define OUT(T) u64 n, u64 columns, T *out, u64 out_pitch
@@ -152,19 +158,22 @@ template <class T> __global__ void axpy(OUT(T), IN(T, x), IN(T, y), T k) {
     SET(apply<Add>(apply<Mul>(k, GET(x)), GET(y)));
 }
 
-// Folds value(i) over this block's share of 0..n, in an order that the launch's shape fixes.
-// Thread 0 gets the result.
+// Folds value(i) over this block's share of 0..n, in the order that THREADS threads would, however
+// many the block has. Thread 0 gets the result.
 #define THREADS 256
 template <class T, class F, class Value> __device__ typename Traits<T>::Wide fold(u64 n, Value value) {
     typedef typename Traits<T>::Wide Wide;
     __shared__ Wide warps[THREADS / 32];
-    Wide total = F::template identity<T>();
+    for (u32 thread = threadIdx.x; thread < THREADS; thread += blockDim.x) {
+        Wide part = F::template identity<T>();
 #pragma unroll 4
-    for (u64 i = (u64)blockIdx.x * THREADS + threadIdx.x; i < n; i += (u64)gridDim.x * THREADS)
-        total = F::of(total, (Wide)value(i));
-    for (int step = 16; step > 0; step /= 2) total = F::of(total, __shfl_down_sync(~0u, total, step));
-    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
+        for (u64 i = (u64)blockIdx.x * THREADS + thread; i < n; i += (u64)gridDim.x * THREADS)
+            part = F::of(part, (Wide)value(i));
+        for (int step = 16; step > 0; step /= 2) part = F::of(part, __shfl_down_sync(~0u, part, step));
+        if (thread % 32 == 0) warps[thread / 32] = part;
+    }
     __syncthreads();
+    Wide total = warps[0];
     if (threadIdx.x == 0)
         for (int warp = 1; warp < THREADS / 32; warp++) total = F::of(total, warps[warp]);
     return total;

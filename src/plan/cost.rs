@@ -11,6 +11,8 @@ const GUESSED_TURNS: u64 = 32;
 const HOST_US: f64 = 50.0;
 const LINK_BYTES_PER_US: f64 = 45e3;
 const DEVICE_BYTES_PER_US: f64 = 2e6;
+const TASK_US: f64 = 0.5;
+const BLOCK_BYTES_PER_US: f64 = 30e3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
@@ -31,19 +33,25 @@ pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
     }
 }
 
+fn bytes(op: &Op) -> f64 {
+    op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add) as f64
+}
+
+/// The work of an op that one block runs, without any launch.
+pub(super) fn task_us(op: &Op) -> f64 {
+    op.cost_us.unwrap_or_else(|| TASK_US + bytes(op) / BLOCK_BYTES_PER_US)
+}
+
 pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
-    let bytes = || {
-        op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add) as f64
-    };
     op.cost_us.unwrap_or_else(|| match &op.body {
         _ if op.stage != Stage::Main => 0.0,
         Body::Loop(looped, _) => loop_us(looped),
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
         // Both ends of the copy are among the accesses, and the link carries the bytes once.
-        _ if class != Class::Compute => LAUNCH_US + bytes() / 2.0 / LINK_BYTES_PER_US,
-        Body::Copy | Body::Fill(_) => LAUNCH_US + bytes() / DEVICE_BYTES_PER_US,
-        _ => KERNEL_US.max(LAUNCH_US + bytes() / DEVICE_BYTES_PER_US),
+        _ if class != Class::Compute => LAUNCH_US + bytes(op) / 2.0 / LINK_BYTES_PER_US,
+        Body::Copy | Body::Fill(_) => LAUNCH_US + bytes(op) / DEVICE_BYTES_PER_US,
+        _ => KERNEL_US.max(LAUNCH_US + bytes(op) / DEVICE_BYTES_PER_US),
     })
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::effort::Effort;
 use super::pack::{self, Packing};
 use super::problem::Problem;
+use super::resident::layout::Layout;
 use super::serial::Orders;
 use super::timetable::Timetable;
 use super::uses::Uses;
@@ -18,6 +19,8 @@ pub(super) struct Draft {
     pub spills: Spills,
     pub table: Timetable,
     pub packing: Packing,
+    /// What the lists of resident regions take, after the packed buffers.
+    pub list_bytes: u64,
 }
 
 impl Draft {
@@ -30,7 +33,18 @@ impl Draft {
         effort: &mut Effort,
     ) -> Self {
         let packing = pack::pack(shape, &table, &problem.segments, enough, effort);
-        Self { shape: shape.clone(), spills: Spills::default(), table, packing }
+        let lists = table.regions.iter().map(|it| Layout::new(shape, &table.steps, it).bytes);
+        Self {
+            shape: shape.clone(),
+            spills: Spills::default(),
+            list_bytes: lists.sum(),
+            table,
+            packing,
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.packing.bytes + self.list_bytes
     }
 
     /// As short as can be found, and then as small.

@@ -75,19 +75,15 @@ struct Lister<'a> {
     pending: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
-impl<'a> Lister<'a> {
-    fn within(&self, op: u32, others: &'a [u32]) -> impl Iterator<Item = u32> + use<'a> {
-        let of_op = &self.problem.segments.of_op;
-        others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
-    }
-
+impl Lister<'_> {
     fn lay_segment(&mut self, segment: u32) {
         let Problem { topology, segments, classes, .. } = self.problem;
         let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
         for &op in segments.ops.of(segment) {
-            self.missing[op as usize] = self.within(op, topology.before.of(op)).count() as u32;
+            self.missing[op as usize] =
+                self.problem.within(op, topology.before.of(op)).count() as u32;
             self.unplaced_after[op as usize] =
-                self.within(op, topology.after.of(op)).count() as u32;
+                self.problem.within(op, topology.after.of(op)).count() as u32;
             if self.missing[op as usize] == 0 {
                 self.pending.push(Reverse((sortable(now), op)));
             }
@@ -128,8 +124,8 @@ impl<'a> Lister<'a> {
 
     fn place(&mut self, op: u32, class: usize, now: f64) {
         let Problem { topology, costs, .. } = self.problem;
-        let needs = self.table.needs(self.within(op, topology.before.of(op)));
-        for earlier in self.within(op, topology.before.of(op)) {
+        let needs = self.table.needs(self.problem.within(op, topology.before.of(op)));
+        for earlier in self.problem.within(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
         let mut best = None;
@@ -145,7 +141,7 @@ impl<'a> Lister<'a> {
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
-        for next in self.within(op, topology.after.of(op)) {
+        for next in self.problem.within(op, topology.after.of(op)) {
             let at = next as usize;
             self.ready_at[at] = self.ready_at[at].max(end);
             self.missing[at] -= 1;

@@ -10,6 +10,7 @@ mod options;
 mod pack;
 mod problem;
 mod report;
+mod resident;
 mod segments;
 mod serial;
 mod shorten;
@@ -23,17 +24,18 @@ use std::time::Duration;
 
 use draft::Draft;
 use effort::Effort;
-pub use options::{PlanOptions, Priority};
+pub use options::{PlanOptions, Priority, Resident};
 use petgraph::graph::NodeIndex;
 use problem::Problem;
 use report::Unbounded;
 pub use report::{BudgetReport, MemoryReport};
+pub(crate) use resident::layout;
 
 use crate::bytes::Bytes;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
 use crate::graph::{ALIGN, Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Step};
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
 #[derive(Clone)]
@@ -91,19 +93,7 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     ErrorKind::limit("the size of all buffers in bytes", all, MOST_BYTES << 5)?;
 
     let problem = Problem::new(&shape, topology)?;
-    let mut effort = Effort::new(options.effort, problem.costs.len());
-    let parts = if options.budget.is_some() { 2 } else { 1 };
-    let mut draft =
-        effort.share(parts, |effort| Draft::unbounded(&shape, &problem, options.lanes, effort));
-    let unbounded = Unbounded {
-        arena: draft.packing.bytes,
-        without_reuse: draft.packing.without_reuse,
-        makespan_us: draft.table.makespan_us(),
-    };
-    if let Some(budget) = options.budget {
-        draft = budget::keep(budget, draft, &problem, &options, effort)?;
-    }
-
+    let (mut draft, unbounded, critical_path_us) = choose(&shape, &problem, &options)?;
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.shape.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.home == Home::Frame {
@@ -113,20 +103,35 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
             spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
-    let has_status = can_fail(&shape);
+    let has_status = shape.can_fail() || !draft.table.regions.is_empty();
     spill_bytes += if has_status { ALIGN } else { 0 };
     let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
-    let Draft { shape, spills, table, packing } = draft;
+    let Draft { shape, spills, mut table, packing, list_bytes } = draft;
     usage.resize(shape.buffers.list.len(), Usage::default());
-    let (makespan_us, critical_path_us) = (table.makespan_us(), problem.critical_path_us());
-    let (steps, segments, lanes) = table.finish();
-    let (offsets, arena_bytes) = (packing.offsets, packing.bytes);
-    let schedule =
-        Schedule { lanes, steps, segments, offsets, arena_bytes, frame_bytes, spill_bytes, spills };
+    let makespan_us = table.makespan_us();
+    table.close_ranks();
+    let schedule = Schedule {
+        lanes: table.width,
+        streams: table.streams,
+        regions: table.regions,
+        steps: table.steps,
+        segments: table.segments,
+        offsets: packing.offsets,
+        arena_bytes: packing.bytes,
+        list_bytes,
+        frame_bytes,
+        spill_bytes,
+        spills,
+    };
     let mut bodies = BTreeMap::new();
     for (index, op) in (0..).zip(shape.dag.node_weights()) {
         if let Body::Loop(looped, _) = &op.body {
-            let options = PlanOptions { budget: None, effort: None, ..options.clone() };
+            let options = PlanOptions {
+                budget: None,
+                effort: None,
+                resident: Resident::Never,
+                ..options.clone()
+            };
             bodies.insert(index, plan(looped.body.clone(), options)?);
         }
     }
@@ -143,12 +148,36 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     })
 }
 
-fn can_fail(shape: &Shape) -> bool {
-    shape.dag.node_weights().any(|op| match &op.body {
-        Body::Raw(code, _) => code.failure.is_some(),
-        Body::Loop(looped, _) => can_fail(&looped.body),
-        _ => false,
-    })
+/// The best draft that the options allow, what it would be with no budget, and its critical path.
+fn choose(
+    shape: &Arc<Shape>,
+    problem: &Problem,
+    options: &PlanOptions,
+) -> Result<(Draft, Unbounded, f64)> {
+    let mut effort = Effort::new(options.effort, problem.costs.len());
+    let room = options.budget.map_or(u64::MAX, |budget| budget::room(budget, options));
+    if let Some(laid) = effort.share(2, |effort| resident::lay(shape, problem, options, effort)) {
+        let draft = Draft::packed(shape, problem, laid.table, 0, &mut effort);
+        if draft.bytes() <= room {
+            let unbounded = Unbounded::of(&draft);
+            return Ok((draft, unbounded, laid.critical_path_us));
+        }
+        if options.resident == Resident::Always {
+            let least = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
+            return Err(Error::invalid(format!(
+                "resident kernels need a budget of {} bytes ({least}) here; raise it, lower `blocks`, or use `Resident::Auto`",
+                least.get()
+            )));
+        }
+    }
+    let parts = if options.budget.is_some() { 2 } else { 1 };
+    let mut draft =
+        effort.share(parts, |effort| Draft::unbounded(shape, problem, options.lanes, effort));
+    let unbounded = Unbounded::of(&draft);
+    if let Some(budget) = options.budget {
+        draft = budget::keep(budget, draft, problem, options, effort)?;
+    }
+    Ok((draft, unbounded, problem.critical_path_us()))
 }
 
 impl Planned {
@@ -196,7 +225,8 @@ impl Plan {
             .collect()
     }
 
-    /// The ops of each lane, in order. Host tasks and gates take no lane.
+    /// The ops of each lane, in order: first the streams, and then any blocks of resident kernels.
+    /// Host tasks and gates take no lane.
     pub fn lanes(&self) -> Vec<Vec<NodeIndex>> {
         let Planned { shape, schedule, .. } = &*self.0;
         let mut lanes = vec![Vec::new(); schedule.lanes];
@@ -207,6 +237,13 @@ impl Plan {
         }
         lanes.retain(|lane| !lane.is_empty());
         lanes
+    }
+
+    /// The ops of each region that runs as one resident kernel. [`lanes`](Self::lanes) has their blocks.
+    pub fn regions(&self) -> Vec<Vec<NodeIndex>> {
+        let Schedule { regions, steps, .. } = &self.0.schedule;
+        let ops = |steps: &[Step]| steps.iter().map(|step| step.op.into()).collect();
+        regions.iter().map(|region| ops(&steps[region.steps.clone()])).collect()
     }
 
     /// The waits between lanes: the second op of each is held until the first has ended.

@@ -20,6 +20,9 @@ pub struct PlanOptions {
     pub(crate) priority: Priority,
     pub(crate) budget: Option<Bytes>,
     pub(crate) effort: Option<Duration>,
+    pub(crate) resident: Resident,
+    pub(crate) blocks: usize,
+    pub(crate) stall_limit: Duration,
 }
 
 /// Whose kernels go first when the device is full. A running block is never interrupted.
@@ -35,6 +38,19 @@ pub enum Priority {
     Highest,
 }
 
+/// Whether regions of [block tasks](crate::BlockTask) run inside one kernel that stays on the chip.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Resident {
+    /// Where the ops' costs say that the run is shorter for it, and a budget has room.
+    #[default]
+    Auto,
+    /// Every block task that is not in a loop or a branch.
+    Always,
+    /// Each task is a kernel of its own.
+    Never,
+}
+
 impl Default for PlanOptions {
     fn default() -> Self {
         Self {
@@ -45,6 +61,9 @@ impl Default for PlanOptions {
             priority: Priority::Normal,
             budget: None,
             effort: None,
+            resident: Resident::Auto,
+            blocks: 256,
+            stall_limit: Duration::from_secs(10),
         }
     }
 }
@@ -99,12 +118,37 @@ impl PlanOptions {
         Self { priority, ..self }
     }
 
+    /// Whether block tasks run in resident kernels. With one lane, `Auto` means never.
+    pub fn resident(self, resident: Resident) -> Self {
+        Self { resident, ..self }
+    }
+
+    /// The most blocks of a resident kernel, from 1 to 1,024. The default is 256. A chip that holds
+    /// fewer at once gives some of them the tasks of several.
+    pub fn blocks(self, blocks: usize) -> Self {
+        Self { blocks, ..self }
+    }
+
+    /// How long a block task waits while no task of its kernel ends, from 1 ms to an hour. The run
+    /// then fails with [`ErrorKind::Stalled`](crate::ErrorKind::Stalled), within twice that time. The
+    /// default is 10 s.
+    pub fn stall_limit(self, stall_limit: Duration) -> Self {
+        Self { stall_limit, ..self }
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
-        for (name, value, most) in [("lanes", self.lanes, 64), ("in_flight", self.in_flight, 4096)]
-        {
+        for (name, value, most) in [
+            ("lanes", self.lanes, 64),
+            ("in_flight", self.in_flight, 4096),
+            ("blocks", self.blocks, 1024),
+        ] {
             if !(1..=most).contains(&value) {
                 return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {most}")));
             }
+        }
+        if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.stall_limit) {
+            let limit = self.stall_limit;
+            return Err(Error::invalid(format!("`stall_limit` is {limit:?}; use 1 ms to an hour")));
         }
         match self.effort.filter(|&effort| effort > Duration::from_secs(86_400)) {
             Some(effort) => {

@@ -20,13 +20,38 @@ impl Problem {
         let classes: Vec<_> = ops().map(|op| cost::class(shape, op)).collect();
         let costs: Vec<_> =
             ops().zip(&classes).map(|(op, &class)| cost::cost_us(op, class)).collect();
+        let segments = Segments::new(shape, &topology)?;
+        Ok(Self::of(topology, segments, classes, costs))
+    }
+
+    pub fn of(
+        topology: Topology,
+        segments: Segments,
+        classes: Vec<Class>,
+        costs: Vec<f64>,
+    ) -> Self {
         let mut levels = vec![0.0; costs.len()];
         for &op in topology.order.iter().rev() {
             let rest = topology.after.of(op).iter().map(|&next| levels[next as usize]);
             levels[op as usize] = costs[op as usize] + rest.fold(0.0, f64::max);
         }
-        let segments = Segments::new(shape, &topology)?;
-        Ok(Self { topology, segments, classes, costs, levels })
+        Self { topology, segments, classes, costs, levels }
+    }
+
+    /// Compute alone, in one segment.
+    pub fn plain(topology: Topology, costs: Vec<f64>) -> Self {
+        let segments = Segments::single(&topology);
+        Self::of(topology, segments, vec![Class::Compute; costs.len()], costs)
+    }
+
+    pub fn with_costs(&self, costs: Vec<f64>) -> Self {
+        Self::of(self.topology.clone(), self.segments.clone(), self.classes.clone(), costs)
+    }
+
+    /// Those of `others` that are in the segment of `op`.
+    pub fn within<'a>(&'a self, op: u32, others: &'a [u32]) -> impl Iterator<Item = u32> + use<'a> {
+        let of_op = &self.segments.of_op;
+        others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
     }
 
     pub fn critical_path_us(&self) -> f64 {

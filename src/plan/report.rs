@@ -25,6 +25,8 @@ pub struct MemoryReport {
     /// The part of the arena that serves, at some time, as the workspace of a library call or a
     /// built-in op.
     pub workspace: Bytes,
+    /// The part of the arena that holds the task lists of resident kernels.
+    pub task_lists: Bytes,
     /// How many runs may be in flight, each with an arena.
     pub in_flight: usize,
     /// All the arenas: what loading the plan allocates on the device, and what a budget bounds.
@@ -68,6 +70,16 @@ pub(super) struct Unbounded {
     pub makespan_us: f64,
 }
 
+impl Unbounded {
+    pub fn of(draft: &Draft) -> Self {
+        Self {
+            arena: draft.bytes(),
+            without_reuse: draft.packing.without_reuse,
+            makespan_us: draft.table.makespan_us(),
+        }
+    }
+}
+
 pub(super) fn largest_first(shape: &Shape, buffers: impl Iterator<Item = usize>) -> Vec<Holder> {
     let infos = buffers.map(|buffer| &shape.buffers.list[buffer]);
     let holder =
@@ -104,12 +116,13 @@ impl MemoryReport {
             Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.region.total())))
         };
         Self {
-            arena: Bytes(packing.bytes),
+            arena: Bytes(draft.bytes()),
+            task_lists: Bytes(draft.list_bytes),
             lower_bound: Bytes(packing.lower_bound),
-            without_reuse: Bytes(free.without_reuse),
+            without_reuse: Bytes(free.without_reuse + draft.list_bytes),
             workspace: Bytes(workspaces.iter().map(|range| range.end - range.start).sum()),
             in_flight: options.in_flight,
-            device: in_all(packing.bytes),
+            device: in_all(draft.bytes()),
             spill: in_all(areas[1]),
             frame: Bytes(areas[0]),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
@@ -146,6 +159,9 @@ impl fmt::Display for MemoryReport {
             )?;
         }
         writeln!(f, "  workspaces  {} of the arena", self.workspace)?;
+        if self.task_lists.get() > 0 {
+            writeln!(f, "  task lists  {} of the arena", self.task_lists)?;
+        }
         write!(f, "  pinned      {frame} for each frame, {spill} for spilling")?;
         if self.slots.get() > 0 {
             write!(f, "\n  slots       {} in lasting buffers", self.slots)?;

@@ -16,6 +16,7 @@ const MOST_CUTS: u64 = 4096;
 const MOST_SEGMENTS: u64 = 1 << 15;
 
 /// Segments are numbered so that each comes after those that it waits for.
+#[derive(Clone)]
 pub(super) struct Segments {
     pub of_op: Vec<u32>,
     pub ops: Lists,
@@ -63,6 +64,13 @@ impl Segments {
     pub fn single(topology: &Topology) -> Self {
         let ops = topology.order.len();
         Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology)
+    }
+
+    /// The same segments over other ops.
+    pub fn regrouped(&self, of_op: Vec<u32>, topology: &Topology) -> Self {
+        let ops =
+            Lists::new(self.count(), topology.order.iter().map(|&op| (of_op[op as usize], op)));
+        Self { of_op, ops, after: self.after.clone(), ancestors: self.ancestors.clone() }
     }
 
     fn linked(of_op: Vec<u32>, stages: &[Stage], topology: &Topology) -> Self {

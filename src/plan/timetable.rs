@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::schedule::{Segment, Step};
+use crate::schedule::{ResidentSteps, Segment, Step};
 
 /// Steps that an op must follow, none of which follows another.
 pub(super) type Needs = SmallVec<[u32; 8]>;
@@ -13,6 +13,9 @@ pub(super) struct Timetable {
     pub steps: Vec<Step>,
     pub segments: Vec<Segment>,
     pub width: usize,
+    /// The lanes from this one on are blocks.
+    pub streams: usize,
+    pub regions: Vec<ResidentSteps>,
     /// For each step and lane, one more than the last step of that lane and segment that has
     /// ended when this step has. 0 is none.
     clocks: Vec<u32>,
@@ -29,6 +32,8 @@ impl Timetable {
             steps: Vec::with_capacity(ops),
             segments: Vec::new(),
             width,
+            streams: width,
+            regions: Vec::new(),
             clocks: Vec::with_capacity(ops * width),
             step_of: vec![0; ops],
             last: vec![None; width],
@@ -117,13 +122,17 @@ impl Timetable {
         self.segment_ends.iter().copied().fold(0.0, f64::max)
     }
 
-    /// The steps and segments, with the lanes in use numbered from 0, and how many those are.
-    pub fn finish(mut self) -> (Vec<Step>, Vec<Segment>, usize) {
+    /// Numbers the lanes in use from 0. Nothing can be appended or packed afterwards.
+    pub fn close_ranks(&mut self) {
         let mut in_use = vec![false; self.width];
-        self.steps.iter().for_each(|step| in_use[step.lane as usize] = true);
-        let count = |lanes: &[bool]| lanes.iter().filter(|&&used| used).count();
-        let numbers: Vec<_> = (0..self.width).map(|lane| count(&in_use[..lane]) as u32).collect();
-        self.steps.iter_mut().for_each(|step| step.lane = numbers[step.lane as usize]);
-        (self.steps, self.segments, count(&in_use))
+        let lanes = self.steps.iter_mut().map(|step| &mut step.lane);
+        let mut lanes =
+            Vec::from_iter(lanes.chain(self.regions.iter_mut().map(|it| &mut it.stream)));
+        lanes.iter().for_each(|lane| in_use[**lane as usize] = true);
+        let count = |lanes: usize| in_use[..lanes].iter().filter(|&&used| used).count();
+        let numbers: Vec<_> = (0..self.width).map(|lane| count(lane) as u32).collect();
+        lanes.iter_mut().for_each(|lane| **lane = numbers[**lane as usize]);
+        (self.width, self.streams, self.clocks) =
+            (count(self.width), count(self.streams), Vec::new());
     }
 }

@@ -191,8 +191,7 @@ fn gaps(analysis: &Analysis) -> List {
     let heading = ("idle gaps", totals.collect::<Vec<_>>().join(", "));
     let mut list =
         list(analysis, heading, gaps.iter().map(|gap| (gap.before, length(gap))), |at, bar| {
-            let lane = timeline.op(timeline.bar(bar)).lane.unwrap_or(0);
-            format!("lane {lane}, {}", gaps[at].cause)
+            format!("{}, {}", timeline.op(timeline.bar(bar)).lane_name(), gaps[at].cause)
         });
     list.lines.iter_mut().for_each(|line| line.name.insert_str(0, "before "));
     list

@@ -89,6 +89,9 @@ pub(crate) struct OpOutline {
     /// As [`Plan::lanes`](crate::Plan::lanes) counts them. Host tasks and gates have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lane: Option<u32>,
+    /// The block of a resident kernel that its lane is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block: Option<u32>,
     pub segment: u32,
     /// What a copy moves, at the bound of any length.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -117,6 +120,16 @@ pub(crate) struct BufferOutline {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+impl OpOutline {
+    /// What its lane is called.
+    pub(super) fn lane_name(&self) -> String {
+        match self.block {
+            Some(block) => format!("block {block}"),
+            None => format!("lane {}", self.lane.unwrap_or(0)),
+        }
+    }
 }
 
 impl Outline {
@@ -148,7 +161,8 @@ impl Outline {
                 if op.hidden || shape.op(step.op).is_on_host() {
                     continue;
                 }
-                op.lane = Some(step.lane);
+                (op.lane, op.block) =
+                    (Some(step.lane), step.lane.checked_sub(schedule.streams as u32));
                 op.waits.extend(last_on[step.lane as usize].replace(step.op).map(|other| {
                     let reuses = plan.options.budget.is_some() && share_bytes(plan, other, step.op);
                     (other, if reuses { Cause::ArenaReuse } else { Cause::BusyLane })
@@ -200,7 +214,17 @@ fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
         _ => (OpKind::Compute, 0),
     };
     let (name, hidden) = (shared(&op.label.name), op.stage != Stage::Main);
-    OpOutline { name, source, kind, lane: None, segment: 0, bytes, waits: SmallVec::new(), hidden }
+    OpOutline {
+        name,
+        source,
+        kind,
+        lane: None,
+        block: None,
+        segment: 0,
+        bytes,
+        waits: SmallVec::new(),
+        hidden,
+    }
 }
 
 /// Whether a buffer of one op and another buffer of the other overlap in the arena.

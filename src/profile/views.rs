@@ -116,6 +116,11 @@ impl<'a> TimedOp<'a> {
         self.outline().lane.map(|lane| lane as usize)
     }
 
+    /// The block that it was planned on, if it is a task of a resident kernel.
+    pub fn block(self) -> Option<usize> {
+        self.outline().block.map(|block| block as usize)
+    }
+
     /// The run that it is part of.
     pub fn run(self) -> TimedRun<'a> {
         TimedRun { analysis: self.analysis, run: self.times().run as usize }

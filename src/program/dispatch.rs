@@ -2,17 +2,20 @@
 
 use smallvec::SmallVec;
 
+use super::resident::Region;
 use crate::backend::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
 use crate::graph::{Access, Body, Home, Op};
 use crate::plan::Planned;
-use crate::schedule::{Segment, Step};
+use crate::schedule::{ResidentSteps, Segment, Step};
 
 /// Merged copies end together, so this bounds how much later the first is there: by about 25 µs.
 const MOST_MERGED_BYTES: u64 = 1 << 20;
 /// Priorities are worth having only if an op off the critical path lasts this long.
 const LEAST_OBSTACLE_US: f64 = 20.0;
+/// A device with no resident kernels runs the lanes of their blocks on this many streams.
+const STREAMS_FOR_BLOCKS: usize = 8;
 
-/// One op, or several small copies as one command. It follows the earlier ones on its lane.
+/// One op, several small copies as one command, or the tasks of a region. It follows the earlier ones on its lane.
 pub(super) struct Dispatch {
     pub ops: SmallVec<[u32; 2]>,
     pub lane: u32,
@@ -21,11 +24,17 @@ pub(super) struct Dispatch {
     /// How many wait for it.
     pub waiters: u32,
     pub priority: u8,
-    /// Those of a loop's body.
+    /// Those of a loop's body, or one for each task of a region.
     pub body: Box<[Dispatch]>,
+    pub region: Option<Box<Region>>,
 }
 
 impl Dispatch {
+    pub fn alone(op: u32, priority: u8) -> Self {
+        let (ops, waits) = (smallvec::smallvec![op], SmallVec::new());
+        Self { ops, lane: 0, waits, waiters: 0, priority, body: Box::default(), region: None }
+    }
+
     /// Tells it from the other dispatches of its program, which never move.
     pub fn tag(&self) -> u32 {
         (std::ptr::from_ref(self).addr() / align_of::<Self>()) as u32
@@ -69,7 +78,12 @@ fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
 }
 
 /// For each step, its batch if it is the one in whose place that is submitted.
-fn merge(plan: &Planned, steps: &[Step], first: usize) -> Vec<SmallVec<[usize; 2]>> {
+fn merge(
+    plan: &Planned,
+    steps: &[Step],
+    first: usize,
+    regions: &[ResidentSteps],
+) -> Vec<SmallVec<[usize; 2]>> {
     let (mut is_waited_for, op) =
         (vec![false; steps.len()], |at: usize| plan.shape.op(steps[at].op));
     steps
@@ -84,7 +98,13 @@ fn merge(plan: &Planned, steps: &[Step], first: usize) -> Vec<SmallVec<[usize; 2
             placed[place] = steps;
         }
     };
-    for (at, step) in steps.iter().enumerate() {
+    for region in regions {
+        placed[region.steps.start - first].extend(region.steps.clone().map(|at| at - first));
+    }
+    let is_alone = |(_, step): &(usize, &Step)| {
+        regions.is_empty() || (step.lane as usize) < plan.schedule.streams
+    };
+    for (at, step) in steps.iter().enumerate().filter(is_alone) {
         let batch = &mut open[step.lane as usize];
         let Some(bytes) = small_copy_bytes(op(at)) else {
             close(batch, &mut placed);
@@ -133,35 +153,54 @@ fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
     (0..steps.len()).map(|at| is_worth_it && is_critical(at)).collect()
 }
 
-pub(super) fn lower(plan: &Planned, segment: &Segment) -> Box<[Dispatch]> {
-    let (steps, first) = (&plan.schedule.steps[segment.steps.clone()], segment.steps.start);
+/// `regions` has those of this segment and of later ones, or none if the device has no resident kernels.
+pub(super) fn lower(
+    plan: &Planned,
+    segment: &Segment,
+    regions: &mut std::vec::IntoIter<Region>,
+) -> Box<[Dispatch]> {
+    let (schedule, first) = (&plan.schedule, segment.steps.start);
+    let left = &schedule.regions[schedule.regions.len() - regions.len()..];
+    let own = &left[..left.partition_point(|region| region.steps.end <= segment.steps.end)];
+    let steps = &schedule.steps[segment.steps.clone()];
     let (urgent, mut dispatch_of) = (urgent(plan, steps, first), vec![0; steps.len()]);
-    let mut dispatches = Vec::<Dispatch>::with_capacity(steps.len());
-    for batch in merge(plan, steps, first).into_iter().filter(|batch| !batch.is_empty()) {
-        let (mut ops, mut waits) = (SmallVec::new(), SmallVec::<[u32; 2]>::new());
+    let (mut dispatches, mut last_region) = (Vec::<Dispatch>::new(), None);
+    let batches = merge(plan, steps, first, own).into_iter().filter(|batch| !batch.is_empty());
+    let mut own = own.iter().peekable();
+    for batch in batches {
+        let (number, Step { op, lane, .. }) = (dispatches.len() as u32, &steps[batch[0]]);
+        let priority = 2 * plan.options.priority as u8 + u8::from(urgent[batch[0]]);
+        let mut this = Dispatch {
+            ops: batch.iter().map(|&at| steps[at].op).collect(),
+            lane: *lane,
+            ..Dispatch::alone(*op, priority)
+        };
         for &at in &batch {
-            ops.push(steps[at].op);
-            steps[at].waits.iter().for_each(|&wait| waits.push(dispatch_of[wait as usize - first]));
-            dispatch_of[at] = dispatches.len() as u32;
+            dispatch_of[at] = number;
+            let waits = steps[at].waits.iter().map(|&wait| dispatch_of[wait as usize - first]);
+            this.waits.extend(waits.filter(|&wait| wait != number));
+        }
+        if let Some(region) = own.next_if(|region| region.steps.start == first + batch[0]) {
+            (this.lane, this.region) = (region.stream, regions.next().map(Box::new));
+            this.body = this.ops.iter().map(|&op| Dispatch::alone(op, priority)).collect();
+            // The plan has the two in order on the lanes of their blocks.
+            this.waits.extend(last_region.replace(number));
+        } else if let Some(block) = (*lane as usize).checked_sub(schedule.streams) {
+            this.lane = (schedule.streams + block % STREAMS_FOR_BLOCKS) as u32;
+        } else if let Some(body) = plan.bodies.get(op) {
+            let lowered = body
+                .schedule
+                .segments
+                .first()
+                .map(|only| lower(body, only, &mut Default::default()));
+            this.body = lowered.unwrap_or_default();
         }
         // Of several on one lane, the last implies the rest.
-        waits.sort_unstable_by_key(|&wait: &u32| (dispatches[wait as usize].lane, !wait));
-        waits.dedup_by_key(|wait| dispatches[*wait as usize].lane);
-        waits.iter().for_each(|&wait| dispatches[wait as usize].waiters += 1);
-
-        let Step { op, lane, .. } = steps[batch[0]];
-        let body = plan
-            .bodies
-            .get(&op)
-            .and_then(|body| Some(lower(body, body.schedule.segments.first()?)));
-        dispatches.push(Dispatch {
-            ops,
-            lane,
-            waits,
-            waiters: 0,
-            priority: 2 * plan.options.priority as u8 + u8::from(urgent[batch[0]]),
-            body: body.unwrap_or_default(),
-        });
+        this.waits.retain(|wait| dispatches[*wait as usize].lane != this.lane);
+        this.waits.sort_unstable_by_key(|&wait: &u32| (dispatches[wait as usize].lane, !wait));
+        this.waits.dedup_by_key(|wait| dispatches[*wait as usize].lane);
+        this.waits.iter().for_each(|&wait| dispatches[wait as usize].waiters += 1);
+        dispatches.push(this);
     }
     dispatches.into()
 }
@@ -175,7 +214,7 @@ mod tests {
 
     fn lowered(graph: &Graph, options: PlanOptions) -> Box<[Dispatch]> {
         let plan = graph.plan_with(options).unwrap();
-        lower(&plan.0, &plan.0.schedule.segments[0])
+        lower(&plan.0, &plan.0.schedule.segments[0], &mut Default::default())
     }
 
     #[test]

@@ -40,6 +40,8 @@ struct Held {
     /// Whether any op has been started. Until then nothing but the run holds the frame.
     is_touched: bool,
     is_proven: bool,
+    /// Once it has, the seat may be another run's.
+    has_landed: bool,
     range: Option<nvtx::Range>,
 }
 
@@ -103,6 +105,7 @@ impl Flight {
                 gates: Vec::new(),
                 is_touched: false,
                 is_proven: true,
+                has_landed: false,
                 range: nvtx::Range::start("run", graph),
             }),
         })
@@ -127,6 +130,7 @@ impl Flight {
             arena: self.seated().arena,
             spill: self.seated().spill,
             status: self.seated().status.unwrap_or(0),
+            stamps: None,
         }
     }
 
@@ -157,6 +161,13 @@ impl Flight {
         if !held.is_touched && !self.program.parts.is_empty() {
             self.verdict.fail(error.clone());
             early = self.verdict.result().err().zip(held.frame.take());
+        } else if !held.has_landed {
+            self.seat.get().inspect(|seat| seat.ask_to_stop());
+            // With no resident kernel, tasks are commands that a failed verdict skips.
+            let has_regions = !self.program.plan.0.schedule.regions.is_empty();
+            if has_regions && self.program.runtime.backend().cooperative().is_none() {
+                self.verdict.fail(error.clone());
+            }
         }
         drop(held);
         gates.iter().for_each(|gate| gate.fail(|| error.clone()));
@@ -178,7 +189,7 @@ impl Flight {
     pub fn land(&self, ready: &mut Ready) {
         self.measured.iter().for_each(|measured| measured.land());
         let mut held = self.held.lock();
-        held.range = None;
+        (held.range, held.has_landed) = (None, true);
         let claims = std::mem::take(&mut held.claims);
         if !held.is_proven {
             // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.

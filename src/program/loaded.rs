@@ -6,14 +6,16 @@ use std::sync::atomic::AtomicBool;
 
 use super::bindings::{Bindings, Bound};
 use super::dispatch::{self, Dispatch};
+use super::prepare::prepare;
+use super::resident::{self, Region};
 use super::resolve::{self, Inputs, Resolver};
 use super::seats::Seats;
-use crate::backend::{Backend, Command};
+
 use crate::device::Space;
 use crate::driver::Estimate;
 use crate::error::{Error, Result};
-use crate::graph::{Body, Home, Launch, Op, Operand};
-use crate::kernel::Value;
+use crate::graph::{Body, Home, Op};
+
 use crate::memory::{Grant, Need, Request};
 use crate::plan::{Plan, Planned, duration};
 use crate::runtime::Runtime;
@@ -58,12 +60,15 @@ pub(super) struct Part {
 }
 
 impl Part {
-    /// Also loads every kernel, and checks every launch at the bounds of its lengths.
-    fn new(runtime: &Runtime, resolver: Resolver<'_>, segment: &Segment) -> Result<Self> {
+    fn new(
+        resolver: Resolver<'_>,
+        segment: &Segment,
+        regions: &mut std::vec::IntoIter<Region>,
+    ) -> Self {
         let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
-        let dispatches = dispatch::lower(resolver.plan, segment);
+        let dispatches = dispatch::lower(resolver.plan, segment, regions);
         let mut part = Self {
             dispatches: Box::default(),
             commands: 0,
@@ -74,23 +79,17 @@ impl Part {
             has_run: AtomicBool::new(false),
             duration: Estimate::new(duration(end - start)),
         };
-        part.take_in(runtime.backend(), resolver, &dispatches)?;
+        part.take_in(resolver, &dispatches);
         let copies =
             steps.iter().filter(|step| matches!(resolver.plan.shape.op(step.op).body, Body::Copy));
         let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
         let is_long_pipeline = part.commands >= LONG_PIPELINE
             && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
         part.can_replay &= part.has_loop || !is_long_pipeline;
-        Ok(Self { dispatches, ..part })
+        Self { dispatches, ..part }
     }
 
-    fn take_in(
-        &mut self,
-        backend: &dyn Backend,
-        resolver: Resolver<'_>,
-        dispatches: &[Dispatch],
-    ) -> Result<()> {
-        let mut checked = None;
+    fn take_in(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
         for dispatch in dispatches {
             let op = resolver.op(dispatch);
             let count = resolve::command_count(op);
@@ -104,51 +103,12 @@ impl Part {
                 Body::Loop(..) => {
                     self.has_loop = true;
                     let inputs = resolver.body_inputs(dispatch);
-                    self.take_in(backend, resolver.body(dispatch, &inputs), &dispatch.body)?;
-                    continue;
+                    self.take_in(resolver.body(dispatch, &inputs), &dispatch.body);
                 }
-                // Large graphs repeat a few launches, and each needs checking once.
-                Body::Launch { launches, .. }
-                    if checked.is_some_and(|last| are_alike(last, launches)) =>
-                {
-                    continue;
-                }
-                Body::Launch { launches, .. } => checked = Some(launches),
-                _ => continue,
+                _ => {}
             }
-            let check = |index| {
-                let command = resolver.command(dispatch, index);
-                if let Command::Launch { kernel, .. } = &command {
-                    backend.prepare(kernel)?;
-                }
-                if let Command::Raw { code, .. } = &command {
-                    code.libraries().try_for_each(|library| backend.prepare_library(library))?;
-                }
-                backend.check(&command)
-            };
-            (0..count).try_for_each(check).map_err(|error| error.in_op(&op.label))?;
         }
-        Ok(())
     }
-}
-
-/// Whether a back end's check gives the same answer for both.
-fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
-    let same_operand = |(a, b): (&Operand, &Operand)| match (a, b) {
-        (Operand::Access(_), Operand::Access(_)) => true,
-        (Operand::Value(Value::Bytes(a, _)), Operand::Value(Value::Bytes(b, _))) => {
-            a.len() == b.len()
-        }
-        (Operand::Count(a), Operand::Count(b)) => a == b,
-        _ => false,
-    };
-    let same = |(a, b): (&Launch, &Launch)| {
-        a.kernel.is(&b.kernel)
-            && a.grid.has_blocks_like(&b.grid)
-            && a.operands.len() == b.operands.len()
-            && a.operands.iter().zip(&b.operands).all(same_operand)
-    };
-    first.len() == second.len() && first.iter().zip(second).all(same)
 }
 
 /// The arena and the spill area of one run in flight.
@@ -157,7 +117,7 @@ fn seat_requests(plan: &Planned) -> [Request; 2] {
         Request::untyped(&format!("{what} of {}", plan.shape.name()).into(), space, bytes)
     };
     [
-        request("arena", Space::Device, plan.schedule.arena_bytes),
+        request("arena", Space::Device, plan.schedule.arena_bytes + plan.schedule.list_bytes),
         request("spill", Space::Pinned, plan.schedule.spill_bytes),
     ]
 }
@@ -194,18 +154,26 @@ impl Owned {
         parameters.dedup();
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
-        let part = |segment| {
-            Part::new(
-                runtime,
-                Resolver { plan: planned, inputs, arena: 0, spill: 0, status: 0 },
-                segment,
-            )
-        };
-        let parts = planned.schedule.segments.iter().map(part).collect::<Result<Vec<_>>>()?;
-
+        let resolver =
+            Resolver { plan: planned, inputs, arena: 0, spill: 0, status: 0, stamps: None };
+        prepare(runtime.backend(), resolver)?;
+        let device = runtime.backend().cooperative();
+        let regions = device.map(|device| resident::load(device, planned)).transpose()?;
+        let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
+        let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
+        let parts = Vec::from_iter(segments.map(|segment| Part::new(resolver, segment, regions)));
         let [arena, spill] = seat_requests(planned);
         let arena = |_| Ok((grant.allocate(&arena)?, grant.allocate(&spill)?));
-        let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<_>>()?;
+        let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<Vec<_>>>()?;
+        if let Some(device) = device.filter(|_| !lists.is_empty()) {
+            let queue = runtime.driver.queue()?;
+            for ((arena, _), (offset, bytes)) in
+                arenas.iter().flat_map(|seat| lists.iter().map(move |it| (seat, it)))
+            {
+                // SAFETY: the arena has room for the lists, and nothing else has it yet.
+                unsafe { device.write(queue.id, arena.address + offset, bytes) }?;
+            }
+        }
         let (seats, frame_owner) = (
             Seats::new(arenas, parts.len(), planned.has_status),
             format!("frames of {name}").into(),
@@ -236,14 +204,18 @@ impl Loaded {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// The error that a [`Command::Report`] has left in a seat's status.
+    /// The error that a library call or a region has left in a seat's status.
     pub fn failure(&self, status: u64) -> Result<()> {
         fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
             dispatches.iter().try_for_each(|dispatch| {
                 let op = plan.shape.op(dispatch.ops[0]);
+                let is_it = dispatch.tag() == (status >> 32) as u32;
                 match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
+                    _ if is_it && dispatch.region.is_some() => {
+                        Err(resident::failure(plan, &dispatch.ops, status as u32))
+                    }
                     (_, Some(body)) => find(body, &dispatch.body, status),
-                    (Body::Raw(code, _), _) if dispatch.tag() == (status >> 32) as u32 => {
+                    (Body::Raw(code, _), _) if is_it => {
                         let pivot = (status as i32).max(1) as usize - 1;
                         code.failure.map_or(Ok(()), |failure| {
                             Err(Error::from(failure(pivot)).in_op(&op.label))

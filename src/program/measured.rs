@@ -93,14 +93,26 @@ impl Measured {
             times.mode = RunMode::Replay;
         }
         for (at, dispatch) in program.parts[segment].dispatches.iter().enumerate() {
-            let Some((start, end)) = probe.span(at, is_replayed) else { continue };
-            state.done += dispatch.ops.len();
-            last = Some(last.map_or(end, |last| last.max(end)));
+            let (whole, count) = (probe.span(at, is_replayed), dispatch.ops.len() as f64);
             // Merged copies share their time evenly.
-            let moment =
-                |nth: usize| start + (end - start) * nth as f64 / dispatch.ops.len() as f64;
+            let share = |nth: f64| {
+                whole.map(|(start, end)| {
+                    (
+                        start + (end - start) * nth / count,
+                        start + (end - start) * (nth + 1.0) / count,
+                    )
+                })
+            };
             for (nth, &index) in dispatch.ops.iter().enumerate() {
-                times.ops[index as usize] = Some((moment(nth), moment(nth + 1)));
+                let span = if dispatch.region.is_some() {
+                    probe.task_span(dispatch, nth)
+                } else {
+                    share(nth as f64)
+                };
+                let Some((_, end)) = span else { continue };
+                state.done += 1;
+                last = Some(last.map_or(end, |last| last.max(end)));
+                times.ops[index as usize] = span;
                 let op = resolver.plan.shape.op(index);
                 let written = op.accesses.iter().filter(|access| access.mode.writes());
                 match op.body {
@@ -133,7 +145,7 @@ impl Measured {
         while !sender.is_closed() {
             let running = state.running.iter().flat_map(|Running { segment, probe, .. }| {
                 let dispatches = program.parts[*segment].dispatches.iter().enumerate();
-                dispatches.filter(|(at, _)| probe.has_ended(*at)).map(|(_, it)| it.ops.len())
+                dispatches.map(|(at, dispatch)| probe.ended(at, dispatch))
             });
             let (done, has_landed) = (state.done + running.sum::<usize>(), state.has_landed);
             if last < Some(done) {

@@ -9,9 +9,11 @@ mod measured;
 mod on_device;
 mod options;
 mod parts;
+mod prepare;
 mod probe;
 mod replay;
 mod replays;
+mod resident;
 mod resolve;
 mod run;
 mod seats;
@@ -28,6 +30,8 @@ use futures::stream::{self, Stream, StreamExt};
 use loaded::Owned;
 pub use measured::Progress;
 pub use options::RunOptions;
+#[cfg(feature = "testing")]
+pub(crate) use resident::kernels as resident_kernels;
 
 pub use run::{Gate, Run};
 pub use snapshot::Snapshot;

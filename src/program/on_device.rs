@@ -8,6 +8,7 @@ use super::loaded::Part;
 use super::probe::Probe;
 use super::replay::Recorded;
 use super::replays::{Found, Replays};
+use super::resolve::Resolver;
 use super::streams;
 use super::submitter::{Submitter, poison};
 use crate::backend::StreamId;
@@ -33,6 +34,10 @@ impl OnDevice {
         &self.flight.program.parts[self.segment]
     }
 
+    fn resolver(&self, probe: Option<&Probe>) -> Resolver<'_> {
+        Resolver { stamps: probe.map(Probe::task_stamps), ..self.flight.resolver() }
+    }
+
     /// With the marks of a measured run.
     fn commands(&self) -> usize {
         self.part().commands * if self.flight.measured.is_some() { 3 } else { 1 }
@@ -55,7 +60,7 @@ impl OnDevice {
         start: &Start<'_>,
         probe: Option<&Probe>,
     ) -> Result<Option<bool>> {
-        let (resolver, dispatches) = (self.flight.resolver(), &self.part().dispatches);
+        let (resolver, dispatches) = (self.resolver(probe), &self.part().dispatches);
         let on_streams = (start.may_block() || self.is_quick_on_streams()).then_some(false);
         if replays.is_declined || !self.is_worth_recording() {
             return Ok(on_streams);
@@ -149,7 +154,7 @@ impl Work for OnDevice {
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
         let (main, submitter) =
-            (start.main_stream(None)?, Submitter { flight, resolver: flight.resolver(), probe });
+            (start.main_stream(None)?, Submitter { flight, resolver: self.resolver(probe), probe });
         // SAFETY: rule 1: the flight holds the frame, the seat and the claims until it lands.
         unsafe {
             match replays.latest() {

@@ -16,7 +16,7 @@ use crate::graph::Body;
 use crate::measure::{Cells, Clock};
 use crate::region::Region;
 
-/// The words that each dispatch has, and after them the anchor.
+/// The words that each dispatch has, and after them the anchor. Each task of a region then has two.
 #[derive(Clone, Copy)]
 enum Cell {
     Start,
@@ -53,12 +53,45 @@ impl Probe {
         });
         let timers = timers.collect::<Result<Vec<_>>>()?;
         let anchor = timers.iter().any(Option::is_some).then(timer).transpose()?;
+        let regions = dispatches.iter().filter(|it| it.region.is_some());
         let cells = Cells::new(
             runtime,
             &format!("profiles of {}", shape.name()),
-            4 * (dispatches.len() + 1),
+            4 * (dispatches.len() + 1) + 2 * regions.map(|it| it.ops.len()).sum::<usize>(),
         )?;
         Ok(Self { cells, clock: Clock::of(runtime)?, timers, anchor })
+    }
+
+    /// The address of the first word for tasks.
+    pub fn task_stamps(&self) -> u64 {
+        self.cells.address(index(self.timers.len() + 1, Cell::Start))
+    }
+
+    fn task_cell(&self, region: &Dispatch, nth: usize, is_end: bool) -> usize {
+        let first = region.region.as_ref().map_or(0, |region| region.first_task);
+        index(self.timers.len() + 1, Cell::Start) + 2 * (first + nth) + usize::from(is_end)
+    }
+
+    /// For a task that runs as a kernel. A resident one leaves its own stamps.
+    pub fn task_mark(&self, region: &Dispatch, nth: usize, is_end: bool) -> Command {
+        Command::Stamp { at: self.cells.address(self.task_cell(region, nth, is_end)), hold: None }
+    }
+
+    /// When a task of a region started and ended, if it has.
+    pub fn task_span(&self, region: &Dispatch, nth: usize) -> Option<(f64, f64)> {
+        let micros = |is_end| {
+            self.clock.micros(self.cells[self.task_cell(region, nth, is_end)].load(Acquire))
+        };
+        micros(false).zip(micros(true))
+    }
+
+    /// How many ops of a dispatch have ended.
+    pub fn ended(&self, at: usize, dispatch: &Dispatch) -> usize {
+        let ops = 0..dispatch.ops.len();
+        match dispatch.region {
+            Some(_) => ops.filter(|&nth| self.task_span(dispatch, nth).is_some()).count(),
+            None => ops.len() * usize::from(self.has_ended(at)),
+        }
     }
 
     /// Comes before each submission.
@@ -123,7 +156,7 @@ impl Probe {
         Ok(true)
     }
 
-    pub fn has_ended(&self, at: usize) -> bool {
+    fn has_ended(&self, at: usize) -> bool {
         match &self.timers[at] {
             // Until it is enqueued again, a timer shows its last use.
             Some([_, end]) => {

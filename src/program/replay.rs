@@ -55,8 +55,9 @@ fn add_nodes(
         let (op, last) = (resolver.op(dispatch), &mut last_on_lane[dispatch.lane as usize]);
         let mut after =
             SmallVec::from_iter(dispatch.waits.iter().map(|&wait| lasts[wait as usize]));
-        let is_fixed =
-            op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
+        // A cooperative launch takes no programmatic edges.
+        let is_fixed = dispatch.region.is_none()
+            && op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
         let mut add = |nodes: &mut Vec<Node>, command: Command, priority| {
             after.extend(last.replace(nodes.len() as u32));
             let (is_never_empty, after) =

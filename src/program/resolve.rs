@@ -25,6 +25,8 @@ pub(super) struct Resolver<'a> {
     pub arena: u64,
     pub spill: u64,
     pub status: u64,
+    /// Where the tasks of regions leave their times, if the run is measured.
+    pub stamps: Option<u64>,
 }
 
 /// Whether its commands depend on [`Inputs`].
@@ -82,20 +84,26 @@ impl<'a> Resolver<'a> {
             arena: 0,
             spill: 0,
             status: self.status,
+            stamps: None,
         }
     }
 
-    pub fn region(&self, access: &Access) -> Region {
-        let (buffer, slots) = (access.buffer(), &self.inputs.slots);
-        let base = match self.plan.shape.buffers.list[buffer].home {
+    /// The address of the arena, frame, spill area or lasting buffer that a buffer is in.
+    pub fn base(&self, buffer: usize) -> u64 {
+        let slots = &self.inputs.slots;
+        match self.plan.shape.buffers.list[buffer].home {
             Home::Arena => self.arena,
             Home::Spill => self.spill,
             Home::Frame => self.inputs.frame,
             Home::Slot | Home::HostSlot => {
                 slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
             }
-        };
-        let start = base + self.plan.schedule.offsets[buffer] + access.region.start;
+        }
+    }
+
+    pub fn region(&self, access: &Access) -> Region {
+        let buffer = access.buffer();
+        let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.region.start;
         let bytes = Extent { most: access.region.bytes, follows: access.follows }
             .at(&self.inputs.parameters);
         Region { start, bytes, ..access.region }
@@ -120,6 +128,9 @@ impl<'a> Resolver<'a> {
 
     /// One of its commands, which run in order.
     pub fn command(&self, dispatch: &Dispatch, index: usize) -> Command {
+        if let Some(region) = &dispatch.region {
+            return region.command(*self, dispatch.tag());
+        }
         if dispatch.ops.len() > 1 {
             let copy = |&op: &u32| {
                 let [from, to] =

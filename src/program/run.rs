@@ -108,8 +108,13 @@ impl Run {
 
     /// Skips all that has not been submitted, and resolves when the device has let go of the rest.
     /// A run that had nothing left to skip ends as it would have.
+    ///
+    /// A resident kernel stops between tasks, unless a kernel, a closure or a library call that
+    /// has been submitted needs its results.
     pub fn cancel(mut self) -> Self {
-        self.cancel_for("`cancel` was called");
+        if !self.is_finished() {
+            self.cancel_for("`cancel` was called");
+        }
         self
     }
 

@@ -19,7 +19,8 @@ pub(super) struct Seat {
     pub segments: Vec<Mutex<Seated>>,
     pub arena: u64,
     pub spill: u64,
-    /// The address of the word through which the device reports a failed op, if an op can.
+    /// The address of the word through which the device reports a failed op, if an op can. The
+    /// host sets the next word to stop resident kernels.
     pub status: Option<u64>,
 }
 
@@ -43,20 +44,24 @@ struct State {
 }
 
 impl Seat {
-    fn word(&self) -> Option<&AtomicU64> {
+    fn word(&self, nth: u64) -> Option<&AtomicU64> {
         // SAFETY: it is in the spill area, which a seat has until its last run has landed.
         self.status.map(|at| unsafe {
-            AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(at as usize))
+            AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut((at + 8 * nth) as usize))
         })
     }
 
     /// What the device has reported in this run.
     pub fn status(&self) -> u64 {
-        self.word().map_or(0, |word| word.load(Ordering::Acquire))
+        self.word(0).map_or(0, |word| word.load(Ordering::Acquire))
+    }
+
+    pub fn ask_to_stop(&self) {
+        self.word(1).inspect(|word| word.store(1, Ordering::Release));
     }
 
     fn clear_status(&self) {
-        self.word().inspect(|word| word.store(0, Ordering::Release));
+        (0..2).filter_map(|nth| self.word(nth)).for_each(|word| word.store(0, Ordering::Release));
     }
 }
 

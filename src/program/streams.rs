@@ -46,7 +46,10 @@ pub(super) unsafe fn submit(
     let backend = start.backend();
     let mut lanes = Lanes {
         backend,
-        streams: SmallVec::from_elem(None, submitter.resolver.plan.schedule.lanes),
+        streams: SmallVec::from_elem(
+            None,
+            dispatches.iter().map(|it| it.lane as usize + 1).max().unwrap_or(0),
+        ),
         events: dispatches.iter().map(|dispatch| Mutex::new((dispatch.waiters, None))).collect(),
         outcome: Verdict::default(),
     };

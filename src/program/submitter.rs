@@ -40,6 +40,10 @@ impl<'a> Submitter<'a> {
     /// been loaded.
     pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
         self.flight.proceed()?;
+        if self.flight.is_debugged && dispatch.region.is_some() {
+            // SAFETY: passed on from the caller.
+            return unsafe { self.task_by_task(stream, at, dispatch) };
+        }
         let op = self.resolver.op(dispatch);
         let enqueue = |command: Command, priority, is_early| {
             let origin =
@@ -49,13 +53,18 @@ impl<'a> Submitter<'a> {
                 .map_err(|error| error.in_op(&op.label))
         };
         // Chained to its marks, a kernel is timed more closely.
-        let is_timed_launch = self.probe.is_some() && !op.launches().is_empty();
+        let is_timed_launch =
+            self.probe.is_some() && dispatch.region.is_none() && !op.launches().is_empty();
         let work = || {
             if self.flight.is_debugged {
                 self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0, false))?;
             }
             self.probe.map_or(Ok(()), |probe| {
-                enqueue(probe.start(at, dispatch.body.is_empty()), u8::MAX, false)
+                enqueue(
+                    probe.start(at, dispatch.body.is_empty() || dispatch.region.is_some()),
+                    u8::MAX,
+                    false,
+                )
             })?;
             for index in 0..resolve::command_count(op) {
                 match self.resolver.command(dispatch, index) {
@@ -75,6 +84,27 @@ impl<'a> Submitter<'a> {
         submitted
             .and_then(|()| self.backend().synchronize(stream))
             .map_err(|error| error.surely_in_op(&op.label))
+    }
+
+    /// Runs each task of a region as a kernel, so that a fault names it.
+    unsafe fn task_by_task(self, stream: StreamId, at: usize, region: &Dispatch) -> Result<()> {
+        let (op, verdict) = (&self.resolver.op(region).label, &self.flight.verdict);
+        let origin = Origin { verdict, op, priority: 0, is_early: false };
+        let mark = |nth, is_end| {
+            self.probe.map_or(Ok(()), |probe| {
+                // SAFETY: passed on from the caller.
+                unsafe {
+                    self.backend().enqueue(stream, probe.task_mark(region, nth, is_end), origin)
+                }
+            })
+        };
+        for (nth, task) in region.body.iter().enumerate() {
+            mark(nth, false)?;
+            // SAFETY: passed on from the caller.
+            unsafe { Self { probe: None, ..self }.submit(stream, at, task) }?;
+            mark(nth, true)?;
+        }
+        Ok(())
     }
 
     /// The device memory that an op has promised to overwrite.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
-use overlane::testing::{compile, is_chained, kernels};
-use overlane::{ErrorKind, Graph, Kernel, Number, ops};
+use overlane::testing::{compile, is_chained, kernels, resident_kernels};
+use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, ops};
 
 use crate::harness::{Outcome, Suite};
 
@@ -14,7 +14,7 @@ pub fn register(suite: &mut Suite) {
         every_kernel_of_the_examples_benchmarks_and_tests_compiles,
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
-        only_a_kernel_that_is_sure_to_wait_is_chained,
+        only_a_kernel_that_is_sure_to_wait_is_chained,block_tasks_compile_alone_and_in_one_kernel,
     );
 }
 
@@ -153,5 +153,35 @@ fn only_a_kernel_that_is_sure_to_wait_is_chained() -> Outcome {
         ErrorKind::Compile { .. },
         "{ oops(); }"
     );
+    Ok(())
+}
+
+fn block_tasks_compile_alone_and_in_one_kernel() -> Outcome {
+    let mut graph = Graph::new();
+    let (x, y) = (graph.slot::<f32>("x", 64), graph.slot::<f32>("y", 64));
+    let own = [
+        ("cell", include_str!("../../benches/gpu/tasks.cu")),
+        ("tile<4>", include_str!("../../examples/align/tile.cu")),
+    ];
+    let tasks = own.map(|(name, source)| BlockTask::cuda(name, source)).into_iter();
+    for task in tasks.chain(
+        ["mix", "slow_increment"]
+            .map(|name| BlockTask::cuda(name, include_str!("../support/tasks.cu"))),
+    ) {
+        // SAFETY: nothing runs.
+        unsafe { graph.task(&task, [x.update()]) }?;
+    }
+    let built_in = [
+        ops::fill(y, 0.0),
+        ops::axpy(2.0, x, y),
+        ops::dot(x, x, y.first(1)),
+        overlane::Op::copy(x, y),
+    ];
+    built_in.into_iter().try_for_each(|op| graph.add(op).map(drop))?;
+    let resident = resident_kernels(&graph.plan_with(crate::regions::always())?);
+    assert_eq!(resident.len(), 1);
+    for kernel in kernels(&graph).chain(resident) {
+        assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
+    }
     Ok(())
 }

@@ -154,7 +154,7 @@ impl Suite {
         self.add(name, self.has_nvrtc, test);
     }
 
-    fn on(
+    pub fn on(
         &mut self,
         name: &str,
         device: Device,

@@ -2,6 +2,8 @@
 
 #[path = "../support/kernels.rs"]
 mod kernels;
+#[path = "../support/layers.rs"]
+mod layers;
 #[path = "../support/random.rs"]
 mod random;
 
@@ -32,6 +34,8 @@ mod ownership;
 mod plans;
 mod process;
 mod profiles;
+mod regions;
+mod resident;
 mod runs;
 mod streams;
 mod submission;
@@ -49,6 +53,8 @@ fn main() -> std::process::ExitCode {
         runs::register,
         submission::register,
         loops::register,
+        regions::register,
+        resident::register,
         inlining::register,
         chunks::register,
         measuring::register,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use overlane::{Kernel, Plain, RowsMut};
+use overlane::{BlockTask, Kernel, Plain, RowsMut};
 
 pub const NAMES: [&str; 6] =
     ["slow_increment", "mix", "affine<float>", "reverse", "cluster_rank", "trap_after"];
@@ -12,11 +12,17 @@ pub fn named(name: &str) -> Kernel {
     Kernel::cuda(name, include_str!("kernels.cu"))
 }
 
+fn increment_slowly(x: &mut [u32], micros: u32) {
+    std::thread::sleep(Duration::from_micros(micros.into()));
+    x[0] += 1;
+}
+
 pub fn slow_increment() -> Kernel {
-    named("slow_increment").twin(|x: &mut [u32], micros: u32| {
-        std::thread::sleep(Duration::from_micros(micros.into()));
-        x[0] += 1;
-    })
+    named("slow_increment").twin(increment_slowly)
+}
+
+pub fn slow_task() -> BlockTask {
+    BlockTask::cuda("slow_increment", include_str!("tasks.cu")).twin(increment_slowly)
 }
 
 pub fn mixed(old: u32, i: usize, a: &[u32], b: &[u32], salt: u32) -> u32 {
@@ -32,24 +38,28 @@ pub fn mixed(old: u32, i: usize, a: &[u32], b: &[u32], salt: u32) -> u32 {
         .fold(0, |sum: u32, (term, factor)| sum.wrapping_add(term.wrapping_mul(factor)))
 }
 
+#[expect(clippy::too_many_arguments, reason = "they are the kernel's")]
+fn mix_on_the_cpu(
+    mut out: RowsMut<u32>,
+    _: u32,
+    _: u32,
+    _: u32,
+    keep: u32,
+    a: &[u32],
+    _: u32,
+    b: &[u32],
+    _: u32,
+    salt: u32,
+) {
+    out.iter_mut().flatten().enumerate().for_each(|(i, at)| *at = mixed(*at * keep, i, a, b, salt));
+}
+
 pub fn mix() -> Kernel {
-    named("mix").twin(
-        |mut out: RowsMut<u32>,
-         _: u32,
-         _: u32,
-         _: u32,
-         keep: u32,
-         a: &[u32],
-         _: u32,
-         b: &[u32],
-         _: u32,
-         salt: u32| {
-            out.iter_mut()
-                .flatten()
-                .enumerate()
-                .for_each(|(i, at)| *at = mixed(*at * keep, i, a, b, salt));
-        },
-    )
+    named("mix").twin(mix_on_the_cpu)
+}
+
+pub fn mix_task() -> BlockTask {
+    BlockTask::cuda("mix", include_str!("tasks.cu")).twin(mix_on_the_cpu)
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use overlane::{Buffer, Graph, Grid, Op, View, ops};
+use overlane::{BlockTask, Buffer, Graph, Grid, Op, View, ops};
 
 use super::kernels;
 
@@ -38,6 +38,8 @@ struct Maker {
     views: Vec<View<u32>>,
     /// The device buffers that later ops may use.
     live: Vec<usize>,
+    /// What most ops use in place of a kernel.
+    task: Option<BlockTask>,
 }
 
 impl Maker {
@@ -116,7 +118,12 @@ impl Maker {
             salt,
         );
         // SAFETY: `mix` touches the `n` elements of the region, and stays within both inputs.
-        let op = unsafe { Op::launch(&kernels::mix(), Grid::cover(n, 64), args) };
+        let op = unsafe {
+            match &self.task {
+                Some(task) if salt % 8 > 0 => Op::task(task, args),
+                _ => Op::launch(&kernels::mix(), Grid::cover(n, 64), args),
+            }
+        };
         self.add(op, Some(Step::Mix { out, keep, a, b, salt }));
     }
 
@@ -181,6 +188,14 @@ impl Maker {
 impl Case {
     /// Half of the cases have host tasks and checkpoints.
     pub fn new(seed: u64) -> Self {
+        Self::with(seed, None)
+    }
+
+    pub fn of_tasks(seed: u64) -> Self {
+        Self::with(seed, Some(kernels::mix_task()))
+    }
+
+    fn with(seed: u64, task: Option<BlockTask>) -> Self {
         let case = Self {
             graph: Graph::new(),
             inputs: vec![],
@@ -190,7 +205,8 @@ impl Case {
             ends: Default::default(),
             steps: vec![],
         };
-        let mut maker = Maker { case, random: Rng::with_seed(seed), views: vec![], live: vec![] };
+        let mut maker =
+            Maker { case, random: Rng::with_seed(seed), views: vec![], live: vec![], task };
         for _ in 0..3 {
             let len = maker.len();
             let (index, buffer) = maker.declare(Graph::input, len);

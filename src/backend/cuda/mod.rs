@@ -5,6 +5,7 @@ mod call;
 mod capture;
 mod chaining;
 mod context;
+mod cooperative;
 pub(crate) mod discover;
 mod functions;
 mod handles;
@@ -29,7 +30,7 @@ use cudarc::driver::sys::{self, CUresult};
 use functions::Functions;
 use support::Support;
 
-use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
+use super::{Backend, Command, Cooperative, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
 use crate::graph::{RawCode, RawLane};
@@ -301,6 +302,10 @@ impl Backend for Cuda {
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
         Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
+    }
+
+    fn cooperative(&self) -> Option<&dyn Cooperative> {
+        Some(self)
     }
 
     fn as_any(&self) -> &dyn std::any::Any {

@@ -149,7 +149,7 @@ impl Nvrtc {
         let (names, headers) = kernel.headers().iter().map(|(name, text)| (name, text)).unzip();
         let (names, headers, options) =
             (strings(names)?, strings(headers)?, strings(options.iter().collect())?);
-        let (source, name) = (c_string(kernel, source)?, c_string(kernel, kernel.name())?);
+        let (source, name) = (c_string(kernel, source)?, c_string(kernel, kernel.entry())?);
 
         // SAFETY: the strings outlive the program, which is destroyed once, after its last use.
         unsafe {

@@ -45,7 +45,8 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
         let (blocks, threads) = ([blocks[0], blocks[1], 1], [threads, 1, 1]);
-        let geometry = Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0 };
+        let geometry =
+            Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0, is_cooperative: false };
         Self { function: function.0, geometry, values: values.into(), waits_itself: false }
     }
 

@@ -47,6 +47,11 @@ struct Search<'a> {
     best: Option<Draft>,
 }
 
+/// The most bytes for one arena.
+pub(super) fn room(budget: Bytes, options: &PlanOptions) -> u64 {
+    budget.get() / options.in_flight as u64 / ALIGN * ALIGN
+}
+
 /// `fastest` is the draft that no budget binds.
 pub(super) fn keep(
     budget: Bytes,
@@ -55,7 +60,7 @@ pub(super) fn keep(
     options: &PlanOptions,
     effort: Effort,
 ) -> Result<Draft> {
-    let room = budget.get() / options.in_flight as u64 / ALIGN * ALIGN;
+    let room = room(budget, options);
     if fastest.packing.bytes <= room {
         return Ok(fastest);
     }
@@ -186,7 +191,7 @@ impl Search<'_> {
         let problem = Problem::new(&shape, edges::with_reuse(&shape, &order, &offsets)?)?;
         let table = lanes::assign(&problem, self.lanes, &problem.levels);
         let packing = pack::given(&shape, &table, &problem.segments, offsets);
-        self.offer(Draft { shape, spills, table, packing });
+        self.offer(Draft { shape, spills, table, packing, list_bytes: 0 });
         Ok(())
     }
 }

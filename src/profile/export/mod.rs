@@ -35,12 +35,12 @@ fn bar_kind(timeline: &Timeline, bar: &Bar) -> usize {
 const KINDS: [&str; 7] =
     ["compute", "upload", "download", "device copy", "host task", "sync", "host"];
 
-fn row_name(row: &Row) -> String {
+fn row_name(timeline: &Timeline, row: &Row) -> String {
     match row.track {
         Track::Moments => "host".to_owned(),
         Track::Submissions => "submitting".to_owned(),
         Track::Tasks => "tasks, gates".to_owned(),
-        Track::Lane { lane, .. } => format!("lane {lane}"),
+        Track::Lane { .. } => timeline.op(timeline.bar(row.bars[0])).lane_name(),
     }
 }
 

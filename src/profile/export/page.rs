@@ -109,7 +109,7 @@ impl Data {
         let Analysis { timeline, memory, path, gaps, .. } = analysis;
         let mut texts = Texts::default();
         let rows = timeline.rows.iter().enumerate().map(|(number, row)| Row {
-            name: row_name(row),
+            name: row_name(timeline, row),
             heading: row_heading(timeline, number),
             moments: row.track == Track::Moments,
             bars: row.bars.clone(),

@@ -144,7 +144,7 @@ impl Pen<'_> {
                 self.text("", MARGIN, &heading)?;
                 self.y += ROW;
             }
-            self.text("faint", MARGIN, &row_name(row))?;
+            self.text("faint", MARGIN, &row_name(timeline, row))?;
             let bars = || row.bars.iter().map(|&bar| timeline.bar(bar));
             for (kind, name) in KINDS.into_iter().enumerate() {
                 let least = if row.track == Track::Moments { 2.0 } else { 1.0 };

@@ -55,7 +55,7 @@ fn names(analysis: &Analysis, emit: &mut impl FnMut(Value)) {
         meta("process_name", (pid, 0), json!({"name": name}));
     }
     for (number, row) in (0..).zip(&timeline.rows) {
-        meta("thread_name", ids(analysis, number), json!({"name": row_name(row)}));
+        meta("thread_name", ids(analysis, number), json!({"name": row_name(timeline, row)}));
         meta("thread_sort_index", ids(analysis, number), json!({"sort_index": number}));
     }
 }

@@ -1,0 +1,132 @@
+//! Scores the best local alignment of two sequences, as a wavefront of tiles in one resident kernel.
+//!
+//! Exits with 1 if the score differs from the plain version's, and with 2 if nothing could be done.
+
+mod fasta;
+#[cfg(test)]
+mod tests;
+mod wavefront;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{Parser, value_parser};
+use fasta::Sequence;
+use overlane::{BoxError, Executor, Profile, RunOptions};
+use wavefront::{Scoring, Tile, Wavefront};
+
+/// Planning takes about 2 KB and 10 µs for each tile, so long sequences get larger ones.
+const MOST_TILES: usize = 200_000;
+const LARGEST: Tile = Tile { height: 4096, width: 1024 };
+
+/// Smith-Waterman scores for two FASTA sequences.
+#[derive(Parser)]
+struct Options {
+    /// Two files with a sequence each, or one with both. With none, two related sequences are made.
+    #[arg(num_args = 0..=2)]
+    files: Vec<PathBuf>,
+    /// The length of the sequences that are made.
+    #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(1..=900_000), conflicts_with = "files")]
+    length: u32,
+    /// What two equal letters add.
+    #[arg(long = "match", default_value_t = 2, value_parser = value_parser!(i32).range(1..=1000))]
+    same: i32,
+    /// What two different letters take away.
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(i32).range(1..=1000))]
+    mismatch: i32,
+    /// What each letter against a gap takes away.
+    #[arg(long, default_value_t = 4, value_parser = value_parser!(i32).range(1..=1000))]
+    gap: i32,
+    /// Leaves out the plain version, which takes about 2 s for 30,000 letters each.
+    #[arg(long)]
+    no_check: bool,
+    /// Writes the run's timeline: .html, .json (Perfetto), .svg or .profile.
+    #[arg(long, value_name = "OUT")]
+    profile: Option<PathBuf>,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    match align(&Options::parse()).await {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => {
+            eprintln!("error: the two scores differ");
+            ExitCode::from(1)
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn sequences(options: &Options) -> Result<[Sequence; 2], BoxError> {
+    if options.files.is_empty() {
+        let made = wavefront::made_pair(options.length as usize, 1);
+        return Ok(made.map(|letters| Sequence { name: "made".into(), letters }));
+    }
+    let read = options.files.iter().map(|path| fasta::read(path)).collect::<Result<Vec<_>, _>>()?;
+    let all = Vec::from_iter(read.into_iter().flatten());
+    Ok(all
+        .try_into()
+        .map_err(|all: Vec<_>| format!("two sequences are needed, and there are {}", all.len()))?)
+}
+
+fn tile_for([rows, columns]: [usize; 2]) -> Result<Tile, String> {
+    let double = |tile: &Tile| {
+        (tile.height < LARGEST.height)
+            .then(|| Tile { height: 2 * tile.height, width: LARGEST.width.min(2 * tile.width) })
+    };
+    std::iter::successors(Some(Tile::BEST), double)
+        .find(|tile| rows.div_ceil(tile.height) * columns.div_ceil(tile.width) <= MOST_TILES)
+        .ok_or_else(|| {
+            format!("{rows} by {columns} letters are too many; about 900,000 each are the most")
+        })
+}
+
+/// Says whether the plain version agrees.
+async fn align(options: &Options) -> Result<bool, BoxError> {
+    options.profile.iter().try_for_each(Profile::check_path)?;
+    let [down, across] = sequences(options)?;
+    let lens = [down.letters.len(), across.letters.len()];
+    let scoring = Scoring { same: options.same, different: -options.mismatch, gap: -options.gap };
+    let (gpu, wavefront) = (Executor::new()?, Wavefront::new(lens, scoring, tile_for(lens)?)?);
+    let plan = wavefront.graph.plan()?;
+    println!("device        {}", gpu.device());
+    println!(
+        "sequences     {} ({} letters), {} ({} letters)",
+        down.name.escape_debug(),
+        lens[0],
+        across.name.escape_debug(),
+        lens[1]
+    );
+    let resident = plan.regions().iter().map(Vec::len).sum::<usize>();
+    println!(
+        "ops           {}, of which {resident} are resident\n{}",
+        plan.dag().node_count(),
+        plan.memory()
+    );
+
+    let program = gpu.load(plan).await?;
+    let mut frame = program.frame().await?;
+    frame[wavefront.down].copy_from_slice(&down.letters);
+    frame[wavefront.across].copy_from_slice(&across.letters);
+    let start = Instant::now();
+    let frame =
+        program.run_with(frame, RunOptions::new().profile(options.profile.is_some())).await?;
+    let score = frame[wavefront.score][0];
+    println!("score         {score}, in {:.1?}", start.elapsed());
+    if let Some(path) = &options.profile {
+        let profile = frame.profile().await?;
+        println!("\n{profile}");
+        profile.save(path)?;
+    }
+    if options.no_check {
+        return Ok(true);
+    }
+    let start = Instant::now();
+    let plain = wavefront::plain_score(&down.letters, &across.letters, scoring);
+    println!("plain score   {plain}, in {:.1?}", start.elapsed());
+    Ok(plain == score)
+}

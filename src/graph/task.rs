@@ -1,0 +1,97 @@
+//! Ops that one block can run: users' block tasks, and built-in ops, copies and fills that are small.
+
+use std::borrow::Cow;
+use std::sync::{Arc, LazyLock};
+
+use petgraph::graph::NodeIndex;
+
+use super::{ArgList, Body, Extent, Graph, Grid, Op, Operand, Shape};
+use crate::device::Space;
+use crate::error::Result;
+use crate::kernel::{BlockTask, TaskCode, Unit, Value};
+
+/// A built-in op on more elements than this is worth more blocks than one.
+pub(crate) const MOST_TASK_ELEMENTS: u64 = 4096;
+const MOST_TASK_BYTES: u64 = 4 * MOST_TASK_ELEMENTS;
+
+/// An op as a block runs it.
+pub(crate) struct Task<'a> {
+    pub code: &'a Arc<TaskCode>,
+    pub operands: Cow<'a, [Operand]>,
+}
+
+impl Op {
+    /// Runs a block task on device buffers. Each access becomes a pointer.
+    ///
+    /// # Safety
+    /// As for [`Op::launch`]. Also, every thread must return from the function, none while others
+    /// still come to a `__syncthreads`, and inline PTX must have no non-coherent load (`ld.global.nc`).
+    #[track_caller]
+    pub unsafe fn task(task: &BlockTask, args: impl ArgList) -> Self {
+        let (threads, shared_bytes) = task.block();
+        let grid = Grid::new(1, threads).shared_memory(shared_bytes);
+        // SAFETY: the caller makes the same promise.
+        Self { defect: task.check().err(), ..unsafe { Self::launch(task.kernel(), grid, args) } }
+    }
+}
+
+impl Graph {
+    /// Adds an [`Op::task`].
+    ///
+    /// # Safety
+    /// As for [`Op::task`].
+    #[track_caller]
+    pub unsafe fn task(&mut self, task: &BlockTask, args: impl ArgList) -> Result<NodeIndex> {
+        // SAFETY: the caller makes the same promise.
+        self.add(unsafe { Op::task(task, args) })
+    }
+}
+
+impl Operand {
+    /// How many words of 8 bytes it takes in a list of tasks.
+    pub fn words(&self) -> usize {
+        match self {
+            Self::Value(Value::Bytes(bytes, _)) => bytes.len().div_ceil(8),
+            _ => 1,
+        }
+    }
+}
+
+impl Shape {
+    pub fn task(&self, op: u32) -> Option<Task<'_>> {
+        static PLAIN: LazyLock<[Arc<TaskCode>; 3]> = LazyLock::new(|| {
+            let unit = Unit { source: include_str!("plain_tasks.cu").into(), ..Unit::default() };
+            let code = |name: &str| TaskCode {
+                name: name.into(),
+                unit: unit.clone(),
+                threads: None,
+                shared_bytes: 0,
+            };
+            ["copy", "fill", "barrier"].map(|name| Arc::new(code(name)))
+        });
+        let op = self.op(op);
+        let is_plain = || {
+            op.accesses.iter().all(|access| {
+                (access.region.is_contiguous() && access.region.total() <= MOST_TASK_BYTES)
+                    && self.buffers.list[access.buffer()].space() == Space::Device
+            })
+        };
+        let (target, bytes) = (Operand::Access(0), || Operand::Count(op.accesses[0].extent()));
+        let (code, operands) = match &op.body {
+            Body::Launch { launches, .. } => {
+                let [launch] = &launches[..] else { return None };
+                let code = launch.kernel.task()?;
+                let mut sizes = op.accesses.iter().map(|it| it.elements(it.extent()).most);
+                let fits = code.threads.is_some() || sizes.all(|len| len <= MOST_TASK_ELEMENTS);
+                return fits.then(|| Task { code, operands: Cow::Borrowed(&launch.operands) });
+            }
+            Body::Copy if is_plain() => (&PLAIN[0], vec![target, Operand::Access(1), bytes()]),
+            &Body::Fill(pattern) if is_plain() => {
+                (&PLAIN[1], vec![target, Operand::Count(Extent::fixed(pattern.into())), bytes()])
+            }
+            Body::Barrier => (&PLAIN[2], Vec::new()),
+            _ => return None,
+        };
+        Some(Task { code, operands: operands.into() })
+    }
+}

@@ -1,0 +1,226 @@
+// The resident kernel: each block walks its own list of tasks, and waits on the others' flags.
+// `program/resident` writes the lists and the launch.
+//
+// WHY A TASK SEES WHAT ITS PREDECESSORS WROTE, in the terms of the PTX memory consistency model.
+// Let any thread of block A write X in task a, and any thread of block B read X in a later task b.
+//  1. The barrier after a synchronises A's threads, so the write precedes, in causality order,
+//     whatever A's publisher does next.
+//  2. If any block waits for a, the publisher stores A's flag with `st.release.gpu`. That store and
+//     its later strong stores to the flag are release patterns.
+//  3. A thread of B reads that count or a later one with `ld.acquire.gpu`. Both are strong and at
+//     the scope of the GPU, so they are morally strong, and the release synchronises with the acquire.
+//  4. The barrier before b synchronises that thread with the rest of B.
+// Causality order is transitive, so the write precedes the read, on whichever multiprocessors they
+// are. The same chain orders a's reads before b's writes, which makes reuse of the arena safe, and it
+// extends through the waits that the planner left out as implied. Within one block, step 1 is enough.
+// Non-coherent loads are outside the model, so `stitch.rs` keeps the compiler from making any.
+//
+// WHY IT ENDS. The launch is cooperative, so all blocks are on the chip at once. Every list is in the
+// order of the plan's steps, and the checker proves that each wait is for an earlier step: the
+// earliest task that is left can always run. Whatever else goes wrong, `wait_for` gives up.
+
+namespace overlane {
+
+typedef unsigned int u32;
+
+// A flag has a cache line to itself. Its high half is the number of the run, so that nothing needs
+// clearing, and its low half counts the block's tasks that have ended.
+constexpr u32 FLAG_WORDS = 16;
+// As a count: the block has stopped early. In the status: because it was asked to.
+constexpr u32 STOPPED = ~0u;
+// Between tasks, about twice a millisecond, a block looks whether it should stop.
+constexpr u64 CYCLES_BETWEEN_LOOKS = 1 << 20;
+// Reads of the host's memory queue up, at half a microsecond each, so one block does it for all.
+constexpr u64 NANOSECONDS_BETWEEN_ASKING = 500000;
+constexpr u32 POLLS_BETWEEN_LOOKS = 1024;
+
+enum Looks : u64 { NEVER, NOW_AND_THEN, FIRST_TOO };
+
+template <int INPUTS> struct Launch {
+    // One for each block, and then a common one: 1 once the run may start, or STOPPED. The word after
+    // that has the time at which the host was last asked.
+    u64* flags;
+    // Where each block's list starts and the last one ends, and then the lists.
+    const u64* words;
+    // For each word, the input that is added to it. Input 0 is 0.
+    const unsigned short* sources;
+    // Pinned. The first error of the run, and a word that the host sets to cancel it.
+    volatile u64* status;
+    u64 tag;
+    Looks looks;
+    // Pinned, or null. A start and an end for each task.
+    volatile u64* stamps;
+    u64 stall_nanoseconds;
+    // The part of dynamic shared memory that holds a stretch of the list, in words.
+    u64 window_start, window_length;
+    u64 inputs[INPUTS];
+};
+
+// The first word of a task. Its waits follow, each a block and a count, and then its arguments.
+struct Header {
+    u64 bits;
+    __device__ u32 function() const { return bits & 0xffff; }
+    __device__ u32 waits() const { return bits >> 16 & 0x7fff; }
+    __device__ bool is_waited_for() const { return bits >> 31 & 1; }
+    __device__ u32 words() const { return bits >> 32 & 0x3fff; }
+    __device__ u32 task() const { return bits >> 46; }
+};
+
+__device__ __forceinline__ u64 now() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+__device__ __forceinline__ u64 peek(const u64* flag) {
+    u64 value;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ u64 acquire(const u64* flag) {
+    u64 value;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ void publish(u64* flag, u32 run, u32 count, bool releases) {
+    u64 value = (u64)run << 32 | count;
+    if (releases) asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+    else asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+__device__ __noinline__ void report(volatile u64* status, u64 tag, u32 code) {
+    if (*status == 0) *status = tag << 32 | code;
+    __threadfence_system();
+}
+
+// Whether the run has been cancelled, or another of its ops has failed.
+template <class Launch> __device__ __forceinline__ bool ask_the_host(const Launch& launch) {
+    if ((launch.status[0] | launch.status[1]) == 0) return false;
+    report(launch.status, launch.tag, STOPPED);
+    return true;
+}
+
+template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& launch, u32 run) {
+    u64* common = launch.flags + gridDim.x * FLAG_WORDS;
+    const u64 state = peek(common), asked = peek(common + 1), time = now();
+    if (state == ((u64)run << 32 | STOPPED)) return true;
+    if (time - asked < NANOSECONDS_BETWEEN_ASKING || atomicCAS(common + 1, asked, time) != asked) return false;
+    if (!ask_the_host(launch)) return false;
+    publish(common, run, STOPPED, false);
+    return true;
+}
+
+// A number that changes whenever any block ends a task.
+__device__ __noinline__ u64 progress(const u64* flags) {
+    u64 sum = 0;
+    for (u32 block = 0; block < gridDim.x; block++) sum += peek(flags + block * FLAG_WORDS);
+    return sum;
+}
+
+// False if that block has stopped, or if a whole time limit has passed in which no task ended.
+template <class Launch> __device__ __forceinline__ bool wait_for(const Launch& launch, u32 run, u64 wait, u32 task) {
+    const u64* flag = launch.flags + (wait >> 32) * FLAG_WORDS;
+    u64 deadline = 0, seen = 0;
+    for (u32 polls = 1;; polls++) {
+        u64 value = acquire(flag);
+        if (value >> 32 == run && (u32)value >= (u32)wait) return (u32)value != STOPPED;
+        if (polls % POLLS_BETWEEN_LOOKS != 0 || now() < deadline) continue;
+        u64 latest = progress(launch.flags);
+        if (deadline != 0 && latest == seen) {
+            report(launch.status, launch.tag, task + 1);
+            return false;
+        }
+        seen = latest;
+        deadline = now() + launch.stall_nanoseconds;
+    }
+}
+
+// Copies a stretch of the list to the window, with this run's inputs added. A thread's loads are all
+// in flight at once.
+template <int THREADS, class Launch>
+__device__ __forceinline__ void fetch(const Launch& launch, u64* window, u32 from, u32 to) {
+    constexpr int EACH = THREADS < 64 ? 8 : THREADS < 512 ? 512 / THREADS : 1;
+#pragma unroll 1
+    for (u32 first = from; first < to; first += EACH * THREADS) {
+        u64 words[EACH];
+        u32 sources[EACH];
+#pragma unroll
+        for (int k = 0; k < EACH; k++) {
+            const u32 at = min(first + k * THREADS + threadIdx.x, to - 1);
+            words[k] = launch.words[at];
+            sources[k] = launch.sources[at];
+        }
+#pragma unroll
+        for (int k = 0; k < EACH; k++) {
+            const u32 at = first + k * THREADS + threadIdx.x;
+            if (at < to) window[at - from] = words[k] + launch.inputs[sources[k]];
+        }
+    }
+}
+
+template <class Task, class... Rest> __device__ __forceinline__ void call(u32 function, const u64* arguments) {
+    if constexpr (sizeof...(Rest) > 0) {
+        if (function != 0) return call<Rest...>(function - 1, arguments);
+    }
+    Unpack<Task>::run(arguments);
+}
+
+template <int THREADS, int INPUTS, class... Tasks>
+__global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Launch<INPUTS> launch) {
+    extern __shared__ u64 shared[];
+    u64* const window = shared + launch.window_start;
+    u64* const flag = launch.flags + blockIdx.x * FLAG_WORDS;
+    // Every block stores its flag in every run, so all agree on the number.
+    const u32 run = (u32)(peek(flag) >> 32) + 1;
+    // The first threads poll, so the last publishes meanwhile.
+    const bool is_publisher = threadIdx.x == THREADS - 1;
+    const u32 end = launch.words[blockIdx.x + 1];
+    u32 at = launch.words[blockIdx.x], window_from = at, window_to = at, ended = 0;
+    u64 looked = clock64();
+    if (is_publisher && blockIdx.x == 0) {
+        const bool is_too_late = launch.looks == FIRST_TOO && ask_the_host(launch);
+        publish(launch.flags + gridDim.x * FLAG_WORDS, run, is_too_late ? STOPPED : 1, false);
+    }
+    bool stops = is_publisher && launch.looks == FIRST_TOO && !wait_for(launch, run, (u64)gridDim.x << 32 | 1, 0);
+
+    while (at < end) {
+        if (at == window_to || at + Header{window[at - window_from]}.words() > window_to) {
+            __syncthreads();
+            window_from = at;
+            window_to = min(end, at + (u32)launch.window_length);
+            fetch<THREADS>(launch, window, window_from, window_to);
+            __syncthreads();
+        }
+        const u64* record = window + (at - window_from);
+        const Header header = {*record};
+        for (u32 wait = threadIdx.x; wait < header.waits() && !stops; wait += THREADS)
+            stops = !wait_for(launch, run, record[1 + wait], header.task());
+        if (__syncthreads_or(stops)) {
+            if (is_publisher) publish(flag, run, STOPPED, false);
+            return;
+        }
+
+        const u64 start = is_publisher && launch.stamps ? now() : 0;
+        call<Tasks...>(header.function(), record + 1 + header.waits());
+        __syncthreads();
+        at += header.words();
+        if (is_publisher) {
+            const u64 finish = launch.stamps ? now() : 0;
+            if (launch.looks != NEVER && clock64() - looked > CYCLES_BETWEEN_LOOKS) {
+                looked = clock64();
+                // After the last task there is nothing left to skip, unless another block waits.
+                stops = (at < end || header.is_waited_for()) && must_stop(launch, run);
+            }
+            publish(flag, run, stops ? STOPPED : ++ended, header.is_waited_for());
+            if (launch.stamps) {
+                launch.stamps[2 * header.task()] = start;
+                launch.stamps[2 * header.task() + 1] = finish;
+            }
+        }
+        __syncwarp();
+    }
+}
+
+}

@@ -1,0 +1,96 @@
+//! Puts block tasks into the source of a kernel: one alone, or many behind the resident scheduler.
+//!
+//! Each source gets a namespace and its macros are undefined after it, so that sources cannot
+//! clash. A task that runs alone is wrapped the same way, so its names mean the same.
+
+use std::fmt::Write;
+
+use indexmap::IndexMap;
+
+use super::Kernel;
+use super::task::{TaskCode, Unit};
+
+const TASK: &str = include_str!("task.cu");
+const RESIDENT: &str = include_str!("resident.cu");
+
+const ONE_BLOCK: &str = "#define blockIdx (uint3{0, 0, 0})\n#define gridDim (dim3{1, 1, 1})\n";
+/// Both let the compiler take memory for constant until the kernel ends, not just the task.
+const COHERENT_LOADS: &str =
+    "#define __restrict__\n#define __restrict\n#define __ldg overlane_plain_load\n";
+
+/// Headers expect the global scope, and a namespace does not keep C names apart.
+pub(super) fn needs_global_scope(unit: &Unit) -> bool {
+    directives(&unit.source, "include").next().is_some() || unit.source.contains("extern \"C\"")
+}
+
+/// What follows each `#word`.
+fn directives<'a>(source: &'a str, word: &'a str) -> impl Iterator<Item = &'a str> {
+    let rest =
+        move |line: &'a str| line.trim_start().strip_prefix('#')?.trim_start().strip_prefix(word);
+    source.lines().filter_map(rest).map(str::trim_start)
+}
+
+/// Appends a source, and for each of its tasks a struct `overlane_task_N` that calls it.
+fn append(text: &mut String, unit: &Unit, tasks: &[(usize, &str)]) {
+    let space = (!needs_global_scope(unit)).then(|| format!("overlane_unit_{}", tasks[0].0));
+    for define in &unit.defines {
+        let (name, value) = define.split_once('=').unwrap_or((define, "1"));
+        _ = writeln!(text, "#define {name} {value}");
+    }
+    space.iter().for_each(|space| _ = writeln!(text, "namespace {space} {{"));
+    _ = writeln!(text, "#line 1 \"task.cu\"\n{}\n\n#line 1 \"name of the task\"", unit.source);
+    for (number, name) in tasks {
+        _ = writeln!(text, "OVERLANE_TASK(overlane_task_{number}, {name})");
+    }
+    if let Some(space) = space {
+        text.push_str("}\n");
+        tasks
+            .iter()
+            .for_each(|(number, _)| _ = writeln!(text, "using {space}::overlane_task_{number};"));
+    }
+    for define in directives(&unit.source, "define").chain(unit.defines.iter().map(String::as_str))
+    {
+        let mut words = define.split(|it: char| !it.is_alphanumeric() && it != '_');
+        words
+            .next()
+            .filter(|name| !name.is_empty())
+            .inspect(|name| _ = writeln!(text, "#undef {name}"));
+    }
+}
+
+fn kernel<'a>(
+    name: &str,
+    entry: String,
+    text: String,
+    units: impl Iterator<Item = &'a Unit>,
+) -> Kernel {
+    // The tasks are of one family, so those that have options have the same.
+    let last = units.max_by_key(|unit| (needs_global_scope(unit), unit.options.len()));
+    let (options, headers) =
+        last.map(|it| (it.options.clone(), it.headers.clone())).unwrap_or_default();
+    let kernel =
+        options.into_iter().fold(Kernel::cuda(name, text).with_entry(entry), Kernel::option);
+    headers.into_iter().fold(kernel, |kernel, (name, text)| kernel.header(name, text))
+}
+
+pub(super) fn alone(task: &TaskCode) -> Kernel {
+    let mut text = format!("{TASK}{ONE_BLOCK}");
+    append(&mut text, &task.unit, &[(0, &task.name)]);
+    let entry = "overlane::Alone<overlane_task_0>::kernel".to_owned();
+    kernel(&task.name, entry, text, [&task.unit].into_iter())
+}
+
+/// The kernel that runs any of `tasks`, by its position. `inputs` is the length of `Launch::inputs`.
+pub(crate) fn resident(tasks: &[&TaskCode], threads: usize, inputs: usize) -> Kernel {
+    let mut units = IndexMap::<&Unit, Vec<(usize, &str)>>::new();
+    for (number, task) in tasks.iter().enumerate() {
+        units.entry(&task.unit).or_default().push((number, &task.name));
+    }
+    // The global names of the last can hide nothing from the others.
+    units.sort_by_cached_key(|unit, _| needs_global_scope(unit));
+    let mut text = format!("{TASK}{RESIDENT}{ONE_BLOCK}{COHERENT_LOADS}");
+    units.iter().for_each(|(unit, tasks)| append(&mut text, unit, tasks));
+    let all = Vec::from_iter((0..tasks.len()).map(|number| format!("overlane_task_{number}")));
+    let entry = format!("overlane::resident<{threads}, {inputs}, {}>", all.join(", "));
+    kernel("resident tasks", entry, text, units.keys().copied())
+}

@@ -1,0 +1,64 @@
+// Calls a block task, whose parameter types only the compiler knows. `stitch.rs` puts it first.
+
+#define OVERLANE_TASK(Name, ...)                                                     \
+    struct Name {                                                                    \
+        typedef decltype(&__VA_ARGS__) Signature;                                    \
+        template <class... OverlaneArguments>                                        \
+        static __device__ __forceinline__ void run(OverlaneArguments... arguments) { \
+            __VA_ARGS__(arguments...);                                               \
+        }                                                                            \
+    };
+
+template <class T> __device__ T overlane_plain_load(const T* from) { return *from; }
+
+namespace overlane {
+
+typedef unsigned long long u64;
+
+template <class T> struct ByValue { typedef T Type; };
+template <class T> struct ByValue<const T&> { typedef T Type; };
+
+template <class Task, class... Arguments>
+__global__ void alone(Arguments... arguments) {
+    Task::run(arguments...);
+}
+
+template <class Task, class Signature = typename Task::Signature> struct Alone;
+template <class Task, class Result, class... Parameters> struct Alone<Task, Result (*)(Parameters...)> {
+    static constexpr auto kernel = &alone<Task, typename ByValue<Parameters>::Type...>;
+};
+
+// An argument is as many words as hold it.
+template <class T> struct Argument {
+    static constexpr int WORDS = (sizeof(T) + 7) / 8;
+    static __device__ __forceinline__ T from(const u64* words) {
+        union Bytes { T value; __device__ Bytes() {} } bytes;
+        memcpy(&bytes.value, words, sizeof(T));
+        return bytes.value;
+    }
+};
+
+template <class T> struct Argument<T*> {
+    static constexpr int WORDS = 1;
+    static __device__ __forceinline__ T* from(const u64* words) {
+        T* pointer = (T*)*words;
+        __builtin_assume(__isGlobal((const void*)pointer));
+        return pointer;
+    }
+};
+
+// Reads the arguments one after another, and then runs the task.
+template <class Task, class Signature = typename Task::Signature> struct Unpack;
+template <class Task, class Result> struct Unpack<Task, Result (*)()> {
+    template <class... Read> static __device__ __forceinline__ void run(const u64*, Read... read) {
+        Task::run(read...);
+    }
+};
+template <class Task, class Result, class Next, class... Rest> struct Unpack<Task, Result (*)(Next, Rest...)> {
+    template <class... Read> static __device__ __forceinline__ void run(const u64* words, Read... read) {
+        typedef Argument<typename ByValue<Next>::Type> Reader;
+        Unpack<Task, Result (*)(Rest...)>::run(words + Reader::WORDS, read..., Reader::from(words));
+    }
+};
+
+}

@@ -1,0 +1,162 @@
+//! Device functions that one block runs, alone as a kernel or with others in a resident one.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use super::{HostCode, HostFn, Kernel, stitch};
+use crate::error::{Error, Result};
+
+const DEFAULT_THREADS: usize = 128;
+
+/// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to clone.
+///
+/// [`Op::task`](crate::Op::task) makes an op of it. That runs as a kernel of one block, or with its
+/// neighbours inside one [resident](crate::Resident) kernel, with the same results.
+///
+/// It may use `threadIdx`, `__syncthreads` and shared memory, which holds nothing from one task to
+/// the next. It sees itself as the only block of its grid.
+///
+/// ```
+/// let twice = overlane::BlockTask::cuda(
+///     "twice",
+///     "__device__ void twice(float* x, int n) {
+///          for (int i = threadIdx.x; i < n; i += blockDim.x) x[i] *= 2;
+///      }",
+/// )
+/// .threads(64)
+/// .twin(|x: &mut [f32], _n: usize| x.iter_mut().for_each(|x| *x *= 2.0));
+/// ```
+#[derive(Clone)]
+pub struct BlockTask {
+    code: Arc<TaskCode>,
+    twin: Option<HostCode>,
+    kernel: Arc<OnceLock<Kernel>>,
+}
+
+/// A device function, and what it needs of its block.
+#[derive(Clone)]
+pub(crate) struct TaskCode {
+    pub name: Arc<str>,
+    pub unit: Unit,
+    /// A built-in op has none, as it suits any block.
+    pub threads: Option<usize>,
+    pub shared_bytes: usize,
+}
+
+/// A source, and all that decides what it compiles to.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Unit {
+    pub source: Cow<'static, str>,
+    /// The `-D` options, which can differ within one module.
+    pub defines: Vec<String>,
+    pub options: Vec<String>,
+    pub headers: Vec<(String, String)>,
+}
+
+/// Tasks can share a kernel if these are equal.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Family<'a> {
+    pub threads: usize,
+    pub options: &'a [String],
+    /// A module has room for one source that needs the global scope.
+    global: Option<&'a Unit>,
+}
+
+impl Default for Family<'_> {
+    fn default() -> Self {
+        Self { threads: DEFAULT_THREADS, options: &[], global: None }
+    }
+}
+
+impl TaskCode {
+    /// A built-in op has none: it can join any family that has no options.
+    pub fn family(&self) -> Option<Family<'_>> {
+        let global = stitch::needs_global_scope(&self.unit).then_some(&self.unit);
+        Some(Family { threads: self.threads?, options: &self.unit.options, global })
+    }
+}
+
+impl BlockTask {
+    /// The function `name` of a CUDA C++ source, or a template instance such as `tile<4>`. Its
+    /// parameters are those that a kernel could have.
+    pub fn cuda(name: &str, source: impl Into<Cow<'static, str>>) -> Self {
+        let unit = Unit { source: source.into(), ..Unit::default() };
+        let code =
+            TaskCode { name: name.into(), unit, threads: Some(DEFAULT_THREADS), shared_bytes: 0 };
+        Self { code: Arc::new(code), twin: None, kernel: Arc::default() }
+    }
+
+    /// The threads of its block: a multiple of 32, up to 1,024. The default is 128. Only tasks with
+    /// equally many share a resident kernel.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.edit().threads = Some(threads);
+        self
+    }
+
+    /// Gives it dynamic shared memory. A resident kernel has the most that any of its tasks asks
+    /// for, whereas their static shared memory adds up, to 48 KiB at most.
+    pub fn shared_memory(mut self, bytes: usize) -> Self {
+        self.edit().shared_bytes = bytes;
+        self
+    }
+
+    /// Adds an NVRTC option. Only tasks with the same options, `-D` aside, share a resident kernel.
+    pub fn option(mut self, option: impl Into<String>) -> Self {
+        let (option, unit) = (option.into(), &mut self.edit().unit);
+        match option.strip_prefix("-D") {
+            Some(define) => unit.defines.push(define.trim().to_owned()),
+            None => unit.options.push(option),
+        }
+        self
+    }
+
+    /// Adds a header that the source can `#include` by `name`.
+    pub fn header(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.edit().unit.headers.push((name.into(), text.into()));
+        self
+    }
+
+    /// Gives it a twin: see [`Kernel::twin`].
+    pub fn twin<Signature>(self, twin: impl HostFn<Signature>) -> Self {
+        Self { twin: Some(HostCode::new(twin)), kernel: Arc::default(), ..self }
+    }
+
+    /// The name that it was made with.
+    pub fn name(&self) -> &str {
+        &self.code.name
+    }
+
+    fn edit(&mut self) -> &mut TaskCode {
+        self.kernel = Arc::default();
+        Arc::make_mut(&mut self.code)
+    }
+
+    /// The kernel that runs it alone.
+    pub(crate) fn kernel(&self) -> &Kernel {
+        self.kernel.get_or_init(|| {
+            let kernel = stitch::alone(&self.code).with_task(self.code.clone());
+            self.twin.iter().cloned().fold(kernel, Kernel::with_host_code)
+        })
+    }
+
+    /// Its threads, and its dynamic shared memory.
+    pub(crate) fn block(&self) -> (usize, usize) {
+        (self.code.threads.unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.block().0 {
+            threads @ 32..=1024 if threads % 32 == 0 => Ok(()),
+            threads => Err(Error::invalid(format!(
+                "a block task has {threads} threads; use a multiple of 32, up to 1024"
+            ))),
+        }
+    }
+}
+
+impl fmt::Debug for BlockTask {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BlockTask").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,121 @@
+//! Finds the regions: sets of block tasks that can stand as one op without closing a cycle.
+//!
+//! Tasks share a region when they agree in four numbers that never fall along an edge: the segment;
+//! the phase, which rises wherever a path passes between kinds of op; roughly when their inputs from
+//! other ops can be there; and roughly how late other ops can take their results. So no path
+//! leaves a region and comes back. The last two keep a long copy or library call beside a region.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use indexmap::{IndexMap, IndexSet};
+
+use super::layout::{self, MOST_INPUTS, MOST_TASKS};
+use crate::graph::Shape;
+use crate::kernel::Family;
+use crate::plan::problem::Problem;
+
+/// Fewer kernels than this save too little to be worth compiling a resident one.
+const FEWEST_KERNELS: usize = 4;
+/// Times below this count as equal, and above it those within a factor of two.
+const GRAIN_US: f64 = 50.0;
+/// A task's header has 16 bits for its function, and each adds to the time to compile.
+const MOST_FUNCTIONS: usize = 256;
+
+/// An op's family among those of the graph, if it is a task.
+type Kind = Option<u32>;
+
+/// A built-in op joins the family of a task before it, or else the most common one.
+fn kinds(shape: &Shape, problem: &Problem) -> Vec<Kind> {
+    let (mut families, mut known) = (IndexSet::<_>::from([Family::default()]), HashMap::default());
+    let (mut kinds, mut is_free) =
+        (vec![None; problem.costs.len()], vec![false; problem.costs.len()]);
+    let mut counts = HashMap::<u32, usize>::default();
+    for op in 0..kinds.len() {
+        let Some(task) = shape.task(op as u32) else { continue };
+        let own = *known.entry(Arc::as_ptr(task.code)).or_insert_with(|| {
+            task.code.family().map(|family| families.insert_full(family).0 as u32)
+        });
+        own.inspect(|&family| *counts.entry(family).or_default() += 1);
+        (kinds[op], is_free[op]) = (own, own.is_none());
+    }
+    let is_open = |family: &u32| families[*family as usize].options.is_empty();
+    let most_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
+    for &op in problem.topology.order.iter().filter(|&&op| is_free[op as usize]) {
+        let before = problem.topology.before.of(op).iter().filter_map(|&it| kinds[it as usize]);
+        kinds[op as usize] = before.filter(is_open).max().or(most_common);
+    }
+    kinds
+}
+
+fn roughly(us: f64) -> u32 {
+    ((us / GRAIN_US) as u64 + 1).ilog2()
+}
+
+/// Each region's tasks, in the graph's order.
+pub(super) fn regions(shape: &Shape, problem: &Problem, is_forced: bool) -> Vec<Vec<u32>> {
+    let fewest = if is_forced { 1 } else { FEWEST_KERNELS };
+    let is_kernel = |op: &&u32| !shape.op(**op).launches().is_empty();
+    let Problem { topology, segments, costs, levels, .. } = problem;
+    let kernels = topology.order.iter().filter(is_kernel);
+    if kernels.filter(|&&op| shape.task(op).is_some()).nth(fewest - 1).is_none() {
+        return Vec::new();
+    }
+    let kinds = kinds(shape, problem);
+    let (mut phases, mut ends) = (vec![0u32; kinds.len()], vec![0.0f64; kinds.len()]);
+    let (mut releases, mut tails) = (ends.clone(), ends.clone());
+    for op in topology.order.iter().map(|&op| op as usize) {
+        for earlier in topology.before.of(op as u32).iter().map(|&earlier| earlier as usize) {
+            let is_alike = kinds[earlier] == kinds[op];
+            phases[op] = phases[op].max(phases[earlier] + u32::from(!is_alike));
+            releases[op] =
+                releases[op].max(if is_alike { releases[earlier] } else { ends[earlier] });
+            ends[op] = ends[op].max(ends[earlier]);
+        }
+        ends[op] += costs[op];
+    }
+    for op in topology.order.iter().rev().map(|&op| op as usize) {
+        for later in topology.after.of(op as u32).iter().map(|&later| later as usize) {
+            tails[op] =
+                tails[op].max(if kinds[later] == kinds[op] { tails[later] } else { levels[later] });
+        }
+    }
+    let mut groups = IndexMap::<_, Vec<u32>, foldhash::fast::FixedState>::default();
+    for op in topology.order.iter().map(|&op| op as usize).filter(|&op| kinds[op].is_some()) {
+        let key =
+            (segments.of_op[op], phases[op], roughly(releases[op]), roughly(tails[op]), kinds[op]);
+        groups.entry(key).or_default().push(op as u32);
+    }
+    let regions = groups.values().flat_map(|tasks| within_limits(shape, tasks));
+    regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= fewest).collect()
+}
+
+/// Cuts along the order, which closes no cycle, wherever one launch would be too full.
+fn within_limits(shape: &Shape, tasks: &[u32]) -> Vec<Vec<u32>> {
+    let (mut inputs, mut functions) = (HashSet::default(), HashSet::default());
+    // Hashing a source is slow, and most tasks share theirs.
+    let mut seen = HashSet::default();
+    let mut parts = vec![Vec::new()];
+    for (&op, task) in tasks.iter().filter_map(|op| Some((op, shape.task(*op)?))) {
+        if inputs.len() + task.operands.len() >= MOST_INPUTS
+            || functions.len() == MOST_FUNCTIONS
+            || parts[parts.len() - 1].len() == MOST_TASKS
+        {
+            inputs.clear();
+            functions.clear();
+            seen.clear();
+            parts.push(Vec::new());
+        }
+        // With more arguments than a launch has inputs, it stays a kernel.
+        if task.operands.len() < MOST_INPUTS {
+            inputs.extend(
+                task.operands.iter().filter_map(|it| layout::input(shape, shape.op(op), it)),
+            );
+            if seen.insert(Arc::as_ptr(task.code)) {
+                functions.insert((&task.code.name, &task.code.unit));
+            }
+            parts.last_mut().into_iter().for_each(|part| part.push(op));
+        }
+    }
+    parts
+}

@@ -1,0 +1,64 @@
+//! The room that a region's lists take in the arena, and what a launch must be told each run.
+
+use crate::graph::{ALIGN, Extent, Home, Key, Op, Operand, Shape};
+use crate::schedule::{ResidentSteps, Step};
+
+/// A task's header has 18 bits for its number.
+pub(super) const MOST_TASKS: usize = 1 << 18;
+/// Kernel parameters hold 32,764 bytes.
+pub(super) const MOST_INPUTS: usize = 2048;
+/// `FLAG_WORDS` in `resident.cu`.
+const FLAG_BYTES: u64 = 128;
+
+/// A part of an argument that only a run knows. The lists hold the rest, and never change.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Input {
+    Arena,
+    /// By buffer index.
+    Slot(usize),
+    Scalar(Key),
+    Count(Extent),
+}
+
+pub(crate) fn input(shape: &Shape, op: &Op, operand: &Operand) -> Option<Input> {
+    match *operand {
+        Operand::Access(access) => {
+            let buffer = op.accesses[access].buffer();
+            Some(if shape.buffers.list[buffer].home == Home::Slot {
+                Input::Slot(buffer)
+            } else {
+                Input::Arena
+            })
+        }
+        Operand::Scalar(key) => Some(Input::Scalar(key)),
+        Operand::Count(count) => count.follows.map(|_| Input::Count(count)),
+        Operand::Value(_) => None,
+    }
+}
+
+/// The most words that a task takes in its list: a header, its waits and its arguments.
+pub(crate) fn words(shape: &Shape, step: &Step) -> usize {
+    let operands = shape.task(step.op).map(|task| task.operands).unwrap_or_default();
+    1 + step.waits.len() + operands.iter().map(Operand::words).sum::<usize>()
+}
+
+/// Offsets from the start of a region's room, where its flags are.
+pub(crate) struct Layout {
+    pub blocks: usize,
+    pub words: u64,
+    pub sources: u64,
+    pub bytes: u64,
+}
+
+impl Layout {
+    /// It also holds the same tasks on fewer blocks.
+    pub fn new(shape: &Shape, steps: &[Step], region: &ResidentSteps) -> Self {
+        let own = &steps[region.steps.clone()];
+        let lanes = || own.iter().map(|step| step.lane as usize);
+        let blocks = lanes().max().zip(lanes().min()).map_or(0, |(last, first)| last - first + 1);
+        let count = (blocks + 1 + own.iter().map(|step| words(shape, step)).sum::<usize>()) as u64;
+        let words = (blocks as u64 + 1) * FLAG_BYTES;
+        let sources = words + 8 * count;
+        Self { blocks, words, sources, bytes: (sources + 2 * count).next_multiple_of(ALIGN) }
+    }
+}

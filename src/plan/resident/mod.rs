@@ -1,0 +1,194 @@
+//! Lays regions of block tasks on the blocks of resident kernels.
+//!
+//! Each region is scheduled by itself, with a lane for each block. The graph is then scheduled with
+//! one op for each region, and the two are spliced. The result is an ordinary timetable with more
+//! lanes, so packing, the checker and profiles take it as it is.
+
+mod find;
+pub(crate) mod layout;
+
+use super::cost::{self, Class};
+use super::effort::Effort;
+use super::problem::Problem;
+use super::timetable::Timetable;
+use super::{PlanOptions, Resident, lanes, shorten};
+use crate::graph::{Shape, Topology};
+use crate::schedule::{ResidentSteps, Step};
+
+/// A cooperative launch, and the first loads of its lists, beyond what a kernel's launch takes.
+const START_US: f64 = 1.0;
+/// What a task takes beyond its work: as a replayed kernel, and in a resident one.
+const KERNEL_GAP_US: f64 = 0.7;
+const TASK_GAP_US: f64 = 0.4;
+/// What a wait for another lane adds, either way.
+const WAIT_US: f64 = 0.7;
+/// A CUDA Graph starts no more than one kernel in this time.
+const KERNEL_RATE_US: f64 = 0.18;
+/// Clocks take four bytes for each op and lane, so very large graphs get fewer blocks.
+const MOST_CLOCKS: usize = 1 << 25;
+
+/// A timetable with regions, and the critical path by the costs that it was made with.
+pub(super) struct Laid {
+    pub table: Timetable,
+    pub critical_path_us: f64,
+}
+
+/// `None` if every op should be a command of its own.
+pub(super) fn lay(
+    shape: &Shape,
+    problem: &Problem,
+    options: &PlanOptions,
+    effort: &mut Effort,
+) -> Option<Laid> {
+    let is_forced = match options.resident {
+        Resident::Never => return None,
+        Resident::Auto if options.lanes == 1 => return None,
+        mode => mode == Resident::Always,
+    };
+    let regions = find::regions(shape, problem, is_forced);
+    if regions.is_empty() {
+        return None;
+    }
+    let costs = |gap_us: f64, wait_us: f64| {
+        let mut costs = problem.costs.clone();
+        for &op in regions.iter().flatten() {
+            let joins = problem.topology.before.of(op).len() > 1;
+            costs[op as usize] = cost::task_us(shape.op(op)) + gap_us + f64::from(joins) * wait_us;
+        }
+        costs
+    };
+    let (ops, task_costs) = (problem.costs.len(), costs(TASK_GAP_US, WAIT_US));
+    let blocks = options.blocks.min((MOST_CLOCKS / ops).max(16));
+    let inner = Vec::from_iter(regions.iter().map(|tasks| {
+        let alone = within(problem, tasks, &task_costs);
+        let mut table = lanes::assign(&alone, blocks, &alone.levels);
+        table.close_ranks();
+        Inner { tasks, blocks: table.width, makespan_us: table.makespan_us(), steps: table.steps }
+    }));
+    let (members, around) = around(problem, &inner);
+    let outer = shorten::shortest(&around, options.lanes, effort);
+
+    if !is_forced {
+        let plain = problem.with_costs(costs(KERNEL_GAP_US, WAIT_US));
+        let tasks = regions.iter().map(Vec::len).sum::<usize>() as f64;
+        let least_us = lanes::least_makespan_us(&plain, options.lanes).max(tasks * KERNEL_RATE_US);
+        let plain_us = || lanes::assign(&plain, options.lanes, &plain.levels).makespan_us();
+        if outer.makespan_us() >= least_us && outer.makespan_us() >= plain_us() {
+            return None;
+        }
+    }
+    let critical_path_us = problem.with_costs(costs(0.0, 0.0)).critical_path_us();
+    Some(Laid { table: splice(problem, &outer, &members, &inner), critical_path_us })
+}
+
+/// A region on its blocks. The ops of its steps are positions in `tasks`.
+struct Inner<'a> {
+    tasks: &'a [u32],
+    steps: Vec<Step>,
+    blocks: usize,
+    makespan_us: f64,
+}
+
+/// What an op of the graph around the regions stands for.
+#[derive(Clone, Copy)]
+enum Member {
+    Op(u32),
+    Region(usize),
+}
+
+/// The problem of a region alone.
+fn within(problem: &Problem, tasks: &[u32], costs: &[f64]) -> Problem {
+    let positions = foldhash::HashMap::from_iter(tasks.iter().copied().zip(0..));
+    let edges = (0..).zip(tasks).flat_map(|(to, &task)| {
+        let before = problem.topology.before.of(task).iter();
+        before.filter_map(|earlier| positions.get(earlier)).map(move |&from| (from, to))
+    });
+    let topology = Topology::from_edges(tasks.len(), Vec::from_iter(edges).into_iter());
+    Problem::plain(topology, tasks.iter().map(|&task| costs[task as usize]).collect())
+}
+
+/// The problem in which each region is one op.
+fn around(problem: &Problem, regions: &[Inner<'_>]) -> (Vec<Member>, Problem) {
+    let mut region_of = vec![None; problem.costs.len()];
+    for (number, region) in regions.iter().enumerate() {
+        region.tasks.iter().for_each(|&task| region_of[task as usize] = Some(number));
+    }
+    let (mut members, mut node_of) = (Vec::new(), vec![0; region_of.len()]);
+    for &op in &problem.topology.order {
+        match region_of[op as usize].map(|number| (number, regions[number].tasks[0])) {
+            Some((_, first)) if first != op => node_of[op as usize] = node_of[first as usize],
+            found => {
+                node_of[op as usize] = members.len() as u32;
+                members.push(found.map_or(Member::Op(op), |(number, _)| Member::Region(number)));
+            }
+        }
+    }
+    let first_op = |member: &Member| match *member {
+        Member::Op(op) => op as usize,
+        Member::Region(number) => regions[number].tasks[0] as usize,
+    };
+    let segment_of = Vec::from_iter(members.iter().map(|it| problem.segments.of_op[first_op(it)]));
+    let mut edges = Vec::new();
+    for (op, &to) in (0..).zip(&node_of) {
+        let before =
+            problem.topology.before.of(op).iter().map(|&earlier| node_of[earlier as usize]);
+        edges.extend(before.filter(|&from| from != to).map(|from| (from, to)));
+    }
+    edges.sort_unstable();
+    edges.dedup();
+
+    // Regions share their blocks, so those of a segment take turns.
+    let mut last_in = vec![None; problem.segments.count()];
+    for node in Topology::from_edges(members.len(), edges.iter().copied()).order {
+        if let Member::Region(_) = members[node as usize] {
+            let last = last_in[segment_of[node as usize] as usize].replace(node);
+            edges.extend(last.map(|last| (last, node)));
+        }
+    }
+    let topology = Topology::from_edges(members.len(), edges.into_iter());
+    let (classes, costs) = (members.iter())
+        .map(|member| match *member {
+            Member::Op(op) => (problem.classes[op as usize], problem.costs[op as usize]),
+            Member::Region(number) => (Class::Compute, START_US + regions[number].makespan_us),
+        })
+        .unzip();
+    let segments = problem.segments.regrouped(segment_of, &topology);
+    (members, Problem::of(topology, segments, classes, costs))
+}
+
+/// Every op keeps only the waits that its own edges ask for. Running a region as one op adds order.
+fn splice(
+    problem: &Problem,
+    outer: &Timetable,
+    members: &[Member],
+    regions: &[Inner<'_>],
+) -> Timetable {
+    let blocks = regions.iter().map(|region| region.blocks).max().unwrap_or(0);
+    let mut table = Timetable::new(problem.costs.len(), outer.width + blocks);
+    table.streams = outer.width;
+    for segment in &outer.segments {
+        table.begin_segment(segment.after.clone());
+        for step in &outer.steps[segment.steps.clone()] {
+            let mut append = |op: u32, lane: usize, time_us| {
+                let needs = table.needs(problem.within(op, problem.topology.before.of(op)));
+                table.append(op, lane, &needs, time_us);
+            };
+            match members[step.op as usize] {
+                Member::Op(op) => append(op, step.lane as usize, step.time_us.clone()),
+                Member::Region(number) => {
+                    let (Inner { tasks, steps, .. }, start) =
+                        (&regions[number], step.time_us.start + START_US);
+                    for task in steps {
+                        let time_us = start + task.time_us.start..start + task.time_us.end;
+                        append(tasks[task.op as usize], outer.width + task.lane as usize, time_us);
+                    }
+                    let end = table.steps.len();
+                    table
+                        .regions
+                        .push(ResidentSteps { steps: end - steps.len()..end, stream: step.lane });
+                }
+            }
+        }
+    }
+    table
+}

@@ -1,0 +1,64 @@
+//! Gets a device ready for a plan's code, before anything is allocated.
+
+use super::dispatch::Dispatch;
+use super::resolve::{self, Resolver};
+use crate::backend::{Backend, Command};
+use crate::error::Result;
+use crate::graph::{Body, Launch, Operand};
+use crate::kernel::Value;
+
+/// Loads every kernel and library, and checks every launch at the bounds of its lengths. Blocks.
+pub(super) fn prepare(backend: &dyn Backend, resolver: Resolver<'_>) -> Result<()> {
+    let mut checked = None;
+    for (index, op) in (0..).zip(resolver.plan.shape.dag.node_weights()) {
+        let alone = || Dispatch::alone(index, 0);
+        match &op.body {
+            Body::Loop(..) => {
+                prepare(backend, resolver.body(&alone(), &resolver.body_inputs(&alone())))?;
+                continue;
+            }
+            // Large graphs repeat a few launches, and each needs checking once.
+            Body::Launch { launches, .. }
+                if checked.is_some_and(|last| are_alike(last, launches)) =>
+            {
+                continue;
+            }
+            Body::Launch { launches, .. } => checked = Some(launches),
+            Body::Raw(..) => {}
+            _ => continue,
+        }
+        let check = |index| {
+            let command = resolver.command(&alone(), index);
+            if let Command::Launch { kernel, .. } = &command {
+                backend.prepare(kernel)?;
+            }
+            if let Command::Raw { code, .. } = &command {
+                code.libraries().try_for_each(|library| backend.prepare_library(library))?;
+            }
+            backend.check(&command)
+        };
+        (0..resolve::command_count(op))
+            .try_for_each(check)
+            .map_err(|error| error.in_op(&op.label))?;
+    }
+    Ok(())
+}
+
+/// Whether a back end's check gives the same answer for both.
+fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
+    let same_operand = |(a, b): (&Operand, &Operand)| match (a, b) {
+        (Operand::Access(_), Operand::Access(_)) => true,
+        (Operand::Value(Value::Bytes(a, _)), Operand::Value(Value::Bytes(b, _))) => {
+            a.len() == b.len()
+        }
+        (Operand::Count(a), Operand::Count(b)) => a == b,
+        _ => false,
+    };
+    let same = |(a, b): (&Launch, &Launch)| {
+        a.kernel.is(&b.kernel)
+            && a.grid.has_blocks_like(&b.grid)
+            && a.operands.len() == b.operands.len()
+            && a.operands.iter().zip(&b.operands).all(same_operand)
+    };
+    first.len() == second.len() && first.iter().zip(second).all(same)
+}

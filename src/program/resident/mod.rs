@@ -1,0 +1,168 @@
+//! A region on a GPU: one cooperative launch, and lists of tasks at the end of each arena.
+
+mod lists;
+
+use lists::{Needs, room_for};
+
+use super::resolve::Resolver;
+use crate::backend::{Command, Cooperative};
+use crate::element::ElementType;
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::{Body, Geometry};
+use crate::kernel::{Kernel, Value};
+use crate::plan::Planned;
+use crate::plan::layout::{Input, Layout};
+
+/// How many words of its list a block keeps in shared memory, unless one task has more.
+const WINDOW: usize = 512;
+/// `STOPPED` in `resident.cu`.
+const STOPPED: u32 = u32::MAX;
+
+/// When its blocks look whether the run has been cancelled. `Looks` in `resident.cu`.
+#[derive(Clone, Copy, PartialEq)]
+enum Looks {
+    Never,
+    NowAndThen,
+    FirstToo,
+}
+
+pub(super) struct Region {
+    kernel: Kernel,
+    geometry: Geometry,
+    /// Where its room starts in the arena.
+    offset: u64,
+    layout: Layout,
+    inputs: Vec<Input>,
+    window: [u64; 2],
+    looks: Looks,
+    /// How many tasks earlier regions of its segment have.
+    pub first_task: usize,
+}
+
+/// Bytes for each arena, and their offset there.
+pub(super) type Lists = (u64, Vec<u8>);
+
+#[cfg(feature = "testing")]
+pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
+    plan.schedule.regions.iter().map(|region| Needs::new(plan, region).kernel()).collect()
+}
+
+/// All regions of a plan. Blocks.
+pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Region, Lists)>> {
+    let (schedule, mut loaded) = (&plan.schedule, Vec::new());
+    let (mut offset, mut first_task, mut segment) = (schedule.arena_bytes, 0, None);
+    for (region, looks) in schedule.regions.iter().zip(looks(plan)) {
+        let own = schedule.segments.partition_point(|it| it.steps.end <= region.steps.start);
+        if segment.replace(own) != Some(own) {
+            first_task = 0;
+        }
+        let (needs, layout) =
+            (Needs::new(plan, region), Layout::new(&plan.shape, &schedule.steps, region));
+        let window =
+            [needs.shared_bytes.div_ceil(8), needs.longest.max(WINDOW)].map(|words| words as u64);
+        let mut geometry = Geometry {
+            blocks: [1; 3],
+            threads: [needs.threads() as u32, 1, 1],
+            cluster: [1; 3],
+            shared_bytes: (8 * (window[0] + window[1])).try_into().unwrap_or(u32::MAX),
+            is_cooperative: true,
+        };
+        let kernel = needs.kernel();
+        let label = &plan.shape.op(schedule.steps[region.steps.start].op).label;
+        let most = device
+            .most_blocks(&kernel, &geometry)
+            .map_err(|error| explained(error).in_op(label))?;
+        let blocks = layout.blocks.min(most);
+        geometry.blocks[0] = blocks as u32;
+        let lists = (offset, lists::write(plan, region, &needs, &layout, blocks));
+        let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
+        loaded.push((
+            Region { kernel, geometry, offset, layout, inputs, window, looks, first_task },
+            lists,
+        ));
+        (offset, first_task) = (offset + bytes, first_task + region.steps.len());
+    }
+    Ok(loaded)
+}
+
+/// Each task has been compiled alone by then, so the trouble comes from putting them together.
+fn explained(error: Error) -> Error {
+    let ErrorKind::Compile { kernel, log } = error.kind() else { return error };
+    let advice = "The tasks build alone, but not in one kernel, where their static shared memory adds up. \
+                  Use dynamic shared memory, or plan with `Resident::Never`.";
+    ErrorKind::Compile { kernel: kernel.clone(), log: format!("{log}\n{advice}") }.into()
+}
+
+/// Ops that have been submitted run even if a region before them stops, on bytes that it never wrote.
+/// Copies and built-in ops do no harm that way, but other code might, so a region before any runs on.
+fn looks(plan: &Planned) -> Vec<Looks> {
+    let (steps, regions) = (&plan.schedule.steps, &plan.schedule.regions);
+    let (mut needs_inputs, mut looks) =
+        (vec![false; steps.len()], vec![Looks::Never; regions.len()]);
+    let is_needed = |needs_inputs: &[bool], at: usize| {
+        plan.shape.dag.neighbors(steps[at].op.into()).any(|next| needs_inputs[next.index()])
+    };
+    let (mut end, mut regions) = (steps.len(), regions.iter().enumerate().rev().peekable());
+    while regions.peek().is_some() {
+        if let Some((number, region)) = regions.next_if(|(_, region)| region.steps.end == end) {
+            let runs_on = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
+            region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = runs_on);
+            let may_follow_a_stop = number > 0 || plan.shape.can_fail();
+            looks[number] = match (runs_on, may_follow_a_stop) {
+                (true, _) => Looks::Never,
+                (false, false) => Looks::NowAndThen,
+                (false, true) => Looks::FirstToo,
+            };
+            end = region.steps.start;
+            continue;
+        }
+        end -= 1;
+        let op = plan.shape.op(steps[end].op);
+        let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..))
+            || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
+        // A failed run starts no host task, and nothing after one.
+        needs_inputs[steps[end].op as usize] =
+            !op.is_on_host() && (is_foreign || is_needed(&needs_inputs, end));
+    }
+    looks
+}
+
+impl Region {
+    /// The one argument is `Launch` of `resident.cu`.
+    pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
+        let start = resolver.arena + self.offset;
+        let mut words = Vec::with_capacity(10 + room_for(self.inputs.len()));
+        words.extend([start, start + self.layout.words, start + self.layout.sources]);
+        words.extend([resolver.status, tag.into(), self.looks as u64]);
+        words.push(resolver.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
+        words.push(resolver.plan.options.stall_limit.as_nanos() as u64);
+        words.extend(self.window);
+        let end = words.len() + room_for(self.inputs.len());
+        words.push(0);
+        words.extend(self.inputs.iter().map(|input| match *input {
+            Input::Arena => resolver.arena,
+            Input::Slot(buffer) => resolver.base(buffer),
+            Input::Scalar(key) => resolver.inputs.parameters[key.index()],
+            Input::Count(count) => count.at(&resolver.inputs.parameters),
+        }));
+        words.resize(end, 0);
+        let launch = Value::Bytes(bytemuck::cast_slice(&words).into(), ElementType::of::<u8>());
+        Command::Launch {
+            kernel: self.kernel.clone(),
+            geometry: self.geometry,
+            values: smallvec::smallvec![launch],
+        }
+    }
+}
+
+/// The error for a code that a region of these tasks has left in the status.
+pub(super) fn failure(plan: &Planned, tasks: &[u32], code: u32) -> Error {
+    if code == STOPPED {
+        return ErrorKind::Cancelled { reason: "`cancel` was called" }.into();
+    }
+    let error = Error::from(ErrorKind::Stalled { limit: plan.options.stall_limit });
+    tasks
+        .get(code as usize - 1)
+        .into_iter()
+        .fold(error, |error, &op| error.in_op(&plan.shape.op(op).label))
+}
