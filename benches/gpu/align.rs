@@ -75,9 +75,10 @@ pub async fn align(rig: Rig) -> Outcome<Value> {
     let expected = plain_score(&down, &across, SCORING);
     let letters = rig.context.new_stream()?.clone_htod(&[&down[..], &across[..]].concat())?;
     let mut tried = Vec::new();
-    for tile in [32, 64, 128, 192, 256, 384, 512].into_iter().flat_map(|height| {
-        [32, 64, 96, 128, 160, 192, 256, 384].map(|width| Tile { height, width })
-    }) {
+    for tile in [64, 96, 128, 160, 256]
+        .into_iter()
+        .flat_map(|height| [64, 96, 128, 160, 192, 256].map(|width| Tile { height, width }))
+    {
         let mut theirs = Diagonals::new(&rig, &letters, tile)?;
         let time = |_| {
             let start = Instant::now();

@@ -49,7 +49,7 @@ __device__ void tile(const unsigned char* down, int height, const unsigned char*
         for (int k = 0; k < COLUMNS; k++) {
             int paired = before + (letters[k] == entry.x ? scoring.same : scoring.different);
             before = above[k];
-            left = max(left + scoring.gap, max(max(before + scoring.gap, paired), 0));
+            left = __viaddmax_s32(left, scoring.gap, __viaddmax_s32_relu(before, scoring.gap, paired));
             above[k] = is_inside ? left : before;
             best = max(best, above[k]);
         }

@@ -90,7 +90,7 @@ __device__ __forceinline__ void publish(u64* flag, u32 run, u32 count, bool rele
     else asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-__device__ __noinline__ void report(volatile u64* status, u64 tag, u32 code) {
+__device__ __forceinline__ void report(volatile u64* status, u64 tag, u32 code) {
     if (*status == 0) *status = tag << 32 | code;
     __threadfence_system();
 }
@@ -113,22 +113,30 @@ template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& 
 }
 
 // A number that changes whenever any block ends a task.
-__device__ __noinline__ u64 progress(const u64* flags) {
+__device__ __forceinline__ u64 progress(const u64* flags) {
     u64 sum = 0;
     for (u32 block = 0; block < gridDim.x; block++) sum += peek(flags + block * FLAG_WORDS);
     return sum;
 }
 
-// False if that block has stopped, or if a whole time limit has passed in which no task ended.
+// The whole warp calls it, and a thread with nothing to wait for passes 0. False if a block has stopped,
+// or if a whole time limit has passed in which no task ended.
+//
+// Its branches, and those around it, go by votes. The compiler then knows that a warp enters a task
+// as one, and leaves out checks that slow a task's shuffles by a sixth.
 template <class Launch> __device__ __forceinline__ bool wait_for(const Launch& launch, u32 run, u64 wait, u32 task) {
     const u64* flag = launch.flags + (wait >> 32) * FLAG_WORDS;
-    u64 deadline = 0, seen = 0;
+    u64 deadline = 0, seen = 0, value = 0;
+    bool is_waiting = wait != 0;
     for (u32 polls = 1;; polls++) {
-        u64 value = acquire(flag);
-        if (value >> 32 == run && (u32)value >= (u32)wait) return (u32)value != STOPPED;
-        if (polls % POLLS_BETWEEN_LOOKS != 0 || now() < deadline) continue;
+        if (is_waiting) {
+            value = acquire(flag);
+            is_waiting = value >> 32 != run || (u32)value < (u32)wait;
+        }
+        if (!__any_sync(~0u, is_waiting)) return !__any_sync(~0u, (u32)value == STOPPED);
+        if (polls % POLLS_BETWEEN_LOOKS != 0 || __any_sync(~0u, now() < deadline)) continue;
         u64 latest = progress(launch.flags);
-        if (deadline != 0 && latest == seen) {
+        if (__all_sync(~0u, deadline != 0 && latest == seen)) {
             report(launch.status, launch.tag, task + 1);
             return false;
         }
@@ -183,7 +191,8 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
         const bool is_too_late = launch.looks == FIRST_TOO && ask_the_host(launch);
         publish(launch.flags + gridDim.x * FLAG_WORDS, run, is_too_late ? STOPPED : 1, false);
     }
-    bool stops = is_publisher && launch.looks == FIRST_TOO && !wait_for(launch, run, (u64)gridDim.x << 32 | 1, 0);
+    const u64 go_ahead = is_publisher ? (u64)gridDim.x << 32 | 1 : 0;
+    bool stops = launch.looks == FIRST_TOO && !wait_for(launch, run, go_ahead, 0);
 
     while (at < end) {
         if (at == window_to || at + Header{window[at - window_from]}.words() > window_to) {
@@ -195,9 +204,11 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
         }
         const u64* record = window + (at - window_from);
         const Header header = {*record};
-        for (u32 wait = threadIdx.x; wait < header.waits() && !stops; wait += THREADS)
-            stops = !wait_for(launch, run, record[1 + wait], header.task());
-        if (__syncthreads_or(stops)) {
+        for (u32 first = 0; first < header.waits() && !__any_sync(~0u, stops); first += THREADS) {
+            const u32 wait = first + threadIdx.x;
+            stops = !wait_for(launch, run, wait < header.waits() ? record[1 + wait] : 0, header.task());
+        }
+        if (__any_sync(~0u, __syncthreads_or(stops))) {
             if (is_publisher) publish(flag, run, STOPPED, false);
             return;
         }

@@ -17,11 +17,10 @@ use crate::schedule::{ResidentSteps, Step};
 
 /// A cooperative launch, and the first loads of its lists, beyond what a kernel's launch takes.
 const START_US: f64 = 1.0;
-/// What a task takes beyond its work: as a replayed kernel, and in a resident one.
-const KERNEL_GAP_US: f64 = 0.7;
-const TASK_GAP_US: f64 = 0.4;
-/// What a wait for another lane adds, either way.
-const WAIT_US: f64 = 0.7;
+/// What a task takes beyond its work, and what a wait for another lane adds to that: as a replayed
+/// kernel, and in a resident one. They were measured on an H200.
+const AS_A_KERNEL_US: [f64; 2] = [0.65, 1.0];
+const AS_A_TASK_US: [f64; 2] = [0.25, 0.5];
 /// A CUDA Graph starts no more than one kernel in this time.
 const KERNEL_RATE_US: f64 = 0.18;
 /// Clocks take four bytes for each op and lane, so very large graphs get fewer blocks.
@@ -49,7 +48,7 @@ pub(super) fn lay(
     if regions.is_empty() {
         return None;
     }
-    let costs = |gap_us: f64, wait_us: f64| {
+    let costs = |[gap_us, wait_us]: [f64; 2]| {
         let mut costs = problem.costs.clone();
         for &op in regions.iter().flatten() {
             let joins = problem.topology.before.of(op).len() > 1;
@@ -57,7 +56,7 @@ pub(super) fn lay(
         }
         costs
     };
-    let (ops, task_costs) = (problem.costs.len(), costs(TASK_GAP_US, WAIT_US));
+    let (ops, task_costs) = (problem.costs.len(), costs(AS_A_TASK_US));
     let blocks = options.blocks.min((MOST_CLOCKS / ops).max(16));
     let inner = Vec::from_iter(regions.iter().map(|tasks| {
         let alone = within(problem, tasks, &task_costs);
@@ -69,7 +68,7 @@ pub(super) fn lay(
     let outer = shorten::shortest(&around, options.lanes, effort);
 
     if !is_forced {
-        let plain = problem.with_costs(costs(KERNEL_GAP_US, WAIT_US));
+        let plain = problem.with_costs(costs(AS_A_KERNEL_US));
         let tasks = regions.iter().map(Vec::len).sum::<usize>() as f64;
         let least_us = lanes::least_makespan_us(&plain, options.lanes).max(tasks * KERNEL_RATE_US);
         let plain_us = || lanes::assign(&plain, options.lanes, &plain.levels).makespan_us();
@@ -77,7 +76,7 @@ pub(super) fn lay(
             return None;
         }
     }
-    let critical_path_us = problem.with_costs(costs(0.0, 0.0)).critical_path_us();
+    let critical_path_us = problem.with_costs(costs([0.0; 2])).critical_path_us();
     Some(Laid { table: splice(problem, &outer, &members, &inner), critical_path_us })
 }
 
