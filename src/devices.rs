@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use crate::backend::cuda::discover;
 use crate::backend::cuda::libraries::{self, Found};
+use crate::backend::cuda::nccl::GET_NCCL;
 use crate::bytes::Bytes;
 use crate::device::{DeviceInfo, Library};
 use crate::error::Result;
@@ -57,7 +58,6 @@ pub struct LibraryInfo {
 /// It asks the system's loader, then looks in CUDA toolkits and among Python's wheels.
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
-    let find = libraries::find;
     let vendor = |library: Library| (library.name(), libraries::vendor(library), library.remedy());
 
     let all = [
@@ -65,7 +65,7 @@ pub fn libraries() -> Vec<LibraryInfo> {
         vendor(Library::Blas),
         vendor(Library::Solver),
         vendor(Library::Dnn),
-        ("NCCL", find("nccl", &[2]), "pip install nvidia-nccl-cu13"),
+        ("NCCL", libraries::nccl(), GET_NCCL),
         ("NVTX", libraries::nvtx(), "pip install nvidia-nvtx"),
     ];
     let describe = |(name, found, remedy): (_, Option<Found>, _)| {

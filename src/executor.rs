@@ -152,8 +152,7 @@ impl Executor {
 
     /// As [`load`](Self::load), with lasting buffers bound to slots for every run.
     pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
-        let span = tracing::info_span!("load", graph = plan.0.shape.name());
-        span.in_scope(|| Program::load(&self.0, plan, bindings))
+        Program::load(vec![self.0.clone()], plan, bindings)
     }
 
     /// Compiles and loads a kernel now, which spares its first use the wait.

@@ -33,7 +33,8 @@ pub struct Frame(pub(crate) Box<Inner>);
 
 pub(crate) struct Inner {
     pub plan: Arc<Planned>,
-    pub runtime: Arc<Runtime>,
+    /// Those of its program. The first has its memory.
+    pub devices: Arc<[Arc<Runtime>]>,
     pub block: Block,
     pub parameters: SmallVec<[u64; 4]>,
     pub is_set: SmallVec<[bool; 8]>,
@@ -44,24 +45,25 @@ pub(crate) struct Inner {
 
 impl Frame {
     pub(crate) fn acquire(
-        runtime: &Arc<Runtime>,
+        devices: &Arc<[Arc<Runtime>]>,
         plan: &Arc<Planned>,
         owner: &Arc<str>,
     ) -> Pending<Self> {
+        let (runtime, devices) = (&devices[0], devices.clone());
         if let Err(error) = runtime.driver.admit() {
             return Pending::ready(Err(error));
         }
         let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
         let (plan, is_small) = (plan.clone(), request.bytes <= MOST_BYTES_ZEROED_INLINE);
         if let Some(block) = is_small.then(|| runtime.memory.reuse(&request)).flatten() {
-            return Pending::ready(Ok(Self::new(runtime, plan, block)));
+            return Pending::ready(Ok(Self::new(devices, plan, block)));
         }
         Pending::new(
-            runtime.allocating(Ok(request), |runtime, block| Ok(Self::new(runtime, plan, block?))),
+            runtime.allocating(Ok(request), |_, block| Ok(Self::new(devices, plan, block?))),
         )
     }
 
-    fn new(runtime: &Arc<Runtime>, plan: Arc<Planned>, block: Block) -> Self {
+    fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: Block) -> Self {
         // SAFETY: the block has just come from the pool, so it is ours alone.
         unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
         let defaults = || plan.shape.buffers.parameters.iter().map(|parameter| parameter.default);
@@ -69,7 +71,7 @@ impl Frame {
         let is_set = defaults().map(|default| default.is_some()).collect();
         Self(Box::new(Inner {
             plan,
-            runtime: runtime.clone(),
+            devices,
             block,
             parameters,
             is_set,
@@ -105,7 +107,7 @@ impl Frame {
         slot: Slot<T>,
         buffer: &impl LastingBuffer<T>,
     ) -> Result<()> {
-        let bound = Bound::new(slot, buffer)?.checked(&self.0.plan, &self.0.runtime)?;
+        let bound = Bound::new(slot, buffer)?.checked(&self.0.plan, &self.0.devices)?;
         self.0.bound.retain(|old| old.slot != bound.slot);
         self.0.bound.push(bound);
         Ok(())
@@ -115,7 +117,7 @@ impl Frame {
     /// [`RunOptions::profile`](crate::RunOptions::profile). Of a failed run, it has the ops that ran.
     pub fn profile(&self) -> Pending<Profile> {
         match self.0.reading.clone() {
-            Some(reading) => measure::profile(&self.0.runtime, vec![reading], 0),
+            Some(reading) => measure::profile(&self.0.devices[0], vec![reading], 0),
             None => Pending::ready(Err(Error::invalid(
                 "the frame's last run was not started with `RunOptions::profile`",
             ))),
@@ -160,7 +162,7 @@ impl Frame {
     /// Zeroes what a run would have written, so that results of an earlier run cannot pass for its own.
     pub(crate) fn without_results(mut self) -> Pending<Self> {
         let (runtime, is_small) =
-            (self.0.runtime.clone(), self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE);
+            (self.0.devices[0].clone(), self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE);
         let zero = move |_: &Arc<Runtime>| {
             let plan = self.0.plan.clone();
             for ((info, usage), &offset) in

@@ -4,6 +4,7 @@ mod backend;
 mod bytes;
 mod check;
 mod chunks;
+mod communicator;
 mod device;
 mod device_buffer;
 pub mod devices;
@@ -14,6 +15,7 @@ mod executor;
 mod file;
 mod frame;
 mod graph;
+mod group;
 mod host_buffer;
 pub mod interop;
 mod kernel;
@@ -37,6 +39,7 @@ pub mod testing;
 
 pub use bytes::Bytes;
 pub use chunks::Chunk;
+pub use communicator::{Communicator, CommunicatorId};
 pub use device::{Device, DeviceInfo, HandleState, Library, Space};
 pub use device_buffer::DeviceBuffer;
 pub use element::{Element, Number};
@@ -46,8 +49,9 @@ pub use file::{GraphFile, Rehearsal};
 pub use frame::Frame;
 pub use graph::{
     Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Links, Op,
-    RawCall, RawLane, Scalar, Slot, View,
+    RawCall, RawLane, Reduction, Scalar, Slot, View,
 };
+pub use group::DeviceGroup;
 pub use host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 pub use kernel::{Args, BlockTask, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
 pub use lasting::{LastingBuffer, Side};
@@ -55,7 +59,9 @@ pub use marker::Marker;
 pub use measure::{Laps, Profiler, Stopwatch};
 pub use memory::{Account, Allocation, Tally, Tracker};
 pub use pending::Pending;
-pub use plan::{BudgetReport, MemoryReport, Placement, Plan, PlanOptions, Priority, Resident};
+pub use plan::{
+    BudgetReport, DeviceMemory, MemoryReport, Placement, Plan, PlanOptions, Priority, Resident,
+};
 pub use profile::Profile;
 pub use program::{Bindings, Gate, Program, Progress, Run, RunOptions, Snapshot};
 pub use stream::{Stream, StreamAccess, StreamArg};

@@ -16,11 +16,14 @@ pub(crate) struct Schedule {
     pub segments: Vec<Segment>,
     /// For each buffer, its offset in the arena, the frame or the spill area. Slots have 0.
     pub offsets: Vec<u64>,
-    pub arena_bytes: u64,
-    /// The lists of the regions, which follow the arena's buffers.
+    /// The size of each device's arena.
+    pub arenas: Vec<u64>,
+    /// The lists of the regions, which follow the first arena's buffers.
     pub list_bytes: u64,
     pub frame_bytes: u64,
     pub spill_bytes: u64,
+    /// How many copies between devices follow the graph's own ops, ahead of those that spill.
+    pub transfers: usize,
     pub spills: Spills,
 }
 

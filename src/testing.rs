@@ -11,7 +11,8 @@ use crate::plan::Plan;
 use crate::{Executor, Result};
 
 impl Simulator {
-    /// An executor on this device, which has `capacity` bytes for all spaces together.
+    /// An executor on this device, which has `capacity` bytes for all spaces together. Several
+    /// have separate memories, and their lanes are shuffled together.
     pub fn executor(&self, capacity: u64) -> Executor {
         Executor::on(self.backend(capacity))
     }
@@ -60,6 +61,19 @@ pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
         let mut mutant = (*plan.0).clone();
         Arc::make_mut(&mut mutant.shape).dag[op].accesses[0].key = older.key;
         Some(Plan(Arc::new(mutant)))
+    })
+}
+
+/// The plan with each copy to a replica in turn doing nothing.
+pub fn reading_stale_replicas(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let moves = plan.dag().node_indices().filter(|&op| plan.dag()[op].name().starts_with("move "));
+    moves.map(|op| {
+        let mut mutant = (*plan.0).clone();
+        Arc::make_mut(&mut mutant.shape).dag[op]
+            .accesses
+            .iter_mut()
+            .for_each(|it| it.region.bytes = 0);
+        Plan(Arc::new(mutant))
     })
 }
 

@@ -86,9 +86,6 @@ pub async fn align(rig: Rig) -> Outcome<Value> {
         };
         let us = quantile(&(0..7).map(time).collect::<Outcome<Vec<_>>>()?, 0.5);
         ensure(theirs.score()? == Some(expected), "the baseline's score")?;
-        if std::env::var_os("SWEEP").is_some() {
-            eprint!("{}x{}: {us}; ", tile.height, tile.width);
-        }
         tried.push((us, theirs));
     }
     let (_, mut theirs) =
@@ -102,15 +99,6 @@ pub async fn align(rig: Rig) -> Outcome<Value> {
         frame[wavefront.across].copy_from_slice(&across);
         Ok((program, frame, wavefront.score))
     };
-    if let Ok(sweep) = std::env::var("SWEEP") {
-        for it in sweep.split(' ') {
-            let n = Vec::from_iter(it.split('x').map(|n| n.parse::<usize>().unwrap()));
-            let (program, mut frame, score) =
-                load(Tile { height: n[0], width: n[1] }, PlanOptions::new().blocks(n[2])).await?;
-            let samples = interleave!(3, 3, frame = program.run(frame).await?, {});
-            eprintln!("ours {it}: {} {}", quantile(&samples.ours, 0.5), frame[score] == [expected]);
-        }
-    }
     let (program, mut frame, score) = load(Tile::BEST, PlanOptions::new()).await?;
     let samples = interleave!(20, 5, frame = program.run(frame).await?, theirs.graph.run()?);
     ensure(frame[score] == [expected] && theirs.score()? == Some(expected), "the score")?;

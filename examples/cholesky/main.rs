@@ -15,7 +15,8 @@ use clap::{Parser, value_parser};
 use futures::StreamExt;
 use indicatif::ProgressBar;
 use overlane::{
-    BoxError, Bytes, Error, ErrorKind, Executor, Graph, PlanOptions, Profile, RunOptions,
+    BoxError, Bytes, Device, DeviceGroup, Error, ErrorKind, Executor, Graph, PlanOptions, Profile,
+    RunOptions,
 };
 use source::{MOST_ROWS, Symmetric};
 use tiled::Tiling;
@@ -37,6 +38,12 @@ struct Options {
     /// The most device memory to use, such as 1GiB.
     #[arg(long, value_name = "SIZE")]
     budget: Option<Bytes>,
+    /// How many GPUs to spread it over. With none, that many executors of the CPU stand in.
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=64))]
+    devices: u8,
+    /// Runs nothing, and prints what the planner's costs predict for 1, 2, 4 and 8 devices.
+    #[arg(long, conflicts_with_all = ["devices", "profile"])]
+    predict: bool,
     /// Writes the run's timeline: .html, .json (Perfetto), .svg or .profile.
     #[arg(long, value_name = "OUT")]
     profile: Option<PathBuf>,
@@ -77,14 +84,25 @@ async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
     let mut graph = Graph::named("cholesky");
     let host = graph.host::<f64>("matrix", tiling.elements());
     tiled::factor_from_host(&mut graph, tiling, host.into())?;
-    let plan = graph
-        .plan_with(options.budget.into_iter().fold(PlanOptions::new(), PlanOptions::budget))?;
-    println!("device        {}\n{}", gpu.device(), plan.memory());
+    let budgeted = |plan: PlanOptions| options.budget.into_iter().fold(plan, PlanOptions::budget);
+    if options.predict {
+        return predict(&graph, budgeted(PlanOptions::new())).map(|()| 0.0);
+    }
+    let open = |index| {
+        Executor::open(if gpu.device().is_gpu() { Device::Cuda(index) } else { Device::Cpu })
+    };
+    let group = match options.devices {
+        1 => DeviceGroup::new([gpu.clone()])?,
+        count => DeviceGroup::new((0..count.into()).map(open).collect::<Result<Vec<_>, _>>()?)?,
+    };
+    let plan = graph.plan_with(budgeted(group.plan_options()))?;
+    group.executors().iter().for_each(|gpu| println!("device        {}", gpu.device()));
+    println!("{}", plan.memory());
     let extra =
         plan.memory().budget.as_ref().map_or([0; 2], |it| [it.fetched.get(), it.spilled.get()]);
     let [up, down] = extra.map(|bytes| Bytes::new(bytes + 8 * host.len() as u64));
 
-    let program = gpu.load(plan).await?;
+    let program = group.load(plan).await?;
     let mut frame = program.frame().await?;
     each_element(tiling, |i, j, at| frame[host][at] = matrix.get(i, j));
     let (bar, start) = (ProgressBar::new(program.plan().dag().node_count() as u64), Instant::now());
@@ -110,6 +128,22 @@ async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
         profile.save(path)?;
     }
     Ok(residual)
+}
+
+/// Costs take each op to have its device to itself, so each device gets one lane for compute.
+fn predict(graph: &Graph, options: PlanOptions) -> Result<(), BoxError> {
+    println!(
+        "predicted, not measured\ndevices  peer to peer  through the host  most on one device"
+    );
+    for devices in [1, 2, 4, 8] {
+        let plan = |is_direct| {
+            graph.plan_with(options.clone().lanes(3).devices(devices).peer_to_peer(is_direct))
+        };
+        let (direct, staged) = (plan(true)?, plan(false)?);
+        let peak = direct.memory().devices.iter().map(|it| it.peak).max().unwrap_or_default();
+        println!("{devices:7}  {:12.0?}  {:16.0?}  {peak}", direct.makespan(), staged.makespan());
+    }
+    Ok(())
 }
 
 fn in_whole_matrix(error: Error, tiling: Tiling) -> BoxError {

@@ -17,6 +17,9 @@ async fn factors_in_core_and_out(device: Device) {
     for arguments in ["--rows 1", "--rows 333 --tile 50", "--rows 900 --tile 128 --budget 5MiB"] {
         assert!(run_with(device, arguments, None).await.unwrap() < 1e-14, "{arguments}");
     }
+    if device == Device::Cpu {
+        assert!(run_with(device, "--rows 900 --tile 128 --devices 3", None).await.unwrap() < 1e-14);
+    }
     let indefinite =
         b"%%MatrixMarket matrix coordinate real symmetric\n4 4 4\n1 1 1\n2 2 1\n3 3 1\n4 4 -1\n";
     assert!(

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Timer;
+use super::link::{Exchange, Link};
 use crate::graph::{Geometry, RawCode};
 use crate::kernel::{Kernel, Values};
 use crate::region::Region;
@@ -53,6 +54,7 @@ pub(crate) enum Command {
         code: Arc<RawCode>,
         values: Values,
     },
+    Collective(Arc<dyn Link>, Exchange),
     /// Writes the device's clock, in nanoseconds and never 0, to a pinned `u64`. With `hold`, a GPU
     /// first waits briefly for that `u64` to be set, so that the host can queue more behind it.
     Stamp {
@@ -82,6 +84,7 @@ impl Command {
             Self::Nothing => true,
             Self::Copy { to, .. } | Self::Fill { to, .. } => to.is_empty(),
             Self::Launch { geometry, .. } => geometry.is_empty(),
+
             _ => false,
         }
     }
@@ -98,6 +101,9 @@ impl Command {
                 Self::Launch { geometry: was, values: were, .. },
             ) => (geometry, values) != (was, were),
             (Self::Raw { values, .. }, Self::Raw { values: were, .. }) => values != were,
+            (Self::Collective(_, now), Self::Collective(_, was)) => {
+                (now.from, now.to) != (was.from, was.to)
+            }
             (Self::Copies(copies), Self::Copies(were)) => copies != were,
             (Self::Loop(turns), Self::Loop(were)) => turns != were,
             _ => false,

@@ -3,6 +3,7 @@
 mod command;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod link;
 #[cfg(feature = "testing")]
 pub(crate) mod sim;
 
@@ -13,6 +14,7 @@ use std::time::Instant;
 
 pub(crate) use command::{Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns};
 use crossbeam::sync::Unparker;
+use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
 
 use crate::device::{DeviceInfo, Library, Space};
@@ -162,18 +164,28 @@ pub(crate) trait Backend: Send + Sync {
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
+    /// Lets copies on this device read the memory of another of its kind, and says whether they can.
+    fn reach(&self, _other: &dyn Backend) -> Result<bool> {
+        Ok(true)
+    }
+    /// An id for ranks to join by. May block.
+    fn new_id(&self) -> Result<[u8; ID_BYTES]>;
+    /// Blocks until all ranks have joined, or the time limit has passed.
+    fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>>;
     /// A device that has none runs the tasks of a region as commands of their own.
     fn cooperative(&self) -> Option<&dyn Cooperative> {
         None
     }
     /// For interop and library handles, which need the concrete back end.
     fn as_any(&self) -> &dyn std::any::Any;
+}
 
-    /// Makes `stream` wait for all that is enqueued on `other`.
-    fn join(&self, stream: StreamId, other: StreamId) -> Result<()> {
-        let event = self.record(other)?;
+impl dyn Backend + '_ {
+    /// Makes `stream` wait for all that is enqueued on a stream of this device or of another of its kind.
+    pub fn join(&self, stream: StreamId, (theirs, other): (&dyn Backend, StreamId)) -> Result<()> {
+        let event = theirs.record(other)?;
         let waited = self.wait(stream, &event);
-        self.recycle(event);
+        theirs.recycle(event);
         waited
     }
 }

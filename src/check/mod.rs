@@ -1,5 +1,6 @@
 //! Proves a schedule free of races. It shares no code with the planner or with edge inference.
 
+mod devices;
 mod order;
 mod races;
 mod regions;
@@ -19,6 +20,7 @@ pub(crate) fn check(shape: &Shape, schedule: &Schedule) -> Result<()> {
         order.require(first, second, || "the graph has that edge".to_owned())?;
     }
     races::check(&order)?;
+    devices::check(&order)?;
     regions::check(&order)?;
     reuse::check(&order)?;
     spills::check(&order)

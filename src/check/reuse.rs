@@ -7,7 +7,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::ensure;
 use super::order::{Latest, Order};
 use crate::error::Result;
-use crate::graph::{ALIGN, Home};
+use crate::graph::{ALIGN, BufferInfo, Home};
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
     let (buffers, schedule) = (&order.shape.buffers.list, order.schedule);
@@ -25,20 +25,27 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         }
     }
 
-    check_area(order, Home::Arena, schedule.arena_bytes, place)?;
-    check_area(order, Home::Spill, schedule.spill_bytes, place)
+    for (device, &bytes) in schedule.arenas.iter().enumerate() {
+        check_area(
+            order,
+            |info| info.home == Home::Arena && info.device() == device,
+            bytes,
+            place,
+        )?;
+    }
+    check_area(order, |info| info.home == Home::Spill, schedule.spill_bytes, place)
 }
 
 fn check_area(
     order: &Order<'_>,
-    home: Home,
+    is_in_it: impl Fn(&BufferInfo) -> bool,
     bytes: u64,
     place: impl Fn(usize) -> Range<u64>,
 ) -> Result<()> {
     let (buffers, schedule) = (&order.shape.buffers.list, order.schedule);
     let buffers_of = |step: usize| {
         let used = order.op(step).accesses.iter().map(|access| access.buffer());
-        used.filter(|&buffer| buffers[buffer].home == home && buffers[buffer].bytes() > 0)
+        used.filter(|&buffer| is_in_it(&buffers[buffer]) && buffers[buffer].bytes() > 0)
     };
     let mut last_uses = vec![Latest::new(); buffers.len()];
     for step in 0..schedule.steps.len() {

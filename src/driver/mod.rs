@@ -47,6 +47,8 @@ pub(crate) struct Driver {
     /// Set once nothing more can run.
     fault: Verdict,
     is_closed: AtomicBool,
+    /// Whether its tasks have used other devices, which go on when one of them faults.
+    has_peers: AtomicBool,
     latches: Mutex<Vec<Weak<Latch>>>,
 }
 
@@ -62,6 +64,7 @@ impl Driver {
             watch,
             fault: Verdict::default(),
             is_closed: AtomicBool::new(false),
+            has_peers: AtomicBool::new(false),
             latches: Mutex::default(),
         })
     }

@@ -51,6 +51,10 @@ impl Queues {
 }
 
 impl Queue {
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.pool.backend
+    }
+
     /// The next signal, which covers all that is enqueued now. One signal can serve many tickets.
     pub(super) fn ticket(&self) -> Ticket {
         Ticket { word: self.word, value: *self.signalled.lock() + 1 }

@@ -1,10 +1,12 @@
 //! What a task's work is given when it starts: streams, and ways to say how it ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::Driver;
 use super::queue::{Queue, Ticket};
 use super::task::{Ready, Task};
 use crate::backend::{Backend, Command, Origin, StreamId, Word};
@@ -44,6 +46,10 @@ impl<'a> Start<'a> {
         }
     }
 
+    pub fn driver(&self) -> &'a Driver {
+        &self.task.driver
+    }
+
     pub fn backend(&self) -> &'a dyn Backend {
         &*self.task.driver.backend
     }
@@ -76,9 +82,12 @@ impl<'a> Start<'a> {
         self.wants_worker = true;
     }
 
-    /// Another stream of the pool. The work forks it from the main one and joins it back.
-    pub fn side_stream(&mut self) -> Result<StreamId> {
-        let queue = self.task.driver.queue()?;
+    /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
+    pub fn side_stream(&mut self, device: &Driver) -> Result<StreamId> {
+        if !std::ptr::eq(device, &*self.task.driver) {
+            self.task.driver.has_peers.store(true, Ordering::SeqCst);
+        }
+        let queue = device.queue()?;
         let stream = queue.id;
         self.queues.push(queue);
         Ok(stream)

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use crossbeam::queue::SegQueue;
 use crossbeam::sync::{Parker, Unparker};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::timing::{LONGEST_NAP, TICK};
-use super::{Driver, Ready, Task};
-use crate::backend::StreamId;
+use super::{Driver, Queue, Ready, Task};
 use crate::error::Error;
 
 /// A word is never written after a fault, so the device is also asked this often.
@@ -64,21 +64,23 @@ impl Watch {
         }
     }
 
-    /// Returns when to look next, and the stream of the oldest task that has one.
+    /// Returns when to look next, and the streams of the oldest task that has any.
     fn sweep(
         &self,
         tasks: &mut Vec<Arc<Task>>,
         ready: &mut Ready,
-    ) -> (Option<Instant>, Option<StreamId>) {
+    ) -> (Option<Instant>, SmallVec<[Arc<Queue>; 1]>) {
         tasks.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
-        let (now, mut next, mut stream) = (Instant::now(), None::<Instant>, None);
+        let (now, mut next, mut queues) = (Instant::now(), None::<Instant>, SmallVec::new());
         tasks.retain(|task| {
             let Some(outlook) = task.look(now, ready) else { return false };
             next = Some(next.map_or(outlook.next_look, |next| next.min(outlook.next_look)));
-            stream = stream.or(outlook.stream);
+            if queues.is_empty() {
+                queues = outlook.queues;
+            }
             true
         });
-        (next, stream)
+        (next, queues)
     }
 }
 
@@ -108,20 +110,21 @@ impl Driver {
             // A request that comes during the sweep lowers this again, and is not lost.
             watch.alarm.store(watch.nanos(Instant::now() + LONGEST_NAP), SeqCst);
             let (had_news, mut ready) = (!watch.incoming.is_empty(), Ready::default());
-            let (next, stream) = watch.sweep(&mut watch.tasks.lock(), &mut ready);
+            let (next, queues) = watch.sweep(&mut watch.tasks.lock(), &mut ready);
             ready.drive(Some(STARTS_PER_SWEEP));
             let now = Instant::now();
             if had_news || next.is_some() {
                 last_busy = now;
             }
-            if let Some(stream) =
-                stream.filter(|_| now - last_check >= FAULT_CHECK && !self.fault.has_failed())
-            {
+            if !queues.is_empty() && now - last_check >= FAULT_CHECK && !self.fault.has_failed() {
                 last_check = now;
-                if let Err(error) = self.backend.query(stream) {
+                if let Err(error) =
+                    queues.iter().try_for_each(|queue| queue.backend().query(queue.id).map(drop))
+                {
                     self.stop(error);
                 }
             }
+            drop(queues);
             if now - last_busy > LINGER {
                 let mut home = watch.parker.lock();
                 watch.alarm.store(u64::MAX, SeqCst);

@@ -160,6 +160,14 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     Stalled { limit: std::time::Duration },
+    /// The graphs of a communicator's ranks do not fit each other. The communicator stays usable.
+    #[error("the ranks disagree: {problem}")]
+    #[non_exhaustive]
+    Disagreement { problem: String },
+    /// A communicator has been given up, as a rank has died, failed or never come. The device stays usable.
+    #[error("the communicator has been aborted: {reason}")]
+    #[non_exhaustive]
+    Aborted { reason: String },
     /// A host task or a CPU twin returned an error.
     #[error("{error}")]
     #[non_exhaustive]

@@ -6,7 +6,7 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::document::{
-    AccessEntry, BufferEntry, BufferKind, Document, Location, OpEntry, OpKind, Part, Version,
+    AccessEntry, BufferEntry, BufferKind, Count, Document, Location, OpEntry, OpKind, Part, Version,
 };
 use super::names::{Distinct, Index, Quoted};
 use super::{GraphFile, fault};
@@ -51,7 +51,9 @@ pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
     let nodes = ops.len() + buffers.iter().filter(staged).count();
     Arc::make_mut(&mut builder.graph.shape).dag.reserve_exact_nodes(nodes);
 
-    buffers.iter().for_each(|buffer| builder.declare(buffer));
+    for (at, buffer) in buffers.iter().enumerate() {
+        builder.declare(buffer).map_err(|why| fault(builder.buffers.place(at), why))?;
+    }
     builder.stage(buffers, BufferKind::Input)?;
     let first = builder.graph.dag().node_count();
     ops.iter().enumerate().try_for_each(|(at, op)| builder.add(at, op))?;
@@ -65,6 +67,13 @@ pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
     builder.finish()
 }
 
+fn device(given: &Option<Count>) -> Result<Option<u32>, String> {
+    match given {
+        Some(Count(device @ 64..)) => Err(format!("its device is {device}; use 0 to 63")),
+        _ => Ok(given.as_ref().map(|device| device.0 as u32)),
+    }
+}
+
 fn no_code() -> RawCall {
     RawCall::new(|_| Err(Error::invalid("an op of a graph file has no code; rehearse the file")))
 }
@@ -74,7 +83,7 @@ impl Builder<'_> {
         move |problem| fault(format_args!("{}.{list}[{nth}]", self.ops.place(op)), problem)
     }
 
-    fn declare(&mut self, buffer: &BufferEntry) {
+    fn declare(&mut self, buffer: &BufferEntry) -> Result<(), String> {
         let bytes = Extent::fixed(buffer.bytes.0);
         let handle = match buffer.space {
             Location::Device => self.graph.buffer(&buffer.name, bytes),
@@ -82,6 +91,9 @@ impl Builder<'_> {
         };
         self.handles.push(handle);
         self.on_host.extend((buffer.space == Location::Host).then_some(handle));
+        let placed =
+            device(&buffer.device)?.map(|device| self.graph.place(handle, device as usize));
+        placed.transpose().map(drop).map_err(|error| error.to_string())
     }
 
     /// Adds the uploads of inputs, or the downloads of outputs.
@@ -118,7 +130,8 @@ impl Builder<'_> {
             merge_repeats(&mut accesses);
         }
         let op = from_file(Op::new(Name::Shared((*entry.name).into()), accesses, body));
-        let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), ..op });
+        let device = device(&entry.device).map_err(|why| fault(self.ops.place(at), why))?;
+        let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), device, ..op });
         let node = node.map_err(|error| fault(self.ops.place(at), in_terms_of_files(&error)))?;
         // It got in as an op that may touch its buffers and orders nothing else. From here on a
         // host task takes a lane like any other op of the file, and a sync op is a barrier.

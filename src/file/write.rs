@@ -98,7 +98,11 @@ fn buffer(info: &BufferInfo, usage: Usage, name: &str) -> String {
     if info.space() != Space::Device {
         entry += &format!(r#", "space": "{}""#, Location::Host.word());
     }
-    entry + "}"
+    entry + &placement(info.device) + "}"
+}
+
+fn placement(device: Option<u32>) -> String {
+    device.map(|device| format!(r#", "device": {device}"#)).unwrap_or_default()
 }
 
 /// The ops are listed in an order of the DAG, so every edge that a reader infers is one of its paths.
@@ -133,7 +137,7 @@ fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
                     entry += &format!(r#", "{key}": [{}]"#, items.join(", "));
                 }
             }
-            entries.push(entry + "}");
+            entries.push(entry + &placement(op.device) + "}");
             after = vec![name];
         }
         names[index as usize] = after.remove(0);

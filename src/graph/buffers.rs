@@ -37,6 +37,7 @@ pub(crate) struct BufferInfo {
     pub home: Home,
     pub element: &'static ElementType,
     pub len: Extent,
+    pub device: Option<u32>,
 }
 
 impl BufferInfo {
@@ -48,6 +49,10 @@ impl BufferInfo {
     /// The room that it takes in an arena or a frame.
     pub fn padded(&self) -> u64 {
         self.bytes().next_multiple_of(ALIGN)
+    }
+
+    pub fn device(&self) -> usize {
+        self.device.unwrap_or(0) as usize
     }
 
     pub fn space(&self) -> Space {
@@ -112,6 +117,20 @@ impl Buffers {
         Length { key, most }
     }
 
+    /// As [`Graph::place`](crate::Graph::place).
+    pub fn place<T: Element>(&mut self, buffer: impl Into<View<T>>, device: usize) -> Result<()> {
+        let key = buffer.into().key;
+        let info = self.buffer(key)?;
+        if info.space() != Space::Device {
+            return Err(Error::invalid(format!(
+                "`{}` is on the host, which every device reaches",
+                &*info.name
+            )));
+        }
+        self.list[key.index()].device = Some(device.try_into().unwrap_or(u32::MAX));
+        Ok(())
+    }
+
     fn declare<T: Element>(&mut self, name: &str, home: Home, len: Extent) -> View<T> {
         let key = self.push(Name::Shared(name.into()), home, ElementType::of::<T>(), len);
         View::new(key, Window::whole(len))
@@ -125,7 +144,7 @@ impl Buffers {
         len: Extent,
     ) -> Key {
         let key = Key::new(self.list.len());
-        self.list.push(BufferInfo { key, name, home, element, len });
+        self.list.push(BufferInfo { key, name, home, element, len, device: None });
         key
     }
 

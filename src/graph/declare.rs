@@ -2,8 +2,9 @@
 
 use std::ops::RangeBounds;
 
-use super::{Buffer, Extent, Graph, Length, Op, Scalar, Slot};
+use super::{Buffer, Extent, Graph, Length, Op, Scalar, Slot, View};
 use crate::element::{Element, Number};
+use crate::error::Result;
 
 /// Declaring never fails. A size that is too large is refused by the first op that uses the
 /// buffer, or by planning.
@@ -62,6 +63,14 @@ impl Graph {
     /// A count from 0 to `most` that each run may set. It starts at `most`.
     pub fn length(&mut self, name: &str, most: usize) -> Length {
         self.edit().buffers.length(name, most)
+    }
+
+    /// Places a whole buffer or slot on one of the plan's [devices](crate::PlanOptions::devices), counted
+    /// from 0. Ops that write it then run there, unless they are placed themselves.
+    ///
+    /// A slot is bound to a lasting buffer of its device, which is the first unless it is placed.
+    pub fn place<T: Element>(&mut self, buffer: impl Into<View<T>>, device: usize) -> Result<()> {
+        self.edit().buffers.place(buffer, device)
     }
 
     fn pair<T>(&mut self, host: Buffer<T>, device: Buffer<T>) -> Buffer<T> {

@@ -33,6 +33,11 @@ impl Key {
         self.serial == other.serial
     }
 
+    /// What it shares with the entries that stand for it.
+    pub fn serial(self) -> u32 {
+        self.serial
+    }
+
     pub fn index(self) -> usize {
         self.index as usize
     }

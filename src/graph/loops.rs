@@ -32,7 +32,7 @@ pub(crate) struct Loop {
 ///
 /// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
 /// lasts for one turn, and cannot be used outside. Its node indices are its own. Host tasks, gates,
-/// checkpoints and new inputs or outputs are refused. On any error this graph stays as it was.
+/// checkpoints, collectives and new inputs or outputs are refused. On any error this graph stays as it was.
 impl Graph {
     /// Runs a body `turns` times.
     ///
@@ -116,7 +116,7 @@ impl Graph {
                 Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
             );
         }
-        let body = Shape { name: Some(name.into()), buffers, dag };
+        let body = Shape { name: Some(name.into()), buffers, dag, more_devices: 0 };
         let mut op =
             enclose(&body, own.start, flag, most_turns).map_err(|error| error.in_op(&label))?;
         op.label = label;
@@ -151,10 +151,12 @@ impl Graph {
 
 /// The op for a body whose own buffers start at index `first_own`.
 fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64) -> Result<Op> {
-    if let Some(op) =
-        body.dag.node_weights().find(|op| op.is_on_host() || matches!(op.body, Body::Checkpoint))
+    if let Some(op) = body
+        .dag
+        .node_weights()
+        .find(|op| op.is_on_host() || matches!(op.body, Body::Checkpoint | Body::Collective(_)))
     {
-        let problem = "a loop or a branch stays on the device, so it cannot hold a host task, a gate or a checkpoint";
+        let problem = "a loop or a branch stays on the device, so it cannot hold a host task, a gate, a checkpoint or a collective";
         return Err(Error::invalid(problem).in_op(&op.label));
     }
     let (order, mut by_buffer) = (Topology::new(&body.dag)?.order, IndexMap::<_, Vec<_>>::new());
@@ -202,7 +204,7 @@ fn as_slots(
     for (at, info) in buffers.keys().map(|&buffer| &body.buffers.list[buffer]).enumerate() {
         let home = if info.space() == Space::Device { Home::Slot } else { Home::HostSlot };
         let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.most));
-        slots.buffers.list.push(BufferInfo { key, home, len, ..info.clone() });
+        slots.buffers.list.push(BufferInfo { key, home, len, device: None, ..info.clone() });
     }
     for (at, key) in parameters.iter().enumerate() {
         slots.buffers.parameters.push(body.buffers.parameters[key.index()].clone());

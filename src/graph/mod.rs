@@ -3,6 +3,7 @@
 mod admit;
 mod arg;
 mod buffers;
+mod collective;
 mod declare;
 mod grid;
 mod handle;
@@ -31,6 +32,8 @@ pub use arg::{Arg, ArgList};
 pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
 pub(crate) use buffers::{BufferInfo, Home, checked_bytes};
+pub use collective::Reduction;
+pub(crate) use collective::{Collective, Fold, Pattern};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
@@ -61,6 +64,8 @@ pub(crate) struct Shape {
     pub name: Option<Arc<str>>,
     pub buffers: Buffers,
     pub dag: Dag,
+    /// Beyond the first, once the planner has spread it over several.
+    pub more_devices: usize,
 }
 
 impl Shape {
@@ -68,8 +73,25 @@ impl Shape {
         &self.dag.raw_nodes()[op as usize].weight
     }
 
+    pub fn devices(&self) -> usize {
+        1 + self.more_devices
+    }
+
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or("graph")
+    }
+
+    /// Gives the ops from index `first` on their edges, for `order`. The others are ordered already.
+    pub fn order_added(&mut self, first: usize, order: &[u32]) {
+        let (mut hazards, mut edges) = (Hazards::default(), Vec::new());
+        for &op in order {
+            hazards.record(op.into(), self.op(op), |earlier, _| {
+                if earlier.index().max(op as usize) >= first {
+                    edges.push((earlier, NodeIndex::from(op)));
+                }
+            });
+        }
+        self.dag.extend_with_edges(edges);
     }
 
     /// Whether it has a library call that reports a failure from the device.
@@ -134,7 +156,7 @@ impl Graph {
     /// # Ok::<(), overlane::Error>(())
     /// ```
     pub fn from_dag(buffers: Buffers, dag: Dag) -> Result<Self> {
-        let mut shape = Shape { name: None, buffers, dag };
+        let mut shape = Shape { buffers, dag, ..Shape::default() };
         let hazards = import::import(&mut shape)?;
         Ok(Self {
             hazards,

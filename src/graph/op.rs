@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use smallvec::{SmallVec, smallvec};
 
 use super::arg::{Arg, ArgList, Given, Operand};
+use super::collective::Collective;
 use super::grid::Grid;
 use super::handle::Key;
 use super::loops::Loop;
@@ -65,6 +66,7 @@ pub struct Op {
     pub(crate) accesses: SmallVec<[Access; 2]>,
     pub(crate) body: Body,
     pub(crate) stage: Stage,
+    pub(crate) device: Option<u32>,
     /// What is wrong with it, to be reported when it is added.
     pub(crate) defect: Option<Error>,
 }
@@ -98,6 +100,7 @@ pub(crate) enum Body {
     Host(HostCode, Vec<Operand>),
     AsyncHost(Arc<AsyncCode>, Vec<Operand>),
     Loop(Arc<Loop>, Vec<Operand>),
+    Collective(Collective),
     Barrier,
     Gate,
     /// The graph appends a hidden host copy for each access, in the same order.
@@ -115,7 +118,21 @@ impl Op {
     #[track_caller]
     pub(crate) fn new(name: Name, accesses: SmallVec<[Access; 2]>, body: Body) -> Self {
         let label = Label::here(name);
-        Self { label, cost_us: None, accesses, body, stage: Stage::Main, defect: None }
+        Self {
+            label,
+            cost_us: None,
+            accesses,
+            body,
+            stage: Stage::Main,
+            device: None,
+            defect: None,
+        }
+    }
+
+    /// A copy that the planner adds, from the first access to the second.
+    pub(crate) fn added_copy(name: String, accesses: [Access; 2], stage: Stage) -> Self {
+        let label = Label { name: Name::Shared(name.into()), location: None };
+        Self { label, stage, ..Self::new(Name::Fixed(""), accesses.into(), Body::Copy) }
     }
 
     #[track_caller]
@@ -230,6 +247,18 @@ impl Op {
     pub fn cost(mut self, estimate: Duration) -> Self {
         self.cost_us = Some(estimate.as_secs_f64() * 1e6);
         self
+    }
+
+    /// Places it on one of the plan's [devices](crate::PlanOptions::devices), counted from 0. An op that
+    /// is not placed goes where a buffer that it writes is, or else where its data and the load suggest.
+    pub fn on(mut self, device: usize) -> Self {
+        self.device = Some(device.try_into().unwrap_or(u32::MAX));
+        self
+    }
+
+    /// The device that it is placed on. In a [plan's DAG](crate::Plan::dag), the one that it runs on.
+    pub fn device(&self) -> usize {
+        self.device.unwrap_or(0) as usize
     }
 
     /// The op's name.

@@ -73,7 +73,7 @@ impl Job for Follow {
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
-        start.backend().join(stream, self.0)
+        start.backend().join(stream, (start.backend(), self.0))
     }
 }
 

@@ -5,7 +5,7 @@ mod profiler;
 mod stopwatch;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub(crate) use clock::{Cells, Clock, now_us};
 use parking_lot::{Mutex, MutexGuard};
@@ -22,6 +22,8 @@ use crate::runtime::Runtime;
 /// The times of one run, while they come in. Those of the device are still on its own clock's rate.
 pub(crate) struct Reading {
     times: Mutex<RunTimes<Plan>>,
+    /// A profiler keeps readings, and its executor keeps that.
+    devices: Vec<Weak<Runtime>>,
     /// Fails if a part of the run could not be measured. The run itself goes on.
     pub verdict: Verdict,
     /// For each segment, the last moment that the device timed, and when the host saw it end.
@@ -30,8 +32,8 @@ pub(crate) struct Reading {
 
 impl Reading {
     /// For a run that is called now.
-    pub fn new(runtime: &Runtime, plan: &Plan) -> Arc<Self> {
-        let (called, is_gpu) = (now_us(), runtime.backend().info().is_gpu());
+    pub fn new(devices: &[Arc<Runtime>], plan: &Plan) -> Arc<Self> {
+        let (called, is_gpu) = (now_us(), devices[0].backend().info().is_gpu());
         let submitted = vec![None; plan.0.schedule.segments.len()];
         let times = Mutex::new(RunTimes {
             outline: plan.clone(),
@@ -42,7 +44,12 @@ impl Reading {
             turns: Vec::new(),
             host: Some(HostTimes { called, submitted, seen: called, woke: None }),
         });
-        Arc::new(Self { times, verdict: Verdict::default(), ends: Mutex::default() })
+        Arc::new(Self {
+            times,
+            devices: devices.iter().map(Arc::downgrade).collect(),
+            verdict: Verdict::default(),
+            ends: Mutex::default(),
+        })
     }
 
     /// The list of ops is made here, so that the call to `run` stays short.
@@ -69,9 +76,18 @@ pub(crate) fn profile(
         // A busy device makes its clock seem late, but no segment ends after it was seen to.
         let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());
         let late = ends.map(|(last, seen)| on_host_clock(last) - seen).fold(0.0, f64::max);
+        let mut others = HashMap::new();
         let runs = readings.iter().map(|reading| {
             let mut run = reading.times().clone();
-            on_device(&mut run, |at| *at = on_host_clock(*at) - late);
+            on_device(&mut run, |device, at| match &reading.devices[device] {
+                _ if device == 0 => *at = on_host_clock(*at) - late,
+                other => {
+                    let correction = others
+                        .entry(other.as_ptr())
+                        .or_insert_with(|| other.upgrade().map(|it| Clock::correction(&it)));
+                    correction.iter().for_each(|correction| *at = correction(*at));
+                }
+            });
             let plan = &run.outline.0;
             let outline = outlines
                 .entry(Arc::as_ptr(plan))
@@ -83,8 +99,11 @@ pub(crate) fn profile(
     }))
 }
 
-/// Visits each moment that the device has timed.
-fn on_device(run: &mut RunTimes<Plan>, visit: impl FnMut(&mut f64)) {
-    let ops = run.outline.dag().node_weights().zip(&mut run.ops).filter(|(op, _)| !op.is_on_host());
-    ops.filter_map(|(_, span)| span.as_mut()).flat_map(|(start, end)| [start, end]).for_each(visit);
+/// Visits each moment that a device has timed, with that device.
+fn on_device(run: &mut RunTimes<Plan>, mut visit: impl FnMut(usize, &mut f64)) {
+    for (op, span) in
+        run.outline.dag().node_weights().zip(&mut run.ops).filter(|(op, _)| !op.is_on_host())
+    {
+        span.iter_mut().flat_map(|(start, end)| [start, end]).for_each(|at| visit(op.device(), at));
+    }
 }

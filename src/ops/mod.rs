@@ -10,6 +10,7 @@
 //! order that is fixed for each back end, and round once at the end.
 
 mod build;
+pub mod collective;
 mod float;
 mod library;
 pub mod linalg;

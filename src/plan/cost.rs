@@ -10,6 +10,11 @@ const GUESSED_TURNS: u64 = 32;
 /// A host task takes two hops between threads at least.
 const HOST_US: f64 = 50.0;
 const LINK_BYTES_PER_US: f64 = 45e3;
+/// Assumed, not measured: two thirds of what the NVLink of an H100 is rated at, one way.
+const PEER_BYTES_PER_US: f64 = 300e3;
+/// A copy between devices comes with waits between them.
+const PEER_US: f64 = 8.0;
+const COLLECTIVE_US: f64 = 20.0;
 const DEVICE_BYTES_PER_US: f64 = 2e6;
 const TASK_US: f64 = 0.5;
 const BLOCK_BYTES_PER_US: f64 = 30e3;
@@ -19,22 +24,33 @@ pub(crate) enum Class {
     Compute,
     Upload,
     Download,
+    /// A copy straight from another device.
+    Peer,
+    Collective,
 }
 
 pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
+    let device = |at: usize| shape.buffers.list[op.accesses[at].buffer()].device();
     let on_host = |at: usize| shape.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
     match op.body {
         // They share no time with other ops, so they need no lanes of their own.
         _ if op.stage != Stage::Main => Class::Compute,
         Body::Copy if on_host(0) => Class::Upload,
         Body::Copy if on_host(1) => Class::Download,
+        Body::Copy if device(0) != device(1) => Class::Peer,
         Body::Checkpoint => Class::Download,
+        Body::Collective(_) => Class::Collective,
         _ => Class::Compute,
     }
 }
 
 fn bytes(op: &Op) -> f64 {
     op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add) as f64
+}
+
+/// What it takes to bring bytes from one device to another.
+pub(super) fn transfer_us(bytes: u64, is_direct: bool) -> f64 {
+    PEER_US + bytes as f64 / if is_direct { PEER_BYTES_PER_US } else { LINK_BYTES_PER_US / 2.0 }
 }
 
 /// The work of an op that one block runs, without any launch.
@@ -48,6 +64,8 @@ pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
         Body::Loop(looped, _) => loop_us(looped),
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
+        Body::Collective(_) => COLLECTIVE_US + bytes(op) / LINK_BYTES_PER_US,
+        _ if class == Class::Peer => transfer_us(op.accesses[0].region.total(), true),
         // Both ends of the copy are among the accesses, and the link carries the bytes once.
         _ if class != Class::Compute => LAUNCH_US + bytes(op) / 2.0 / LINK_BYTES_PER_US,
         Body::Copy | Body::Fill(_) => LAUNCH_US + bytes(op) / DEVICE_BYTES_PER_US,

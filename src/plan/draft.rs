@@ -44,7 +44,7 @@ impl Draft {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.packing.bytes + self.list_bytes
+        self.packing.bytes() + self.list_bytes
     }
 
     /// As short as can be found, and then as small.
@@ -55,13 +55,13 @@ impl Draft {
         effort: &mut Effort,
     ) -> Self {
         let has_arena = shape.buffers.list.iter().any(|info| info.home == Home::Arena);
-        if lanes > 1 {
+        if lanes > 1 || shape.devices() > 1 {
             let parts = if has_arena { 2 } else { 1 };
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
             return Self::packed(shape, problem, table, 0, effort);
         }
         // One lane takes as long in any order, so memory decides.
-        let uses = Uses::new(shape);
+        let uses = Uses::new(shape, 0);
         let orders = Orders::new(shape, &problem.topology, &uses);
         let frugal = effort.share(8, |effort| orders.frugal(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
@@ -72,9 +72,9 @@ impl Draft {
             return draft(&frugal, effort);
         }
         let best = effort.share(2, |effort| draft(&frugal, effort));
-        if best.packing.bytes <= orders.peak(&as_added) {
+        if best.packing.bytes() <= orders.peak(&as_added) {
             return best;
         }
-        std::cmp::min_by_key(best, draft(&as_added, effort), |draft| draft.packing.bytes)
+        std::cmp::min_by_key(best, draft(&as_added, effort), |draft| draft.packing.bytes())
     }
 }

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::cost::Class;
-use super::problem::Problem;
+use super::problem::{POOLS, Problem};
 use super::timetable::{Needs, Timetable};
 
 /// A cost or a time, never negative, as an integer that sorts the same way.
@@ -13,20 +12,36 @@ pub(super) fn sortable(time: f64) -> u64 {
     (time + 0.0).to_bits()
 }
 
-/// The lanes open to each class of op. Copies to and from the host have engines of their own, and
-/// get a lane each once there are three.
-fn lanes_by_class(problem: &Problem, lanes: usize) -> [Range<usize>; 3] {
-    let own = |class| usize::from(lanes >= 3 && problem.classes.contains(&class));
-    let (up, down) = (own(Class::Upload), own(Class::Download));
-    let compute = (lanes - up - down).min(problem.costs.len());
-    [0..compute, compute..compute + up, compute + up..compute + up + down]
+/// The lanes of each pool. Each device has `lanes` at most. Collectives get one once there are two.
+/// Copies in and out have engines of their own, and get one each once three are left.
+fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
+    let devices = problem.pools.iter().max().map_or(1, |&last| last as usize / POOLS + 1);
+    let mut counts = vec![[0; POOLS]; devices];
+    problem
+        .pools
+        .iter()
+        .for_each(|&pool| counts[pool as usize / POOLS][pool as usize % POOLS] += 1);
+    let sizes = counts.into_iter().flat_map(|counts: [usize; POOLS]| {
+        let collective = usize::from(lanes >= 2 && counts[3] > 0);
+        let [up, down] =
+            [1, 2].map(|kind| usize::from(lanes - collective >= 3 && counts[kind] > 0));
+        [(lanes - up - down - collective).min(counts.iter().sum()), up, down, collective]
+    });
+    sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect()
+}
+
+/// A pool with no lanes uses those that its device computes on.
+fn serving(ranges: &[Range<usize>], pool: u16) -> usize {
+    let pool = pool as usize;
+    if ranges[pool].is_empty() { pool - pool % POOLS } else { pool }
 }
 
 /// No schedule on that many lanes is shorter.
 pub(super) fn least_makespan_us(problem: &Problem, lanes: usize) -> f64 {
-    let (ranges, mut work) = (lanes_by_class(problem, lanes), [0.0; 3]);
-    for (&class, cost) in problem.classes.iter().zip(&problem.costs) {
-        work[if ranges[class as usize].is_empty() { 0 } else { class as usize }] += cost;
+    let ranges = lanes_by_pool(problem, lanes);
+    let mut work = vec![0.0; ranges.len()];
+    for (&pool, cost) in problem.pools.iter().zip(&problem.costs) {
+        work[serving(&ranges, pool)] += cost;
     }
     let loads = work.iter().zip(&ranges).map(|(work, range)| work / range.len().max(1) as f64);
     let bound = loads.fold(problem.critical_path_us(), f64::max);
@@ -41,14 +56,14 @@ pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) ->
     assign(problem, lanes, &urgency)
 }
 
-/// Lays the ops on at most `lanes` lanes. A higher `urgency` goes first, and then the order of adding.
+/// Lays the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and then the order of adding.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
-    let ranges = lanes_by_class(problem, lanes);
+    let ranges = lanes_by_pool(problem, lanes);
     let mut lister = Lister {
         problem,
         urgency,
         ranks: problem.topology.ranks(),
-        table: Timetable::new(problem.costs.len(), ranges[2].end),
+        table: Timetable::new(problem.costs.len(), ranges[ranges.len() - 1].end),
         ranges,
         missing: vec![0; problem.costs.len()],
         unplaced_after: vec![0; problem.costs.len()],
@@ -65,7 +80,7 @@ struct Lister<'a> {
     problem: &'a Problem,
     urgency: &'a [f64],
     ranks: Vec<u32>,
-    ranges: [Range<usize>; 3],
+    ranges: Vec<Range<usize>>,
     table: Timetable,
     /// For each op, its predecessors and its successors in its segment that have no lane yet.
     missing: Vec<u32>,
@@ -77,7 +92,7 @@ struct Lister<'a> {
 
 impl Lister<'_> {
     fn lay_segment(&mut self, segment: u32) {
-        let Problem { topology, segments, classes, .. } = self.problem;
+        let Problem { topology, segments, pools, .. } = self.problem;
         let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
         for &op in segments.ops.of(segment) {
             self.missing[op as usize] =
@@ -88,27 +103,26 @@ impl Lister<'_> {
                 self.pending.push(Reverse((sortable(now), op)));
             }
         }
-        let mut ready: [BinaryHeap<(u64, Reverse<u32>)>; 3] = Default::default();
+        let mut ready = vec![BinaryHeap::<(u64, Reverse<u32>)>::new(); self.ranges.len()];
         loop {
             while let Some(&Reverse((_, op))) =
                 self.pending.peek().filter(|next| next.0.0 <= sortable(now))
             {
                 self.pending.pop();
-                let class = classes[op as usize] as usize;
-                let class = if self.ranges[class].is_empty() { 0 } else { class };
-                ready[class]
+                ready[serving(&self.ranges, pools[op as usize])]
                     .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
             }
-            let free_at = |class: usize| {
+            let free_at = |pool: usize| {
                 let times =
-                    self.ranges[class].clone().map(|lane| sortable(self.table.free_at(lane)));
-                (times.min().unwrap_or(u64::MAX), class)
+                    self.ranges[pool].clone().map(|lane| sortable(self.table.free_at(lane)));
+                (times.min().unwrap_or(u64::MAX), pool)
             };
-            let soonest = (0..3).filter(|&class| !ready[class].is_empty()).map(free_at).min();
+            let soonest =
+                (0..ready.len()).filter(|&pool| !ready[pool].is_empty()).map(free_at).min();
             match soonest.filter(|&(time, _)| time <= sortable(now)) {
-                Some((_, class)) => {
-                    let Some((_, Reverse(rank))) = ready[class].pop() else { continue };
-                    self.place(topology.order[rank as usize], class, now);
+                Some((_, pool)) => {
+                    let Some((_, Reverse(rank))) = ready[pool].pop() else { continue };
+                    self.place(topology.order[rank as usize], pool, now);
                 }
                 None => {
                     let times = soonest.map(|next| next.0).into_iter();
@@ -122,14 +136,14 @@ impl Lister<'_> {
         }
     }
 
-    fn place(&mut self, op: u32, class: usize, now: f64) {
+    fn place(&mut self, op: u32, pool: usize, now: f64) {
         let Problem { topology, costs, .. } = self.problem;
         let needs = self.table.needs(self.problem.within(op, topology.before.of(op)));
         for earlier in self.problem.within(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
         let mut best = None;
-        for lane in self.ranges[class].clone().filter(|&lane| self.table.free_at(lane) <= now) {
+        for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
             let drawbacks = self.drawbacks(lane, &needs);
             if best.is_none_or(|(least, _)| drawbacks < least) {
                 best = Some((drawbacks, lane));

@@ -14,6 +14,7 @@ mod resident;
 mod segments;
 mod serial;
 mod shorten;
+mod spread;
 mod timetable;
 mod uses;
 
@@ -28,7 +29,7 @@ pub use options::{PlanOptions, Priority, Resident};
 use petgraph::graph::NodeIndex;
 use problem::Problem;
 use report::Unbounded;
-pub use report::{BudgetReport, MemoryReport};
+pub use report::{BudgetReport, DeviceMemory, MemoryReport};
 pub(crate) use resident::layout;
 
 use crate::bytes::Bytes;
@@ -62,6 +63,8 @@ pub(crate) struct Planned {
 pub struct Placement {
     /// The buffer's name.
     pub buffer: String,
+    /// The device whose arena it is.
+    pub device: usize,
     /// A multiple of 256.
     pub offset: Bytes,
     /// The buffer's size.
@@ -85,10 +88,20 @@ impl Graph {
     }
 }
 
-fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
+fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
     options.validate()?;
-    let topology = Topology::new(&shape.dag)?;
+    spread::check(&shape, options.devices)?;
+    let (mut topology, own_ops) = (Topology::new(&shape.dag)?, shape.dag.node_count());
     let mut usage = usage::analyse(&shape, &topology.order)?;
+    if shape.chain_collectives(&topology.order) {
+        topology = Topology::new(&shape.dag)?;
+    }
+    if options.devices > 1 {
+        shape = Arc::new(spread::spread(&shape, &topology, &options));
+        topology = Topology::new(&shape.dag)?;
+        usage.resize(shape.buffers.list.len(), Usage { used: true, ..Usage::default() });
+    }
+    let transfers = shape.dag.node_count() - own_ops;
     let all = shape.buffers.list.iter().map(|info| u128::from(info.padded())).sum();
     ErrorKind::limit("the size of all buffers in bytes", all, MOST_BYTES << 5)?;
 
@@ -117,7 +130,8 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
         steps: table.steps,
         segments: table.segments,
         offsets: packing.offsets,
-        arena_bytes: packing.bytes,
+        arenas: packing.arenas.iter().map(|it| it.bytes).collect(),
+        transfers,
         list_bytes,
         frame_bytes,
         spill_bytes,
@@ -130,6 +144,7 @@ fn plan(shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
                 budget: None,
                 effort: None,
                 resident: Resident::Never,
+                devices: 1,
                 ..options.clone()
             };
             bodies.insert(index, plan(looped.body.clone(), options)?);
@@ -207,18 +222,20 @@ impl Plan {
         duration(self.0.critical_path_us)
     }
 
-    /// The graph's ops under their own indices, and after them any copies that spill and fetch.
+    /// The graph's ops under their own indices, and after them any copies that the planner added.
     pub fn dag(&self) -> &Dag {
         &self.0.shape.dag
     }
 
-    /// Every arena buffer, in the order of declaring, and then each later place of a spilled one.
+    /// Every arena buffer, in the order of declaring, and then each further place of one that is
+    /// on several devices or is spilled.
     /// One that no op uses takes no room, and has offset 0.
     pub fn placements(&self) -> Vec<Placement> {
         let buffers = self.0.shape.buffers.list.iter().zip(&self.0.schedule.offsets);
         (buffers.filter(|(info, _)| info.home == Home::Arena))
             .map(|(info, &offset)| Placement {
                 buffer: info.name.to_string(),
+                device: info.device(),
                 offset: Bytes(offset),
                 bytes: Bytes(info.bytes()),
             })

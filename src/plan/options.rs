@@ -22,6 +22,8 @@ pub struct PlanOptions {
     pub(crate) effort: Option<Duration>,
     pub(crate) resident: Resident,
     pub(crate) blocks: usize,
+    pub(crate) devices: usize,
+    pub(crate) peer_to_peer: bool,
     pub(crate) stall_limit: Duration,
 }
 
@@ -63,6 +65,8 @@ impl Default for PlanOptions {
             effort: None,
             resident: Resident::Auto,
             blocks: 256,
+            devices: 1,
+            peer_to_peer: true,
             stall_limit: Duration::from_secs(10),
         }
     }
@@ -118,6 +122,18 @@ impl PlanOptions {
         Self { priority, ..self }
     }
 
+    /// How many devices to spread the graph over, from 1 (the default) to 64. Lanes and a budget count
+    /// for each. A [`DeviceGroup`](crate::DeviceGroup) runs such a plan.
+    pub fn devices(self, devices: usize) -> Self {
+        Self { devices, ..self }
+    }
+
+    /// Whether copies between devices are direct, as by default, or go through pinned memory in the
+    /// frame. [`DeviceGroup::plan_options`](crate::DeviceGroup::plan_options) knows what the cards allow.
+    pub fn peer_to_peer(self, peer_to_peer: bool) -> Self {
+        Self { peer_to_peer, ..self }
+    }
+
     /// Whether block tasks run in resident kernels. With one lane, `Auto` means never.
     pub fn resident(self, resident: Resident) -> Self {
         Self { resident, ..self }
@@ -141,6 +157,7 @@ impl PlanOptions {
             ("lanes", self.lanes, 64),
             ("in_flight", self.in_flight, 4096),
             ("blocks", self.blocks, 1024),
+            ("devices", self.devices, 64),
         ] {
             if !(1..=most).contains(&value) {
                 return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {most}")));
@@ -149,6 +166,11 @@ impl PlanOptions {
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.stall_limit) {
             let limit = self.stall_limit;
             return Err(Error::invalid(format!("`stall_limit` is {limit:?}; use 1 ms to an hour")));
+        }
+        if self.resident == Resident::Always && self.devices > 1 {
+            return Err(Error::invalid(
+                "a plan for several devices has no resident kernels; use `Resident::Auto`",
+            ));
         }
         match self.effort.filter(|&effort| effort > Duration::from_secs(86_400)) {
             Some(effort) => {

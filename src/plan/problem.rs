@@ -3,12 +3,16 @@
 use super::cost::{self, Class};
 use super::segments::Segments;
 use crate::error::Result;
-use crate::graph::{Shape, Topology};
+use crate::graph::{Op, Shape, Topology};
+
+/// The kinds of lane of each device: for compute, copies in, copies out and collectives.
+pub(super) const POOLS: usize = 4;
 
 pub(super) struct Problem {
     pub topology: Topology,
     pub segments: Segments,
-    pub classes: Vec<Class>,
+    /// For each op, the lanes that suit it: its device times [`POOLS`], plus its kind of lane.
+    pub pools: Vec<u16>,
     pub costs: Vec<f64>,
     /// The heaviest path from each op to the end, its own cost included.
     pub levels: Vec<f64>,
@@ -16,36 +20,38 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn new(shape: &Shape, topology: Topology) -> Result<Self> {
-        let ops = || shape.dag.node_weights();
-        let classes: Vec<_> = ops().map(|op| cost::class(shape, op)).collect();
-        let costs: Vec<_> =
-            ops().zip(&classes).map(|(op, &class)| cost::cost_us(op, class)).collect();
+        let describe = |op: &Op| {
+            let class = cost::class(shape, op);
+            let kind = match class {
+                Class::Compute => 0,
+                Class::Upload | Class::Peer => 1,
+                Class::Download => 2,
+                Class::Collective => 3,
+            };
+            ((op.device() * POOLS + kind) as u16, cost::cost_us(op, class))
+        };
+        let (pools, costs) = shape.dag.node_weights().map(describe).unzip();
         let segments = Segments::new(shape, &topology)?;
-        Ok(Self::of(topology, segments, classes, costs))
+        Ok(Self::of(topology, segments, pools, costs))
     }
 
-    pub fn of(
-        topology: Topology,
-        segments: Segments,
-        classes: Vec<Class>,
-        costs: Vec<f64>,
-    ) -> Self {
+    pub fn of(topology: Topology, segments: Segments, pools: Vec<u16>, costs: Vec<f64>) -> Self {
         let mut levels = vec![0.0; costs.len()];
         for &op in topology.order.iter().rev() {
             let rest = topology.after.of(op).iter().map(|&next| levels[next as usize]);
             levels[op as usize] = costs[op as usize] + rest.fold(0.0, f64::max);
         }
-        Self { topology, segments, classes, costs, levels }
+        Self { topology, segments, pools, costs, levels }
     }
 
     /// Compute alone, in one segment.
     pub fn plain(topology: Topology, costs: Vec<f64>) -> Self {
         let segments = Segments::single(&topology);
-        Self::of(topology, segments, vec![Class::Compute; costs.len()], costs)
+        Self::of(topology, segments, vec![0; costs.len()], costs)
     }
 
     pub fn with_costs(&self, costs: Vec<f64>) -> Self {
-        Self::of(self.topology.clone(), self.segments.clone(), self.classes.clone(), costs)
+        Self::of(self.topology.clone(), self.segments.clone(), self.pools.clone(), costs)
     }
 
     /// Those of `others` that are in the segment of `op`.

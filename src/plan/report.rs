@@ -42,8 +42,22 @@ pub struct MemoryReport {
     pub peak_op: Option<String>,
     /// The buffers that are live at that op, largest first.
     pub live_at_peak: Vec<Holder>,
+    /// Each device's share of the figures above, which are those of all devices together.
+    pub devices: Vec<DeviceMemory>,
     /// What the budget cost, if one was set.
     pub budget: Option<BudgetReport>,
+}
+
+/// What a plan needs on one of its devices.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// The memory of one run.
+    pub arena: Bytes,
+    /// No arena for these lanes and waits can be smaller than this.
+    pub lower_bound: Bytes,
+    /// The arenas of all runs in flight: what loading allocates there, and what a budget bounds.
+    pub peak: Bytes,
 }
 
 /// What keeping a [budget](crate::PlanOptions::budget) cost, for each run.
@@ -52,7 +66,7 @@ pub struct MemoryReport {
 pub struct BudgetReport {
     /// The budget.
     pub limit: Bytes,
-    /// What [`MemoryReport::device`] would be without it.
+    /// What the fullest device would need without it.
     pub unbounded: Bytes,
     /// How much longer a run takes, by the ops' costs.
     pub delay: Duration,
@@ -74,7 +88,7 @@ impl Unbounded {
     pub fn of(draft: &Draft) -> Self {
         Self {
             arena: draft.bytes(),
-            without_reuse: draft.packing.without_reuse,
+            without_reuse: draft.packing.arenas.iter().map(|it| it.without_reuse).sum(),
             makespan_us: draft.table.makespan_us(),
         }
     }
@@ -102,8 +116,21 @@ impl MemoryReport {
         let placed = || shape.buffers.list.iter().zip(&packing.offsets);
         let workspaces =
             placed().filter(|(info, _)| info.is_workspace() && info.home == Home::Arena);
-        let workspaces: RangeSet<_> =
-            workspaces.map(|(info, &at)| at..at + info.padded()).collect();
+        let place = |(info, &at): (&BufferInfo, &u64)| {
+            (info.device(), at)..(info.device(), at + info.padded())
+        };
+        let workspaces: RangeSet<_> = workspaces.map(place).collect();
+        let devices = Vec::from_iter(packing.arenas.iter().map(|it| {
+            let bytes = it.bytes + draft.list_bytes;
+            DeviceMemory {
+                arena: Bytes(bytes),
+                lower_bound: Bytes(it.lower_bound),
+                peak: in_all(bytes),
+            }
+        }));
+        let arena = devices.iter().map(|it| it.arena.0).sum();
+        let fullest =
+            packing.arenas.iter().rev().max_by_key(|it| it.bytes).unwrap_or(&packing.arenas[0]);
         let slots = shape.buffers.list.iter().filter(|info| info.home == Home::Slot);
 
         let first_copy = shape.dag.node_count() - draft.spills.copies;
@@ -116,18 +143,19 @@ impl MemoryReport {
             Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.region.total())))
         };
         Self {
-            arena: Bytes(draft.bytes()),
+            arena: Bytes(arena),
             task_lists: Bytes(draft.list_bytes),
-            lower_bound: Bytes(packing.lower_bound),
+            lower_bound: Bytes(devices.iter().map(|it| it.lower_bound.0).sum()),
             without_reuse: Bytes(free.without_reuse + draft.list_bytes),
-            workspace: Bytes(workspaces.iter().map(|range| range.end - range.start).sum()),
+            workspace: Bytes(workspaces.iter().map(|range| range.end.1 - range.start.1).sum()),
             in_flight: options.in_flight,
-            device: in_all(draft.bytes()),
+            device: in_all(arena),
             spill: in_all(areas[1]),
             frame: Bytes(areas[0]),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
-            peak_op: packing.peak_op.map(|op| shape.op(op).name().to_owned()),
-            live_at_peak: largest_first(shape, packing.live_at_peak.iter().copied()),
+            peak_op: fullest.peak_op.map(|op| shape.op(op).name().to_owned()),
+            live_at_peak: largest_first(shape, fullest.live_at_peak.iter().copied()),
+            devices,
             budget: options.budget.map(|limit| BudgetReport {
                 limit,
                 unbounded: in_all(free.arena),
@@ -147,7 +175,19 @@ impl MemoryReport {
 impl fmt::Display for MemoryReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { arena, lower_bound, without_reuse, in_flight, device, frame, spill, .. } = self;
-        writeln!(f, "planned peak  {device} on the device ({in_flight} in flight)")?;
+        match &self.devices[..] {
+            [_] => writeln!(f, "planned peak  {device} on the device ({in_flight} in flight)")?,
+            all => {
+                writeln!(
+                    f,
+                    "planned peak  {device} on {} devices ({in_flight} in flight)",
+                    all.len()
+                )?;
+                all.iter()
+                    .enumerate()
+                    .try_for_each(|(number, it)| writeln!(f, "  device {number:<4} {}", it.peak))?;
+            }
+        }
         writeln!(f, "  each run    {arena} (lower bound {lower_bound})")?;
         writeln!(f, "  reuse       saves {} of {without_reuse}", self.saved())?;
         if let Some(op) = &self.peak_op {

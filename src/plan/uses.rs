@@ -14,6 +14,8 @@ pub(super) enum Effect {
 }
 
 pub(super) struct Uses {
+    /// Whose arena it is.
+    pub device: usize,
     /// A buffer's index times four, plus an effect.
     by_op: Lists,
     /// The room that each buffer takes in the arena; 0 for those outside it.
@@ -26,10 +28,13 @@ pub(super) fn is_whole(shape: &Shape, access: &Access) -> bool {
 }
 
 impl Uses {
-    pub fn new(shape: &Shape) -> Self {
+    pub fn new(shape: &Shape, device: usize) -> Self {
         let buffers = shape.buffers.list.iter();
-        let sizes: Vec<_> =
-            buffers.map(|info| if info.home == Home::Arena { info.padded() } else { 0 }).collect();
+        let sizes: Vec<_> = buffers
+            .map(|info| {
+                if info.home == Home::Arena && info.device() == device { info.padded() } else { 0 }
+            })
+            .collect();
         let mut pairs = Vec::new();
         let has_arena = sizes.iter().any(|&size| size > 0);
         for (index, op) in (0..).zip(shape.dag.node_weights()).take_while(|_| has_arena) {
@@ -47,7 +52,7 @@ impl Uses {
             codes.dedup_by_key(|code| *code >> 2);
             pairs.extend(codes.into_iter().rev().map(|code| (index, code)));
         }
-        Self { by_op: Lists::new(shape.dag.node_count(), pairs.into_iter()), sizes }
+        Self { device, by_op: Lists::new(shape.dag.node_count(), pairs.into_iter()), sizes }
     }
 
     /// Each of the op's arena buffers once, by index.

@@ -95,6 +95,7 @@ pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
         Bound::Ops(OpKind::DeviceCopy) => "Device copies bound",
         Bound::Ops(OpKind::HostTask) => "Host tasks bound",
         Bound::Ops(OpKind::Sync) => "Barriers bound",
+        Bound::Ops(OpKind::Collective) => "Collectives bound",
         Bound::Host => "The host bounds",
         Bound::Device => "The device's latency between ops bounds",
     };

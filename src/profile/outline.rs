@@ -23,12 +23,14 @@ pub enum OpKind {
     Upload,
     /// A copy from the device to the host, or a checkpoint.
     Download,
-    /// A copy or a fill within the device.
+    /// A copy or a fill within a device, or a copy straight from another.
     DeviceCopy,
     /// A task on a thread of the host.
     HostTask,
     /// A barrier or a gate.
     Sync,
+    /// Work with the other ranks of a communicator.
+    Collective,
 }
 
 /// Why an op did not start sooner.
@@ -50,8 +52,15 @@ pub enum Cause {
 }
 
 impl OpKind {
-    pub(super) const ALL: [Self; 6] =
-        [Self::Compute, Self::Upload, Self::Download, Self::DeviceCopy, Self::HostTask, Self::Sync];
+    pub(super) const ALL: [Self; 7] = [
+        Self::Compute,
+        Self::Upload,
+        Self::Download,
+        Self::DeviceCopy,
+        Self::HostTask,
+        Self::Sync,
+        Self::Collective,
+    ];
 
     pub(super) fn is_copy(self) -> bool {
         self.crosses_the_link() || self == Self::DeviceCopy
@@ -71,6 +80,10 @@ impl Cause {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outline {
     pub graph: Arc<str>,
+    /// Beyond the first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub more_devices: usize,
+    /// The devices' arenas, laid end to end.
     pub arena_bytes: u64,
     /// By op index.
     pub ops: Vec<OpOutline>,
@@ -89,6 +102,8 @@ pub(crate) struct OpOutline {
     /// As [`Plan::lanes`](crate::Plan::lanes) counts them. Host tasks and gates have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lane: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub device: u32,
     /// The block of a resident kernel that its lane is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub block: Option<u32>,
@@ -178,7 +193,8 @@ impl Outline {
         }
         Self {
             graph: shape.name().into(),
-            arena_bytes: schedule.arena_bytes,
+            more_devices: shape.more_devices,
+            arena_bytes: schedule.arenas.iter().sum(),
             ops,
             segments: schedule.segments.iter().map(|segment| segment.after.clone()).collect(),
             buffers: buffers(plan),
@@ -209,6 +225,7 @@ fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
         (Class::Download, _) => (OpKind::Download, named() / 2),
         (_, Body::Copy) => (OpKind::DeviceCopy, named() / 2),
         (_, Body::Fill(_)) => (OpKind::DeviceCopy, named()),
+        (_, Body::Collective(_)) => (OpKind::Collective, 0),
         (_, Body::Barrier | Body::Gate) => (OpKind::Sync, 0),
         _ if op.is_on_host() => (OpKind::HostTask, 0),
         _ => (OpKind::Compute, 0),
@@ -219,6 +236,7 @@ fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
         source,
         kind,
         lane: None,
+        device: op.device() as u32,
         block: None,
         segment: 0,
         bytes,
@@ -247,7 +265,7 @@ fn buffers(Planned { shape, schedule, usage, .. }: &Planned) -> Vec<BufferOutlin
         .map(|((info, &offset), usage)| {
             (info.home == Home::Arena && info.bytes() > 0 && usage.used).then(|| BufferOutline {
                 name: shared(&info.name),
-                offset,
+                offset: offset + schedule.arenas[..info.device()].iter().sum::<u64>(),
                 bytes: info.padded(),
                 ops: SmallVec::new(),
                 from_start: false,
@@ -278,6 +296,7 @@ impl fmt::Display for OpKind {
             Self::DeviceCopy => "device copy",
             Self::HostTask => "host task",
             Self::Sync => "sync",
+            Self::Collective => "collective",
         })
     }
 }

@@ -116,6 +116,11 @@ impl<'a> TimedOp<'a> {
         self.outline().lane.map(|lane| lane as usize)
     }
 
+    /// Which of its plan's devices it ran on.
+    pub fn device(self) -> usize {
+        self.outline().device as usize
+    }
+
     /// The block that it was planned on, if it is a task of a resident kernel.
     pub fn block(self) -> Option<usize> {
         self.outline().block.map(|block| block as usize)

@@ -1,7 +1,9 @@
 //! Lasting buffers bound to a graph's slots.
 
 use std::fmt;
+use std::sync::Arc;
 
+use crate::communicator::{Communicator, Ranks};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Key, Slot};
@@ -13,7 +15,10 @@ use crate::runtime::Runtime;
 /// alive. [`Frame::bind`](crate::Frame::bind) overrides one for a frame.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct Bindings(Vec<Result<Bound>>);
+pub struct Bindings {
+    slots: Vec<Result<Bound>>,
+    ranks: Option<Arc<Ranks>>,
+}
 
 #[derive(Clone)]
 pub(crate) struct Bound {
@@ -29,12 +34,22 @@ impl Bindings {
 
     /// Binds `buffer`, which has the slot's length, in place of any earlier one.
     pub fn bind<T: Element>(mut self, slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Self {
-        self.0.push(Bound::new(slot, buffer));
+        self.slots.push(Bound::new(slot, buffer));
         self
     }
 
-    pub(super) fn checked(self, plan: &Planned, runtime: &Runtime) -> Result<Vec<Bound>> {
-        self.0.into_iter().map(|bound| bound?.checked(plan, runtime)).collect()
+    /// Names the ranks that the program's [collectives](crate::ops::collective) are done with. The load
+    /// then waits for a load on each of the others, and fails on all if their graphs do not fit.
+    pub fn communicator(self, communicator: &Communicator) -> Self {
+        Self { ranks: Some(communicator.0.clone()), ..self }
+    }
+
+    pub(super) fn ranks(&self) -> Option<&Arc<Ranks>> {
+        self.ranks.as_ref()
+    }
+
+    pub(super) fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Vec<Bound>> {
+        self.slots.into_iter().map(|bound| bound?.checked(plan, devices)).collect()
     }
 }
 
@@ -47,10 +62,10 @@ impl Bound {
         Ok(Self { slot: slot.key, part: buffer.part()? })
     }
 
-    pub fn checked(self, plan: &Planned, runtime: &Runtime) -> Result<Self> {
+    pub fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Self> {
         let (info, Part { memory, region, .. }) =
             (plan.shape.buffers.buffer(self.slot)?, &self.part);
-        runtime.ensure_owns(&memory.runtime, "buffer")?;
+        devices[info.device()].ensure_owns(&memory.runtime, "buffer")?;
         let (name, len) = (&memory.name, region.bytes / info.element.size);
         let problem = if memory.space != info.space() {
             format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
@@ -100,7 +115,7 @@ pub(super) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()>
 impl fmt::Debug for Bindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
-            .entries(self.0.iter().flatten().map(|bound| &bound.part.memory.name))
+            .entries(self.slots.iter().flatten().map(|bound| &bound.part.memory.name))
             .finish()
     }
 }

@@ -19,6 +19,7 @@ const STREAMS_FOR_BLOCKS: usize = 8;
 pub(super) struct Dispatch {
     pub ops: SmallVec<[u32; 2]>,
     pub lane: u32,
+    pub device: usize,
     /// Earlier dispatches.
     pub waits: SmallVec<[u32; 2]>,
     /// How many wait for it.
@@ -32,7 +33,16 @@ pub(super) struct Dispatch {
 impl Dispatch {
     pub fn alone(op: u32, priority: u8) -> Self {
         let (ops, waits) = (smallvec::smallvec![op], SmallVec::new());
-        Self { ops, lane: 0, waits, waiters: 0, priority, body: Box::default(), region: None }
+        Self {
+            ops,
+            lane: 0,
+            device: 0,
+            waits,
+            waiters: 0,
+            priority,
+            body: Box::default(),
+            region: None,
+        }
     }
 
     /// Tells it from the other dispatches of its program, which never move.
@@ -62,10 +72,13 @@ fn small_copy_bytes(op: &Op) -> Option<u64> {
 /// By physical bytes, as two buffers may share them.
 fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
     let place = |access: &Access| {
-        let (buffer, home) = (access.buffer(), plan.shape.buffers.list[access.buffer()].home);
+        let (buffer, info) = (access.buffer(), &plan.shape.buffers.list[access.buffer()]);
         let start = plan.schedule.offsets[buffer] + access.region.start;
-        let slot = matches!(home, Home::Slot | Home::HostSlot).then_some(buffer);
-        ((home, slot), start..start + access.region.total())
+        let slot = matches!(info.home, Home::Slot | Home::HostSlot).then_some(buffer);
+        (
+            (info.home, (info.home == Home::Arena).then(|| info.device()), slot),
+            start..start + access.region.total(),
+        )
     };
     let clash = |a: &Access, b: &Access| {
         let ((area, a), (other, b)) = (place(a), place(b));
@@ -173,6 +186,7 @@ pub(super) fn lower(
         let mut this = Dispatch {
             ops: batch.iter().map(|&at| steps[at].op).collect(),
             lane: *lane,
+            device: plan.shape.op(*op).device(),
             ..Dispatch::alone(*op, priority)
         };
         for &at in &batch {

@@ -48,8 +48,13 @@ struct Held {
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
 pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
-    program.runtime.driver.admit()?;
-    program.runtime.ensure_owns(&frame.runtime, "frame")?;
+    program.devices.iter().try_for_each(|device| device.driver.admit())?;
+    program
+        .devices
+        .iter()
+        .zip(&*frame.devices)
+        .try_for_each(|(ours, its)| ours.ensure_owns(its, "frame"))?;
+    program.ranks.iter().try_for_each(|ranks| ranks.link.failure().result())?;
     if !Arc::ptr_eq(&frame.plan, &program.plan.0) {
         return Err(ErrorKind::Foreign { what: "frame", owner: "plan" }.into());
     }
@@ -127,7 +132,8 @@ impl Flight {
         Resolver {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
-            arena: self.seated().arena,
+            arenas: &self.seated().arenas,
+            link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
             spill: self.seated().spill,
             status: self.seated().status.unwrap_or(0),
             stamps: None,
@@ -187,6 +193,7 @@ impl Flight {
 
     /// Ends the run, after all its tasks.
     pub fn land(&self, ready: &mut Ready) {
+        self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(&self.verdict));
         self.measured.iter().for_each(|measured| measured.land());
         let mut held = self.held.lock();
         (held.range, held.has_landed) = (None, true);

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
+use smallvec::SmallVec;
 
 use super::flight::{self, Flight};
 use super::loaded::{Loaded, Owned};
 use super::on_device::OnDevice;
+use super::on_host::{Junction, OnHost};
 use super::options::RunOptions;
-use super::parts::{Junction, OnHost};
 use super::run::{Run, Stop};
 use super::snapshot::TakeSnapshot;
 use crate::driver::{Latch, Ready, Task, Work};
@@ -29,7 +30,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
         let only = task(
             &flight,
             true,
-            OnDevice { flight: flight.clone(), segment: 0, is_whole_run: true },
+            OnDevice { flight: flight.clone(), segment: 0, is_whole_run: true, vigil: None },
         );
         (only.clone(), only, Vec::new())
     } else {
@@ -37,10 +38,22 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The seat is asked for under the same lock, or a later run could hold it and wait for this one.
-    let order = (!claims.is_empty()).then(|| program.runtime.order.lock());
+    let mut devices = SmallVec::<[_; 1]>::from_iter(
+        program.devices.iter().filter(|_| !claims.is_empty() || program.ranks.is_some()),
+    );
+    // Groups may share executors in any order.
+    devices.sort_unstable_by_key(|device| Arc::as_ptr(device));
+    let order = SmallVec::<[_; 1]>::from_iter(devices.iter().map(|device| device.order.lock()));
     enlist(&claims, &first, &last);
+    program.ranks.iter().for_each(|ranks| drop(ranks.enlist(&first, &last)));
     program.seats.request(&flight, &first);
     drop(order);
+    // The other devices are not idle before it has ended.
+    for device in &program.devices[1..] {
+        let stand_in = Task::new(&device.driver, Arc::default(), false, ());
+        stand_in.follow_finish(&last);
+        stand_in.go();
+    }
     first.go();
     Run::new(flight, last, stops)
 }
@@ -74,7 +87,7 @@ fn segments(flight: &Arc<Flight>) -> (Arc<Task>, Arc<Task>, Vec<(u32, Stop)>) {
             _ => task(
                 flight,
                 true,
-                OnDevice { flight: flight.clone(), segment, is_whole_run: false },
+                OnDevice { flight: flight.clone(), segment, is_whole_run: false, vigil: None },
             ),
         };
         if planned.after.is_empty() {

@@ -2,29 +2,26 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::bindings::{Bindings, Bound};
-use super::dispatch::{self, Dispatch};
+use super::dispatch::Dispatch;
+use super::part::Part;
 use super::prepare::prepare;
-use super::resident::{self, Region};
-use super::resolve::{self, Inputs, Resolver};
+use super::resident;
+use super::resolve::{Inputs, Resolver};
 use super::seats::Seats;
 
+use crate::communicator::Ranks;
+use crate::communicator::agreement::Turn;
 use crate::device::Space;
-use crate::driver::Estimate;
 use crate::error::{Error, Result};
 use crate::graph::{Body, Home, Op};
 
-use crate::memory::{Grant, Need, Request};
-use crate::plan::{Plan, Planned, duration};
+use crate::memory::{Block, Grant, Need, Request};
+use crate::pending::block_on;
+use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
-use crate::schedule::{Segment, Step};
-
-// Streams run a long pipeline of large copies 1 to 2% faster than a recording does, if the host has
-// this much time for each command.
-const LONG_PIPELINE: usize = 64;
-const PIPELINE_US_PER_COMMAND: f64 = 40.0;
+use crate::schedule::{Schedule, Step};
 
 /// What a program's handles share, and its runs do not.
 pub(super) struct Owned {
@@ -34,7 +31,11 @@ pub(super) struct Owned {
 }
 
 pub(super) struct Loaded {
+    /// The first of `devices`.
     pub runtime: Arc<Runtime>,
+    pub devices: Arc<[Arc<Runtime>]>,
+    /// Set if it has collectives.
+    pub ranks: Option<Arc<Ranks>>,
     pub plan: Plan,
     /// How the pools know its frames.
     pub frame_owner: Arc<str>,
@@ -44,143 +45,94 @@ pub(super) struct Loaded {
     pub parts: Vec<Part>,
 }
 
-/// What is known of a segment.
-pub(super) struct Part {
-    pub dispatches: Box<[Dispatch]>,
-    /// With those of loops.
-    pub commands: usize,
-    /// How many of those a replay may have to update.
-    pub varying: usize,
-    /// It calls a user's closure, which may block.
-    pub has_raw_call: bool,
-    pub has_loop: bool,
-    pub can_replay: bool,
-    pub has_run: AtomicBool,
-    pub duration: Estimate,
+fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
+    Request::untyped(&format!("{what} of {}", plan.shape.name()).into(), space, bytes)
 }
 
-impl Part {
-    fn new(
-        resolver: Resolver<'_>,
-        segment: &Segment,
-        regions: &mut std::vec::IntoIter<Region>,
-    ) -> Self {
-        let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
-        let start = steps.first().map_or(0.0, |step| step.time_us.start);
-        let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
-        let dispatches = dispatch::lower(resolver.plan, segment, regions);
-        let mut part = Self {
-            dispatches: Box::default(),
-            commands: 0,
-            varying: 0,
-            has_raw_call: false,
-            has_loop: false,
-            can_replay: resolver.plan.options.replay,
-            has_run: AtomicBool::new(false),
-            duration: Estimate::new(duration(end - start)),
-        };
-        part.take_in(resolver, &dispatches);
-        let copies =
-            steps.iter().filter(|step| matches!(resolver.plan.shape.op(step.op).body, Body::Copy));
-        let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
-        let is_long_pipeline = part.commands >= LONG_PIPELINE
-            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
-        part.can_replay &= part.has_loop || !is_long_pipeline;
-        Self { dispatches, ..part }
-    }
-
-    fn take_in(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
-        for dispatch in dispatches {
-            let op = resolver.op(dispatch);
-            let count = resolve::command_count(op);
-            self.commands += count;
-            self.varying += if resolve::varies(resolver.plan, dispatch) { count } else { 0 };
-            match &op.body {
-                Body::Raw(code, _) => {
-                    self.has_raw_call = true;
-                    self.can_replay &= code.capturable;
-                }
-                Body::Loop(..) => {
-                    self.has_loop = true;
-                    let inputs = resolver.body_inputs(dispatch);
-                    self.take_in(resolver.body(dispatch, &inputs), &dispatch.body);
-                }
-                _ => {}
-            }
-        }
-    }
-}
-
-/// The arena and the spill area of one run in flight.
+/// The first device's arena and the spill area, for one run in flight.
 fn seat_requests(plan: &Planned) -> [Request; 2] {
-    let request = |what, space, bytes| {
-        Request::untyped(&format!("{what} of {}", plan.shape.name()).into(), space, bytes)
-    };
+    let Schedule { arenas, list_bytes, spill_bytes, .. } = &plan.schedule;
     [
-        request("arena", Space::Device, plan.schedule.arena_bytes + plan.schedule.list_bytes),
-        request("spill", Space::Pinned, plan.schedule.spill_bytes),
+        request(plan, "arena", Space::Device, arenas[0] + list_bytes),
+        request(plan, "spill", Space::Pinned, *spill_bytes),
     ]
 }
 
-/// All that loading the plan allocates.
+/// All that loading the plan allocates from the first device's pools.
 pub(super) fn need(plan: &Plan) -> Need {
     Need::of(&seat_requests(&plan.0), plan.0.options.in_flight)
+}
+
+/// The arena of each device, and then the spill area. Blocks.
+fn seat_blocks(devices: &[Arc<Runtime>], plan: &Planned, grant: &Grant) -> Result<Vec<Block>> {
+    let [arena, spill] = seat_requests(plan);
+    let others = devices.iter().zip(&plan.schedule.arenas).skip(1).map(|(device, &bytes)| {
+        block_on(
+            device.allocating(Ok(request(plan, "arena", Space::Device, bytes)), |_, block| block),
+        )
+    });
+    [grant.allocate(&arena)].into_iter().chain(others).chain([grant.allocate(&spill)]).collect()
+}
+
+fn used_slots(
+    plan: &Planned,
+    bindings: Bindings,
+    devices: &[Arc<Runtime>],
+) -> Result<Vec<(usize, Option<Bound>)>> {
+    let buffers = plan.shape.buffers.list.iter().zip(&plan.usage).enumerate();
+    let used = buffers.filter(|(_, (info, usage))| {
+        matches!(info.home, Home::Slot | Home::HostSlot) && usage.used
+    });
+    let mut slots = Vec::from_iter(used.map(|(index, _)| (index, None)));
+    for bound in bindings.checked(plan, devices)? {
+        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.0) {
+            slots[at].1 = Some(bound);
+        }
+    }
+    Ok(slots)
+}
+
+/// The ranks that the plan needs, if it needs any.
+fn ranks_for(
+    plan: &Planned,
+    bindings: &Bindings,
+    devices: &[Arc<Runtime>],
+) -> Result<Option<Arc<Ranks>>> {
+    let mut found = None;
+    for op in plan.shape.dag.node_weights().filter(|op| matches!(op.body, Body::Collective(_))) {
+        let unbound = || Error::invalid("a collective needs `Bindings::communicator`");
+        let ranks = bindings.ranks().ok_or_else(unbound);
+        let owned = ranks.and_then(|it| {
+            devices[op.device()].ensure_owns(&it.runtime, "communicator").map(|()| it)
+        });
+        found = Some(owned.map_err(|error| error.in_op(&op.label))?);
+    }
+    Ok(found.cloned())
 }
 
 impl Owned {
     /// Blocks.
     pub fn new(
-        runtime: &Arc<Runtime>,
+        devices: Vec<Arc<Runtime>>,
         plan: Plan,
         bindings: Bindings,
+        turn: Option<Turn>,
         grant: Grant,
     ) -> Result<Self> {
-        let planned = &*plan.0;
-        let (buffers, name) = (&planned.shape.buffers, planned.shape.name());
-        let is_used_slot = |&index: &usize| {
-            matches!(buffers.list[index].home, Home::Slot | Home::HostSlot)
-                && planned.usage[index].used
-        };
-        let mut slots: Vec<_> =
-            (0..buffers.list.len()).filter(is_used_slot).map(|index| (index, None)).collect();
-        for bound in bindings.checked(planned, runtime)? {
-            if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.0) {
-                slots[at].1 = Some(bound);
-            }
+        let mut made = used_slots(&plan.0, bindings.clone(), &devices)
+            .and_then(|slots| Ok((slots, Loaded::new(devices, &plan, &bindings, grant)?)));
+        if let Some(turn) = turn {
+            let parts =
+                made.as_mut().map(|it| it.1.parts.iter_mut().filter(|part| part.has_collective));
+            let mut parts = parts.map(Vec::from_iter).map_err(|error| error.clone());
+            let own = parts
+                .as_ref()
+                .map(|parts| parts.iter().all(|part| part.can_replay))
+                .map_err(Error::clone);
+            let can_replay = turn.agree(&plan.0, own)?;
+            parts.iter_mut().flatten().for_each(|part| part.can_replay = can_replay);
         }
-        let ops = planned.shape.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
-        let mut parameters = Vec::from_iter(ops.flat_map(Op::parameters).map(|key| key.index()));
-        parameters.sort_unstable();
-        parameters.dedup();
-        let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
-        let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
-        let resolver =
-            Resolver { plan: planned, inputs, arena: 0, spill: 0, status: 0, stamps: None };
-        prepare(runtime.backend(), resolver)?;
-        let device = runtime.backend().cooperative();
-        let regions = device.map(|device| resident::load(device, planned)).transpose()?;
-        let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
-        let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
-        let parts = Vec::from_iter(segments.map(|segment| Part::new(resolver, segment, regions)));
-        let [arena, spill] = seat_requests(planned);
-        let arena = |_| Ok((grant.allocate(&arena)?, grant.allocate(&spill)?));
-        let arenas = (0..planned.options.in_flight).map(arena).collect::<Result<Vec<_>>>()?;
-        if let Some(device) = device.filter(|_| !lists.is_empty()) {
-            let queue = runtime.driver.queue()?;
-            for ((arena, _), (offset, bytes)) in
-                arenas.iter().flat_map(|seat| lists.iter().map(move |it| (seat, it)))
-            {
-                // SAFETY: the arena has room for the lists, and nothing else has it yet.
-                unsafe { device.write(queue.id, arena.address + offset, bytes) }?;
-            }
-        }
-        let (seats, frame_owner) = (
-            Seats::new(arenas, parts.len(), planned.has_status),
-            format!("frames of {name}").into(),
-        );
-        let loaded =
-            Loaded { runtime: runtime.clone(), plan, frame_owner, parameters, seats, parts };
-        Ok(Self { loaded: Arc::new(loaded), slots })
+        made.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
     }
 }
 
@@ -199,6 +151,55 @@ impl Drop for Owned {
 }
 
 impl Loaded {
+    fn new(
+        devices: Vec<Arc<Runtime>>,
+        plan: &Plan,
+        bindings: &Bindings,
+        grant: Grant,
+    ) -> Result<Self> {
+        let (planned, runtime) = (&*plan.0, devices[0].clone());
+        let (buffers, ranks) = (&planned.shape.buffers, ranks_for(planned, bindings, &devices)?);
+        let ops = planned.shape.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
+        let mut parameters = Vec::from_iter(ops.flat_map(Op::parameters).map(|key| key.index()));
+        parameters.sort_unstable();
+        parameters.dedup();
+
+        let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
+        let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
+        let resolver = Resolver::unseated(planned, inputs);
+        prepare(&devices, resolver)?;
+        let cooperative = runtime.backend().cooperative();
+        let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
+        let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
+        let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
+        let parts = Vec::from_iter(segments.map(|segment| Part::new(resolver, segment, regions)));
+
+        let blocks = (0..planned.options.in_flight)
+            .map(|_| seat_blocks(&devices, planned, &grant))
+            .collect::<Result<Vec<_>>>()?;
+        if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
+            let queue = runtime.driver.queue()?;
+            for (seat, (offset, bytes)) in
+                blocks.iter().flat_map(|seat| lists.iter().map(move |it| (seat, it)))
+            {
+                // SAFETY: the arena has room for the lists, and nothing else has it yet.
+                unsafe { device.write(queue.id, seat[0].address + offset, bytes) }?;
+            }
+        }
+        let seats = Seats::new(blocks, parts.len(), planned.has_status);
+        let frame_owner = format!("frames of {}", planned.shape.name()).into();
+        Ok(Self {
+            runtime,
+            devices: devices.into(),
+            ranks,
+            plan: plan.clone(),
+            frame_owner,
+            parameters,
+            seats,
+            parts,
+        })
+    }
+
     pub fn steps(&self, segment: usize) -> &[Step] {
         let schedule = &self.plan.0.schedule;
         &schedule.steps[schedule.segments[segment].steps.clone()]

@@ -48,7 +48,7 @@ struct Running {
 
 impl Measured {
     pub fn new(program: &Loaded, captures: Vec<Arc<Capture>>) -> Arc<Self> {
-        let reading = Reading::new(&program.runtime, &program.plan);
+        let reading = Reading::new(&program.devices, &program.plan);
         Arc::new(Self { reading, captures, state: Mutex::default(), landed: Condvar::new() })
     }
 
@@ -111,7 +111,9 @@ impl Measured {
                 };
                 let Some((_, end)) = span else { continue };
                 state.done += 1;
-                last = Some(last.map_or(end, |last| last.max(end)));
+                if dispatch.device == 0 {
+                    last = Some(last.map_or(end, |last| last.max(end)));
+                }
                 times.ops[index as usize] = span;
                 let op = resolver.plan.shape.op(index);
                 let written = op.accesses.iter().filter(|access| access.mode.writes());

@@ -7,8 +7,9 @@ mod launch;
 mod loaded;
 mod measured;
 mod on_device;
+mod on_host;
 mod options;
-mod parts;
+mod part;
 mod prepare;
 mod probe;
 mod replay;
@@ -37,6 +38,7 @@ pub use run::{Gate, Run};
 pub use snapshot::Snapshot;
 
 use crate::backend::cuda::nvtx;
+use crate::communicator::agreement::Turn;
 use crate::error::{Error, Result};
 use crate::frame::Frame;
 use crate::marker::Marker;
@@ -52,10 +54,27 @@ use crate::runtime::Runtime;
 pub struct Program(Arc<Owned>);
 
 impl Program {
-    pub(crate) fn load(runtime: &Arc<Runtime>, plan: Plan, bindings: Bindings) -> Pending<Self> {
-        Pending::new(runtime.admitted(Ok(loaded::need(&plan)), |runtime, grant| {
+    /// The first device has the program's frames and tasks.
+    pub(crate) fn load(
+        mut devices: Vec<Arc<Runtime>>,
+        plan: Plan,
+        bindings: Bindings,
+    ) -> Pending<Self> {
+        let _span = tracing::info_span!("load", graph = plan.0.shape.name()).entered();
+        let (turn, wanted) = (bindings.ranks().cloned().map(Turn::take), plan.0.options.devices);
+        let problem = format!(
+            "the plan is for {wanted} devices, and there are {}; load it on a `DeviceGroup` of that many",
+            devices.len()
+        );
+        let need = if wanted <= devices.len() {
+            Ok(loaded::need(&plan))
+        } else {
+            Err(Error::invalid(problem))
+        };
+        devices.truncate(wanted);
+        Pending::new(devices[0].clone().admitted(need, |_, grant| {
             let _range = nvtx::Range::start("load", plan.0.shape.name());
-            Owned::new(runtime, plan, bindings, grant?).map(|owned| Self(Arc::new(owned)))
+            Owned::new(devices, plan, bindings, turn, grant?).map(|owned| Self(Arc::new(owned)))
         }))
     }
 
@@ -67,7 +86,7 @@ impl Program {
     /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget, and
     /// then only for runs that were dropped.
     pub fn frame(&self) -> Pending<Frame> {
-        Frame::acquire(&self.0.runtime, &self.0.plan.0, &self.0.frame_owner)
+        Frame::acquire(&self.0.devices, &self.0.plan.0, &self.0.frame_owner)
     }
 
     /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::flight::Flight;
-use super::loaded::Part;
+use super::part::Part;
 use super::probe::Probe;
 use super::replay::Recorded;
 use super::replays::{Found, Replays};
 use super::resolve::Resolver;
 use super::streams;
 use super::submitter::{Submitter, poison};
-use crate::backend::StreamId;
+use crate::backend::{Origin, StreamId};
+use crate::communicator::Vigil;
 use crate::driver::{Ending, Stalled, Start, Work};
 use crate::error::{Label, Name, Result};
 use crate::measure::now_us;
@@ -27,6 +28,8 @@ pub(super) struct OnDevice {
     pub segment: usize,
     /// Whether it is the run's only task.
     pub is_whole_run: bool,
+    /// Kept while it has collectives on the device.
+    pub vigil: Option<Vigil>,
 }
 
 impl OnDevice {
@@ -82,27 +85,34 @@ impl OnDevice {
     /// As for [`Submitter::submit`].
     unsafe fn one_at_a_time(
         &self,
-        start: &Start<'_>,
+        start: &mut Start<'_>,
         main: StreamId,
         submitter: Submitter<'_>,
     ) -> Result<()> {
         let _alone = self.flight.program.runtime.debugging.lock();
         start.backend().synchronize(main)?;
+        let others =
+            self.flight.program.devices[1..].iter().map(|device| start.side_stream(&device.driver));
+        let streams = [Ok(main)].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
         if !self.flight.has_poisoned.swap(true, Relaxed) {
-            let arena = Region::line(
-                submitter.resolver.arena,
-                submitter.resolver.plan.schedule.arena_bytes,
-            );
-            let op = Label { name: Name::Fixed("poison"), location: None };
-            // SAFETY: the flight holds the arena, and none of its ops has used it yet.
-            unsafe { start.enqueue(main, poison(arena), &op) }?;
+            let (resolver, op) =
+                (submitter.resolver, &Label { name: Name::Fixed("poison"), location: None });
+            let origin = Origin { verdict: start.verdict(), op, priority: 0, is_early: false };
+            for (device, &stream) in streams.iter().enumerate() {
+                let (backend, arena) = (
+                    submitter.on(device).backend(),
+                    Region::line(resolver.arenas[device], resolver.plan.schedule.arenas[device]),
+                );
+                // SAFETY: the flight holds the arena, and none of its ops has used it yet.
+                unsafe { backend.enqueue(stream, poison(arena), origin) }?;
+                backend.synchronize(stream)?;
+            }
         }
+        let mut dispatches = self.part().dispatches.iter().enumerate();
         // SAFETY: passed on from the caller.
-        self.part()
-            .dispatches
-            .iter()
-            .enumerate()
-            .try_for_each(|(at, it)| unsafe { submitter.submit(main, at, it) })
+        dispatches.try_for_each(|(at, it)| unsafe {
+            submitter.on(it.device).submit(streams[it.device], at, it)
+        })
     }
 }
 
@@ -127,6 +137,12 @@ impl Work for OnDevice {
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        if let Some(ranks) =
+            self.flight.program.ranks.as_ref().filter(|_| self.part().has_collective)
+        {
+            ranks.link.failure().result()?;
+            self.vigil.get_or_insert_with(|| ranks.vigil());
+        }
         let (flight, part, runtime) = (&*self.flight, self.part(), &self.flight.program.runtime);
         let _span = flight.span.enter();
         flight.touch()?;
@@ -153,8 +169,10 @@ impl Work for OnDevice {
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
-        let (main, submitter) =
-            (start.main_stream(None)?, Submitter { flight, resolver: self.resolver(probe), probe });
+        let (main, submitter) = (
+            start.main_stream(None)?,
+            Submitter { flight, resolver: self.resolver(probe), probe, device: 0 },
+        );
         // SAFETY: rule 1: the flight holds the frame, the seat and the claims until it lands.
         unsafe {
             match replays.latest() {
@@ -181,6 +199,10 @@ impl Work for OnDevice {
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
         let flight = &self.flight;
+        // NCCL's kernels end early when they are aborted, as if they had done their work.
+        if let Some(ranks) = flight.program.ranks.as_ref().filter(|_| self.vigil.is_some()) {
+            ending.verdict.note(ranks.link.failure().result());
+        }
         if ending.took.is_some() {
             ending.verdict.note(flight.program.failure(flight.seated().status()));
         }

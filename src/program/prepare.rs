@@ -1,29 +1,37 @@
 //! Gets a device ready for a plan's code, before anything is allocated.
 
+use std::sync::Arc;
+
 use super::dispatch::Dispatch;
 use super::resolve::{self, Resolver};
-use crate::backend::{Backend, Command};
+use crate::backend::Command;
 use crate::error::Result;
 use crate::graph::{Body, Launch, Operand};
 use crate::kernel::Value;
+use crate::runtime::Runtime;
 
 /// Loads every kernel and library, and checks every launch at the bounds of its lengths. Blocks.
-pub(super) fn prepare(backend: &dyn Backend, resolver: Resolver<'_>) -> Result<()> {
+pub(super) fn prepare(devices: &[Arc<Runtime>], resolver: Resolver<'_>) -> Result<()> {
     let mut checked = None;
     for (index, op) in (0..).zip(resolver.plan.shape.dag.node_weights()) {
-        let alone = || Dispatch::alone(index, 0);
+        let (alone, backend) = (|| Dispatch::alone(index, 0), devices[op.device()].backend());
         match &op.body {
             Body::Loop(..) => {
-                prepare(backend, resolver.body(&alone(), &resolver.body_inputs(&alone())))?;
+                prepare(
+                    &devices[op.device()..],
+                    resolver.body(&alone(), &resolver.body_inputs(&alone())),
+                )?;
                 continue;
             }
             // Large graphs repeat a few launches, and each needs checking once.
             Body::Launch { launches, .. }
-                if checked.is_some_and(|last| are_alike(last, launches)) =>
+                if checked.is_some_and(|(device, last)| {
+                    device == op.device() && are_alike(last, launches)
+                }) =>
             {
                 continue;
             }
-            Body::Launch { launches, .. } => checked = Some(launches),
+            Body::Launch { launches, .. } => checked = Some((op.device(), launches)),
             Body::Raw(..) => {}
             _ => continue,
         }

@@ -28,8 +28,9 @@ enum Cell {
 
 pub(super) struct Probe {
     cells: Cells,
-    clock: Clock,
-    /// By dispatch.
+    /// By dispatch, as are the timers.
+    clocks: Vec<Clock>,
+
     timers: Vec<Option<[Arc<dyn Timer>; 2]>>,
     anchor: Option<Arc<dyn Timer>>,
 }
@@ -47,7 +48,8 @@ impl Probe {
             let op = shape.op(dispatch.ops[0]);
             let is_large_copy = matches!(op.body, Body::Copy | Body::Checkpoint)
                 && op.accesses.iter().any(|access| access.region.total() > MOST_BYTES_BY_KERNEL);
-            (is_large_copy && runtime.backend().info().is_gpu())
+            // Timers compare only within a device.
+            (is_large_copy && runtime.backend().info().is_gpu() && program.devices.len() == 1)
                 .then(|| Ok([timer()?, timer()?]))
                 .transpose()
         });
@@ -59,7 +61,12 @@ impl Probe {
             &format!("profiles of {}", shape.name()),
             4 * (dispatches.len() + 1) + 2 * regions.map(|it| it.ops.len()).sum::<usize>(),
         )?;
-        Ok(Self { cells, clock: Clock::of(runtime)?, timers, anchor })
+        let clocks = dispatches
+            .iter()
+            .map(|it| it.device)
+            .chain([0])
+            .map(|device| Clock::of(&program.devices[device]));
+        Ok(Self { cells, clocks: clocks.collect::<Result<_>>()?, timers, anchor })
     }
 
     /// The address of the first word for tasks.
@@ -80,7 +87,7 @@ impl Probe {
     /// When a task of a region started and ended, if it has.
     pub fn task_span(&self, region: &Dispatch, nth: usize) -> Option<(f64, f64)> {
         let micros = |is_end| {
-            self.clock.micros(self.cells[self.task_cell(region, nth, is_end)].load(Acquire))
+            self.clocks[0].micros(self.cells[self.task_cell(region, nth, is_end)].load(Acquire))
         };
         micros(false).zip(micros(true))
     }
@@ -167,7 +174,7 @@ impl Probe {
     }
 
     fn stamps(&self, at: usize) -> Option<(f64, f64)> {
-        let micros = |cell| self.clock.micros(self.cells[index(at, cell)].load(Acquire));
+        let micros = |cell| self.clocks[at].micros(self.cells[index(at, cell)].load(Acquire));
         micros(Cell::Start).zip(micros(Cell::End))
     }
 
@@ -179,7 +186,7 @@ impl Probe {
             return Some((start_us, start_us + end.micros_since(&**start).ok()?));
         }
         let (start, end) = self.stamps(at)?;
-        let gap = if is_replayed { 0.0 } else { self.clock.gap_us.min((end - start) / 2.0) };
+        let gap = if is_replayed { 0.0 } else { self.clocks[at].gap_us.min((end - start) / 2.0) };
         Some((start + gap, end - gap))
     }
 }

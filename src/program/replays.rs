@@ -46,11 +46,14 @@ fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl 
                 state,
             ),
             Body::Copy if op.accesses.iter().all(|access| access.region.is_contiguous()) => {}
-            Body::Raw(..) | Body::Copy | Body::Checkpoint => {
+            Body::Raw(..) | Body::Collective(_) | Body::Copy | Body::Checkpoint => {
                 for index in 0..resolve::command_count(op) {
                     match resolver.command(dispatch, index) {
                         Command::Copy { from, to, .. } if to.rows > 1 => {
                             (from.start, to.start).hash(state)
+                        }
+                        Command::Collective(_, exchange) => {
+                            (exchange.from.start, exchange.to.start).hash(state)
                         }
                         Command::Raw { values, .. } => {
                             values.iter().for_each(|value| match value {

@@ -1,8 +1,11 @@
 //! Turns ops into commands, with the addresses and values of one run.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::dispatch::Dispatch;
+use crate::backend::link::{Exchange, Link};
 use crate::backend::{Command, SmallCopy, Turns};
 use crate::graph::{Access, Body, Extent, Home, Op, Operand};
 use crate::kernel::{Value, Values};
@@ -22,11 +25,13 @@ pub(super) struct Inputs {
 pub(super) struct Resolver<'a> {
     pub plan: &'a Planned,
     pub inputs: &'a Inputs,
-    pub arena: u64,
+    /// By device.
+    pub arenas: &'a [u64],
     pub spill: u64,
     pub status: u64,
     /// Where the tasks of regions leave their times, if the run is measured.
     pub stamps: Option<u64>,
+    pub link: Option<&'a Arc<dyn Link>>,
 }
 
 /// Whether its commands depend on [`Inputs`].
@@ -52,6 +57,11 @@ pub(super) fn command_count(op: &Op) -> usize {
 }
 
 impl<'a> Resolver<'a> {
+    /// With no memory but that of its slots.
+    pub fn unseated(plan: &'a Planned, inputs: &'a Inputs) -> Self {
+        Self { plan, inputs, arenas: &[], spill: 0, status: 0, stamps: None, link: None }
+    }
+
     /// The dispatch's op, or the first of its copies.
     pub fn op(&self, dispatch: &Dispatch) -> &'a Op {
         self.plan.shape.op(dispatch.ops[0])
@@ -79,20 +89,17 @@ impl<'a> Resolver<'a> {
         'a: 'b,
     {
         Resolver {
-            plan: &self.plan.bodies[&dispatch.ops[0]],
-            inputs,
-            arena: 0,
-            spill: 0,
             status: self.status,
-            stamps: None,
+            ..Resolver::unseated(&self.plan.bodies[&dispatch.ops[0]], inputs)
         }
     }
 
     /// The address of the arena, frame, spill area or lasting buffer that a buffer is in.
     pub fn base(&self, buffer: usize) -> u64 {
         let slots = &self.inputs.slots;
-        match self.plan.shape.buffers.list[buffer].home {
-            Home::Arena => self.arena,
+        let info = &self.plan.shape.buffers.list[buffer];
+        match info.home {
+            Home::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
             Home::Spill => self.spill,
             Home::Frame => self.inputs.frame,
             Home::Slot | Home::HostSlot => {
@@ -172,6 +179,13 @@ impl<'a> Resolver<'a> {
                     values.extend(self.values(op, &[Operand::Access(op.accesses.len() - 1)]));
                 }
                 Command::Raw { code: code.clone(), values }
+            }
+            (&Body::Collective(collective), all @ [first, ..]) if !first.region.is_empty() => {
+                let [from, to] =
+                    [first, &all[all.len() - 1]].map(|access| self.region(access).flat());
+                let exchange = Exchange { collective, from, to, element_bytes: first.element.size };
+                self.link
+                    .map_or(Command::Nothing, |link| Command::Collective(link.clone(), exchange))
             }
             (Body::Loop(looped, _), [.., counter]) => Command::Loop(Turns {
                 flag: looped

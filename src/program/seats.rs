@@ -13,11 +13,12 @@ use crate::driver::{Ready, Stalled, Task};
 use crate::graph::ALIGN;
 use crate::memory::Block;
 
-/// An arena, a spill area, and for each segment what holds their addresses.
+/// The arenas, a spill area, and for each segment what holds their addresses.
 pub(super) struct Seat {
     pub number: u32,
     pub segments: Vec<Mutex<Seated>>,
-    pub arena: u64,
+    /// By device.
+    pub arenas: Vec<u64>,
     pub spill: u64,
     /// The address of the word through which the device reports a failed op, if an op can. The
     /// host sets the next word to stop resident kernels.
@@ -38,7 +39,7 @@ struct State {
     free: Vec<(Arc<Seat>, u64)>,
     waiting: VecDeque<(Arc<Flight>, Arc<Task>)>,
     /// The memory of all seats. It is not left to their last `Arc`, as a `Run` that has ended holds one.
-    blocks: Vec<(Block, Block)>,
+    blocks: Vec<Vec<Block>>,
     /// Set once no more runs can come.
     is_closed: bool,
 }
@@ -66,13 +67,15 @@ impl Seat {
 }
 
 impl Seats {
-    pub fn new(blocks: Vec<(Block, Block)>, segments: usize, has_status: bool) -> Self {
-        let seat = |(number, (arena, spill)): (u32, &(Block, Block))| {
+    /// Each seat has its arenas, and then its spill area.
+    pub fn new(blocks: Vec<Vec<Block>>, segments: usize, has_status: bool) -> Self {
+        let seat = |(number, blocks): (u32, &Vec<Block>)| {
+            let (arenas, spill) = (&blocks[..blocks.len() - 1], &blocks[blocks.len() - 1]);
             (
                 Arc::new(Seat {
                     number,
                     segments: (0..segments).map(|_| Mutex::default()).collect(),
-                    arena: arena.address,
+                    arenas: arenas.iter().map(|arena| arena.address).collect(),
                     spill: spill.address,
                     status: has_status.then(|| spill.address + spill.bytes - ALIGN),
                 }),
@@ -117,10 +120,7 @@ impl Seats {
     pub fn close(&self) {
         let mut state = self.0.lock();
         state.is_closed = true;
-        for (arena, spill) in &mut state.blocks {
-            arena.abandon();
-            spill.abandon();
-        }
+        state.blocks.iter_mut().flatten().for_each(Block::abandon);
         release_if_done(state);
     }
 
@@ -133,7 +133,7 @@ impl Seats {
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(self) {
             let state = self.0.lock();
-            let blocks = state.blocks.iter().flat_map(|(arena, spill)| [arena, spill]);
+            let blocks = state.blocks.iter().flatten();
             stalled.memory.extend(blocks.map(|block| block.address));
             stalled.tasks.extend(state.waiting.iter().map(|(_, first)| first.clone()));
         }

@@ -17,8 +17,10 @@ const DISPATCHES_PER_THREAD: usize = 128;
 
 /// The streams of a segment's lanes, and the events between them.
 struct Lanes<'a> {
-    backend: &'a dyn Backend,
-    streams: SmallVec<[Option<StreamId>; 8]>,
+    submitter: Submitter<'a>,
+    dispatches: &'a [Dispatch],
+    /// Each with its device.
+    streams: SmallVec<[Option<(usize, StreamId)>; 8]>,
     /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
     events: Vec<Mutex<(u32, Option<Event>)>>,
     /// The first error of any thread.
@@ -27,8 +29,13 @@ struct Lanes<'a> {
 
 impl Drop for Lanes<'_> {
     fn drop(&mut self) {
-        let left = self.events.drain(..).filter_map(|event| event.into_inner().1);
-        left.for_each(|event| self.backend.recycle(event));
+        for (event, dispatch) in self.events.drain(..).zip(self.dispatches) {
+            event
+                .into_inner()
+                .1
+                .into_iter()
+                .for_each(|event| self.submitter.on(dispatch.device).backend().recycle(event));
+        }
     }
 }
 
@@ -43,9 +50,10 @@ pub(super) unsafe fn submit(
     dispatches: &[Dispatch],
     may_share: bool,
 ) -> Result<()> {
-    let backend = start.backend();
+    let backend = |device| submitter.on(device).backend();
     let mut lanes = Lanes {
-        backend,
+        submitter,
+        dispatches,
         streams: SmallVec::from_elem(
             None,
             dispatches.iter().map(|it| it.lane as usize + 1).max().unwrap_or(0),
@@ -56,13 +64,19 @@ pub(super) unsafe fn submit(
     // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
     for (at, dispatch) in dispatches.iter().enumerate() {
         if lanes.streams[dispatch.lane as usize].is_none() {
-            let stream = if at == 0 { main } else { start.side_stream()? };
-            if at > 0 && dispatch.waits.is_empty() && start.follows_others() {
-                backend.join(stream, main)?;
+            let (device, is_main) = (dispatch.device, at == 0 && dispatch.device == 0);
+            let stream = if is_main {
+                main
+            } else {
+                start.side_stream(&submitter.flight.program.devices[device].driver)?
+            };
+            if !is_main && dispatch.waits.is_empty() && start.follows_others() {
+                backend(device).join(stream, (backend(0), main))?;
             }
-            lanes.streams[dispatch.lane as usize] = Some(stream);
+            lanes.streams[dispatch.lane as usize] = Some((device, stream));
         }
     }
+
     let threads = match dispatches.len() / DISPATCHES_PER_THREAD {
         wanted @ 2.. if may_share => wanted.min(lanes.streams.len()).min(cores()),
         _ => 1,
@@ -72,9 +86,9 @@ pub(super) unsafe fn submit(
         let mut own =
             dispatches.iter().enumerate().filter(|(_, it)| it.lane as usize % threads == thread);
         // SAFETY: passed on from the caller.
-        lanes.outcome.note(
-            own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(submitter, at, dispatch) }),
-        );
+        lanes
+            .outcome
+            .note(own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(at, dispatch) }));
     };
     std::thread::scope(|scope| {
         for thread in 1..threads {
@@ -93,39 +107,35 @@ pub(super) unsafe fn submit(
         .streams
         .iter()
         .flatten()
-        .filter(|&&side| side != main)
-        .try_for_each(|&side| backend.join(main, side))
+        .filter(|&&side| side != (0, main))
+        .try_for_each(|&(device, side)| backend(0).join(main, (backend(device), side)))
 }
 
 impl Lanes<'_> {
-    unsafe fn submit(
-        &self,
-        submitter: Submitter<'_>,
-        at: usize,
-        dispatch: &Dispatch,
-    ) -> Result<()> {
+    unsafe fn submit(&self, at: usize, dispatch: &Dispatch) -> Result<()> {
         self.outcome.result()?;
-        let stream = self.streams[dispatch.lane as usize].expect("every lane in use has a stream");
-        dispatch.waits.iter().try_for_each(|&wait| self.wait(stream, wait))?;
+        let (device, stream) =
+            self.streams[dispatch.lane as usize].expect("every lane in use has a stream");
+        let submitter = self.submitter.on(device);
+        dispatch.waits.iter().try_for_each(|&wait| self.wait(submitter.backend(), stream, wait))?;
         // SAFETY: passed on from the caller.
         unsafe { submitter.submit(stream, at, dispatch) }?;
         if dispatch.waiters > 0 {
-            let event = self.backend.record(stream)?;
+            let event = submitter.backend().record(stream)?;
             self.events[at].lock().1 = Some(event);
         }
         Ok(())
     }
 
     /// A wait can be enqueued only after its event has been, perhaps by another thread.
-    fn wait(&self, stream: StreamId, earlier: u32) -> Result<()> {
-        let backoff = Backoff::new();
+    fn wait(&self, backend: &dyn Backend, stream: StreamId, earlier: u32) -> Result<()> {
+        let (backoff, maker) =
+            (Backoff::new(), self.submitter.on(self.dispatches[earlier as usize].device).backend());
         loop {
             if let (waits_left, slot @ Some(_)) = &mut *self.events[earlier as usize].lock() {
-                slot.iter().try_for_each(|event| self.backend.wait(stream, event))?;
+                slot.iter().try_for_each(|event| backend.wait(stream, event))?;
                 *waits_left -= 1;
-                slot.take_if(|_| *waits_left == 0)
-                    .into_iter()
-                    .for_each(|it| self.backend.recycle(it));
+                slot.take_if(|_| *waits_left == 0).into_iter().for_each(|it| maker.recycle(it));
                 return Ok(());
             }
             self.outcome.result()?;

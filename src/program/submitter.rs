@@ -21,6 +21,8 @@ pub(super) struct Submitter<'a> {
     pub flight: &'a Flight,
     pub resolver: Resolver<'a>,
     pub probe: Option<&'a Probe>,
+    /// That of the stream.
+    pub device: usize,
 }
 
 /// All ones: a NaN in every floating-point type.
@@ -29,8 +31,12 @@ pub(super) fn poison(to: Region) -> Command {
 }
 
 impl<'a> Submitter<'a> {
-    fn backend(self) -> &'a dyn Backend {
-        self.flight.program.runtime.backend()
+    pub fn backend(self) -> &'a dyn Backend {
+        self.flight.program.devices[self.device].backend()
+    }
+
+    pub fn on(self, device: usize) -> Self {
+        Self { device, ..self }
     }
 
     /// `at` is the dispatch's place in its segment. A cancelled run stops here.
@@ -127,11 +133,8 @@ impl<'a> Submitter<'a> {
         turns: Turns,
     ) -> Result<()> {
         let (inputs, mut done) = (self.resolver.body_inputs(dispatch), 0);
-        let inside = Submitter {
-            resolver: self.resolver.body(dispatch, &inputs),
-            probe: None,
-            flight: self.flight,
-        };
+        let inside =
+            Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };
         // SAFETY: the flag is among the loop's accesses.
         let read = |flag| unsafe { self.backend().read_flag(stream, flag) };
         while done < turns.most {

@@ -56,8 +56,8 @@ impl<T: Element> Job for Transfer<T> {
         let (slot_bytes, share) = (staging.bytes / threads / 2, total.div_ceil(threads));
         let mut streams = vec![stream];
         for _ in 1..threads {
-            let side = start.side_stream()?;
-            start.backend().join(side, stream)?;
+            let side = start.side_stream(start.driver())?;
+            start.backend().join(side, (start.backend(), stream))?;
             streams.push(side);
         }
         let (start, outcome) = (&*start, &Verdict::default());
@@ -84,7 +84,9 @@ impl<T: Element> Job for Transfer<T> {
             }
         });
         outcome.result()?;
-        streams[1..].iter().try_for_each(|&side| start.backend().join(stream, side))
+        streams[1..]
+            .iter()
+            .try_for_each(|&side| start.backend().join(stream, (start.backend(), side)))
     }
 }
 

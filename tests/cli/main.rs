@@ -27,6 +27,7 @@ fn main() -> ExitCode {
         a_path_reads_as_standard_input_does,
         a_budget_is_kept_or_refused_with_the_least_that_works,
         the_report_stays_short_for_a_large_graph,
+        devices_each_get_their_lanes_and_their_budget,
         dot_marks_each_wait,
         bad_input_exits_with_1_and_bad_usage_with_2,
         endless_input_is_refused,
@@ -46,6 +47,23 @@ fn wide(ops: usize) -> String {
     let op = |n| json!({"name": format!("op{n}"), "cost_us": 1, "writes": [format!("b{n}")]});
     json!({"buffers": Vec::from_iter((0..ops).map(buffer)), "ops": Vec::from_iter((0..ops).map(op))})
         .to_string()
+}
+
+fn devices_each_get_their_lanes_and_their_budget() {
+    let plan = run("plan - --json --devices 4 --lanes 2", &wide(16)).json();
+    let devices = plan["devices"].as_array().unwrap();
+    assert_eq!(
+        (devices.len(), plan["lanes"].as_array().unwrap().len(), &plan["makespan_us"]),
+        (4, 8, &json!(2.0))
+    );
+    assert_eq!(
+        devices[3],
+        json!({"arena_bytes": 2048, "lower_bound_bytes": 2048, "lanes": [6, 7]})
+    );
+    let text = run("plan - --devices 4 --budget 2KiB", &wide(16)).text();
+    assert!(text.contains("8.00 KiB on 4 devices") && text.contains("kept at no cost"), "{text}");
+    run("plan - --devices 3 --no-peer-to-peer", SAMPLE).text();
+    run("plan - --devices 0", SAMPLE).fails(2, &["--devices"]);
 }
 
 fn the_json_of_a_plan_has_every_op_and_device_buffer() {

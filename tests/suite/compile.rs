@@ -80,6 +80,7 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
         ("stand_in", include_str!("../../src/file/stand_in.cu")),
         ("grey", include_str!("../../examples/images/kernels.cu")),
         ("pool", include_str!("../../examples/embed/kernels.cu")),
+        ("squash", include_str!("../../examples/data_parallel/kernels.cu")),
         ("apply", include_str!("../../examples/solver/kernels.cu")),
         ("empty", include_str!("../../benches/gpu/kernels.cu")),
     ];

@@ -4,7 +4,7 @@ use std::process::{Command, ExitCode};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 use overlane::testing::Simulator;
 use overlane::{
     Bytes, Device, ErrorKind, Executor, Graph, Kernel, Plan, PlanOptions, Program, Result, Space,
@@ -144,6 +144,20 @@ impl Suite {
             }
         };
         self.trials.push(Trial::test(name, limited).with_ignored_flag(!can_run));
+    }
+
+    /// For a test that needs more than the GPU machines have. It stays ignored under `--include-ignored`.
+    pub fn only_if(
+        &mut self,
+        name: &str,
+        can_run: bool,
+        test: impl FnOnce() -> Outcome + Send + 'static,
+    ) {
+        if can_run {
+            return self.add(name, true, test);
+        }
+        self.trials
+            .push(Trial::ignorable_test(name, || Ok(Completion::ignored_with("needs two GPUs"))));
     }
 
     pub fn plain(&mut self, name: &str, test: fn() -> Outcome) {

@@ -7,6 +7,8 @@ mod layers;
 #[path = "../support/random.rs"]
 mod random;
 
+#[path = "../support/world.rs"]
+mod world;
 #[macro_use]
 mod harness;
 
@@ -16,6 +18,7 @@ mod builtins;
 mod chunks;
 mod compile;
 mod cuda;
+mod devices;
 mod faults;
 mod files;
 mod graphs;
@@ -34,6 +37,7 @@ mod ownership;
 mod plans;
 mod process;
 mod profiles;
+mod ranks;
 mod regions;
 mod resident;
 mod runs;
@@ -55,6 +59,8 @@ fn main() -> std::process::ExitCode {
         loops::register,
         regions::register,
         resident::register,
+        devices::register,
+        ranks::register,
         inlining::register,
         chunks::register,
         measuring::register,

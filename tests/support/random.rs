@@ -40,6 +40,8 @@ struct Maker {
     live: Vec<usize>,
     /// What most ops use in place of a kernel.
     task: Option<BlockTask>,
+    /// If above 0, half of the ops and some buffers are placed on one of this many devices.
+    devices: usize,
 }
 
 impl Maker {
@@ -92,7 +94,10 @@ impl Maker {
         others[self.random.usize(..others.len())]
     }
 
-    fn add(&mut self, op: Op, step: Option<Step>) {
+    fn add(&mut self, mut op: Op, step: Option<Step>) {
+        if self.devices > 0 && self.random.bool() {
+            op = op.on(self.random.usize(..self.devices));
+        }
         let cost = Duration::from_micros(self.random.u64(0..50));
         self.case.graph.add(if self.random.bool() { op.cost(cost) } else { op }).unwrap();
         self.case.steps.extend(step);
@@ -131,6 +136,9 @@ impl Maker {
         let len = self.len();
         let (index, buffer) = self.declare(make, len);
         let (view, place) = self.whole(index);
+        if self.devices > 0 && self.random.u8(..4) == 0 {
+            self.case.graph.place(buffer, self.random.usize(..self.devices)).unwrap();
+        }
         self.mix_into((view, place, len), false);
         self.live.push(index);
         (index, buffer)
@@ -188,14 +196,18 @@ impl Maker {
 impl Case {
     /// Half of the cases have host tasks and checkpoints.
     pub fn new(seed: u64) -> Self {
-        Self::with(seed, None)
+        Self::with(seed, None, 0)
     }
 
     pub fn of_tasks(seed: u64) -> Self {
-        Self::with(seed, Some(kernels::mix_task()))
+        Self::with(seed, Some(kernels::mix_task()), 0)
     }
 
-    fn with(seed: u64, task: Option<BlockTask>) -> Self {
+    pub fn scattered(seed: u64, devices: usize) -> Self {
+        Self::with(seed, None, devices)
+    }
+
+    fn with(seed: u64, task: Option<BlockTask>, devices: usize) -> Self {
         let case = Self {
             graph: Graph::new(),
             inputs: vec![],
@@ -205,8 +217,14 @@ impl Case {
             ends: Default::default(),
             steps: vec![],
         };
-        let mut maker =
-            Maker { case, random: Rng::with_seed(seed), views: vec![], live: vec![], task };
+        let mut maker = Maker {
+            case,
+            random: Rng::with_seed(seed),
+            views: vec![],
+            live: vec![],
+            task,
+            devices,
+        };
         for _ in 0..3 {
             let len = maker.len();
             let (index, buffer) = maker.declare(Graph::input, len);

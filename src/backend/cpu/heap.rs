@@ -1,15 +1,16 @@
 //! Ordinary memory, standing in for device and pinned memory.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
 use crate::graph::ALIGN;
+use crate::region::Region;
 
 /// The start and the layout of each allocation, by the address that was handed out.
 pub(super) struct Heap {
-    live: Mutex<HashMap<u64, (usize, Layout)>>,
+    live: Mutex<BTreeMap<u64, (usize, Layout)>>,
     pub capacity: u64,
 }
 
@@ -20,6 +21,19 @@ impl Heap {
 
     pub fn used(&self) -> u64 {
         self.live.lock().values().map(|(_, layout)| layout.size() as u64 - ALIGN).sum()
+    }
+
+    pub fn holds(&self, region: Region) -> bool {
+        let end = |(address, (_, layout)): (&u64, &(usize, Layout))| {
+            address + layout.size() as u64 - ALIGN
+        };
+        region.is_empty()
+            || self
+                .live
+                .lock()
+                .range(..=region.start)
+                .next_back()
+                .is_some_and(|it| region.end() <= end(it))
     }
 
     /// The system overcommits, so what could never be backed is refused here.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crossbeam::sync::Unparker;
 use parking_lot::{Condvar, Mutex};
 
-use crate::backend::{Command, Timer, host_nanos};
+use crate::backend::{Command, StreamId, Timer, host_nanos};
 use crate::error::{Error, ErrorKind, Label, Result, Verdict};
 use crate::kernel::{HostCode, Kernel};
 
@@ -63,6 +63,10 @@ impl Item {
     /// Consumes the item, so that it holds nothing once a later signal is seen.
     pub fn perform(self) {
         match self {
+            // The other ranks would take the next collective for this one.
+            Self::Run(Command::Collective(link, _), _, verdict) if verdict.has_failed() => {
+                link.abort_after(&verdict)
+            }
             Self::Run(_, _, verdict) if verdict.has_failed() => {}
             Self::Run(command, op, verdict) => {
                 // SAFETY: rule 1, as the caller of `enqueue` promised.
@@ -124,6 +128,8 @@ unsafe fn execute(command: &Command) -> Result<()> {
                 .store(host_nanos(), Ordering::Release);
         }
         Command::Time(timer) => Moment::of(&**timer).store(host_nanos(), Ordering::Release),
+        // SAFETY: passed on from the caller.
+        Command::Collective(link, exchange) => unsafe { link.issue(StreamId(0), exchange) }?,
         Command::Loop(_) => return Err(Error::invalid("a stream cannot take a loop")),
         Command::Fill { to, pattern, .. } => {
             // SAFETY: the region is lent.

@@ -2,8 +2,10 @@
 
 mod heap;
 mod item;
+mod ranks;
 mod threads;
 
+use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -14,11 +16,12 @@ pub(crate) use item::Item;
 use item::{Flag, Moment};
 use parking_lot::Mutex;
 
+use super::link::{ID_BYTES, Link, Membership};
 use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::bytes::Bytes;
 use crate::device::{Device, DeviceInfo, Space};
-use crate::error::Result;
-use crate::kernel::Kernel;
+use crate::error::{Error, Result};
+use crate::kernel::{Kernel, Value};
 
 /// What carries out the streams: threads, or the simulator.
 pub(crate) trait Engine: Send + Sync + 'static {
@@ -32,6 +35,8 @@ pub(crate) trait Engine: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Whether code that names the memory of another device is refused.
+    const IS_STRICT: bool = false;
     /// A byte to fill fresh memory with.
     fn junk(&self) -> Option<u8> {
         None
@@ -47,7 +52,7 @@ pub(crate) struct Cpu<E> {
     info: DeviceInfo,
     heap: Heap,
     /// By stream. A signal in a stream holds its own count, as it may outlive the back end.
-    words: Mutex<Vec<Arc<AtomicU64>>>,
+    words: Mutex<HashMap<usize, Arc<AtomicU64>>>,
     watcher: Mutex<Option<Unparker>>,
 }
 
@@ -113,9 +118,8 @@ impl<E: Engine> Backend for Cpu<E> {
     fn stream(&self) -> Result<(StreamId, Word)> {
         self.engine.call("stream")?;
         let word = Arc::<AtomicU64>::default();
-        let mut words = self.words.lock();
         let (stream, shared) = (self.engine.stream(), Word(NonNull::from(&*word)));
-        words.push(word);
+        self.words.lock().insert(stream.0, word);
         Ok((stream, shared))
     }
 
@@ -139,6 +143,14 @@ impl<E: Engine> Backend for Cpu<E> {
         self.engine.call("enqueue")?;
         if command.is_empty() {
             return Ok(());
+        }
+        if let Command::Launch { values, .. } | Command::Raw { values, .. } = &command
+            && E::IS_STRICT
+            && values
+                .iter()
+                .any(|it| matches!(it, Value::Memory(region, ..) if !self.heap.holds(*region)))
+        {
+            return Err(Error::invalid("it names memory that is not its device's"));
         }
         self.engine.push(stream, Item::Run(command, origin.op.clone(), origin.verdict.clone()))
     }
@@ -168,7 +180,7 @@ impl<E: Engine> Backend for Cpu<E> {
 
     fn signal(&self, stream: StreamId, _: Word, value: u64) -> Result<()> {
         self.engine.call("signal")?;
-        let word = self.words.lock()[stream.0].clone();
+        let word = self.words.lock()[&stream.0].clone();
         self.engine.push(stream, Item::Signal(word, value, self.watcher.lock().clone()))
     }
 
@@ -195,6 +207,15 @@ impl<E: Engine> Backend for Cpu<E> {
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
         self.engine.call("recording")?;
         Ok(self.engine.recording(nodes))
+    }
+
+    fn new_id(&self) -> Result<[u8; ID_BYTES]> {
+        Ok(ranks::new_id())
+    }
+
+    fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>> {
+        self.engine.call("join_ranks")?;
+        ranks::join(member)
     }
 
     fn wake_on_signal(&self, watcher: Unparker) {

@@ -12,26 +12,31 @@ use cudarc::driver::sys::{self, CUgraphNodeType as Kind};
 use super::call::{Handle, cu, cu_get};
 use super::context::Context;
 use super::discover;
+use crate::device::Library;
 use crate::error::Result;
-use crate::graph::RawCode;
-use crate::kernel::Value;
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 
 impl Context {
     /// `None` if the work must stay on streams, where an error of the closure's own shows too.
-    pub fn capture(&self, code: &RawCode, values: &[Value]) -> Result<Option<sys::CUgraph>> {
+    pub fn capture(
+        &self,
+        libraries: impl IntoIterator<Item = Library>,
+        call: impl FnOnce(sys::CUstream) -> Result<()>,
+    ) -> Result<Option<sys::CUgraph>> {
         let (mut private, mut graph) = (self.capturing.lock(), null_mut());
         let stream = private.map_or_else(|| self.private_stream().map(Handle), Ok)?.0;
         if private.replace(Handle(stream)).is_none() {
             self.owned.lock().streams.push(Handle(stream));
         }
-        code.libraries().try_for_each(|library| self.handle(stream, library, None).map(drop))?;
+        libraries
+            .into_iter()
+            .try_for_each(|library| self.handle(stream, library, None).map(drop))?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the lock makes the stream ours, and the capture always ends.
         unsafe {
             let captured = cu!(cuStreamBeginCapture_v2(stream, mode)).and_then(|()| {
-                let called = self.call_raw(stream, code, values);
+                let called = call(stream);
                 cu!(cuStreamEndCapture(stream, &mut graph)).and(called)
             });
 

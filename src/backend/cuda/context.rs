@@ -99,6 +99,26 @@ impl Context {
         Current::enter(self.raw, self.is_lent)
     }
 
+    /// Turns on access to another context's memory, and says whether there is any.
+    pub fn reach(&self, other: &Self) -> Result<bool> {
+        if self.device == other.device {
+            return Ok(self.raw.0 == other.raw.0);
+        }
+        let _current = self.enter()?;
+        // SAFETY: both devices and both contexts are valid.
+        unsafe {
+            if cu_get!(cuDeviceCanAccessPeer(self.device, other.device))? == 0 {
+                return Ok(false);
+            }
+            match sys::cuCtxEnablePeerAccess(other.raw.0, 0) {
+                CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(true),
+                CUresult::CUDA_ERROR_TOO_MANY_PEERS
+                | CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Ok(false),
+                result => status("cuCtxEnablePeerAccess", result).map(|()| true),
+            }
+        }
+    }
+
     pub fn allocate(&self, space: Space, bytes: u64) -> Result<Option<u64>> {
         let _current = self.enter()?;
         let (mut device, mut host) = (0, std::ptr::null_mut());

@@ -30,6 +30,10 @@ pub(crate) fn vendor(library: crate::device::Library) -> Option<Found> {
     }
 }
 
+pub(crate) fn nccl() -> Option<Found> {
+    find("nccl", &[2])
+}
+
 /// CUDA 13 has it under a new name.
 pub(crate) fn nvtx() -> Option<Found> {
     find("nvtx3interop", &[1]).or_else(|| find("nvToolsExt", &[1]))
@@ -37,7 +41,7 @@ pub(crate) fn nvtx() -> Option<Found> {
 
 /// Looks for a library such as `cublas`, in the first of these major versions that is installed.
 /// Loading one can take seconds, so only those that the system's loader finds are loaded.
-pub(crate) fn find(stem: &str, majors: &[u32]) -> Option<Found> {
+fn find(stem: &str, majors: &[u32]) -> Option<Found> {
     let folders = folders();
     majors.iter().find_map(|major| {
         let name = match cfg!(windows) {

@@ -12,6 +12,7 @@ mod handles;
 mod image;
 pub(crate) mod janitor;
 pub(crate) mod libraries;
+pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;
 pub(crate) mod nvtx;
@@ -30,6 +31,7 @@ use cudarc::driver::sys::{self, CUresult};
 use functions::Functions;
 use support::Support;
 
+use super::link::{ID_BYTES, Link, Membership};
 use super::{Backend, Command, Cooperative, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
@@ -224,6 +226,9 @@ impl Backend for Cuda {
                 },
                 Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
                 Command::Raw { code, values } => self.0.context.call_raw(stream, code, values),
+                Command::Collective(link, exchange) => {
+                    link.issue(StreamId(stream.expose_provenance()), exchange)
+                }
                 _ => Err(Error::invalid("a stream cannot take this command")),
             }
         }
@@ -302,6 +307,22 @@ impl Backend for Cuda {
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
         Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
+    }
+
+    fn reach(&self, other: &dyn Backend) -> Result<bool> {
+        other
+            .as_any()
+            .downcast_ref::<Self>()
+            .map_or(Ok(false), |other| self.0.context.reach(&other.0.context))
+    }
+
+    fn new_id(&self) -> Result<[u8; ID_BYTES]> {
+        let _current = self.0.context.enter()?;
+        nccl::new_id()
+    }
+
+    fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>> {
+        nccl::join(&self.0, member)
     }
 
     fn cooperative(&self) -> Option<&dyn Cooperative> {

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUgraph, CUgraphNode};
 use super::call::{Handle, cu, cu_get};
 use super::support::Call;
 use super::{Gpu, params, timer};
-use crate::backend::{Command, Turns};
+use crate::backend::{Command, StreamId, Turns};
 use crate::error::Result;
 
 /// A graph, or the body of a loop in one.
@@ -82,6 +82,11 @@ impl Builder<'_> {
             (self.graph, self.gpu.context.raw.0, after.len(), list(after));
         // SAFETY: the graph and its nodes are ours, and the driver copies parameters and children.
         let node = unsafe {
+            let adopt = |child| {
+                let node = cu_get!(cuGraphAddChildGraphNode(graph, after, count, child));
+                sys::cuGraphDestroy(child);
+                node
+            };
             match command {
                 Command::Copy { from, to, .. } => cu_get!(cuGraphAddMemcpyNode(
                     graph,
@@ -100,12 +105,17 @@ impl Builder<'_> {
                     ))
                 }
                 Command::Raw { code, values } => {
-                    let Some(child) = self.gpu.context.capture(code, values)? else {
-                        return Ok(None);
+                    let context = &self.gpu.context;
+                    let child = context.capture(code.libraries(), |stream| {
+                        context.call_raw(stream, code, values)
+                    })?;
+                    return child.map(adopt).transpose();
+                }
+                Command::Collective(link, exchange) => {
+                    let issue = |stream: sys::CUstream| {
+                        link.issue(StreamId(stream.expose_provenance()), exchange)
                     };
-                    let node = cu_get!(cuGraphAddChildGraphNode(graph, after, count, child));
-                    sys::cuGraphDestroy(child);
-                    node
+                    return self.gpu.context.capture([], issue)?.map(adopt).transpose();
                 }
                 Command::Time(timer) => {
                     cu_get!(cuGraphAddEventRecordNode(graph, after, count, timer::event(&**timer)))

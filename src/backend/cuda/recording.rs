@@ -15,6 +15,7 @@ use super::call::{Handle, cu, cu_get};
 use super::nodes::{Builder, Conditional};
 use super::support::Call;
 use super::{Gpu, janitor, params, raw_stream};
+use crate::backend::link::Link;
 use crate::backend::{Command, Node, Recording, StreamId, Word};
 use crate::error::{Result, Verdict};
 
@@ -32,6 +33,8 @@ pub(super) struct CudaGraph {
     loops: HashMap<usize, Conditional>,
     /// Set if the recording has kernels.
     word: Option<Word>,
+    /// What its collectives go over, which NCCL cannot end before this has gone.
+    link: Option<Arc<dyn Link>>,
 }
 
 impl CudaGraph {
@@ -44,8 +47,14 @@ impl CudaGraph {
         // SAFETY: a context is current.
         let graph = Handle(unsafe { cu_get!(cuGraphCreate(0)) }?);
         let (instance, loops) = (Handle(null_mut()), HashMap::new());
-        let mut this = Self { gpu: gpu.clone(), graph, instance, nodes: Vec::new(), loops, word };
-        let is_captured = |node: &Node| matches!(node.command, Command::Raw { .. });
+        let link = nodes.iter().find_map(|node| match &node.command {
+            Command::Collective(link, _) => Some(link.clone()),
+            _ => None,
+        });
+        let mut this =
+            Self { gpu: gpu.clone(), graph, instance, nodes: Vec::new(), loops, word, link };
+        let is_captured =
+            |node: &Node| matches!(node.command, Command::Raw { .. } | Command::Collective(..));
         match this.build(nodes) {
             // A child graph, and a loop's body even more, takes fewer kinds of node than a capture can hold.
             Err(error) if !error.is_device_fault() && nodes.iter().any(is_captured) => {
@@ -227,6 +236,7 @@ impl Recording for CudaGraph {
 impl Drop for CudaGraph {
     fn drop(&mut self) {
         let (gpu, graph, instance, word) = (self.gpu.clone(), self.graph, self.instance, self.word);
+        let link = self.link.take();
         janitor::defer(move || {
             let (graph, instance, _current) = (graph, instance, gpu.context.enter());
             // SAFETY: both are ours, and the last launch has ended.
@@ -235,6 +245,7 @@ impl Drop for CudaGraph {
                 sys::cuGraphDestroy(graph.0);
             }
             gpu.context.owned.lock().spare_words.extend(word);
+            drop(link);
         });
     }
 }

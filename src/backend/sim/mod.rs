@@ -126,6 +126,8 @@ impl State {
 }
 
 impl Engine for Simulator {
+    const IS_STRICT: bool = true;
+
     fn stream(&self) -> StreamId {
         let lanes = &mut self.0.state.lock().lanes;
         lanes.push(VecDeque::new());

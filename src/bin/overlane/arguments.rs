@@ -13,7 +13,16 @@ pub enum Command {
     /// List the GPUs, the driver, and which NVIDIA libraries are found
     Devices,
     /// Plan a graph file: its lanes, waits and peak memory. Needs no GPU
-    Plan(Planning),
+    Plan {
+        #[command(flatten)]
+        planning: Planning,
+        /// How many devices to spread it over, from 1 to 64. Lanes and the budget count for each
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=64))]
+        devices: u8,
+        /// Copy between the devices through pinned memory, as cards with no peer access do
+        #[arg(long)]
+        no_peer_to_peer: bool,
+    },
     /// Run a graph file's plan with stand-ins for its ops, and print a digest of the outputs
     Rehearse {
         #[command(flatten)]

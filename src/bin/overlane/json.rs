@@ -57,10 +57,29 @@ pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     lines(out, ("waits", "[", "],"), plan.waits(), |out, (first, second)| {
         ops(out, &[first, second])
     })?;
-    // Only a budget gives a buffer further placements.
+    if memory.devices.len() > 1 {
+        let lanes = plan.lanes();
+        lines(
+            out,
+            ("devices", "[", "],"),
+            memory.devices.iter().enumerate(),
+            |out, (device, it)| {
+                let own = Vec::from_iter(
+                    (0..lanes.len()).filter(|&lane| plan.dag()[lanes[lane][0]].device() == device),
+                );
+                write!(
+                    out,
+                    r#"{{"arena_bytes": {}, "lower_bound_bytes": {}, "lanes": {own:?}}}"#,
+                    it.arena.get(),
+                    it.lower_bound.get()
+                )
+            },
+        )?;
+    }
+    // Only a budget or another device gives a buffer further placements.
+    let is_simple = memory.budget.is_none() && memory.devices.len() == 1;
     let (placements, mut seen) = (plan.placements(), HashSet::new());
-    let firsts =
-        placements.iter().filter(|place| memory.budget.is_none() || seen.insert(&place.buffer));
+    let firsts = placements.iter().filter(|place| is_simple || seen.insert(&place.buffer));
     lines(out, ("offsets", "{", "}"), firsts, |out, placement| {
         string(out, &placement.buffer)?;
         write!(out, ": {}", placement.offset.get())

@@ -43,9 +43,10 @@ fn main() -> ExitCode {
 fn run(command: Command, out: &mut impl Write) -> Result<(), BoxError> {
     match command {
         Command::Devices => devices::print(out),
-        Command::Plan(planning) => {
+        Command::Plan { planning, devices, no_peer_to_peer } => {
             let file = read(&planning)?;
-            let plan = terminal::while_busy("planning", |_| file.plan(planning.options()))?;
+            let options = planning.options().devices(devices.into()).peer_to_peer(!no_peer_to_peer);
+            let plan = terminal::while_busy("planning", |_| file.plan(options))?;
             let profile = planning.profile.as_ref().map(|_| plan.profile());
             print(&Outcome { file: &file, plan: &plan, run: None, profile }, &planning, out)?;
             // Freeing a million ops one by one takes longer than printing them.

@@ -28,7 +28,16 @@ pub fn print(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
     };
     writeln!(out, "makespan      {}, {against}", time(makespan))?;
     for (index, lane) in lanes.iter().enumerate().take(MOST_LANES_SHOWN) {
-        writeln!(out, "  lane {index:<6} {}: {}", counted(lane.len(), "op"), names(plan, lane))?;
+        let device = match plan.memory().devices.len() {
+            1 => String::new(),
+            _ => format!("on device {}, ", plan.dag()[lane[0]].device()),
+        };
+        writeln!(
+            out,
+            "  lane {index:<6} {device}{}: {}",
+            counted(lane.len(), "op"),
+            names(plan, lane)
+        )?;
     }
     if let Some(more @ 1..) = lanes.len().checked_sub(MOST_LANES_SHOWN) {
         writeln!(out, "  and {}", counted(more, "more lane"))?;

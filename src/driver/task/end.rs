@@ -10,7 +10,7 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::{Ending, Looker, Ready, State, Task, Watched};
-use crate::backend::StreamId;
+
 use crate::driver::queue::Queue;
 use crate::driver::timing::{SHORTEST_NAP, TICK, Timing};
 use crate::error::{Result, contain};
@@ -18,7 +18,8 @@ use crate::error::{Result, contain};
 /// What the watcher needs to know of a task that has not ended.
 pub(in crate::driver) struct Outlook {
     pub next_look: Instant,
-    pub stream: Option<StreamId>,
+    /// Its main stream, and any others if those may be of other devices.
+    pub queues: SmallVec<[Arc<Queue>; 1]>,
 }
 
 fn wake(wakers: impl IntoIterator<Item = Waker>) {
@@ -56,7 +57,7 @@ impl Task {
         let task = self.clone();
         self.driver.workers.spawn(move || {
             if let Err(error) =
-                queues.iter().try_for_each(|queue| task.driver.backend.synchronize(queue.id))
+                queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id))
             {
                 task.driver.stop(error);
             }
@@ -84,7 +85,9 @@ impl Task {
         let fault = self.driver.fault.result();
         // A faulted device has stopped. After any other failure to ask it, nothing is known.
         let is_proven = (is_reached && took.is_some())
-            || fault.as_ref().err().is_none_or(|error| error.is_device_fault());
+            || fault.as_ref().err().is_none_or(|error| {
+                error.is_device_fault() && !self.driver.has_peers.load(Ordering::SeqCst)
+            });
         if !is_reached {
             self.verdict.note(fault);
         }
@@ -118,7 +121,11 @@ impl Task {
         let mut state = self.try_end(self.state.lock(), ready)?;
         let looker = state.looker;
         let watched = state.watched.as_mut()?;
-        let (timing, queue) = (watched.timing, watched.queues.first().cloned());
+        let asked = if self.driver.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
+        let (timing, queues) = (
+            watched.timing,
+            SmallVec::<[_; 1]>::from_iter(watched.queues.iter().take(asked).cloned()),
+        );
         let unflushed =
             watched.ticket.filter(|_| !std::mem::replace(&mut watched.is_flushed, true));
         let is_roused = looker == Looker::Parked && timing.is_near(now);
@@ -132,13 +139,13 @@ impl Task {
         };
         drop(state);
         wake(wakers);
-        if let (Some(ticket), Some(queue)) = (unflushed, &queue) {
+        if let (Some(ticket), Some(queue)) = (unflushed, queues.first()) {
             // A signal that cannot be enqueued is tried again at the next look.
             if self.driver.noting(queue.flush(ticket)).is_err() {
                 self.state.lock().watched.iter_mut().for_each(|watched| watched.is_flushed = false);
             }
         }
-        Some(Outlook { next_look, stream: queue.map(|queue| queue.id) })
+        Some(Outlook { next_look, queues })
     }
 
     /// Whether it has ended, found out without waiting.

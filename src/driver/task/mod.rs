@@ -215,7 +215,7 @@ impl Task {
             let state = earlier.state.lock();
             let queue = state.watched.as_ref().and_then(|watched| watched.queues.first());
             if let Some(queue) = queue.filter(|queue| queue.id != stream) {
-                self.driver.backend.join(stream, queue.id)?;
+                self.driver.backend.join(stream, (queue.backend(), queue.id))?;
                 has_waited = true;
             }
         }

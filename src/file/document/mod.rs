@@ -30,11 +30,13 @@ object!(Document<'a>, "a graph", needs {}, may have {
 object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Count }, may have {
     kind: BufferKind,
     space: Location,
+    device: Option<Count>,
 });
 
 object!(OpEntry<'a>, "an op", needs { name: Text<'a> }, may have {
     kind: OpKind,
     cost_us: Cost,
+    device: Option<Count>,
     reads: List<AccessEntry<'a>, 2>,
     writes: List<AccessEntry<'a>, 1>,
     after: List<Text<'a>, 1>,

@@ -28,7 +28,8 @@ pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Resul
 
     let mut last_uses = vec![Vec::new(); buffers.len()];
     let mut user_of = vec![usize::MAX; order.len()];
-    let mut owners = [RangeMap::<u64, usize>::new(), RangeMap::new()];
+    // For each device's arena, and then for the spill area.
+    let mut owners = vec![RangeMap::<u64, usize>::new(); shape.devices() + 1];
     for buffer in order.iter().flat_map(|&op| used(op)) {
         if !last_uses[buffer].is_empty() {
             continue;
@@ -42,7 +43,11 @@ pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Resul
             ops
         };
         let (mut firsts, mut lasts) = (outermost(&topology.before), outermost(&topology.after));
-        let owners = &mut owners[usize::from(buffers[buffer].home == Home::Spill)];
+        let owners = &mut owners[if buffers[buffer].home == Home::Spill {
+            shape.devices()
+        } else {
+            buffers[buffer].device()
+        }];
         let place = offsets[buffer]..offsets[buffer] + buffers[buffer].bytes();
         for (_, &owner) in owners.overlapping(&place) {
             let earlier = &mut last_uses[owner];

@@ -38,7 +38,7 @@ const NANOSECONDS_PER_OP: usize = 4000;
 struct Search<'a> {
     shape: &'a Arc<Shape>,
     problem: &'a Problem,
-    uses: &'a Uses,
+
     lanes: usize,
     /// The most bytes for one arena.
     room: u64,
@@ -61,13 +61,20 @@ pub(super) fn keep(
     effort: Effort,
 ) -> Result<Draft> {
     let room = room(budget, options);
-    if fastest.packing.bytes <= room {
+    if fastest.packing.bytes() <= room {
         return Ok(fastest);
     }
-    let (shape, uses) = (&fastest.shape, &Uses::new(&fastest.shape));
+    let shape = &fastest.shape;
+    let each = Vec::from_iter((0..shape.devices()).map(|device| Uses::new(shape, device)));
+    let fullest = each
+        .iter()
+        .rev()
+        .max_by_key(|uses| (0..problem.costs.len() as u32).map(|op| uses.need(op)).max());
+    // Orders are chosen for the device whose ops need most.
+    let uses = fullest.unwrap_or(&each[0]);
     ensure_possible(shape, uses, budget, options.in_flight)?;
     let lanes = options.lanes;
-    let mut search = Search { shape, problem, uses, lanes, room, effort, ops_laid: 0, best: None };
+    let mut search = Search { shape, problem, lanes, room, effort, ops_laid: 0, best: None };
 
     let orders = Orders::new(shape, &problem.topology, uses);
     let frugal = search.effort.share(4, |effort| orders.frugal(room - room / 8, effort));
@@ -76,7 +83,9 @@ pub(super) fn keep(
         Vec::from(BLENDS.map(|weight| orders.tiered(blend(&quick, &frugal, weight))));
     candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
     let mut fitting = distinct(candidates);
-    fitting.retain(|order| orders.peak(order) <= room);
+    let others =
+        Vec::from_iter(each.iter().map(|uses| Orders::new(shape, &problem.topology, uses)));
+    fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= room));
     if !fitting.is_empty() {
         search.reorder(&frugal);
         search.add_waits(&fitting)?;
@@ -134,7 +143,7 @@ impl Search<'_> {
     fn offer(&mut self, draft: Draft) {
         let is_shorter =
             |best: &Draft| draft.table.makespan_us() < best.table.makespan_us() * 0.999;
-        if draft.packing.bytes <= self.room && self.best.as_ref().is_none_or(is_shorter) {
+        if draft.packing.bytes() <= self.room && self.best.as_ref().is_none_or(is_shorter) {
             self.best = Some(draft);
         }
     }
@@ -166,7 +175,7 @@ impl Search<'_> {
         let packing = self
             .effort
             .share(orders_left, |effort| pack::pack(shape, &table, &segments, room, effort));
-        if packing.bytes > room {
+        if packing.bytes() > room {
             return Ok(());
         }
         let (shape, order, spills) = (shape.clone(), order.to_vec(), Spills::default());
@@ -183,7 +192,7 @@ impl Search<'_> {
     }
 
     fn place(&mut self, order: &[u32], rules: Rules) -> Result<()> {
-        let placed = self.may_try().then(|| spill::place(self.shape, self.uses, order, rules));
+        let placed = self.may_try().then(|| spill::place(self.shape, order, rules));
         placed.flatten().map_or(Ok(()), |placed| self.lay_out(placed))
     }
 

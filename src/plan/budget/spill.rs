@@ -10,8 +10,8 @@ use petgraph::graph::NodeIndex;
 
 use super::gaps::Gaps;
 use super::shelf::{Cell, Request, Shelf};
-use crate::error::Name;
-use crate::graph::{Access, Body, BufferInfo, Hazards, Home, Lists, Op, Shape};
+
+use crate::graph::{Access, Body, BufferInfo, Home, Lists, Op, Shape};
 use crate::kernel::Mode;
 use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
@@ -67,12 +67,28 @@ struct Walk<'a> {
 }
 
 /// Fails only if the rules forbid spilling. Each op's own buffers fit the room.
-pub(super) fn place(
-    shape: &Arc<Shape>,
-    uses: &Uses,
-    order: &[u32],
-    rules: Rules,
-) -> Option<Placed> {
+pub(super) fn place(shape: &Arc<Shape>, order: &[u32], rules: Rules) -> Option<Placed> {
+    let offsets = vec![0; shape.buffers.list.len()];
+    let start =
+        Placed { shape: shape.clone(), spills: Spills::default(), order: order.to_vec(), offsets };
+    let mut placed =
+        (0..shape.devices()).try_fold(start, |placed, device| place_on(device, placed, rules))?;
+    if placed.spills.copies > 0 {
+        Arc::make_mut(&mut placed.shape).order_added(order.len(), &placed.order);
+    }
+    Some(placed)
+}
+
+/// One device's arena. The copies of earlier devices are ops like any other here.
+fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
+    let (shape, order) = (&placed.shape.clone(), &std::mem::take(&mut placed.order)[..]);
+    let (uses, mut spill_area) = (&Uses::new(shape, device), Gaps::new(u64::MAX));
+    let spilled =
+        shape.buffers.list.iter().zip(&placed.offsets).filter(|it| it.0.home == Home::Spill);
+    spilled
+        .map(|(info, offset)| offset + info.padded())
+        .max()
+        .inspect(|&end| spill_area.take(0..end));
     let buffers = shape.buffers.list.len();
     let writes = (0..).zip(order).flat_map(|(at, &op)| {
         let written = shape.op(op).accesses.iter().filter(|access| access.mode.writes());
@@ -89,20 +105,15 @@ pub(super) fn place(
         now: 0,
         states: vec![State::default(); buffers],
         shelf: Shelf::new(rules.room),
-        spill_area: Gaps::new(u64::MAX),
-        placed: Placed {
-            shape: shape.clone(),
-            spills: Spills::default(),
-            order: Vec::with_capacity(order.len()),
-            offsets: vec![0; buffers],
-        },
+        spill_area,
+        placed,
     };
     for &op in order {
         walk.bring_in(op)?;
         walk.run(op);
         walk.now += 1;
     }
-    walk.placed.order_the_copies();
+
     Some(walk.placed)
 }
 
@@ -192,10 +203,12 @@ impl Walk<'_> {
         let accesses = [Access { mode: Mode::Read, ..from }, Access { mode: Mode::Write, ..to }];
         self.placed.spills.copies += 1;
         let name = &*self.original.buffers.list[buffer as usize].name;
-        let name = Name::Shared(format!("{verb} {name} #{}", self.placed.spills.copies).into());
-        let mut copy = Op::new(name, accesses.into(), Body::Copy);
-        copy.label.location = None;
-        copy.stage = self.original.op(self.order[self.now as usize]).stage;
+        let (name, stage) = (
+            format!("{verb} {name} #{}", self.placed.spills.copies),
+            self.original.op(self.order[self.now as usize]).stage,
+        );
+        let copy =
+            Op { device: Some(self.uses.device as u32), ..Op::added_copy(name, accesses, stage) };
         let node = Arc::make_mut(&mut self.placed.shape).dag.add_node(copy);
         self.placed.order.push(node.index() as u32);
     }
@@ -249,7 +262,9 @@ impl Walk<'_> {
     fn mirror_made_by(&self, op: &Op, buffer: u32) -> Option<Access> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
-        if !is_whole(self.original, ours) || self.uses.sizes[theirs.buffer()] > 0 {
+        if !is_whole(self.original, ours)
+            || self.original.buffers.list[theirs.buffer()].home == Home::Arena
+        {
             return None;
         }
         let first_change = self.later_uses(buffer).find(|later| later.1 != Effect::Reads);
@@ -286,22 +301,5 @@ impl Placed {
         let info = &self.shape.buffers.list[buffer as usize];
         let (key, region, element) = (info.key, Region::line(0, info.bytes()), info.element);
         Access { key, region, follows: None, mode: Mode::Read, element, flaw: None }
-    }
-
-    /// Gives the added copies their edges. The graph's own ops are ordered already.
-    fn order_the_copies(&mut self) {
-        if self.spills.copies == 0 {
-            return;
-        }
-        let (mut hazards, mut edges) = (Hazards::default(), Vec::new());
-        let first_copy = self.order.len() - self.spills.copies;
-        for &op in &self.order {
-            hazards.record(op.into(), self.shape.op(op), |earlier, _| {
-                if earlier.index().max(op as usize) >= first_copy {
-                    edges.push((earlier, NodeIndex::from(op)));
-                }
-            });
-        }
-        Arc::make_mut(&mut self.shape).dag.extend_with_edges(edges);
     }
 }

@@ -30,11 +30,11 @@ pub(super) struct Lifetimes<'a> {
 }
 
 impl<'a> Lifetimes<'a> {
-    pub fn new(shape: &Shape, table: &'a Timetable, segments: &'a Segments) -> Self {
+    pub fn new(shape: &Shape, device: usize, table: &'a Timetable, segments: &'a Segments) -> Self {
         let mut this =
             Self { items: Vec::new(), table, segments, opens: Vec::new(), closes: Vec::new() };
         // The steps jump about the graph, so what they need of it is first gathered in one place.
-        let uses = Uses::new(shape);
+        let uses = Uses::new(shape, device);
         let mut item_of = vec![None; shape.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
             for buffer in uses.of(placed.op).map(|used| used.0 as usize) {

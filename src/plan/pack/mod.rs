@@ -21,11 +21,23 @@ const TESTS: [usize; 3] = [2_000_000, 4_000_000, 30_000_000];
 pub(super) struct Packing {
     /// For each buffer of the graph; 0 for those that have no place yet.
     pub offsets: Vec<u64>,
+    /// By device.
+    pub arenas: Vec<Arena>,
+}
+
+pub(super) struct Arena {
     pub bytes: u64,
     pub lower_bound: u64,
     pub without_reuse: u64,
     pub peak_op: Option<u32>,
     pub live_at_peak: Vec<usize>,
+}
+
+impl Packing {
+    /// The size of the largest arena, which is what a budget bounds.
+    pub fn bytes(&self) -> u64 {
+        self.arenas.iter().map(|arena| arena.bytes).max().unwrap_or(0)
+    }
 }
 
 /// The search stops at `enough` bytes, and is not started if that is out of reach.
@@ -36,7 +48,22 @@ pub(super) fn pack(
     enough: u64,
     effort: &mut Effort,
 ) -> Packing {
-    let lifetimes = Lifetimes::new(shape, table, segments);
+    let (mut offsets, devices) = (vec![0; shape.buffers.list.len()], shape.devices());
+    let arenas = Vec::from_iter((0..devices).map(|device| {
+        let lifetimes = Lifetimes::new(shape, device, table, segments);
+        effort.share((devices - device) as u32, |effort| {
+            pack_one(&lifetimes, &mut offsets, enough, effort)
+        })
+    }));
+    Packing { offsets, arenas }
+}
+
+fn pack_one(
+    lifetimes: &Lifetimes<'_>,
+    offsets: &mut [u64],
+    enough: u64,
+    effort: &mut Effort,
+) -> Arena {
     let items = &lifetimes.items;
     let sizes: Vec<u64> = items.iter().map(|item| item.size).collect();
     let height =
@@ -45,7 +72,7 @@ pub(super) fn pack(
     let is_open =
         |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
 
-    let mut best = online::pack(&lifetimes);
+    let mut best = online::pack(lifetimes);
     let most_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
     if let Some(conflicts) =
         is_open(height(&best), lower_bound).then(|| lifetimes.conflicts(most_tests)).flatten()
@@ -61,9 +88,8 @@ pub(super) fn pack(
             effort.0 = search::improve(&instance, &mut best, lower_bound.max(enough), effort.0);
         }
     }
-    let mut offsets = vec![0; shape.buffers.list.len()];
     items.iter().zip(&best).for_each(|(item, &offset)| offsets[item.buffer] = offset);
-    Packing { lower_bound, ..describe(&lifetimes, offsets) }
+    Arena { lower_bound, ..describe(lifetimes, offsets) }
 }
 
 /// The figures of offsets that were chosen elsewhere.
@@ -73,18 +99,18 @@ pub(super) fn given(
     segments: &Segments,
     offsets: Vec<u64>,
 ) -> Packing {
-    describe(&Lifetimes::new(shape, table, segments), offsets)
+    let arena = |device| describe(&Lifetimes::new(shape, device, table, segments), &offsets);
+    Packing { arenas: (0..shape.devices()).map(arena).collect(), offsets }
 }
 
-fn describe(lifetimes: &Lifetimes<'_>, offsets: Vec<u64>) -> Packing {
+fn describe(lifetimes: &Lifetimes<'_>, offsets: &[u64]) -> Arena {
     let (items, (lower_bound, step)) = (&lifetimes.items, lifetimes.peak());
     let live = items.iter().filter(|item| (item.first_step..=item.last_step).contains(&step));
-    Packing {
+    Arena {
         bytes: items.iter().map(|item| offsets[item.buffer] + item.size).max().unwrap_or(0),
         lower_bound,
         without_reuse: items.iter().fold(0, |sum, item| item.size.saturating_add(sum)),
         peak_op: (lower_bound > 0).then(|| lifetimes.table.steps[step as usize].op),
         live_at_peak: live.map(|item| item.buffer).collect(),
-        offsets,
     }
 }

@@ -7,7 +7,7 @@
 mod find;
 pub(crate) mod layout;
 
-use super::cost::{self, Class};
+use super::cost;
 use super::effort::Effort;
 use super::problem::Problem;
 use super::timetable::Timetable;
@@ -41,7 +41,7 @@ pub(super) fn lay(
 ) -> Option<Laid> {
     let is_forced = match options.resident {
         Resident::Never => return None,
-        Resident::Auto if options.lanes == 1 => return None,
+        Resident::Auto if options.lanes == 1 || options.devices > 1 => return None,
         mode => mode == Resident::Always,
     };
     let regions = find::regions(shape, problem, is_forced);
@@ -145,14 +145,14 @@ fn around(problem: &Problem, regions: &[Inner<'_>]) -> (Vec<Member>, Problem) {
         }
     }
     let topology = Topology::from_edges(members.len(), edges.into_iter());
-    let (classes, costs) = (members.iter())
+    let (pools, costs) = (members.iter())
         .map(|member| match *member {
-            Member::Op(op) => (problem.classes[op as usize], problem.costs[op as usize]),
-            Member::Region(number) => (Class::Compute, START_US + regions[number].makespan_us),
+            Member::Op(op) => (problem.pools[op as usize], problem.costs[op as usize]),
+            Member::Region(number) => (0, START_US + regions[number].makespan_us),
         })
         .unzip();
     let segments = problem.segments.regrouped(segment_of, &topology);
-    (members, Problem::of(topology, segments, classes, costs))
+    (members, Problem::of(topology, segments, pools, costs))
 }
 
 /// Every op keeps only the waits that its own edges ask for. Running a region as one op adds order.

@@ -39,6 +39,7 @@ pub(crate) enum Track {
     /// A lane of one of [`Timeline::arenas`].
     Lane {
         arena: u32,
+        device: u32,
         lane: u32,
     },
 }
@@ -164,9 +165,11 @@ impl Timeline {
         for (number, bar) in (0..).zip(&self.bars) {
             let arena = arena_of[bar.run as usize];
             let track = match bar.role {
-                Role::Op => {
-                    self.op(bar).lane.map_or(Track::Tasks, |lane| Track::Lane { arena, lane })
-                }
+                Role::Op => self.op(bar).lane.map_or(Track::Tasks, |lane| Track::Lane {
+                    arena,
+                    device: self.op(bar).device,
+                    lane,
+                }),
                 Role::Submit => Track::Submissions,
                 Role::Call | Role::Seen | Role::Woke => Track::Moments,
             };

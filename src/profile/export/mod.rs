@@ -32,8 +32,8 @@ fn bar_kind(timeline: &Timeline, bar: &Bar) -> usize {
 }
 
 /// By [`bar_kind`]. With hyphens for spaces, they name the palette's colours.
-const KINDS: [&str; 7] =
-    ["compute", "upload", "download", "device copy", "host task", "sync", "host"];
+const KINDS: [&str; 8] =
+    ["compute", "upload", "download", "device copy", "host task", "sync", "collective", "host"];
 
 fn row_name(timeline: &Timeline, row: &Row) -> String {
     match row.track {
@@ -52,16 +52,29 @@ fn row_arena(row: &Row) -> Option<usize> {
     }
 }
 
+/// The device that a row is a lane of, if its program has several.
+fn row_device(timeline: &Timeline, row: &Row) -> Option<u32> {
+    let Track::Lane { device, .. } = row.track else { return None };
+    (timeline.run(timeline.bar(row.bars[0])).outline.more_devices > 0).then_some(device)
+}
+
 fn arena_name(timeline: &Timeline, arena: usize) -> String {
     let run = &timeline.runs[timeline.arenas[arena][0] as usize];
     format!("{}, arena {}", name(&run.outline.graph), run.arena)
 }
 
-/// The heading above a row: only where arenas must be told apart, and on the first row of each.
+/// The heading above a row: only where arenas or devices must be told apart, and on the first row of each.
 fn row_heading(timeline: &Timeline, row: usize) -> Option<String> {
-    let arena = row_arena(&timeline.rows[row]).filter(|_| timeline.arenas.len() > 1)?;
-    let above = row.checked_sub(1).and_then(|above| row_arena(&timeline.rows[above]));
-    (above != Some(arena)).then(|| arena_name(timeline, arena))
+    let group = |row: usize| {
+        Some((row_arena(&timeline.rows[row])?, row_device(timeline, &timeline.rows[row])))
+    };
+    let (arena, device) =
+        group(row).filter(|&own| row.checked_sub(1).and_then(group) != Some(own))?;
+    let parts = [
+        (timeline.arenas.len() > 1).then(|| arena_name(timeline, arena)),
+        device.map(|it| format!("device {it}")),
+    ];
+    parts.into_iter().flatten().reduce(|arena, device| format!("{arena}, {device}"))
 }
 
 /// Rounds microseconds to the nanosecond, which keeps numbers short.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{KINDS, arena_name, bar_kind, bar_name, rounded, row_arena, row_name};
+use super::{KINDS, arena_name, bar_kind, bar_name, rounded, row_arena, row_device, row_name};
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Role};
 use crate::profile::json::encode;
@@ -55,7 +55,10 @@ fn names(analysis: &Analysis, emit: &mut impl FnMut(Value)) {
         meta("process_name", (pid, 0), json!({"name": name}));
     }
     for (number, row) in (0..).zip(&timeline.rows) {
-        meta("thread_name", ids(analysis, number), json!({"name": row_name(timeline, row)}));
+        let name = row_device(timeline, row)
+            .into_iter()
+            .fold(row_name(timeline, row), |name, it| format!("device {it}, {name}"));
+        meta("thread_name", ids(analysis, number), json!({"name": name}));
         meta("thread_sort_index", ids(analysis, number), json!({"sort_index": number}));
     }
 }

@@ -50,7 +50,7 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
 /// All regions of a plan. Blocks.
 pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Region, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
-    let (mut offset, mut first_task, mut segment) = (schedule.arena_bytes, 0, None);
+    let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {
         let own = schedule.segments.partition_point(|it| it.steps.end <= region.steps.start);
         if segment.replace(own) != Some(own) {
@@ -130,7 +130,7 @@ fn looks(plan: &Planned) -> Vec<Looks> {
 impl Region {
     /// The one argument is `Launch` of `resident.cu`.
     pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
-        let start = resolver.arena + self.offset;
+        let start = resolver.arenas[0] + self.offset;
         let mut words = Vec::with_capacity(10 + room_for(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
         words.extend([resolver.status, tag.into(), self.looks as u64]);
@@ -140,7 +140,7 @@ impl Region {
         let end = words.len() + room_for(self.inputs.len());
         words.push(0);
         words.extend(self.inputs.iter().map(|input| match *input {
-            Input::Arena => resolver.arena,
+            Input::Arena => resolver.arenas[0],
             Input::Slot(buffer) => resolver.base(buffer),
             Input::Scalar(key) => resolver.inputs.parameters[key.index()],
             Input::Count(count) => count.at(&resolver.inputs.parameters),

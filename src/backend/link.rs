@@ -1,0 +1,61 @@
+//! One rank's connection to the others, and what goes over it.
+
+use std::time::Duration;
+
+use super::StreamId;
+use crate::error::{Error, ErrorKind, Result, Verdict};
+use crate::graph::Collective;
+use crate::region::Region;
+
+pub(crate) const ID_BYTES: usize = 128;
+
+/// Who joins what.
+#[derive(Clone, Copy)]
+pub(crate) struct Membership {
+    pub id: [u8; ID_BYTES],
+    pub rank: usize,
+    pub world: usize,
+    pub limit: Duration,
+}
+
+impl Membership {
+    pub fn nobody_came(&self) -> Error {
+        aborted(format!("not all of the {} ranks joined within {:?}", self.world, self.limit))
+    }
+}
+
+pub(crate) fn aborted(reason: String) -> Error {
+    ErrorKind::Aborted { reason }.into()
+}
+
+/// A collective with its addresses. Both regions are contiguous.
+#[derive(Clone, Copy)]
+pub(crate) struct Exchange {
+    pub collective: Collective,
+    pub from: Region,
+    pub to: Region,
+    pub element_bytes: u64,
+}
+
+pub(crate) trait Link: Send + Sync {
+    /// A GPU enqueues it on the stream. The CPU does it, on the lane's thread. May block until an abort.
+    ///
+    /// # Safety
+    /// The ranks have agreed on it, and its memory stays the device's until completion is proven.
+    unsafe fn issue(&self, stream: StreamId, exchange: &Exchange) -> Result<()>;
+    /// Why it has been aborted, if it has.
+    fn failure(&self) -> &Verdict;
+    /// Asks whether the connection has broken.
+    fn poll(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Ends all that waits for another rank, now and later. The first cause stays. It does not block.
+    fn abort(&self, cause: Error);
+
+    /// A run that has failed may have skipped a collective, and the ranks are then out of step.
+    fn abort_after(&self, run: &Verdict) {
+        if let Err(cause) = run.result() {
+            self.abort(aborted(format!("a run of it ended early: {cause}")));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Ops that the ranks of a [`Communicator`](crate::Communicator) do together.
+//!
+//! They have a lane of their own, so compute goes on beside them. They run in the order of adding,
+//! whatever their costs, and loading checks that the ranks' graphs fit each other. Their views are
+//! contiguous, of a fixed length, and on the device.
+
+use smallvec::SmallVec;
+
+use crate::element::{Element, Number};
+use crate::error::{Error, Name};
+use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, Reduction, View};
+
+/// NCCL's types, by its number for each.
+const TYPES: [&str; 10] = ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16"];
+
+#[track_caller]
+fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
+    let is_plain = accesses.iter().all(|it| it.region.is_contiguous() && it.follows.is_none());
+    let problem = "a collective takes contiguous views of a fixed length, so that all ranks can agree on them at load";
+    let body = Body::Collective(Collective { pattern, number: None });
+    Op {
+        defect: (!is_plain).then(|| Error::invalid(problem)),
+        ..Op::new(Name::Fixed(name), SmallVec::from(accesses), body)
+    }
+}
+
+fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
+    let combine = match reduction {
+        Reduction::Sum => T::plus,
+        Reduction::Product => T::times,
+        Reduction::Max => T::most,
+        Reduction::Min => T::least,
+    };
+    for (into, other) in
+        into.chunks_exact_mut(size_of::<T>()).zip(other.chunks_exact(size_of::<T>()))
+    {
+        let value =
+            combine(bytemuck::pod_read_unaligned(into), bytemuck::pod_read_unaligned(other));
+        into.copy_from_slice(bytemuck::bytes_of(&value));
+    }
+}
+
+fn reducing<T: Number>(mut op: Op) -> Op {
+    match (&mut op.body, TYPES.iter().position(|&name| name == T::DEVICE_NAME)) {
+        (Body::Collective(collective), Some(number)) => {
+            collective.number = Some((number as i32, fold::<T> as Fold))
+        }
+        _ => {
+            op.defect = Some(Error::invalid(format!(
+                "NCCL cannot reduce {}; cast it to 32 bits",
+                T::DEVICE_NAME
+            )))
+        }
+    }
+    op
+}
+
+/// Replaces each element with its reduction over all ranks. It takes any number but `u16` and `i16`.
+#[track_caller]
+pub fn all_reduce<T: Number>(x: impl Into<View<T>>, reduction: Reduction) -> Op {
+    reducing::<T>(op("all-reduce", Pattern::AllReduce(reduction), &[x.into().update()]))
+}
+
+/// Fills `all` with every rank's `part`, in the order of the ranks.
+#[track_caller]
+pub fn all_gather<T: Element>(part: impl Into<View<T>>, all: impl Into<View<T>>) -> Op {
+    op("all-gather", Pattern::AllGather, &[part.into().read(), all.into().write()])
+}
+
+/// Reduces `all` over the ranks, and gives each its own `part` of that, in the order of the ranks.
+#[track_caller]
+pub fn reduce_scatter<T: Number>(
+    all: impl Into<View<T>>,
+    part: impl Into<View<T>>,
+    reduction: Reduction,
+) -> Op {
+    reducing::<T>(op(
+        "reduce-scatter",
+        Pattern::ReduceScatter(reduction),
+        &[all.into().read(), part.into().write()],
+    ))
+}
+
+/// Replaces `x` on every rank with that of `root`. A plan does not know its rank, so this counts as a
+/// read on all of them.
+#[track_caller]
+pub fn broadcast<T: Element>(x: impl Into<View<T>>, root: usize) -> Op {
+    op("broadcast", Pattern::Broadcast { root }, &[x.into().update()])
+}
+
+/// Sends `x` to another rank, and may wait for that one to [`receive`] it. Two ranks that both send
+/// first are refused at load.
+#[track_caller]
+pub fn send<T: Element>(x: impl Into<View<T>>, to: usize) -> Op {
+    op("send", Pattern::Send { to }, &[x.into().read()])
+}
+
+/// Fills `x` with what another rank [`send`]s.
+#[track_caller]
+pub fn receive<T: Element>(x: impl Into<View<T>>, from: usize) -> Op {
+    op("receive", Pattern::Receive { from }, &[x.into().write()])
+}

@@ -1,0 +1,50 @@
+//! Spreads a graph over several devices.
+//!
+//! The result is an ordinary graph in which every op and device buffer has its device. A buffer that
+//! several devices use has a replica on each, and copy ops keep those up to date.
+
+mod place;
+mod transfers;
+
+use std::sync::Arc;
+
+use super::PlanOptions;
+use super::serial::Orders;
+use super::uses::Uses;
+use crate::error::{Error, Result};
+use crate::graph::{Body, Shape, Topology};
+
+pub(super) fn spread(shape: &Arc<Shape>, topology: &Topology, options: &PlanOptions) -> Shape {
+    // Copies that share staging are ordered as their ops are here, which must not cross a gate.
+    let order = Orders::new(shape, topology, &Uses::new(shape, 0)).tiered(topology.order.clone());
+    let devices = place::place(shape, topology, &order, options);
+    transfers::add(shape, &order, &devices, options)
+}
+
+/// Refuses a placement on a device that the plan does not have.
+pub(super) fn check(shape: &Shape, devices: usize) -> Result<()> {
+    let beyond = |device: Option<u32>| {
+        let device = device.filter(|&device| device as usize >= devices)?;
+        Some(format!(
+            "is placed on device {device}, but the plan has {devices}, counted from 0; set `devices`"
+        ))
+    };
+    for info in &shape.buffers.list {
+        beyond(info.device).map_or(Ok(()), |problem| {
+            Err(Error::invalid(format!("`{}` {problem}", &*info.name)))
+        })?;
+    }
+    for op in shape.dag.node_weights() {
+        beyond(op.device).map_or(Ok(()), |problem| {
+            Err(Error::invalid(format!("it {problem}")).in_op(&op.label))
+        })?;
+        if let Body::Loop(looped, _) = &op.body
+            && let Some(inner) = looped.body.dag.node_weights().find(|inner| inner.device.is_some())
+        {
+            let problem =
+                "a loop or a branch runs on one device as a whole; place a buffer that it writes";
+            return Err(Error::invalid(problem).in_op(&inner.label));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Gives each op a device: the one that it or its result is placed on, or else where it ends soonest.
+//!
+//! Where data lies is followed by the first row of each access. That is enough for a choice, and
+//! `transfers` is exact.
+
+use rangemap::RangeMap;
+
+use crate::device::Space;
+use crate::graph::{Access, Body, Home, Op, Shape, Topology};
+use crate::plan::PlanOptions;
+use crate::plan::cost::{self, Class};
+
+/// Who has some bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holder {
+    /// A bit for each device.
+    Devices(u64),
+    /// An upload or a fill, which will go to the first device that uses them.
+    Undecided(u32),
+}
+
+struct Placer<'a> {
+    shape: &'a Shape,
+    options: &'a PlanOptions,
+    devices: Vec<Option<u32>>,
+    /// By buffer.
+    holders: Vec<RangeMap<u64, Holder>>,
+}
+
+pub(super) fn place(
+    shape: &Shape,
+    topology: &Topology,
+    order: &[u32],
+    options: &PlanOptions,
+) -> Vec<u32> {
+    let at_home = |info: &crate::graph::BufferInfo| {
+        let is_there = info.home == Home::Slot && info.bytes() > 0;
+        RangeMap::from_iter(
+            is_there.then(|| (0..info.bytes(), Holder::Devices(1 << info.device()))),
+        )
+    };
+    let holders = shape.buffers.list.iter().map(at_home).collect();
+    let mut placer = Placer { shape, options, devices: vec![None; order.len()], holders };
+    // The work that each device has been given, and when each op is expected to end.
+    let (mut loads, mut ends) = (vec![0.0; options.devices], vec![0.0; order.len()]);
+    for &index in order {
+        let op = shape.op(index);
+        let (class, required) = (cost::class(shape, op), placer.required(op));
+        let ready =
+            topology.before.of(index).iter().map(|&it| ends[it as usize]).fold(0.0, f64::max);
+        let start = |device: u32| {
+            let free = if class == Class::Compute { loads[device as usize] } else { 0.0 };
+            f64::max(ready, free) + placer.moving_us(op, device)
+        };
+        let soonest = || (0..options.devices as u32).min_by(|&a, &b| start(a).total_cmp(&start(b)));
+        let device = required.or_else(|| soonest().filter(|_| !placer.can_wait(op)));
+        let cost_us = cost::cost_us(op, class);
+        ends[index as usize] = device.map_or(ready, start) + cost_us;
+        device.filter(|_| class == Class::Compute).inspect(|&it| loads[it as usize] += cost_us);
+        placer.settle(index, device);
+    }
+    placer.devices.into_iter().map(Option::unwrap_or_default).collect()
+}
+
+fn first_row(access: &Access) -> Option<std::ops::Range<u64>> {
+    access.region.runs().next()
+}
+
+impl<'a> Placer<'a> {
+    fn on_devices(&self, op: &'a Op) -> impl Iterator<Item = &'a Access> + use<'a> {
+        let buffers = &self.shape.buffers.list;
+        op.accesses.iter().filter(|access| buffers[access.buffer()].space() == Space::Device)
+    }
+
+    fn required(&self, op: &'a Op) -> Option<u32> {
+        let mut written = self.on_devices(op).filter(|access| access.mode.writes());
+        let of_result =
+            || written.find_map(|access| self.shape.buffers.list[access.buffer()].device);
+        let is_collective = matches!(op.body, Body::Collective(_));
+        op.device.or(is_collective.then_some(0)).or_else(of_result)
+    }
+
+    fn can_wait(&self, op: &'a Op) -> bool {
+        let is_fresh = |it: &Access| {
+            !it.mode.reads() && self.shape.buffers.list[it.buffer()].home == Home::Arena
+        };
+        matches!(op.body, Body::Copy | Body::Fill(_)) && self.on_devices(op).all(is_fresh)
+    }
+
+    /// What it takes to bring the op's inputs to a device, and its results to their slots.
+    fn moving_us(&self, op: &'a Op, device: u32) -> f64 {
+        let moved = |access: &Access| {
+            let (info, row) = (&self.shape.buffers.list[access.buffer()], first_row(access)?);
+            let parts =
+                self.holders[access.buffer()].overlapping(&row).filter(|_| access.mode.reads());
+            let away = parts.filter(
+                |(_, holder)| matches!(holder, Holder::Devices(set) if set >> device & 1 == 0),
+            );
+            let bytes: u64 =
+                away.map(|(part, _)| part.end.min(row.end) - part.start.max(row.start)).sum();
+            let goes_back =
+                access.mode.writes() && info.home == Home::Slot && info.device() != device as usize;
+            let bytes =
+                bytes * access.region.flat().rows + u64::from(goes_back) * access.region.total();
+            (bytes > 0).then(|| cost::transfer_us(bytes, self.options.peer_to_peer))
+        };
+        self.on_devices(op).filter_map(moved).sum()
+    }
+
+    fn settle(&mut self, index: u32, device: Option<u32>) {
+        self.devices[index as usize] = device;
+        for access in self.on_devices(self.shape.op(index)) {
+            let (Some(row), holders) = (first_row(access), &mut self.holders[access.buffer()])
+            else {
+                continue;
+            };
+            let Some(device) = device else {
+                holders.insert(row, Holder::Undecided(index));
+                continue;
+            };
+            let parts = Vec::from_iter(
+                holders.overlapping(&row).map(|(part, holder)| (part.clone(), *holder)),
+            );
+            for (part, holder) in parts {
+                let set = match holder {
+                    Holder::Devices(set) => set,
+                    Holder::Undecided(maker) => {
+                        1 << *self.devices[maker as usize].get_or_insert(device)
+                    }
+                };
+                holders.insert(part.clone(), Holder::Devices(set));
+                holders.insert(
+                    part.start.max(row.start)..part.end.min(row.end),
+                    Holder::Devices(set | 1 << device),
+                );
+            }
+            if access.mode.writes() {
+                holders.insert(row, Holder::Devices(1 << device));
+            }
+        }
+    }
+}

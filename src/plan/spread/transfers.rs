@@ -1,0 +1,220 @@
+//! Walks the ops in order, knows byte for byte which devices are up to date, and adds the copies.
+
+use foldhash::HashMap;
+use petgraph::graph::NodeIndex;
+use rangemap::RangeMap;
+
+use crate::device::Space;
+use crate::element::ElementType;
+use crate::error::Name;
+use crate::graph::{Access, Body, BufferInfo, Extent, Home, Key, Op, Shape, Stage};
+use crate::kernel::Mode;
+use crate::plan::PlanOptions;
+use crate::region::Region;
+
+/// Each device sends through this many pinned buffers in turn, so that one fills as another drains.
+const STAGES: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Fresh {
+    /// A bit for each device that has the bytes.
+    devices: u64,
+    /// That of the region which they were written as, by which their rows go in one copy.
+    pitch: u64,
+}
+
+struct Walk {
+    shape: Shape,
+    order: Vec<u32>,
+    is_direct: bool,
+    /// For each of the graph's own buffers.
+    fresh: Vec<RangeMap<u64, Fresh>>,
+    /// By buffer and device.
+    replicas: HashMap<(usize, u32), Key>,
+    /// For each device, its staging buffers, the next to use first.
+    staging: Vec<Vec<Key>>,
+}
+
+pub(super) fn add(shape: &Shape, order: &[u32], devices: &[u32], options: &PlanOptions) -> Shape {
+    let mut walk = Walk {
+        shape: Shape { more_devices: options.devices - 1, ..shape.clone() },
+        order: Vec::with_capacity(order.len()),
+        is_direct: options.peer_to_peer,
+        fresh: vec![RangeMap::new(); shape.buffers.list.len()],
+        replicas: HashMap::default(),
+        staging: vec![Vec::new(); options.devices],
+    };
+    let slots =
+        || shape.buffers.list.iter().enumerate().filter(|(_, info)| info.home == Home::Slot);
+    for (buffer, info) in slots() {
+        walk.shape.buffers.list[buffer].device = Some(info.device() as u32);
+        walk.wrote(buffer, Region::line(0, info.bytes()), info.device() as u32);
+    }
+    order.iter().for_each(|&op| walk.run(shape.op(op), op, devices[op as usize]));
+    for (buffer, info) in slots() {
+        walk.fetch(buffer, Region::line(0, info.bytes()), info.device() as u32, Stage::Main);
+    }
+    walk.shape.order_added(order.len(), &walk.order);
+    walk.shape
+}
+
+/// One of a set of devices. Each asker prefers another, which spreads the sending.
+fn pick(devices: u64, asker: u32) -> u32 {
+    (devices.rotate_right(asker).trailing_zeros() + asker) % u64::BITS
+}
+
+impl Walk {
+    fn run(&mut self, op: &Op, index: u32, device: u32) {
+        let is_on_a_device = |walk: &Self, it: &Access| {
+            walk.shape.buffers.list[it.buffer()].space() == Space::Device
+        };
+        let may_reach = self.is_direct
+            && matches!(op.body, Body::Copy)
+            && is_on_a_device(self, &op.accesses[1]);
+        for (at, access) in op.accesses.iter().enumerate() {
+            if !is_on_a_device(self, access) {
+                continue;
+            }
+            let (buffer, mut from) = (access.buffer(), device);
+            // A write that follows a length may leave some of the old bytes in place.
+            if access.mode.reads() || access.follows.is_some() {
+                match self.holders_of_all(buffer, access.region) {
+                    holders @ 1.. if may_reach && at == 0 => from = pick(holders, device),
+                    _ => self.fetch(buffer, access.region, device, op.stage),
+                }
+            }
+            self.shape.dag[NodeIndex::from(index)].accesses[at].key = self.replica(buffer, from);
+        }
+        for access in op.accesses.iter().filter(|access| access.mode.writes()) {
+            if is_on_a_device(self, access) {
+                self.wrote(access.buffer(), access.region, device);
+            }
+        }
+        self.shape.dag[NodeIndex::from(index)].device = Some(device);
+        self.order.push(index);
+    }
+
+    fn holders_of_all(&self, buffer: usize, region: Region) -> u64 {
+        let parts = region.runs().flat_map(|run| self.fresh[buffer].overlapping(run));
+        parts.map(|(_, fresh)| fresh.devices).reduce(|a, b| a & b).unwrap_or(0)
+    }
+
+    fn wrote(&mut self, buffer: usize, region: Region, device: u32) {
+        let fresh = Fresh {
+            devices: 1 << device,
+            pitch: if region.is_contiguous() { 0 } else { region.pitch },
+        };
+        region.runs().for_each(|run| self.fresh[buffer].insert(run, fresh));
+    }
+
+    /// The buffer itself serves the device that it is placed on, or else the first to use it.
+    fn replica(&mut self, buffer: usize, device: u32) -> Key {
+        let buffers = &mut self.shape.buffers.list;
+        if *buffers[buffer].device.get_or_insert(device) == device {
+            return buffers[buffer].key;
+        }
+        *self.replicas.entry((buffer, device)).or_insert_with(|| {
+            let info = buffers[buffer].clone();
+            let key = info.key.moved_to(buffers.len());
+            buffers.push(BufferInfo { key, home: Home::Arena, device: Some(device), ..info });
+            key
+        })
+    }
+
+    /// Brings a region up to date on a device. Bytes that nothing has written are left alone.
+    fn fetch(&mut self, buffer: usize, region: Region, device: u32, stage: Stage) {
+        // Each copy is known by its source and by the row that would come next.
+        let (mut copies, mut open) = (Vec::<(u32, Region)>::new(), HashMap::<_, usize>::default());
+        let (fresh, mut brought) = (&mut self.fresh[buffer], Vec::new());
+        for run in region.runs() {
+            for (part, known) in
+                fresh.overlapping(&run).filter(|(_, it)| it.devices >> device & 1 == 0)
+            {
+                let (start, end) = (part.start.max(run.start), part.end.min(run.end));
+                let (source, bytes) = (pick(known.devices, device), end - start);
+                let pitch =
+                    bytes.max(if region.is_contiguous() { known.pitch } else { region.pitch });
+                let at = match open.remove(&(source, start, bytes, pitch)) {
+                    Some(at) => at,
+                    None => {
+                        copies.push((source, Region { start, bytes, rows: 0, pitch }));
+                        copies.len() - 1
+                    }
+                };
+                copies[at].1.rows += 1;
+                open.insert((source, start + pitch, bytes, pitch), at);
+                brought
+                    .push((start..end, Fresh { devices: known.devices | 1 << device, ..*known }));
+            }
+        }
+        fresh.extend(brought);
+        copies.into_iter().for_each(|(source, region)| {
+            self.transfer(buffer, region.flat(), [source, device], stage)
+        });
+    }
+
+    fn transfer(
+        &mut self,
+        buffer: usize,
+        region: Region,
+        [source, target]: [u32; 2],
+        stage: Stage,
+    ) {
+        let access = |key, region, mode| Access {
+            key,
+            region,
+            follows: None,
+            mode,
+            element: ElementType::of::<u8>(),
+            flaw: None,
+        };
+        let from = access(self.replica(buffer, source), region, Mode::Read);
+        let to = access(self.replica(buffer, target), region, Mode::Write);
+        let name = self.shape.buffers.list[buffer].name.to_string();
+        if self.is_direct {
+            return self.copy(
+                format!("move {name} {source} to {target}"),
+                [from, to],
+                target,
+                stage,
+            );
+        }
+        let (staging, all) =
+            (self.staging(source, region.total()), Region::line(0, region.total()));
+        self.copy(
+            format!("stage {name} from {source}"),
+            [from, access(staging, all, Mode::Write)],
+            source,
+            stage,
+        );
+        self.copy(
+            format!("move {name} {source} to {target}"),
+            [access(staging, all, Mode::Read), to],
+            target,
+            stage,
+        );
+    }
+
+    fn staging(&mut self, device: u32, bytes: u64) -> Key {
+        let (buffers, own) = (&mut self.shape.buffers, &mut self.staging[device as usize]);
+        let key = match own.len() {
+            STAGES => own.remove(0),
+            _ => buffers.push(
+                Name::Fixed("staging"),
+                Home::Frame,
+                ElementType::of::<u8>(),
+                Extent::fixed(0),
+            ),
+        };
+        own.push(key);
+        let len = &mut buffers.list[key.index()].len;
+        len.most = len.most.max(bytes);
+        key
+    }
+
+    fn copy(&mut self, name: String, accesses: [Access; 2], device: u32, stage: Stage) {
+        let name = format!("{name} #{}", self.shape.dag.node_count());
+        let copy = Op { device: Some(device), ..Op::added_copy(name, accesses, stage) };
+        self.order.push(self.shape.dag.add_node(copy).index() as u32);
+    }
+}

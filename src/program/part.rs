@@ -1,0 +1,87 @@
+//! What is known of one segment of a loaded plan.
+
+use std::sync::atomic::AtomicBool;
+
+use super::dispatch::{self, Dispatch};
+use super::resident::Region;
+use super::resolve::{self, Resolver};
+use crate::driver::Estimate;
+use crate::graph::Body;
+use crate::plan::duration;
+use crate::schedule::Segment;
+
+// Streams run a long pipeline of large copies 1 to 2% faster than a recording does, if the host has
+// this much time for each command.
+const LONG_PIPELINE: usize = 64;
+const PIPELINE_US_PER_COMMAND: f64 = 40.0;
+
+pub(super) struct Part {
+    pub dispatches: Box<[Dispatch]>,
+    /// With those of loops.
+    pub commands: usize,
+    /// How many of those a replay may have to update.
+    pub varying: usize,
+    /// It calls a user's closure or NCCL, which may block.
+    pub has_raw_call: bool,
+    pub has_loop: bool,
+    pub has_collective: bool,
+    pub can_replay: bool,
+    pub has_run: AtomicBool,
+    pub duration: Estimate,
+}
+
+impl Part {
+    pub fn new(
+        resolver: Resolver<'_>,
+        segment: &Segment,
+        regions: &mut std::vec::IntoIter<Region>,
+    ) -> Self {
+        let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
+        let start = steps.first().map_or(0.0, |step| step.time_us.start);
+        let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
+        let dispatches = dispatch::lower(resolver.plan, segment, regions);
+        let mut part = Self {
+            dispatches: Box::default(),
+            commands: 0,
+            varying: 0,
+            has_raw_call: false,
+            has_loop: false,
+            has_collective: false,
+            can_replay: resolver.plan.options.replay,
+            has_run: AtomicBool::new(false),
+            duration: Estimate::new(duration(end - start)),
+        };
+        part.take_in(resolver, &dispatches);
+        let copies =
+            steps.iter().filter(|step| matches!(resolver.plan.shape.op(step.op).body, Body::Copy));
+        let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
+        let is_long_pipeline = part.commands >= LONG_PIPELINE
+            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
+        part.can_replay &= part.has_loop || !is_long_pipeline;
+        // A recording is of one device.
+        part.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
+        Self { dispatches, ..part }
+    }
+
+    fn take_in(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
+        for dispatch in dispatches {
+            let op = resolver.op(dispatch);
+            let count = resolve::command_count(op);
+            self.commands += count;
+            self.varying += if resolve::varies(resolver.plan, dispatch) { count } else { 0 };
+            match &op.body {
+                Body::Raw(code, _) => {
+                    self.has_raw_call = true;
+                    self.can_replay &= code.capturable;
+                }
+                Body::Collective(_) => (self.has_raw_call, self.has_collective) = (true, true),
+                Body::Loop(..) => {
+                    self.has_loop = true;
+                    let inputs = resolver.body_inputs(dispatch);
+                    self.take_in(resolver.body(dispatch, &inputs), &dispatch.body);
+                }
+                _ => {}
+            }
+        }
+    }
+}
