@@ -9,6 +9,7 @@ use std::fmt;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use crate::bindings::Bindings;
 use crate::device::Space;
 use crate::driver::cores;
 use crate::element::Element;
@@ -19,7 +20,7 @@ use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
 use crate::lasting::LastingBuffer;
 use crate::pending::Pending;
 use crate::plan::PlanOptions;
-use crate::program::{Bindings, Program, Run};
+use crate::program::{Program, Run};
 
 const FRAMES_PER_THREAD: usize = 2;
 const MOST_THREADS: usize = 16;

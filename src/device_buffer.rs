@@ -131,6 +131,8 @@ impl<T: Element> DeviceBuffer<T> {
 impl<T: Element> LastingBuffer<T> for DeviceBuffer<T> {}
 
 impl<T: Element> HasPart for DeviceBuffer<T> {
+    type Element = T;
+
     fn part(&self) -> Result<Part> {
         if let Some(flaw) = self.window.flaw {
             return Err(flaw.explain(self.name()).into());

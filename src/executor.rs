@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::backend::cuda::{Cuda, discover};
 use crate::backend::{Backend, cpu};
+use crate::bindings::Bindings;
 use crate::bytes::Bytes;
 use crate::device::{Device, DeviceInfo, Space};
 use crate::device_buffer::DeviceBuffer;
@@ -17,10 +18,11 @@ use crate::measure::Profiler;
 use crate::memory::Tracker;
 use crate::pending::Pending;
 use crate::plan::Plan;
-use crate::program::{Bindings, Program};
+use crate::program::Program;
 use crate::runtime::Runtime;
 use crate::stream::Stream;
-use crate::tensor::{Tensor, TensorShape};
+use crate::tensor::Tensor;
+use crate::tensor_shape::TensorShape;
 
 /// A device on which programs and streams run. Clones share it.
 ///

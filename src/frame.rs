@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::bindings::Bound;
 use crate::device::Space;
 use crate::element::{Element, Number};
 use crate::error::{Error, ErrorKind, Result};
@@ -16,7 +17,6 @@ use crate::memory::{Block, Request};
 use crate::pending::Pending;
 use crate::plan::Planned;
 use crate::profile::Profile;
-use crate::program::Bound;
 use crate::runtime::Runtime;
 
 /// Zeroing more than this is left to a worker.

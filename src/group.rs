@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::bindings::Bindings;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::pending::Pending;
 use crate::plan::{Plan, PlanOptions};
-use crate::program::{Bindings, Program};
+use crate::program::Program;
 
 /// The devices of a plan that was made for [several](PlanOptions::devices), in order. Cheap to clone.
 ///

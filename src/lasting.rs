@@ -17,9 +17,11 @@ use crate::runtime::Runtime;
 
 /// What can be bound to a slot: a [`DeviceBuffer`](crate::DeviceBuffer), a
 /// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
-pub trait LastingBuffer<T>: HasPart {}
+pub trait LastingBuffer<T>: HasPart<Element = T> {}
 
 pub trait HasPart {
+    type Element;
+    #[doc(hidden)]
     fn part(&self) -> Result<Part>;
 }
 

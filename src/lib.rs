@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod backend;
+mod bindings;
 mod bytes;
 mod check;
 mod chunks;
@@ -20,23 +21,31 @@ mod host_buffer;
 pub mod interop;
 mod kernel;
 mod lasting;
+mod leases;
 mod marker;
 mod measure;
 mod memory;
+#[cfg(test)]
+mod model;
 pub mod ops;
 mod pending;
 mod plan;
 pub mod profile;
 mod program;
+mod ranks;
 mod region;
 mod runtime;
 mod schedule;
+mod stopwatch;
 mod stream;
 mod tensor;
+mod tensor_shape;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
+mod threads;
 
+pub use bindings::Bindings;
 pub use bytes::Bytes;
 pub use chunks::Chunk;
 pub use communicator::{Communicator, CommunicatorId};
@@ -49,21 +58,23 @@ pub use file::{GraphFile, Rehearsal};
 pub use frame::Frame;
 pub use graph::{
     Access, Arg, ArgList, Buffer, Buffers, Dag, Dims, Extent, Graph, Grid, Length, Links, Op,
-    RawCall, RawLane, Reduction, Scalar, Slot, View,
+    RawCall, RawLane, Scalar, Slot, View,
 };
 pub use group::DeviceGroup;
 pub use host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 pub use kernel::{Args, BlockTask, HostFn, Kernel, Outcome, Param, Params, Plain, Rows, RowsMut};
 pub use lasting::{LastingBuffer, Side};
 pub use marker::Marker;
-pub use measure::{Laps, Profiler, Stopwatch};
+pub use measure::Profiler;
 pub use memory::{Account, Allocation, Tally, Tracker};
 pub use pending::Pending;
 pub use plan::{
     BudgetReport, DeviceMemory, MemoryReport, Placement, Plan, PlanOptions, Priority, Resident,
 };
 pub use profile::Profile;
-pub use program::{Bindings, Gate, Program, Progress, Run, RunOptions, Snapshot};
+pub use program::{Gate, Program, Progress, Run, RunOptions, Snapshot};
+pub use stopwatch::{Laps, Stopwatch};
 pub use stream::{Stream, StreamAccess, StreamArg};
-pub use tensor::{Layout, Tensor, TensorShape};
-pub use {half, petgraph};
+pub use tensor::Tensor;
+pub use tensor_shape::{Layout, TensorShape};
+pub use {bytemuck, half, petgraph};

@@ -14,9 +14,9 @@ use crate::device::Space;
 use crate::driver::{Driver, Stalled};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result, contain};
+use crate::leases::Leases;
 use crate::measure::{Captures, Clock};
 use crate::memory::{Block, Booking, Grant, Memory, Need, Request};
-use crate::stream::Leases;
 
 pub(crate) struct Runtime {
     pub driver: Arc<Driver>,

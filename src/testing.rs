@@ -5,10 +5,11 @@ use std::sync::Arc;
 use crate::backend::cuda::cache;
 use crate::backend::cuda::nvrtc::Compiled;
 pub use crate::backend::sim::Simulator;
+use crate::error::{Error, Result};
+use crate::executor::Executor;
 use crate::graph::{Graph, Home};
 use crate::kernel::{Code, Kernel};
 use crate::plan::Plan;
-use crate::{Executor, Result};
 
 impl Simulator {
     /// An executor on this device, which has `capacity` bytes for all spaces together. Several
@@ -84,7 +85,7 @@ pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
 
 fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {
     let Code::Source(source) = kernel.code() else {
-        return Err(crate::Error::invalid("not CUDA source"));
+        return Err(Error::invalid("not CUDA source"));
     };
     cache::compile(kernel, source, (9, 0), to_chain)
 }

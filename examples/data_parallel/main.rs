@@ -45,7 +45,7 @@ struct Options {
     /// Lets the ranks of one machine share a GPU, by talking over loopback. For trying it out.
     #[arg(long)]
     share_gpu: bool,
-    /// Writes the timeline of rank 0's last step: .html, .json (Perfetto), .svg or .profile.
+    /// Profiles every rank, and writes the timeline of rank 0's last step: .html, .json (Perfetto), .svg or .profile.
     #[arg(long, value_name = "OUT")]
     profile: Option<PathBuf>,
 }

@@ -1,10 +1,11 @@
 //! A stack of square layers, and one step of training it on a rank's share of a batch.
 
+use overlane::ops;
+use overlane::ops::collective::{self, Reduction};
 use overlane::ops::linalg::{self, Matrix};
-use overlane::ops::{self, collective};
 use overlane::{
-    Bindings, Buffer, Communicator, Executor, Graph, Grid, Kernel, Profile, Reduction, Result,
-    RunOptions, Slot, View,
+    Bindings, Buffer, Communicator, Executor, Graph, Grid, Kernel, Profile, Result, RunOptions,
+    Slot, View,
 };
 
 const SOURCE: &str = include_str!("kernels.cu");

@@ -52,9 +52,9 @@ pub(crate) trait Link: Send + Sync {
     /// Ends all that waits for another rank, now and later. The first cause stays. It does not block.
     fn abort(&self, cause: Error);
 
-    /// A run that has failed may have skipped a collective, and the ranks are then out of step.
-    fn abort_after(&self, run: &Verdict) {
-        if let Err(cause) = run.result() {
+    /// A run that ends early may have skipped a collective, and the ranks are then out of step.
+    fn abort_after(&self, run: Result<()>) {
+        if let Err(cause) = run {
             self.abort(aborted(format!("a run of it ended early: {cause}")));
         }
     }

@@ -26,8 +26,8 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             .filter(|info| info.space() == Space::Device);
         ensure(own.all(|info| info.device() == op.device()), "an op uses another device's memory")?;
     }
-    // `spills` follows the bytes of a plan that has any, from the transfers on.
-    if schedule.transfers == 0 || !schedule.spills.stands_for.is_empty() {
+    // Spilling comes after spreading, and `spills` proves only that it changed nothing.
+    if schedule.arenas.len() == 1 || !schedule.spills.stands_for.is_empty() {
         return Ok(());
     }
     follow_transfers(order)

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use parking_lot::Mutex;
+
+use super::threads::Mutex;
 
 #[derive(Default)]
 pub(crate) struct Epochs(Mutex<Arc<Epoch>>);

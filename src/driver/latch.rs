@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::{Ready, Task, push_pruned};
+use super::threads::Mutex;
+use super::{Driver, Ready, Task, push_pruned};
 use crate::error::Error;
 
 pub(crate) struct Latch(Mutex<Option<Arc<Task>>>);
@@ -14,13 +13,18 @@ impl Latch {
     pub fn new(task: &Arc<Task>) -> Arc<Self> {
         task.hold();
         let latch = Arc::new(Self(Mutex::new(Some(task.clone()))));
-        push_pruned(&mut task.driver.latches.lock(), Arc::downgrade(&latch), |latch| {
+        latch.yield_to(&task.driver);
+        latch
+    }
+
+    /// Lets a driver's fault or shutdown break it.
+    pub fn yield_to(self: &Arc<Self>, driver: &Driver) {
+        push_pruned(&mut driver.latches.lock(), Arc::downgrade(self), |latch| {
             latch.strong_count() > 0
         });
-        if let Err(error) = task.driver.admit() {
-            latch.fail(|| error);
+        if let Err(error) = driver.admit() {
+            self.fail(|| error);
         }
-        latch
     }
 
     /// Its task, while it is shut.

@@ -20,12 +20,11 @@ mod timing;
 mod watch;
 mod workers;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use epoch::Epochs;
 pub(crate) use latch::Latch;
-use parking_lot::Mutex;
 pub(crate) use queue::Queue;
 use queue::Queues;
 pub(crate) use start::Start;
@@ -35,6 +34,7 @@ use watch::Watch;
 use workers::Workers;
 pub(crate) use workers::cores;
 
+use super::threads::{self, AtomicBool, Mutex};
 use crate::backend::Backend;
 use crate::error::{Error, ErrorKind, Result, Verdict};
 

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+use super::threads::Mutex;
 use crate::backend::{Backend, StreamId, Word};
 use crate::error::Result;
 

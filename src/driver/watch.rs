@@ -1,14 +1,14 @@
 //! The one thread that looks for the ends of tasks and for faults. It ends when there are none.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use crossbeam::queue::SegQueue;
 use crossbeam::sync::{Parker, Unparker};
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::threads::{self, AtomicU64, Mutex};
 use super::timing::{LONGEST_NAP, TICK};
 use super::{Driver, Queue, Ready, Task};
 use crate::error::Error;
@@ -39,7 +39,7 @@ impl Watch {
             tasks: Mutex::default(),
             unparker: parker.unparker().clone(),
             parker: Mutex::new(Some(parker)),
-            origin: Instant::now(),
+            origin: threads::now(),
             alarm: AtomicU64::new(u64::MAX),
         }
     }
@@ -71,7 +71,7 @@ impl Watch {
         ready: &mut Ready,
     ) -> (Option<Instant>, SmallVec<[Arc<Queue>; 1]>) {
         tasks.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
-        let (now, mut next, mut queues) = (Instant::now(), None::<Instant>, SmallVec::new());
+        let (now, mut next, mut queues) = (threads::now(), None::<Instant>, SmallVec::new());
         tasks.retain(|task| {
             let Some(outlook) = task.look(now, ready) else { return false };
             next = Some(next.map_or(outlook.next_look, |next| next.min(outlook.next_look)));
@@ -94,8 +94,7 @@ impl Driver {
         }
         let Some(parker) = watch.parker.lock().take() else { return watch.unparker.unpark() };
         let driver = self.clone();
-        let thread = std::thread::Builder::new().name("overlane-watcher".into());
-        if let Err(error) = thread.spawn(move || driver.keep_watch(parker)) {
+        if let Err(error) = threads::spawn("overlane-watcher", move || driver.keep_watch(parker)) {
             self.stop(Error::no_thread(error));
             let mut ready = Ready::default();
             watch.try_sweep(&mut ready);
@@ -105,14 +104,14 @@ impl Driver {
 
     fn keep_watch(self: Arc<Self>, parker: Parker) {
         let watch = &self.watch;
-        let (mut last_busy, mut last_check) = (Instant::now(), Instant::now());
+        let (mut last_busy, mut last_check) = (threads::now(), threads::now());
         loop {
             // A request that comes during the sweep lowers this again, and is not lost.
-            watch.alarm.store(watch.nanos(Instant::now() + LONGEST_NAP), SeqCst);
+            watch.alarm.store(watch.nanos(threads::now() + LONGEST_NAP), SeqCst);
             let (had_news, mut ready) = (!watch.incoming.is_empty(), Ready::default());
             let (next, queues) = watch.sweep(&mut watch.tasks.lock(), &mut ready);
             ready.drive(Some(STARTS_PER_SWEEP));
-            let now = Instant::now();
+            let now = threads::now();
             if had_news || next.is_some() {
                 last_busy = now;
             }
@@ -138,7 +137,7 @@ impl Driver {
             }
             let next = watch.nanos(next.unwrap_or(now + TICK));
             let alarm = watch.alarm.fetch_min(next, SeqCst).min(next);
-            parker.park_deadline(watch.origin + Duration::from_nanos(alarm));
+            threads::park_until(&parker, watch.origin + Duration::from_nanos(alarm));
         }
     }
 }

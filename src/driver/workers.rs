@@ -5,8 +5,7 @@ use std::num::NonZero;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
+use super::threads::{self, Condvar, Mutex, MutexGuard};
 use crate::error::contain;
 
 /// Host tasks may block for long, so a job gets a new thread rather than wait, up to this many.
@@ -47,8 +46,7 @@ impl Workers {
         state.threads += 1;
         drop(state);
         let shared = self.0.clone();
-        let thread = std::thread::Builder::new().name("overlane-worker".into()).stack_size(8 << 20);
-        if let Err(error) = thread.spawn(move || shared.serve(LINGER)) {
+        if let Err(error) = threads::spawn("overlane-worker", move || shared.serve(LINGER)) {
             tracing::warn!(%error, "no worker thread could be started, so the caller does the work");
             self.0.serve(Duration::ZERO);
         }

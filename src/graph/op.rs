@@ -256,7 +256,7 @@ impl Op {
         self
     }
 
-    /// The device that it is placed on. In a [plan's DAG](crate::Plan::dag), the one that it runs on.
+    /// The device that it is placed on, or 0. In a [plan's DAG](crate::Plan::dag), the one that it runs on.
     pub fn device(&self) -> usize {
         self.device.unwrap_or(0) as usize
     }

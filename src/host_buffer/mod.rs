@@ -138,7 +138,12 @@ impl<T: Element> HostBuffer<T> {
     }
 
     /// `mode` is what the copy does to `device`.
-    fn copy(&self, device: &dyn HasPart, mode: Mode, len: Option<usize>) -> Pending<()> {
+    fn copy(
+        &self,
+        device: &dyn HasPart<Element = T>,
+        mode: Mode,
+        len: Option<usize>,
+    ) -> Pending<()> {
         let task = device.part().and_then(|device| {
             if device.memory.space != Space::Device {
                 let buffer = device.memory.name.to_string();
@@ -183,6 +188,8 @@ fn first<T>(part: Part, len: Option<usize>) -> Result<Part> {
 impl<T: Element> LastingBuffer<T> for HostBuffer<T> {}
 
 impl<T: Element> HasPart for HostBuffer<T> {
+    type Element = T;
+
     fn part(&self) -> Result<Part> {
         Ok(self.whole())
     }

@@ -18,7 +18,8 @@ use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
 use crate::executor::Executor;
 use crate::pending::Pending;
-use crate::tensor::{Layout, Tensor, TensorShape};
+use crate::tensor::Tensor;
+use crate::tensor_shape::{Layout, TensorShape};
 
 /// A tensor whose host side is a copy of `array`, which is read before this returns. The array has
 /// two axes for [`Layout::Batch`] and otherwise four, and may have any strides.

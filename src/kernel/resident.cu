@@ -177,7 +177,8 @@ template <class Task, class... Rest> __device__ __forceinline__ void call(u32 fu
 
 template <int THREADS, int INPUTS, class... Tasks>
 __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Launch<INPUTS> launch) {
-    extern __shared__ u64 shared[];
+    // No task aligns its own more, so theirs starts no later, and ends before the window.
+    extern __shared__ __align__(1024) u64 shared[];
     u64* const window = shared + launch.window_start;
     u64* const flag = launch.flags + blockIdx.x * FLAG_WORDS;
     // Every block stores its flag in every run, so all agree on the number.

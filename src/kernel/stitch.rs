@@ -13,10 +13,19 @@ use super::task::{TaskCode, Unit};
 const TASK: &str = include_str!("task.cu");
 const RESIDENT: &str = include_str!("resident.cu");
 
-const ONE_BLOCK: &str = "#define blockIdx (uint3{0, 0, 0})\n#define gridDim (dim3{1, 1, 1})\n";
-/// Both let the compiler take memory for constant until the kernel ends, not just the task.
-const COHERENT_LOADS: &str =
-    "#define __restrict__\n#define __restrict\n#define __ldg overlane_plain_load\n";
+const ONE_BLOCK: [(&str, &str); 2] =
+    [("blockIdx", "(uint3{0, 0, 0})"), ("gridDim", "(dim3{1, 1, 1})")];
+/// These let the compiler take memory for constant until the kernel ends, not just the task.
+const COHERENT_LOADS: [(&str, &str); 3] =
+    [("__restrict__", ""), ("__restrict", ""), ("__ldg", "overlane_plain_load")];
+/// They declare an `__ldg` of their own, so they come before it is renamed.
+const EARLY_HEADERS: [&str; 2] = ["cuda_fp16.h", "cuda_bf16.h"];
+
+fn define(text: &mut String, macros: &[(&str, &str)]) {
+    macros
+        .iter()
+        .for_each(|(name, value)| _ = writeln!(text, "#undef {name}\n#define {name} {value}"));
+}
 
 /// Headers expect the global scope, and a namespace does not keep C names apart.
 pub(super) fn needs_global_scope(unit: &Unit) -> bool {
@@ -51,9 +60,10 @@ fn append(text: &mut String, unit: &Unit, tasks: &[(usize, &str)]) {
     for define in directives(&unit.source, "define").chain(unit.defines.iter().map(String::as_str))
     {
         let mut words = define.split(|it: char| !it.is_alphanumeric() && it != '_');
+        // Sources define the compiler's own names for other compilers, in branches that are not taken.
         words
             .next()
-            .filter(|name| !name.is_empty())
+            .filter(|name| !name.is_empty() && !name.starts_with("__"))
             .inspect(|name| _ = writeln!(text, "#undef {name}"));
     }
 }
@@ -74,7 +84,8 @@ fn kernel<'a>(
 }
 
 pub(super) fn alone(task: &TaskCode) -> Kernel {
-    let mut text = format!("{TASK}{ONE_BLOCK}");
+    let mut text = TASK.to_owned();
+    define(&mut text, &ONE_BLOCK);
     append(&mut text, &task.unit, &[(0, &task.name)]);
     let entry = "overlane::Alone<overlane_task_0>::kernel".to_owned();
     kernel(&task.name, entry, text, [&task.unit].into_iter())
@@ -88,8 +99,23 @@ pub(crate) fn resident(tasks: &[&TaskCode], threads: usize, inputs: usize) -> Ke
     }
     // The global names of the last can hide nothing from the others.
     units.sort_by_cached_key(|unit, _| needs_global_scope(unit));
-    let mut text = format!("{TASK}{RESIDENT}{ONE_BLOCK}{COHERENT_LOADS}");
-    units.iter().for_each(|(unit, tasks)| append(&mut text, unit, tasks));
+    let mut text = format!("{TASK}{RESIDENT}");
+    let texts = || {
+        units
+            .keys()
+            .flat_map(|unit| unit.headers.iter().map(|header| &*header.1).chain([&*unit.source]))
+    };
+    let included = Vec::from_iter(texts().flat_map(|text| directives(text, "include")));
+    for header in
+        EARLY_HEADERS.into_iter().filter(|header| included.iter().any(|line| line.contains(header)))
+    {
+        _ = writeln!(text, "#if __has_include(<{header}>)\n#include <{header}>\n#endif");
+    }
+    for (unit, tasks) in &units {
+        define(&mut text, &ONE_BLOCK);
+        define(&mut text, &COHERENT_LOADS);
+        append(&mut text, unit, tasks);
+    }
     let all = Vec::from_iter((0..tasks.len()).map(|number| format!("overlane_task_{number}")));
     let entry = format!("overlane::resident<{threads}, {inputs}, {}>", all.join(", "));
     kernel("resident tasks", entry, text, units.keys().copied())

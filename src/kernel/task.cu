@@ -1,12 +1,13 @@
 // Calls a block task, whose parameter types only the compiler knows. `stitch.rs` puts it first.
 
-#define OVERLANE_TASK(Name, ...)                                                     \
-    struct Name {                                                                    \
-        typedef decltype(&__VA_ARGS__) Signature;                                    \
-        template <class... OverlaneArguments>                                        \
-        static __device__ __forceinline__ void run(OverlaneArguments... arguments) { \
-            __VA_ARGS__(arguments...);                                               \
-        }                                                                            \
+// The task's name is looked up inside the struct, whose own names must hide nothing.
+#define OVERLANE_TASK(Name, ...)                                                                     \
+    struct Name {                                                                                    \
+        typedef decltype(&__VA_ARGS__) OverlaneSignature;                                            \
+        template <class... OverlaneTypes>                                                            \
+        static __device__ __forceinline__ void overlane_run(OverlaneTypes... overlane_arguments) {   \
+            __VA_ARGS__(overlane_arguments...);                                                      \
+        }                                                                                            \
     };
 
 template <class T> __device__ T overlane_plain_load(const T* from) { return *from; }
@@ -20,10 +21,10 @@ template <class T> struct ByValue<const T&> { typedef T Type; };
 
 template <class Task, class... Arguments>
 __global__ void alone(Arguments... arguments) {
-    Task::run(arguments...);
+    Task::overlane_run(arguments...);
 }
 
-template <class Task, class Signature = typename Task::Signature> struct Alone;
+template <class Task, class Signature = typename Task::OverlaneSignature> struct Alone;
 template <class Task, class Result, class... Parameters> struct Alone<Task, Result (*)(Parameters...)> {
     static constexpr auto kernel = &alone<Task, typename ByValue<Parameters>::Type...>;
 };
@@ -48,10 +49,10 @@ template <class T> struct Argument<T*> {
 };
 
 // Reads the arguments one after another, and then runs the task.
-template <class Task, class Signature = typename Task::Signature> struct Unpack;
+template <class Task, class Signature = typename Task::OverlaneSignature> struct Unpack;
 template <class Task, class Result> struct Unpack<Task, Result (*)()> {
     template <class... Read> static __device__ __forceinline__ void run(const u64*, Read... read) {
-        Task::run(read...);
+        Task::overlane_run(read...);
     }
 };
 template <class Task, class Result, class Next, class... Rest> struct Unpack<Task, Result (*)(Next, Rest...)> {

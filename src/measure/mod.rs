@@ -2,7 +2,6 @@
 
 mod clock;
 mod profiler;
-mod stopwatch;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -11,7 +10,6 @@ pub(crate) use clock::{Cells, Clock, now_us};
 use parking_lot::{Mutex, MutexGuard};
 pub use profiler::Profiler;
 pub(crate) use profiler::{Capture, Captures};
-pub use stopwatch::{Laps, Stopwatch};
 
 use crate::error::Verdict;
 use crate::pending::Pending;

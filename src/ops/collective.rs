@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 
 use crate::element::{Element, Number};
 use crate::error::{Error, Name};
-use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, Reduction, View};
+pub use crate::graph::Reduction;
+use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
 
 /// NCCL's types, by its number for each.
 const TYPES: [&str; 10] = ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16"];

@@ -171,7 +171,9 @@ impl Lister<'_> {
         if let (Some(next), Some(last)) =
             (self.next_in_stride.get_mut(lane), self.table.last_on(lane))
         {
-            *next = (2 * op).checked_sub(self.table.steps[last as usize].op);
+            *next = (2 * op)
+                .checked_sub(self.table.steps[last as usize].op)
+                .filter(|_| needs.contains(&last));
         }
         self.table.append(op, lane, &needs, now..end);
         for next in self.problem.within(op, topology.after.of(op)) {
@@ -187,8 +189,11 @@ impl Lister<'_> {
     /// What speaks against a lane, worst first: the waits that it needs; leaving its stride; taking it from a
     /// successor of its last op; putting the op behind one that it does not depend on, which
     /// costs time if the estimates are wrong; and opening a lane that was not needed.
-    fn drawbacks(&self, op: u32, lane: usize, needs: &Needs) -> (usize, bool, bool, bool, bool) {
-        let strays = self.next_in_stride.get(lane).is_some_and(|&next| next != Some(op));
+    fn drawbacks(&self, op: u32, lane: usize, needs: &Needs) -> (usize, u8, bool, bool, bool) {
+        let strays = self
+            .next_in_stride
+            .get(lane)
+            .map_or(0, |next| next.map_or(1, |next| 2 * u8::from(next != op)));
         let waits = self.table.unmet(lane, needs).count();
         let Some(last) = self.table.last_on(lane) else {
             return (waits, strays, false, false, true);

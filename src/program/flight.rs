@@ -6,13 +6,13 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tracing::Span;
 
-use super::bindings::{self, Bound};
 use super::loaded::{Loaded, Owned};
 use super::measured::Measured;
 use super::options::RunOptions;
 use super::resolve::{Inputs, Resolver};
 use super::seats::Seat;
 use crate::backend::cuda::nvtx;
+use crate::bindings::{self, Bound};
 use crate::driver::{Ending, Latch, Ready, Stalled};
 use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::frame::Frame;
@@ -168,6 +168,7 @@ impl Flight {
             self.verdict.fail(error.clone());
             early = self.verdict.result().err().zip(held.frame.take());
         } else if !held.has_landed {
+            self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
             self.seat.get().inspect(|seat| seat.ask_to_stop());
             // With no resident kernel, tasks are commands that a failed verdict skips.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
@@ -193,7 +194,7 @@ impl Flight {
 
     /// Ends the run, after all its tasks.
     pub fn land(&self, ready: &mut Ready) {
-        self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(&self.verdict));
+        self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(self.verdict.result()));
         self.measured.iter().for_each(|measured| measured.land());
         let mut held = self.held.lock();
         (held.range, held.has_landed) = (None, true);

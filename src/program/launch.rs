@@ -21,7 +21,10 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     frame.0.reading = None;
     let (inputs, claims) = match flight::prepare(program, &frame) {
         Ok(prepared) => prepared,
-        Err(error) => return Run::refused(error, frame),
+        Err(error) => {
+            program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
+            return Run::refused(error, frame);
+        }
     };
     let flight = Flight::new(program, frame, inputs, claims.clone(), &options);
     let is_one_task =
@@ -97,6 +100,7 @@ fn segments(flight: &Arc<Flight>) -> (Arc<Task>, Arc<Task>, Vec<(u32, Stop)>) {
         last.follow(&this);
         if matches!(program.first_op(segment).body, Body::Gate) {
             let latch = Latch::new(&this);
+            program.devices[1..].iter().for_each(|device| latch.yield_to(&device.driver));
             flight.add_gate(latch.clone());
             stops.push((op, Stop::Gate(latch)));
         } else if is_checkpoint(program, segment) {

@@ -3,7 +3,6 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::bindings::{Bindings, Bound};
 use super::dispatch::Dispatch;
 use super::part::Part;
 use super::prepare::prepare;
@@ -11,11 +10,12 @@ use super::resident;
 use super::resolve::{Inputs, Resolver};
 use super::seats::Seats;
 
-use crate::communicator::Ranks;
-use crate::communicator::agreement::Turn;
+use crate::bindings::{Bindings, Bound};
 use crate::device::Space;
 use crate::error::{Error, Result};
 use crate::graph::{Body, Home, Op};
+use crate::ranks::Ranks;
+use crate::ranks::agreement::Turn;
 
 use crate::memory::{Block, Grant, Need, Request};
 use crate::pending::block_on;
@@ -101,7 +101,7 @@ fn ranks_for(
     let mut found = None;
     for op in plan.shape.dag.node_weights().filter(|op| matches!(op.body, Body::Collective(_))) {
         let unbound = || Error::invalid("a collective needs `Bindings::communicator`");
-        let ranks = bindings.ranks().ok_or_else(unbound);
+        let ranks = bindings.ranks.as_ref().ok_or_else(unbound);
         let owned = ranks.and_then(|it| {
             devices[op.device()].ensure_owns(&it.runtime, "communicator").map(|()| it)
         });

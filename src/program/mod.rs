@@ -1,6 +1,5 @@
 //! A loaded plan, and its runs.
 
-mod bindings;
 mod dispatch;
 mod flight;
 mod launch;
@@ -25,8 +24,6 @@ mod submitter;
 use std::fmt;
 use std::sync::Arc;
 
-pub use bindings::Bindings;
-pub(crate) use bindings::Bound;
 use futures::stream::{self, Stream, StreamExt};
 use loaded::Owned;
 pub use measured::Progress;
@@ -38,12 +35,13 @@ pub use run::{Gate, Run};
 pub use snapshot::Snapshot;
 
 use crate::backend::cuda::nvtx;
-use crate::communicator::agreement::Turn;
+use crate::bindings::Bindings;
 use crate::error::{Error, Result};
 use crate::frame::Frame;
 use crate::marker::Marker;
 use crate::pending::Pending;
 use crate::plan::Plan;
+use crate::ranks::agreement::Turn;
 use crate::runtime::Runtime;
 
 /// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
@@ -61,7 +59,7 @@ impl Program {
         bindings: Bindings,
     ) -> Pending<Self> {
         let _span = tracing::info_span!("load", graph = plan.0.shape.name()).entered();
-        let (turn, wanted) = (bindings.ranks().cloned().map(Turn::take), plan.0.options.devices);
+        let (turn, wanted) = (bindings.ranks.clone().map(Turn::take), plan.0.options.devices);
         let problem = format!(
             "the plan is for {wanted} devices, and there are {}; load it on a `DeviceGroup` of that many",
             devices.len()
@@ -74,7 +72,16 @@ impl Program {
         devices.truncate(wanted);
         Pending::new(devices[0].clone().admitted(need, |_, grant| {
             let _range = nvtx::Range::start("load", plan.0.shape.name());
-            Owned::new(devices, plan, bindings, turn, grant?).map(|owned| Self(Arc::new(owned)))
+            match (grant, turn) {
+                (Err(refusal), Some(turn)) => {
+                    // This may be the caller's thread, and the other ranks have still to be told.
+                    let told = Err(refusal.clone());
+                    devices[0].driver.workers.spawn(move || drop(turn.agree(&plan.0, told)));
+                    Err(refusal)
+                }
+                (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),
+            }
+            .map(|owned| Self(Arc::new(owned)))
         }))
     }
 
@@ -91,6 +98,23 @@ impl Program {
 
     /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
     /// their arenas, and their turns on lasting buffers, in the order of these calls.
+    ///
+    /// The frame moves into the run, so safe code cannot touch it until it comes back:
+    ///
+    /// ```
+    /// # fn with(program: overlane::Program, mut frame: overlane::Frame, x: overlane::Buffer<f32>) -> overlane::Result<()> {
+    /// let run = program.run(frame);
+    /// let mut frame = run.wait()?;
+    /// frame[x][0] = 1.0;
+    /// # Ok(()) }
+    /// ```
+    /// ```compile_fail,E0382
+    /// # fn with(program: overlane::Program, mut frame: overlane::Frame, x: overlane::Buffer<f32>) {
+    /// let run = program.run(frame);
+    /// frame[x][0] = 1.0;
+    /// # }
+    /// ```
+    #[cfg_attr(doctest, doc = include_str!("../../tests/compile_fail.md"))]
     pub fn run(&self, frame: Frame) -> Run {
         self.run_with(frame, RunOptions::new())
     }

@@ -12,10 +12,10 @@ use super::resolve::Resolver;
 use super::streams;
 use super::submitter::{Submitter, poison};
 use crate::backend::{Origin, StreamId};
-use crate::communicator::Vigil;
 use crate::driver::{Ending, Stalled, Start, Work};
 use crate::error::{Label, Name, Result};
 use crate::measure::now_us;
+use crate::ranks::Vigil;
 use crate::region::Region;
 
 // What a caller may submit itself: about 100 µs of work.

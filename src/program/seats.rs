@@ -92,11 +92,12 @@ impl Seats {
         let mut state = self.0.lock();
         // The seat that served this frame last needs no update. Failing that, one that is unused.
         let last_served = |frame| state.free.iter().rposition(|seat| seat.1 == frame);
-        match last_served(flight.inputs.frame)
+        let best = last_served(flight.inputs.frame)
             .or_else(|| last_served(0))
-            .or(state.free.len().checked_sub(1))
-        {
-            Some(at) => flight.seat(state.free.swap_remove(at).0),
+            .or(state.free.len().checked_sub(1));
+        // NCCL wants all ranks to record and to replay alike, so theirs go round in turn.
+        match best.map(|best| if flight.program.ranks.is_some() { 0 } else { best }) {
+            Some(at) => flight.seat(state.free.remove(at).0),
             None => {
                 first.hold();
                 state.waiting.push_back((flight.clone(), first.clone()));

@@ -14,7 +14,6 @@ use std::sync::atomic::AtomicBool;
 
 pub use arg::{StreamAccess, StreamArg};
 use lease::Lease;
-pub(crate) use lease::Leases;
 pub(crate) use route::Route;
 #[cfg(feature = "cudarc_0_19")]
 pub(crate) use route::{Job, Mark};

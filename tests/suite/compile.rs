@@ -6,7 +6,7 @@ use overlane::half::{bf16, f16};
 use overlane::testing::{compile, is_chained, kernels, resident_kernels};
 use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, ops};
 
-use crate::harness::{Outcome, Suite};
+use crate::harness::{Outcome, Suite, is_child, rerun};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.with_nvrtc:
@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
         only_a_kernel_that_is_sure_to_wait_is_chained,block_tasks_compile_alone_and_in_one_kernel,
+        the_cache_serves_two_processes_and_survives_damage,
     );
 }
 
@@ -184,5 +185,47 @@ fn block_tasks_compile_alone_and_in_one_kernel() -> Outcome {
     for kernel in kernels(&graph).chain(resident) {
         assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
     }
+    Ok(())
+}
+
+fn the_cache_serves_two_processes_and_survives_damage() -> Outcome {
+    if is_child() {
+        for value in 0..6 {
+            let kernel =
+                Kernel::cuda("k", format!("__global__ void k(int* x) {{ *x = {value}; }}"));
+            let first = compile(&kernel)?;
+            assert!(first.1.starts_with(b"\x7fELF") && first == compile(&kernel)?);
+        }
+        return Ok(());
+    }
+    let with = |cache: &std::path::Path| {
+        rerun("compile::the_cache_serves_two_processes_and_survives_damage", |child| {
+            child.env("OVERLANE_CACHE_DIR", cache)
+        })
+    };
+    let root = tempfile::tempdir()?;
+    let folder = root.path().join("cache");
+    std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(|| with(&folder)))));
+    let entries = || {
+        BTreeMap::from_iter(
+            folder
+                .read_dir()
+                .unwrap()
+                .map(|it| it.unwrap().path())
+                .map(|it| (it.clone(), std::fs::read(it).unwrap())),
+        )
+    };
+    let whole = entries();
+    // The harness compiles one more, to find NVRTC.
+    assert_eq!(whole.len(), 7);
+    whole
+        .iter()
+        .enumerate()
+        .try_for_each(|(nth, (path, bytes))| std::fs::write(path, &bytes[..nth * 30]))?;
+    with(&folder);
+    assert!(entries() == whole);
+    // Not even root can make a folder there, or write to the second.
+    with(&whole.keys().next().unwrap().join("below a file"));
+    with("/proc/self".as_ref());
     Ok(())
 }

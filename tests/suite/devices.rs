@@ -40,7 +40,7 @@ pub fn register(suite: &mut Suite) {
         "devices::each_device_has_its_own_peak_budget_and_lanes",
         each_device_has_its_own_peak_budget_and_lanes,
     );
-    tests!(suite.on_simulator: a_fault_fails_the_run_and_keeps_its_frame);
+    tests!(suite.on_simulator: a_fault_fails_the_run_and_keeps_its_frame, any_device_can_shut_a_gated_run_down);
 }
 
 fn on_groups(
@@ -122,17 +122,8 @@ async fn random_graphs_give_the_bytes_of_one_device(open: Open) -> Outcome {
         assert!(seed < 64 || plan.memory().devices.iter().all(|it| it.peak.get() <= 9000));
         let program = group.load(plan).await?;
         for run in 0..3 {
-            let ([inputs, outputs], mut frame) = (case.sample(run), program.frame().await?);
-            case.inputs
-                .iter()
-                .zip(&inputs)
-                .for_each(|(&input, data)| frame[input].copy_from_slice(data));
-            let frame =
-                program.run_with(frame, RunOptions::new().debug(run == 2 && seed % 5 == 0)).await?;
-            assert!(
-                case.outputs.iter().map(|&output| &frame[output]).eq(&outputs),
-                "seed {seed}, run {run}"
-            );
+            let options = RunOptions::new().debug(run == 2 && seed % 5 == 0);
+            assert!(case.is_right(&program, run, options).await?, "seed {seed}, run {run}");
         }
     }
     assert!(spilling > 10, "{spilling}");
@@ -228,6 +219,18 @@ async fn a_fault_fails_the_run_and_keeps_its_frame(gpu: Executor, simulator: Sim
     assert!(matches!(failed.error().kind(), ErrorKind::DeviceFault { .. }), "{failed}");
     // The other device may still be writing to it.
     assert!(failed.into_inner().is_none());
+    Ok(())
+}
+
+async fn any_device_can_shut_a_gated_run_down(gpu: Executor, simulator: Simulator) -> Outcome {
+    let (group, mut graph) =
+        (DeviceGroup::new([gpu, simulator.executor(1 << 30)])?, chains(2, 16)?);
+    let gate = graph.add(Op::gate())?;
+    let program = group.load(graph.plan_with(on(2))?).await?;
+    let mut run = program.run(program.frame().await?);
+    let _shut = run.gate(gate)?;
+    group.executors()[1].shutdown().await?;
+    assert_error!(run.await, ErrorKind::ShutDown);
     Ok(())
 }
 

@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use overlane::testing::Simulator;
-use overlane::{Device, ErrorKind, Executor, Graph, Grid, Op, PlanOptions, Space, ops};
+use overlane::{
+    Bindings, Communicator, CommunicatorId, Device, DeviceGroup, ErrorKind, Executor, Graph, Grid,
+    Op, PlanOptions, Resident, RunOptions, Space, ops,
+};
 
 use crate::harness::{Outcome, Suite, all_returned, load, runtime};
 use crate::kernels;
@@ -16,7 +19,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.on_simulator: a_simulated_trap_fails_every_waiter);
     tests!(suite.alone_on_cuda: a_real_trap_fails_every_waiter);
     tests!(suite.everywhere: running_out_of_memory_names_the_owners_and_harms_nothing);
-    tests!(suite.plain: a_failure_of_any_one_call_gives_an_error_and_loses_no_memory);
+    tests!(suite.plain: a_failure_of_any_one_call_gives_an_error_and_loses_no_memory, every_call_of_every_feature_fails_in_turn);
 }
 
 /// Starts 1,000 waiters of all kinds behind `culprit`, lets `trap` fault the device, and checks that
@@ -133,6 +136,69 @@ fn a_failure_of_any_one_call_gives_an_error_and_loses_no_memory() -> Outcome {
             assert!(error.contains("a simulated failure"), "call {call}: {error}");
             runtime.block_on(check_case(&gpu, &case, PlanOptions::new()))?;
         }
+    }
+    Ok(())
+}
+
+/// Lasting buffers, a stream, a loop, a host task, a region, a collective, a profile, a second device,
+/// replays with new inputs, and freeing.
+async fn a_little_of_everything(group: &DeviceGroup) -> overlane::Result<()> {
+    let gpu = &group.executors()[0];
+    let ranks =
+        Communicator::join(gpu, &CommunicatorId::new(gpu)?, 0, 1, Duration::from_secs(60)).await?;
+    let (state, stream) = (gpu.upload("state", vec![1u32]).await?, gpu.stream()?);
+    increment(&stream, &state, 0)?;
+    stream.idle().await?;
+
+    let mut graph = Graph::new();
+    let (x, slot, host) =
+        (graph.input::<u32>("x", 1), graph.slot::<u32>("state", 1), graph.host::<u32>("host", 1));
+    graph.add(ops::add(x, slot, slot))?;
+    graph.add(ops::collective::all_reduce(slot, ops::collective::Reduction::Sum))?;
+    graph.copy(slot, host)?;
+    graph.add(Op::host([host.update()], |host: &mut [u32]| host[0] += 1))?;
+    graph.copy(host, slot)?;
+    graph.repeat_while("loop", slot, 2, |body| body.add(ops::shift(slot, 1)))?;
+    let mut spread = graph.clone();
+    spread.add(ops::scale(slot, 1).on(1))?;
+    let plans = [
+        graph.plan_with(PlanOptions::new().resident(Resident::Always))?,
+        spread.plan_with(group.plan_options().peer_to_peer(false))?,
+    ];
+    for plan in plans {
+        let program =
+            group.load_with(plan, Bindings::new().bind(slot, &state).communicator(&ranks)).await?;
+        for profile in [false, false, true] {
+            let mut frame = program.frame().await?;
+            frame[x][0] = 7;
+            let frame = program.run_with(frame, RunOptions::new().profile(profile)).await?;
+            if profile {
+                frame.profile().await?;
+            }
+        }
+    }
+    assert_eq!(state.download().await?, [62]);
+    gpu.trim().await
+}
+
+fn every_call_of_every_feature_fails_in_turn() -> Outcome {
+    let (runtime, mut errors) = (runtime(), 0);
+    for call in 0.. {
+        let device = Simulator::new(call);
+        let group = DeviceGroup::new([(); 2].map(|()| device.executor(1 << 30)))?;
+        device.fail_after(call);
+        let result = runtime.block_on(a_little_of_everything(&group));
+        group.executors().iter().for_each(|gpu| runtime.block_on(all_returned(gpu)));
+        if device.will_fail() {
+            // A signal that the watcher could not enqueue is tried again, and is no error.
+            assert!(call > 150 && errors + 10 > call, "{errors} errors of {call}");
+            return Ok(result?);
+        }
+        if let Err(error) = result {
+            assert!(error.to_string().contains("a simulated failure"), "call {call}: {error}");
+            errors += 1;
+        }
+        runtime.block_on(a_little_of_everything(&group))?;
     }
     Ok(())
 }

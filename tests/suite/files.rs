@@ -128,7 +128,7 @@ fn whatever_is_wrong_is_refused_with_its_place_and_cause() -> Outcome {
 fn no_damage_to_a_file_makes_the_reader_panic() -> Outcome {
     let mut random = fastrand::Rng::with_seed(1);
     let mut planned = 0;
-    for _ in 0..3000 {
+    for _ in 0..crate::harness::rounds(3000) {
         let mut contents = SAMPLE.as_bytes().to_vec();
         let at = random.usize(..contents.len());
         match random.u8(..4) {

@@ -118,6 +118,14 @@ pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
         .unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && text.contains("1 passed"), "{}:\n{text}", output.status);
+    text.lines()
+        .filter_map(|line| line.split_once("figures: "))
+        .for_each(|line| println!("{name}: {}", line.1));
+}
+
+/// `OVERLANE_TEST_ROUNDS` multiplies what a fuzzer tries, and its time limit.
+pub fn rounds(usual: u64) -> u64 {
+    usual * std::env::var("OVERLANE_TEST_ROUNDS").map_or(1, |times| times.parse().unwrap())
 }
 
 pub fn is_child() -> bool {
@@ -135,7 +143,7 @@ impl Suite {
             let (sender, receiver) = channel();
             let thread =
                 std::thread::spawn(move || sender.send(test().map_err(|error| error.to_string())));
-            match receiver.recv_timeout(TIME_LIMIT) {
+            match receiver.recv_timeout(TIME_LIMIT * rounds(1) as u32) {
                 Ok(result) => Ok(result?),
                 Err(RecvTimeoutError::Timeout) => Err("it hung".into()),
                 Err(RecvTimeoutError::Disconnected) => {

@@ -21,6 +21,7 @@ mod cuda;
 mod devices;
 mod faults;
 mod files;
+mod fuzz;
 mod graphs;
 mod host;
 mod host_buffers;
@@ -41,6 +42,7 @@ mod ranks;
 mod regions;
 mod resident;
 mod runs;
+mod soak;
 mod streams;
 mod submission;
 mod tensors;
@@ -61,6 +63,8 @@ fn main() -> std::process::ExitCode {
         resident::register,
         devices::register,
         ranks::register,
+        fuzz::register,
+        soak::register,
         inlining::register,
         chunks::register,
         measuring::register,

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use overlane::half::f16;
-use overlane::ops::collective::{all_gather, all_reduce, broadcast, receive, reduce_scatter, send};
+use overlane::ops::collective::{
+    Reduction, all_gather, all_reduce, broadcast, receive, reduce_scatter, send,
+};
 use overlane::profile::OpKind;
 use overlane::{
-    Bindings, Buffer, Communicator, CommunicatorId, Device, ErrorKind, Executor, Graph, Op,
-    PlanOptions, Program, Reduction, RunOptions, ops,
+    Bindings, Buffer, Bytes, Communicator, CommunicatorId, Device, ErrorKind, Executor, Graph, Op,
+    PlanOptions, Program, RunOptions, Space, ops,
 };
 
 use crate::harness::{Outcome, Suite, is_child};
@@ -25,6 +27,7 @@ pub fn register(suite: &mut Suite) {
         a_rank_that_exits_ends_the_runs_of_the_others,
         a_rank_that_stands_still_or_fails_ends_them_too,
         a_rank_that_never_comes_ends_the_joins,
+        a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another,
     );
     tests!(suite.plain: collectives_have_a_lane_of_their_own, what_no_rank_could_do_is_refused_early);
 }
@@ -188,7 +191,19 @@ async fn graphs_that_disagree_are_refused_on_every_rank(member: Member) -> Outco
         "7 elements"
     );
 
-    let (graph, x) = summing()?;
+    // So does a budget that has no room, and one that just has is enough.
+    let ((graph, x), held) = (summing()?, member.gpu.stats().device.get());
+    member
+        .gpu
+        .set_budget(Space::Device, Bytes::new(held + if rank == 1 { 256 } else { 512 }))
+        .await?;
+    let refused = load(&member, &ranks, &graph).await;
+    assert_error!(
+        refused,
+        ErrorKind::OverBudget { .. } | ErrorKind::Disagreement { .. },
+        "no room"
+    );
+    member.gpu.set_budget(Space::Device, Bytes::new(held + 512)).await?;
     let program = load(&member, &ranks, &graph).await?;
     assert_eq!(program.run(program.frame().await?).await?[x], [world as u32; 8]);
     Ok(())
@@ -270,6 +285,24 @@ async fn a_rank_that_stands_still_or_fails_ends_them_too(member: Member) -> Outc
     assert_error!(program.run(program.frame().await?).await, ErrorKind::Cancelled { .. });
     alone.gpu.idle().await?;
     assert_error!(ranks.check(), ErrorKind::Aborted { .. }, "ended early");
+    Ok(())
+}
+
+async fn a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another(
+    member: Member,
+) -> Outcome {
+    let (ranks, program) = warm(&member, limit(&member), &summing()?.0).await?;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    if member.rank == 1 {
+        let other = member.gpu.load(Graph::new().plan()?).await?;
+        assert_error!(program.run(other.frame().await?).await, ErrorKind::Foreign { .. });
+        return assert_aborted(&member, &ranks, &program).await;
+    }
+    let run = program.run(program.frame().await?);
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    let (start, ended) = (Instant::now(), run.cancel().await);
+    assert_error!(ended, ErrorKind::Aborted { .. } | ErrorKind::Cancelled { .. });
+    assert!(start.elapsed() < Duration::from_secs(10));
     Ok(())
 }
 

@@ -99,8 +99,12 @@ fn each_row_of_a_wavefront_stays_on_one_block() -> Outcome {
         unsafe { graph.task(&tile, [rows.range(i..=i).update(), columns.range(j..=j).update()]) }?;
     }
     let waits = graph.plan_with(always())?.waits();
+    // The first column may have a block to itself.
     assert!(
-        waits.iter().all(|(first, second)| first.index() / 20 != second.index() / 20),
+        waits
+            .iter()
+            .all(|(first, second)| first.index() / 20 != second.index() / 20
+                || first.index() % 20 == 0),
         "{waits:?}"
     );
     Ok(())

@@ -39,7 +39,11 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn many(gpu: &Executor) -> u64 {
-    if gpu.device().is_gpu() { 1000 } else { 20 }
+    if gpu.device().is_gpu() && std::env::var_os("OVERLANE_TEST_SHORT").is_none() {
+        1000
+    } else {
+        20
+    }
 }
 
 async fn random_wide_graphs_give_the_serial_bytes(gpu: Executor) -> Outcome {
@@ -75,17 +79,8 @@ async fn random_graphs_of_every_kind_of_op_give_the_serial_bytes(gpu: Executor) 
         let program =
             load_plan(&gpu, case.graph.plan_with(always().lanes(1 + seed as usize % 8))?).await?;
         for run in 0..3 {
-            let ([inputs, outputs], mut frame) = (case.sample(run), program.frame().await?);
-            case.inputs
-                .iter()
-                .zip(&inputs)
-                .for_each(|(&input, data)| frame[input].copy_from_slice(data));
-            let frame =
-                program.run_with(frame, RunOptions::new().debug(run == 2 && seed % 5 == 0)).await?;
-            assert!(
-                case.outputs.iter().map(|&output| &frame[output]).eq(&outputs),
-                "seed {seed}, run {run}"
-            );
+            let options = RunOptions::new().debug(run == 2 && seed % 5 == 0);
+            assert!(case.is_right(&program, run, options).await?, "seed {seed}, run {run}");
         }
     }
     Ok(())
@@ -211,10 +206,10 @@ async fn two_programs_that_each_fill_the_chip_both_finish(gpu: Executor) -> Outc
     let counts = graph.output::<u32>("counts", width);
     graph.add(ops::fill(counts, 0))?;
     for _ in 0..steps {
-        // SAFETY: it touches one element.
-        (0..width).try_for_each(|at| {
-            unsafe { graph.task(&task, (counts.range(at..=at).update(), 20u32)) }.map(drop)
-        })?;
+        for at in 0..width {
+            // SAFETY: it touches one element.
+            unsafe { graph.task(&task, (counts.range(at..=at).update(), 20u32)) }?;
+        }
         graph.add(Op::barrier())?;
     }
     let plan = graph.plan_with(always().blocks(1024).in_flight(2))?;
@@ -311,19 +306,19 @@ async fn a_wait_ends_in_an_error_unless_tasks_keep_ending(gpu: Executor) -> Outc
 
 async fn sources_keep_their_own_names_macros_and_headers(gpu: Executor) -> Outcome {
     let with = |macro_value: u32, helper: u32| {
-        format!("#define STEP {macro_value}\ntypedef unsigned u64;\n__device__ u64 now() {{ return {helper}; }}
-                 __device__ void step(u64* x) {{ if (threadIdx.x == 0) *x = *x * T + STEP + now(); }} // no end of line")
+        format!("#ifndef __CUDACC__\n#define __device__\n#endif\n#define STEP {macro_value}\ntypedef unsigned u64;\n__device__ u64 now() {{ return {helper}; }}
+                 __device__ void run(u64* x) {{ if (threadIdx.x == 0) *x = *x * T + STEP + now(); }} // no end of line")
     };
-    let staged = "#include \"ten.h\"\nextern \"C\" __device__ void staged(unsigned* x) {
-        extern __shared__ unsigned rows[];
-        rows[20000 + threadIdx.x] = *x * TEN + blockIdx.x + gridDim.x;
+    let staged = "#include <cuda_fp16.h>\n#include \"ten.h\"\nextern \"C\" __device__ void staged(unsigned* x) {
+        extern __shared__ __align__(1024) unsigned rows[];
+        rows[24872 + threadIdx.x] = *x * TEN + (int)__ldg((const __half*)x + 1) + blockIdx.x + gridDim.x;
         __syncthreads();
-        if (threadIdx.x == 0) *x = rows[20127];
+        if (threadIdx.x == 0) *x = rows[24999];
     }";
     let tasks = [
-        BlockTask::cuda("step", with(1, 2)).option("-DT=10"),
-        BlockTask::cuda("step", with(4, 1)).option("-DT=10"),
-        BlockTask::cuda("step", with(4, 1)).option("-DT=100"),
+        BlockTask::cuda("run", with(1, 2)).option("-DT=10"),
+        BlockTask::cuda("run", with(4, 1)).option("-DT=10"),
+        BlockTask::cuda("run", with(4, 1)).option("-DT=100"),
         BlockTask::cuda("staged", staged).header("ten.h", "#define TEN 10").shared_memory(100_000),
     ];
     for (resident, regions) in [(Resident::Always, 2), (Resident::Never, 0)] {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use overlane::{BlockTask, Buffer, Graph, Grid, Op, View, ops};
+use overlane::{BlockTask, Buffer, Graph, Grid, Op, Program, RunOptions, View, ops};
 
 use super::kernels;
 
@@ -249,6 +249,22 @@ impl Case {
             maker.case.outputs.push(buffer);
         }
         maker.case
+    }
+
+    /// Whether a run on the sample of that number gives its outputs.
+    pub async fn is_right(
+        &self,
+        program: &Program,
+        number: u64,
+        options: RunOptions,
+    ) -> overlane::Result<bool> {
+        let ([inputs, outputs], mut frame) = (self.sample(number), program.frame().await?);
+        self.inputs
+            .iter()
+            .zip(&inputs)
+            .for_each(|(&input, data)| frame[input].copy_from_slice(data));
+        let frame = program.run_with(frame, options).await?;
+        Ok(self.outputs.iter().map(|&output| &frame[output]).eq(&outputs))
     }
 
     /// Inputs for one run, and the outputs that they must give.

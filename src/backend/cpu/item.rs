@@ -65,7 +65,7 @@ impl Item {
         match self {
             // The other ranks would take the next collective for this one.
             Self::Run(Command::Collective(link, _), _, verdict) if verdict.has_failed() => {
-                link.abort_after(&verdict)
+                link.abort_after(verdict.result())
             }
             Self::Run(_, _, verdict) if verdict.has_failed() => {}
             Self::Run(command, op, verdict) => {

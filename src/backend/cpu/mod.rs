@@ -112,7 +112,7 @@ impl<E: Engine> Backend for Cpu<E> {
     unsafe fn free(&self, _: Space, address: u64) -> Result<()> {
         // SAFETY: passed on from the caller.
         unsafe { self.heap.free(address) };
-        Ok(())
+        self.engine.call("free")
     }
 
     fn stream(&self) -> Result<(StreamId, Word)> {
@@ -181,7 +181,8 @@ impl<E: Engine> Backend for Cpu<E> {
     fn signal(&self, stream: StreamId, _: Word, value: u64) -> Result<()> {
         self.engine.call("signal")?;
         let word = self.words.lock()[&stream.0].clone();
-        self.engine.push(stream, Item::Signal(word, value, self.watcher.lock().clone()))
+        let watcher = self.watcher.lock().clone();
+        self.engine.push(stream, Item::Signal(word, value, watcher))
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {

@@ -1,10 +1,10 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
-//! A file holds the SHA-256 of the rest, a byte that says whether the kernel waits for the one
+//! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel waits for the one
 //! before it, the kernel's symbol, a NUL, and the cubin.
 
 use std::ffi::CStr;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -57,10 +57,32 @@ fn folder() -> Option<PathBuf> {
     Some(base.or_else(|| Some(variable("HOME")?.join(".cache")))?.join("overlane"))
 }
 
+fn checksum(name: &str, rest: &[u8]) -> [u8; 32] {
+    Sha256::new().chain_update(name).chain_update(rest).finalize().into()
+}
+
+/// An entry is code that will run, so it counts only if no other user can have written it.
+#[cfg(unix)]
+fn is_private(file: &fs::File) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    unsafe extern "C" {
+        safe fn geteuid() -> u32;
+    }
+    file.metadata().is_ok_and(|it| it.is_file() && it.uid() == geteuid() && it.mode() & 0o022 == 0)
+}
+
+/// The default folder is within the user's profile.
+#[cfg(not(unix))]
+fn is_private(_: &fs::File) -> bool {
+    true
+}
+
 fn read(folder: &Path, name: &str) -> Option<Compiled> {
-    let bytes = fs::read(folder.join(name)).ok()?;
+    let (mut file, mut bytes) =
+        (fs::File::open(folder.join(name)).ok().filter(is_private)?, Vec::new());
+    file.read_to_end(&mut bytes).ok()?;
     let (_, rest) =
-        bytes.split_at_checked(32).filter(|(sum, rest)| **sum == Sha256::digest(rest)[..])?;
+        bytes.split_at_checked(32).filter(|(sum, rest)| **sum == checksum(name, rest))?;
     let (&flag, rest) = rest.split_first()?;
     let symbol = CStr::from_bytes_until_nul(rest).ok()?;
     let image = rest[symbol.count_bytes() + 1..].to_vec();
@@ -77,7 +99,7 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
         [&[compiled.waits_itself.into()], compiled.symbol.as_bytes_with_nul(), &compiled.image]
             .concat();
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&Sha256::digest(&rest))?;
+    file.write_all(&checksum(name, &rest))?;
     file.write_all(&rest)?;
     file.persist(folder.join(name))?;
     Ok(())
@@ -101,5 +123,27 @@ mod tests {
             fs::write(folder.join("k"), &bytes[..len]).unwrap();
             assert_eq!(read(&folder, "k"), None, "cut at {len}");
         }
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn entries_are_private_and_only_such_are_read() {
+        use std::os::unix::fs::PermissionsExt;
+        let root = tempfile::tempdir().unwrap();
+        let (folder, mode) = (root.path().join("cache"), |path: &Path| {
+            path.metadata().unwrap().permissions().mode() & 0o777
+        });
+        let compiled = Compiled { symbol: c"k".into(), image: vec![1], waits_itself: false };
+        ["k", "shared", "theirs"]
+            .into_iter()
+            .for_each(|name| write(&folder, name, &compiled).unwrap());
+        assert_eq!((mode(&folder), mode(&folder.join("k"))), (0o700, 0o600));
+        fs::rename(folder.join("k"), folder.join("renamed")).unwrap();
+        fs::set_permissions(folder.join("shared"), fs::Permissions::from_mode(0o666)).unwrap();
+        assert_eq!((read(&folder, "renamed"), read(&folder, "shared")), (None, None));
+        // Only root can give a file away.
+        let is_given_away =
+            std::os::unix::fs::chown(folder.join("theirs"), Some(12_345), None).is_ok();
+        assert_eq!(read(&folder, "theirs").is_none(), is_given_away);
     }
 }

@@ -22,9 +22,10 @@ unsafe extern "C" {
 /// The driver tears itself down at exit, and a call that races with that can crash.
 extern "C" fn stop_at_exit() {
     let mut busy = BUSY.lock();
-    if !std::mem::replace(&mut busy.1, true) {
+    if !busy.1 {
         LESS_BUSY.wait_while_for(&mut busy, |busy| busy.0 > 0, Duration::from_secs(5));
     }
+    busy.1 = true;
 }
 
 /// Makes the end of the process wait for [`Busy`] threads, before it tears down any library that has

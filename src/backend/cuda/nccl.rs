@@ -17,8 +17,10 @@ use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::graph::{Pattern, Reduction};
 
 pub(crate) const GET_NCCL: &str = "pip install nvidia-nccl-cu13";
-/// The first that has all of `Config`.
-const OLDEST: c_int = 21_800;
+/// Older ones may launch within a call, which can then block where no abort reaches it.
+const OLDEST: c_int = 22_800;
+/// One that has all of `Config`, and no more.
+const CONFIG_VERSION: c_int = 22_600;
 const IN_PROGRESS: c_int = 7;
 const BYTES: c_int = 1;
 /// How long a rank that is dropped may take to finish sending.
@@ -29,7 +31,7 @@ type Comm = *mut c_void;
 #[repr(C)]
 struct Id([u8; ID_BYTES]);
 
-/// `ncclConfig_t` as version [`OLDEST`] has it. Later ones go by the size and the version.
+/// `ncclConfig_t` as version [`CONFIG_VERSION`] has it. Later ones go by the size and the version.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -39,6 +41,7 @@ struct Config {
     cluster_size_and_blocks: [c_int; 3],
     network: *const c_char,
     split_share: c_int,
+    traffic_class: c_int,
 }
 
 fn library() -> Result<&'static libloading::Library> {
@@ -57,7 +60,7 @@ fn library() -> Result<&'static libloading::Library> {
                 .ok();
             library
         };
-        if version < OLDEST { Err(format!("at {path:?} is older than 2.18")) } else { Ok(library) }
+        if version < OLDEST { Err(format!("at {path:?} is older than 2.28")) } else { Ok(library) }
     });
     loaded.as_ref().map_err(|why| {
         ErrorKind::Unavailable { what: format!("NCCL {why}"), remedy: GET_NCCL }.into()
@@ -136,11 +139,12 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
     let mut config = Config {
         size: size_of::<Config>(),
         magic: 0xcafe_beef,
-        version: OLDEST,
+        version: CONFIG_VERSION,
         blocking: 0,
         cluster_size_and_blocks: [c_int::MIN; 3],
         network: null(),
         split_share: c_int::MIN,
+        traffic_class: c_int::MIN,
     };
     let (world, rank) = (member.world as c_int, member.rank as c_int);
     // SAFETY: the types are those of nccl.h, and NCCL copies the configuration.
@@ -165,9 +169,9 @@ fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>) {
     let Some(busy) = janitor::Busy::new() else { return };
     let abort = move || {
         let _busy = busy;
-        let (taken, _current) = (comm.lock().take(), gpu.context.enter());
+        let (mut held, _current) = (comm.lock(), gpu.context.enter());
         // SAFETY: it has been taken, so no other call can have it.
-        taken.map(|comm| unsafe { nccl!(ncclCommAbort(comm.0)) })
+        held.take().map(|comm| unsafe { nccl!(ncclCommAbort(comm.0)) })
     };
     if let Err(error) = std::thread::Builder::new().name("overlane-abort".into()).spawn(abort) {
         tracing::error!(%error, "no thread could be started to abort a communicator");
@@ -193,8 +197,14 @@ fn operator(reduction: Reduction) -> c_int {
 
 impl Link for Rank {
     unsafe fn issue(&self, stream: StreamId, exchange: &Exchange) -> Result<()> {
-        let held = self.comm.lock();
-        self.failure.result()?;
+        // An abort keeps the lock for as long as it takes.
+        let held = loop {
+            let held = self.comm.try_lock_for(Duration::from_millis(10));
+            self.failure.result()?;
+            if let Some(held) = held {
+                break held;
+            }
+        };
         let (comm, stream) = (held.map_or(null_mut(), |comm| comm.0), raw_stream(stream));
         let (from, to, sent) =
             (exchange.from.start, exchange.to.start, exchange.from.bytes as usize);
@@ -226,7 +236,16 @@ impl Link for Rank {
             // Until then its kernel may not be on the stream.
             .and_then(|_| settle(comm, || self.failure.result()))
         };
-        issued.map_err(|error| self.aborting(error))
+        drop(held);
+        issued.map_err(|error| self.aborting(error)).inspect_err(|_| {
+            // NCCL's own thread may still launch it, until the abort has stopped that.
+            let start = Instant::now();
+            while self.comm.try_lock().is_none_or(|comm| comm.is_some())
+                && start.elapsed() < FAREWELL
+            {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        })
     }
 
     fn failure(&self) -> &Verdict {
@@ -254,8 +273,11 @@ impl Drop for Rank {
         if self.failure.has_failed() {
             return;
         }
-        let (gpu, slot) = (self.gpu.clone(), self.comm.clone());
+        // What it has sent may still be on its way, so the process waits for this.
+        janitor::guard_exit();
+        let (gpu, slot, busy) = (self.gpu.clone(), self.comm.clone(), janitor::Busy::new());
         janitor::defer(move || {
+            let _busy = busy;
             let (Some(Handle(comm)), start, _current) =
                 (*slot.lock(), Instant::now(), gpu.context.enter())
             else {

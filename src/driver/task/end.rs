@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
+use super::super::threads::{self, MutexGuard};
 use super::{Ending, Looker, Ready, State, Task, Watched};
 
-use crate::driver::queue::Queue;
-use crate::driver::timing::{SHORTEST_NAP, TICK, Timing};
+use super::super::queue::Queue;
+use super::super::timing::{SHORTEST_NAP, TICK, Timing};
 use crate::error::{Result, contain};
 
 /// What the watcher needs to know of a task that has not ended.
-pub(in crate::driver) struct Outlook {
+pub(crate) struct Outlook {
     pub next_look: Instant,
     /// Its main stream, and any others if those may be of other devices.
     pub queues: SmallVec<[Arc<Queue>; 1]>,
@@ -34,7 +34,7 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 impl Task {
     /// Ends a task that has nothing on the device, once those before it have ended.
     pub(super) fn settle(self: &Arc<Self>, ready: &mut Ready) {
-        let timing = Timing { submitted: Instant::now(), expected: Duration::ZERO };
+        let timing = Timing { submitted: threads::now(), expected: Duration::ZERO };
         let mut state = self.state.lock();
         state.watched =
             Some(Watched { queues: SmallVec::new(), ticket: None, is_flushed: true, timing });
@@ -46,7 +46,7 @@ impl Task {
     }
 
     /// Called by `start` and by the `Deferred`. The later of the two ends the task.
-    pub(in crate::driver) fn end_deferred(self: &Arc<Self>, ready: &mut Ready) {
+    pub(crate) fn end_deferred(self: &Arc<Self>, ready: &mut Ready) {
         if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.settle(ready);
         }
@@ -81,7 +81,7 @@ impl Task {
         {
             return Some(state);
         }
-        let took = watched.ticket.map(|_| watched.timing.submitted.elapsed());
+        let took = watched.ticket.map(|_| threads::now() - watched.timing.submitted);
         let fault = self.driver.fault.result();
         // A faulted device has stopped. After any other failure to ask it, nothing is known.
         let is_proven = (is_reached && took.is_some())
@@ -114,7 +114,7 @@ impl Task {
     }
 
     /// The watcher's look. `None` means that the task has ended.
-    pub(in crate::driver) fn look(&self, now: Instant, ready: &mut Ready) -> Option<Outlook> {
+    pub(crate) fn look(&self, now: Instant, ready: &mut Ready) -> Option<Outlook> {
         if self.is_finished() {
             return None;
         }
@@ -175,7 +175,7 @@ impl Task {
         if self.has_ended() {
             return Poll::Ready(self.verdict.result());
         }
-        let (now, mut state) = (Instant::now(), self.state.lock());
+        let (now, mut state) = (threads::now(), self.state.lock());
         if self.is_finished() {
             return Poll::Ready(self.verdict.result());
         }

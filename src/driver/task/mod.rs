@@ -8,11 +8,10 @@ mod ready;
 mod stalled;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 pub(crate) use ready::Ready;
 use smallvec::SmallVec;
 pub(crate) use stalled::Stalled;
@@ -21,6 +20,7 @@ use super::Driver;
 use super::epoch::Epoch;
 use super::queue::{Queue, Ticket};
 use super::start::Start;
+use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
 use super::timing::Timing;
 use crate::backend::StreamId;
 use crate::error::{Result, Verdict, contain};
@@ -237,7 +237,7 @@ impl Task {
         let Start { queues, expected, is_lazy, is_deferred, wants_worker, .. } = start;
         let mut state = self.state.lock();
         state.work = Some(work);
-        let timing = Timing { submitted: Instant::now(), expected };
+        let timing = Timing { submitted: threads::now(), expected };
         match started {
             Ok(Some(ticket)) => {
                 state.watched =

@@ -24,7 +24,7 @@ impl Ready {
     }
 
     /// With no `allowance` this is a worker, which may block when nothing else waits for it.
-    pub(in crate::driver) fn drive(mut self, mut allowance: Option<usize>) {
+    pub(crate) fn drive(mut self, mut allowance: Option<usize>) {
         while let Some(task) = self.0.pop() {
             if allowance == Some(0) {
                 self.push(task);

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::super::{Driver, push_pruned};
 use super::Task;
-use crate::driver::{Driver, push_pruned};
 
 /// A marker can put a task behind a gate of another executor.
 static DRIVERS: Mutex<Vec<Weak<Driver>>> = Mutex::new(Vec::new());

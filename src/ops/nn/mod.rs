@@ -14,7 +14,7 @@ use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Extent, Op, View};
 use crate::kernel::Mode;
-use crate::tensor::{Layout, TensorShape};
+use crate::tensor_shape::{Layout, TensorShape};
 
 const CONVOLUTION_WORKSPACE: u64 = 16 << 20;
 

@@ -8,7 +8,7 @@ use super::{Pooling, Sliding};
 use crate::ops::Float;
 use crate::ops::float::{from_f64, to_f64};
 use crate::ops::linalg::Strided;
-use crate::tensor::TensorShape;
+use crate::tensor_shape::TensorShape;
 
 /// An address and a shape.
 type Given = (u64, TensorShape);

@@ -13,7 +13,7 @@ use crate::graph::RawLane;
 use crate::ops::Float;
 use crate::ops::float::{factor, is_double};
 use crate::ops::library::address;
-use crate::tensor::{Layout, TensorShape};
+use crate::tensor_shape::{Layout, TensorShape};
 
 type Handle = *mut c_void;
 

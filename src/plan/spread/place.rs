@@ -77,7 +77,7 @@ impl<'a> Placer<'a> {
         let of_result =
             || written.find_map(|access| self.shape.buffers.list[access.buffer()].device);
         let is_collective = matches!(op.body, Body::Collective(_));
-        op.device.or(is_collective.then_some(0)).or_else(of_result)
+        op.device.or_else(of_result).or(is_collective.then_some(0))
     }
 
     fn can_wait(&self, op: &'a Op) -> bool {

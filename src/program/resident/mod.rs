@@ -118,7 +118,7 @@ fn looks(plan: &Planned) -> Vec<Looks> {
         }
         end -= 1;
         let op = plan.shape.op(steps[end].op);
-        let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..))
+        let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
             || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
         // A failed run starts no host task, and nothing after one.
         needs_inputs[steps[end].op as usize] =

@@ -116,7 +116,7 @@ fn whatever_loads_can_be_analysed_and_exported() -> Outcome {
     let (mut random, mut loaded) = (fastrand::Rng::with_seed(4), 0);
     let mut sketch = version_1();
     // Damage that loads is kept, so that it piles up.
-    for _ in 0..1000 {
+    for _ in 0..crate::harness::rounds(1000) {
         let pointer = random.choice(&pointers).unwrap();
         let value = random.choice(values.as_array().unwrap()).unwrap();
         let damaged = Sketch(sketch.0.clone()).set(pointer, value.clone());

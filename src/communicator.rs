@@ -1,22 +1,15 @@
-//! One rank among several processes or machines, and the order of its work with them.
-
-pub(crate) mod agreement;
-mod vigil;
+//! One rank among several processes or machines, and the id that they meet by.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-pub(crate) use vigil::Vigil;
-use vigil::Watch;
-
-use crate::backend::link::{ID_BYTES, Link, Membership};
-use crate::driver::Task;
+use crate::backend::link::{ID_BYTES, Membership};
+use crate::bindings::Bindings;
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::pending::Pending;
-use crate::runtime::Runtime;
+use crate::ranks::Ranks;
 
 /// What the ranks of one [`Communicator`] find each other by: NCCL's id. One rank makes it, and you
 /// hand its bytes to the others. It serves once.
@@ -49,16 +42,18 @@ impl CommunicatorId {
 /// GPUs talk through NCCL. Executors of the CPU can be ranks within one process.
 ///
 /// Give it to a program with [`Bindings::communicator`](crate::Bindings::communicator). All ranks must
-/// load their programs, and start their runs, in the same order. It is aborted for good if a run of
-/// it fails, is cancelled, or does not end within the time limit.
+/// load their programs, and start their runs, in the same order and with the same options.
+/// It is aborted for good if a run of
+/// it is refused, fails, is cancelled, or does not end within the time limit.
 ///
 /// ```
-/// use overlane::{Bindings, Communicator, CommunicatorId, Device, Executor, Graph, Reduction, ops};
+/// use overlane::{Bindings, Communicator, CommunicatorId, Device, Executor, Graph, ops};
+/// use overlane::ops::collective::{Reduction, all_reduce};
 ///
 /// let mut graph = Graph::new();
 /// let x = graph.output::<u32>("x", 1);
 /// graph.add(ops::fill(x, 21))?;
-/// graph.add(ops::collective::all_reduce(x, Reduction::Sum))?;
+/// graph.add(all_reduce(x, Reduction::Sum))?;
 ///
 /// let id = CommunicatorId::new(&Executor::open(Device::Cpu)?)?;
 /// let rank = async |rank| {
@@ -72,15 +67,6 @@ impl CommunicatorId {
 /// ```
 #[derive(Clone)]
 pub struct Communicator(pub(crate) Arc<Ranks>);
-
-pub(crate) struct Ranks {
-    pub runtime: Arc<Runtime>,
-    pub link: Arc<dyn Link>,
-    member: Membership,
-    watch: Arc<Watch>,
-    /// What the next run or load follows.
-    last: Mutex<Option<Arc<Task>>>,
-}
 
 impl Communicator {
     /// Joins as `rank`, counted from 0, of `world` ranks, and resolves when all have.
@@ -108,14 +94,7 @@ impl Communicator {
                 )));
             }
             runtime.driver.admit()?;
-            let link = runtime.backend().join_ranks(member)?;
-            Ok(Self(Arc::new(Ranks {
-                runtime: runtime.clone(),
-                link,
-                member,
-                watch: Arc::default(),
-                last: Mutex::default(),
-            })))
+            Ranks::join(runtime, member).map(Self)
         }))
     }
 
@@ -135,10 +114,12 @@ impl Communicator {
     }
 }
 
-impl Ranks {
-    /// Orders some work after all so far. The caller holds the runtime's order lock, and `first`.
-    pub fn enlist(&self, first: &Arc<Task>, last: &Arc<Task>) -> Option<Arc<Task>> {
-        self.last.lock().replace(last.clone()).inspect(|earlier| first.follow(earlier))
+impl Bindings {
+    /// Names the ranks that the program's [collectives](crate::ops::collective) are done with. The load
+    /// then waits for a load on each of the others, and fails on all if their graphs do not fit.
+    pub fn communicator(mut self, communicator: &Communicator) -> Self {
+        self.ranks = Some(communicator.0.clone());
+        self
     }
 }
 

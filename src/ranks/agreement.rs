@@ -1,21 +1,23 @@
 //! At load, the ranks gather each other's lists of collectives, and each finds the same faults.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Ranks;
 use crate::backend::link::{Exchange, aborted};
 use crate::backend::{Command, Origin};
-use crate::device::Space;
+
 use crate::driver::Task;
 use crate::error::{Error, ErrorKind, Label, Name, Result};
 use crate::graph::{Body, Collective, Op, Pattern};
-use crate::memory::Request;
-use crate::pending::block_on;
+
 use crate::plan::Planned;
 use crate::region::Region;
 
+/// How much of its list each rank sends at a time.
+pub(super) const PIECE_BYTES: usize = 2048;
 /// No rank's list is longer. A length above it is another collective's data.
 const MOST_BYTES: u64 = 1 << 28;
 
@@ -33,6 +35,7 @@ struct Proposal {
     /// Or why its rank could not load.
     calls: Result<Vec<Call>, String>,
     can_replay: bool,
+    in_flight: usize,
 }
 
 /// A load's place in the order of a communicator's work.
@@ -57,9 +60,12 @@ impl Turn {
     /// Meets the others, whether or not this rank could load. `loaded` and the result say whether
     /// collectives can be replayed, which NCCL wants of all ranks or of none. Blocks.
     pub fn agree(mut self, plan: &Planned, loaded: Result<bool>) -> Result<bool> {
-        if let Some(earlier) = self.earlier.take() {
-            _ = block_on(earlier.afterwards().ended());
+        let vigil = self.ranks.vigil();
+        while self.earlier.as_ref().is_some_and(|earlier| !earlier.has_ended()) {
+            self.ranks.link.failure().result()?;
+            std::thread::sleep(Duration::from_millis(1));
         }
+        drop(vigil);
         let ops = plan.schedule.steps.iter().map(|step| plan.shape.op(step.op));
         let calls = || {
             ops.filter_map(|op| self.call(op).map_err(|error| error.in_op(&op.label)).transpose())
@@ -69,6 +75,7 @@ impl Turn {
         let proposal = Proposal {
             calls: own.map_err(|error| error.to_string()),
             can_replay: loaded.unwrap_or(false),
+            in_flight: plan.options.in_flight,
         };
         let all = self.gather(&proposal).map_err(|error| refusal.clone().unwrap_or(error))?;
         self.has_met = true;
@@ -80,7 +87,7 @@ impl Turn {
         });
         let matched = lists.collect::<Result<Vec<_>, _>>().and_then(pair_off);
         matched.map_err(|problem| ErrorKind::Disagreement { problem })?;
-        Ok(all.iter().all(|proposal| proposal.can_replay))
+        Ok(all.iter().all(|it| it.can_replay && it.in_flight == proposal.in_flight))
     }
 
     /// Refuses what does not suit this rank and this many ranks.
@@ -139,23 +146,19 @@ impl Turn {
             .filter(|&longest| longest <= MOST_BYTES)
             .ok_or_else(out_of_step)?;
         text.resize(text.len().max(longest as usize), b' ');
-        let all = self.all_gather(&text)?;
-        all.chunks(text.len())
-            .map(|text| serde_json::from_slice(text).map_err(|_| out_of_step()))
-            .collect()
+        let mut all = vec![Vec::new(); self.ranks.member.world];
+        for piece in text.chunks(PIECE_BYTES) {
+            all.iter_mut()
+                .zip(self.all_gather(piece)?.chunks(piece.len()))
+                .for_each(|(text, piece)| text.extend(piece));
+        }
+        all.iter().map(|text| serde_json::from_slice(text).map_err(|_| out_of_step())).collect()
     }
 
     fn all_gather(&self, own: &[u8]) -> Result<Vec<u8>> {
-        let (Ranks { runtime, link, member, .. }, len) = (&*self.ranks, own.len() as u64);
-        let block = |space| {
-            runtime.memory.at_once(Request::untyped(
-                &"agreement of ranks".into(),
-                space,
-                len * (member.world as u64 + 1),
-            ))
-        };
-        let (host, device, queue) =
-            (block(Space::Pinned)?, block(Space::Device)?, runtime.driver.queue()?);
+        let (Ranks { runtime, link, member, scratch: [host, device], .. }, len) =
+            (&*self.ranks, own.len() as u64);
+        let queue = runtime.driver.queue()?;
         let parts = |start: u64| {
             [Region::line(start, len), Region::line(start + len, len * member.world as u64)]
         };
@@ -175,7 +178,7 @@ impl Turn {
             Command::Collective(link.clone(), exchange),
             Command::copy(to, host_all, to.bytes),
         ];
-        // SAFETY: both blocks are ours, and are kept until the stream has ended, or for good.
+        // SAFETY: both blocks are this turn's, and are kept until the stream has ended, or for good.
         let enqueued = unsafe {
             (&mut *host.host_bytes())[..own.len()].copy_from_slice(own);
             commands
@@ -183,12 +186,12 @@ impl Turn {
                 .try_for_each(|command| runtime.backend().enqueue(queue.id, command, origin))
         };
         if let Err(error) = runtime.backend().synchronize(queue.id) {
-            std::mem::forget((host, device));
+            std::mem::forget(self.ranks.clone());
             return Err(error);
         }
         link.failure().result().and(enqueued).and(verdict.result())?;
         // SAFETY: the stream has ended.
-        Ok(unsafe { &*host.host_bytes() }[own.len()..].to_vec())
+        Ok(unsafe { &*host.host_bytes() }[own.len()..][..to.bytes as usize].to_vec())
     }
 }
 

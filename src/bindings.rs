@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::communicator::{Communicator, Ranks};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Key, Slot};
 use crate::lasting::{Claim, LastingBuffer, Part};
 use crate::plan::Planned;
+use crate::ranks::Ranks;
 use crate::runtime::Runtime;
 
 /// Lasting buffers for [`Executor::load_with`](crate::Executor::load_with). The program keeps them
@@ -17,7 +17,7 @@ use crate::runtime::Runtime;
 #[must_use]
 pub struct Bindings {
     slots: Vec<Result<Bound>>,
-    ranks: Option<Arc<Ranks>>,
+    pub(crate) ranks: Option<Arc<Ranks>>,
 }
 
 #[derive(Clone)]
@@ -38,22 +38,12 @@ impl Bindings {
         self
     }
 
-    /// Names the ranks that the program's [collectives](crate::ops::collective) are done with. The load
-    /// then waits for a load on each of the others, and fails on all if their graphs do not fit.
-    pub fn communicator(self, communicator: &Communicator) -> Self {
-        Self { ranks: Some(communicator.0.clone()), ..self }
-    }
-
-    pub(super) fn ranks(&self) -> Option<&Arc<Ranks>> {
-        self.ranks.as_ref()
-    }
-
-    pub(super) fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Vec<Bound>> {
+    pub(crate) fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Vec<Bound>> {
         self.slots.into_iter().map(|bound| bound?.checked(plan, devices)).collect()
     }
 }
 
-pub(super) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
+pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
     ErrorKind::Binding { slot: plan.shape.buffers.list[slot].name.to_string(), problem }.into()
 }
 
@@ -91,7 +81,7 @@ impl Bound {
 }
 
 /// The plan took its slots for separate memory, so one that it writes must overlap no other.
-pub(super) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
+pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
     bound.sort_unstable_by_key(|bound| bound.part.region.start);
     let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;
     for (at, first) in bound.iter().enumerate() {

@@ -1,12 +1,9 @@
 //! Shaped elements with a host side and a device side, of which the newer is known.
 
-mod shape;
-
 use std::fmt::{self, Write};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-pub use shape::{Layout, TensorShape};
 
 use crate::device::Space;
 use crate::device_buffer::DeviceBuffer;
@@ -20,6 +17,7 @@ use crate::ops::nn::TensorDescriptor;
 use crate::pending::Pending;
 use crate::runtime::Runtime;
 use crate::stream::{Route, transfer};
+use crate::tensor_shape::{Layout, TensorShape};
 
 const MOST_PRINTED: usize = 4096;
 
@@ -268,6 +266,8 @@ fn even<T>(sides: Result<(Part, Part)>) -> Pending<()> {
 impl<T: Element> LastingBuffer<T> for Tensor<T> {}
 
 impl<T: Element> HasPart for Tensor<T> {
+    type Element = T;
+
     fn part(&self) -> Result<Part> {
         let absent = || ErrorKind::NotOnDevice { tensor: self.name().to_owned() }.into();
         self.0.device.lock().clone().ok_or_else(absent)

@@ -1,0 +1,21 @@
+//! All that the driver takes from the system: locks, atomics, threads and the time. `model` puts a
+//! model checker in its place.
+
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Instant;
+
+use crossbeam::sync::Parker;
+pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+
+pub(crate) fn now() -> Instant {
+    Instant::now()
+}
+
+/// Users' code runs on these threads, and is written for a main thread's stack.
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(work).map(drop)
+}
+
+pub(crate) fn park_until(parker: &Parker, deadline: Instant) {
+    parker.park_deadline(deadline);
+}
