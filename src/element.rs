@@ -12,6 +12,9 @@ impl<T: bytemuck::Pod + Send + Sync> Element for T {}
 
 /// The elements that built-in ops compute with: `u8` to `u64`, `i8` to `i64`, [`f16`](struct@f16),
 /// [`bf16`], `f32` and `f64`. Sealed.
+#[diagnostic::on_unimplemented(
+    note = "a buffer is passed to a kernel as `.read()`, `.write()` or `.update()`"
+)]
 pub trait Number: Element + PartialOrd + fmt::Debug + Arithmetic {}
 
 /// An element type, as a value.

@@ -148,6 +148,7 @@ impl Executor {
     }
 
     /// Compiles a plan's kernels, checks their arguments and allocates its arenas. Nothing runs.
+    /// The CPU back end looks only at twins.
     pub fn load(&self, plan: Plan) -> Pending<Program> {
         self.load_with(plan, Bindings::new())
     }

@@ -17,7 +17,7 @@ use crate::ops::nn::TensorDescriptor;
 use crate::pending::Pending;
 use crate::runtime::Runtime;
 use crate::stream::{Route, transfer};
-use crate::tensor_shape::{Layout, TensorShape};
+use crate::tensor_shape::TensorShape;
 
 const MOST_PRINTED: usize = 4096;
 

@@ -37,7 +37,10 @@ pub enum ErrorKind {
     #[non_exhaustive]
     WrongSpace { buffer: String, needed: Space },
     /// An op reads bytes that no earlier op wrote.
-    #[error("it reads `{buffer}` at byte {offset}, which no earlier op is sure to write")]
+    #[error(
+        "it needs `{buffer}` at byte {offset}, which no earlier op is sure to write; fill it first. \
+         An `update` needs the old bytes, and so does a loop that may take no turn"
+    )]
     #[non_exhaustive]
     Unwritten { buffer: String, offset: u64 },
     /// Two ops of an imported DAG conflict, and no path orders them.

@@ -9,7 +9,8 @@ use crate::error::Result;
 /// Declaring never fails. A size that is too large is refused by the first op that uses the
 /// buffer, or by planning.
 impl Graph {
-    /// Host data of one run, with its upload. Ops use the device side; a frame holds the host side.
+    /// Host data of one run, with its upload. Ops use the device side; a frame holds the host side,
+    /// which their changes never reach.
     #[track_caller]
     pub fn input<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
         let len = len.into();

@@ -59,6 +59,9 @@ mod sealed {
         fn into_result(self) -> Result<()>;
     }
 
+    #[diagnostic::on_unimplemented(
+        note = "write out each parameter's type, as `overlane::Param` lists them"
+    )]
     pub trait HostFn<Signature>: Send + Sync + 'static {
         fn check(values: &[Value]) -> Result<()>;
         /// # Safety
@@ -214,9 +217,18 @@ type Expected = (fn(&Value) -> bool, fn() -> &'static str);
 
 fn check(values: &[Value], params: &[Expected]) -> Result<()> {
     let problem = if values.len() != params.len() {
-        format!("the closure takes {}, and was given {}", params.len(), values.len())
+        format!(
+            "the Rust function takes {} arguments, and was given {}",
+            params.len(),
+            values.len()
+        )
     } else if let Some(at) = (0..values.len()).find(|&at| !params[at].0(&values[at])) {
-        format!("argument {} is {:?}, but the closure takes {}", at + 1, values[at], params[at].1())
+        format!(
+            "argument {} is {:?}, but the Rust function takes {}",
+            at + 1,
+            values[at],
+            params[at].1()
+        )
     } else {
         return Ok(());
     };

@@ -58,24 +58,12 @@ pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) ->
 
 /// Lays the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and then the order of adding.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
-    list(problem, lanes, urgency, false)
-}
-
-/// As [`assign`], by the critical path, for the blocks of a resident kernel. Where it is all the same, a
-/// lane keeps its stride through the ops, such as along one row of tiles. If lanes changed direction
-/// half way, one path could meet a wait at every step.
-pub(super) fn assign_blocks(problem: &Problem, lanes: usize) -> Timetable {
-    list(problem, lanes, &problem.levels, true)
-}
-
-fn list(problem: &Problem, lanes: usize, urgency: &[f64], keeps_strides: bool) -> Timetable {
     let ranges = lanes_by_pool(problem, lanes);
     let mut lister = Lister {
         problem,
         urgency,
         ranks: problem.topology.ranks(),
         table: Timetable::new(problem.costs.len(), ranges[ranges.len() - 1].end),
-        next_in_stride: vec![None; if keeps_strides { ranges[0].end } else { 0 }],
         ranges,
         missing: vec![0; problem.costs.len()],
         unplaced_after: vec![0; problem.costs.len()],
@@ -94,8 +82,6 @@ struct Lister<'a> {
     ranks: Vec<u32>,
     ranges: Vec<Range<usize>>,
     table: Timetable,
-    /// By lane, if strides are kept.
-    next_in_stride: Vec<Option<u32>>,
     /// For each op, its predecessors and its successors in its segment that have no lane yet.
     missing: Vec<u32>,
     unplaced_after: Vec<u32>,
@@ -158,7 +144,7 @@ impl Lister<'_> {
         }
         let mut best = None;
         for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
-            let drawbacks = self.drawbacks(op, lane, &needs);
+            let drawbacks = self.drawbacks(lane, &needs);
             if best.is_none_or(|(least, _)| drawbacks < least) {
                 best = Some((drawbacks, lane));
             }
@@ -168,13 +154,6 @@ impl Lister<'_> {
         }
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
-        if let (Some(next), Some(last)) =
-            (self.next_in_stride.get_mut(lane), self.table.last_on(lane))
-        {
-            *next = (2 * op)
-                .checked_sub(self.table.steps[last as usize].op)
-                .filter(|_| needs.contains(&last));
-        }
         self.table.append(op, lane, &needs, now..end);
         for next in self.problem.within(op, topology.after.of(op)) {
             let at = next as usize;
@@ -186,20 +165,14 @@ impl Lister<'_> {
         }
     }
 
-    /// What speaks against a lane, worst first: the waits that it needs; leaving its stride; taking it from a
+    /// What speaks against a lane, worst first: the waits that it needs; taking it from a
     /// successor of its last op; putting the op behind one that it does not depend on, which
     /// costs time if the estimates are wrong; and opening a lane that was not needed.
-    fn drawbacks(&self, op: u32, lane: usize, needs: &Needs) -> (usize, u8, bool, bool, bool) {
-        let strays = self
-            .next_in_stride
-            .get(lane)
-            .map_or(0, |next| next.map_or(1, |next| 2 * u8::from(next != op)));
+    fn drawbacks(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
         let waits = self.table.unmet(lane, needs).count();
-        let Some(last) = self.table.last_on(lane) else {
-            return (waits, strays, false, false, true);
-        };
+        let Some(last) = self.table.last_on(lane) else { return (waits, false, false, true) };
         let is_wanted = self.unplaced_after[self.table.steps[last as usize].op as usize] > 0;
         let is_ancestor = needs.iter().any(|&need| self.table.knows(need, last));
-        (waits, strays, is_wanted, !is_ancestor, false)
+        (waits, is_wanted, !is_ancestor, false)
     }
 }

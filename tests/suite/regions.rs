@@ -15,7 +15,6 @@ pub fn register(suite: &mut Suite) {
         wide_graphs_are_resident_unless_an_option_says_no,
         small_graphs_large_ops_and_loop_bodies_stay_kernels,
         a_long_op_runs_beside_a_region,
-        each_row_of_a_wavefront_stays_on_one_block,
         a_path_through_another_op_parts_two_regions,
         only_tasks_that_fit_one_kernel_share_a_region,
         a_region_is_cut_where_a_launch_is_full,
@@ -87,26 +86,6 @@ fn a_long_op_runs_beside_a_region() -> Outcome {
     let tasks = || profile.ops().filter(|op| op.name() == "slow_increment");
     assert!(tasks().all(|task| task.block().is_some() && task.end() < upload.end()));
     assert_eq!((tasks().count(), upload.start(), upload.block()), (32_000, Duration::ZERO, None));
-    Ok(())
-}
-
-fn each_row_of_a_wavefront_stays_on_one_block() -> Outcome {
-    let mut graph = Graph::new();
-    let (rows, columns) = (graph.slot::<u32>("rows", 30), graph.slot::<u32>("columns", 20));
-    let tile = BlockTask::cuda("tile", "");
-    for (i, j) in (0..30).flat_map(|i| (0..20).map(move |j| (i, j))) {
-        // SAFETY: nothing runs.
-        unsafe { graph.task(&tile, [rows.range(i..=i).update(), columns.range(j..=j).update()]) }?;
-    }
-    let waits = graph.plan_with(always())?.waits();
-    // The first column may have a block to itself.
-    assert!(
-        waits
-            .iter()
-            .all(|(first, second)| first.index() / 20 != second.index() / 20
-                || first.index() % 20 == 0),
-        "{waits:?}"
-    );
     Ok(())
 }
 

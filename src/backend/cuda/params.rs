@@ -44,9 +44,8 @@ pub(super) fn attributes(
     priority: u8,
 ) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
     let mut all = SmallVec::new();
-    if let [x, y, z] = geometry.cluster
-        && geometry.cluster != [1; 3]
-    {
+    if geometry.cluster != [1; 3] {
+        let [x, y, z] = geometry.cluster;
         all.push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, |value| {
             (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
         }));

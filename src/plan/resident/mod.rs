@@ -60,7 +60,7 @@ pub(super) fn lay(
     let blocks = options.blocks.min((MOST_CLOCKS / ops).max(16));
     let inner = Vec::from_iter(regions.iter().map(|tasks| {
         let alone = within(problem, tasks, &task_costs);
-        let mut table = lanes::assign_blocks(&alone, blocks);
+        let mut table = lanes::assign(&alone, blocks, &alone.levels);
         table.close_ranks();
         Inner { tasks, blocks: table.width, makespan_us: table.makespan_us(), steps: table.steps }
     }));

@@ -41,8 +41,7 @@ pub(super) fn check(shape: &Shape, devices: usize) -> Result<()> {
         if let Body::Loop(looped, _) = &op.body
             && let Some(inner) = looped.body.dag.node_weights().find(|inner| inner.device.is_some())
         {
-            let problem =
-                "a loop or a branch runs on one device as a whole; place a buffer that it writes";
+            let problem = "a loop or a branch runs on one device as a whole; remove `on` and place a buffer that it writes, or unroll it";
             return Err(Error::invalid(problem).in_op(&inner.label));
         }
     }
