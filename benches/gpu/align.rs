@@ -75,7 +75,7 @@ pub async fn align(rig: Rig) -> Outcome<Value> {
     let expected = plain_score(&down, &across, SCORING);
     let letters = rig.context.new_stream()?.clone_htod(&[&down[..], &across[..]].concat())?;
     let mut tried = Vec::new();
-    for tile in [64, 96, 128, 160, 256]
+    for tile in [64, 96, 112, 128, 160, 256]
         .into_iter()
         .flat_map(|height| [64, 96, 128, 160, 192, 256].map(|width| Tile { height, width }))
     {

@@ -18,7 +18,7 @@ use wavefront::{Scoring, Tile, Wavefront};
 
 /// Planning takes about 2 KB and 10 µs for each tile, so long sequences get larger ones.
 const MOST_TILES: usize = 260_000;
-const LARGEST: Tile = Tile { height: 3072, width: 1024 };
+const LARGEST: Tile = Tile { height: 3584, width: 1024 };
 
 /// Smith-Waterman scores for two FASTA sequences.
 #[derive(Parser)]

@@ -24,7 +24,7 @@ pub struct Tile {
 
 impl Tile {
     /// The quickest on an H200.
-    pub const BEST: Self = Self { height: 96, width: 128 };
+    pub const BEST: Self = Self { height: 112, width: 128 };
 
     pub fn shared_bytes(self) -> usize {
         8 * (self.height + 64)

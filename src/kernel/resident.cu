@@ -18,6 +18,9 @@
 // WHY IT ENDS. The launch is cooperative, so all blocks are on the chip at once. Every list is in the
 // order of the plan's steps, and the checker proves that each wait is for an earlier step: the
 // earliest task that is left can always run. Whatever else goes wrong, `wait_for` gives up.
+//
+// Each instruction between one task and the next is paid at every step of the critical path, at about
+// 3 ns. So whatever is rare hides behind one test.
 
 namespace overlane {
 
@@ -29,7 +32,7 @@ constexpr u32 FLAG_WORDS = 16;
 // As a count: the block has stopped early. In the status: because it was asked to.
 constexpr u32 STOPPED = ~0u;
 // Between tasks, about twice a millisecond, a block looks whether it should stop.
-constexpr u64 CYCLES_BETWEEN_LOOKS = 1 << 20;
+constexpr u32 CYCLES_BETWEEN_LOOKS = 1 << 20;
 // Reads of the host's memory queue up, at half a microsecond each, so one block does it for all.
 constexpr u64 NANOSECONDS_BETWEEN_ASKING = 500000;
 constexpr u32 POLLS_BETWEEN_LOOKS = 1024;
@@ -112,33 +115,32 @@ template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& 
     return true;
 }
 
-// A number that changes whenever any block ends a task.
+// Whenever any block ends a task, it changes for one thread of the warp.
 __device__ __forceinline__ u64 progress(const u64* flags) {
     u64 sum = 0;
-    for (u32 block = 0; block < gridDim.x; block++) sum += peek(flags + block * FLAG_WORDS);
+#pragma unroll 1
+    for (u32 block = threadIdx.x % 32; block < gridDim.x; block += 32) sum += peek(flags + block * FLAG_WORDS);
     return sum;
 }
 
-// The whole warp calls it, and a thread with nothing to wait for passes 0. False if a block has stopped,
-// or if a whole time limit has passed in which no task ended.
+// The whole warp calls it, and a thread with nothing to wait for passes 0. Gives the count that this thread
+// saw, or STOPPED if a whole time limit has passed in which no task ended.
 //
-// Its branches, and those around it, go by votes. The compiler then knows that a warp enters a task
-// as one, and leaves out checks that slow a task's shuffles by a sixth.
-template <class Launch> __device__ __forceinline__ bool wait_for(const Launch& launch, u32 run, u64 wait, u32 task) {
-    const u64* flag = launch.flags + (wait >> 32) * FLAG_WORDS;
-    u64 deadline = 0, seen = 0, value = 0;
-    bool is_waiting = wait != 0;
+// Its branches, and those around it, go by votes, and a block of one warp has full barriers too. The
+// compiler then knows that a warp enters a task as one, and leaves out checks that slow its shuffles by a sixth.
+template <class Launch> __device__ __forceinline__ u32 wait_for(const Launch& launch, u32 run, u64 wait, u32 task) {
+    const u64* flag = launch.flags + (u32)(wait >> 32) * FLAG_WORDS;
+    u64 deadline = 0, seen = 0, value = (u64)run << 32;
+    bool is_waiting = (u32)wait != 0;
     for (u32 polls = 1;; polls++) {
-        if (is_waiting) {
-            value = acquire(flag);
-            is_waiting = value >> 32 != run || (u32)value < (u32)wait;
-        }
-        if (!__any_sync(~0u, is_waiting)) return !__any_sync(~0u, (u32)value == STOPPED);
+        if (is_waiting) value = acquire(flag);
+        is_waiting = (u32)(value >> 32) != run || (u32)value < (u32)wait;
+        if (!__any_sync(~0u, is_waiting)) return value;
         if (polls % POLLS_BETWEEN_LOOKS != 0 || __any_sync(~0u, now() < deadline)) continue;
         u64 latest = progress(launch.flags);
         if (__all_sync(~0u, deadline != 0 && latest == seen)) {
             report(launch.status, launch.tag, task + 1);
-            return false;
+            return STOPPED;
         }
         seen = latest;
         deadline = now() + launch.stall_nanoseconds;
@@ -186,52 +188,67 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     // The first threads poll, so the last publishes meanwhile.
     const bool is_publisher = threadIdx.x == THREADS - 1;
     const u32 end = launch.words[blockIdx.x + 1];
-    u32 at = launch.words[blockIdx.x], window_from = at, window_to = at, ended = 0;
-    u64 looked = clock64();
+    u32 ended = 0, looked = clock64();
+    // For so long after a look, the end of a task needs no other look, and no stamp.
+    const u32 quiet_cycles = launch.stamps ? 0 : CYCLES_BETWEEN_LOOKS;
     if (is_publisher && blockIdx.x == 0) {
         const bool is_too_late = launch.looks == FIRST_TOO && ask_the_host(launch);
         publish(launch.flags + gridDim.x * FLAG_WORDS, run, is_too_late ? STOPPED : 1, false);
     }
     const u64 go_ahead = is_publisher ? (u64)gridDim.x << 32 | 1 : 0;
-    bool stops = launch.looks == FIRST_TOO && !wait_for(launch, run, go_ahead, 0);
+    // Only whether it is STOPPED matters, but a number takes fewer instructions than a truth value.
+    u32 most_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
 
-    while (at < end) {
-        if (at == window_to || at + Header{window[at - window_from]}.words() > window_to) {
-            __syncthreads();
-            window_from = at;
-            window_to = min(end, at + (u32)launch.window_length);
-            fetch<THREADS>(launch, window, window_from, window_to);
-            __syncthreads();
-        }
-        const u64* record = window + (at - window_from);
-        const Header header = {*record};
-        for (u32 first = 0; first < header.waits() && !__any_sync(~0u, stops); first += THREADS) {
-            const u32 wait = first + threadIdx.x;
-            stops = !wait_for(launch, run, wait < header.waits() ? record[1 + wait] : 0, header.task());
-        }
-        if (__any_sync(~0u, __syncthreads_or(stops))) {
-            if (is_publisher) publish(flag, run, STOPPED, false);
-            return;
-        }
-
-        const u64 start = is_publisher && launch.stamps ? now() : 0;
-        call<Tasks...>(header.function(), record + 1 + header.waits());
+    for (u32 at = launch.words[blockIdx.x]; at < end;) {
+        const u32 length = min(end - at, (u32)launch.window_length);
         __syncthreads();
-        at += header.words();
-        if (is_publisher) {
-            const u64 finish = launch.stamps ? now() : 0;
-            if (launch.looks != NEVER && clock64() - looked > CYCLES_BETWEEN_LOOKS) {
-                looked = clock64();
-                // After the last task there is nothing left to skip, unless another block waits.
-                stops = (at < end || header.is_waited_for()) && must_stop(launch, run);
+        fetch<THREADS>(launch, window, at, at + length);
+        __syncthreads();
+        const u64* record = window;
+        Header header = {*record};
+        u32 left = length - header.words();
+        while (true) {
+            auto wait = [&](u32 number) {
+                const u64 mine = number < header.waits() ? record[1 + number] : 0;
+                most_seen = max(most_seen, wait_for(launch, run, mine, header.task()));
+            };
+#pragma unroll 1
+            for (u32 first = THREADS; first < header.waits(); first += THREADS)
+                if (__all_sync(~0u, most_seen != STOPPED)) wait(first + threadIdx.x);
+            wait(threadIdx.x);
+            if (__any_sync(~0u, __syncthreads_or(most_seen == STOPPED))) {
+                if (is_publisher) publish(flag, run, STOPPED, false);
+                return;
             }
-            publish(flag, run, stops ? STOPPED : ++ended, header.is_waited_for());
-            if (launch.stamps) {
-                launch.stamps[2 * header.task()] = start;
-                launch.stamps[2 * header.task() + 1] = finish;
+
+            const u64 start = quiet_cycles == 0 ? now() : 0;
+            call<Tasks...>(header.function(), record + 1 + header.waits());
+            __syncthreads();
+            at += header.words();
+            ended++;
+            if (__builtin_expect((u32)clock64() - looked < quiet_cycles, true)) {
+                if (is_publisher) publish(flag, run, ended, header.is_waited_for());
+            } else {
+                const u64 finish = now();
+                if ((u32)clock64() - looked >= CYCLES_BETWEEN_LOOKS) {
+                    looked = clock64();
+                    // After the last task there is nothing left to skip, unless another block waits.
+                    const bool matters = launch.looks != NEVER && (at < end || header.is_waited_for());
+                    if (is_publisher && matters && must_stop(launch, run)) most_seen = ended = STOPPED;
+                }
+                if (is_publisher) publish(flag, run, ended, header.is_waited_for());
+                if (is_publisher && launch.stamps) {
+                    launch.stamps[2 * header.task()] = start;
+                    launch.stamps[2 * header.task() + 1] = finish;
+                }
             }
+            __syncwarp();
+            if (left == 0) break;
+            record += header.words();
+            header = {*record};
+            if (header.words() > left) break;
+            left -= header.words();
         }
-        __syncwarp();
     }
 }
 

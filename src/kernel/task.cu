@@ -33,9 +33,10 @@ template <class Task, class Result, class... Parameters> struct Alone<Task, Resu
 template <class T> struct Argument {
     static constexpr int WORDS = (sizeof(T) + 7) / 8;
     static __device__ __forceinline__ T from(const u64* words) {
-        union Bytes { T value; __device__ Bytes() {} } bytes;
-        memcpy(&bytes.value, words, sizeof(T));
-        return bytes.value;
+        union Both { T value; u64 words[WORDS]; __device__ Both() {} } both;
+#pragma unroll
+        for (int k = 0; k < WORDS; k++) both.words[k] = words[k];
+        return both.value;
     }
 };
 
