@@ -101,6 +101,14 @@ struct Stencil {
     }
 };
 
+template <class Replay> void each_replayed_case(Replay replay) {
+    replay(Chains("replay/chain", 1, 1000));
+    replay(Chains("replay/independent", 1000, 1));
+    replay(Stencil());
+}
+
+inline Chains case_run_once() { return Chains("once/wide", 8, 1250); }
+
 struct Timer {
     std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
 

@@ -65,11 +65,9 @@ int main() {
             CHECK(cudaStreamSynchronize(stream));
         });
     };
-    replay(Chains("replay/chain", 1, 1000));
-    replay(Chains("replay/independent", 1000, 1));
-    replay(Stencil());
+    each_replayed_case(replay);
 
-    Chains wide("once/wide", 8, 1250);
+    Chains wide = case_run_once();
     peer.once(wide, "streams", [&] {
         Timer timer;
         stf::stream_ctx context(resources);

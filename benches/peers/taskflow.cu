@@ -43,11 +43,9 @@ int main() {
         tf::cudaGraphExec instance(graph);
         peer.replay(work, [&] { stream.run(instance).synchronize(); });
     };
-    replay(Chains("replay/chain", 1, 1000));
-    replay(Chains("replay/independent", 1000, 1));
-    replay(Stencil());
+    each_replayed_case(replay);
 
-    Chains wide("once/wide", 8, 1250);
+    Chains wide = case_run_once();
     peer.once(wide, "graph", [&] {
         Timer timer;
         tf::cudaGraph graph;
