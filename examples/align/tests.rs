@@ -51,7 +51,7 @@ async fn on_a_gpu() {
 #[test]
 fn long_sequences_get_larger_tiles_up_to_a_limit() {
     assert_eq!(tile_for([30_000; 2]).unwrap().height, Tile::BEST.height);
-    assert_eq!(tile_for([900_000; 2]).unwrap().height, 3072);
+    assert_eq!(tile_for([900_000; 2]).unwrap().height, 3584);
     assert!(tile_for([5_000_000; 2]).unwrap_err().contains("too many"));
 }
 

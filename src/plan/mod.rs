@@ -97,7 +97,7 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
         topology = Topology::new(&shape.dag)?;
     }
     if options.devices > 1 {
-        shape = Arc::new(spread::spread(&shape, &topology, &options));
+        shape = Arc::new(spread::spread(&shape, &topology, &options)?);
         topology = Topology::new(&shape.dag)?;
         usage.resize(shape.buffers.list.len(), Usage { used: true, ..Usage::default() });
     }

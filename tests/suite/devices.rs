@@ -20,6 +20,7 @@ type Open = fn(usize) -> overlane::Result<DeviceGroup>;
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
         work_follows_its_data_and_the_load,
+        branches_stay_together_unless_they_are_worth_the_copies,
         tiles_move_whole_and_once,
         the_checker_refuses_a_missing_wait_and_a_stale_replica,
         placements_survive_a_graph_file,
@@ -244,6 +245,28 @@ fn work_follows_its_data_and_the_load() -> Outcome {
 
     let chain = chains(1, 1 << 20)?.plan_with(on(4))?;
     assert!(chain.dag().node_weights().all(|op| op.device() == 0));
+    Ok(())
+}
+
+fn branches_stay_together_unless_they_are_worth_the_copies() -> Outcome {
+    let diamonds = |micros| -> overlane::Result<_> {
+        let (mut graph, cost) = (Graph::new(), Duration::from_micros(micros));
+        let x = graph.slot::<f32>("x", 1 << 14);
+        for _ in 0..10 {
+            let branches = [(); 3].map(|()| graph.buffer::<f32>("branch", 1 << 14));
+            for branch in branches {
+                graph.add(ops::add(x, x, branch).cost(cost))?;
+            }
+            for branch in branches {
+                graph.add(ops::add(x, branch, x).cost(Duration::from_micros(1)))?;
+            }
+        }
+        let plan = |devices| graph.plan_with(on(devices).resident(Resident::Never));
+        let (one, four) = (plan(1)?, plan(4)?);
+        Ok((added(&four, &graph).len(), four.makespan() <= one.makespan()))
+    };
+    assert_eq!(diamonds(8)?, (0, true));
+    assert!(diamonds(1000)?.0 >= 40);
     Ok(())
 }
 

@@ -8,17 +8,40 @@ mod transfers;
 
 use std::sync::Arc;
 
-use super::PlanOptions;
+use place::Load;
+
+use super::problem::Problem;
 use super::serial::Orders;
 use super::uses::Uses;
+use super::{PlanOptions, lanes};
 use crate::error::{Error, Result};
 use crate::graph::{Body, Shape, Topology};
 
-pub(super) fn spread(shape: &Arc<Shape>, topology: &Topology, options: &PlanOptions) -> Shape {
+/// Placing looks one op ahead, and may go away with work that takes longer to bring back than to do.
+/// So that is weighed against leaving every op with its data, unless a budget needs the other devices.
+pub(super) fn spread(
+    shape: &Arc<Shape>,
+    topology: &Topology,
+    options: &PlanOptions,
+) -> Result<Shape> {
     // Copies that share staging are ordered as their ops are here, which must not cross a gate.
     let order = Orders::new(shape, topology, &Uses::new(shape, 0)).tiered(topology.order.clone());
-    let devices = place::place(shape, topology, &order, options);
-    transfers::add(shape, &order, &devices, options)
+    let [balanced, staying] = [Load::Heeded, Load::Ignored]
+        .map(|load| place::place(shape, topology, &order, options, load));
+    let first = transfers::add(shape, &order, &balanced, options);
+    if options.budget.is_some() || balanced == staying {
+        return Ok(first);
+    }
+    let second = transfers::add(shape, &order, &staying, options);
+    Ok(if length_us(&second, options)? < length_us(&first, options)? { second } else { first })
+}
+
+/// Costs do not say whether a kernel fills its device, so this is the mean of the two extremes: that
+/// ops take turns on it, and that all its lanes run at full speed.
+fn length_us(shape: &Shape, options: &PlanOptions) -> Result<f64> {
+    let problem = Problem::new(shape, Topology::new(&shape.dag)?)?;
+    let on = |lanes| lanes::assign(&problem, lanes, &problem.levels).makespan_us();
+    Ok(on(1).midpoint(on(options.lanes)))
 }
 
 /// Refuses a placement on a device that the plan does not have.

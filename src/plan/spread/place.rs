@@ -19,6 +19,13 @@ enum Holder {
     Undecided(u32),
 }
 
+/// Whether the work that a device has been given speaks against it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Load {
+    Heeded,
+    Ignored,
+}
+
 struct Placer<'a> {
     shape: &'a Shape,
     options: &'a PlanOptions,
@@ -32,6 +39,7 @@ pub(super) fn place(
     topology: &Topology,
     order: &[u32],
     options: &PlanOptions,
+    load: Load,
 ) -> Vec<u32> {
     let at_home = |info: &crate::graph::BufferInfo| {
         let is_there = info.home == Home::Slot && info.bytes() > 0;
@@ -49,7 +57,11 @@ pub(super) fn place(
         let ready =
             topology.before.of(index).iter().map(|&it| ends[it as usize]).fold(0.0, f64::max);
         let start = |device: u32| {
-            let free = if class == Class::Compute { loads[device as usize] } else { 0.0 };
+            let free = if class == Class::Compute && load == Load::Heeded {
+                loads[device as usize]
+            } else {
+                0.0
+            };
             f64::max(ready, free) + placer.moving_us(op, device)
         };
         let soonest = || (0..options.devices as u32).min_by(|&a, &b| start(a).total_cmp(&start(b)));
