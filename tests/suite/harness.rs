@@ -35,16 +35,20 @@ macro_rules! assert_error {
 pub struct Suite {
     trials: Vec<Trial>,
     pub has_gpu: bool,
+    /// Whether there is a C compiler to build stand-ins for shared libraries.
+    pub can_fake_libraries: bool,
     has_nvrtc: bool,
 }
 
 pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
-    let probe = overlane::testing::compile(&Kernel::cuda("k", "__global__ void k() {}"));
-    let has_nvrtc =
-        !probe.is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable { .. }));
+    let probe = || overlane::testing::compile(&Kernel::cuda("k", "__global__ void k() {}"));
+    let has_nvrtc = !cfg!(miri)
+        && !probe().is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable { .. }));
     let mut suite = Suite {
         trials: Vec::new(),
         has_gpu: devices::count().is_ok_and(|count| count > 0),
+        can_fake_libraries: cfg!(all(target_os = "linux", not(miri)))
+            && Command::new("cc").arg("--version").output().is_ok(),
         has_nvrtc,
     };
     modules.iter().for_each(|register| register(&mut suite));

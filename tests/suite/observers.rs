@@ -15,9 +15,7 @@ const NVTX_TEST: &str = "observers::nvtx_gets_ranges_for_loads_runs_and_ops";
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.alone: spans_nest_under_the_callers_across_await);
-    let can_fake =
-        cfg!(target_os = "linux") && Command::new("cc").arg("--version").output().is_ok();
-    suite.add(NVTX_TEST, can_fake, nvtx_gets_ranges_for_loads_runs_and_ops);
+    suite.add(NVTX_TEST, suite.can_fake_libraries, nvtx_gets_ranges_for_loads_runs_and_ops);
 }
 
 /// Notes the path of each span, and of each event of this test.

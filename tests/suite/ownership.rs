@@ -27,6 +27,11 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
+/// Miri is thousands of times slower.
+fn many(count: usize) -> usize {
+    if cfg!(miri) { 12 } else { count }
+}
+
 const _: fn() = || {
     fn sends<T: Send + 'static>() {}
     fn shares<T: Send + Sync + Clone>() {}
@@ -77,7 +82,7 @@ async fn everything_may_be_dropped_with_runs_in_flight(gpu: Executor) -> Outcome
 async fn holding_many_frames_stops_nothing(gpu: Executor) -> Outcome {
     let (graph, x, y) = doubler(16)?;
     let (program, mut held) = (load(&gpu, &graph, 1).await?, Vec::new());
-    for value in 0..200 {
+    for value in 0..many(200) as u32 {
         let mut frame = program.frame().await?;
         frame[x].fill(value);
         held.push(program.run(frame).await?);
@@ -98,7 +103,7 @@ async fn a_waker_may_drop_buffers_and_panic(gpu: Executor) -> Outcome {
     }
     let state = gpu.zeros::<u32>("state", 1).await?;
     let program = counter(&gpu, &state, 50_000).await?;
-    let rude = Arc::new(Rude(Mutex::new(Some(gpu.zeros("doomed", 1 << 20).await?))));
+    let rude = Arc::new(Rude(Mutex::new(Some(gpu.zeros("doomed", many(1 << 20)).await?))));
     drop(program.run(program.frame().await?));
     let mut read = state.download();
     assert!(read.poll_unpin(&mut Context::from_waker(&Waker::from(rude.clone()))).is_pending());
@@ -111,7 +116,7 @@ async fn a_waker_may_drop_buffers_and_panic(gpu: Executor) -> Outcome {
 async fn shutdown_finishes_what_was_started_and_refuses_the_rest(gpu: Executor) -> Outcome {
     let state = gpu.zeros::<u32>("state", 1).await?;
     let program = counter(&gpu, &state, 10_000).await?;
-    drop(gpu.zeros::<u8>("spare", 1 << 20).await?);
+    drop(gpu.zeros::<u8>("spare", many(1 << 20)).await?);
     let (run, late) = (program.run(program.frame().await?), program.frame().await?);
     gpu.shutdown().await?;
     assert!(run.is_finished());
@@ -162,7 +167,7 @@ async fn a_hundred_thousand_queued_runs_can_be_cancelled(
     let state = gpu.zeros::<u32>("state", 1).await?;
     let program = counter(&gpu, &state, 0).await?;
     device.pause(true);
-    for _ in 0..100_000 {
+    for _ in 0..many(100_000) {
         drop((program.run(program.frame().await?).cancel(), gpu.idle()));
     }
     device.pause(false);

@@ -10,9 +10,11 @@ use crate::lasting::counter;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: a_missing_nvrtc_says_how_to_get_it, the_environment_chooses_the_device);
-    let can_fake =
-        cfg!(target_os = "linux") && Command::new("cc").arg("--version").output().is_ok();
-    suite.add(FAKE_DRIVER_TEST, can_fake, a_driver_that_cannot_be_used_is_never_a_panic);
+    suite.add(
+        FAKE_DRIVER_TEST,
+        suite.can_fake_libraries,
+        a_driver_that_cannot_be_used_is_never_a_panic,
+    );
     tests!(suite.alone: waiting_and_idling_use_next_to_no_cpu);
 }
 

@@ -58,6 +58,10 @@ pub(crate) struct Cpu<E> {
 
 /// All memory and available memory, within the limits of any container.
 pub(super) fn system_memory() -> (u64, u64) {
+    // Miri may not read the system's files.
+    if cfg!(miri) {
+        return (u64::MAX, u64::MAX);
+    }
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let total = if system.total_memory() == 0 { u64::MAX } else { system.total_memory() };

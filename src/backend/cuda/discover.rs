@@ -40,6 +40,9 @@ fn probe() -> &'static Probe {
 }
 
 fn load() -> Probe {
+    if cfg!(miri) {
+        return Probe::NoGpu("Miri cannot call CUDA");
+    }
     // In the order in which cudarc tries them.
     let names: &[&str] =
         if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
