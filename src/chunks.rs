@@ -238,7 +238,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
 /// A chunk is too small for `memcpy` to see that the whole is larger than the caches. Stores that
 /// pass them by need not read the old bytes first.
 fn copy_past_caches(from: &[u8], to: &mut [u8]) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
         use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
         let (head, middle, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
@@ -255,7 +255,7 @@ fn copy_past_caches(from: &[u8], to: &mut [u8]) {
             _mm_sfence();
         }
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
     to.copy_from_slice(from);
 }
 
