@@ -1,8 +1,9 @@
 //! Model-checks the driver's hand-offs with shuttle. The driver's own files are compiled a second time
 //! here, on other `threads`.
 //!
-//! A lost wake-up shows as a deadlock, and a thread that never ends as too many steps. Shuttle takes
-//! every atomic for sequentially consistent, so weaker orderings are not tested.
+//! A lost wake-up of a future shows as a deadlock, and a thread that never ends as too many steps. Two
+//! things are not tested: a wake-up that only cuts a timed wait short, and orderings weaker than
+//! sequential consistency, which shuttle takes every atomic for.
 
 mod device;
 #[allow(unused, clippy::duplicate_mod, reason = "the tests use a part of it")]
