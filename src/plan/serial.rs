@@ -50,7 +50,7 @@ impl<'a> Orders<'a> {
     pub fn as_added(&self) -> Vec<u32> {
         let Topology { before, after, order } = self.topology;
         let is_due = |op: &u32| !before.of(*op).is_empty() || after.of(*op).is_empty();
-        self.tiered(self.depth_first(order.iter().copied().filter(is_due), None))
+        self.tiered(depth_first(self.topology, order.iter().copied().filter(is_due), None))
     }
 
     /// The order with the lowest peak that the effort finds. It stops at a peak of `enough`.
@@ -66,12 +66,12 @@ impl<'a> Orders<'a> {
             let guide = match attempt {
                 _ if peak <= enough => break,
                 0 => self.as_added(),
-                1 => self.depth_first(ends.iter().copied(), None),
+                1 => depth_first(self.topology, ends.iter().copied(), None),
                 _ if stale >= PATIENCE || !effort.spend(price) => break,
                 _ if attempt % 2 == 0 => self.shifted(&best, &mut random),
                 _ => {
                     random.shuffle(&mut ends);
-                    self.depth_first(ends.iter().copied(), Some(&mut random))
+                    depth_first(self.topology, ends.iter().copied(), Some(&mut random))
                 }
             };
             let order = self.tiered(self.releasing_early(&guide));
@@ -88,35 +88,7 @@ impl<'a> Orders<'a> {
     fn shifted(&self, order: &[u32], random: &mut Rng) -> Vec<u32> {
         let from = random.usize(..order.len());
         let (head, tail) = order.split_at(random.usize(..=from));
-        self.depth_first(head.iter().chain([&order[from]]).chain(tail).copied(), None)
-    }
-
-    /// Each of `wanted` in turn, straight after those of its ancestors that are still missing.
-    fn depth_first(
-        &self,
-        wanted: impl Iterator<Item = u32>,
-        mut random: Option<&mut Rng>,
-    ) -> Vec<u32> {
-        let (mut order, mut stack) = (Vec::with_capacity(self.tiers.len()), Vec::new());
-        let mut is_seen = vec![false; self.tiers.len()];
-        for root in wanted {
-            stack.push((root, false));
-            while let Some((op, is_ready)) = stack.pop() {
-                if is_ready {
-                    order.push(op);
-                } else if !std::mem::replace(&mut is_seen[op as usize], true) {
-                    stack.push((op, true));
-                    let (first, before) = (stack.len(), &self.topology.before);
-                    stack.extend(before.of(op).iter().rev().map(|&earlier| (earlier, false)));
-                    match &mut random {
-                        Some(random) => random.shuffle(&mut stack[first..]),
-                        // An op with no predecessor goes last, as its result would only wait.
-                        None => stack[first..].sort_by_key(|next| !before.of(next.0).is_empty()),
-                    }
-                }
-            }
-        }
-        order
+        depth_first(self.topology, head.iter().chain([&order[from]]).chain(tail).copied(), None)
     }
 
     /// Follows `guide`, but takes an op as soon as it is ready if that leaves no more bytes live.
@@ -143,6 +115,34 @@ impl<'a> Orders<'a> {
         }
         order
     }
+}
+
+/// Each of `wanted` in turn, straight after those of its ancestors that are still missing.
+pub(super) fn depth_first(
+    topology: &Topology,
+    wanted: impl Iterator<Item = u32>,
+    mut random: Option<&mut Rng>,
+) -> Vec<u32> {
+    let (mut order, mut stack) = (Vec::with_capacity(topology.order.len()), Vec::new());
+    let mut is_seen = vec![false; topology.order.len()];
+    for root in wanted {
+        stack.push((root, false));
+        while let Some((op, is_ready)) = stack.pop() {
+            if is_ready {
+                order.push(op);
+            } else if !std::mem::replace(&mut is_seen[op as usize], true) {
+                stack.push((op, true));
+                let (first, before) = (stack.len(), &topology.before);
+                stack.extend(before.of(op).iter().rev().map(|&earlier| (earlier, false)));
+                match &mut random {
+                    Some(random) => random.shuffle(&mut stack[first..]),
+                    // An op with no predecessor goes last, as its result would only wait.
+                    None => stack[first..].sort_by_key(|next| !before.of(next.0).is_empty()),
+                }
+            }
+        }
+    }
+    order
 }
 
 /// The bytes that are live as ops are done one at a time.

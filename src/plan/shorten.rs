@@ -1,9 +1,10 @@
 //! Searches for a shorter schedule than the critical-path rule gives, by varying the urgencies.
 
 use super::effort::Effort;
-use super::lanes;
+
 use super::problem::Problem;
 use super::timetable::Timetable;
+use super::{lanes, serial};
 
 /// What laying out one op, and following one edge, take.
 const NANOSECONDS: [usize; 2] = [330, 12];
@@ -18,14 +19,21 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
     let mut best = lanes::assign(problem, lanes, &problem.levels);
     let (ops, bound) = (problem.costs.len(), lanes::least_makespan_us(problem, lanes));
     let price = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
+    let is_short = |table: &Timetable| table.makespan_us() <= bound * (1.0 + LEAST_GAIN);
+    if is_short(&best) {
+        return best;
+    }
+    let mut score = lateness(problem, &best, bound);
+    if problem.pools.iter().any(|&pool| pool != 0) && effort.spend(price) {
+        keep_shorter(&mut best, end_by_end(problem, lanes));
+    }
     if !effort.clone().spend(price * FEWEST_TRIES) {
         return best;
     }
     let typical_cost = problem.costs.iter().sum::<f64>() / ops.max(1) as f64;
     let mut random = fastrand::Rng::with_seed(ops as u64);
-    let (mut urgency, mut score) = (problem.levels.clone(), lateness(problem, &best, bound));
-    let mut stale = 0;
-    while best.makespan_us() > bound * (1.0 + LEAST_GAIN) && effort.spend(price) {
+    let (mut urgency, mut stale) = (problem.levels.clone(), 0);
+    while !is_short(&best) && effort.spend(price) {
         let mut varied = urgency.clone();
         let changes =
             if stale == ops * PATIENCE { 3 * ops } else { random.usize(1..=3 + ops / 50) };
@@ -43,11 +51,23 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
         if new_score <= score || is_fresh {
             (urgency, score) = (varied, new_score);
         }
-        if table.makespan_us() < best.makespan_us() * (1.0 - LEAST_GAIN) {
-            best = table;
-        }
+        keep_shorter(&mut best, table);
     }
     best
+}
+
+fn keep_shorter(best: &mut Timetable, other: Timetable) {
+    if other.makespan_us() < best.makespan_us() * (1.0 - LEAST_GAIN) {
+        *best = other;
+    }
+}
+
+/// Finishes one result before it starts the next. The critical-path rule runs the first kernel of
+/// every chunk of a pipeline before the last of any, and the downloads stand idle meanwhile.
+fn end_by_end(problem: &Problem, lanes: usize) -> Timetable {
+    let topology = &problem.topology;
+    let ends = topology.order.iter().copied().filter(|&op| topology.after.of(op).is_empty());
+    lanes::assign_in_order(problem, lanes, &serial::depth_first(topology, ends, None))
 }
 
 /// How far the ops start after the last moment that would meet `bound`. Unlike the makespan, it

@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
         the_checker_refuses_buffers_that_share_bytes_while_both_live,
         the_same_graph_gives_the_same_plan,
         copies_get_lanes_of_their_own_from_three,
+        downloads_overlap_compute_when_chunks_have_several_kernels,
         the_critical_path_goes_first,
         a_chain_needs_two_buffers_however_long,
         graphs_with_too_many_conflicts_to_list_still_reuse_memory,
@@ -82,6 +83,32 @@ fn copies_get_lanes_of_their_own_from_three() -> Outcome {
     assert_eq!(names.collect::<Vec<_>>(), [["add"; 4], ["upload x"; 4], ["download y"; 4]]);
     assert_eq!(plan.waits().len(), 8);
     assert!(plan.makespan() < graph.plan_with(lanes(1))?.makespan().mul_f64(0.7));
+    Ok(())
+}
+
+fn downloads_overlap_compute_when_chunks_have_several_kernels() -> Outcome {
+    const CHUNKS: usize = 24;
+    let (us, stages) = (Duration::from_micros, 3);
+    for (compute_lanes, is_by_stage) in [(1, false), (1, true), (2, false), (6, true)] {
+        let mut graph = Graph::new();
+        let chunks = Vec::from_iter(
+            (0..CHUNKS)
+                .map(|_| (graph.input::<f32>("x", 1 << 20), graph.output::<f32>("y", 1 << 20))),
+        );
+        let mut work = Vec::from_iter((0..CHUNKS * stages).map(|at| (at / stages, at % stages)));
+        if is_by_stage {
+            work.sort_by_key(|&(_, stage)| stage);
+        }
+        for (chunk, stage) in work {
+            let (x, y) = chunks[chunk];
+            let op = if stage + 1 < stages { ops::scale(x, 2.0) } else { ops::add(x, x, y) };
+            graph.add(op.cost(us(40 * compute_lanes)))?;
+        }
+        // A copy takes less than 100 µs, so only those of the first and the last round can show.
+        let plan = graph.plan_with(lanes(2 + compute_lanes as usize))?;
+        let bound = us(40 * (CHUNKS * stages) as u64 + 2 * 100 * compute_lanes);
+        assert!(plan.makespan() < bound, "{:?} on {compute_lanes} lanes", plan.makespan());
+    }
     Ok(())
 }
 
