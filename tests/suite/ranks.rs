@@ -12,7 +12,7 @@ use overlane::{
     PlanOptions, Program, RunOptions, Space, ops,
 };
 
-use crate::harness::{Outcome, Suite, is_child};
+use crate::harness::{Outcome, Suite, is_child, rounds};
 use crate::world::{Member, on_ranks};
 
 macro_rules! on_ranks {
@@ -27,6 +27,7 @@ pub fn register(suite: &mut Suite) {
         a_rank_that_exits_ends_the_runs_of_the_others,
         a_rank_that_stands_still_or_fails_ends_them_too,
         a_rank_that_never_comes_ends_the_joins,
+        the_process_ends_cleanly_after_a_join_that_was_cut_short,
         a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another,
     );
     tests!(suite.plain: collectives_have_a_lane_of_their_own, what_no_rank_could_do_is_refused_early);
@@ -69,7 +70,7 @@ async fn every_collective_works_on_streams_and_in_replay(member: Member) -> Outc
     graph.add(all_reduce(half, Reduction::Sum))?;
     graph.add(all_reduce(own.first(0), Reduction::Sum))?;
 
-    let ranks = member.join(60).await?;
+    let ranks = member.join(rounds(60)).await?;
     let (program, mut runs) = (load(&member, &ranks, &graph).await?, Vec::new());
     let data = |run: usize, rank: usize, at: usize| {
         (at as u32 + 1).wrapping_mul(2_654_435_761u32.rotate_left((run + 7 * rank) as u32))
@@ -128,7 +129,7 @@ async fn ranks_keep_one_order_whatever_their_costs(member: Member) -> Outcome {
         graph.add(all_reduce(x, Reduction::Sum).cost(cost()))?;
         graph.add(ops::shift(x, 1).cost(cost()))?;
     }
-    let ranks = member.join(60).await?;
+    let ranks = member.join(rounds(60)).await?;
     let options = PlanOptions::new().lanes(1 + 3 * member.rank).replay(member.rank > 0);
     let other =
         member.gpu.load_with(graph.plan_with(options)?, Bindings::new().communicator(&ranks));
@@ -159,7 +160,7 @@ fn summing() -> overlane::Result<(Graph, Buffer<u32>)> {
 }
 
 async fn graphs_that_disagree_are_refused_on_every_rank(member: Member) -> Outcome {
-    let (ranks, Member { rank, world, .. }) = (member.join(60).await?, member.clone());
+    let (ranks, Member { rank, world, .. }) = (member.join(rounds(60)).await?, member.clone());
     type Odd = fn(Buffer<u32>) -> Vec<Op>;
     let odd: [(Odd, &str); 5] = [
         (|x| vec![all_reduce(x.first(7), Reduction::Sum)], "of 7 u32"),
@@ -246,7 +247,7 @@ async fn assert_aborted(member: &Member, ranks: &Communicator, program: &Program
 
 /// NCCL takes seconds to start on a card that others share.
 fn limit(member: &Member) -> u64 {
-    if member.gpu.device().is_gpu() { 20 } else { 1 }
+    if member.gpu.device().is_gpu() { rounds(20) } else { 1 }
 }
 
 async fn a_rank_that_exits_ends_the_runs_of_the_others(member: Member) -> Outcome {
@@ -277,7 +278,7 @@ async fn a_rank_that_stands_still_or_fails_ends_them_too(member: Member) -> Outc
 
     // Alone with itself, it has a run that is cancelled ahead of a collective.
     let alone = Member { id: CommunicatorId::new(&member.gpu)?, rank: 0, world: 1, ..member };
-    let (ranks, x) = (alone.join(60).await?, gated.output::<u32>("later", 1));
+    let (ranks, x) = (alone.join(rounds(60)).await?, gated.output::<u32>("later", 1));
     for op in [Op::gate(), ops::fill(x, 1), all_reduce(x, Reduction::Sum)] {
         gated.add(op)?;
     }
@@ -309,6 +310,16 @@ async fn a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another(
 async fn a_rank_that_never_comes_ends_the_joins(member: Member) -> Outcome {
     if member.rank != 1 {
         assert_error!(member.join(2).await, ErrorKind::Aborted { .. }, "joined within 2s");
+    }
+    Ok(())
+}
+
+/// NCCL is still starting when the limit passes. Ranks on the CPU may well meet within it.
+async fn the_process_ends_cleanly_after_a_join_that_was_cut_short(member: Member) -> Outcome {
+    let Member { gpu, id, rank, world } = member;
+    match Communicator::join(&gpu, &id, rank, world, Duration::from_millis(20)).await {
+        Ok(_) => assert!(!gpu.device().is_gpu()),
+        late => assert_error!(late, ErrorKind::Aborted { .. }),
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Releases driver objects on a thread of its own, because that can wait for the whole device.
 
 use std::sync::Once;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Sender, unbounded};
 use parking_lot::{Condvar, Mutex};
@@ -11,9 +11,15 @@ type Chore = Box<dyn FnOnce() + Send>;
 const LINGER: Duration = Duration::from_secs(1);
 
 static CHORES: Mutex<Option<Sender<Chore>>> = Mutex::new(None);
-/// How many calls into the driver are under way on our own threads, and whether the process is ending.
-static BUSY: Mutex<(usize, bool)> = Mutex::new((0, false));
+static CALLS: Mutex<Calls> = Mutex::new(Calls { limits: Vec::new(), is_ending: false });
 static LESS_BUSY: Condvar = Condvar::new();
+
+/// The calls into the driver that are under way on our own threads.
+struct Calls {
+    /// For each, how long it may hold up the end of the process.
+    limits: Vec<Duration>,
+    is_ending: bool,
+}
 
 unsafe extern "C" {
     fn atexit(callback: extern "C" fn()) -> std::ffi::c_int;
@@ -21,11 +27,13 @@ unsafe extern "C" {
 
 /// The driver tears itself down at exit, and a call that races with that can crash.
 extern "C" fn stop_at_exit() {
-    let mut busy = BUSY.lock();
-    if !busy.1 {
-        LESS_BUSY.wait_while_for(&mut busy, |busy| busy.0 > 0, Duration::from_secs(5));
+    let (mut calls, start) = (CALLS.lock(), Instant::now());
+    while let Some(&limit) = calls.limits.iter().max().filter(|_| !calls.is_ending) {
+        if LESS_BUSY.wait_until(&mut calls, start + limit).timed_out() {
+            break;
+        }
     }
-    busy.1 = true;
+    calls.is_ending = true;
 }
 
 /// Makes the end of the process wait for [`Busy`] threads, before it tears down any library that has
@@ -35,23 +43,29 @@ pub(super) fn guard_exit() {
     _ = unsafe { atexit(stop_at_exit) };
 }
 
-/// Holds up the end of the process, for five seconds at most.
-pub(super) struct Busy(());
+/// Holds up the end of the process, for a limited time.
+pub(super) struct Busy(Duration);
 
 impl Busy {
+    /// Enough for a call that ends at all: one may wait for work that never will.
+    pub const BRIEFLY: Duration = Duration::from_secs(5);
+
     /// `None` if the process is ending already.
-    pub fn new() -> Option<Self> {
-        let mut busy = BUSY.lock();
-        (!busy.1).then(|| {
-            busy.0 += 1;
-            Self(())
+    pub fn new(limit: Duration) -> Option<Self> {
+        let mut calls = CALLS.lock();
+        (!calls.is_ending).then(|| {
+            calls.limits.push(limit);
+            Self(limit)
         })
     }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        BUSY.lock().0 -= 1;
+        let limits = &mut CALLS.lock().limits;
+        if let Some(at) = limits.iter().position(|&limit| limit == self.0) {
+            limits.swap_remove(at);
+        }
         LESS_BUSY.notify_all();
     }
 }
@@ -65,7 +79,7 @@ pub(crate) fn defer(chore: impl FnOnce() + Send + 'static) {
         let (sender, receiver) = unbounded::<Chore>();
         let serve = move || loop {
             match receiver.recv_timeout(LINGER) {
-                Ok(chore) => match Busy::new() {
+                Ok(chore) => match Busy::new(Busy::BRIEFLY) {
                     Some(_busy) => chore(),
                     None => std::mem::forget(chore),
                 },

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::call::Handle;
-use super::{Gpu, janitor, libraries, raw_stream};
+use super::janitor::{self, Busy};
+use super::{Gpu, libraries, raw_stream};
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
 use crate::error::{Error, ErrorKind, Result, Verdict};
@@ -25,6 +26,9 @@ const IN_PROGRESS: c_int = 7;
 const BYTES: c_int = 1;
 /// How long a rank that is dropped may take to finish sending.
 const FAREWELL: Duration = Duration::from_secs(3);
+/// How long the process waits at its end for a join that was given up. No abort stops NCCL while it
+/// loads its kernels, and the driver crashes if it is torn down meanwhile.
+const LOADING: Duration = Duration::from_secs(120);
 
 type Comm = *mut c_void;
 
@@ -131,6 +135,8 @@ struct Rank {
     /// Locked for each call, and taken by whoever ends it.
     comm: Arc<Mutex<Option<Handle<Comm>>>>,
     failure: Verdict,
+    /// How long an abort may hold up the end of the process.
+    exit_limit: Duration,
 }
 
 /// Blocks until all have joined.
@@ -151,22 +157,24 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
     unsafe {
         nccl!(ncclCommInitRankConfig(&raw mut comm, world, Id(member.id), rank, &raw mut config))
     }?;
-    let this = Rank {
+    let mut this = Rank {
         gpu: gpu.clone(),
         comm: Arc::new(Mutex::new(Some(Handle(comm)))),
         failure: Verdict::default(),
+        exit_limit: LOADING,
     };
     let in_time =
         || if start.elapsed() < member.limit { Ok(()) } else { Err(member.nobody_came()) };
     // SAFETY: nothing else has it yet.
     unsafe { settle(comm, in_time) }.map_err(|error| this.aborting(error))?;
+    this.exit_limit = Busy::BRIEFLY;
     Ok(Arc::new(this))
 }
 
 /// NCCL stops its kernels at once, but may then wait for the recordings that hold them to go.
-fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>) {
+fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>, exit_limit: Duration) {
     janitor::guard_exit();
-    let Some(busy) = janitor::Busy::new() else { return };
+    let Some(busy) = Busy::new(exit_limit) else { return };
     let abort = move || {
         let _busy = busy;
         let (mut held, _current) = (comm.lock(), gpu.context.enter());
@@ -263,7 +271,7 @@ impl Link for Rank {
     fn abort(&self, cause: Error) {
         if !self.failure.has_failed() {
             self.failure.fail(cause);
-            abort_aside(self.gpu.clone(), self.comm.clone());
+            abort_aside(self.gpu.clone(), self.comm.clone(), self.exit_limit);
         }
     }
 }
@@ -275,7 +283,7 @@ impl Drop for Rank {
         }
         // What it has sent may still be on its way, so the process waits for this.
         janitor::guard_exit();
-        let (gpu, slot, busy) = (self.gpu.clone(), self.comm.clone(), janitor::Busy::new());
+        let (gpu, slot, busy) = (self.gpu.clone(), self.comm.clone(), Busy::new(Busy::BRIEFLY));
         janitor::defer(move || {
             let _busy = busy;
             let (Some(Handle(comm)), start, _current) =
@@ -294,7 +302,7 @@ impl Drop for Rank {
             unsafe {
                 match nccl!(ncclCommFinalize(comm)).and_then(|_| settle(comm, in_time)) {
                     Ok(()) => _ = nccl!(ncclCommDestroy(comm)),
-                    Err(_) => abort_aside(gpu.clone(), slot),
+                    Err(_) => abort_aside(gpu.clone(), slot, Busy::BRIEFLY),
                 }
             }
         });

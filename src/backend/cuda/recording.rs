@@ -237,7 +237,7 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         let (gpu, graph, instance, word) = (self.gpu.clone(), self.graph, self.instance, self.word);
         // The process does not end between this chore and the one that it may leave for the link.
-        let link = self.link.take().map(|link| (link, janitor::Busy::new()));
+        let link = self.link.take().map(|link| (link, janitor::Busy::new(janitor::Busy::BRIEFLY)));
         janitor::defer(move || {
             let (graph, instance, _current) = (graph, instance, gpu.context.enter());
             // SAFETY: both are ours, and the last launch has ended.
