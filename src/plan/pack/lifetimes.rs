@@ -14,8 +14,22 @@ pub(super) struct Item {
     pub first_step: u32,
     pub last_step: u32,
     pub last_lane: u32,
-    /// For each segment that uses it: the segment, and where its clocks start.
-    parts: SmallVec<[(u32, usize); 1]>,
+    parts: SmallVec<[Part; 1]>,
+}
+
+/// The uses of an item in one segment.
+struct Part {
+    segment: u32,
+    /// Where its clock starts in `opens`.
+    opens: usize,
+    /// The lane and the step of each use that no other follows. There are few, however many the lanes.
+    lasts: SmallVec<[(u32, u32); 2]>,
+}
+
+impl Part {
+    fn has_ended_by(&self, clock: &[u32]) -> bool {
+        self.lasts.iter().all(|&(lane, step)| clock[lane as usize] > step)
+    }
 }
 
 pub(super) struct Lifetimes<'a> {
@@ -25,14 +39,11 @@ pub(super) struct Lifetimes<'a> {
     segments: &'a Segments,
     /// For each part, what has ended before all of its uses.
     opens: Vec<u32>,
-    /// For each part, its last use on each lane.
-    closes: Vec<u32>,
 }
 
 impl<'a> Lifetimes<'a> {
     pub fn new(shape: &Shape, device: usize, table: &'a Timetable, segments: &'a Segments) -> Self {
-        let mut this =
-            Self { items: Vec::new(), table, segments, opens: Vec::new(), closes: Vec::new() };
+        let mut this = Self { items: Vec::new(), table, segments, opens: Vec::new() };
         // The steps jump about the graph, so what they need of it is first gathered in one place.
         let uses = Uses::new(shape, device);
         let mut item_of = vec![None; shape.buffers.list.len()];
@@ -60,31 +71,28 @@ impl<'a> Lifetimes<'a> {
         let (placed, width) = (&self.table.steps[step as usize], self.table.width);
         let (item, segment) = (&mut self.items[item], self.segments.of_op[placed.op as usize]);
         (item.last_step, item.last_lane) = (step, placed.lane);
-        if item.parts.last().is_none_or(|part| part.0 != segment) {
-            item.parts.push((segment, self.opens.len()));
+        if item.parts.last().is_none_or(|part| part.segment != segment) {
+            item.parts.push(Part { segment, opens: self.opens.len(), lasts: SmallVec::new() });
             self.opens.resize(self.opens.len() + width, u32::MAX);
-            self.closes.resize(self.opens.len(), 0);
         }
-        let at = item.parts[item.parts.len() - 1].1;
-        for (open, &known) in self.opens[at..].iter_mut().zip(self.table.clock(step)) {
+        let (last, clock) = (item.parts.len() - 1, self.table.clock(step));
+        let part = &mut item.parts[last];
+        for (open, &known) in self.opens[part.opens..].iter_mut().zip(clock) {
             // The cap takes the step itself out of its own clock.
             *open = known.min(step).min(*open);
         }
-        self.closes[at + placed.lane as usize] = step + 1;
-    }
-
-    fn closed_by(&self, part: usize, clock: &[u32]) -> bool {
-        self.closes[part..][..self.table.width].iter().zip(clock).all(|(close, open)| close <= open)
+        part.lasts.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
+        part.lasts.push((placed.lane, step));
     }
 
     /// Whether every use of `first` ends before any use of `second` starts.
     pub fn precedes(&self, first: u32, second: u32) -> bool {
         let (first, second) = (&self.items[first as usize], &self.items[second as usize]);
         first.last_step < second.first_step
-            && first.parts.iter().all(|&(early, closes)| {
-                second.parts.iter().all(|&(late, opens)| match early == late {
-                    true => self.closed_by(closes, &self.opens[opens..]),
-                    false => self.segments.precedes(early, late),
+            && first.parts.iter().all(|early| {
+                second.parts.iter().all(|late| match early.segment == late.segment {
+                    true => early.has_ended_by(&self.opens[late.opens..]),
+                    false => self.segments.precedes(early.segment, late.segment),
                 })
             })
     }
@@ -94,10 +102,10 @@ impl<'a> Lifetimes<'a> {
     pub fn conflicts(&self, mut most_tests: usize) -> Option<Lists> {
         let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
         // What has ended before this item, and before all later ones that start in its segment.
-        let opens = |item: &Item| self.opens[item.parts[0].1..][..width].iter().copied();
+        let opens = |item: &Item| self.opens[item.parts[0].opens..][..width].iter().copied();
         let mut horizons: Vec<_> = self.items.iter().flat_map(opens).collect();
         for (item, pair) in self.items.windows(2).enumerate().rev() {
-            if pair[0].parts[0].0 == pair[1].parts[0].0 {
+            if pair[0].parts[0].segment == pair[1].parts[0].segment {
                 (item * width..(item + 1) * width)
                     .for_each(|at| horizons[at] = horizons[at].min(horizons[at + width]));
             }
@@ -106,9 +114,10 @@ impl<'a> Lifetimes<'a> {
         for item in 0..self.items.len() as u32 {
             most_tests = most_tests.checked_sub(open.len())?;
             let (segment, horizon) =
-                (self.items[item as usize].parts[0].0, &horizons[item as usize * width..]);
-            let is_over = |&(part, closes): &(u32, usize)| {
-                is_bottleneck[part as usize] && (part < segment || self.closed_by(closes, horizon))
+                (self.items[item as usize].parts[0].segment, &horizons[item as usize * width..]);
+            let is_over = |part: &Part| {
+                is_bottleneck[part.segment as usize]
+                    && (part.segment < segment || part.has_ended_by(horizon))
             };
             open.retain(|&earlier| {
                 if !self.precedes(earlier, item) {
