@@ -13,6 +13,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
         products_agree_in_every_type_layout_and_batch,
         triangular_ops_and_factorisations_agree,
+        ops_on_empty_matrices_harm_no_later_op,
         a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run,
     );
 }
@@ -266,23 +267,43 @@ fn triangular<T: Real>() -> Result<Rig, overlane::BoxError> {
             rig.expect_in(linalg::getrs(lu, pivots, b.matrix), &mut b, solution)?;
         }
     }
-    let (none, pivots) = (rig.graph.buffer::<T>("none", 0), Pivots::new(&mut rig.graph, 0));
-    let [a, b] = [0, 3].map(|columns| Matrix::column_major(none, 0, columns));
-    for op in [
-        linalg::potrf(a),
-        linalg::potrs(a, b),
-        linalg::syrk(1.0, b, 1.0, a),
-        linalg::getrf(a, pivots),
-        linalg::getrs(a, pivots, b),
-    ] {
-        rig.graph.add(op)?;
-    }
     Ok(rig)
 }
 
 async fn triangular_ops_and_factorisations_agree(gpu: Executor) -> Outcome {
     triangular::<f64>()?.run(&gpu, 1e-13).await?;
     triangular::<f32>()?.run(&gpu, 1e-5).await
+}
+
+async fn ops_on_empty_matrices_harm_no_later_op(gpu: Executor) -> Outcome {
+    let mut rig = Rig::new(0);
+    let (none, unit) = (rig.graph.buffer::<f32>("none", 0), rig.give::<f32>(&[1.0]));
+    let [a, wide, tall] =
+        [(0, 0), (0, 3), (1, 0)].map(|(rows, columns)| Matrix::column_major(none, rows, columns));
+    let one = Matrix::column_major(unit, 1, 1);
+    let [no_pivots, pivot] = [0, 1].map(|len| Pivots::new(&mut rig.graph, len));
+    let mut last = rig.graph.add(linalg::getrf(one, pivot))?;
+    for empty in [
+        linalg::gemm(1.0, a, a, 0.0, a),
+        linalg::gemm(1.0, tall, tall.t(), 1.0, one),
+        linalg::syrk(1.0, wide, 1.0, a),
+        linalg::syrk(1.0, tall, 1.0, one),
+        linalg::trsm(1.0, Triangle::Lower, one, tall),
+        linalg::potrf(a),
+        linalg::potrs(a, wide),
+        linalg::getrf(a, no_pivots),
+        linalg::getrs(a, no_pivots, wide),
+        linalg::getrs(one, pivot, tall),
+    ] {
+        let [x, y] = [(); 2].map(|()| rig.give::<f32>(&[4.0]));
+        let [square, b] = [x, y].map(|it| Matrix::column_major(it, 1, 1));
+        for op in [empty, linalg::potrf(square), linalg::potrs(square, b)] {
+            let next = rig.graph.add(op)?;
+            rig.graph.order(std::mem::replace(&mut last, next), next)?;
+        }
+        rig.expect(Op::barrier(), y, vec![1.0])?;
+    }
+    rig.run(&gpu, 0.0).await
 }
 
 async fn a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run(gpu: Executor) -> Outcome {

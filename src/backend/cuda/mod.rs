@@ -65,7 +65,7 @@ impl Context {
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         let (values, workspace) = code.split(values);
         if let (Some((status, _)), Some(_)) = (workspace, code.failure) {
-            // SAFETY: the workspace is the call's. A library leaves it alone for an empty matrix.
+            // SAFETY: the workspace is the call's. Nothing else writes it for an empty matrix.
             unsafe { cu!(cuMemsetD32Async(status, 0, 1, stream)) }?;
         }
         let handles = &|library| self.handle(stream, library, workspace);

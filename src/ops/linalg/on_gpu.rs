@@ -2,6 +2,9 @@
 //! transpose of such a one.
 //!
 //! Each is `unsafe`: the handle is that library's, the shapes match, and the memory is the caller's.
+//!
+//! No library is called for an empty result. cuSOLVER may accept such a call, and then fail the next
+//! one on that thread.
 
 use std::ffi::c_void;
 
@@ -38,6 +41,9 @@ pub(super) unsafe fn gemm<T: Float>(
     [a, b, c]: [Placed; 3],
     is_tf32: bool,
 ) -> Result<()> {
+    if c.is_empty() {
+        return Ok(());
+    }
     let [a, b, c] = if c.is_column_major { [a, b, c] } else { [b.t(), a.t(), c.t()] };
     let ([alpha, beta], kind) = (factors.map(factor::<T>), T::CUDA);
     let compute: i32 = if is_double::<T>() {
@@ -50,7 +56,6 @@ pub(super) unsafe fn gemm<T: Float>(
     // SAFETY: see the module.
     unsafe {
         match c.batch {
-            _ if c.is_empty() => Ok(()),
             1 => vendor!(
                 Blas,
                 "cublasGemmEx",
@@ -106,6 +111,9 @@ pub(super) unsafe fn gemm<T: Float>(
 }
 
 pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed; 2]) -> Result<()> {
+    if c.is_empty() {
+        return Ok(());
+    }
     let [alpha, beta] = factors.map(factor::<T>);
     // SAFETY: see the module.
     unsafe {
@@ -133,6 +141,9 @@ pub(super) unsafe fn trsm<T>(
     triangle: Triangle,
     [a, b]: [Placed; 2],
 ) -> Result<()> {
+    if b.is_empty() {
+        return Ok(());
+    }
     let (is_from_right, alpha) = (!b.is_column_major, factor::<T>(alpha));
     let [a, b] = if is_from_right { [a.t(), b.t()] } else { [a, b] };
     let fill = fill_mode(a, triangle.is_lower() != is_from_right);
@@ -166,6 +177,9 @@ fn workspace<T>(lane: &RawLane<'_>, elements: i32) -> Result<[u64; 2]> {
 }
 
 pub(super) unsafe fn potrf<T>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
+    if a.is_empty() {
+        return Ok(());
+    }
     let (fill, mut elements) = (fill_mode(a, true), 0i32);
     // SAFETY: see the module.
     unsafe {
@@ -183,6 +197,9 @@ pub(super) unsafe fn getrf<T>(
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
+    if a.is_empty() {
+        return Ok(());
+    }
     let mut elements = 0i32;
     // SAFETY: see the module.
     unsafe {
@@ -200,6 +217,9 @@ pub(super) unsafe fn getrs<T>(
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
+    if b.is_empty() {
+        return Ok(());
+    }
     let ([info, _], name) =
         (workspace::<T>(lane, 0)?, named::<T>("cusolverDnSgetrs", "cusolverDnDgetrs"));
     // SAFETY: see the module.
