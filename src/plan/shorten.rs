@@ -10,6 +10,9 @@ use super::{lanes, serial};
 const NANOSECONDS: [usize; 2] = [330, 12];
 /// Costs are estimates, so a gain below this share is not worth the waits that it may add.
 const LEAST_GAIN: f64 = 0.001;
+/// Kernels that share the chip take longer than their costs say, and then the critical-path rule does
+/// better than they predict. So only a clear gain is worth leaving it altogether.
+const CLEAR_GAIN: f64 = 0.05;
 /// With effort for fewer tries than this, none is made.
 const FEWEST_TRIES: usize = 8;
 /// How many tries without progress, for each op, before the search starts afresh.
@@ -25,7 +28,7 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
     }
     let mut score = lateness(problem, &best, bound);
     if problem.pools.iter().any(|&pool| pool != 0) && effort.spend(price) {
-        keep_shorter(&mut best, end_by_end(problem, lanes));
+        keep_shorter(&mut best, end_by_end(problem, lanes), CLEAR_GAIN);
     }
     if !effort.clone().spend(price * FEWEST_TRIES) {
         return best;
@@ -51,13 +54,13 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
         if new_score <= score || is_fresh {
             (urgency, score) = (varied, new_score);
         }
-        keep_shorter(&mut best, table);
+        keep_shorter(&mut best, table, LEAST_GAIN);
     }
     best
 }
 
-fn keep_shorter(best: &mut Timetable, other: Timetable) {
-    if other.makespan_us() < best.makespan_us() * (1.0 - LEAST_GAIN) {
+fn keep_shorter(best: &mut Timetable, other: Timetable, gain: f64) {
+    if other.makespan_us() < best.makespan_us() * (1.0 - gain) {
         *best = other;
     }
 }

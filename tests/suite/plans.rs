@@ -101,12 +101,14 @@ fn downloads_overlap_compute_when_chunks_have_several_kernels() -> Outcome {
         }
         for (chunk, stage) in work {
             let (x, y) = chunks[chunk];
-            let op = if stage + 1 < stages { ops::scale(x, 2.0) } else { ops::add(x, x, y) };
-            graph.add(op.cost(us(40 * compute_lanes)))?;
+            graph.add(match stage + 1 < stages {
+                true => ops::scale(x, 2.0).cost(us(150 * compute_lanes)),
+                false => ops::add(x, x, y).cost(us(10 * compute_lanes)),
+            })?;
         }
         // A copy takes less than 100 µs, so only those of the first and the last round can show.
         let plan = graph.plan_with(lanes(2 + compute_lanes as usize))?;
-        let bound = us(40 * (CHUNKS * stages) as u64 + 2 * 100 * compute_lanes);
+        let bound = us(310 * CHUNKS as u64 + 2 * 100 * compute_lanes);
         assert!(plan.makespan() < bound, "{:?} on {compute_lanes} lanes", plan.makespan());
     }
     Ok(())
