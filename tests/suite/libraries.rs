@@ -21,6 +21,13 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.without_gpu: the_cpu_has_no_handles);
     tests!(suite.everywhere: a_recording_is_kept_for_each_length_that_comes_back);
     suite.add(MISSING_TEST, suite.has_gpu, a_missing_library_is_an_error_at_load);
+    suite.add("libraries::the_process_ends_cleanly_just_after_using_one", suite.has_gpu, || {
+        // With its log on, cuSOLVER crashes on a call that comes after its own end.
+        rerun("linalg::triangular_ops_and_factorisations_agree::cuda", |child| {
+            child.env("CUSOLVERDN_LOG_LEVEL", "5")
+        });
+        Ok(())
+    });
 }
 
 /// # Safety

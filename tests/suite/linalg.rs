@@ -296,7 +296,7 @@ async fn ops_on_empty_matrices_harm_no_later_op(gpu: Executor) -> Outcome {
         linalg::getrs(one, pivot, tall),
     ] {
         let [x, y] = [(); 2].map(|()| rig.give::<f32>(&[4.0]));
-        let [square, b] = [x, y].map(|it| Matrix::column_major(it, 1, 1));
+        let [square, b] = [x, y].map(|it| Matrix::row_major(it, 1, 1));
         for op in [empty, linalg::potrf(square), linalg::potrs(square, b)] {
             let next = rig.graph.add(op)?;
             rig.graph.order(std::mem::replace(&mut last, next), next)?;

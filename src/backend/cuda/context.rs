@@ -183,6 +183,7 @@ unsafe fn free(space: Space, address: u64) -> Result<()> {
 impl Drop for Context {
     fn drop(&mut self) {
         let (raw, owned) = (self.raw, std::mem::take(self.owned.get_mut()));
+        owned.handles.guard_exit();
         janitor::defer(move || owned.release(raw));
     }
 }

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::call::Handle;
 use super::context::Context;
+use super::janitor;
 use super::vendor::vendor;
 use crate::device::{HandleState, Library};
 use crate::error::Result;
@@ -33,6 +34,13 @@ unsafe fn destroy(library: Library, raw: *mut c_void) -> Result<()> {
 }
 
 impl Handles {
+    /// A library sets up more of itself as it is used, and tears that down first at exit.
+    pub fn guard_exit(&self) {
+        if !self.0.is_empty() {
+            janitor::guard_exit();
+        }
+    }
+
     /// # Safety
     /// Their context is current, and their work has ended.
     pub unsafe fn release(self) {
@@ -75,6 +83,7 @@ impl Context {
                     &raw mut raw
                 )?;
                 self.owned.lock().handles.0.insert(key, (Handle(raw), state));
+                janitor::guard_exit();
             }
             vendor!(
                 library,

@@ -3,8 +3,8 @@
 //!
 //! Each is `unsafe`: the handle is that library's, the shapes match, and the memory is the caller's.
 //!
-//! No library is called for an empty result. cuSOLVER may accept such a call, and then fail the next
-//! one on that thread.
+//! No library is called for an empty result. cuSOLVER's `getrf` would launch no blocks and report
+//! success, and a later call on that thread would fail with the error of that launch.
 
 use std::ffi::c_void;
 
