@@ -27,7 +27,7 @@ pub(super) struct Flight {
     /// Whether debug mode has filled the arena.
     pub has_poisoned: AtomicBool,
     pub span: Span,
-    /// Set by `cancel`. It fails the run only if something is then skipped.
+    /// Set by `cancel`. With no communicator, it fails the run only if something is then skipped.
     cancelled: OnceLock<Error>,
     seat: OnceLock<Arc<Seat>>,
     held: Mutex<Held>,
@@ -168,7 +168,11 @@ impl Flight {
             self.verdict.fail(error.clone());
             early = self.verdict.result().err().zip(held.frame.take());
         } else if !held.has_landed {
-            self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
+            if let Some(ranks) = &self.program.ranks {
+                // Before the abort, which the run would otherwise take for the cause.
+                self.verdict.fail(error.clone());
+                ranks.link.abort_after(Err(error.clone()));
+            }
             self.seat.get().inspect(|seat| seat.ask_to_stop());
             // With no resident kernel, tasks are commands that a failed verdict skips.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();

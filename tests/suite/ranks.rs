@@ -29,6 +29,7 @@ pub fn register(suite: &mut Suite) {
         a_rank_that_never_comes_ends_the_joins,
         the_process_ends_cleanly_after_a_join_that_was_cut_short,
         a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another,
+        a_cancelled_run_reports_the_cancel_and_not_the_abort_that_follows,
     );
     tests!(suite.plain: collectives_have_a_lane_of_their_own, what_no_rank_could_do_is_refused_early);
 }
@@ -304,6 +305,22 @@ async fn a_cancel_or_a_refusal_on_one_rank_is_never_a_success_on_another(
     let (start, ended) = (Instant::now(), run.cancel().await);
     assert_error!(ended, ErrorKind::Aborted { .. } | ErrorKind::Cancelled { .. });
     assert!(start.elapsed() < Duration::from_secs(10));
+    Ok(())
+}
+
+async fn a_cancelled_run_reports_the_cancel_and_not_the_abort_that_follows(
+    member: Member,
+) -> Outcome {
+    let (ranks, program) = warm(&member, rounds(60), &summing()?.0).await?;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    if member.rank > 0 {
+        tokio::time::sleep(Duration::from_secs(limit(&member)) / 2).await;
+        return Ok(());
+    }
+    let run = program.run(program.frame().await?);
+    tokio::time::sleep(Duration::from_millis(50)).await;
+    assert_error!(run.cancel().await, ErrorKind::Cancelled { .. });
+    assert_error!(ranks.check(), ErrorKind::Aborted { .. }, "ended early");
     Ok(())
 }
 
