@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use overlane::testing::{with_one_offset, without_each_wait};
-use overlane::{ErrorKind, Graph, Op, PlanOptions, ops};
+use overlane::{ErrorKind, Graph, Op, PlanOptions, Resident, ops};
 
 use crate::harness::{Outcome, Suite};
 use crate::random::Case;
@@ -16,6 +16,7 @@ pub fn register(suite: &mut Suite) {
         copies_get_lanes_of_their_own_from_three,
         downloads_overlap_compute_when_chunks_have_several_kernels,
         the_critical_path_goes_first,
+        the_longest_costs_can_be_planned,
         a_chain_needs_two_buffers_however_long,
         graphs_with_too_many_conflicts_to_list_still_reuse_memory,
         options_out_of_range_are_refused,
@@ -120,6 +121,20 @@ fn the_critical_path_goes_first() -> Outcome {
     dag.add_edge(nodes[3], nodes[4], ());
     let plan = Graph::from_dag(overlane::Buffers::new(), dag)?.plan_with(lanes(2))?;
     assert_eq!((plan.makespan(), plan.critical_path(), plan.waits()), (us(40), us(40), vec![]));
+    Ok(())
+}
+
+fn the_longest_costs_can_be_planned() -> Outcome {
+    let mut graph = Graph::new();
+    let (x, y) = (graph.slot::<f32>("x", 1 << 20), graph.output::<f32>("y", 8));
+    for _ in 0..2 {
+        graph.add(ops::scale(x, 2.0).cost(Duration::MAX))?;
+        graph.copy(x.first(8), y)?;
+        (0..4).try_for_each(|_| graph.add(ops::add(y, y, x.first(8))).map(drop))?;
+    }
+    for options in [lanes(1), lanes(8), lanes(8).devices(2), lanes(8).resident(Resident::Always)] {
+        assert_eq!(graph.plan_with(options)?.makespan(), Duration::MAX);
+    }
     Ok(())
 }
 

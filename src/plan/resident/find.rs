@@ -49,7 +49,7 @@ fn kinds(shape: &Shape, problem: &Problem) -> Vec<Kind> {
 }
 
 fn roughly(us: f64) -> u32 {
-    ((us / GRAIN_US) as u64 + 1).ilog2()
+    ((us / GRAIN_US + 1.0) as u64).ilog2()
 }
 
 /// Each region's tasks, in the graph's order.
