@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
+use crate::graph::usage::Usage;
 use crate::graph::{Key, Slot};
+use crate::kernel::Mode;
 use crate::lasting::{Claim, LastingBuffer, Part};
 use crate::plan::Planned;
 use crate::ranks::Ranks;
@@ -38,6 +40,10 @@ impl Bindings {
         self
     }
 
+    pub(crate) fn of(slots: impl Iterator<Item = Bound>) -> Self {
+        Self { slots: slots.map(Ok).collect(), ranks: None }
+    }
+
     pub(crate) fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Vec<Bound>> {
         self.slots.into_iter().map(|bound| bound?.checked(plan, devices)).collect()
     }
@@ -67,16 +73,13 @@ impl Bound {
         Err(misbound(plan, self.slot.index(), problem))
     }
 
-    /// What a run of `plan` does to the buffer.
-    pub fn claim(&self, plan: &Planned) -> Claim {
-        let usage = plan.usage[self.slot.index()];
-        Claim {
-            memory: self.part.memory.clone(),
-            writes: usage.written,
-            needs_old: !usage.covered || usage.reads_old || !self.part.is_whole,
-            evens_sides: false,
-            _keep: None,
-        }
+    /// What a run does to the buffer, given what it does to each of its graph's.
+    pub fn claim(&self, usage: &[Usage]) -> Claim {
+        self.part.claim(match usage[self.slot.index()] {
+            Usage { written: false, .. } => Mode::Read,
+            Usage { covered: true, reads_old: false, .. } => Mode::Write,
+            _ => Mode::Update,
+        })
     }
 }
 

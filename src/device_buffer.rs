@@ -2,27 +2,26 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
-use crate::backend::Command;
 use crate::device::Space;
 use crate::element::{Element, ElementType};
-use crate::error::{Failed, Label, Name, Result};
+use crate::error::{Failed, Result};
 use crate::graph::{Extent, Window};
 use crate::kernel::Mode;
 use crate::lasting::{Claim, HasPart, LastingBuffer, Part, request};
 use crate::pending::Pending;
 use crate::region::Region;
 use crate::runtime::Runtime;
-use crate::stream::{Route, StreamAccess, transfer};
+use crate::stream::{Route, StreamAccess, poisoned, transfer};
 
 /// Device memory for weights, state and results that stay on the device. Clones name the same
 /// memory, which goes back to the pool once the last clone and the last work on it have gone.
 ///
 /// Runs, copies and launches that conflict on a buffer happen in the order of their calls. If one
-/// that writes it fails or is cancelled, the buffer is poisoned: work that needs its contents fails,
-/// until all of it has been overwritten.
+/// fails or is cancelled, the bytes that it had started to write are poisoned: work that needs them
+/// fails, until they have been overwritten.
 pub struct DeviceBuffer<T> {
     pub(crate) whole: Part,
     window: Window,
@@ -40,11 +39,7 @@ impl<T: Element> DeviceBuffer<T> {
         let request = request::<T>(&name, Space::Device, len);
         let allocated = runtime.allocating(request, |runtime, block| {
             let buffer = Self::new(Part::new(runtime, name, block?, None));
-            let (to, claim) = buffer.claim(Mode::Write)?;
-            let fill = Command::Fill { to, pattern: 0, unit: 1 };
-            let op = Label { name: Name::Fixed("zero"), location: None };
-            // SAFETY: the claim covers all that it writes.
-            let task = unsafe { Route::pool(runtime).command(fill, vec![claim], op) }?;
+            let task = transfer::zero(&buffer.whole)?;
             Ok((buffer, task))
         });
         Pending::new(async {
@@ -87,7 +82,7 @@ impl<T: Element> DeviceBuffer<T> {
         self.len() == 0
     }
 
-    /// A range of the same memory. Order and poison go by the whole buffer. A range that reaches
+    /// A range of the same memory. Order goes by the whole buffer. A range that reaches
     /// past the end is refused where it is used.
     pub fn range(&self, range: impl RangeBounds<usize>) -> Self {
         Self { window: self.window.range(range), ..self.clone() }
@@ -100,7 +95,18 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Its contents after all work on it that was started before this call.
     pub fn download(&self) -> Pending<Vec<T>> {
-        transfer::download(Route::pool(&self.whole.memory.runtime), self)
+        transfer::download(Route::pool(&self.whole.memory.runtime), self, self.claim(Mode::Read))
+    }
+
+    /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
+        poisoned::<T>(self.part())
+    }
+
+    /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
+    pub fn download_poisoned(&self) -> Pending<Vec<T>> {
+        let claimed = self.claim(Mode::Read).map(|(at, claim)| (at, claim.tolerating_poison()));
+        transfer::download(Route::pool(&self.whole.memory.runtime), self, claimed)
     }
 
     /// As an argument that a launch on a stream only reads.

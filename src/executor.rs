@@ -15,7 +15,7 @@ use crate::error::{Error, Failed, Result};
 use crate::host_buffer::HostBuffer;
 use crate::kernel::Kernel;
 use crate::measure::Profiler;
-use crate::memory::Tracker;
+use crate::memory::{Tracker, make_room};
 use crate::pending::Pending;
 use crate::plan::Plan;
 use crate::program::Program;
@@ -158,11 +158,14 @@ impl Executor {
         Program::load(vec![self.0.clone()], plan, bindings)
     }
 
-    /// Compiles and loads a kernel now, which spares its first use the wait.
+    /// Compiles and loads a kernel now, which spares its first use the wait. It stays loaded for as
+    /// long as `kernel` or a clone of it lives. Headers on disk are read anew.
     pub fn prepare(&self, kernel: &Kernel) -> Pending<()> {
         let kernel = kernel.clone();
         Pending::new(self.0.blocking(move |runtime| {
-            runtime.driver.admit().and_then(|()| runtime.backend().prepare(&kernel))
+            runtime.driver.admit()?;
+            make_room(runtime.backend())?;
+            runtime.backend().prepare(&kernel).map(drop)
         }))
     }
 
@@ -206,9 +209,9 @@ impl Executor {
     /// Resolves when every run, copy and launch that was started before this call has ended. It
     /// fails only if the device has.
     pub fn idle(&self) -> Pending<()> {
-        let (ended, driver) = (self.0.driver.epochs.end(), self.0.driver.clone());
+        let (ended, driver) = (self.0.driver.idle(), self.0.driver.clone());
         Pending::new(async move {
-            _ = ended.await;
+            ended.await?;
             driver.check()
         })
     }
@@ -218,8 +221,8 @@ impl Executor {
         self.0.driver.check()
     }
 
-    /// Frees the memory that the pools keep for reuse. The driver makes this wait for all running
-    /// kernels, and holds up launches meanwhile.
+    /// Frees the memory that the pools keep for reuse, and unloads kernels that have been dropped. The
+    /// driver makes this wait for all running kernels, and holds up launches meanwhile.
     pub fn trim(&self) -> Pending<()> {
         Pending::new(self.0.blocking(|runtime| runtime.memory.trim()))
     }

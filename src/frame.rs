@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 
+use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use crate::bindings::Bound;
@@ -21,6 +22,8 @@ use crate::runtime::Runtime;
 
 /// Zeroing more than this is left to a worker.
 const MOST_BYTES_ZEROED_INLINE: u64 = 256 << 10;
+/// So is looking for the results among more ops than this.
+const MAX_OPS_SEARCHED_INLINE: usize = 1000;
 
 /// The pinned host data of a run. It moves into [`Program::run`](crate::Program::run) and comes
 /// back with the results, and can then be used again.
@@ -28,7 +31,9 @@ const MOST_BYTES_ZEROED_INLINE: u64 = 256 << 10;
 /// Index it with an input, an output or a host buffer of its graph to get a slice, as long as the
 /// buffer's length says now. Indexing with any other handle panics; [`get`](Self::get) does not.
 ///
-/// A new frame is all zeros, and a failed run leaves zeros where its results would be.
+/// A new frame is all zeros. A failed run leaves zeros in the elements that it could have written, so
+/// that an earlier run's results cannot pass for its own. Those that it reads first, and all others,
+/// stay as they are.
 pub struct Frame(pub(crate) Box<Inner>);
 
 pub(crate) struct Inner {
@@ -39,6 +44,8 @@ pub(crate) struct Inner {
     pub parameters: SmallVec<[u64; 4]>,
     pub is_set: SmallVec<[bool; 8]>,
     pub bound: Vec<Bound>,
+    /// How many turns each of the plan's loops made in its last run. Empty if none started.
+    pub turns: Vec<u64>,
     /// Set if its last run was profiled.
     pub reading: Option<Arc<Reading>>,
 }
@@ -76,6 +83,7 @@ impl Frame {
             parameters,
             is_set,
             bound: Vec::new(),
+            turns: Vec::new(),
             reading: None,
         }))
     }
@@ -113,6 +121,19 @@ impl Frame {
         Ok(())
     }
 
+    /// How many turns a loop or a branch made in its last run, also if that failed or was cancelled.
+    ///
+    /// # Errors
+    /// If `op` is not a loop or a branch of its graph. One within a body does not count.
+    pub fn turns(&self, op: NodeIndex) -> Result<u64> {
+        self.0.plan.shape.ensure_has(op)?;
+        let number = self.0.plan.loop_number(op.index() as u32).ok_or_else(|| {
+            let name = self.0.plan.shape.dag[op].name();
+            Error::invalid(format!("op `{name}` is not a loop or a branch"))
+        })?;
+        Ok(self.0.turns.get(number).copied().unwrap_or(0))
+    }
+
     /// The timeline of its last run, which was started with
     /// [`RunOptions::profile`](crate::RunOptions::profile). Of a failed run, it has the ops that ran.
     pub fn profile(&self) -> Pending<Profile> {
@@ -137,6 +158,8 @@ impl Frame {
     }
 
     fn place<T>(&self, buffer: Buffer<T>) -> Result<Range<usize>> {
+        // A forked child does not have pinned memory.
+        self.0.devices[0].driver.process.ensure_current()?;
         let info = self.0.plan.shape.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
         if info.home != Home::Frame {
             return Err(ErrorKind::WrongSpace {
@@ -159,22 +182,46 @@ impl Frame {
         unsafe { &mut *self.0.block.host_bytes() }
     }
 
-    /// Zeroes what a run would have written, so that results of an earlier run cannot pass for its own.
+    /// Zeroes what a run could have written, but for its inputs.
     pub(crate) fn without_results(mut self) -> Pending<Self> {
-        let (runtime, is_small) =
-            (self.0.devices[0].clone(), self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE);
+        let runtime = self.0.devices[0].clone();
+        if !runtime.driver.process.is_current() {
+            return Pending::ready(Ok(self));
+        }
+        let is_small = self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE
+            && self.0.plan.schedule.steps.len() <= MAX_OPS_SEARCHED_INLINE;
         let zero = move |_: &Arc<Runtime>| {
-            let plan = self.0.plan.clone();
-            for ((info, usage), &offset) in
-                plan.shape.buffers.list.iter().zip(&plan.usage).zip(&plan.schedule.offsets)
-            {
-                if info.home == Home::Frame && usage.written && !usage.reads_old {
-                    self.bytes_mut()[offset as usize..][..info.bytes() as usize].fill(0);
-                }
+            for run in self.results() {
+                self.bytes_mut()[run.start as usize..run.end as usize].fill(0);
             }
             Ok(self)
         };
-        if is_small { Pending::ready(zero(&runtime)) } else { Pending::new(runtime.blocking(zero)) }
+        if is_small {
+            return Pending::ready(zero(&runtime));
+        }
+        Pending::new(runtime.spawn(&runtime.driver.allocators, zero))
+    }
+
+    /// The offsets that a run may write without having read them.
+    fn results(&self) -> Vec<Range<u64>> {
+        let Planned { shape, schedule, .. } = &*self.0.plan;
+        let ops = schedule.steps.iter().map(|step| step.op);
+        let is_here = |buffer: usize| shape.buffers.list[buffer].home == Home::Frame;
+        let mut results = Vec::new();
+        for (buffer, mut footprint) in shape.footprints(ops, &self.0.parameters, &is_here) {
+            let (info, offset) = (&shape.buffers.list[buffer], schedule.offsets[buffer]);
+            // Raising the length of a result would show an earlier run's elements.
+            let visible = info.len.at(&self.0.parameters) * info.element.size;
+            let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
+            let is_result =
+                self.0.plan.usage[buffer].written && !self.0.plan.usage[buffer].reads_old;
+            if is_result && is_all_written && visible < info.bytes() {
+                footprint.writes.insert(visible..info.bytes());
+            }
+            let unread = footprint.writes.iter().flat_map(|run| footprint.needs.gaps(run));
+            results.extend(unread.map(|run| offset + run.start..offset + run.end));
+        }
+        results
     }
 }
 

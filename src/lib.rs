@@ -14,6 +14,7 @@ mod element;
 mod error;
 mod executor;
 mod file;
+mod fork;
 mod frame;
 mod graph;
 mod group;

@@ -11,7 +11,7 @@ use tracing::Span;
 use crate::backend::Backend;
 use crate::backend::cuda::nvtx;
 use crate::device::Space;
-use crate::driver::{Driver, Stalled};
+use crate::driver::{Driver, Stalled, Workers};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result, contain};
 use crate::leases::Leases;
@@ -109,7 +109,8 @@ impl Runtime {
             let result = span.in_scope(|| contain(|| job(&runtime, argument)));
             _ = sender.send(runtime.driver.noting(result));
         };
-        (call, async { receiver.await.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())) })
+        let received = self.driver.process.awaits(receiver);
+        (call, async { received.await?.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())) })
     }
 
     /// Starts `job` on a worker now.
@@ -121,15 +122,31 @@ impl Runtime {
         T: Send + 'static,
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
+        self.spawn(&self.driver.workers, job)
+    }
+
+    /// Starts `job` on one of `workers` now.
+    pub fn spawn<T, F>(
+        self: &Arc<Self>,
+        workers: &Workers,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
+    {
         let (call, result) = self.deferred(|runtime, ()| job(runtime));
-        self.driver.workers.spawn(|| call(()));
+        if self.driver.process.is_current() {
+            workers.spawn(|| call(()));
+        }
         result
     }
 
-    /// Starts `job` on a worker once the budgets have room, unless the future is dropped before
+    /// Starts `job` on one of `workers` once the budgets have room, unless the future is dropped before
     /// that. A refusal is given to `job` too, on any thread, so that it can give back what it owns.
     pub fn admitted<T, F>(
         self: &Arc<Self>,
+        workers: fn(&Driver) -> &Workers,
         need: Result<Need>,
         job: F,
     ) -> impl Future<Output = Result<T>> + Send + use<T, F>
@@ -139,11 +156,10 @@ impl Runtime {
     {
         let ((call, result), runtime) = (self.deferred(job), self.clone());
         let answer = move |grant: Result<Grant>| match grant {
-            Ok(_) => runtime
-                .clone()
-                .driver
-                .workers
-                .spawn(move || call(runtime.driver.admit().and(grant))),
+            Ok(_) => {
+                let driver = runtime.driver.clone();
+                workers(&runtime.driver).spawn(move || call(driver.admit().and(grant)));
+            }
             Err(_) => call(grant),
         };
         let place = match self.driver.admit().and(need) {
@@ -153,13 +169,13 @@ impl Runtime {
                 None
             }
         };
-        let waiting = place.map(|place| (place, self.driver.epochs.end(), self.clone()));
+        let waiting = place.map(|place| (place, self.driver.idle(), self.clone()));
         if waiting.is_some() {
             self.refuse_waiters_if_stopped();
         }
         async move {
             let Some((_place, work_ended, runtime)) = waiting else { return result.await };
-            match select(std::pin::pin!(result), work_ended).await {
+            match select(std::pin::pin!(result), std::pin::pin!(work_ended)).await {
                 Either::Left((result, _)) => result,
                 // A fault ends all work, but its memory may leak rather than come back.
                 Either::Right((_, result)) => {
@@ -170,7 +186,7 @@ impl Runtime {
         }
     }
 
-    /// As [`admitted`](Self::admitted), for one block.
+    /// As [`admitted`](Self::admitted), for one block. `job` may not wait for other calls of the user's.
     pub fn allocating<T, F>(
         self: &Arc<Self>,
         request: Result<Request>,
@@ -181,9 +197,16 @@ impl Runtime {
         F: FnOnce(&Arc<Self>, Result<Block>) -> Result<T> + Send + 'static,
     {
         let need = request.clone().map(|request| Need::of(&[request], 1));
-        self.admitted(need, |runtime, grant| {
-            job(runtime, runtime.driver.noting(grant.and_then(|grant| grant.allocate(&request?))))
-        })
+        self.admitted(
+            |driver| &driver.allocators,
+            need,
+            |runtime, grant| {
+                job(
+                    runtime,
+                    runtime.driver.noting(grant.and_then(|grant| grant.allocate(&request?))),
+                )
+            },
+        )
     }
 
     pub fn refuse_waiters_if_stopped(&self) {

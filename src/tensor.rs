@@ -11,10 +11,10 @@ use crate::element::Element;
 use crate::error::{ErrorKind, Result};
 use crate::host_buffer::{HostBuffer, HostSlice, HostSliceMut};
 use crate::kernel::Mode;
-use crate::lasting::{HasPart, LastingBuffer, Newer, Part, Side, request};
+use crate::lasting::{HasPart, LastingBuffer, Newer, Part, Side, Sides, request};
 use crate::ops::Float;
 use crate::ops::nn::TensorDescriptor;
-use crate::pending::Pending;
+use crate::pending::{Pending, block_on};
 use crate::runtime::Runtime;
 use crate::stream::{Route, transfer};
 use crate::tensor_shape::TensorShape;
@@ -145,7 +145,7 @@ impl<T: Element> Tensor<T> {
         self.0.device.lock().is_some()
     }
 
-    /// Allocates the device side, unless it is there. It starts out stale.
+    /// Allocates the device side, unless it is there. It starts out as zeros, and stale.
     pub fn allocate(&self) -> Pending<()> {
         if self.is_on_device() {
             return Pending::ready(Ok(()));
@@ -161,7 +161,7 @@ impl<T: Element> Tensor<T> {
         }
         // The loan keeps the elements as they are now, until the copy has taken its turn.
         let started = self.0.host.whole().lend(Mode::Read).map(|loan| {
-            self.allocate_then(move |device| transfer::direct::<T>(&loan.part, device, true))
+            self.allocate_then(move |device| transfer::direct::<T>(&loan.part, device, Sides::Even))
         });
         Pending::new(async { started?.await?.ended().await })
     }
@@ -247,6 +247,8 @@ impl<T: Element> Tensor<T> {
         self.0.runtime.allocating(request, move |runtime, block| {
             let new =
                 block.map(|block| Part::new(runtime, name, block, Some(this.0.newer.clone())));
+            // Nobody gets it unless it holds zeros. This waits only for a stream with no other work.
+            let new = new.and_then(|part| block_on(transfer::zero(&part)?.ended()).map(|()| part));
             // Another call may have been first.
             let mut device = this.0.device.lock();
             let part = device.clone().map_or_else(|| new.clone(), Ok)?;
@@ -259,7 +261,7 @@ impl<T: Element> Tensor<T> {
 
 /// Copies the first side over the second.
 fn even<T>(sides: Result<(Part, Part)>) -> Pending<()> {
-    let task = sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, true));
+    let task = sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, Sides::Even));
     Pending::new(async { task?.ended().await })
 }
 

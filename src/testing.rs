@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::cuda::cache;
+use crate::backend::cuda::headers::Headers;
 use crate::backend::cuda::nvrtc::Compiled;
 pub use crate::backend::sim::Simulator;
 use crate::error::{Error, Result};
@@ -16,6 +17,12 @@ impl Simulator {
     /// have separate memories, and their lanes are shuffled together.
     pub fn executor(&self, capacity: u64) -> Executor {
         Executor::on(self.backend(capacity))
+    }
+
+    /// Two executors of one device, which draw on the same `capacity`.
+    pub fn rivals(&self, capacity: u64) -> [Executor; 2] {
+        let backend = self.backend(capacity);
+        [backend.clone(), backend].map(Executor::on)
     }
 }
 
@@ -40,6 +47,14 @@ pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
         };
         Plan(Arc::new(mutant))
     })
+}
+
+/// The plan with the first task of its first region waiting for the last, which the checker refuses.
+pub fn with_a_deadlock(plan: &Plan) -> Plan {
+    let mut mutant = (*plan.0).clone();
+    let steps = mutant.schedule.regions[0].steps.clone();
+    mutant.schedule.steps[steps.start].waits.push(steps.end as u32 - 1);
+    Plan(Arc::new(mutant))
 }
 
 /// The plan with every arena buffer at offset 0.
@@ -87,7 +102,7 @@ fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {
     let Code::Source(source) = kernel.code() else {
         return Err(Error::invalid("not CUDA source"));
     };
-    cache::compile(kernel, source, (9, 0), to_chain)
+    cache::compile(kernel, source, &Headers::of(kernel), (9, 0), to_chain)
 }
 
 /// Compiles a kernel's source as it is for compute capability 9.0, and returns its symbol and its

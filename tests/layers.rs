@@ -38,6 +38,7 @@ const ORDER: &str = "
     kernel
     pending
     threads
+    fork
     region
     element
     error bytes device";

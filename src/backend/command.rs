@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Timer;
 use super::link::{Exchange, Link};
+use super::{Function, Timer};
 use crate::graph::{Geometry, RawCode};
-use crate::kernel::{Kernel, Values};
+use crate::kernel::{Kernel, Value, Values};
 use crate::region::Region;
 
 /// A copy of up to this size is quicker as a kernel than on a copy engine.
@@ -20,22 +20,38 @@ pub(crate) struct SmallCopy {
     pub bytes: u64,
 }
 
-/// The addresses of a loop's `u32` flag and its `u64` count of turns.
+/// The bits of the word through which the host asks a run to stop: it has been cancelled or has
+/// failed, or nobody holds it any more. `decide.ptx` and `resident.cu` know the first.
+pub(crate) const CANCELLED: u64 = 1;
+pub(crate) const ABANDONED: u64 = 2;
+
+/// What decides whether a loop makes another turn.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Turns {
+    /// The address of its `u32` flag.
     pub flag: Option<u64>,
-    pub counter: u64,
+    /// The address of its [state](crate::graph::Loop::STATE_BYTES).
+    pub state: u64,
     pub most: u64,
+    /// The address of the run's pinned status, which the requests to stop follow.
+    pub status: u64,
+    /// The requests that it obeys.
+    pub stops_on: u64,
+    /// Whether an op of its body can fail on the device.
+    pub can_fail: bool,
+    /// The address of the pinned `u64` that gets its number of turns. One within a body has none.
+    pub count: Option<u64>,
 }
 
 #[derive(Clone)]
 pub(crate) enum Command {
     Nothing,
-    /// Both regions have the same rows. `most` is the size at the bound of any length.
+    /// Both regions have the same rows.
     Copy {
         from: Region,
         to: Region,
-        most: u64,
+        /// Whether a recording may do it with a kernel, in this run and in every other.
+        suits_kernel: bool,
     },
     /// Copies that may happen at once, in any order.
     Copies(Box<[SmallCopy]>),
@@ -47,6 +63,7 @@ pub(crate) enum Command {
     },
     Launch {
         kernel: Kernel,
+        function: Function,
         geometry: Geometry,
         values: Values,
     },
@@ -74,8 +91,25 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub fn copy(from: Region, to: Region, most: u64) -> Self {
-        Self::Copy { from: from.shaped_like(to), to: to.shaped_like(from), most }
+    pub fn copy(from: Region, to: Region, suits_kernel: bool) -> Self {
+        let (from, to) = (from.shaped_like(to), to.shaped_like(from));
+        Self::Copy { from, to, suits_kernel: suits_kernel && to.rows == 1 }
+    }
+
+    /// An address in each range of memory that it names, if it is no kernel.
+    pub fn addresses(&self) -> Vec<u64> {
+        let of_value = |value: &Value| match value {
+            Value::Memory(region, ..) => Some(region.start),
+            _ => None,
+        };
+        match self {
+            Self::Copy { from, to, .. } | Self::Collective(_, Exchange { from, to, .. }) => {
+                vec![from.start, to.start]
+            }
+            Self::Fill { to, .. } => vec![to.start],
+            Self::Raw { values, .. } => values.iter().filter_map(of_value).collect(),
+            _ => Vec::new(),
+        }
     }
 
     /// Whether it has nothing to do with this run's lengths.

@@ -6,13 +6,16 @@ pub(crate) mod cuda;
 pub(crate) mod link;
 #[cfg(feature = "testing")]
 pub(crate) mod sim;
+pub(crate) mod stalls;
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-pub(crate) use command::{Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns};
+pub(crate) use command::{
+    ABANDONED, CANCELLED, Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns,
+};
 use crossbeam::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
@@ -24,6 +27,16 @@ use crate::kernel::Kernel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StreamId(pub usize);
+
+/// A kernel on one device, which stays loaded while this is held. The CPU's is empty.
+#[derive(Clone, Default)]
+pub(crate) struct Function(Option<Arc<dyn std::any::Any + Send + Sync>>);
+
+impl Function {
+    pub fn is_loaded(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 /// A point on a stream. It goes back through [`Backend::recycle`].
 #[derive(Debug)]
@@ -114,11 +127,21 @@ pub(crate) trait Backend: Send + Sync {
     /// A new stream, and the word that its signals write, at 0.
     fn stream(&self) -> Result<(StreamId, Word)>;
 
-    /// Whether `prepare` returns at once for this kernel.
-    fn is_prepared(&self, kernel: &Kernel) -> bool;
+    /// The kernel, if it is loaded and that is known without reading a file.
+    fn prepared(&self, kernel: &Kernel) -> Option<Function>;
 
-    /// Compiles and loads a kernel. May block.
-    fn prepare(&self, kernel: &Kernel) -> Result<()>;
+    /// Compiles and loads a kernel, unless it is loaded and its headers have not changed. May block.
+    fn prepare(&self, kernel: &Kernel) -> Result<Function>;
+
+    /// Unloads the kernels that nobody holds. May block until the whole device is idle.
+    fn unload_unused(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether freeing memory there makes room here.
+    fn shares_memory(&self, other: &dyn Backend, _: Space) -> bool {
+        std::ptr::addr_eq(self, other)
+    }
 
     /// Loads a library that a raw call uses. May block.
     fn prepare_library(&self, _: Library) -> Result<()> {
@@ -192,8 +215,8 @@ impl dyn Backend + '_ {
 
 /// What a device needs to run resident kernels. Both calls block.
 pub(crate) trait Cooperative {
-    /// Prepares a kernel, and says how many blocks of this shape the chip holds at once: 1 or more.
-    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<usize>;
+    /// Prepares a kernel, and says how many blocks of this shape an idle chip holds at once: 1 or more.
+    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)>;
     /// # Safety
     /// The caller has the stream, and owns the device memory at `address`.
     unsafe fn write(&self, stream: StreamId, address: u64, bytes: &[u8]) -> Result<()>;
@@ -203,6 +226,10 @@ pub(crate) trait Cooperative {
 pub(crate) trait Recording: Send {
     /// Changes a node for later launches. Returns false, and changes nothing, if it cannot.
     fn update(&mut self, node: usize, command: &Command) -> Result<bool>;
+
+    /// Whether a node refers to the allocations at its addresses, as any but a kernel's does. The
+    /// recording is then of no use once one of them has been freed, even if its address comes back.
+    fn binds_allocations(&self, node: usize) -> bool;
 
     /// Returns a word that turns 1 at the end, if the recording signals for itself.
     ///

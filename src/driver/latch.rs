@@ -32,6 +32,11 @@ impl Latch {
         self.0.lock().clone()
     }
 
+    /// Whether it is shut, and all that its task still waits for.
+    pub fn is_reached(&self) -> bool {
+        self.task().is_some_and(|task| task.has_one_hold())
+    }
+
     pub fn open(&self) {
         self.let_go(|_| {});
     }

@@ -22,30 +22,46 @@ mod workers;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use epoch::Epochs;
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
 pub(crate) use latch::Latch;
 pub(crate) use queue::Queue;
 use queue::Queues;
 pub(crate) use start::Start;
-pub(crate) use task::{Ending, Ready, Stalled, Task, Work};
+pub(crate) use task::{Ending, Pace, Ready, Stalled, Task, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
-use workers::Workers;
-pub(crate) use workers::cores;
+pub(crate) use workers::{Workers, cores};
 
 use super::threads::{self, AtomicBool, Mutex};
 use crate::backend::Backend;
+use crate::backend::stalls::QuickCalls;
 use crate::error::{Error, ErrorKind, Result, Verdict};
+use crate::fork::Process;
+
+/// For how long every query of a stream may fail, with no fault, before the context counts as lost.
+const QUERY_PATIENCE: Duration = Duration::from_secs(10);
+/// Allocations wait for nothing but the driver, which does one at a time.
+const ALLOCATOR_THREADS: usize = 8;
 
 pub(crate) struct Driver {
     pub backend: Arc<dyn Backend>,
     pub workers: Workers,
-    pub epochs: Epochs,
+    /// For jobs that wait for no other job.
+    pub allocators: Workers,
+    pub process: Process,
+    epochs: Epochs,
     queues: Arc<Queues>,
     watch: Watch,
     /// Set once nothing more can run.
     fault: Verdict,
+    /// Dropped at a fault, which resolves `faulted`.
+    fault_sender: Mutex<Option<oneshot::Sender<()>>>,
+    faulted: Shared<oneshot::Receiver<()>>,
     is_closed: AtomicBool,
     /// Whether its tasks have used other devices, which go on when one of them faults.
     has_peers: AtomicBool,
@@ -56,10 +72,15 @@ impl Driver {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
         let watch = Watch::new();
         backend.wake_on_signal(watch.unparker());
+        let (fault_sender, faulted) = oneshot::channel();
         Arc::new(Self {
             queues: Queues::new(backend.clone()),
             backend,
-            workers: Workers::default(),
+            workers: Workers::growing(),
+            allocators: Workers::up_to(ALLOCATOR_THREADS),
+            process: Process::current(),
+            fault_sender: Mutex::new(Some(fault_sender)),
+            faulted: faulted.shared(),
             epochs: Epochs::default(),
             watch,
             fault: Verdict::default(),
@@ -69,9 +90,15 @@ impl Driver {
         })
     }
 
+    /// Why nothing more can run, if that is so.
+    fn failure(&self) -> Result<()> {
+        self.process.ensure_current()?;
+        self.fault.result()
+    }
+
     /// Whether new work may come.
     pub fn admit(&self) -> Result<()> {
-        self.fault.result()?;
+        self.failure()?;
         if self.is_closed.load(Ordering::SeqCst) { Err(ErrorKind::ShutDown.into()) } else { Ok(()) }
     }
 
@@ -79,10 +106,51 @@ impl Driver {
         self.noting(self.queues.take())
     }
 
-    /// Asks the device whether it has faulted, without waiting.
+    /// `None` if a call to the back end may block now.
+    pub fn quick_calls(&self) -> Option<QuickCalls> {
+        QuickCalls::begin(self.backend.info().is_gpu())
+    }
+
+    /// Asks the device whether it has faulted, unless that would block.
     pub fn check(&self) -> Result<()> {
-        self.fault.result()?;
+        self.failure()?;
+        let Some(_quick) = self.quick_calls() else { return Ok(()) };
         self.noting(self.backend.query(self.queue()?.id)).map(drop)
+    }
+
+    /// Resolves when every task made so far has ended.
+    pub fn idle(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.process.awaits(self.epochs.end().map(drop))
+    }
+
+    /// Resolves when the device faults.
+    pub async fn fault(&self) -> Error {
+        _ = self.faulted.clone().await;
+        self.fault.result().expect_err("the sender is dropped only after the fault is set")
+    }
+
+    /// Takes the result of asking about a stream, and says whether to ask again. Only a fault stops
+    /// the driver at once. `failing_since` is the caller's record of other errors.
+    fn must_ask_again(&self, result: Result<()>, failing_since: &mut Option<Instant>) -> bool {
+        let Err(error) = result else {
+            *failing_since = None;
+            return false;
+        };
+        let now = threads::now();
+        if error.is_device_fault() || now - *failing_since.get_or_insert(now) > QUERY_PATIENCE {
+            self.stop(error);
+            return false;
+        }
+        tracing::debug!(%error, "a stream could not be queried");
+        true
+    }
+
+    /// Repeats a call on a stream until it succeeds or the driver has stopped. Blocks.
+    fn insist(&self, call: impl Fn() -> Result<()>) {
+        let mut failing_since = None;
+        while self.must_ask_again(call(), &mut failing_since) {
+            std::thread::sleep(timing::TICK);
+        }
     }
 
     /// Stops the driver if a call has met a device fault.
@@ -96,6 +164,8 @@ impl Driver {
     /// Rule 4. Tasks on the device end at the watcher's next sweep, and the rest follow them.
     fn stop(&self, error: Error) {
         self.fault.fail(error.clone());
+        let sender = self.fault_sender.lock().take();
+        drop(sender);
         self.break_latches(&error);
         self.watch.unparker().unpark();
     }

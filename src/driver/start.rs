@@ -1,7 +1,7 @@
 //! What a task's work is given when it starts: streams, and ways to say how it ends.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -20,9 +20,17 @@ pub(crate) struct Start<'a> {
     pub(super) expected: Duration,
     pub(super) is_lazy: bool,
     pub(super) is_deferred: bool,
-    pub(super) wants_worker: bool,
+    pub(super) retry: Option<Retry>,
     may_block: bool,
     follows_others: bool,
+    has_enqueued: AtomicBool,
+}
+
+/// When `start` is called again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Retry {
+    OnWorker,
+    AfterEarlierTasks,
 }
 
 /// Ends a task whose work goes on after `start` has returned. Dropping it unfinished fails the task.
@@ -40,9 +48,10 @@ impl<'a> Start<'a> {
             expected: Duration::ZERO,
             is_lazy: false,
             is_deferred: false,
-            wants_worker: false,
+            retry: None,
             may_block,
             follows_others: false,
+            has_enqueued: AtomicBool::new(false),
         }
     }
 
@@ -79,7 +88,17 @@ impl<'a> Start<'a> {
 
     /// For work that turns out not to be quick, before it has taken a stream: `start` is called again.
     pub fn retry_on_worker(&mut self) {
-        self.wants_worker = true;
+        self.retry = Some(Retry::OnWorker);
+    }
+
+    /// Whether a task that it follows on the device has yet to finish.
+    pub fn follows_unfinished(&self) -> bool {
+        self.task.follows_unfinished()
+    }
+
+    /// As [`retry_on_worker`](Self::retry_on_worker), once the tasks before it have finished.
+    pub fn retry_after_earlier_tasks(&mut self) {
+        self.retry = Some(Retry::AfterEarlierTasks);
     }
 
     /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
@@ -96,6 +115,7 @@ impl<'a> Start<'a> {
     /// # Safety
     /// The command passed the back end's check, and the work owns its memory until it finishes.
     pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
+        self.has_enqueued.store(true, Ordering::Relaxed);
         // SAFETY: rule 1, from the caller.
         let enqueued = unsafe {
             self.backend().enqueue(
@@ -105,6 +125,11 @@ impl<'a> Start<'a> {
             )
         };
         enqueued.map_err(|error| error.in_op(op))
+    }
+
+    /// Whether [`enqueue`](Self::enqueue) has been called, so that the device may have written.
+    pub fn has_enqueued(&self) -> bool {
+        self.has_enqueued.load(Ordering::Relaxed)
     }
 
     /// The work signals its own end by setting `word` to 1.
@@ -143,10 +168,9 @@ impl<'a> Start<'a> {
 }
 
 impl Deferred {
-    /// If this future is dropped, `work` is dropped before the task ends.
-    pub async fn finish_with(self, work: impl Future<Output = Result<()>>) {
-        let mut this = self;
-        this.result = work.await;
+    /// The work must have let go of all that the task owns.
+    pub fn finish(mut self, result: Result<()>) {
+        self.result = result;
     }
 }
 

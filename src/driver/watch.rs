@@ -8,7 +8,7 @@ use crossbeam::queue::SegQueue;
 use crossbeam::sync::{Parker, Unparker};
 use smallvec::SmallVec;
 
-use super::threads::{self, AtomicU64, Mutex};
+use super::threads::{self, AtomicBool, AtomicU64, Mutex};
 use super::timing::{LONGEST_NAP, TICK};
 use super::{Driver, Queue, Ready, Task};
 use crate::error::Error;
@@ -29,6 +29,8 @@ pub(super) struct Watch {
     origin: Instant,
     /// The thread sweeps again by this time, in nanoseconds from `origin`.
     alarm: AtomicU64,
+    /// Whether a worker is asking the device for a fault.
+    is_asking: AtomicBool,
 }
 
 impl Watch {
@@ -41,6 +43,7 @@ impl Watch {
             parker: Mutex::new(Some(parker)),
             origin: threads::now(),
             alarm: AtomicU64::new(u64::MAX),
+            is_asking: AtomicBool::new(false),
         }
     }
 
@@ -102,9 +105,28 @@ impl Driver {
         }
     }
 
+    /// While a query may block, one worker at a time makes it.
+    fn look_for_fault(
+        self: &Arc<Self>,
+        queues: SmallVec<[Arc<Queue>; 1]>,
+        failing_since: &mut Option<Instant>,
+    ) {
+        let query = move || queues.iter().try_for_each(|it| it.backend().query(it.id).map(drop));
+        if let Some(_quick) = self.quick_calls() {
+            self.must_ask_again(query(), failing_since);
+        } else if !self.watch.is_asking.swap(true, SeqCst) {
+            let driver = self.clone();
+            self.workers.spawn(move || {
+                _ = driver.noting(query());
+                driver.watch.is_asking.store(false, SeqCst);
+            });
+        }
+    }
+
     fn keep_watch(self: Arc<Self>, parker: Parker) {
         let watch = &self.watch;
         let (mut last_busy, mut last_check) = (threads::now(), threads::now());
+        let mut failing_since = None;
         loop {
             // A request that comes during the sweep lowers this again, and is not lost.
             watch.alarm.store(watch.nanos(threads::now() + LONGEST_NAP), SeqCst);
@@ -117,13 +139,10 @@ impl Driver {
             }
             if !queues.is_empty() && now - last_check >= FAULT_CHECK && !self.fault.has_failed() {
                 last_check = now;
-                if let Err(error) =
-                    queues.iter().try_for_each(|queue| queue.backend().query(queue.id).map(drop))
-                {
-                    self.stop(error);
-                }
+                self.look_for_fault(queues, &mut failing_since);
+            } else {
+                drop(queues);
             }
-            drop(queues);
             if now - last_busy > LINGER {
                 let mut home = watch.parker.lock();
                 watch.alarm.store(u64::MAX, SeqCst);

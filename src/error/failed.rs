@@ -47,4 +47,8 @@ impl<T> fmt::Debug for Failed<T> {
     }
 }
 
-impl<T> std::error::Error for Failed<T> {}
+impl<T> std::error::Error for Failed<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}

@@ -156,10 +156,10 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Singular { pivot: usize },
 
-    /// A block task waited for another, and no task of their resident kernel ended for the whole
+    /// Every block of a resident kernel waited for another, for the whole
     /// [limit](crate::PlanOptions::stall_limit). The device stays usable.
     #[error(
-        "it waited while no block task ended for {limit:?}; if one takes that long, raise `stall_limit`"
+        "it waited for {limit:?} while no block task ran; some kernel may have written outside its views"
     )]
     #[non_exhaustive]
     Stalled { limit: std::time::Duration },
@@ -183,14 +183,33 @@ pub enum ErrorKind {
     #[error("cancelled: {reason}")]
     #[non_exhaustive]
     Cancelled { reason: &'static str },
-    /// The work needs a lasting buffer whose last writer failed or was cancelled.
-    #[error("`{buffer}` is poisoned until it is overwritten, as its last writer failed: {cause}")]
+    /// The work needs bytes of a lasting buffer that failed or cancelled work may have written.
+    #[error(
+        "`{buffer}` is poisoned at bytes {bytes:?} until they are overwritten, as work that had \
+         started to write them failed: {cause}"
+    )]
     #[non_exhaustive]
-    Poisoned { buffer: String, cause: Error },
+    Poisoned { buffer: String, bytes: std::ops::Range<u64>, cause: Error },
+    /// What was awaited does not follow a gate, and yet cannot go on while that gate stays shut.
+    #[error("it has waited {waited:?} for the shut gate `{gate}`, {why}")]
+    #[non_exhaustive]
+    Gated { gate: String, waited: std::time::Duration, why: &'static str },
+    /// An async host task cannot go on, as `wait` blocks every thread of its tokio runtime.
+    #[error(
+        "for {waited:?}, `wait` has blocked every thread of the tokio runtime that this host task \
+         runs on; use `.await` in async code"
+    )]
+    #[non_exhaustive]
+    RuntimeBlocked { waited: std::time::Duration },
     /// The system refused to read or to write a file.
     #[error("cannot {action} {path:?}: {error}")]
     #[non_exhaustive]
     Io { action: &'static str, path: std::path::PathBuf, error: Arc<std::io::Error> },
+    /// An executor, or CUDA, was used in a process that was forked after it had been opened.
+    #[error(
+        "this process was forked after the device had been opened; fork first, or start a new program"
+    )]
+    Forked,
     /// The executor has been shut down.
     #[error("the executor has been shut down")]
     ShutDown,

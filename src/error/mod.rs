@@ -107,15 +107,15 @@ impl Error {
         matches!(self.kind(), ErrorKind::DeviceFault { .. })
     }
 
-    /// What work gets that needs a buffer whose writer failed with this error.
-    pub(crate) fn poisoning(self, buffer: &str) -> Self {
+    /// What work gets that needs bytes whose writer failed with this error.
+    pub(crate) fn poisoning(self, buffer: &str, bytes: std::ops::Range<u64>) -> Self {
         let cause = match self.kind() {
             ErrorKind::DeviceFault { .. } => return self,
             // Only the first cause is kept, or a long line of runs would nest errors without end.
             ErrorKind::Poisoned { cause, .. } => cause.clone(),
             _ => self,
         };
-        ErrorKind::Poisoned { buffer: buffer.to_owned(), cause }.into()
+        ErrorKind::Poisoned { buffer: buffer.to_owned(), bytes, cause }.into()
     }
 
     pub(crate) fn invalid(problem: impl Into<String>) -> Self {
@@ -189,4 +189,13 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self.kind() {
+            ErrorKind::Task { error } => Some(&**error),
+            ErrorKind::Io { error, .. } => Some(&**error),
+            ErrorKind::Poisoned { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
+}

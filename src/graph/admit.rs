@@ -2,6 +2,7 @@
 
 use super::arg::Operand;
 use super::buffers::{BufferInfo, Buffers, Home};
+use super::loops::Loop;
 use super::op::{Access, Body, Op};
 use super::parameter::Extent;
 use crate::device::Space;
@@ -41,7 +42,9 @@ pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
         Body::Raw(code, _) if code.workspace > 0 => {
             op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(code.workspace)));
         }
-        Body::Loop(..) => op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(8))),
+        Body::Loop(..) => {
+            op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(Loop::STATE_BYTES)));
+        }
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
                 let copy = hidden("checkpoint", Home::Frame, op.accesses[index].extent());

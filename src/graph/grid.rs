@@ -57,8 +57,6 @@ pub(crate) struct Geometry {
     pub threads: [u32; 3],
     pub cluster: [u32; 3],
     pub shared_bytes: u32,
-    /// Whether all blocks must be on the chip at once.
-    pub is_cooperative: bool,
 }
 
 impl Geometry {
@@ -167,6 +165,6 @@ impl Grid {
     pub(crate) fn geometry(&self, value: impl Fn(Extent) -> u64) -> Geometry {
         let blocks = [0, 1, 2].map(|axis| saturate(self.blocks(axis, value(self.items[axis]))));
         let Self { threads, cluster, shared_bytes, .. } = *self;
-        Geometry { blocks, threads, cluster, shared_bytes, is_cooperative: false }
+        Geometry { blocks, threads, cluster, shared_bytes }
     }
 }

@@ -99,7 +99,7 @@ impl Graph {
             }
             nodes[index as usize] = Some(node);
         }
-        Ok(nodes)
+        Ok(nodes.into_iter().map(|node| Some(self.hand_out(node?))).collect())
     }
 }
 

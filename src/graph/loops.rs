@@ -16,7 +16,7 @@ use crate::kernel::Mode;
 use crate::region::Region;
 
 /// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
-/// last access is a hidden `u64` that counts the turns.
+/// last access is its hidden [state](Loop::STATE_BYTES).
 pub(crate) struct Loop {
     /// Its buffers are all slots, which stand for buffers of the graph around it.
     pub body: Arc<Shape>,
@@ -25,14 +25,30 @@ pub(crate) struct Loop {
     /// The slot and the offset of the flag.
     pub flag: Option<(usize, u64)>,
     pub most_turns: u64,
+    /// 1, and one more for each level of loops within it.
+    depth: usize,
+}
+
+/// Planning and recording recurse into bodies.
+const MAX_NESTING: u64 = 64;
+
+fn ensure_nesting(depth: usize) -> Result<()> {
+    ErrorKind::limit("the nesting of loops and branches", depth as u128, MAX_NESTING).map(drop)
+}
+
+impl Loop {
+    /// A `u64` that counts the turns, and one with the time at which the device last asked the host
+    /// whether to stop.
+    pub const STATE_BYTES: u64 = 16;
 }
 
 /// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it
 /// runs with no help from the host.
 ///
 /// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
-/// lasts for one turn, and cannot be used outside. Its node indices are its own. Host tasks, gates,
-/// checkpoints, collectives and new inputs or outputs are refused. On any error this graph stays as it was.
+/// lasts for one turn, and cannot be used outside. The node indices that it returns serve its own
+/// [`order`](Self::order), and nothing else. Host tasks, gates, checkpoints, collectives, new inputs
+/// or outputs, and nesting past 64 levels are refused. On any error this graph stays as it was.
 impl Graph {
     /// Runs a body `turns` times.
     ///
@@ -92,6 +108,7 @@ impl Graph {
         build: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
         let label = Label::here(Name::Shared(name.into()));
+        ensure_nesting(self.nesting + 1).map_err(|error| error.in_op(&label))?;
         let flag =
             flag.map(|flag| self.flag(flag)).transpose().map_err(|error| error.in_op(&label))?;
         let shape = Shape {
@@ -99,8 +116,12 @@ impl Graph {
             buffers: self.shape.buffers.clone(),
             ..Shape::default()
         };
-        let mut inner =
-            Self { shape: Arc::new(shape), enclosed: self.enclosed.clone(), ..Self::default() };
+        let mut inner = Self {
+            shape: Arc::new(shape),
+            enclosed: self.enclosed.clone(),
+            nesting: self.nesting + 1,
+            ..Self::default()
+        };
         build(&mut inner)?;
         if !inner.host_sides.is_empty() {
             return Err(Error::invalid("declare inputs and outputs outside a loop or a branch")
@@ -124,7 +145,8 @@ impl Graph {
         super::admit::admit(&mut buffers, &mut op)?;
         self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Home::Arena));
         self.edit().buffers = buffers;
-        Ok(self.insert(op))
+        let position = self.insert(op);
+        Ok(self.hand_out(position))
     }
 
     fn flag(&self, flag: View<u32>) -> Result<Access> {
@@ -159,6 +181,13 @@ fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64
         let problem = "a loop or a branch stays on the device, so it cannot hold a host task, a gate, a checkpoint or a collective";
         return Err(Error::invalid(problem).in_op(&op.label));
     }
+    // An inlined graph brings its loops with it.
+    let inner_depths = body.dag.node_weights().map(|op| match &op.body {
+        Body::Loop(inner, _) => inner.depth,
+        _ => 0,
+    });
+    let depth = 1 + inner_depths.max().unwrap_or(0);
+    ensure_nesting(depth)?;
     let (order, mut by_buffer) = (Topology::new(&body.dag)?.order, IndexMap::<_, Vec<_>>::new());
     for access in flag.iter().chain(order.iter().flat_map(|&op| &body.op(op).accesses)) {
         by_buffer.entry(access.buffer()).or_default().push(access);
@@ -186,7 +215,7 @@ fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64
         anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.region.start)));
     }
     let flag = flag.as_ref().map(|flag| (0, flag.region.start));
-    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, most_turns });
+    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, most_turns, depth });
     Ok(Op::new(
         Name::Fixed("loop"),
         accesses,

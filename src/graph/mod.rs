@@ -5,12 +5,14 @@ mod arg;
 mod buffers;
 mod collective;
 mod declare;
+mod footprint;
 mod grid;
 mod handle;
 mod hazards;
 mod import;
 mod inline;
 mod loops;
+mod nodes;
 mod op;
 mod parameter;
 mod raw;
@@ -34,12 +36,14 @@ pub use buffers::Buffers;
 pub(crate) use buffers::{BufferInfo, Home, checked_bytes};
 pub use collective::Reduction;
 pub(crate) use collective::{Collective, Fold, Pattern};
+pub(crate) use footprint::{Footprint, body_parameters};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
 pub(crate) use hazards::Hazards;
 pub use inline::Links;
 pub(crate) use loops::Loop;
+use nodes::BodyNodes;
 pub use op::{Access, Op};
 pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;
@@ -52,7 +56,7 @@ pub use view::{Buffer, Slot, View};
 pub(crate) use view::{Window, bounds};
 
 use crate::element::Element;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::kernel::Kernel;
 
 /// The petgraph type of a graph's ops and edges.
@@ -120,6 +124,9 @@ pub struct Graph {
     host_sides: HashMap<usize, usize>,
     /// The buffers that were declared in the body of a loop.
     enclosed: FixedBitSet,
+    /// How many loops it is the body of.
+    nesting: usize,
+    body_nodes: BodyNodes,
     /// The last barrier or gate, which every later op follows.
     floor: Option<NodeIndex>,
     /// Includes every op, downloads aside, that no inferred edge leaves.
@@ -179,7 +186,8 @@ impl Graph {
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
         self.ensure_not_enclosed(&op.accesses).map_err(|error| error.in_op(&op.label))?;
         admit::admit(&mut self.edit().buffers, &mut op)?;
-        Ok(self.insert(op))
+        let position = self.insert(op);
+        Ok(self.hand_out(position))
     }
 
     /// Adds an [`Op::copy`].
@@ -209,9 +217,7 @@ impl Graph {
 
     /// Makes `second` wait for `first`, whatever they access. A cycle is reported by planning.
     pub fn order(&mut self, first: NodeIndex, second: NodeIndex) -> Result<()> {
-        if first.max(second).index() >= self.dag().node_count() {
-            return Err(ErrorKind::Foreign { what: "op", owner: "graph" }.into());
-        }
+        let (first, second) = (self.position(first)?, self.position(second)?);
         self.edit().dag.add_edge(first, second, ());
         Ok(())
     }

@@ -160,7 +160,8 @@ impl Op {
     ///
     /// # Safety
     /// For every value that its scalars and lengths may take, the kernel must touch only the
-    /// views that it is given, and only as they are declared.
+    /// views that it is given, and only as they are declared. That must hold too if a loop before it
+    /// has been stopped after any of its turns.
     #[track_caller]
     pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
         Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {

@@ -19,6 +19,8 @@ pub(crate) type Failure = fn(usize) -> ErrorKind;
 pub(crate) struct RawCode {
     pub enqueue: Box<Enqueue>,
     pub capturable: bool,
+    /// Whether it is one of our own calls into a library, which has no effect beyond its accesses.
+    pub is_library: bool,
     pub twin: Option<HostCode>,
     /// If it has one, that is its op's last access and its command's last value.
     pub workspace: u64,
@@ -53,6 +55,7 @@ impl RawCall {
         Self(RawCode {
             enqueue,
             capturable: false,
+            is_library: false,
             twin: None,
             workspace: 0,
             libraries: [false; 3],

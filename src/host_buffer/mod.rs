@@ -5,6 +5,7 @@ mod slice;
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,11 +15,11 @@ use crate::device::Space;
 use crate::element::{Element, Number};
 use crate::error::{ErrorKind, Result};
 use crate::kernel::Mode;
-use crate::lasting::{HasPart, LastingBuffer, Newer, Part, request};
+use crate::lasting::{HasPart, LastingBuffer, Newer, Part, Sides, request};
 use crate::pending::Pending;
 use crate::region::Region;
 use crate::runtime::Runtime;
-use crate::stream::{Route, transfer};
+use crate::stream::{Route, poisoned, transfer};
 
 /// Pinned host memory that can grow, and that the device copies to and from directly. Clones name
 /// the same buffer, whose memory goes back to the pool once the last clone and the last work on it
@@ -93,7 +94,19 @@ impl<T: Element> HostBuffer<T> {
 
     /// Its elements. Refused while work in flight or a mutable slice writes them.
     pub fn as_slice(&self) -> Result<HostSlice<T>> {
-        HostSlice::new(self.whole())
+        self.whole().lend(Mode::Read).map(HostSlice::new)
+    }
+
+    /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
+        poisoned::<T>(self.part())
+    }
+
+    /// As [`as_slice`](Self::as_slice), but poisoned elements come as they are, and stay poisoned.
+    pub fn as_poisoned_slice(&self) -> Result<HostSlice<T>> {
+        let part = self.whole();
+        let claim = part.claim(Mode::Read).tolerating_poison();
+        part.lend_for(&claim).map(HostSlice::new)
     }
 
     /// Its elements, to write to. Refused while work in flight or another slice uses them.
@@ -151,7 +164,7 @@ impl<T: Element> HostBuffer<T> {
             }
             let (host, device) = (first::<T>(self.whole(), len)?, first::<T>(device, len)?);
             let (from, to) = if mode.writes() { (host, device) } else { (device, host) };
-            transfer::direct::<T>(&from, &to, false)
+            transfer::direct::<T>(&from, &to, Sides::Diverge)
         });
         Pending::new(async { task?.ended().await })
     }

@@ -5,9 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use crate::element::Element;
-use crate::error::Result;
-use crate::kernel::Mode;
-use crate::lasting::{Loan, Part};
+use crate::lasting::Loan;
 
 /// Elements on the host, to read. Work that would write them is refused until this is dropped.
 pub struct HostSlice<T>(Loan, PhantomData<T>);
@@ -16,9 +14,9 @@ pub struct HostSlice<T>(Loan, PhantomData<T>);
 pub struct HostSliceMut<T>(HostSlice<T>);
 
 impl<T: Element> HostSlice<T> {
-    /// `part` is pinned memory with elements of this type.
-    pub(super) fn new(part: Part) -> Result<Self> {
-        Ok(Self(part.lend(Mode::Read)?, PhantomData))
+    /// `loan` is of pinned memory with elements of this type.
+    pub(super) fn new(loan: Loan) -> Self {
+        Self(loan, PhantomData)
     }
 }
 

@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use crate::backend::StreamId;
 use crate::backend::cuda::{Cuda, janitor};
 use crate::device_buffer::DeviceBuffer;
-use crate::driver::{Start, Task};
+use crate::driver::{Pace, Start, Task};
 use crate::element::{Element, ElementType};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::executor::Executor;
@@ -68,8 +68,8 @@ fn watcher(context: &Arc<CudaContext>) -> Result<Executor> {
 struct Follow(StreamId);
 
 impl Job for Follow {
-    fn is_quick(&self) -> bool {
-        true
+    fn pace(&self) -> Pace {
+        Pace::Immediate
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {

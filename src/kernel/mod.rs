@@ -8,7 +8,7 @@ mod value;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use sha2::{Digest, Sha256};
 
@@ -36,6 +36,19 @@ pub(crate) use value::{Mode, Value, Values};
 /// ```
 #[derive(Clone)]
 pub struct Kernel(Arc<Inner>);
+
+/// Tells whether some clone of a kernel is still there.
+pub(crate) struct WeakKernel(Weak<Inner>);
+
+impl WeakKernel {
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn is(&self, kernel: &Kernel) -> bool {
+        std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(&kernel.0))
+    }
+}
 
 #[derive(Clone)]
 struct Inner {
@@ -131,6 +144,10 @@ impl Kernel {
         let inner = Arc::make_mut(&mut self.0);
         inner.digest = OnceLock::new();
         inner
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakKernel {
+        WeakKernel(Arc::downgrade(&self.0))
     }
 
     /// Whether one is a clone of the other.

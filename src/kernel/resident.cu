@@ -15,7 +15,9 @@
 // extends through the waits that the planner left out as implied. Within one block, step 1 is enough.
 // Non-coherent loads are outside the model, so `stitch.rs` keeps the compiler from making any.
 //
-// WHY IT ENDS. The launch is cooperative, so all blocks are on the chip at once. Every list is in the
+// WHY IT ENDS. It starts with a roll call, and only blocks that have answered take part, so all of
+// those are on the chip. Usually that is every block, and each walks its own list. If other kernels
+// keep some off the chip, the rest share all the lists. Either way a block takes its tasks in the
 // order of the plan's steps, and the checker proves that each wait is for an earlier step: the
 // earliest task that is left can always run. Whatever else goes wrong, `wait_for` gives up.
 //
@@ -26,9 +28,17 @@ namespace overlane {
 
 typedef unsigned int u32;
 
-// A flag has a cache line to itself. Its high half is the number of the run, so that nothing needs
-// clearing, and its low half counts the block's tasks that have ended.
+// Each list has a cache line. Its first word is the flag: the high half is the number of the run, so
+// that nothing needs clearing, and the low half counts the list's tasks that have ended.
 constexpr u32 FLAG_WORDS = 16;
+// Two more are about the block of that number: when it was last seen waiting, and the last run that it left.
+constexpr u32 WAITED_AT = 1, LEFT_RUN = 2;
+// The line after those is common. It has 1 once the run may start, or STOPPED, and then these.
+constexpr u32 ASKED_AT = 1, ROLL = 2;
+// An idle chip starts all blocks within a few microseconds.
+constexpr u64 SHORTEST_ROLL_CALL_NANOSECONDS = 30000;
+// `CANCELLED` in `command.rs`.
+constexpr u64 CANCELLED = 1;
 // As a count: the block has stopped early. In the status: because it was asked to.
 constexpr u32 STOPPED = ~0u;
 // Between tasks, about twice a millisecond, a block looks whether it should stop.
@@ -40,13 +50,17 @@ constexpr u32 POLLS_BETWEEN_LOOKS = 1024;
 enum Looks : u64 { NEVER, NOW_AND_THEN, FIRST_TOO };
 
 template <int INPUTS> struct Launch {
-    // One for each block, and then a common one: 1 once the run may start, or STOPPED. The word after
-    // that has the time at which the host was last asked.
+    // A line for each list, and then the common one.
     u64* flags;
     // Where each block's list starts and the last one ends, and then the lists.
     const u64* words;
     // For each word, the input that is added to it. Input 0 is 0.
     const unsigned short* sources;
+    // For each task, in the order of the steps, where it is in the lists: see `Place`.
+    const u64* order;
+    u64 tasks;
+    // How long all tasks would take on one block.
+    u64 work_nanoseconds;
     // Pinned. The first error of the run, and a word that the host sets to cancel it.
     volatile u64* status;
     u64 tag;
@@ -54,7 +68,7 @@ template <int INPUTS> struct Launch {
     // Pinned, or null. A start and an end for each task.
     volatile u64* stamps;
     u64 stall_nanoseconds;
-    // The part of dynamic shared memory that holds a stretch of the list, in words.
+    // The part of dynamic shared memory that holds a stretch of the list, in words. The `Roster` follows.
     u64 window_start, window_length;
     u64 inputs[INPUTS];
 };
@@ -68,6 +82,23 @@ struct Header {
     __device__ u32 words() const { return bits >> 32 & 0x3fff; }
     __device__ u32 task() const { return bits >> 46; }
 };
+
+struct Place {
+    u64 bits;
+    __device__ u32 first_word() const { return (u32)bits; }
+    __device__ u32 tasks_before() const { return bits >> 32 & 0x7ffff; }
+    __device__ u32 list() const { return bits >> 51; }
+};
+
+// The outcome of the roll call. The block takes part if its number is below `blocks`.
+struct Roster {
+    u32 run, blocks, number;
+};
+
+template <class Launch> __device__ __forceinline__ Roster* roster_of(const Launch& launch) {
+    extern __shared__ __align__(1024) u64 shared[];
+    return (Roster*)(shared + launch.window_start + launch.window_length);
+}
 
 __device__ __forceinline__ u64 now() {
     u64 nanoseconds;
@@ -93,6 +124,51 @@ __device__ __forceinline__ void publish(u64* flag, u32 run, u32 count, bool rele
     else asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+__device__ __forceinline__ void poke(u64* word, u64 value) {
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+// One thread of each block calls it. It waits for the other blocks about as long as the tasks would
+// take without them, and then closes the roll.
+//
+// The roll is one word. From the top: 28 bits count the runs, 12 the blocks that have come, and 12 for
+// odd runs and 12 for even ones say how many had come when the roll was closed, or are 0. Block 0 adds
+// more than 1, so that the last block to come carries into the count of runs.
+template <class Launch> __device__ __forceinline__ Roster roll_call(const Launch& launch) {
+    u64* const roll = launch.flags + gridDim.x * FLAG_WORDS + ROLL;
+    auto present = [](u64 value) {
+        const u32 count = value >> 24 & 0xfff;
+        return count > 2048 ? count - (4096 - gridDim.x) : count;
+    };
+    const u64 step = (u64)(blockIdx.x == 0 ? 4096 - (gridDim.x - 1) : 1) << 24;
+    const u64 before = atomicAdd(roll, step), start = now();
+    const u32 runs = before >> 36, shift = runs % 2 * 12, rank = present(before);
+    if (rank == 0) atomicAnd(roll, ~(0xfffull << (12 - shift)));
+    for (u64 seen = before + step;;) {
+        if (const u32 closed_at = seen >> shift & 0xfff) return {runs + 1, closed_at, rank};
+        if (seen >> 36 != runs) return {runs + 1, gridDim.x, blockIdx.x};
+        const u64 waited = now() - start;
+        if (waited > SHORTEST_ROLL_CALL_NANOSECONDS && waited * present(seen) > launch.work_nanoseconds)
+            atomicCAS(roll, seen, seen | (u64)present(seen) << shift);
+        seen = peek(roll);
+    }
+}
+
+// The next task, from `next` on, of the lists that fall to this block, or 0. The whole warp calls it.
+template <class Launch> __device__ __forceinline__ Place next_shared_task(const Launch& launch, u32& next) {
+    const Roster roster = *roster_of(launch);
+#pragma unroll 1
+    for (; __any_sync(~0u, next < launch.tasks); next += 32) {
+        const u32 at = next + threadIdx.x % 32;
+        const Place place = {at < launch.tasks ? launch.order[at] : 0};
+        const u32 own = __ballot_sync(~0u, place.bits != 0 && place.list() % roster.blocks == roster.number);
+        if (own == 0) continue;
+        next += __ffs(own);
+        return {__shfl_sync(~0u, place.bits, __ffs(own) - 1)};
+    }
+    return {0};
+}
+
 __device__ __forceinline__ void report(volatile u64* status, u64 tag, u32 code) {
     if (*status == 0) *status = tag << 32 | code;
     __threadfence_system();
@@ -100,16 +176,16 @@ __device__ __forceinline__ void report(volatile u64* status, u64 tag, u32 code) 
 
 // Whether the run has been cancelled, or another of its ops has failed.
 template <class Launch> __device__ __forceinline__ bool ask_the_host(const Launch& launch) {
-    if ((launch.status[0] | launch.status[1]) == 0) return false;
+    if ((launch.status[0] | (launch.status[1] & CANCELLED)) == 0) return false;
     report(launch.status, launch.tag, STOPPED);
     return true;
 }
 
 template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& launch, u32 run) {
     u64* common = launch.flags + gridDim.x * FLAG_WORDS;
-    const u64 state = peek(common), asked = peek(common + 1), time = now();
+    const u64 state = peek(common), asked = peek(common + ASKED_AT), time = now();
     if (state == ((u64)run << 32 | STOPPED)) return true;
-    if (time - asked < NANOSECONDS_BETWEEN_ASKING || atomicCAS(common + 1, asked, time) != asked) return false;
+    if (time - asked < NANOSECONDS_BETWEEN_ASKING || atomicCAS(common + ASKED_AT, asked, time) != asked) return false;
     if (!ask_the_host(launch)) return false;
     publish(common, run, STOPPED, false);
     return true;
@@ -123,8 +199,20 @@ __device__ __forceinline__ u64 progress(const u64* flags) {
     return sum;
 }
 
+// Whether a block of this thread's share has not been seen waiting since then, and has not left: it runs a task.
+template <class Launch> __device__ __forceinline__ bool is_any_at_work(const Launch& launch, u64 since) {
+    const Roster roster = *roster_of(launch);
+    bool is_at_work = false;
+#pragma unroll 1
+    for (u32 block = threadIdx.x % 32; block < roster.blocks; block += 32) {
+        const u64* line = launch.flags + block * FLAG_WORDS;
+        is_at_work |= peek(line + WAITED_AT) < since && peek(line + LEFT_RUN) != roster.run;
+    }
+    return is_at_work;
+}
+
 // The whole warp calls it, and a thread with nothing to wait for passes 0. Gives the count that this thread
-// saw, or STOPPED if a whole time limit has passed in which no task ended.
+// saw, or STOPPED if a whole time limit has passed in which no task ran.
 //
 // Its branches, and those around it, go by votes, and a block of one warp has full barriers too. The
 // compiler then knows that a warp enters a task as one, and leaves out checks that slow its shuffles by a sixth.
@@ -136,9 +224,12 @@ template <class Launch> __device__ __forceinline__ u32 wait_for(const Launch& la
         if (is_waiting) value = acquire(flag);
         is_waiting = (u32)(value >> 32) != run || (u32)value < (u32)wait;
         if (!__any_sync(~0u, is_waiting)) return value;
-        if (polls % POLLS_BETWEEN_LOOKS != 0 || __any_sync(~0u, now() < deadline)) continue;
+        if (polls % POLLS_BETWEEN_LOOKS != 0) continue;
+        poke(launch.flags + roster_of(launch)->number * FLAG_WORDS + WAITED_AT, now());
+        if (__any_sync(~0u, now() < deadline)) continue;
         u64 latest = progress(launch.flags);
-        if (__all_sync(~0u, deadline != 0 && latest == seen)) {
+        const bool is_at_work = is_any_at_work(launch, deadline - launch.stall_nanoseconds / 2);
+        if (__all_sync(~0u, deadline != 0 && latest == seen && !is_at_work)) {
             report(launch.status, launch.tag, task + 1);
             return STOPPED;
         }
@@ -182,16 +273,22 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     // No task aligns its own more, so theirs starts no later, and ends before the window.
     extern __shared__ __align__(1024) u64 shared[];
     u64* const window = shared + launch.window_start;
-    u64* const flag = launch.flags + blockIdx.x * FLAG_WORDS;
-    // Every block stores its flag in every run, so all agree on the number.
-    const u32 run = (u32)(peek(flag) >> 32) + 1;
+    u64* flag = launch.flags + blockIdx.x * FLAG_WORDS;
     // The first threads poll, so the last publishes meanwhile.
     const bool is_publisher = threadIdx.x == THREADS - 1;
-    const u32 end = launch.words[blockIdx.x + 1];
+    u32 at = launch.words[blockIdx.x], end = launch.words[blockIdx.x + 1];
+    if (is_publisher) *roster_of(launch) = roll_call(launch);
+    __syncthreads();
+    const Roster roster = *roster_of(launch);
+    if (__any_sync(~0u, roster.number >= roster.blocks)) return;
+    const u32 run = roster.run;
+    // With blocks missing, this one takes a task at a time from `order`.
+    u32 next = launch.tasks;
+    if (__any_sync(~0u, roster.blocks < gridDim.x)) at = end = next = 0;
     u32 ended = 0, looked = clock64();
     // For so long after a look, the end of a task needs no other look, and no stamp.
     const u32 quiet_cycles = launch.stamps ? 0 : CYCLES_BETWEEN_LOOKS;
-    if (is_publisher && blockIdx.x == 0) {
+    if (is_publisher && roster.number == 0) {
         const bool is_too_late = launch.looks == FIRST_TOO && ask_the_host(launch);
         publish(launch.flags + gridDim.x * FLAG_WORDS, run, is_too_late ? STOPPED : 1, false);
     }
@@ -199,7 +296,15 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     // Only whether it is STOPPED matters, but a number takes fewer instructions than a truth value.
     u32 most_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
 
-    for (u32 at = launch.words[blockIdx.x]; at < end;) {
+    while (true) {
+        if (at >= end) {
+            const Place place = next_shared_task(launch, next);
+            if (__any_sync(~0u, place.bits == 0)) break;
+            flag = launch.flags + place.list() * FLAG_WORDS;
+            ended = place.tasks_before();
+            at = place.first_word();
+            end = at + Header{launch.words[at]}.words();
+        }
         const u32 length = min(end - at, (u32)launch.window_length);
         __syncthreads();
         fetch<THREADS>(launch, window, at, at + length);
@@ -217,7 +322,9 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
                 if (__all_sync(~0u, most_seen != STOPPED)) wait(first + threadIdx.x);
             wait(threadIdx.x);
             if (__any_sync(~0u, __syncthreads_or(most_seen == STOPPED))) {
-                if (is_publisher) publish(flag, run, STOPPED, false);
+                const Roster own = *roster_of(launch);
+                for (u32 list = own.number; is_publisher && list < gridDim.x; list += own.blocks)
+                    publish(launch.flags + list * FLAG_WORDS, run, STOPPED, false);
                 return;
             }
 
@@ -233,7 +340,8 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
                 if ((u32)clock64() - looked >= CYCLES_BETWEEN_LOOKS) {
                     looked = clock64();
                     // After the last task there is nothing left to skip, unless another block waits.
-                    const bool matters = launch.looks != NEVER && (at < end || header.is_waited_for());
+                    const bool has_more = at < end || next < launch.tasks;
+                    const bool matters = launch.looks != NEVER && (has_more || header.is_waited_for());
                     if (is_publisher && matters && must_stop(launch, run)) most_seen = ended = STOPPED;
                 }
                 if (is_publisher) publish(flag, run, ended, header.is_waited_for());
@@ -250,6 +358,7 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
             left -= header.words();
         }
     }
+    if (is_publisher) poke(launch.flags + roster_of(launch)->number * FLAG_WORDS + LEFT_RUN, run);
 }
 
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::{Booking, Memory, Request, index};
+use super::{Booking, Memory, Piece, Request, index};
 use crate::device::Space;
 use crate::graph::ALIGN;
 
@@ -13,6 +13,7 @@ pub(crate) struct Block {
     pub address: u64,
     pub bytes: u64,
     capacity: u64,
+    pub liveness: Liveness,
     booking: Option<Booking>,
     /// Whether the budget knows it as one that work in flight may be left alone with.
     is_listed: bool,
@@ -23,6 +24,17 @@ pub(crate) struct Block {
 #[derive(Clone, Default)]
 pub(crate) struct Keep(Arc<()>);
 
+/// Lives from an allocation until it is freed, through all its stays in the pool. An address says
+/// nothing of that, as the next allocation may get the same.
+#[derive(Clone, Default)]
+pub(crate) struct Liveness(Arc<()>);
+
+impl Liveness {
+    pub fn downgrade(&self) -> Weak<()> {
+        Arc::downgrade(&self.0)
+    }
+}
+
 impl Keep {
     pub fn clones(&self) -> usize {
         Arc::strong_count(&self.0)
@@ -30,15 +42,11 @@ impl Keep {
 }
 
 impl Block {
-    pub(super) fn new(
-        memory: &Arc<Memory>,
-        request: &Request,
-        address: u64,
-        capacity: u64,
-    ) -> Self {
+    pub(super) fn new(memory: &Arc<Memory>, request: &Request, piece: Piece) -> Self {
+        let Piece { capacity, address, liveness } = piece;
         let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
         let booking = (capacity > 0).then(|| memory.book(request.clone()));
-        Self { memory, space, address, bytes, capacity, booking, is_listed: false }
+        Self { memory, space, address, bytes, capacity, liveness, booking, is_listed: false }
     }
 
     pub fn empty(memory: &Arc<Memory>, space: Space) -> Self {
@@ -49,6 +57,7 @@ impl Block {
             address: ALIGN,
             bytes: 0,
             capacity: 0,
+            liveness: Liveness::default(),
             booking: None,
             is_listed: false,
         }
@@ -91,7 +100,7 @@ impl Drop for Block {
             state.line.unlist(self.address);
         }
         let pool = &mut state.pools[index(self.space)];
-        pool.spare.insert((self.capacity, self.address));
+        pool.spare.insert((self.capacity, self.address), std::mem::take(&mut self.liveness));
         pool.taken -= self.capacity;
         pool.counts.live -= self.capacity;
         pool.counts.spare += self.capacity;

@@ -6,16 +6,18 @@
 mod block;
 mod budget;
 mod ledger;
+mod pressure;
 mod tracker;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use block::{Block, Keep};
+pub(crate) use block::{Block, Keep, Liveness};
 use budget::Line;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
 use parking_lot::{Condvar, Mutex};
+pub(crate) use pressure::make_room;
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};
 
@@ -46,14 +48,21 @@ struct State {
 
 #[derive(Default)]
 struct Pool {
-    /// Capacity and address.
-    spare: BTreeSet<(u64, u64)>,
+    /// By capacity and address.
+    spare: BTreeMap<(u64, u64), Liveness>,
     counts: PoolCounts,
     budget: Option<u64>,
     /// The capacity of live blocks, and what has been granted but not yet allocated.
     taken: u64,
     /// What those who wait in line need.
     queued: u64,
+}
+
+/// One allocation of the back end's.
+struct Piece {
+    capacity: u64,
+    address: u64,
+    liveness: Liveness,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -77,12 +86,12 @@ fn padded(bytes: u64) -> u64 {
 
 impl Pool {
     /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
-    fn take_spare(&mut self, least: u64) -> Option<(u64, u64)> {
+    fn take_spare(&mut self, least: u64) -> Option<Piece> {
         let most = if self.budget.is_some() { least } else { least + least / 8 };
-        let found = *self.spare.range((least, 0)..=(most, u64::MAX)).next()?;
-        self.spare.remove(&found);
-        self.counts.spare -= found.0;
-        Some(found)
+        let (&(capacity, address), _) = self.spare.range((least, 0)..=(most, u64::MAX)).next()?;
+        let liveness = self.spare.remove(&(capacity, address))?;
+        self.counts.spare -= capacity;
+        Some(Piece { capacity, address, liveness })
     }
 
     fn lend(&mut self, capacity: u64) {
@@ -100,13 +109,15 @@ impl Pool {
 
 impl Memory {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
-        Arc::new(Self {
+        let memory = Arc::new(Self {
             backend,
             tracker: Tracker::real(),
             state: Mutex::default(),
             freeing: Mutex::default(),
             room_came: Condvar::new(),
-        })
+        });
+        pressure::register(&memory);
+        memory
     }
 
     pub fn counts(&self, space: Space) -> PoolCounts {
@@ -125,10 +136,10 @@ impl Memory {
         }
         let mut state = self.state.lock();
         let (pool, least) = (&mut state.pools[index(request.space)], padded(request.bytes));
-        let (capacity, address) = pool.has_room(least, 0).then(|| pool.take_spare(least))??;
-        pool.lend(capacity);
+        let piece = pool.has_room(least, 0).then(|| pool.take_spare(least))??;
+        pool.lend(piece.capacity);
         drop(state);
-        Some(Block::new(self, request, address, capacity))
+        Some(Block::new(self, request, piece))
     }
 
     /// Turns a part of a grant into a block. May block.
@@ -139,7 +150,7 @@ impl Memory {
         }
         let mut state = self.state.lock();
         let pool = &mut state.pools[index(space)];
-        let (capacity, address) = match pool.take_spare(least) {
+        let piece = match pool.take_spare(least) {
             Some(spare) => spare,
             None => {
                 let must_trim = pool.has_too_much_spare();
@@ -147,13 +158,13 @@ impl Memory {
                 let address = self.allocate_fresh(request, must_trim)?;
                 state = self.state.lock();
                 state.pools[index(space)].counts.allocations += 1;
-                (least, address)
+                Piece { capacity: least, address, liveness: Liveness::default() }
             }
         };
         state.spend(grant, space, least);
-        state.pools[index(space)].lend(capacity);
+        state.pools[index(space)].lend(piece.capacity);
         drop(state);
-        Ok(Block::new(self, request, address, capacity))
+        Ok(Block::new(self, request, piece))
     }
 
     fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {
@@ -164,6 +175,7 @@ impl Memory {
             return Ok(address);
         }
         self.trim()?;
+        pressure::reclaim(&*self.backend, space, bytes)?;
         if let Some(address) = self.backend.allocate(space, padded(bytes))? {
             return Ok(address);
         }
@@ -171,16 +183,18 @@ impl Memory {
         Err(Error::out_of_memory(space, bytes, free, self.holders(space, Vec::new())))
     }
 
-    /// Frees every spare block. Blocks until the device is idle.
+    /// Frees every spare block, and unloads the kernels that nothing uses. Blocks until the device is idle.
     pub fn trim(&self) -> Result<()> {
         let [device, pinned] = POOLED.map(|space| self.trim_space(space));
-        device.and(pinned)
+        device.and(pinned).and(self.backend.unload_unused())
     }
 
     fn trim_space(&self, space: Space) -> Result<()> {
         let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
         let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
-        for (capacity, address) in spare {
+        for ((capacity, address), liveness) in spare {
+            // First, as the next allocation may get this address.
+            drop(liveness);
             // SAFETY: rule 1: a block is dropped only after the device has let go of it.
             result = result.and(unsafe { self.backend.free(space, address) });
             self.state.lock().pools[index(space)].counts.spare -= capacity;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use device::Device;
-use driver::{Driver, Ending, Latch, Start, Task, Work};
+use driver::{Driver, Ending, Latch, Pace, Start, Task, Work};
 use shuttle::future::block_on;
 use shuttle::rand::{Rng, thread_rng};
 use shuttle::scheduler::RandomScheduler;
@@ -52,8 +52,8 @@ struct Stamp {
 }
 
 impl Work for Stamp {
-    fn is_quick(&self) -> bool {
-        self.is_quick
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.is_quick)
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
@@ -100,7 +100,7 @@ impl World {
     }
 
     fn idle(&self) {
-        _ = block_on(self.driver.epochs.end());
+        _ = block_on(self.driver.idle());
     }
 }
 

@@ -84,6 +84,7 @@ impl Call {
         let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
         let mut code = call.uses(library).workspace(workspace).0;
         code.capturable = is_capturable;
+        code.is_library = true;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
         let flops_per_us = if is_double::<T>() || size_of::<T>() == 4 { 50e6 } else { 500e6 };
         let bytes: f64 = accesses

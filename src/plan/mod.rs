@@ -50,8 +50,11 @@ pub(crate) struct Planned {
     pub options: PlanOptions,
     /// The plan of the body of each loop, by op.
     pub bodies: BTreeMap<u32, Planned>,
-    /// Whether the spill area ends with a word through which the device reports a failed op.
-    pub has_status: bool,
+    /// The ops that are loops, in order.
+    pub loops: Vec<u32>,
+    /// The spill area ends with this many bytes through which the host and the device tell each other
+    /// of a failed op, a request to stop, and each loop's turns: a `u64` for each. It may be 0.
+    pub status_bytes: u64,
     memory: MemoryReport,
     makespan_us: f64,
     critical_path_us: f64,
@@ -116,8 +119,12 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
             spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
-    let has_status = shape.can_fail() || !draft.table.regions.is_empty();
-    spill_bytes += if has_status { ALIGN } else { 0 };
+    let is_loop = |&op: &u32| matches!(draft.shape.op(op).body, Body::Loop(..));
+    let loops = Vec::from_iter((0..draft.shape.dag.node_count() as u32).filter(is_loop));
+    let has_status = shape.can_fail() || !draft.table.regions.is_empty() || !loops.is_empty();
+    let status_bytes =
+        if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
+    spill_bytes += status_bytes;
     let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
     let Draft { shape, spills, mut table, packing, list_bytes } = draft;
     usage.resize(shape.buffers.list.len(), Usage::default());
@@ -156,7 +163,8 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
         usage,
         options,
         bodies,
-        has_status,
+        loops,
+        status_bytes,
         memory,
         makespan_us,
         critical_path_us,
@@ -196,6 +204,11 @@ fn choose(
 }
 
 impl Planned {
+    /// An op's position among the loops.
+    pub fn loop_number(&self, op: u32) -> Option<usize> {
+        self.loops.binary_search(&op).ok()
+    }
+
     fn check(&self) -> Result<()> {
         crate::check::check(&self.shape, &self.schedule)?;
         self.bodies.values().try_for_each(Self::check)

@@ -145,9 +145,11 @@ impl PlanOptions {
         Self { blocks, ..self }
     }
 
-    /// How long a block task waits while no task of its kernel ends, from 1 ms to an hour. The run
-    /// then fails with [`ErrorKind::Stalled`](crate::ErrorKind::Stalled), within twice that time. The
-    /// default is 10 s.
+    /// How long work waits while nothing can bring it on, from 1 ms to an hour. The default is 10 s.
+    ///
+    /// A run that is awaited while every arena is held by runs at shut gates then fails with
+    /// [`ErrorKind::Gated`](crate::ErrorKind::Gated). A resident kernel in which every block waits
+    /// fails with [`ErrorKind::Stalled`](crate::ErrorKind::Stalled). A task that runs is never cut short.
     pub fn stall_limit(self, stall_limit: Duration) -> Self {
         Self { stall_limit, ..self }
     }

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::resident::Region;
 use crate::backend::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
+use crate::device::Space;
 use crate::graph::{Access, Body, Home, Op};
 use crate::plan::Planned;
 use crate::schedule::{ResidentSteps, Segment, Step};
@@ -28,6 +29,8 @@ pub(super) struct Dispatch {
     /// Those of a loop's body, or one for each task of a region.
     pub body: Box<[Dispatch]>,
     pub region: Option<Box<Region>>,
+    /// Whether it is a loop with an op that can fail on the device.
+    pub can_fail: bool,
 }
 
 impl Dispatch {
@@ -42,6 +45,7 @@ impl Dispatch {
             priority,
             body: Box::default(),
             region: None,
+            can_fail: false,
         }
     }
 
@@ -63,10 +67,19 @@ struct Batch {
     bytes: u64,
 }
 
-fn small_copy_bytes(op: &Op) -> Option<u64> {
-    let is_plain =
-        matches!(op.body, Body::Copy) && op.accesses.iter().all(|it| it.region.is_contiguous());
-    is_plain.then(|| op.accesses[0].region.total()).filter(|&bytes| bytes <= MOST_BYTES_BY_KERNEL)
+/// Whether a kernel may stand for a copy between these. A kernel reaches only some memory of another
+/// card, and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
+pub(super) fn suits_kernel(plan: &Planned, op: &Op, ends: [&Access; 2]) -> bool {
+    ends.iter().all(|end| {
+        let info = &plan.shape.buffers.list[end.buffer()];
+        let is_near = info.space() != Space::Device || info.device() == op.device();
+        is_near && end.region.is_contiguous() && end.region.total() <= MOST_BYTES_BY_KERNEL
+    })
+}
+
+fn small_copy_bytes(plan: &Planned, op: &Op) -> Option<u64> {
+    let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
+    suits_kernel(plan, op, [from, to]).then(|| to.region.total())
 }
 
 /// By physical bytes, as two buffers may share them.
@@ -119,7 +132,7 @@ fn merge(
     };
     for (at, step) in steps.iter().enumerate().filter(is_alone) {
         let batch = &mut open[step.lane as usize];
-        let Some(bytes) = small_copy_bytes(op(at)) else {
+        let Some(bytes) = small_copy_bytes(plan, op(at)) else {
             close(batch, &mut placed);
             placed[at].push(at);
             continue;
@@ -208,6 +221,7 @@ pub(super) fn lower(
                 .first()
                 .map(|only| lower(body, only, &mut Default::default()));
             this.body = lowered.unwrap_or_default();
+            this.can_fail = body.shape.can_fail();
         }
         // Of several on one lane, the last implies the rest.
         this.waits.retain(|wait| dispatches[*wait as usize].lane != this.lane);
@@ -246,6 +260,32 @@ mod tests {
             (sizes(300), sizes(100), sizes(1)),
             (vec![128, 128, 44], vec![100; 3], vec![1; 300])
         );
+    }
+
+    #[test]
+    fn copies_between_cards_stay_with_the_copy_engines() {
+        let mut graph = Graph::new();
+        for _ in 0..4 {
+            let (near, far) = (graph.slot::<u8>("near", 8), graph.slot::<u8>("far", 8));
+            graph.place(far, 1).unwrap();
+            graph.copy(far, near).unwrap();
+        }
+        let plan = graph.plan_with(PlanOptions::new().devices(2)).unwrap();
+        let plan = &*plan.0;
+        let crosses = |op: &Op| {
+            op.accesses
+                .iter()
+                .any(|it| plan.shape.buffers.list[it.buffer()].device() != op.device())
+        };
+        let all = lower(plan, &plan.schedule.segments[0], &mut Default::default());
+        let crossing = Vec::from_iter(
+            all.iter().filter(|it| it.ops.iter().any(|&op| crosses(plan.shape.op(op)))),
+        );
+        assert_eq!(crossing.len(), 4);
+        for dispatch in crossing {
+            let op = plan.shape.op(dispatch.ops[0]);
+            assert!(dispatch.ops.len() == 1 && small_copy_bytes(plan, op).is_none());
+        }
     }
 
     #[test]

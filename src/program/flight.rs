@@ -1,22 +1,29 @@
 //! What the tasks of one run share: its frame, its seat and its verdict.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
 
+use futures::future::{AbortHandle, AbortRegistration};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tracing::Span;
 
 use super::loaded::{Loaded, Owned};
 use super::measured::Measured;
 use super::options::RunOptions;
-use super::resolve::{Inputs, Resolver};
+use super::resolve::{Inputs, Level, Resolver};
 use super::seats::Seat;
+use super::status::Status;
 use crate::backend::cuda::nvtx;
+use crate::backend::{ABANDONED, CANCELLED};
 use crate::bindings::{self, Bound};
-use crate::driver::{Ending, Latch, Ready, Stalled};
+use crate::driver::{Ending, Latch, Ready, Stalled, Start, Task};
 use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::frame::Frame;
-use crate::lasting::Claim;
+use crate::graph::Footprint;
+use crate::lasting::{Claim, Claims, Scope};
 
 pub(super) struct Flight {
     pub program: Arc<Loaded>,
@@ -30,13 +37,22 @@ pub(super) struct Flight {
     /// Set by `cancel`. With no communicator, it fails the run only if something is then skipped.
     cancelled: OnceLock<Error>,
     seat: OnceLock<Arc<Seat>>,
+    /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
+    started: SmallVec<[AtomicUsize; 1]>,
     held: Mutex<Held>,
 }
 
 struct Held {
     frame: Option<Frame>,
-    claims: Vec<Claim>,
-    gates: Vec<Arc<Latch>>,
+    /// One for each of `inputs.slots`, unless they were refused.
+    claims: Option<Arc<Claims>>,
+    /// By op.
+    gates: Vec<(u32, Arc<Latch>)>,
+    /// The task that waits for the seat, in a run with gates that has not asked for one yet.
+    unseated: Option<Arc<Task>>,
+    async_tasks: Vec<AbortHandle>,
+    /// What has been asked of its loops and resident kernels.
+    requests: u64,
     /// Whether any op has been started. Until then nothing but the run holds the frame.
     is_touched: bool,
     is_proven: bool,
@@ -75,7 +91,7 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
         };
         let bound = bound.ok_or_else(unbound)?;
         inputs.slots.push((*slot, bound.part.region.start));
-        claims.push(bound.claim(plan));
+        claims.push(bound.claim(&plan.usage));
         all.push(bound);
     }
     bindings::ensure_apart(plan, all).map(|()| (inputs, claims))
@@ -86,7 +102,6 @@ impl Flight {
         program: &Arc<Loaded>,
         mut frame: Frame,
         inputs: Inputs,
-        claims: Vec<Claim>,
         options: &RunOptions,
     ) -> Arc<Self> {
         let (graph, captures) = (program.plan.0.shape.name(), program.runtime.captures.join());
@@ -94,7 +109,9 @@ impl Flight {
         let measured = is_measured.then(|| Measured::new(program, captures));
         frame.0.reading =
             measured.as_ref().filter(|_| options.profile).map(|it| it.reading.clone());
+        let segments = if inputs.slots.is_empty() { 0 } else { program.parts.len() };
         Arc::new(Self {
+            started: (0..segments).map(|_| AtomicUsize::new(0)).collect(),
             measured,
             is_debugged: options.debug || program.runtime.debugs_all,
             has_poisoned: AtomicBool::new(false),
@@ -106,8 +123,11 @@ impl Flight {
             seat: OnceLock::new(),
             held: Mutex::new(Held {
                 frame: Some(frame),
-                claims,
+                claims: None,
                 gates: Vec::new(),
+                unseated: None,
+                async_tasks: Vec::new(),
+                requests: 0,
                 is_touched: false,
                 is_proven: true,
                 has_landed: false,
@@ -116,12 +136,50 @@ impl Flight {
         })
     }
 
-    pub fn add_gate(&self, gate: Arc<Latch>) {
-        self.held.lock().gates.push(gate);
+    pub fn hold_claims(&self, claims: Claims) {
+        self.held.lock().claims = Some(Arc::new(claims));
+    }
+
+    pub fn add_gate(&self, op: u32, gate: Arc<Latch>) {
+        self.held.lock().gates.push((op, gate));
+    }
+
+    /// By op. A run that has failed has none.
+    pub fn gates(&self) -> Vec<(u32, Arc<Latch>)> {
+        self.held.lock().gates.clone()
+    }
+
+    /// Leaves asking for a seat to [`ask_for_seat`](Self::ask_for_seat), which releases `task`.
+    pub fn seat_later(&self, task: Arc<Task>) {
+        self.program.seats.expect();
+        self.held.lock().unseated = Some(task);
+    }
+
+    pub fn ask_for_seat(self: &Arc<Self>, ready: &mut Ready) {
+        let unseated = self.held.lock().unseated.take();
+        if let Some(task) = unseated {
+            self.program.seats.arrive(self, &task);
+            task.release(ready);
+        }
     }
 
     pub fn seat(&self, seat: Arc<Seat>) {
-        self.seat.get_or_init(|| seat);
+        let status = self.seat.get_or_init(|| seat).status;
+        status.inspect(|status| status.request(self.held.lock().requests));
+    }
+
+    pub fn is_seated(&self) -> bool {
+        self.seat.get().is_some()
+    }
+
+    /// That of its seat. It may be used until the run has landed.
+    pub fn status(&self) -> Option<Status> {
+        self.seat.get()?.status
+    }
+
+    /// What a library call, a loop or a resident kernel has reported from the device.
+    pub fn device_failure(&self) -> Result<()> {
+        self.program.failure(self.status().map_or(0, |status| status.failure()))
     }
 
     pub fn seated(&self) -> &Seat {
@@ -135,8 +193,10 @@ impl Flight {
             arenas: &self.seated().arenas,
             link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
             spill: self.seated().spill,
-            status: self.seated().status.unwrap_or(0),
+            status: self.status().map_or(0, |status| status.address),
             stamps: None,
+            functions: &self.program.functions,
+            level: Level::Top { private_loops: &self.program.private_loops },
         }
     }
 
@@ -159,9 +219,73 @@ impl Flight {
         Ok(())
     }
 
+    /// Notes that a segment's first `dispatches` may write.
+    pub fn note_started(&self, segment: usize, dispatches: usize) {
+        self.started.get(segment).inspect(|started| _ = started.fetch_max(dispatches, Relaxed));
+    }
+
+    /// For each slot.
+    fn footprints(&self, scope: Scope) -> Vec<Footprint> {
+        let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
+        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.0).is_ok();
+        let parts = self.program.parts.iter().zip(&self.started);
+        let dispatches = parts.flat_map(|(part, started)| match scope {
+            Scope::All => &part.dispatches[..],
+            Scope::Started => &part.dispatches[..started.load(Relaxed)],
+        });
+        let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
+        let mut all = plan.shape.footprints(ops, parameters, &is_slot);
+        slots.iter().map(|slot| all.remove(&slot.0).unwrap_or_default()).collect()
+    }
+
+    /// As [`Claims::may_start`], for the run's first task.
+    pub fn may_start(&self, start: &mut Start<'_>) -> Result<bool> {
+        let claims = self.held.lock().claims.clone();
+        claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
+    }
+
+    /// The addresses of its frame and of its lasting buffers, with a sign of whether each is still there.
+    pub fn allocations(&self) -> Vec<(Range<u64>, Weak<()>)> {
+        let held = self.held.lock();
+        let frame = held.frame.iter().map(|frame| &frame.0.block);
+        let frame = frame.map(|it| (it.address..it.address + it.bytes, it.liveness.downgrade()));
+        frame.chain(held.claims.iter().flat_map(|claims| claims.allocations())).collect()
+    }
+
+    /// For an async host task, whose future is dropped if the run fails or is cancelled.
+    pub fn abortable(&self) -> Result<AbortRegistration> {
+        let (handle, registration) = AbortHandle::new_pair();
+        let mut held = self.held.lock();
+        self.proceed()?;
+        held.async_tasks.push(handle);
+        Ok(registration)
+    }
+
+    fn request(&self, held: &mut Held, bits: u64) {
+        held.requests |= bits;
+        if !held.has_landed {
+            self.status().inspect(|status| status.request(bits));
+        }
+    }
+
+    /// Stops what could go on for long in a run that has failed or been cancelled: loops, resident
+    /// kernels and async host tasks.
+    pub fn interrupt(&self) {
+        let mut held = self.held.lock();
+        self.request(&mut held, CANCELLED);
+        let async_tasks = std::mem::take(&mut held.async_tasks);
+        drop(held);
+        async_tasks.iter().for_each(AbortHandle::abort);
+    }
+
+    /// Nobody can see its frame or its checkpoints any more.
+    pub fn end_private_loops(&self) {
+        self.request(&mut self.held.lock(), ABANDONED);
+    }
+
     /// Returns the error and the frame at once if no op has been started.
-    pub fn cancel(&self, reason: &'static str) -> Option<(Error, Frame)> {
-        let error = self.cancelled.get_or_init(|| ErrorKind::Cancelled { reason }.into());
+    pub fn cancel(&self, error: Error) -> Option<(Error, Frame)> {
+        let error = self.cancelled.get_or_init(|| error);
         let mut held = self.held.lock();
         let (gates, mut early) = (std::mem::take(&mut held.gates), None);
         if !held.is_touched && !self.program.parts.is_empty() {
@@ -173,7 +297,6 @@ impl Flight {
                 self.verdict.fail(error.clone());
                 ranks.link.abort_after(Err(error.clone()));
             }
-            self.seat.get().inspect(|seat| seat.ask_to_stop());
             // With no resident kernel, tasks are commands that a failed verdict skips.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
             if has_regions && self.program.runtime.backend().cooperative().is_none() {
@@ -181,7 +304,8 @@ impl Flight {
             }
         }
         drop(held);
-        gates.iter().for_each(|gate| gate.fail(|| error.clone()));
+        gates.iter().for_each(|(_, gate)| gate.fail(|| error.clone()));
+        self.interrupt();
         early
     }
 
@@ -192,23 +316,36 @@ impl Flight {
             held.is_proven &= ending.is_proven || !held.is_touched;
             let gates = std::mem::take(&mut held.gates);
             drop(held);
-            gates.iter().for_each(|gate| gate.open_into(ending.ready));
+            gates.iter().for_each(|(_, gate)| gate.open_into(ending.ready));
+            self.interrupt();
         }
     }
 
     /// Ends the run, after all its tasks.
     pub fn land(&self, ready: &mut Ready) {
+        let claims = self.held.lock().claims.take();
+        claims.iter().for_each(|it| it.settle(&self.verdict, |scope| self.footprints(scope)));
         self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(self.verdict.result()));
         self.measured.iter().for_each(|measured| measured.land());
         let mut held = self.held.lock();
         (held.range, held.has_landed) = (None, true);
-        let claims = std::mem::take(&mut held.claims);
+        if let (Some(frame), Some(status)) = (&mut held.frame, self.status()) {
+            frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
+        }
         if !held.is_proven {
             // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.
-            std::mem::forget((held.frame.take(), claims.clone(), self.seat.get().cloned()));
+            let program = self.program.clone();
+            std::mem::forget((
+                held.frame.take(),
+                claims.clone(),
+                self.seat.get().cloned(),
+                program,
+            ));
+            drop(held);
             self.program.seats.leak();
+        } else {
+            drop(held);
         }
-        drop(held);
         self.seat
             .get()
             .inspect(|&seat| self.program.seats.give_back(seat.clone(), self.inputs.frame, ready));
@@ -223,7 +360,7 @@ impl Flight {
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(&*self.verdict) {
             stalled.memory.insert(self.inputs.frame);
-            stalled.memory.extend(self.held.lock().claims.iter().map(|claim| claim.memory.address));
+            stalled.memory.extend(self.held.lock().claims.iter().flat_map(|it| it.addresses()));
             self.program.seats.stall(stalled);
         }
     }

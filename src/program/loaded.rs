@@ -5,19 +5,21 @@ use std::sync::Arc;
 
 use super::dispatch::Dispatch;
 use super::part::Part;
-use super::prepare::prepare;
+use super::prepare::{Functions, prepare};
+use super::private_loops::private_loops;
 use super::resident;
 use super::resolve::{Inputs, Resolver};
 use super::seats::Seats;
+use super::status::STOPPED;
 
 use crate::bindings::{Bindings, Bound};
 use crate::device::Space;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Home, Op};
 use crate::ranks::Ranks;
 use crate::ranks::agreement::Turn;
 
-use crate::memory::{Block, Grant, Need, Request};
+use crate::memory::{Block, Grant, Need, Request, make_room};
 use crate::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
@@ -43,6 +45,9 @@ pub(super) struct Loaded {
     pub parameters: Vec<usize>,
     pub seats: Seats,
     pub parts: Vec<Part>,
+    pub functions: Functions,
+    pub private_loops: Vec<u32>,
+    pub has_gates: bool,
 }
 
 fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
@@ -166,8 +171,10 @@ impl Loaded {
 
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
-        let resolver = Resolver::unseated(planned, inputs);
-        prepare(&devices, resolver)?;
+        let (none_yet, mut functions) = (Functions::default(), Functions::default());
+        let resolver = Resolver::unseated(planned, inputs, &none_yet);
+        devices.iter().try_for_each(|device| make_room(device.backend()))?;
+        prepare(&devices, resolver, &mut functions)?;
         let cooperative = runtime.backend().cooperative();
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
@@ -186,7 +193,11 @@ impl Loaded {
                 unsafe { device.write(queue.id, seat[0].address + offset, bytes) }?;
             }
         }
-        let seats = Seats::new(blocks, parts.len(), planned.has_status);
+        let seats = Seats::new(blocks, planned);
+        let first_ops =
+            planned.schedule.segments.iter().map(|it| planned.schedule.steps[it.steps.start].op);
+        let has_gates =
+            first_ops.map(|op| planned.shape.op(op)).any(|op| matches!(op.body, Body::Gate));
         let frame_owner = format!("frames of {}", planned.shape.name()).into();
         Ok(Self {
             runtime,
@@ -197,6 +208,9 @@ impl Loaded {
             parameters,
             seats,
             parts,
+            functions,
+            private_loops: private_loops(planned),
+            has_gates,
         })
     }
 
@@ -205,7 +219,7 @@ impl Loaded {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// The error that a library call or a region has left in a seat's status.
+    /// The error that a library call, a loop or a region has left in a seat's status.
     pub fn failure(&self, status: u64) -> Result<()> {
         fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
             dispatches.iter().try_for_each(|dispatch| {
@@ -225,6 +239,9 @@ impl Loaded {
                     _ => Ok(()),
                 }
             })
+        }
+        if status as u32 == STOPPED {
+            return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
         }
         let mut parts = self.parts.iter().take_while(|_| status != 0);
         parts.try_for_each(|part| find(&self.plan.0, &part.dispatches, status))

@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use super::loaded::Loaded;
 use super::probe::Probe;
 use super::resolve::Resolver;
+use super::status::Status;
 use crate::graph::Body;
 use crate::measure::{Capture, Reading, now_us};
 use crate::profile::RunMode;
@@ -81,12 +82,12 @@ impl Measured {
         &self,
         program: &Loaded,
         segment: usize,
-        resolver: impl FnOnce() -> Resolver<'a>,
+        seat: impl FnOnce() -> (Resolver<'a>, Option<Status>),
     ) {
         let mut state = self.state.lock();
         let Some(at) = state.running.iter().position(|it| it.segment == segment) else { return };
-        let (Running { probe, is_replayed, .. }, resolver) =
-            (state.running.swap_remove(at), resolver());
+        let (Running { probe, is_replayed, .. }, (resolver, status)) =
+            (state.running.swap_remove(at), seat());
         let mut times = self.reading.times();
         let (seen, mut last) = (now_us(), None::<f64>);
         if is_replayed && times.mode == RunMode::Streams {
@@ -118,7 +119,10 @@ impl Measured {
                 let op = resolver.plan.shape.op(index);
                 let written = op.accesses.iter().filter(|access| access.mode.writes());
                 match op.body {
-                    Body::Loop(..) => times.turns.push((index, probe.turns(at))),
+                    Body::Loop(..) => {
+                        let turns = status.zip(resolver.plan.loop_number(index));
+                        times.turns.extend(turns.map(|(status, it)| (index, status.turns(it))));
+                    }
                     Body::Copy | Body::Fill(_) | Body::Checkpoint
                         if op.parameters().next().is_some() =>
                     {

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod flight;
+mod gates;
 mod launch;
 mod loaded;
 mod measured;
@@ -10,6 +11,7 @@ mod on_host;
 mod options;
 mod part;
 mod prepare;
+mod private_loops;
 mod probe;
 mod replay;
 mod replays;
@@ -18,6 +20,7 @@ mod resolve;
 mod run;
 mod seats;
 mod snapshot;
+mod status;
 mod streams;
 mod submitter;
 
@@ -31,7 +34,8 @@ pub use options::RunOptions;
 #[cfg(feature = "testing")]
 pub(crate) use resident::kernels as resident_kernels;
 
-pub use run::{Gate, Run};
+pub use gates::Gate;
+pub use run::Run;
 pub use snapshot::Snapshot;
 
 use crate::backend::cuda::nvtx;
@@ -70,19 +74,23 @@ impl Program {
             Err(Error::invalid(problem))
         };
         devices.truncate(wanted);
-        Pending::new(devices[0].clone().admitted(need, |_, grant| {
-            let _range = nvtx::Range::start("load", plan.0.shape.name());
-            match (grant, turn) {
-                (Err(refusal), Some(turn)) => {
-                    // This may be the caller's thread, and the other ranks have still to be told.
-                    let told = Err(refusal.clone());
-                    devices[0].driver.workers.spawn(move || drop(turn.agree(&plan.0, told)));
-                    Err(refusal)
+        Pending::new(devices[0].clone().admitted(
+            |driver| &driver.workers,
+            need,
+            |_, grant| {
+                let _range = nvtx::Range::start("load", plan.0.shape.name());
+                match (grant, turn) {
+                    (Err(refusal), Some(turn)) => {
+                        // This may be the caller's thread, and the other ranks have still to be told.
+                        let told = Err(refusal.clone());
+                        devices[0].driver.workers.spawn(move || drop(turn.agree(&plan.0, told)));
+                        Err(refusal)
+                    }
+                    (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),
                 }
-                (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),
-            }
-            .map(|owned| Self(Arc::new(owned)))
-        }))
+                .map(|owned| Self(Arc::new(owned)))
+            },
+        ))
     }
 
     /// The plan that it was loaded from.
@@ -97,7 +105,8 @@ impl Program {
     }
 
     /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
-    /// their arenas, and their turns on lasting buffers, in the order of these calls.
+    /// their arenas, and their turns on lasting buffers, in the order of these calls. One that has gates
+    /// asks for its arena only when it has work to do.
     ///
     /// The frame moves into the run, so safe code cannot touch it until it comes back:
     ///

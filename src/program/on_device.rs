@@ -12,9 +12,10 @@ use super::resolve::Resolver;
 use super::streams;
 use super::submitter::{Submitter, poison};
 use crate::backend::{Origin, StreamId};
-use crate::driver::{Ending, Stalled, Start, Work};
+use crate::driver::{Ending, Pace, Stalled, Start, Work};
 use crate::error::{Label, Name, Result};
 use crate::measure::now_us;
+use crate::memory::make_room;
 use crate::ranks::Vigil;
 use crate::region::Region;
 
@@ -68,14 +69,18 @@ impl OnDevice {
         if replays.is_declined || !self.is_worth_recording() {
             return Ok(on_streams);
         }
-        match replays.find(resolver, dispatches)? {
+        let allocations = &|| self.flight.allocations();
+        match replays.find(resolver, dispatches, allocations)? {
             Found::Ready => Ok(Some(true)),
             Found::Missed(key) if !self.part().has_loop => {
                 Ok(on_streams.inspect(|_| replays.miss(key)))
             }
             _ if !start.may_block() => Ok(None),
             Found::Wanted(key) | Found::Missed(key) => {
-                replays.keep(key, Recorded::new(start.backend(), resolver, dispatches, probe)?);
+                make_room(start.backend())?;
+                let recorded =
+                    Recorded::new(start.backend(), resolver, dispatches, probe, allocations)?;
+                replays.keep(key, recorded);
                 Ok(Some(!replays.is_declined))
             }
         }
@@ -116,7 +121,7 @@ impl OnDevice {
     }
 }
 
-impl Work for OnDevice {
+impl OnDevice {
     fn is_quick(&self) -> bool {
         let (mut seated, is_measured) =
             (self.flight.seated().segments[self.segment].lock(), self.flight.measured.is_some());
@@ -135,8 +140,17 @@ impl Work for OnDevice {
             }
         }
     }
+}
+
+impl Work for OnDevice {
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.is_quick())
+    }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        if self.is_whole_run && !self.flight.may_start(start)? {
+            return Ok(());
+        }
         if let Some(ranks) =
             self.flight.program.ranks.as_ref().filter(|_| self.part().has_collective)
         {
@@ -165,18 +179,28 @@ impl Work for OnDevice {
             start.retry_on_worker();
             return Ok(());
         };
+        if !is_replayed && start.may_block() && (part.has_raw_call || !part.has_run.load(Relaxed)) {
+            flight.program.devices.iter().try_for_each(|device| make_room(device.backend()))?;
+        }
         part.has_run.store(true, Relaxed);
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
         let (main, submitter) = (
             start.main_stream(None)?,
-            Submitter { flight, resolver: self.resolver(probe), probe, device: 0 },
+            Submitter {
+                flight,
+                resolver: self.resolver(probe),
+                probe,
+                segment: self.segment,
+                device: 0,
+            },
         );
         // SAFETY: rule 1: the flight holds the frame, the seat and the claims until it lands.
         unsafe {
             match replays.latest() {
                 Some(recorded) if is_replayed => {
+                    flight.note_started(self.segment, part.dispatches.len());
                     start.ends_with(recorded.recording.launch(main, start.verdict())?)
                 }
                 _ if flight.is_debugged => self.one_at_a_time(start, main, submitter)?,
@@ -204,7 +228,7 @@ impl Work for OnDevice {
             ending.verdict.note(ranks.link.failure().result());
         }
         if ending.took.is_some() {
-            ending.verdict.note(flight.program.failure(flight.seated().status()));
+            ending.verdict.note(flight.device_failure());
         }
         if let Some(took) =
             ending.took.filter(|_| !ending.verdict.has_failed() && !flight.is_debugged)
@@ -212,7 +236,7 @@ impl Work for OnDevice {
             self.part().duration.learn(took);
         }
         if let Some(measured) = &flight.measured {
-            measured.read(&flight.program, self.segment, || flight.resolver());
+            measured.read(&flight.program, self.segment, || (flight.resolver(), flight.status()));
         }
         flight.part_ended(&mut ending);
         if self.is_whole_run {

@@ -1,20 +1,22 @@
 //! The work of a run's host tasks, and of the points between its segments.
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::{Abortable, Aborted, Either, select};
 use tokio::runtime::Handle;
 use tracing::Instrument;
 
 use super::flight::Flight;
 
-use crate::driver::{Ending, Stalled, Start, Work};
-use crate::error::{Error, Result};
+use crate::driver::{Ending, Pace, Stalled, Start, Work};
+use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{AsyncCode, Body, Op, Operand};
 use crate::kernel::Args;
 use crate::measure::now_us;
-use crate::pending::block_on;
+use crate::pending::{self, block_on};
 
 /// A host task. It keeps the runtime in which its run was started.
 pub(super) struct OnHost {
@@ -34,14 +36,31 @@ async unsafe fn call_async(
     let values = flight.resolver().values(op, operands);
     // SAFETY: the flight holds the frame, and the plan keeps conflicting ops away meanwhile.
     let args = unsafe { Args::new(&values) };
-    let called = AssertUnwindSafe(async { code(args).await }).catch_unwind().await;
-    called.map_err(|panic| Error::from_panic(&*panic))?.map_err(Error::from_user)
+    let called = Abortable::new(async { code(args).await }, flight.abortable()?);
+    let called = pin!(AssertUnwindSafe(called).catch_unwind());
+    match select(called, pin!(flight.program.runtime.driver.fault())).await {
+        Either::Left((Ok(Ok(result)), _)) => result.map_err(Error::from_user),
+        // Only a run that has failed or been cancelled aborts it.
+        Either::Left((Ok(Err(Aborted)), _)) => {
+            flight.proceed().and(Err(ErrorKind::ShutDown.into()))
+        }
+        Either::Left((Err(panic), _)) => Err(Error::from_panic(&*panic)),
+        Either::Right((fault, _)) => Err(fault),
+    }
+}
+
+impl OnHost {
+    /// The runtime that its future goes to.
+    fn runtime(&self) -> Option<&Handle> {
+        let is_async =
+            matches!(self.flight.program.first_op(self.segment).body, Body::AsyncHost(..));
+        self.tokio.as_ref().filter(|_| is_async)
+    }
 }
 
 impl Work for OnHost {
-    fn is_quick(&self) -> bool {
-        self.tokio.is_some()
-            && matches!(self.flight.program.first_op(self.segment).body, Body::AsyncHost(..))
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.runtime().is_some())
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
@@ -49,6 +68,7 @@ impl Work for OnHost {
         let (flight, segment) = (self.flight.clone(), self.segment);
         let call = async move {
             let (op, since_us) = (flight.program.first_op(segment), now_us());
+            flight.note_started(segment, 1);
             let called = match &op.body {
                 // SAFETY: the flight holds the frame, and the plan keeps conflicting ops away meanwhile.
                 Body::Host(code, operands) => unsafe {
@@ -64,43 +84,63 @@ impl Work for OnHost {
             called.map_err(|error| error.in_op(&op.label))
         };
         let call = call.instrument(self.flight.span.clone());
-        match self.tokio.as_ref().filter(|_| self.is_quick()) {
-            Some(tokio) => {
-                let deferred = start.defer();
-                tokio.spawn(deferred.finish_with(call));
-                Ok(())
-            }
-            None => block_on(call),
-        }
-    }
-
-    fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        self.flight.part_ended(&mut ending);
-    }
-}
-
-/// The start or the end of a run of several segments, or a gate.
-pub(super) struct Junction {
-    pub flight: Arc<Flight>,
-    pub is_end: bool,
-    /// Its segment, if it is a gate.
-    pub gate: Option<usize>,
-}
-
-impl Work for Junction {
-    fn is_quick(&self) -> bool {
-        true
-    }
-
-    fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
-        self.gate.inspect(|&segment| self.flight.on_host(segment, now_us()));
+        let Some(runtime) = self.runtime() else { return block_on(call) };
+        let (deferred, op) =
+            (start.defer(), self.flight.program.first_op(self.segment).label.clone());
+        pending::spawn(runtime, call, move |result| {
+            deferred.finish(result.map_err(|it| it.in_op(&op)))
+        });
         Ok(())
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
         self.flight.part_ended(&mut ending);
-        if self.is_end {
-            self.flight.land(ending.ready);
+    }
+}
+
+/// A point in a run of several segments.
+pub(super) struct Junction {
+    pub flight: Arc<Flight>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// `has_work` says that some op follows no gate.
+    Start {
+        has_work: bool,
+    },
+    Gate {
+        segment: usize,
+    },
+    /// A run with gates has got its seat.
+    Seated,
+    End,
+}
+
+impl Work for Junction {
+    fn pace(&self) -> Pace {
+        Pace::Quick
+    }
+
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        match self.role {
+            // All that it follows has finished, so the answer is never "later".
+            Role::Start { .. } => _ = self.flight.may_start(start)?,
+            Role::Gate { segment } => self.flight.on_host(segment, now_us()),
+            Role::Seated | Role::End => {}
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, mut ending: Ending<'_>) {
+        self.flight.part_ended(&mut ending);
+        match self.role {
+            Role::Start { has_work: true } | Role::Gate { .. } => {
+                self.flight.ask_for_seat(ending.ready)
+            }
+            Role::End => self.flight.land(ending.ready),
+            Role::Start { .. } | Role::Seated => {}
         }
     }
 

@@ -2,25 +2,54 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::dispatch::Dispatch;
 use super::resolve::{self, Resolver};
-use crate::backend::Command;
+use crate::backend::{Backend, Command, Function};
 use crate::error::Result;
 use crate::graph::{Body, Launch, Operand};
-use crate::kernel::Value;
+use crate::kernel::{Kernel, Value};
 use crate::runtime::Runtime;
 
+/// A program's kernels, by device and digest. They stay as they were at its load.
+#[derive(Default)]
+pub(super) struct Functions(HashMap<(usize, [u8; 32]), Function>);
+
+impl Functions {
+    pub fn get(&self, device: usize, kernel: &Kernel) -> Function {
+        // The CPU has none, and is spared the hashing of sources.
+        let found = (!self.0.is_empty()).then(|| self.0.get(&(device, *kernel.digest()))).flatten();
+        found.cloned().unwrap_or_default()
+    }
+
+    fn load(&mut self, device: usize, backend: &dyn Backend, kernel: &Kernel) -> Result<Function> {
+        let known = self.get(device, kernel);
+        if known.is_loaded() {
+            return Ok(known);
+        }
+        let function = backend.prepare(kernel)?;
+        if function.is_loaded() {
+            self.0.insert((device, *kernel.digest()), function.clone());
+        }
+        Ok(function)
+    }
+}
+
 /// Loads every kernel and library, and checks every launch at the bounds of its lengths. Blocks.
-pub(super) fn prepare(devices: &[Arc<Runtime>], resolver: Resolver<'_>) -> Result<()> {
+pub(super) fn prepare(
+    devices: &[Arc<Runtime>],
+    resolver: Resolver<'_>,
+    functions: &mut Functions,
+) -> Result<()> {
     let mut checked = None;
     for (index, op) in (0..).zip(resolver.plan.shape.dag.node_weights()) {
-        let (alone, backend) = (|| Dispatch::alone(index, 0), devices[op.device()].backend());
+        let (alone, device) = (|| Dispatch::alone(index, 0), resolver.device(op));
+        let backend = devices[device].backend();
         match &op.body {
             Body::Loop(..) => {
-                prepare(
-                    &devices[op.device()..],
-                    resolver.body(&alone(), &resolver.body_inputs(&alone())),
-                )?;
+                let inputs = resolver.body_inputs(&alone());
+                prepare(devices, resolver.body(&alone(), &inputs), functions)?;
                 continue;
             }
             // Large graphs repeat a few launches, and each needs checking once.
@@ -36,9 +65,9 @@ pub(super) fn prepare(devices: &[Arc<Runtime>], resolver: Resolver<'_>) -> Resul
             _ => continue,
         }
         let check = |index| {
-            let command = resolver.command(&alone(), index);
-            if let Command::Launch { kernel, .. } = &command {
-                backend.prepare(kernel)?;
+            let mut command = resolver.command(&alone(), index);
+            if let Command::Launch { kernel, function, .. } = &mut command {
+                *function = functions.load(device, backend, kernel)?;
             }
             if let Command::Raw { code, .. } = &command {
                 code.libraries().try_for_each(|library| backend.prepare_library(library))?;

@@ -14,7 +14,6 @@ use crate::driver::Start;
 use crate::error::{Label, Name, Result};
 use crate::graph::Body;
 use crate::measure::{Cells, Clock};
-use crate::region::Region;
 
 /// The words that each dispatch has, and after them the anchor. Each task of a region then has two.
 #[derive(Clone, Copy)]
@@ -23,7 +22,6 @@ enum Cell {
     End,
     /// Set by the host once the end's mark has been enqueued.
     Released,
-    Turns,
 }
 
 pub(super) struct Probe {
@@ -36,7 +34,7 @@ pub(super) struct Probe {
 }
 
 fn index(at: usize, cell: Cell) -> usize {
-    4 * at + cell as usize
+    3 * at + cell as usize
 }
 
 impl Probe {
@@ -59,7 +57,7 @@ impl Probe {
         let cells = Cells::new(
             runtime,
             &format!("profiles of {}", shape.name()),
-            4 * (dispatches.len() + 1) + 2 * regions.map(|it| it.ops.len()).sum::<usize>(),
+            3 * (dispatches.len() + 1) + 2 * regions.map(|it| it.ops.len()).sum::<usize>(),
         )?;
         let clocks = dispatches
             .iter()
@@ -129,19 +127,6 @@ impl Probe {
 
     pub fn release(&self, at: usize) {
         self.cells[index(at, Cell::Released)].store(1, Release);
-    }
-
-    pub fn copy_turns(&self, at: usize, counter: u64) -> Command {
-        let to = self.cells.address(index(at, Cell::Turns));
-        Command::copy(Region::line(counter, 8), Region::line(to, 8), 8)
-    }
-
-    pub fn set_turns(&self, at: usize, turns: u64) {
-        self.cells[index(at, Cell::Turns)].store(turns, Release);
-    }
-
-    pub fn turns(&self, at: usize) -> u64 {
-        self.cells[index(at, Cell::Turns)].load(Acquire)
     }
 
     /// Comes after the whole segment has been submitted. Says whether it has enqueued anything.

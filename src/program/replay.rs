@@ -1,5 +1,8 @@
 //! Records a segment in the shape of its lanes, and keeps the recording up to date between runs.
 
+use std::ops::Range;
+use std::sync::Weak;
+
 use smallvec::SmallVec;
 
 use super::dispatch::Dispatch;
@@ -11,9 +14,14 @@ use crate::error::Result;
 pub(super) struct Recorded {
     pub recording: Box<dyn Recording>,
     varying: Vec<Varying>,
-    /// What the nodes were last made from, unless an update stopped half way.
-    inputs: Option<Inputs>,
+    /// What the nodes were last made from.
+    inputs: Inputs,
+    /// The frame and the lasting buffers that its nodes [bind](Recording::binds_allocations).
+    bound: Vec<Weak<()>>,
 }
+
+/// Gives the addresses of a run's frame and lasting buffers, with a sign of whether each is still there.
+pub(super) type Allocations<'a> = &'a dyn Fn() -> Vec<(Range<u64>, Weak<()>)>;
 
 /// A node that depends on a run's inputs, and the command that it holds now.
 struct Varying {
@@ -32,11 +40,39 @@ impl Recorded {
         resolver: Resolver<'_>,
         dispatches: &[Dispatch],
         probe: Option<&Probe>,
+        allocations: Allocations<'_>,
     ) -> Result<Option<Self>> {
         let mut nodes = Vec::with_capacity(dispatches.len());
         let varying = add_nodes(&mut nodes, resolver, dispatches, probe, None);
-        let inputs = Some(resolver.inputs.clone());
-        Ok(backend.recording(&nodes)?.map(|recording| Self { recording, varying, inputs }))
+        let inputs = resolver.inputs.clone();
+        let Some(recording) = backend.recording(&nodes)? else { return Ok(None) };
+        let mut recorded = Self { recording, varying, inputs, bound: Vec::new() };
+        recorded.note_bound(allocations);
+        Ok(Some(recorded))
+    }
+
+    fn note_bound(&mut self, allocations: Allocations<'_>) {
+        let (mut addresses, mut left) = (Vec::new(), vec![&self.varying]);
+        while let Some(nodes) = left.pop() {
+            let binding = nodes.iter().filter(|it| self.recording.binds_allocations(it.node));
+            addresses.extend(binding.flat_map(|it| it.command.addresses()));
+            left.extend(nodes.iter().map(|it| &it.inner).filter(|inner| !inner.is_empty()));
+        }
+        self.bound.clear();
+        if !addresses.is_empty() {
+            addresses.sort_unstable();
+            let is_named = |all: &Range<u64>| {
+                let first = addresses.partition_point(|&address| address < all.start);
+                addresses.get(first).is_some_and(|address| all.contains(address))
+            };
+            self.bound
+                .extend(allocations().into_iter().filter(|it| is_named(&it.0)).map(|it| it.1));
+        }
+    }
+
+    /// Whether memory that it binds has been freed. It can then be neither launched nor updated.
+    pub fn is_stale(&self) -> bool {
+        self.bound.iter().any(|allocation| allocation.strong_count() == 0)
     }
 }
 
@@ -55,7 +91,7 @@ fn add_nodes(
         let (op, last) = (resolver.op(dispatch), &mut last_on_lane[dispatch.lane as usize]);
         let mut after =
             SmallVec::from_iter(dispatch.waits.iter().map(|&wait| lasts[wait as usize]));
-        // A cooperative launch takes no programmatic edges.
+        // A resident kernel takes no programmatic edges: its blocks would hold the chip while they wait.
         let is_fixed = dispatch.region.is_none()
             && op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
         let mut add = |nodes: &mut Vec<Node>, command: Command, priority| {
@@ -76,7 +112,7 @@ fn add_nodes(
             let (command, node, mut inner) =
                 (resolver.command(dispatch, index), nodes.len(), Vec::new());
             add(nodes, command.clone(), dispatch.priority);
-            if let Command::Loop(turns) = command {
+            if let Command::Loop(_) = command {
                 let inputs = resolver.body_inputs(dispatch);
                 inner = add_nodes(
                     nodes,
@@ -85,7 +121,6 @@ fn add_nodes(
                     None,
                     Some(node as u32),
                 );
-                probe.inspect(|probe| add(nodes, probe.copy_turns(at, turns.counter), u8::MAX));
             }
             if resolve::varies(resolver.plan, dispatch) {
                 varying.push(Varying { node, dispatch: at, index, command, inner });
@@ -99,17 +134,24 @@ fn add_nodes(
 
 impl Recorded {
     pub fn is_current(&self, inputs: &Inputs) -> bool {
-        self.inputs.as_ref() == Some(inputs)
+        self.inputs == *inputs
     }
 
-    /// Returns false if a node cannot take this run's values.
-    pub fn update(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) -> Result<bool> {
+    /// Returns false if a node cannot take this run's values. The recording is then of no more use.
+    pub fn update(
+        &mut self,
+        resolver: Resolver<'_>,
+        dispatches: &[Dispatch],
+        allocations: Allocations<'_>,
+    ) -> Result<bool> {
         if !self.is_current(resolver.inputs) {
-            self.inputs = None;
-            let is_updated = update(&mut *self.recording, &mut self.varying, resolver, dispatches)?;
-            self.inputs = is_updated.then(|| resolver.inputs.clone());
+            if !update(&mut *self.recording, &mut self.varying, resolver, dispatches)? {
+                return Ok(false);
+            }
+            self.inputs = resolver.inputs.clone();
+            self.note_bound(allocations);
         }
-        Ok(self.inputs.is_some())
+        Ok(true)
     }
 }
 

@@ -1,17 +1,18 @@
 //! The recordings of one segment in one seat.
 //!
-//! A recording cannot change a captured call or a 2-D copy. So one is kept for each set of values that
-//! those have had twice, as they do for each length that runs come back to.
+//! Captured library calls and 2-D copies cannot be updated, and a memset or a memcpy node cannot be
+//! switched off. So one CUDA Graph is cached for each set of values that those have, and is built when
+//! the set is seen a second time.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use super::dispatch::Dispatch;
-use super::replay::Recorded;
+use super::replay::{Allocations, Recorded};
 use super::resolve::{self, Resolver};
 use crate::backend::Command;
 use crate::error::Result;
-use crate::graph::Body;
+use crate::graph::{Access, Body};
 use crate::kernel::Value;
 
 const MOST_RECORDINGS: usize = 32;
@@ -37,6 +38,7 @@ pub(super) enum Found {
 }
 
 fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
+    let is_plain = |access: &Access| access.region.is_contiguous() && access.follows.is_none();
     for dispatch in dispatches {
         let op = resolver.op(dispatch);
         match op.body {
@@ -45,13 +47,16 @@ fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl 
                 &dispatch.body,
                 state,
             ),
-            Body::Copy if op.accesses.iter().all(|access| access.region.is_contiguous()) => {}
-            Body::Raw(..) | Body::Collective(_) | Body::Copy | Body::Checkpoint => {
+            _ if dispatch.ops.len() > 1 || dispatch.region.is_some() => {}
+            Body::Copy | Body::Fill(_) if op.accesses.iter().all(is_plain) => {}
+            Body::Raw(..) | Body::Collective(_) | Body::Copy | Body::Fill(_) | Body::Checkpoint => {
                 for index in 0..resolve::command_count(op) {
                     match resolver.command(dispatch, index) {
                         Command::Copy { from, to, .. } if to.rows > 1 => {
                             (from.start, to.start).hash(state)
                         }
+                        Command::Copy { to, suits_kernel: false, .. }
+                        | Command::Fill { to, .. } => to.is_empty().hash(state),
                         Command::Collective(_, exchange) => {
                             (exchange.from.start, exchange.to.start).hash(state)
                         }
@@ -78,8 +83,13 @@ impl Replays {
         self.kept.front_mut().map(|kept| &mut kept.1)
     }
 
-    pub fn find(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) -> Result<Found> {
-        if self.latest().is_some_and(|latest| latest.is_current(resolver.inputs)) {
+    pub fn find(
+        &mut self,
+        resolver: Resolver<'_>,
+        dispatches: &[Dispatch],
+        allocations: Allocations<'_>,
+    ) -> Result<Found> {
+        if self.latest().is_some_and(|it| it.is_current(resolver.inputs) && !it.is_stale()) {
             return Ok(Found::Ready);
         }
         let mut state = foldhash::fast::FixedState::default().build_hasher();
@@ -92,12 +102,13 @@ impl Replays {
                 Found::Missed(key)
             });
         };
-        self.kept.make_contiguous()[..=at].rotate_right(1);
-        Ok(if self.kept[0].1.update(resolver, dispatches)? {
-            Found::Ready
-        } else {
-            Found::Missed(key)
-        })
+        // It goes back only if the whole update succeeds.
+        let (_, mut recorded) = self.kept.remove(at).expect("it has just been found");
+        if recorded.is_stale() || !recorded.update(resolver, dispatches, allocations)? {
+            return Ok(Found::Missed(key));
+        }
+        self.kept.push_front((key, recorded));
+        Ok(Found::Ready)
     }
 
     pub fn miss(&mut self, key: u64) {

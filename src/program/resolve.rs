@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::dispatch::Dispatch;
+use super::dispatch::{Dispatch, suits_kernel};
+use super::prepare::Functions;
+use super::status::Status;
 use crate::backend::link::{Exchange, Link};
-use crate::backend::{Command, SmallCopy, Turns};
-use crate::graph::{Access, Body, Extent, Home, Op, Operand};
+use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
+use crate::graph::{Access, Body, Home, Op, Operand, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 use crate::region::Region;
@@ -32,6 +34,17 @@ pub(super) struct Resolver<'a> {
     /// Where the tasks of regions leave their times, if the run is measured.
     pub stamps: Option<u64>,
     pub link: Option<&'a Arc<dyn Link>>,
+    pub functions: &'a Functions,
+    pub level: Level<'a>,
+}
+
+/// Whether a resolver is of a whole plan or of a loop's body.
+#[derive(Clone, Copy)]
+pub(super) enum Level<'a> {
+    /// With the loops that stop when the run is dropped, in order.
+    Top { private_loops: &'a [u32] },
+    /// With what the outermost loop passes down.
+    Body { device: usize, stops_on: u64 },
 }
 
 /// Whether its commands depend on [`Inputs`].
@@ -58,8 +71,39 @@ pub(super) fn command_count(op: &Op) -> usize {
 
 impl<'a> Resolver<'a> {
     /// With no memory but that of its slots.
-    pub fn unseated(plan: &'a Planned, inputs: &'a Inputs) -> Self {
-        Self { plan, inputs, arenas: &[], spill: 0, status: 0, stamps: None, link: None }
+    pub fn unseated(plan: &'a Planned, inputs: &'a Inputs, functions: &'a Functions) -> Self {
+        let level = Level::Top { private_loops: &[] };
+        Self {
+            plan,
+            inputs,
+            arenas: &[],
+            spill: 0,
+            status: 0,
+            stamps: None,
+            link: None,
+            functions,
+            level,
+        }
+    }
+
+    pub fn device(&self, op: &Op) -> usize {
+        match self.level {
+            Level::Top { .. } => op.device(),
+            Level::Body { device, .. } => device,
+        }
+    }
+
+    /// The requests to stop that a loop obeys.
+    fn stops_on(&self, dispatch: &Dispatch) -> u64 {
+        match self.level {
+            Level::Top { private_loops }
+                if private_loops.binary_search(&dispatch.ops[0]).is_ok() =>
+            {
+                CANCELLED | ABANDONED
+            }
+            Level::Top { .. } => CANCELLED,
+            Level::Body { stops_on, .. } => stops_on,
+        }
     }
 
     /// The dispatch's op, or the first of its copies.
@@ -71,12 +115,12 @@ impl<'a> Resolver<'a> {
     pub fn body_inputs(&self, dispatch: &Dispatch) -> Inputs {
         let op = self.op(dispatch);
         let Body::Loop(looped, operands) = &op.body else { return Inputs::default() };
-        let bits = |operand: &Operand| match operand {
-            Operand::Scalar(key) => self.inputs.parameters[key.index()],
-            _ => 0,
-        };
         let slots = looped.anchors.iter().map(|&anchor| self.anchored(op, anchor)).enumerate();
-        Inputs { frame: 0, parameters: operands.iter().map(bits).collect(), slots: slots.collect() }
+        Inputs {
+            frame: 0,
+            parameters: body_parameters(operands, &self.inputs.parameters).collect(),
+            slots: slots.collect(),
+        }
     }
 
     fn anchored(&self, op: &Op, (access, offset): (usize, u64)) -> u64 {
@@ -90,7 +134,11 @@ impl<'a> Resolver<'a> {
     {
         Resolver {
             status: self.status,
-            ..Resolver::unseated(&self.plan.bodies[&dispatch.ops[0]], inputs)
+            level: Level::Body {
+                device: self.device(self.op(dispatch)),
+                stops_on: self.stops_on(dispatch),
+            },
+            ..Resolver::unseated(&self.plan.bodies[&dispatch.ops[0]], inputs, self.functions)
         }
     }
 
@@ -111,9 +159,7 @@ impl<'a> Resolver<'a> {
     pub fn region(&self, access: &Access) -> Region {
         let buffer = access.buffer();
         let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.region.start;
-        let bytes = Extent { most: access.region.bytes, follows: access.follows }
-            .at(&self.inputs.parameters);
-        Region { start, bytes, ..access.region }
+        Region { start, ..access.region_at(&self.inputs.parameters) }
     }
 
     pub fn values(&self, op: &Op, operands: &[Operand]) -> Values {
@@ -149,7 +195,11 @@ impl<'a> Resolver<'a> {
         let op = self.op(dispatch);
         let copy = |from: &Access, to: &Access| match to.extent().most {
             0 => Command::Nothing,
-            most => Command::copy(self.region(from), self.region(to), most),
+            _ => Command::copy(
+                self.region(from),
+                self.region(to),
+                suits_kernel(self.plan, op, [from, to]),
+            ),
         };
         match (&op.body, &op.accesses[..]) {
             (Body::Copy, [from, to]) => copy(from, to),
@@ -164,6 +214,7 @@ impl<'a> Resolver<'a> {
                 let geometry = launch.grid.geometry(|items| items.at(&self.inputs.parameters));
                 Command::Launch {
                     kernel: launch.kernel.clone(),
+                    function: self.functions.get(self.device(op), &launch.kernel),
                     geometry,
                     values: self.values(op, &launch.operands),
                 }
@@ -187,12 +238,18 @@ impl<'a> Resolver<'a> {
                 self.link
                     .map_or(Command::Nothing, |link| Command::Collective(link.clone(), exchange))
             }
-            (Body::Loop(looped, _), [.., counter]) => Command::Loop(Turns {
+            (Body::Loop(looped, _), [.., state]) => Command::Loop(Turns {
                 flag: looped
                     .flag
                     .map(|(slot, offset)| self.anchored(op, looped.anchors[slot]) + offset),
-                counter: self.region(counter).start,
+                state: self.region(state).start,
                 most: looped.most_turns,
+                status: self.status,
+                stops_on: self.stops_on(dispatch),
+                can_fail: dispatch.can_fail,
+                count: (self.plan.loop_number(dispatch.ops[0]))
+                    .filter(|_| matches!(self.level, Level::Top { .. }))
+                    .map(|number| Status::turns_address(self.status, number)),
             }),
             _ => Command::Nothing,
         }

@@ -1,8 +1,9 @@
-//! The receiving end of one run, and its gates.
+//! The receiving end of one run.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use futures::channel::{mpsc, oneshot};
@@ -10,6 +11,7 @@ use futures::{FutureExt, Stream};
 use petgraph::graph::NodeIndex;
 
 use super::flight::Flight;
+use super::gates::{CheckpointGates, Gate, GateWatch};
 use super::measured::Progress;
 use super::snapshot::Snapshot;
 use crate::driver::{Latch, Task};
@@ -21,13 +23,16 @@ use crate::pending::{Pending, block_on};
 /// One run in flight. It resolves to its frame, and gives the frame back on error too.
 ///
 /// It only receives. The run was started by the call that made it, and if it is dropped, at any
-/// stage, the work goes on to its end.
+/// stage, the work goes on to its end. Only a loop whose results nobody can see then ends early: one
+/// that leads to no lasting buffer, host task, closure or collective, nor to a checkpoint that is awaited.
 #[must_use = "the run goes on, but its results and its error are lost"]
 pub struct Run {
     state: State,
     /// Gates and checkpoints that have not been taken, by op.
     stops: Vec<(u32, Stop)>,
     last: Option<Arc<Task>>,
+    audience: Option<Arc<Audience>>,
+    watch: GateWatch,
 }
 
 enum State {
@@ -38,29 +43,25 @@ enum State {
 
 pub(super) enum Stop {
     Gate(Arc<Latch>),
-    Checkpoint(oneshot::Receiver<Result<Snapshot>>),
+    /// With its segment.
+    Checkpoint(usize, oneshot::Receiver<Result<Snapshot>>),
 }
 
-/// A shut gate of one run. Dropping it unopened cancels that run.
-#[must_use = "dropping a gate cancels its run"]
-pub struct Gate(Arc<Latch>);
+/// Held by all through which a run's frame or checkpoints can still be seen, if it has private loops.
+struct Audience(Weak<Flight>);
 
-impl Gate {
-    /// Lets the gate's successors go.
-    pub fn open(self) {
-        self.0.open();
-    }
-}
-
-impl Drop for Gate {
+impl Drop for Audience {
     fn drop(&mut self) {
-        self.0.fail(|| ErrorKind::Cancelled { reason: "a gate was dropped unopened" }.into());
+        self.0.upgrade().inspect(|flight| flight.end_private_loops());
     }
 }
 
 impl Run {
     pub(super) fn new(flight: Arc<Flight>, last: Arc<Task>, stops: Vec<(u32, Stop)>) -> Self {
-        Self { state: State::Flying(flight), stops, last: Some(last) }
+        let has_private_loops = !flight.program.private_loops.is_empty();
+        let audience = has_private_loops.then(|| Arc::new(Audience(Arc::downgrade(&flight))));
+        let watch = GateWatch::default();
+        Self { state: State::Flying(flight), stops, last: Some(last), audience, watch }
     }
 
     pub(super) fn refused(error: Error, frame: Frame) -> Self {
@@ -68,6 +69,8 @@ impl Run {
             state: State::Failing(error, frame.without_results()),
             stops: Vec::new(),
             last: None,
+            audience: None,
+            watch: GateWatch::default(),
         }
     }
 
@@ -75,19 +78,34 @@ impl Run {
     /// that is left could never be opened, so it cancels the run.
     pub fn gate(&mut self, op: NodeIndex) -> Result<Gate> {
         match self.take(op, |stop| matches!(stop, Stop::Gate(_))) {
-            Some(Stop::Gate(latch)) => Ok(Gate(latch)),
+            Some(Stop::Gate(latch)) => Ok(Gate { latch, flight: self.flight() }),
             _ => Err(self.not_there(op, "gate")),
         }
     }
 
     /// Resolves when the run has passed the checkpoint that is this op.
     pub fn checkpoint(&mut self, op: NodeIndex) -> Pending<Snapshot> {
-        match self.take(op, |stop| matches!(stop, Stop::Checkpoint(_))) {
-            Some(Stop::Checkpoint(receiver)) => Pending::new(
-                receiver.map(|sent| sent.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into()))),
-            ),
-            _ => Pending::ready(Err(self.not_there(op, "checkpoint"))),
-        }
+        let Some(Stop::Checkpoint(segment, mut receiver)) =
+            self.take(op, |stop| matches!(stop, Stop::Checkpoint(..)))
+        else {
+            return Pending::ready(Err(self.not_there(op, "checkpoint")));
+        };
+        let (flight, audience) = (self.flight(), self.audience.clone());
+        let gates = flight.upgrade().map(|it| CheckpointGates::of(&it.program, segment));
+        let gates = gates.unwrap_or_default();
+        let [mut for_seat, mut for_budget] = <[GateWatch; 2]>::default();
+        Pending::new(poll_fn(move |context| {
+            let _audience = &audience;
+            if let Poll::Ready(sent) = receiver.poll_unpin(context) {
+                return Poll::Ready(sent.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())));
+            }
+            let Some(flight) = flight.upgrade() else { return Poll::Pending };
+            flight.program.runtime.driver.process.ensure_current()?;
+            match for_seat.poll_seat(&flight, context) {
+                Poll::Ready(error) => Poll::Ready(Err(error)),
+                Poll::Pending => for_budget.poll_budget(&flight, &gates, context).map(Err),
+            }
+        }))
     }
 
     /// Yields how many ops have ended, some 40 times a second if that has changed, and ends with the
@@ -101,6 +119,7 @@ impl Run {
         let measured = measured.ok_or_else(|| {
             Error::invalid("start the run with `RunOptions::progress` to follow it")
         })?;
+        program.runtime.driver.process.ensure_current()?;
         let ((sender, receiver), driver) = (mpsc::unbounded(), program.runtime.driver.clone());
         driver.workers.spawn(move || measured.report(&program, &sender));
         Ok(receiver)
@@ -109,6 +128,7 @@ impl Run {
     /// Skips all that has not been submitted, and resolves when the device has let go of the rest.
     /// A run that had nothing left to skip ends as it would have.
     ///
+    /// A loop stops after its present turn, and the future of an async host task is dropped.
     /// A resident kernel stops between tasks, unless a kernel, a closure or a library call that
     /// has been submitted needs its results.
     pub fn cancel(mut self) -> Self {
@@ -129,6 +149,13 @@ impl Run {
         block_on(self)
     }
 
+    fn flight(&self) -> Weak<Flight> {
+        match &self.state {
+            State::Flying(flight) => Arc::downgrade(flight),
+            _ => Weak::new(),
+        }
+    }
+
     fn take(&mut self, op: NodeIndex, is_kind: fn(&Stop) -> bool) -> Option<Stop> {
         let at =
             self.stops.iter().position(|stop| stop.0 as usize == op.index() && is_kind(&stop.1))?;
@@ -136,6 +163,10 @@ impl Run {
     }
 
     fn not_there(&self, op: NodeIndex, kind: &str) -> Error {
+        let flight = self.flight().upgrade();
+        if let Some(Err(foreign)) = flight.map(|it| it.program.plan.0.shape.ensure_has(op)) {
+            return foreign;
+        }
         match &self.state {
             State::Failing(error, _) => error.clone(),
             _ => Error::invalid(format!(
@@ -146,8 +177,12 @@ impl Run {
     }
 
     fn cancel_for(&mut self, reason: &'static str) {
+        self.fail(ErrorKind::Cancelled { reason }.into());
+    }
+
+    fn fail(&mut self, error: Error) {
         let State::Flying(flight) = &self.state else { return };
-        if let Some((error, frame)) = flight.cancel(reason) {
+        if let Some((error, frame)) = flight.cancel(error) {
             self.state = State::Failing(error, frame.without_results());
         }
     }
@@ -163,6 +198,11 @@ impl Future for Run {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if self.has_untaken_gate() {
             self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
+        }
+        if let Self { state: State::Flying(flight), watch, .. } = &mut *self
+            && let Poll::Ready(error) = watch.poll_seat(flight, context)
+        {
+            self.fail(error);
         }
         if let (State::Flying(flight), Some(last)) = (&self.state, &self.last) {
             let result = ready!(flight.span.in_scope(|| last.poll(context)));
@@ -192,7 +232,9 @@ impl Drop for Run {
     fn drop(&mut self) {
         let State::Flying(flight) = &self.state else { return };
         if self.has_untaken_gate() {
-            flight.cancel("the run was dropped with a gate shut");
+            flight.cancel(
+                ErrorKind::Cancelled { reason: "the run was dropped with a gate shut" }.into(),
+            );
         }
         flight.abandon();
     }
@@ -207,11 +249,5 @@ impl From<&Run> for Marker {
 impl fmt::Debug for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Gate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Gate").finish_non_exhaustive()
     }
 }

@@ -1,17 +1,17 @@
 //! The places for runs in flight, handed out in the order in which runs were started.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::flight::Flight;
 use super::probe::Probe;
 use super::replays::Replays;
+use super::status::Status;
 use crate::driver::{Ready, Stalled, Task};
-use crate::graph::ALIGN;
 use crate::memory::Block;
+use crate::plan::Planned;
 
 /// The arenas, a spill area, and for each segment what holds their addresses.
 pub(super) struct Seat {
@@ -20,9 +20,8 @@ pub(super) struct Seat {
     /// By device.
     pub arenas: Vec<u64>,
     pub spill: u64,
-    /// The address of the word through which the device reports a failed op, if an op can. The
-    /// host sets the next word to stop resident kernels.
-    pub status: Option<u64>,
+    /// Set if the plan has an op that can fail on the device, a loop or a region.
+    pub status: Option<Status>,
 }
 
 #[derive(Default)]
@@ -38,53 +37,68 @@ struct State {
     /// Each with the address of the frame that it last served.
     free: Vec<(Arc<Seat>, u64)>,
     waiting: VecDeque<(Arc<Flight>, Arc<Task>)>,
+    /// By seat, the last run with gates that got it.
+    holders: Vec<Weak<Flight>>,
+    /// How many runs have been started and have yet to ask for a seat.
+    to_come: usize,
     /// The memory of all seats. It is not left to their last `Arc`, as a `Run` that has ended holds one.
     blocks: Vec<Vec<Block>>,
     /// Set once no more runs can come.
     is_closed: bool,
 }
 
-impl Seat {
-    fn word(&self, nth: u64) -> Option<&AtomicU64> {
-        // SAFETY: it is in the spill area, which a seat has until its last run has landed.
-        self.status.map(|at| unsafe {
-            AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut((at + 8 * nth) as usize))
-        })
-    }
-
-    /// What the device has reported in this run.
-    pub fn status(&self) -> u64 {
-        self.word(0).map_or(0, |word| word.load(Ordering::Acquire))
-    }
-
-    pub fn ask_to_stop(&self) {
-        self.word(1).inspect(|word| word.store(1, Ordering::Release));
-    }
-
-    fn clear_status(&self) {
-        (0..2).filter_map(|nth| self.word(nth)).for_each(|word| word.store(0, Ordering::Release));
-    }
-}
-
 impl Seats {
     /// Each seat has its arenas, and then its spill area.
-    pub fn new(blocks: Vec<Vec<Block>>, segments: usize, has_status: bool) -> Self {
+    pub fn new(blocks: Vec<Vec<Block>>, plan: &Planned) -> Self {
         let seat = |(number, blocks): (u32, &Vec<Block>)| {
             let (arenas, spill) = (&blocks[..blocks.len() - 1], &blocks[blocks.len() - 1]);
-            (
-                Arc::new(Seat {
-                    number,
-                    segments: (0..segments).map(|_| Mutex::default()).collect(),
-                    arenas: arenas.iter().map(|arena| arena.address).collect(),
-                    spill: spill.address,
-                    status: has_status.then(|| spill.address + spill.bytes - ALIGN),
-                }),
-                0,
-            )
+            let status_address = spill.address + spill.bytes - plan.status_bytes;
+            // SAFETY: the plan has left this room at the end of the spill area. A run uses its seat's
+            // status only until it has landed, and the area is kept until all have.
+            let status = || unsafe { Status::new(status_address, plan.loops.len()) };
+            let seat = Seat {
+                number,
+                segments: plan.schedule.segments.iter().map(|_| Mutex::default()).collect(),
+                arenas: arenas.iter().map(|arena| arena.address).collect(),
+                spill: spill.address,
+                status: (plan.status_bytes > 0).then(status).inspect(Status::clear),
+            };
+            (Arc::new(seat), 0)
         };
         let free = Vec::from_iter((0..).zip(&blocks).map(seat));
-        free.iter().for_each(|(seat, _)| seat.clear_status());
-        Self(Mutex::new(State { free, waiting: VecDeque::new(), blocks, is_closed: false }))
+        let holders = vec![Weak::new(); free.len()];
+        Self(Mutex::new(State {
+            free,
+            waiting: VecDeque::new(),
+            holders,
+            to_come: 0,
+            blocks,
+            is_closed: false,
+        }))
+    }
+
+    /// Notes a run that will call [`arrive`](Self::arrive) later.
+    pub fn expect(&self) {
+        self.0.lock().to_come += 1;
+    }
+
+    /// As [`request`](Self::request), for a run that was expected. One that has failed needs no seat.
+    pub fn arrive(&self, flight: &Arc<Flight>, first: &Arc<Task>) {
+        if !flight.verdict.has_failed() {
+            self.request(flight, first);
+        }
+        let mut state = self.0.lock();
+        state.to_come -= 1;
+        release_if_done(state);
+    }
+
+    /// The runs that have the seats, if this one is waiting for one.
+    pub fn ahead_of(&self, flight: &Arc<Flight>) -> Option<Vec<Arc<Flight>>> {
+        let state = self.0.lock();
+        let is_waiting = state.waiting.iter().any(|(other, _)| Arc::ptr_eq(other, flight));
+        let holders = is_waiting.then(|| state.holders.clone());
+        drop(state);
+        holders?.iter().map(Weak::upgrade).collect()
     }
 
     /// Seats the flight now, or holds its first task until a seat is free.
@@ -97,7 +111,10 @@ impl Seats {
             .or(state.free.len().checked_sub(1));
         // NCCL wants all ranks to record and to replay alike, so theirs go round in turn.
         match best.map(|best| if flight.program.ranks.is_some() { 0 } else { best }) {
-            Some(at) => flight.seat(state.free.remove(at).0),
+            Some(at) => {
+                let seat = state.free.remove(at).0;
+                state.assign(seat, flight);
+            }
             None => {
                 first.hold();
                 state.waiting.push_back((flight.clone(), first.clone()));
@@ -106,14 +123,14 @@ impl Seats {
     }
 
     pub fn give_back(&self, seat: Arc<Seat>, frame: u64, ready: &mut Ready) {
-        seat.clear_status();
+        seat.status.inspect(Status::clear);
         let mut state = self.0.lock();
         let Some((flight, first)) = state.waiting.pop_front() else {
             state.free.push((seat, frame));
             return release_if_done(state);
         };
+        state.assign(seat, &flight);
         drop(state);
-        flight.seat(seat);
         first.release(ready);
     }
 
@@ -141,8 +158,17 @@ impl Seats {
     }
 }
 
+impl State {
+    fn assign(&mut self, seat: Arc<Seat>, flight: &Arc<Flight>) {
+        if flight.program.has_gates {
+            self.holders[seat.number as usize] = Arc::downgrade(flight);
+        }
+        flight.seat(seat);
+    }
+}
+
 fn release_if_done(mut state: MutexGuard<'_, State>) {
-    if state.is_closed && state.free.len() == state.blocks.len() {
+    if state.is_closed && state.to_come == 0 && state.free.len() == state.blocks.len() {
         let (blocks, seats) = (std::mem::take(&mut state.blocks), state.free.clone());
         drop(state);
         seats.iter().flat_map(|seat| &seat.0.segments).for_each(|it| it.lock().probe = None);

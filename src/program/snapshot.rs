@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::channel::oneshot;
 
 use super::flight::Flight;
-use crate::driver::{Ending, Start, Work};
+use crate::driver::{Ending, Pace, Start, Work};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::graph::{Access, View};
@@ -36,8 +36,8 @@ pub(super) struct TakeSnapshot {
 }
 
 impl Work for TakeSnapshot {
-    fn is_quick(&self) -> bool {
-        self.sender.as_ref().is_none_or(oneshot::Sender::is_canceled)
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.sender.as_ref().is_none_or(oneshot::Sender::is_canceled))
     }
 
     fn start(&mut self, _: &mut Start<'_>) -> Result<()> {

@@ -1,26 +1,30 @@
 //! Puts one dispatch on a stream: between its marks if it is timed, turn by turn if it is a loop,
 //! and alone on the device in debug mode.
 
+use std::time::{Duration, Instant};
+
 use super::dispatch::Dispatch;
 use super::flight::Flight;
 use super::probe::Probe;
-use super::resolve::{self, Resolver};
+use super::resolve::{self, Level, Resolver};
 use crate::backend::cuda::nvtx;
-use crate::backend::{Backend, Command, Origin, StreamId, Turns};
+use crate::backend::{ABANDONED, Backend, Command, Origin, StreamId, Turns};
 use crate::device::Space;
 use crate::error::Result;
 use crate::graph::Op;
 use crate::kernel::Mode;
 use crate::region::Region;
 
-/// A loop with no flag waits for the device this often, which bounds what is queued.
-const TURNS_AHEAD: u64 = 256;
+/// A loop with no flag queues turns ahead of the device: about this much work, and no more turns than this.
+const TIME_AHEAD: Duration = Duration::from_millis(1);
+const MAX_TURNS_AHEAD: u64 = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Submitter<'a> {
     pub flight: &'a Flight,
     pub resolver: Resolver<'a>,
     pub probe: Option<&'a Probe>,
+    pub segment: usize,
     /// That of the stream.
     pub device: usize,
 }
@@ -39,13 +43,17 @@ impl<'a> Submitter<'a> {
         Self { device, ..self }
     }
 
-    /// `at` is the dispatch's place in its segment. A cancelled run stops here.
+    /// `at` is the dispatch's place in its segment. A cancelled run stops here, unless this is within
+    /// a loop's turn.
     ///
     /// # Safety
     /// The resolver's memory and the probe belong to the flight until it lands, and the plan has
     /// been loaded.
     pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
-        self.flight.proceed()?;
+        if let Level::Top { .. } = self.resolver.level {
+            self.flight.proceed()?;
+            self.flight.note_started(self.segment, at + 1);
+        }
         if self.flight.is_debugged && dispatch.region.is_some() {
             // SAFETY: passed on from the caller.
             return unsafe { self.task_by_task(stream, at, dispatch) };
@@ -75,7 +83,7 @@ impl<'a> Submitter<'a> {
             for index in 0..resolve::command_count(op) {
                 match self.resolver.command(dispatch, index) {
                     // SAFETY: passed on from the caller.
-                    Command::Loop(turns) => unsafe { self.drive(stream, at, dispatch, turns) }?,
+                    Command::Loop(turns) => unsafe { self.drive(stream, dispatch, turns) }?,
                     command => enqueue(command, dispatch.priority, index == 0 && is_timed_launch)?,
                 }
             }
@@ -125,34 +133,58 @@ impl<'a> Submitter<'a> {
     }
 
     /// Runs a loop from the host, with all of its body on one stream. Blocks.
-    unsafe fn drive(
-        self,
-        stream: StreamId,
-        at: usize,
-        dispatch: &Dispatch,
-        turns: Turns,
-    ) -> Result<()> {
-        let (inputs, mut done) = (self.resolver.body_inputs(dispatch), 0);
+    unsafe fn drive(self, stream: StreamId, dispatch: &Dispatch, turns: Turns) -> Result<()> {
+        let inputs = self.resolver.body_inputs(dispatch);
         let inside =
             Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };
-        // SAFETY: the flag is among the loop's accesses.
-        let read = |flag| unsafe { self.backend().read_flag(stream, flag) };
-        while done < turns.most {
+        let status = self.flight.status().expect("a plan with a loop has a status");
+        // Any twin can fail, and no turn may be counted after a failure.
+        let can_fail = turns.can_fail || !self.backend().info().is_gpu();
+        let mut lookahead = Lookahead::new(if can_fail { 1 } else { MAX_TURNS_AHEAD });
+        for done in 0..turns.most {
             match turns.flag {
-                Some(flag) if read(flag)? == 0 => break,
-                None if done % TURNS_AHEAD == TURNS_AHEAD - 1 => {
-                    self.backend().synchronize(stream)?
-                }
+                // SAFETY: the flag is among the loop's accesses.
+                Some(flag) if unsafe { self.backend().read_flag(stream, flag) }? == 0 => break,
+                None if done > 0 => lookahead.after_turn(|| self.backend().synchronize(stream))?,
                 _ => {}
             }
+            // As on the device, the first turn is always made: later ops count on what it writes.
+            if done > 0 && status.requests() & turns.stops_on & ABANDONED != 0 {
+                break;
+            }
             self.flight.proceed()?;
+            self.flight.device_failure()?;
+            turns.count.inspect(|&count| status.set_turns(count, done + 1));
             for inner in &dispatch.body {
                 // SAFETY: the body's accesses are within the loop's.
                 unsafe { inside.submit(stream, 0, inner) }?;
             }
-            done += 1;
         }
-        self.probe.inspect(|probe| probe.set_turns(at, done));
+        Ok(())
+    }
+}
+
+/// Bounds the turns that are queued, and so how long a loop goes on after it has been told to stop.
+struct Lookahead {
+    max: u64,
+    allowed: u64,
+    queued: u64,
+    since: Instant,
+}
+
+impl Lookahead {
+    fn new(max: u64) -> Self {
+        Self { max, allowed: 1, queued: 0, since: Instant::now() }
+    }
+
+    fn after_turn(&mut self, wait_for_device: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.queued += 1;
+        if self.queued == self.allowed {
+            wait_for_device()?;
+            let is_short = self.since.elapsed() < TIME_AHEAD;
+            let allowed = if is_short { self.allowed * 2 } else { self.allowed / 2 };
+            *self = Self { allowed: allowed.clamp(1, self.max), ..Self::new(self.max) };
+        }
         Ok(())
     }
 }

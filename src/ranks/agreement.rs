@@ -174,9 +174,9 @@ impl Turn {
         let (origin, _vigil) =
             (Origin { verdict, op, priority: 0, is_early: false }, self.ranks.vigil());
         let commands = [
-            Command::copy(host_own, from, len),
+            Command::copy(host_own, from, false),
             Command::Collective(link.clone(), exchange),
-            Command::copy(to, host_all, to.bytes),
+            Command::copy(to, host_all, false),
         ];
         // SAFETY: both blocks are this turn's, and are kept until the stream has ended, or for good.
         let enqueued = unsafe {

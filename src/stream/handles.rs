@@ -9,9 +9,10 @@ use super::{Stream, StreamArg, arg};
 use crate::backend::cuda::{Cuda, HandleChange};
 use crate::backend::{Backend, Command, StreamId};
 use crate::device::{HandleState, Library};
-use crate::driver::Start;
+use crate::driver::{Pace, Start};
 use crate::error::{Error, ErrorKind, Label, Name, Result};
 use crate::graph::{ArgList, RawCall};
+use crate::memory::make_room;
 use crate::pending::Pending;
 
 struct Change(Library, HandleChange);
@@ -25,11 +26,12 @@ fn cuda(backend: &dyn Backend) -> Result<&Cuda> {
 }
 
 impl Job for Change {
-    fn is_quick(&self) -> bool {
-        false
+    fn pace(&self) -> Pace {
+        Pace::Slow
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
+        make_room(start.backend())?;
         cuda(start.backend())?.change_handle(stream, self.0, self.1)
     }
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::route::Outcome;
 use crate::driver::{Queue, Task};
-use crate::error::Error;
+use crate::error::{Error, Verdict};
 
 /// A launch blocks when about a thousand commands are pending on its stream, and a task can add
 /// three. Later tasks wait on the host.
@@ -19,13 +20,32 @@ pub(super) struct Lease {
     pub taken_at: &'static Location<'static>,
 }
 
-/// A stream's first error that `idle` has not reported yet.
-pub(super) type Unreported = Mutex<Option<Error>>;
+/// The errors of a stream that `idle` has not reported yet.
+#[derive(Default)]
+pub(super) struct Unreported {
+    pub first: Option<Error>,
+    /// The first of a job that has no future.
+    unseen: Option<Error>,
+}
+
+impl Unreported {
+    /// Comes as each job ends.
+    pub fn note(&mut self, outcome: Outcome, verdict: &Verdict) {
+        if let (Outcome::Data, Some(unseen)) = (outcome, &self.unseen) {
+            verdict.fail(unseen.clone());
+        }
+        let Err(error) = verdict.result() else { return };
+        if outcome == Outcome::Unseen {
+            self.unseen.get_or_insert_with(|| error.clone());
+        }
+        self.first.get_or_insert(error);
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Line {
     recent: VecDeque<Arc<Task>>,
-    pub errors: Arc<Unreported>,
+    pub errors: Arc<Mutex<Unreported>>,
 }
 
 impl Line {

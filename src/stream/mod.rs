@@ -3,6 +3,7 @@
 mod arg;
 mod handles;
 mod lease;
+mod poisoned;
 mod route;
 pub(crate) mod transfer;
 
@@ -11,14 +12,17 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 pub use arg::{StreamAccess, StreamArg};
 use lease::Lease;
+pub(crate) use poisoned::poisoned;
 pub(crate) use route::Route;
 #[cfg(feature = "cudarc_0_19")]
 pub(crate) use route::{Job, Mark};
 
-use crate::backend::{Command, Timer};
+use crate::backend::{Command, Function, Timer};
 use crate::device::DeviceInfo;
 use crate::device_buffer::DeviceBuffer;
 use crate::driver::Task;
@@ -30,16 +34,20 @@ use crate::marker::Marker;
 use crate::pending::Pending;
 use crate::runtime::Runtime;
 
+const SIGNAL_LAG: Duration = Duration::from_micros(50);
+
 /// A stream on lease from [`Executor::stream`](crate::Executor::stream). Its work happens in the
 /// order of the calls, none of which blocks. It may be dropped with work in flight.
 ///
 /// An error that shows only after its call has returned is reported by the next
-/// [`idle`](Self::idle), and poisons the buffers that the work writes.
+/// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to write.
 pub struct Stream {
     runtime: Arc<Runtime>,
     lease: Lease,
     /// By library, whether it has been lent a handle.
     borrowed: [AtomicBool; 3],
+    /// Whether the user has its raw handle, and so may have work on it that we do not know of.
+    is_exposed: AtomicBool,
 }
 
 impl Stream {
@@ -52,6 +60,7 @@ impl Stream {
             runtime: runtime.clone(),
             lease: Lease { queue, line: Default::default(), taken_at },
             borrowed: Default::default(),
+            is_exposed: AtomicBool::new(false),
         })
     }
 
@@ -75,7 +84,7 @@ impl Stream {
 
     /// Copies `from` to the host.
     pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
-        transfer::download(self.route(), from)
+        transfer::download(self.route(), from, from.claim(Mode::Read))
     }
 
     /// Copies between buffers with equally many elements.
@@ -88,7 +97,7 @@ impl Stream {
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
         // SAFETY: the claims are for these two regions.
-        unsafe { self.route().command(Command::copy(from, to, to.bytes), claims, op) }.map(drop)
+        unsafe { self.route().command(Command::copy(from, to, false), claims, op) }.map(drop)
     }
 
     /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
@@ -118,6 +127,7 @@ impl Stream {
         let (values, claims) = checked.map_err(|error| error.in_op(&op))?;
         let command = Command::Launch {
             kernel: kernel.clone(),
+            function: Function::default(),
             geometry: grid.geometry(|items| items.most),
             values,
         };
@@ -147,7 +157,7 @@ impl Stream {
         let (mark, errors) = (self.route().mark(None), self.lease.line.lock().errors.clone());
         Pending::new(async move {
             let result = mark.ended().await;
-            errors.lock().take().map_or(result, Err)
+            std::mem::take(&mut *errors.lock()).first.map_or(result, Err)
         })
     }
 
@@ -158,11 +168,23 @@ impl Stream {
 
     /// Whether all that was enqueued has ended. It does not wait, and fails if the device has.
     pub fn is_idle(&self) -> Result<bool> {
+        let driver = &self.runtime.driver;
+        driver.check()?;
         let last = self.lease.line.lock().last();
-        let is_submitted = last.is_none_or(|last| last.is_submitted());
-        let is_drained =
-            self.runtime.driver.noting(self.runtime.backend().query(self.lease.queue.id))?;
-        Ok(is_submitted && is_drained)
+        if !last.is_none_or(|last| last.hasten()) {
+            return Ok(false);
+        }
+        if !self.is_exposed.load(Relaxed) {
+            return Ok(true);
+        }
+        // The driver learns of the end of our last signal a moment after the host has seen it.
+        let start = Instant::now();
+        while !driver.noting(self.runtime.backend().query(self.lease.queue.id))? {
+            if start.elapsed() > SIGNAL_LAG {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The `CUstream`, or `None` on the CPU back end. `idle` and markers cover work put on it.
@@ -173,6 +195,7 @@ impl Stream {
     /// # Safety
     /// The handle must not be destroyed, captured, or used after this `Stream` is dropped.
     pub unsafe fn raw(&self) -> Option<*mut c_void> {
+        self.is_exposed.store(self.device().is_gpu(), Relaxed);
         self.device().is_gpu().then(|| std::ptr::with_exposed_provenance_mut(self.lease.queue.id.0))
     }
 }

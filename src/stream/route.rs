@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::lease::{Lease, Unreported};
 use crate::backend::{Command, StreamId};
-use crate::driver::{Ending, Queue, Stalled, Start, Task, Work};
-use crate::error::{Label, Result};
-use crate::lasting::{Claim, Lasting, enlist};
+use crate::driver::{Ending, Pace, Queue, Stalled, Start, Task, Work};
+use crate::error::{Error, Label, Result, Verdict};
+use crate::graph::Footprint;
+use crate::lasting::{Claim, Claims, Scope};
+use crate::memory::make_room;
 use crate::runtime::Runtime;
 
 #[derive(Clone, Copy)]
@@ -17,16 +21,35 @@ pub(crate) struct Route<'a> {
 
 /// Work on one stream.
 pub(crate) trait Job: Send + 'static {
-    fn is_quick(&self) -> bool;
+    fn pace(&self) -> Pace;
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
+
+    fn outcome(&self) -> Outcome {
+        Outcome::Awaited
+    }
+
+    /// Comes when it has ended, after all that it follows.
+    fn finish(&self) {}
+}
+
+/// Who learns how a job on a leased stream has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outcome {
+    /// Its own future.
+    Awaited,
+    /// Its own future, which gets data. That may not look like the result of work that has failed
+    /// unseen, so such a failure fails this job too.
+    Data,
+    /// Only the stream's next `idle`.
+    Unseen,
 }
 
 /// A job that only marks a point on its stream.
 pub(crate) struct Mark;
 
 impl Job for Mark {
-    fn is_quick(&self) -> bool {
-        true
+    fn pace(&self) -> Pace {
+        Pace::Quick
     }
 
     fn enqueue(&mut self, _: &mut Start<'_>, _: StreamId) -> Result<()> {
@@ -42,47 +65,72 @@ struct Single {
 }
 
 impl Job for Single {
-    fn is_quick(&self) -> bool {
-        self.is_checked && !matches!(self.command, Command::Raw { .. })
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.is_checked && !matches!(self.command, Command::Raw { .. }))
+    }
+
+    fn outcome(&self) -> Outcome {
+        if self.is_awaited { Outcome::Awaited } else { Outcome::Unseen }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
-        if let (Command::Launch { kernel, .. }, false) = (&self.command, self.is_checked) {
-            let checked =
-                start.backend().prepare(kernel).and_then(|()| start.backend().check(&self.command));
-            checked.map_err(|error| error.in_op(&self.op))?;
+        if self.pace() == Pace::Slow {
+            make_room(start.backend())?;
+        }
+        if let (Command::Launch { kernel, function, .. }, false) =
+            (&mut self.command, self.is_checked)
+        {
+            let in_op = |error: Error| error.in_op(&self.op);
+            *function = start.backend().prepare(kernel).map_err(in_op)?;
+            start.backend().check(&self.command).map_err(in_op)?;
         }
         if !self.is_awaited {
             start.signal_lazily();
         }
-        // SAFETY: it has been checked, and the claims that `Route::command` was given are held.
-        unsafe {
-            start.enqueue(stream, std::mem::replace(&mut self.command, Command::Nothing), &self.op)
-        }
+        // SAFETY: it has been checked, and the claims that `Route::command` was given are held. So is
+        // the command, which keeps its kernel loaded.
+        unsafe { start.enqueue(stream, self.command.clone(), &self.op) }
     }
 }
 
 struct Routed<J> {
     job: J,
-    /// Kept alive until the task ends.
-    memory: Vec<Arc<Lasting>>,
+    claims: Arc<Claims>,
+    has_started: bool,
     queue: Option<Arc<Queue>>,
-    errors: Option<Arc<Unreported>>,
+    errors: Option<Arc<Mutex<Unreported>>>,
+}
+
+impl<J> Routed<J> {
+    fn footprints(&self, scope: Scope) -> Vec<Footprint> {
+        let mut footprints = self.claims.footprints();
+        if scope == Scope::Started && !self.has_started {
+            footprints.fill_with(Footprint::default);
+        }
+        footprints
+    }
 }
 
 impl<J: Job> Work for Routed<J> {
-    fn is_quick(&self) -> bool {
-        self.job.is_quick()
+    fn pace(&self) -> Pace {
+        self.job.pace()
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        if !self.claims.may_start(start, |scope| self.footprints(scope))? {
+            return Ok(());
+        }
         let stream = start.main_stream(self.queue.as_ref())?;
-        self.job.enqueue(start, stream)
+        let enqueued = self.job.enqueue(start, stream);
+        self.has_started = start.has_enqueued();
+        enqueued
     }
 
     fn finish(self: Box<Self>, ending: Ending<'_>) {
-        if let (Some(errors), Err(error)) = (&self.errors, ending.verdict.result()) {
-            errors.lock().get_or_insert(error);
+        self.claims.settle(ending.verdict, |scope| self.footprints(scope));
+        self.job.finish();
+        if let Some(errors) = &self.errors {
+            errors.lock().note(self.job.outcome(), ending.verdict);
         }
         if !ending.is_proven {
             std::mem::forget(self);
@@ -90,7 +138,7 @@ impl<J: Job> Work for Routed<J> {
     }
 
     fn stall(&self, stalled: &mut Stalled) {
-        stalled.memory.extend(self.memory.iter().map(|memory| memory.address));
+        stalled.memory.extend(self.claims.addresses());
     }
 }
 
@@ -125,14 +173,15 @@ impl<'a> Route<'a> {
             self.lease.map(|lease| lease.queue.clone()),
             line.as_ref().map(|line| line.errors.clone()),
         );
-        let memory = claims.iter().map(|claim| claim.memory.clone()).collect();
-        let task = Task::new(
-            &self.runtime.driver,
-            Arc::default(),
-            true,
-            Routed { job, memory, queue, errors },
-        );
-        enlist(&claims, &task, &task);
+        let verdict = Arc::<Verdict>::default();
+        let claims = Arc::new(Claims::admit(claims).unwrap_or_else(|refusal| {
+            verdict.fail(refusal);
+            Claims::default()
+        }));
+        let work = Routed { job, claims: claims.clone(), has_started: false, queue, errors };
+        let task = Task::new(&self.runtime.driver, verdict, true, work);
+        claims.enlist(&task, &task);
+        drop(claims);
         line.iter_mut().for_each(|line| line.join(&task));
         after.into_iter().for_each(|earlier| task.follow(earlier));
         drop((line, order));
@@ -146,13 +195,17 @@ impl<'a> Route<'a> {
     /// The command touches only memory that `claims` name, as they say.
     pub unsafe fn command(
         self,
-        command: Command,
+        mut command: Command,
         claims: Vec<Claim>,
         op: Label,
     ) -> Result<Arc<Task>> {
         let backend = self.runtime.backend();
-        let is_checked =
-            !matches!(&command, Command::Launch { kernel, .. } if !backend.is_prepared(kernel));
+        let is_checked = match &mut command {
+            Command::Launch { kernel, function, .. } => {
+                backend.prepared(kernel).map(|loaded| *function = loaded).is_some()
+            }
+            _ => true,
+        };
         if is_checked {
             backend.check(&command).map_err(|error| error.in_op(&op))?;
         }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::route::{Job, Route};
+use super::route::{Job, Outcome, Route};
 use crate::backend::{Command, StreamId};
 use crate::device_buffer::DeviceBuffer;
-use crate::driver::{Start, Task, cores};
+use crate::driver::{Pace, Start, Task, cores};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Failed, Label, Name, Result, Verdict};
 use crate::kernel::Mode;
-use crate::lasting::{Claim, Part};
+use crate::lasting::{Claim, Part, Sides};
 use crate::memory::Block;
 use crate::pending::Pending;
 
@@ -36,8 +36,12 @@ struct Transfer<T> {
 }
 
 impl<T: Element> Job for Transfer<T> {
-    fn is_quick(&self) -> bool {
-        self.device.is_empty()
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.device.is_empty())
+    }
+
+    fn outcome(&self) -> Outcome {
+        if self.is_upload { Outcome::Awaited } else { Outcome::Data }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -116,7 +120,7 @@ impl Ring<'_> {
                 .map(|at| Region::line(at, len as u64));
             let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
             // SAFETY: passed on from the caller.
-            unsafe { start.enqueue(stream, Command::copy(from, to, len as u64), &op) }
+            unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
         };
         if !is_upload {
             enqueue(0, host.len().min(slot_bytes as usize))?;
@@ -146,11 +150,11 @@ fn transfer<T: Element>(
     route: Route<'_>,
     data: Vec<T>,
     buffer: &DeviceBuffer<T>,
-    mode: Mode,
+    claimed: Result<(Region, Claim)>,
+    is_upload: bool,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
-    let (len, is_upload, data) =
-        (data.len(), mode.writes(), Arc::new(Mutex::new(HostVec::from(data))));
-    let task = buffer.claim(mode).and_then(|(device, claim)| {
+    let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
+    let task = claimed.and_then(|(device, claim)| {
         if is_upload {
             ensure_same_len(len, buffer.len())?;
         }
@@ -173,12 +177,12 @@ fn transfer<T: Element>(
     }
 }
 
-/// Copies between pinned memory and the device. `evens_sides` says that they are one tensor's.
-pub(crate) fn direct<T>(from: &Part, to: &Part, evens_sides: bool) -> Result<Arc<Task>> {
+/// Copies between pinned memory and the device.
+pub(crate) fn direct<T>(from: &Part, to: &Part, sides: Sides) -> Result<Arc<Task>> {
     let len = |part: &Part| part.region.bytes as usize / size_of::<T>();
     ensure_same_len(len(from), len(to))?;
-    let claims = vec![from.claim(Mode::Read), Claim { evens_sides, ..to.claim(Mode::Write) }];
-    let copy = Command::copy(from.region, to.region, to.region.bytes);
+    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides(sides)];
+    let copy = Command::copy(from.region, to.region, false);
     let op = Label { name: Name::Fixed("copy"), location: None };
     // SAFETY: the claims are for these two regions.
     unsafe { Route::pool(&from.memory.runtime).command(copy, claims, op) }
@@ -197,10 +201,23 @@ pub(crate) fn upload<T: Element>(
     data: Vec<T>,
     to: &DeviceBuffer<T>,
 ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-    Pending::new(transfer(route, data, to, Mode::Write))
+    Pending::new(transfer(route, data, to, to.claim(Mode::Write), true))
 }
 
-pub(crate) fn download<T: Element>(route: Route<'_>, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
-    let transfer = transfer(route, Vec::new(), from, Mode::Read);
+pub(crate) fn download<T: Element>(
+    route: Route<'_>,
+    from: &DeviceBuffer<T>,
+    claimed: Result<(Region, Claim)>,
+) -> Pending<Vec<T>> {
+    let transfer = transfer(route, Vec::new(), from, claimed, false);
     Pending::new(async { Ok(transfer.await?) })
+}
+
+/// Fills new device memory, which holds whatever its last owner left there.
+pub(crate) fn zero(part: &Part) -> Result<Arc<Task>> {
+    let fill = Command::Fill { to: part.region, pattern: 0, unit: 1 };
+    let claim = part.claim(Mode::Write).with_sides(Sides::Stay);
+    let op = Label { name: Name::Fixed("zero"), location: None };
+    // SAFETY: the claim is for the region that it fills.
+    unsafe { Route::pool(&part.memory.runtime).command(fill, vec![claim], op) }
 }

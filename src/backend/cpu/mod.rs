@@ -17,7 +17,7 @@ use item::{Flag, Moment};
 use parking_lot::Mutex;
 
 use super::link::{ID_BYTES, Link, Membership};
-use super::{Backend, Command, Event, Node, Origin, Recording, StreamId, Timer, Word};
+use super::{Backend, Command, Event, Function, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::bytes::Bytes;
 use crate::device::{Device, DeviceInfo, Space};
 use crate::error::{Error, Result};
@@ -127,13 +127,13 @@ impl<E: Engine> Backend for Cpu<E> {
         Ok((stream, shared))
     }
 
-    fn is_prepared(&self, _: &Kernel) -> bool {
-        true
+    fn prepared(&self, _: &Kernel) -> Option<Function> {
+        Some(Function::default())
     }
 
-    fn prepare(&self, kernel: &Kernel) -> Result<()> {
+    fn prepare(&self, kernel: &Kernel) -> Result<Function> {
         self.engine.call("prepare")?;
-        item::twin(kernel.host_code(), Some(kernel)).map(drop)
+        item::twin(kernel.host_code(), Some(kernel)).map(|_| Function::default())
     }
 
     fn check(&self, command: &Command) -> Result<()> {

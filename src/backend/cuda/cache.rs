@@ -11,26 +11,32 @@ use std::{env, fs, io};
 use sha2::{Digest, Sha256};
 
 use super::chaining;
+use super::headers::Headers;
 use super::nvrtc::{Compiled, Nvrtc};
 use crate::error::Result;
 use crate::kernel::Kernel;
+
+/// Past either bound, the entries that have gone unused for longest are removed.
+const MAX_BYTES: u64 = 512 << 20;
+const MAX_ENTRIES: usize = 4096;
+/// Raised whenever the same kernel would now compile to other code.
+const REVISION: u8 = 2;
 
 /// With `to_chain`, the kernel is made to wait for the one before it where that can be done.
 pub(crate) fn compile(
     kernel: &Kernel,
     source: &str,
+    headers: &Headers,
     capability: (u32, u32),
     to_chain: bool,
 ) -> Result<Compiled> {
     let nvrtc = Nvrtc::get()?;
-    // Headers on disk can change without the kernel changing.
-    let reads_files = |option: &String| option.starts_with("-I") || option.contains("-include");
-    let folder = folder().filter(|_| !kernel.options().iter().any(reads_files));
-    let digest: String = kernel.digest().iter().map(|byte| format!("{byte:02x}")).collect();
+    let folder = folder().filter(|_| *headers != Headers::Unknown);
     let ((major, minor), (sm, sm_minor)) = (nvrtc.version, capability);
     let to_chain = to_chain && capability >= (9, 0);
     let form = if to_chain { "chained" } else { "plain" };
-    let name = format!("{digest}-nvrtc{major}.{minor}-sm{sm}{sm_minor}-{form}");
+    let name =
+        format!("{}-nvrtc{major}.{minor}-sm{sm}{sm_minor}-{form}", key(kernel, headers, nvrtc));
     if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
         return Ok(compiled);
     }
@@ -38,13 +44,52 @@ pub(crate) fn compile(
     let chained =
         to_chain.then(|| nvrtc.compile(kernel, &chaining::with_waits(source), capability));
     let compiled = match chained {
-        Some(Ok(compiled)) => compiled,
-        _ => nvrtc.compile(kernel, source, capability)?,
+        Some(Ok((compiled, ptx))) if !chaining::has_stray_wait(&ptx) => compiled,
+        _ => nvrtc.compile(kernel, source, capability)?.0,
     };
-    if let Some(Err(error)) = folder.map(|folder| write(&folder, &name, &compiled)) {
-        tracing::warn!(%error, "a compiled kernel could not be cached");
+    // A header may have been edited meanwhile.
+    if let Some(folder) = folder.filter(|_| headers.is_unchanged(Headers::of(kernel))) {
+        let kept =
+            write(&folder, &name, &compiled).and_then(|()| prune(&folder, MAX_BYTES, MAX_ENTRIES));
+        _ = kept
+            .inspect_err(|error| tracing::warn!(%error, "a compiled kernel could not be cached"));
     }
     Ok(compiled)
+}
+
+fn key(kernel: &Kernel, headers: &Headers, nvrtc: &Nvrtc) -> String {
+    let toolkit =
+        nvrtc.includes.iter().map(|it| (it, it.metadata().and_then(|it| it.modified()).ok()));
+    let rest = format!("{REVISION} {headers:?} {:?}", Vec::from_iter(toolkit));
+    let hash = Sha256::new().chain_update(kernel.digest()).chain_update(rest).finalize();
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The folder may be one that the user keeps other files in.
+fn is_entry(name: &str) -> bool {
+    name.split_once("-nvrtc").is_some_and(|(key, rest)| {
+        (key.len() == 64 && key.bytes().all(|it| it.is_ascii_hexdigit()))
+            && (rest.ends_with("-chained") || rest.ends_with("-plain"))
+    })
+}
+
+fn prune(folder: &Path, max_bytes: u64, max_entries: usize) -> io::Result<()> {
+    let ours =
+        folder.read_dir()?.flatten().filter(|it| it.file_name().to_str().is_some_and(is_entry));
+    let mut entries = Vec::from_iter(ours.filter_map(|entry| {
+        let metadata = entry.metadata().ok()?;
+        Some((metadata.modified().ok()?, metadata.len(), entry.path()))
+    }));
+    entries.sort_unstable();
+    let mut bytes = 0;
+    for (newer, (_, len, path)) in entries.into_iter().rev().enumerate() {
+        bytes += len;
+        if bytes > max_bytes || newer >= max_entries {
+            // Another process may have been first.
+            _ = fs::remove_file(path);
+        }
+    }
+    Ok(())
 }
 
 /// An empty `OVERLANE_CACHE_DIR` switches the cache off.
@@ -85,6 +130,8 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
         bytes.split_at_checked(32).filter(|(sum, rest)| **sum == checksum(name, rest))?;
     let (&flag, rest) = rest.split_first()?;
     let symbol = CStr::from_bytes_until_nul(rest).ok()?;
+    // `prune` takes this for the time of the last use.
+    _ = file.set_modified(std::time::SystemTime::now());
     let image = rest[symbol.count_bytes() + 1..].to_vec();
     Some(Compiled { symbol: symbol.to_owned(), image, waits_itself: flag == 1 })
 }
@@ -123,6 +170,26 @@ mod tests {
             fs::write(folder.join("k"), &bytes[..len]).unwrap();
             assert_eq!(read(&folder, "k"), None, "cut at {len}");
         }
+    }
+
+    #[test]
+    fn pruning_keeps_what_was_used_last_and_every_other_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let name = |nth: u64| format!("{nth:064x}-nvrtc13.0-sm90-plain");
+        let compiled = Compiled { symbol: c"k".into(), image: vec![1; 65], waits_itself: false };
+        for nth in 0..5 {
+            write(folder.path(), &name(nth), &compiled).unwrap();
+            let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(nth);
+            fs::File::open(folder.path().join(name(nth))).unwrap().set_modified(long_ago).unwrap();
+        }
+        fs::write(folder.path().join("notes"), [0; 1000]).unwrap();
+        read(folder.path(), &name(0)).unwrap();
+        let left = || Vec::from_iter((0..5).filter(|&nth| folder.path().join(name(nth)).exists()));
+        prune(folder.path(), 1000, 4).unwrap();
+        assert_eq!(left(), [0, 2, 3, 4]);
+        prune(folder.path(), 250, 4).unwrap();
+        assert_eq!(left(), [0, 4]);
+        assert!(folder.path().join("notes").exists());
     }
 
     #[test]

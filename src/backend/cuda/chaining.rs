@@ -5,6 +5,7 @@
 //! CUDA source gets that wait as its first statement, which does nothing in any other launch.
 //! Editing text can miss, so nothing rests on it: a kernel is chained only if its PTX shows the wait.
 
+use super::tokens::tokens;
 use crate::device::DeviceInfo;
 
 const WAIT: &str = "griddepcontrol.wait";
@@ -23,49 +24,46 @@ pub(super) fn for_device(ptx: &str, device: &DeviceInfo) -> String {
 
 /// The source with the wait at the start of each `__global__` function. Lines keep their numbers.
 pub(super) fn with_waits(source: &str) -> String {
-    let (mut edited, mut rest) = (String::with_capacity(source.len()), source);
-    // How deep in parentheses, while between the keyword and the body.
-    let mut depth = None;
-    while !rest.is_empty() {
-        let (token, after) = rest.split_at(token_len(rest));
+    let mut edited = String::with_capacity(source.len());
+    // Whether this is between the keyword and the body, and whether it is in a directive.
+    let (mut is_in_header, mut is_in_directive) = (false, false);
+    // A keyword within parentheses is a macro's argument, which may become a string.
+    let mut depth = 0u32;
+    for token in tokens(source) {
         edited.push_str(token);
-        depth = match (token, depth) {
-            ("__global__", _) => Some(0u32),
-            ("(", Some(open)) => Some(open + 1),
-            (")", Some(open)) => open.checked_sub(1),
-            ("{", Some(0)) => {
+        match token {
+            "__global__" if depth == 0 => is_in_header = true,
+            "(" => depth += 1,
+            ")" => depth = depth.saturating_sub(1),
+            "{" if is_in_header && depth == 0 => {
                 edited.push_str(&format!(r#"asm volatile("{WAIT};" ::: "memory");"#));
-                None
+                is_in_header = false;
             }
-            (";" | "#", Some(0)) => None,
-            _ => depth,
-        };
-        rest = after;
+            ";" if depth == 0 => is_in_header = false,
+            "#" if !is_in_directive => {
+                is_in_directive = true;
+                is_in_header &= depth > 0;
+            }
+            "\n" if is_in_directive => {
+                is_in_directive = false;
+                is_in_header &= depth > 0;
+            }
+            _ => {}
+        }
     }
     edited
 }
 
-/// A comment, a literal, a word or one other character.
-fn token_len(text: &str) -> usize {
-    let through = |end: &str| text[2..].find(end).map_or(text.len(), |at| at + 2 + end.len());
-    let is_in_word = |character: char| character.is_alphanumeric() || character == '_';
-    match text.chars().next() {
-        _ if text.starts_with("//") => through("\n"),
-        _ if text.starts_with("/*") => through("*/"),
-        Some(quote @ ('"' | '\'')) => {
-            let mut is_escaped = false;
-            let end = text[1..].find(|next| {
-                let ends = (next == quote && !is_escaped) || next == '\n';
-                is_escaped = next == '\\' && !is_escaped;
-                ends
-            });
-            end.map_or(text.len(), |at| at + 2)
-        }
-        Some(first) if is_in_word(first) => {
-            text.find(|next| !is_in_word(next)).unwrap_or(text.len())
-        }
-        first => first.map_or(0, char::len_utf8),
-    }
+/// Whether an edit has missed, and put a wait anywhere but at the start of a kernel.
+pub(super) fn has_stray_wait(ptx: &str) -> bool {
+    let starts = ptx.match_indices(".entry ").chain(ptx.match_indices(".func "));
+    let mut starts = Vec::from_iter(starts.map(|(at, _)| at));
+    starts.sort_unstable();
+    let ends = starts.iter().skip(1).copied().chain([ptx.len()]);
+    starts.iter().zip(ends).any(|(&start, end)| {
+        let function = &ptx[start..end];
+        function.matches(WAIT).count() > usize::from(function.starts_with(".entry"))
+    })
 }
 
 /// Whether an entry is sure to touch no memory before the wait.
@@ -77,6 +75,10 @@ pub(super) fn waits_first(ptx: &str, symbol: &str) -> bool {
     // that is called may be anywhere in the module.
     let reach = if body.contains("call") { ptx } else { body };
     if [".nc", "ldu.", "tex.", "tld4.", "suld."].iter().any(|load| reach.contains(load)) {
+        return false;
+    }
+    // A programmatic edge into a kernel that calls the device runtime faults the device now and then.
+    if ["cudaGraph", "__cudaCDP"].iter().any(|call| reach.contains(call)) {
         return false;
     }
     let is_harmless = |line: &&str| {
@@ -101,10 +103,26 @@ mod tests {
             "auto s = \"\\\"__global__\"; void a() {} char c = '\"'; __global__ void é() {@}",
             "__global__ void a(); void b() {} int my__global__() {}",
             "__global__ /* never closed {",
+            "auto s = R\"x(\n)\" __global__ void a() {}\n)x\"; __global__ void b() {@}",
+            "auto s = u8R\"(\n__global__ void a() {})\"; int n = 1'000; __global__ void b() {@}",
+            "#define KERNEL __global__\n__device__ void helper() {}",
+            "#define KERNEL __global__ // note\r\n__device__ void helper() {}",
+            "#define MAKE(n) __global__ void n##_k() \\\r\n{@}",
+            "#define TEXT(x) #x\nauto s = TEXT(__global__ void a() {});",
+            "// a spliced comment \\\n__global__ void a()\n{}",
+            "__global__ void a(int x\n#ifdef Y\n, int y\n#endif\n) {@}",
+            "#if X\n__global__\n#else\n__device__\n#endif\nvoid a() {}",
         ] {
             let wait = format!(r#"asm volatile("{WAIT};" ::: "memory");"#);
             assert_eq!(with_waits(&marked.replace('@', "")), marked.replace('@', &wait));
         }
+    }
+
+    #[test]
+    fn a_wait_in_a_helper_or_a_second_one_in_a_kernel_is_stray() {
+        let is_stray = |ptx: &str| has_stray_wait(&ptx.replace('@', WAIT));
+        assert!(!is_stray(".func f() {} .entry a() {@} .entry b() {@}"));
+        assert!(is_stray(".entry a() {} .func f() {@}") && is_stray(".entry a() {@ @}"));
     }
 
     #[test]

@@ -4,13 +4,14 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::ptr::NonNull;
 
-use cudarc::driver::sys::{self, CUcontext, CUresult};
+use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
 use super::call::{Handle, cu, cu_get, status};
 use super::handles::Handles;
-use super::{discover, janitor};
+use super::{discover, exit, janitor};
 use crate::backend::Word;
+use crate::backend::stalls::SlowCall;
 use crate::device::Space;
 use crate::error::{Error, Result};
 
@@ -18,28 +19,43 @@ use crate::error::{Error, Result};
 const WORD_STRIDE: u64 = 64;
 const WORD_PAGE: u64 = 256 << 10;
 
-/// Keeps a context current, and puts back the thread's own afterwards.
-pub(super) struct Current(Option<CUcontext>);
+/// Prepares a thread for calls into the driver, and puts its own settings back afterwards.
+///
+/// The context is made current. The capture mode is made relaxed: otherwise a query or an allocation
+/// of ours would fail, and break the capture, while other code captures a stream in global mode.
+pub(super) struct Current {
+    previous_context: Option<CUcontext>,
+    previous_mode: CUstreamCaptureMode,
+    _call: exit::Call,
+}
 
 impl Current {
     /// A thread that had no context keeps ours, which saves two calls next time, unless `fleeting`.
     pub fn enter(context: Handle<CUcontext>, fleeting: bool) -> Result<Self> {
-        // SAFETY: the caller keeps the context alive.
+        discover::ensure_not_forked()?;
+        let call = exit::Call::begin()?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the caller keeps the context alive, and each call changes only this thread.
         unsafe {
+            cu!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+            let mut current = Self { previous_context: None, previous_mode: mode, _call: call };
             let previous = cu_get!(cuCtxGetCurrent())?;
-            if previous == context.0 {
-                return Ok(Self(None));
+            if previous != context.0 {
+                cu!(cuCtxSetCurrent(context.0))?;
+                current.previous_context = (fleeting || !previous.is_null()).then_some(previous);
             }
-            cu!(cuCtxSetCurrent(context.0))?;
-            Ok(Self((fleeting || !previous.is_null()).then_some(previous)))
+            Ok(current)
         }
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: it was current a moment ago.
-        self.0.inspect(|&previous| _ = unsafe { sys::cuCtxSetCurrent(previous) });
+        // SAFETY: the thread had both a moment ago.
+        unsafe {
+            self.previous_context.inspect(|&previous| _ = sys::cuCtxSetCurrent(previous));
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.previous_mode);
+        }
     }
 }
 
@@ -72,6 +88,7 @@ impl Context {
     /// for good: making it again would take a third of a second.
     pub fn primary(index: usize) -> Result<Self> {
         static RETAINED: Mutex<BTreeMap<usize, Handle<CUcontext>>> = Mutex::new(BTreeMap::new());
+        let _call = exit::Call::begin()?;
         let (device, mut retained) = (discover::device(index)?, RETAINED.lock());
         let raw = match retained.get(&index) {
             Some(&raw) => raw,
@@ -121,6 +138,7 @@ impl Context {
 
     pub fn allocate(&self, space: Space, bytes: u64) -> Result<Option<u64>> {
         let _current = self.enter()?;
+        let _slow = SlowCall::begin();
         let (mut device, mut host) = (0, std::ptr::null_mut());
         // SAFETY: each writes one pointer. Pinned memory is not write-combined, so it reads fast.
         let (call, result) = unsafe {
@@ -145,9 +163,18 @@ impl Context {
     /// Nothing uses the allocation any more.
     pub unsafe fn free(&self, space: Space, address: u64) -> Result<()> {
         let _current = self.enter()?;
+        let _slow = SlowCall::begin();
         self.owned.lock().memory.remove(&address);
         // SAFETY: passed on from the caller.
         unsafe { free(space, address) }
+    }
+
+    /// # Safety
+    /// This context is current, and nothing uses the module any more.
+    pub unsafe fn unload(&self, module: Handle<sys::CUmodule>) -> Result<()> {
+        self.owned.lock().modules.retain(|other| other.0 != module.0);
+        // SAFETY: passed on from the caller.
+        unsafe { cu!(cuModuleUnload(module.0)) }
     }
 
     /// A word at 0. With unified addressing, the device reaches it at the same address.

@@ -1,41 +1,33 @@
 //! What resident kernels need of a GPU.
 
-use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH;
-
 use super::call::{cu, cu_get};
+use super::functions::Loaded;
 use super::{Cuda, raw_stream};
-use crate::backend::{Backend, Cooperative, StreamId};
+use crate::backend::{Backend, Cooperative, Function, StreamId};
 use crate::error::{ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
 
 impl Cooperative for Cuda {
-    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<usize> {
-        self.prepare(kernel)?;
-        let (_current, (function, _)) = (self.0.context.enter()?, self.0.functions.handle(kernel)?);
+    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {
+        let function = self.prepare(kernel)?;
+        let (_current, raw) = (self.0.context.enter()?, Loaded::of(&function)?.raw);
         let (threads, shared) = (geometry.threads[0], geometry.shared_bytes);
-        // SAFETY: the device and the function are valid, and each call writes one number.
-        let (is_supported, each) = unsafe {
-            (
-                cu_get!(cuDeviceGetAttribute(
-                    CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH,
-                    self.0.context.device
-                ))? != 0,
-                cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                    function,
-                    threads as i32,
-                    shared as usize
-                ))?,
-            )
-        };
-        let name = &self.0.info.name;
-        let what = match each {
-            _ if !is_supported => format!("{name} has no cooperative launches"),
-            0 => format!(
-                "{name} has no room for a resident block of {threads} threads and {shared} shared bytes"
-            ),
-            _ => return Ok(each as usize * self.0.info.processors),
-        };
+        // SAFETY: the function is loaded, and the call writes one number.
+        let each = unsafe {
+            cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                raw.0,
+                threads as i32,
+                shared as usize
+            ))
+        }?;
+        if each > 0 {
+            return Ok((function, each as usize * self.0.info.processors));
+        }
+        let what = format!(
+            "{} has no room for a resident block of {threads} threads and {shared} shared bytes",
+            self.0.info.name
+        );
         Err(ErrorKind::Unavailable { what, remedy: "plan with `Resident::Never`" }.into())
     }
 

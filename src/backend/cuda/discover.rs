@@ -9,9 +9,11 @@ use libloading::Library;
 
 use super::call::{Handle, cu, cu_get};
 use super::context::Current;
+use super::exit;
 use crate::bytes::Bytes;
 use crate::device::{Device, DeviceInfo};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Process;
 
 const OLDEST_DRIVER: c_int = 12_080;
 const STUB_LIBRARY: c_int = 34;
@@ -22,7 +24,7 @@ const GET_A_DRIVER: &str =
 #[derive(Clone)]
 enum Probe {
     /// The driver's CUDA version, as 1000 × major + 10 × minor.
-    Usable(c_int),
+    Usable(c_int, Process),
     NoGpu(&'static str),
     Broken(String),
 }
@@ -52,6 +54,7 @@ fn load() -> Probe {
     };
     let library = Box::leak(Box::new(library));
     let mut version = 0;
+    let _call = exit::Call::begin_load();
     // SAFETY: these are the functions' signatures in every CUDA version.
     let status = unsafe {
         let init = library.get::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit");
@@ -66,7 +69,10 @@ fn load() -> Probe {
     match status {
         STUB_LIBRARY => Probe::NoGpu("libcuda is the toolkit's stub and not a driver"),
         NO_DEVICE => Probe::NoGpu("no CUDA device is visible"),
-        0 if version >= OLDEST_DRIVER => Probe::Usable(version),
+        0 if version >= OLDEST_DRIVER => {
+            exit::register_handler();
+            Probe::Usable(version, Process::current())
+        }
         0 => Probe::Broken(format!(
             "the driver supports CUDA {}.{}, and 12.8 is needed",
             version / 1000,
@@ -82,15 +88,26 @@ fn unavailable(what: String) -> Error {
 
 /// The newest CUDA version that the driver supports, if there is a usable one.
 pub(crate) fn driver_version() -> Option<(u32, u32)> {
-    let &Probe::Usable(version) = probe() else { return None };
+    let &Probe::Usable(version, _) = probe() else { return None };
     Some((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+/// CUDA does not work in a child that was forked after the driver had started.
+pub(super) fn ensure_not_forked() -> Result<()> {
+    match probe() {
+        Probe::Usable(_, process) => process.ensure_current(),
+        _ => Ok(()),
+    }
 }
 
 /// 0 where there is no GPU, and an error where there is one that cannot be used.
 pub(crate) fn count() -> Result<usize> {
     match probe() {
-        // SAFETY: the driver is usable.
-        Probe::Usable(_) => Ok(unsafe { cu_get!(cuDeviceGetCount()) }? as usize),
+        Probe::Usable(_, process) => {
+            process.ensure_current()?;
+            // SAFETY: the driver is usable.
+            Ok(unsafe { cu_get!(cuDeviceGetCount()) }? as usize)
+        }
         Probe::NoGpu(_) => Ok(0),
         Probe::Broken(why) => Err(unavailable(why.clone())),
     }

@@ -1,64 +1,45 @@
 //! Loads kernels, and checks launches against their real parameters and limits.
 
 use std::ffi::{CStr, c_void};
-use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
-use foldhash::HashMap;
-use parking_lot::RwLock;
 
 use super::call::{Handle, cu, cu_get, status};
 use super::context::Context;
+use super::headers::Headers;
 use super::nvrtc::{Compiled, c_string, failure};
 use super::{cache, image};
+use crate::backend::Function;
+use crate::backend::stalls::SlowCall;
 use crate::device::DeviceInfo;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::{Code, Kernel, Value};
 
-pub(super) struct Function {
-    raw: Handle<sys::CUfunction>,
-    waits_itself: bool,
+/// A module, and the one kernel of it that is used.
+pub(super) struct Loaded {
+    pub module: Handle<sys::CUmodule>,
+    pub raw: Handle<sys::CUfunction>,
+    /// Whether it may be launched ahead of the kernel before it.
+    pub waits_itself: bool,
     parameter_sizes: Vec<usize>,
     most_threads: u64,
     most_shared_bytes: u64,
 }
 
-/// Loaded kernels, by digest. They stay loaded as long as the context.
-#[derive(Default)]
-pub(super) struct Functions(RwLock<HashMap<[u8; 32], Arc<Function>>>);
-
-fn not_loaded(kernel: &Kernel) -> Error {
-    Error::invalid(format!("kernel `{}` is not loaded", kernel.name()))
-}
-
-impl Functions {
-    pub fn get(&self, kernel: &Kernel) -> Option<Arc<Function>> {
-        self.0.read().get(kernel.digest()).cloned()
+impl Loaded {
+    pub fn of(function: &Function) -> Result<&Self> {
+        let loaded = function.0.as_deref().and_then(|any| any.downcast_ref());
+        loaded.ok_or_else(|| Error::invalid("the kernel is not loaded"))
     }
 
-    pub fn prepared(&self, kernel: &Kernel) -> Result<Arc<Function>> {
-        self.get(kernel).ok_or_else(|| not_loaded(kernel))
-    }
-
-    /// The function, and whether it waits for the kernel before it.
-    pub fn handle(&self, kernel: &Kernel) -> Result<(sys::CUfunction, bool)> {
-        let found = self.0.read().get(kernel.digest()).map(|it| (it.raw.0, it.waits_itself));
-        found.ok_or_else(|| not_loaded(kernel))
-    }
-
-    pub fn prepare(&self, context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<()> {
-        if self.get(kernel).is_none() {
-            let function = Arc::new(Function::load(context, device, kernel)?);
-            // The first one stays: a recording may already hold it.
-            self.0.write().entry(*kernel.digest()).or_insert(function);
-        }
-        Ok(())
-    }
-}
-
-impl Function {
-    fn load(context: &Context, device: &DeviceInfo, kernel: &Kernel) -> Result<Self> {
+    /// Compiles and loads. Blocks.
+    pub fn new(
+        context: &Context,
+        device: &DeviceInfo,
+        kernel: &Kernel,
+        headers: &Headers,
+    ) -> Result<Self> {
         let given = |image| {
             c_string(kernel, kernel.name()).map(|symbol| Compiled {
                 symbol,
@@ -67,9 +48,13 @@ impl Function {
             })
         };
         let Compiled { symbol, image, waits_itself } = match kernel.code() {
-            Code::Source(source) => {
-                cache::compile(kernel, source, device.compute_capability.unwrap_or_default(), true)?
-            }
+            Code::Source(source) => cache::compile(
+                kernel,
+                source,
+                headers,
+                device.compute_capability.unwrap_or_default(),
+                true,
+            )?,
             _ if !kernel.options().is_empty() || !kernel.headers().is_empty() => {
                 return Err(failure(
                     kernel,
@@ -85,12 +70,14 @@ impl Function {
             }
         };
         let _current = context.enter()?;
-        let raw = load_entry(context, &image, &symbol).map_err(|(error, log)| {
-            match error.is_device_fault() {
-                true => error,
-                false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
-            }
-        })?;
+        let _slow = SlowCall::begin();
+        let (module, raw) =
+            load_entry(context, &image, &symbol).map_err(|(error, log)| {
+                match error.is_device_fault() {
+                    true => error,
+                    false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
+                }
+            })?;
         let mut parameter_sizes = Vec::new();
         // SAFETY: the function has just been loaded, and each call writes only the numbers given.
         unsafe {
@@ -110,7 +97,7 @@ impl Function {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, most_shared_bytes as i32))?;
             let most_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { raw, waits_itself, parameter_sizes, most_threads, most_shared_bytes })
+            Ok(Self { module, raw, waits_itself, parameter_sizes, most_threads, most_shared_bytes })
         }
     }
 
@@ -157,12 +144,12 @@ impl Function {
     }
 }
 
-/// Loads a module in the current context and returns one entry, or an error and the driver's log.
+/// Loads a module in the current context and returns it with one entry, or an error and the driver's log.
 pub(super) fn load_entry(
     context: &Context,
     image: &[u8],
     symbol: &CStr,
-) -> Result<Handle<sys::CUfunction>, (Error, String)> {
+) -> Result<(Handle<sys::CUmodule>, Handle<sys::CUfunction>), (Error, String)> {
     let mut log = vec![0u8; 16 << 10];
     let mut options =
         [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
@@ -177,10 +164,12 @@ pub(super) fn load_entry(
             values.as_mut_ptr()
         ))?;
         context.owned.lock().modules.push(Handle(module));
-        let function = cu_get!(cuModuleGetFunction(module, symbol.as_ptr()))?;
         // Left to the first launch, loading could block a caller until other kernels end.
-        cu!(cuFuncLoad(function))?;
-        Ok(Handle(function))
+        cu_get!(cuModuleGetFunction(module, symbol.as_ptr()))
+            .and_then(|function| {
+                cu!(cuFuncLoad(function)).map(|()| (Handle(module), Handle(function)))
+            })
+            .inspect_err(|_| _ = context.unload(Handle(module)))
     };
     load().map_err(|error| {
         (error, CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned())

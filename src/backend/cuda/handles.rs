@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUstream;
 
 use super::call::Handle;
 use super::context::Context;
-use super::janitor;
+use super::exit;
 use super::vendor::vendor;
 use crate::device::{HandleState, Library};
 use crate::error::Result;
@@ -37,7 +37,7 @@ impl Handles {
     /// A library sets up more of itself as it is used, and tears that down first at exit.
     pub fn guard_exit(&self) {
         if !self.0.is_empty() {
-            janitor::guard_exit();
+            exit::register_handler();
         }
     }
 
@@ -83,7 +83,7 @@ impl Context {
                     &raw mut raw
                 )?;
                 self.owned.lock().handles.0.insert(key, (Handle(raw), state));
-                janitor::guard_exit();
+                exit::register_handler();
             }
             vendor!(
                 library,

@@ -7,11 +7,14 @@ mod chaining;
 mod context;
 mod cooperative;
 pub(crate) mod discover;
+pub(crate) mod exit;
 mod functions;
 mod handles;
+pub(crate) mod headers;
 mod image;
 pub(crate) mod janitor;
 pub(crate) mod libraries;
+mod modules;
 pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;
@@ -20,6 +23,7 @@ mod params;
 mod recording;
 mod support;
 mod timer;
+mod tokens;
 pub(crate) mod vendor;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
@@ -28,11 +32,15 @@ use std::sync::Arc;
 use call::{Handle, cu, cu_get, status};
 use context::Context;
 use cudarc::driver::sys::{self, CUresult};
-use functions::Functions;
+use functions::Loaded;
+use modules::Modules;
 use support::Support;
 
 use super::link::{ID_BYTES, Link, Membership};
-use super::{Backend, Command, Cooperative, Event, Node, Origin, Recording, StreamId, Timer, Word};
+use super::stalls::SlowCall;
+use super::{
+    Backend, Command, Cooperative, Event, Function, Node, Origin, Recording, StreamId, Timer, Word,
+};
 use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
 use crate::graph::{RawCode, RawLane};
@@ -43,7 +51,7 @@ pub(crate) struct Cuda(Arc<Gpu>);
 struct Gpu {
     context: Context,
     info: DeviceInfo,
-    functions: Functions,
+    modules: Modules,
     support: Support,
     /// The highest priority that the device has.
     top_priority: u8,
@@ -63,6 +71,8 @@ pub(crate) enum HandleChange {
 impl Context {
     /// The caller has the stream, and this context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
+        // A library loads its kernels as it first needs them.
+        let _slow = SlowCall::begin();
         let (values, workspace) = code.split(values);
         if let (Some((status, _)), Some(_)) = (workspace, code.failure) {
             // SAFETY: the workspace is the call's. Nothing else writes it for an empty matrix.
@@ -105,6 +115,7 @@ impl Cuda {
         change: HandleChange,
     ) -> Result<()> {
         let (context, _current) = (&self.0.context, self.0.context.enter()?);
+        let _slow = SlowCall::begin();
         let borrowed = match change {
             HandleChange::Create => {
                 return context.handle(raw_stream(stream), library, None).map(drop);
@@ -121,6 +132,7 @@ impl Cuda {
 
     fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
         let _current = context.enter()?;
+        let _slow = SlowCall::begin();
         let info = discover::describe(index)?;
         let (support, mut greatest) = (Support::load(&context, &info)?, 0);
         // SAFETY: a context is current.
@@ -132,7 +144,7 @@ impl Cuda {
         Ok(Arc::new(Self(Arc::new(Gpu {
             context,
             info,
-            functions: Functions::default(),
+            modules: Modules::default(),
             support,
             top_priority: greatest.unsigned_abs() as u8,
         }))))
@@ -175,21 +187,33 @@ impl Backend for Cuda {
         Ok((StreamId(stream.expose_provenance()), self.0.context.word()?))
     }
 
-    fn is_prepared(&self, kernel: &Kernel) -> bool {
-        self.0.functions.get(kernel).is_some()
+    fn prepared(&self, kernel: &Kernel) -> Option<Function> {
+        self.0.modules.prepared(kernel)
     }
 
-    fn prepare(&self, kernel: &Kernel) -> Result<()> {
-        self.0.functions.prepare(&self.0.context, &self.0.info, kernel)
+    fn prepare(&self, kernel: &Kernel) -> Result<Function> {
+        self.0.modules.prepare(&self.0.context, &self.0.info, kernel)
+    }
+
+    fn unload_unused(&self) -> Result<()> {
+        // The recordings of dropped programs hold their kernels until they have been destroyed.
+        janitor::flush();
+        self.0.modules.unload(&self.0.context, 0)
+    }
+
+    fn shares_memory(&self, other: &dyn Backend, space: Space) -> bool {
+        other.info().is_gpu() && (space != Space::Device || other.info().id == self.0.info.id)
     }
 
     fn prepare_library(&self, library: Library) -> Result<()> {
+        let _call = exit::Call::begin_load()?;
+        let _slow = SlowCall::begin();
         vendor::load(library).map(drop)
     }
 
     fn check(&self, command: &Command) -> Result<()> {
-        let Command::Launch { kernel, geometry, values } = command else { return Ok(()) };
-        self.0.functions.prepared(kernel)?.check(&self.0.info, geometry, values)
+        let Command::Launch { function, geometry, values, .. } = command else { return Ok(()) };
+        Loaded::of(function)?.check(&self.0.info, geometry, values)
     }
 
     unsafe fn enqueue(&self, stream: StreamId, command: Command, origin: Origin<'_>) -> Result<()> {
@@ -306,6 +330,7 @@ impl Backend for Cuda {
     }
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
+        let _slow = SlowCall::begin();
         Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
     }
 
@@ -322,6 +347,7 @@ impl Backend for Cuda {
     }
 
     fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>> {
+        let _slow = SlowCall::begin();
         nccl::join(&self.0, member)
     }
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::call::Handle;
-use super::janitor::{self, Busy};
-use super::{Gpu, libraries, raw_stream};
+use super::exit::{self, ExitDelay};
+use super::{Gpu, janitor, libraries, raw_stream};
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
 use crate::error::{Error, ErrorKind, Result, Verdict};
@@ -167,14 +167,14 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
         || if start.elapsed() < member.limit { Ok(()) } else { Err(member.nobody_came()) };
     // SAFETY: nothing else has it yet.
     unsafe { settle(comm, in_time) }.map_err(|error| this.aborting(error))?;
-    this.exit_limit = Busy::BRIEFLY;
+    this.exit_limit = ExitDelay::BRIEF;
     Ok(Arc::new(this))
 }
 
 /// NCCL stops its kernels at once, but may then wait for the recordings that hold them to go.
 fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>, exit_limit: Duration) {
-    janitor::guard_exit();
-    let Some(busy) = Busy::new(exit_limit) else { return };
+    exit::register_handler();
+    let Some(busy) = ExitDelay::new(exit_limit) else { return };
     let abort = move || {
         let _busy = busy;
         let (mut held, _current) = (comm.lock(), gpu.context.enter());
@@ -282,8 +282,9 @@ impl Drop for Rank {
             return;
         }
         // What it has sent may still be on its way, so the process waits for this.
-        janitor::guard_exit();
-        let (gpu, slot, busy) = (self.gpu.clone(), self.comm.clone(), Busy::new(Busy::BRIEFLY));
+        exit::register_handler();
+        let (gpu, slot, busy) =
+            (self.gpu.clone(), self.comm.clone(), ExitDelay::new(ExitDelay::BRIEF));
         janitor::defer(move || {
             let _busy = busy;
             let (Some(Handle(comm)), start, _current) =
@@ -302,7 +303,7 @@ impl Drop for Rank {
             unsafe {
                 match nccl!(ncclCommFinalize(comm)).and_then(|_| settle(comm, in_time)) {
                     Ok(()) => _ = nccl!(ncclCommDestroy(comm)),
-                    Err(_) => abort_aside(gpu.clone(), slot, Busy::BRIEFLY),
+                    Err(_) => abort_aside(gpu.clone(), slot, ExitDelay::BRIEF),
                 }
             }
         });

@@ -31,18 +31,6 @@ fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
     if nodes.is_empty() { null() } else { nodes.as_ptr() }
 }
 
-impl Conditional {
-    pub fn decider(&self, gpu: &Gpu, turns: Turns, is_first: bool) -> Result<Call<'static>> {
-        gpu.decide([
-            self.handle,
-            turns.flag.unwrap_or(0),
-            turns.counter,
-            turns.most,
-            is_first.into(),
-        ])
-    }
-}
-
 impl Builder<'_> {
     /// `follows_a_kernel` says that `after` is one kernel node that always runs, as this one does.
     pub fn kernel(
@@ -88,6 +76,7 @@ impl Builder<'_> {
                 node
             };
             match command {
+                _ if command.is_empty() => cu_get!(cuGraphAddEmptyNode(graph, after, count)),
                 Command::Copy { from, to, .. } => cu_get!(cuGraphAddMemcpyNode(
                     graph,
                     after,
@@ -138,7 +127,7 @@ impl Builder<'_> {
         let handle = unsafe { cu_get!(cuGraphConditionalHandleCreate(self.graph, context, 0, 0)) }?;
         let mut made =
             Conditional { handle, body: Handle(null_mut()), deciders: [Handle(null_mut()); 2] };
-        let first = self.kernel(&made.decider(self.gpu, turns, true)?, priority, after, false)?;
+        let first = self.kernel(&self.gpu.decide(handle, turns, true)?, priority, after, false)?;
         made.deciders[0] = Handle(first);
         // SAFETY: zero is valid for every parameter, and the driver points `phGraph_out` at one graph.
         unsafe {

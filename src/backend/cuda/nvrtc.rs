@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::{chaining, discover, libraries};
+use super::{chaining, discover, exit, libraries};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
 
@@ -24,7 +24,7 @@ type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 pub(crate) struct Nvrtc {
     pub version: (u32, u32),
     /// The toolkit's headers, for sources that include `cuda_fp16.h` and the like.
-    includes: Vec<PathBuf>,
+    pub includes: Vec<PathBuf>,
     create: unsafe extern "C" fn(
         *mut Program,
         *const c_char,
@@ -71,6 +71,7 @@ impl Nvrtc {
 
     /// A driver loads cubins of its own major version and older ones.
     fn find() -> Option<Self> {
+        let _call = exit::Call::begin_load().ok()?;
         let newest = discover::driver_version().map_or(13, |version| version.0);
         let name = |major| {
             if cfg!(windows) {
@@ -124,12 +125,14 @@ impl Nvrtc {
         }
     }
 
+    /// Gives the PTX too.
     pub fn compile(
         &self,
         kernel: &Kernel,
         source: &str,
         (major, minor): (u32, u32),
-    ) -> Result<Compiled> {
+    ) -> Result<(Compiled, String)> {
+        let _call = exit::Call::begin_load()?;
         let mut options = kernel.options().to_vec();
         if !options
             .iter()
@@ -179,13 +182,11 @@ impl Nvrtc {
                 code == 0 && (self.lowered_name)(program, name.as_ptr(), &mut symbol) == 0;
             let compiled = match fetch(self.cubin).filter(|_| is_built) {
                 Some(image) => {
-                    let (symbol, ptx) =
-                        (CStr::from_ptr(symbol).to_owned(), fetch(self.ptx).unwrap_or_default());
-                    let waits_itself = chaining::waits_first(
-                        &String::from_utf8_lossy(&ptx),
-                        &symbol.to_string_lossy(),
-                    );
-                    Ok(Compiled { symbol, image, waits_itself })
+                    let symbol = CStr::from_ptr(symbol).to_owned();
+                    let ptx =
+                        String::from_utf8_lossy(&fetch(self.ptx).unwrap_or_default()).into_owned();
+                    let waits_itself = chaining::waits_first(&ptx, &symbol.to_string_lossy());
+                    Ok((Compiled { symbol, image, waits_itself }, ptx))
                 }
                 None => {
                     let log =

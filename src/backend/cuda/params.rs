@@ -50,11 +50,6 @@ pub(super) fn attributes(
             (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
         }));
     }
-    if geometry.is_cooperative {
-        all.push(attribute(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE, |value| {
-            value.cooperative = 1
-        }));
-    }
     if priority > 0 {
         let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
         all.push(attribute(id, |value| value.priority = -i32::from(priority)));
@@ -81,8 +76,7 @@ pub(super) fn launch(
     }
 }
 
-// A node cannot be empty, so the three below make it the least size. It is then disabled.
-
+/// A node cannot have an empty grid, so such a one gets the least size. It is then disabled.
 pub(super) fn kernel_node(
     function: sys::CUfunction,
     geometry: &Geometry,
@@ -106,7 +100,7 @@ pub(super) fn kernel_node(
 }
 
 pub(super) fn copy(from: &Region, to: &Region) -> sys::CUDA_MEMCPY3D {
-    let (width, height) = (to.bytes.max(1) as usize, to.rows as usize);
+    let (width, height) = (to.bytes as usize, to.rows as usize);
     let pitch = |region: &Region| if height > 1 { region.pitch as usize } else { 0 };
     sys::CUDA_MEMCPY3D {
         srcXInBytes: 0,
@@ -143,7 +137,7 @@ pub(super) fn fill(to: &Region, pattern: u32, unit: u64) -> sys::CUDA_MEMSET_NOD
         pitch: 0,
         value: pattern >> (32 - 8 * unit),
         elementSize: unit as u32,
-        width: (to.bytes / unit).max(1) as usize,
+        width: (to.bytes / unit) as usize,
         height: 1,
     }
 }

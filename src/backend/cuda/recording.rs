@@ -3,32 +3,48 @@
 //! A graph of kernels alone launches several times faster than one that also has copy nodes, and a
 //! last kernel that writes the word is seen sooner than a write by the stream. So a recording that
 //! has kernels does its small copies and its signal with the kernels of `support.ptx`.
+//!
+//! Only kernel nodes are ever disabled. A disabled memset node can drop the order of the kernels
+//! around it (driver 580), so an empty fill or copy is an empty node, in a recording of its own.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUgraphNode};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::call::{Handle, cu, cu_get};
+use super::exit::ExitDelay;
 use super::nodes::{Builder, Conditional};
 use super::support::Call;
 use super::{Gpu, janitor, params, raw_stream};
 use crate::backend::link::Link;
-use crate::backend::{Command, Node, Recording, StreamId, Word};
+use crate::backend::{Command, Function, Node, Recording, StreamId, Word};
 use crate::error::{Result, Verdict};
 
 /// cudarc's type for this flag differs with the toolkit.
 const USE_NODE_PRIORITY: u64 = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Kernel {
+        is_enabled: bool,
+    },
+    Loop,
+    Empty,
+    /// A copy, a memset, a captured call or an event.
+    Other,
+}
 
 pub(super) struct CudaGraph {
     gpu: Arc<Gpu>,
     /// Updates name nodes of the source graph, so it is kept.
     graph: Handle<sys::CUgraph>,
     instance: Handle<sys::CUgraphExec>,
-    /// Each node, and whether it is enabled.
-    nodes: Vec<(Handle<CUgraphNode>, bool)>,
+    nodes: Vec<(Handle<CUgraphNode>, Kind)>,
+    /// The kernels of its nodes, which stay loaded until it has been destroyed.
+    functions: Vec<Function>,
     /// By node.
     loops: HashMap<usize, Conditional>,
     /// Set if the recording has kernels.
@@ -51,8 +67,13 @@ impl CudaGraph {
             Command::Collective(link, _) => Some(link.clone()),
             _ => None,
         });
+        let functions = Vec::from_iter(nodes.iter().filter_map(|node| match &node.command {
+            Command::Launch { function, .. } => Some(function.clone()),
+            _ => None,
+        }));
+        let gpu = gpu.clone();
         let mut this =
-            Self { gpu: gpu.clone(), graph, instance, nodes: Vec::new(), loops, word, link };
+            Self { gpu, graph, instance, nodes: Vec::new(), functions, loops, word, link };
         let is_captured =
             |node: &Node| matches!(node.command, Command::Raw { .. } | Command::Collective(..));
         match this.build(nodes) {
@@ -67,19 +88,19 @@ impl CudaGraph {
 
     fn build(&mut self, nodes: &[Node]) -> Result<bool> {
         for node in nodes {
-            let Some(added) = self.add(node, nodes).map_err(|error| error.in_op(&node.op))? else {
+            let Some((added, kind)) =
+                self.add(node, nodes).map_err(|error| error.in_op(&node.op))?
+            else {
                 return Ok(false);
             };
-            self.nodes.push((Handle(added), true));
+            self.nodes.push((Handle(added), kind));
         }
         self.close(nodes)?;
         let flags = if nodes.iter().any(|node| node.priority > 0) { USE_NODE_PRIORITY } else { 0 };
         // SAFETY: the graph is ours.
         self.instance =
             Handle(unsafe { cu_get!(cuGraphInstantiateWithFlags(self.graph.0, flags)) }?);
-        for (index, node) in
-            nodes.iter().enumerate().filter(|(_, node)| !matches!(node.command, Command::Nothing))
-        {
+        for (index, node) in nodes.iter().enumerate() {
             self.enable(index, !node.command.is_empty())?;
         }
         Ok(true)
@@ -94,18 +115,20 @@ impl CudaGraph {
         indices.iter().map(|&index| self.nodes[index as usize].0.0).collect()
     }
 
-    fn add(&mut self, node: &Node, all: &[Node]) -> Result<Option<CUgraphNode>> {
+    fn add(&mut self, node: &Node, all: &[Node]) -> Result<Option<(CUgraphNode, Kind)>> {
         let (builder, after) = (self.builder(node.parent), self.handles(&node.after));
         if let Command::Loop(turns) = node.command {
             let (added, conditional) = builder.conditional(turns, node.priority, &after)?;
             self.loops.insert(self.nodes.len(), conditional);
-            return Ok(Some(added));
+            return Ok(Some((added, Kind::Loop)));
         }
         let follows_a_kernel = node.is_never_empty && is_one_kernel(&node.after, all);
-        match self.gpu.call(&node.command, self.word.is_some())? {
-            Some(call) => builder.kernel(&call, node.priority, &after, follows_a_kernel).map(Some),
-            None => builder.other(&node.command, &after),
+        if let Some(call) = self.gpu.call(&node.command, self.word.is_some())? {
+            let added = builder.kernel(&call, node.priority, &after, follows_a_kernel)?;
+            return Ok(Some((added, Kind::Kernel { is_enabled: true })));
         }
+        let kind = if node.command.is_empty() { Kind::Empty } else { Kind::Other };
+        Ok(builder.other(&node.command, &after)?.map(|added| (added, kind)))
     }
 
     /// Adds the kernel that ends each loop's turn, and the one that ends the recording.
@@ -119,22 +142,12 @@ impl CudaGraph {
         for (index, node) in (0..).zip(nodes).filter(|(index, _)| is_last[*index as usize]) {
             lasts.entry(node.parent).or_default().push(index);
         }
-        let has_a_kernel = HashSet::<_>::from_iter(
-            nodes.iter().filter(|it| always_launches(it)).map(|it| it.parent),
-        );
         for (index, node) in nodes.iter().enumerate() {
             let Command::Loop(turns) = node.command else { continue };
-            let (parent, call) =
-                (Some(index as u32), self.loops[&index].decider(&self.gpu, turns, false)?);
-            let (builder, last) = (self.builder(parent), lasts.remove(&parent).unwrap_or_default());
-            let mut after = self.handles(&last);
-            // With the decider as the only kernel of a body, the device faults now and then (driver 580).
-            if !has_a_kernel.contains(&parent) {
-                after =
-                    smallvec![builder.kernel(&self.gpu.nothing(), node.priority, &after, false)?];
-            }
-            let added =
-                builder.kernel(&call, node.priority, &after, is_one_kernel(&last, nodes))?;
+            let parent = Some(index as u32);
+            let call = self.gpu.decide(self.loops[&index].handle, turns, false)?;
+            let last = self.handles(&lasts.remove(&parent).unwrap_or_default());
+            let added = self.builder(parent).kernel(&call, node.priority, &last, false)?;
             self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
         }
         if let Some(word) = self.word {
@@ -145,12 +158,13 @@ impl CudaGraph {
         Ok(())
     }
 
-    fn enable(&mut self, index: usize, is_enabled: bool) -> Result<()> {
-        let node = &mut self.nodes[index];
-        if node.1 != is_enabled {
+    fn enable(&mut self, index: usize, is_wanted: bool) -> Result<()> {
+        if let (node, Kind::Kernel { is_enabled }) = &mut self.nodes[index]
+            && *is_enabled != is_wanted
+        {
             // SAFETY: the node belongs to the instance's source graph.
-            unsafe { cu!(cuGraphNodeSetEnabled(self.instance.0, node.0.0, is_enabled.into())) }?;
-            node.1 = is_enabled;
+            unsafe { cu!(cuGraphNodeSetEnabled(self.instance.0, node.0, is_wanted.into())) }?;
+            *is_enabled = is_wanted;
         }
         Ok(())
     }
@@ -177,7 +191,7 @@ impl CudaGraph {
                         |(node, is_first)| {
                             self.set_kernel(
                                 node,
-                                &conditional.decider(&self.gpu, *turns, is_first)?,
+                                &self.gpu.decide(conditional.handle, *turns, is_first)?,
                             )
                         },
                     )
@@ -219,10 +233,16 @@ fn is_one_kernel(indices: &[u32], all: &[Node]) -> bool {
 impl Recording for CudaGraph {
     fn update(&mut self, index: usize, command: &Command) -> Result<bool> {
         let _current = self.gpu.context.enter()?;
-        if !command.is_empty() && !self.set(index, command)? {
-            return Ok(false);
-        }
-        self.enable(index, !command.is_empty()).map(|()| true)
+        let is_updated = match (self.nodes[index].1, command.is_empty()) {
+            (Kind::Kernel { .. } | Kind::Empty, true) => true,
+            (Kind::Empty, false) | (Kind::Loop | Kind::Other, true) => false,
+            (_, false) => self.set(index, command)?,
+        };
+        self.enable(index, !command.is_empty()).map(|()| is_updated)
+    }
+
+    fn binds_allocations(&self, index: usize) -> bool {
+        self.nodes[index].1 == Kind::Other
     }
 
     unsafe fn launch(&mut self, stream: StreamId, _: &Arc<Verdict>) -> Result<Option<Word>> {
@@ -237,7 +257,8 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         let (gpu, graph, instance, word) = (self.gpu.clone(), self.graph, self.instance, self.word);
         // The process does not end between this chore and the one that it may leave for the link.
-        let link = self.link.take().map(|link| (link, janitor::Busy::new(janitor::Busy::BRIEFLY)));
+        let link = self.link.take().map(|link| (link, ExitDelay::new(ExitDelay::BRIEF)));
+        let functions = std::mem::take(&mut self.functions);
         janitor::defer(move || {
             let (graph, instance, _current) = (graph, instance, gpu.context.enter());
             // SAFETY: both are ours, and the last launch has ended.
@@ -246,7 +267,7 @@ impl Drop for CudaGraph {
                 sys::cuGraphDestroy(graph.0);
             }
             gpu.context.owned.lock().spare_words.extend(word);
-            drop(link);
+            drop((functions, link));
         });
     }
 }

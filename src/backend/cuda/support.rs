@@ -8,9 +8,10 @@ use parking_lot::Mutex;
 
 use super::call::{Handle, cu, cu_get};
 use super::context::Context;
+use super::functions::Loaded;
 use super::{Gpu, chaining, functions};
-use crate::backend::command::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
-use crate::backend::{Command, Word};
+use crate::backend::command::MOST_COPIES;
+use crate::backend::{Command, Turns, Word};
 use crate::device::DeviceInfo;
 use crate::element::ElementType;
 use crate::error::Result;
@@ -20,6 +21,8 @@ use crate::kernel::Value;
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
 const COPY_THREADS: u32 = 128;
+/// A read of the host's memory takes a microsecond or more, so short turns share one.
+const NANOSECONDS_BETWEEN_ASKING: u64 = 200_000;
 
 type Function = Handle<sys::CUfunction>;
 
@@ -45,8 +48,7 @@ pub(super) struct Call<'a> {
 impl Call<'_> {
     fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
         let (blocks, threads) = ([blocks[0], blocks[1], 1], [threads, 1, 1]);
-        let geometry =
-            Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0, is_cooperative: false };
+        let geometry = Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0 };
         Self { function: function.0, geometry, values: values.into(), waits_itself: false }
     }
 
@@ -63,11 +65,10 @@ impl Support {
             chaining::for_device(SUPPORT_PTX, device).as_bytes(),
             c"finish",
         );
-        let finish = finish.map_err(|failure| failure.0)?;
+        let (module, finish) = finish.map_err(|failure| failure.0)?;
         // SAFETY: the module has just been loaded.
         let beside = |name: &CStr| unsafe {
-            let module = cu_get!(cuFuncGetModule(finish.0))?;
-            let function = cu_get!(cuModuleGetFunction(module, name.as_ptr()))?;
+            let function = cu_get!(cuModuleGetFunction(module.0, name.as_ptr()))?;
             cu!(cuFuncLoad(function)).map(|()| Handle(function))
         };
         let (copy, gather, stamp) = (beside(c"copy")?, beside(c"gather")?, beside(c"stamp")?);
@@ -88,13 +89,16 @@ impl Gpu {
     pub fn call<'a>(&self, command: &'a Command, copies_too: bool) -> Result<Option<Call<'a>>> {
         let blocks = |bytes: u64| (bytes as u32).div_ceil(16 * COPY_THREADS).max(1);
         Ok(Some(match command {
-            Command::Launch { kernel, geometry, values } => {
-                let (function, waits_itself) = self.functions.handle(kernel)?;
-                Call { function, geometry: *geometry, values: Cow::Borrowed(values), waits_itself }
+            Command::Launch { function, geometry, values, .. } => {
+                let &Loaded { raw, waits_itself, .. } = Loaded::of(function)?;
+                Call {
+                    function: raw.0,
+                    geometry: *geometry,
+                    values: Cow::Borrowed(values),
+                    waits_itself,
+                }
             }
-            Command::Copy { from, to, most }
-                if copies_too && to.rows == 1 && *most <= MOST_BYTES_BY_KERNEL =>
-            {
+            Command::Copy { from, to, suits_kernel: true } if copies_too => {
                 let values = [to.start, from.start, to.bytes].map(Value::Count);
                 Call::new(self.support.copy, [blocks(to.bytes), 1], COPY_THREADS, values.into())
             }
@@ -128,22 +132,23 @@ impl Gpu {
         Call::single(self.support.finish, &[word.address()])
     }
 
-    pub fn nothing(&self) -> Call<'static> {
-        Call::single(self.support.copy, &[0; 3])
-    }
-
-    /// Takes the parameters of `decide.ptx`. May block.
-    pub fn decide(&self, values: [u64; 5]) -> Result<Call<'static>> {
-        let (mut loaded, waits_itself) =
-            (self.support.decide.lock(), chaining::is_supported(&self.info));
+    /// The kernel of `decide.ptx`, before a loop's first turn or after any. May block.
+    ///
+    /// It gets no programmatic edge: one into a kernel that sets a condition faults the device.
+    pub fn decide(&self, condition: u64, turns: Turns, is_first: bool) -> Result<Call<'static>> {
+        let mut loaded = self.support.decide.lock();
         let function = match *loaded {
             Some(function) => function,
             None => {
-                let ptx = chaining::for_device(DECIDE_PTX, &self.info);
-                let function = functions::load_entry(&self.context, ptx.as_bytes(), c"decide");
-                *loaded.insert(function.map_err(|failure| failure.0)?)
+                let entry = functions::load_entry(&self.context, DECIDE_PTX.as_bytes(), c"decide");
+                *loaded.insert(entry.map_err(|failure| failure.0)?.1)
             }
         };
-        Ok(Call { waits_itself, ..Call::single(function, &values) })
+        let Turns { flag, state, most, status, stops_on, can_fail, count } = turns;
+        let quiet = if can_fail { 0 } else { NANOSECONDS_BETWEEN_ASKING };
+        let [flag, count] = [flag, count].map(Option::unwrap_or_default);
+        let values =
+            [condition, flag, state, most, is_first.into(), status, stops_on, quiet, count];
+        Ok(Call::single(function, &values))
     }
 }

@@ -31,6 +31,8 @@ struct State {
     fault: Option<Error>,
     calls: u64,
     failing_call: Option<u64>,
+    /// How many of the next queries fail.
+    failing_queries: u64,
 }
 
 impl Simulator {
@@ -45,6 +47,7 @@ impl Simulator {
             fault: None,
             calls: 0,
             failing_call: None,
+            failing_queries: 0,
         };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() }))
     }
@@ -72,6 +75,16 @@ impl Simulator {
     pub fn fail_after(&self, calls: u64) {
         let mut state = self.0.state.lock();
         state.failing_call = Some(state.calls + calls);
+    }
+
+    /// Makes the next queries of streams fail, with no fault.
+    pub fn fail_queries(&self, count: u64) {
+        self.0.state.lock().failing_queries = count;
+    }
+
+    /// How many of those are still to come.
+    pub fn failing_queries(&self) -> u64 {
+        self.0.state.lock().failing_queries
     }
 
     /// Whether the call that `fail_after` chose is still to come.
@@ -144,6 +157,11 @@ impl Engine for Simulator {
     fn query(&self, stream: StreamId) -> Result<bool> {
         let mut state = self.0.state.lock();
         self.kick(&mut state)?;
+        if let Some(left) = state.failing_queries.checked_sub(1) {
+            state.failing_queries = left;
+            let message = "a simulated failure".into();
+            return Err(ErrorKind::Driver { call: "query", code: 900, message }.into());
+        }
         state.is_idle(stream)
     }
 

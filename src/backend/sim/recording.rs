@@ -28,14 +28,24 @@ impl Recording for Shuffled {
     fn update(&mut self, node: usize, command: &Command) -> Result<bool> {
         self.device.call("update")?;
         // The same nodes are frozen as on a GPU.
-        let is_frozen = matches!(
-            command,
-            Command::Raw { .. } | Command::Copy { to: crate::region::Region { rows: 2.., .. }, .. }
-        );
+        let is_switched = command.is_empty() != self.commands[node].0.is_empty();
+        let is_frozen = (is_switched && self.binds_allocations(node))
+            || matches!(
+                command,
+                Command::Raw { .. }
+                    | Command::Copy { to: crate::region::Region { rows: 2.., .. }, .. }
+            );
         if !is_frozen {
             self.commands[node].0 = command.clone();
         }
         Ok(!is_frozen)
+    }
+
+    fn binds_allocations(&self, node: usize) -> bool {
+        !matches!(
+            self.commands[node].0,
+            Command::Launch { .. } | Command::Copies(_) | Command::Copy { suits_kernel: true, .. }
+        )
     }
 
     unsafe fn launch(&mut self, stream: StreamId, verdict: &Arc<Verdict>) -> Result<Option<Word>> {

@@ -56,11 +56,8 @@ impl Task {
     pub(super) fn drain(self: &Arc<Self>, queues: SmallVec<[Arc<Queue>; 1]>) {
         let task = self.clone();
         self.driver.workers.spawn(move || {
-            if let Err(error) =
-                queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id))
-            {
-                task.driver.stop(error);
-            }
+            let wait = || queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id));
+            task.driver.insist(wait);
             drop(queues);
             let mut ready = Ready::default();
             task.settle(&mut ready);
@@ -91,7 +88,6 @@ impl Task {
         if !is_reached {
             self.verdict.note(fault);
         }
-        self.note_poison(&state.needs);
         let (work, spent) =
             (state.work.take(), (state.watched.take(), std::mem::take(&mut state.after)));
         drop(state);
@@ -140,9 +136,16 @@ impl Task {
         drop(state);
         wake(wakers);
         if let (Some(ticket), Some(queue)) = (unflushed, queues.first()) {
-            // A signal that cannot be enqueued is tried again at the next look.
-            if self.driver.noting(queue.flush(ticket)).is_err() {
-                self.state.lock().watched.iter_mut().for_each(|watched| watched.is_flushed = false);
+            match self.driver.quick_calls() {
+                // A signal that cannot be enqueued is tried again at the next look.
+                Some(_quick) if self.driver.noting(queue.flush(ticket)).is_err() => {
+                    self.state.lock().watched.iter_mut().for_each(|it| it.is_flushed = false);
+                }
+                Some(_) => {}
+                None => {
+                    let (driver, queue) = (self.driver.clone(), queue.clone());
+                    self.driver.workers.spawn(move || driver.insist(|| queue.flush(ticket)));
+                }
             }
         }
         Some(Outlook { next_look, queues })
@@ -169,7 +172,18 @@ impl Task {
         self.is_finished()
     }
 
+    /// As [`has_ended`](Self::has_ended), for a caller who will ask again: a signal that was left
+    /// to the watcher is enqueued now.
+    pub fn hasten(&self) -> bool {
+        let mut ready = Ready::default();
+        let outlook = self.look(threads::now(), &mut ready);
+        drop(outlook);
+        ready.drive_briefly();
+        self.has_ended()
+    }
+
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.driver.process.ensure_current()?;
         // Ending it here need not wake the future that is being polled.
         self.state.lock().wakers.retain(|waker| !waker.will_wake(context.waker()));
         if self.has_ended() {

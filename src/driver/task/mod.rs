@@ -19,16 +19,34 @@ pub(crate) use stalled::Stalled;
 use super::Driver;
 use super::epoch::Epoch;
 use super::queue::{Queue, Ticket};
-use super::start::Start;
+use super::start::{Retry, Start};
 use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
 use super::timing::Timing;
 use crate::backend::StreamId;
+use crate::backend::stalls::QuickCalls;
 use crate::error::{Result, Verdict, contain};
+
+/// Which threads may start a task.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pace {
+    /// A worker, as `start` is long or may block.
+    Slow,
+    /// Any, unless NVIDIA's driver may block its calls just then.
+    Quick,
+    /// The one that releases it, even if that blocks, as the work borrows from that caller.
+    #[cfg_attr(not(feature = "cudarc_0_19"), allow(dead_code, reason = "only interop borrows"))]
+    Immediate,
+}
+
+impl Pace {
+    pub fn quick_if(is_quick: bool) -> Self {
+        if is_quick { Self::Quick } else { Self::Slow }
+    }
+}
 
 /// What a task does, and the owner of what the device touches for it.
 pub(crate) trait Work: Send {
-    /// Whether `start` is short and cannot block.
-    fn is_quick(&self) -> bool;
+    fn pace(&self) -> Pace;
 
     /// Not called if the verdict has failed by then.
     fn start(&mut self, start: &mut Start<'_>) -> Result<()>;
@@ -41,8 +59,8 @@ pub(crate) trait Work: Send {
 }
 
 impl Work for () {
-    fn is_quick(&self) -> bool {
-        true
+    fn pace(&self) -> Pace {
+        Pace::Quick
     }
 
     fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
@@ -78,8 +96,6 @@ struct State {
     epoch: Option<Arc<Epoch>>,
     /// Tasks that it follows on the device. They may be unfinished when it starts.
     after: SmallVec<[Arc<Task>; 1]>,
-    /// Lasting buffers whose contents it needs, and the verdicts of their writers.
-    needs: Vec<(Arc<str>, Arc<Verdict>)>,
     /// Set from the end of its start until its end is seen.
     watched: Option<Watched>,
     on_submit: SmallVec<[Arc<Task>; 1]>,
@@ -162,15 +178,12 @@ impl Task {
         next
     }
 
-    /// Fails this task as poisoned if `writer`, which it follows, fails.
-    pub fn need(&self, buffer: &Arc<str>, writer: &Task) {
-        if !writer.is_finished() || writer.verdict.has_failed() {
-            self.state.lock().needs.push((buffer.clone(), writer.verdict.clone()));
-        }
-    }
-
     pub fn hold(&self) {
         self.holds.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub(super) fn has_one_hold(&self) -> bool {
+        self.holds.load(Ordering::Acquire) == 1
     }
 
     pub fn release(self: &Arc<Self>, ready: &mut Ready) {
@@ -190,21 +203,25 @@ impl Task {
         self.is_finished.load(Ordering::Acquire)
     }
 
-    /// Whether all its work has been handed to the device, or has ended.
-    pub fn is_submitted(&self) -> bool {
-        self.has_ended()
-            || self.state.lock().watched.as_ref().is_some_and(|watched| watched.ticket.is_some())
-    }
-
-    fn is_quick(&self) -> bool {
-        self.verdict.has_failed()
-            || self.state.lock().work.as_ref().is_none_or(|work| work.is_quick())
-    }
-
-    fn note_poison(&self, needs: &[(Arc<str>, Arc<Verdict>)]) {
-        for (buffer, writer) in needs {
-            self.verdict.note(writer.result().map_err(|cause| cause.poisoning(buffer)));
+    /// If a thread that must not block may start it now, what to hold meanwhile.
+    fn quick_start(&self) -> Option<QuickCalls> {
+        let (pace, may_call_device) = match self.verdict.has_failed() {
+            true => (Pace::Quick, false),
+            false => {
+                let pace = self.state.lock().work.as_ref().map_or(Pace::Quick, |work| work.pace());
+                (pace, self.is_on_device)
+            }
+        };
+        match pace {
+            Pace::Slow => None,
+            Pace::Quick if may_call_device => self.driver.quick_calls(),
+            Pace::Quick | Pace::Immediate => QuickCalls::begin(false),
         }
+    }
+
+    /// Whether a task that it follows on the device has yet to finish.
+    pub(super) fn follows_unfinished(&self) -> bool {
+        self.state.lock().after.iter().any(|earlier| !earlier.is_finished())
     }
 
     /// Makes `stream` wait for the tasks that this one follows and that are still on the device,
@@ -225,8 +242,7 @@ impl Task {
     fn start(self: &Arc<Self>, ready: &mut Ready, may_block: bool) {
         let mut state = self.state.lock();
         let Some(mut work) = state.work.take() else { return };
-        self.verdict.note(self.driver.fault.result());
-        self.note_poison(&state.needs);
+        self.verdict.note(self.driver.failure());
         drop(state);
 
         let mut start = Start::new(self, may_block);
@@ -234,7 +250,7 @@ impl Task {
             true => Ok(None),
             false => contain(|| work.start(&mut start)).and_then(|()| start.ticket()),
         };
-        let Start { queues, expected, is_lazy, is_deferred, wants_worker, .. } = start;
+        let Start { queues, expected, is_lazy, is_deferred, retry, .. } = start;
         let mut state = self.state.lock();
         state.work = Some(work);
         let timing = Timing { submitted: threads::now(), expected };
@@ -253,8 +269,13 @@ impl Task {
             unsubmitted => {
                 drop(state);
                 self.verdict.note(self.driver.noting(unsubmitted).map(drop));
-                if wants_worker {
+                if retry == Some(Retry::OnWorker) {
                     Ready::start_on_worker(self.clone());
+                } else if retry == Some(Retry::AfterEarlierTasks) {
+                    self.hold();
+                    let after = self.state.lock().after.clone();
+                    after.iter().for_each(|earlier| self.follow_finish(earlier));
+                    self.release(ready);
                 } else if is_deferred {
                     self.end_deferred(ready);
                 } else if queues.is_empty() {

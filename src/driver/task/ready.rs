@@ -31,7 +31,8 @@ impl Ready {
                 return self.hand_over();
             }
             let may_block = allowance.is_none() && self.0.is_empty();
-            if may_block || task.is_quick() {
+            let quick = if may_block { None } else { task.quick_start() };
+            if may_block || quick.is_some() {
                 allowance = allowance.map(|left| left - 1);
                 task.start(&mut self, may_block);
             } else {

@@ -45,6 +45,7 @@ pub(crate) fn words(shape: &Shape, step: &Step) -> usize {
 /// Offsets from the start of a region's room, where its flags are.
 pub(crate) struct Layout {
     pub blocks: usize,
+    pub order: u64,
     pub words: u64,
     pub sources: u64,
     pub bytes: u64,
@@ -57,8 +58,9 @@ impl Layout {
         let lanes = || own.iter().map(|step| step.lane as usize);
         let blocks = lanes().max().zip(lanes().min()).map_or(0, |(last, first)| last - first + 1);
         let count = (blocks + 1 + own.iter().map(|step| words(shape, step)).sum::<usize>()) as u64;
-        let words = (blocks as u64 + 1) * FLAG_BYTES;
+        let order = (blocks as u64 + 1) * FLAG_BYTES;
+        let words = order + 8 * own.len() as u64;
         let sources = words + 8 * count;
-        Self { blocks, words, sources, bytes: (sources + 2 * count).next_multiple_of(ALIGN) }
+        Self { blocks, order, words, sources, bytes: (sources + 2 * count).next_multiple_of(ALIGN) }
     }
 }

@@ -15,7 +15,7 @@ use super::{PlanOptions, Resident, lanes, shorten};
 use crate::graph::{Shape, Topology};
 use crate::schedule::{ResidentSteps, Step};
 
-/// A cooperative launch, and the first loads of its lists, beyond what a kernel's launch takes.
+/// The roll call, and the first loads of its lists, beyond what a kernel's launch takes.
 const START_US: f64 = 1.0;
 /// What a task takes beyond its work, and what a wait for another lane adds to that: as a replayed
 /// kernel, and in a resident one. They were measured on an H200.

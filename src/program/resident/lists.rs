@@ -96,11 +96,20 @@ fn places(plan: &Planned, region: &ResidentSteps, blocks: usize) -> Vec<Place> {
     for step in &plan.schedule.steps[region.steps.clone()] {
         let block = step.lane as usize % blocks;
         counts[block] += 1;
+        places.push(Place {
+            block,
+            count: counts[block],
+            waits: SmallVec::new(),
+            is_waited_for: false,
+        });
+    }
+    for (at, step) in plan.schedule.steps[region.steps.clone()].iter().enumerate() {
         let within =
             step.waits.iter().filter_map(|&wait| (wait as usize).checked_sub(region.steps.start));
-        let waits = SmallVec::from_iter(within.filter(|&wait| places[wait].block != block));
+        let waits =
+            SmallVec::from_iter(within.filter(|&wait| places[wait].block != places[at].block));
         waits.iter().for_each(|&wait: &usize| places[wait].is_waited_for = true);
-        places.push(Place { block, count: counts[block], waits, is_waited_for: false });
+        places[at].waits = waits;
     }
     places
 }
@@ -114,12 +123,14 @@ pub(super) fn write(
     blocks: usize,
 ) -> Vec<u8> {
     let (places, mut lists) = (places(plan, region, blocks), vec![Vec::new(); blocks]);
+    let mut headers = Vec::with_capacity(places.len());
     for ((number, step), place) in
         (0u64..).zip(&plan.schedule.steps[region.steps.clone()]).zip(&places)
     {
         let Some(task) = plan.shape.task(step.op) else { continue };
         let list = &mut lists[place.block];
         let header = list.len();
+        headers.push((place, header as u64));
         list.push((0, 0));
         list.extend(
             place.waits.iter().map(|&it| ((places[it].block as u64) << 32 | places[it].count, 0)),
@@ -138,8 +149,13 @@ pub(super) fn write(
         });
     let (words, sources): (Vec<u64>, Vec<u16>) =
         starts.chain(lists.iter().flatten().copied()).unzip();
+    // `Place` in `resident.cu`. The first words are the lists' starts.
+    let order = Vec::from_iter(headers.into_iter().map(|(place, header)| {
+        (words[place.block] + header) | (place.count - 1) << 32 | (place.block as u64) << 51
+    }));
     let mut bytes = vec![0; layout.bytes as usize];
     for (at, part) in [
+        (layout.order, bytemuck::cast_slice(&order)),
         (layout.words, bytemuck::cast_slice(&words)),
         (layout.sources, bytemuck::cast_slice(&sources)),
     ] {

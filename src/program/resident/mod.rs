@@ -1,11 +1,13 @@
-//! A region on a GPU: one cooperative launch, and lists of tasks at the end of each arena.
+//! A region on a GPU: one launch, and lists of tasks at the end of each arena.
 
 mod lists;
+
+use std::time::Duration;
 
 use lists::{Needs, room_for};
 
 use super::resolve::Resolver;
-use crate::backend::{Command, Cooperative};
+use crate::backend::{Command, Cooperative, Function};
 use crate::element::ElementType;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
@@ -15,8 +17,14 @@ use crate::plan::layout::{Input, Layout};
 
 /// How many words of its list a block keeps in shared memory, unless one task has more.
 const WINDOW: usize = 512;
-/// `STOPPED` in `resident.cu`.
-const STOPPED: u32 = u32::MAX;
+/// Room for `Roster` in `resident.cu`.
+const ROSTER_BYTES: u64 = 16;
+/// What a task takes beyond its cost on a block that shares the lists, as it is fetched by itself.
+const SHARED_TASK_US: f64 = 1.5;
+/// Bounds the roll call, whatever the costs say.
+const MAX_WORK_US: f64 = 1e6;
+/// A block that waits shows that about once a millisecond, and must do so within half the limit.
+const MIN_STALL_LIMIT: Duration = Duration::from_millis(20);
 
 /// When its blocks look whether the run has been cancelled. `Looks` in `resident.cu`.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,6 +36,9 @@ enum Looks {
 
 pub(super) struct Region {
     kernel: Kernel,
+    function: Function,
+    tasks: u64,
+    work_nanoseconds: u64,
     geometry: Geometry,
     /// Where its room starts in the arena.
     offset: u64,
@@ -64,20 +75,38 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Regi
             blocks: [1; 3],
             threads: [needs.threads() as u32, 1, 1],
             cluster: [1; 3],
-            shared_bytes: (8 * (window[0] + window[1])).try_into().unwrap_or(u32::MAX),
-            is_cooperative: true,
+            shared_bytes: (8 * (window[0] + window[1]) + ROSTER_BYTES)
+                .try_into()
+                .unwrap_or(u32::MAX),
         };
         let kernel = needs.kernel();
         let label = &plan.shape.op(schedule.steps[region.steps.start].op).label;
-        let most = device
+        let (function, most) = device
             .most_blocks(&kernel, &geometry)
             .map_err(|error| explained(error).in_op(label))?;
         let blocks = layout.blocks.min(most);
         geometry.blocks[0] = blocks as u32;
         let lists = (offset, lists::write(plan, region, &needs, &layout, blocks));
         let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
+        let steps = &schedule.steps[region.steps.clone()];
+        let work_us: f64 =
+            steps.iter().map(|it| it.time_us.end - it.time_us.start + SHARED_TASK_US).sum();
+        let (tasks, work_nanoseconds) =
+            (steps.len() as u64, (work_us.min(MAX_WORK_US) * 1e3) as u64);
         loaded.push((
-            Region { kernel, geometry, offset, layout, inputs, window, looks, first_task },
+            Region {
+                kernel,
+                function,
+                tasks,
+                work_nanoseconds,
+                geometry,
+                offset,
+                layout,
+                inputs,
+                window,
+                looks,
+                first_task,
+            },
             lists,
         ));
         (offset, first_task) = (offset + bytes, first_task + region.steps.len());
@@ -131,11 +160,12 @@ impl Region {
     /// The one argument is `Launch` of `resident.cu`.
     pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
         let start = resolver.arenas[0] + self.offset;
-        let mut words = Vec::with_capacity(10 + room_for(self.inputs.len()));
+        let mut words = Vec::with_capacity(13 + room_for(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
+        words.extend([start + self.layout.order, self.tasks, self.work_nanoseconds]);
         words.extend([resolver.status, tag.into(), self.looks as u64]);
         words.push(resolver.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
-        words.push(resolver.plan.options.stall_limit.as_nanos() as u64);
+        words.push(resolver.plan.options.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
         words.extend(self.window);
         let end = words.len() + room_for(self.inputs.len());
         words.push(0);
@@ -149,17 +179,15 @@ impl Region {
         let launch = Value::Bytes(bytemuck::cast_slice(&words).into(), ElementType::of::<u8>());
         Command::Launch {
             kernel: self.kernel.clone(),
+            function: self.function.clone(),
             geometry: self.geometry,
             values: smallvec::smallvec![launch],
         }
     }
 }
 
-/// The error for a code that a region of these tasks has left in the status.
+/// The error for the number of a stalled task, which a region of these tasks has left in the status.
 pub(super) fn failure(plan: &Planned, tasks: &[u32], code: u32) -> Error {
-    if code == STOPPED {
-        return ErrorKind::Cancelled { reason: "`cancel` was called" }.into();
-    }
     let error = Error::from(ErrorKind::Stalled { limit: plan.options.stall_limit });
     tasks
         .get(code as usize - 1)

@@ -1,17 +1,23 @@
 //! Memory that outlives runs, and the order in which work and the host take their turns on it.
 
+mod claim;
+mod poison;
+
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use claim::{Claim, Claims, Scope, Sides};
 use parking_lot::Mutex;
+use poison::Poison;
 
 use crate::device::Space;
-use crate::driver::{Task, push_pruned};
+use crate::driver::Task;
 use crate::element::{Element, ElementType};
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::checked_bytes;
 use crate::kernel::Mode;
-use crate::memory::{Block, Keep, Request};
+use crate::memory::{Block, Keep, Liveness, Request};
 use crate::region::Region;
 use crate::runtime::Runtime;
 
@@ -46,6 +52,8 @@ pub(crate) struct Lasting {
     pub address: u64,
     pub bytes: u64,
     history: Mutex<History>,
+    poison: Poison,
+    liveness: Liveness,
     /// Set if this is a side of a tensor.
     newer: Option<Newer>,
     /// A block of the pool, or memory that a user handed over.
@@ -73,19 +81,6 @@ pub struct Part {
     pub(crate) is_whole: bool,
 }
 
-/// What some work does to a lasting buffer. Holding it keeps the memory alive.
-#[derive(Clone)]
-pub(crate) struct Claim {
-    pub memory: Arc<Lasting>,
-    pub writes: bool,
-    /// It reads what was there, or leaves some of that in place.
-    pub needs_old: bool,
-    /// It makes one side of a tensor equal to the other.
-    pub evens_sides: bool,
-    /// Set on a claim that a user can hold. Work in flight keeps only the memory.
-    pub _keep: Option<Keep>,
-}
-
 /// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
 pub(crate) struct Loan {
     pub part: Part,
@@ -108,7 +103,9 @@ impl Part {
     ) -> Self {
         let (keep, Block { space, address, bytes, .. }) = (block.keep(), &block);
         let (space, region) = (*space, Region::line(*address, *bytes));
-        let memory = Lasting { space, newer, ..Lasting::new(runtime, name, region, block) };
+        let liveness = block.liveness.clone();
+        let memory =
+            Lasting { space, newer, liveness, ..Lasting::new(runtime, name, region, block) };
         Self { keep, ..Self::whole(memory) }
     }
 
@@ -117,33 +114,47 @@ impl Part {
         Self { memory: Arc::new(memory), keep: Keep::default(), region, is_whole: true }
     }
 
-    pub(crate) fn claim(&self, mode: Mode) -> Claim {
-        Claim {
-            memory: self.memory.clone(),
-            writes: mode.writes(),
-            needs_old: mode.reads() || !self.is_whole,
-            evens_sides: false,
-            _keep: Some(self.keep.clone()),
-        }
+    /// The same bytes with a history of their own, for work that holds a claim on them and orders
+    /// its parts by itself.
+    pub(crate) fn alias(&self) -> Self {
+        let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
+        let all = Region::line(*address, *bytes);
+        let memory = Lasting {
+            space: *space,
+            liveness: self.memory.liveness.clone(),
+            ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
+        };
+        Self { memory: Arc::new(memory), keep: Keep::default(), ..*self }
+    }
+
+    /// Its poisoned elements, once all work on the buffer so far has ended.
+    pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
+        let element = |address: u64| (address - self.region.start) as usize / size_of::<T>();
+        let runs = self.memory.poison.within(self.region).into_iter();
+        runs.map(|run| element(run.start)..element(run.end - 1) + 1).collect()
     }
 
     /// Gives the host its turn now, or says what is in the way.
     pub(crate) fn lend(self, mode: Mode) -> Result<Loan> {
-        let (claim, memory) = (self.claim(mode), &*self.memory);
+        let claim = self.claim(mode);
+        self.lend_for(&claim)
+    }
+
+    pub(crate) fn lend_for(self, claim: &Claim) -> Result<Loan> {
+        let (memory, writes) = (&*self.memory, claim.mode.writes());
+        memory.runtime.driver.process.ensure_current()?;
         let order = memory.runtime.order.lock();
         let mut history = memory.history.lock();
-        memory.admit(&history, &claim)?;
-        let readers = history.readers.iter().filter(|_| claim.writes);
+        memory.admit(&history, claim)?;
+        let readers = history.readers.iter().filter(|_| writes);
         if history.writer.iter().chain(readers).any(|task| !task.is_finished()) {
             return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
         }
-        if let Some(writer) = history.writer.as_ref().filter(|_| claim.needs_old) {
-            writer.verdict.result().map_err(|cause| cause.poisoning(&memory.name))?;
-        }
+        claim.ensure_unpoisoned(&claim.footprint())?;
         history.loans += 1;
-        history.is_lent_to_write = claim.writes;
+        history.is_lent_to_write = writes;
         drop((history, order));
-        Ok(Loan { part: self, writes: claim.writes })
+        Ok(Loan { part: self, writes })
     }
 }
 
@@ -162,6 +173,8 @@ impl Lasting {
             address: region.start,
             bytes: region.bytes,
             history: Mutex::default(),
+            poison: Poison::default(),
+            liveness: Liveness::default(),
             newer: None,
             owner: Box::new(owner),
         }
@@ -192,16 +205,18 @@ impl Lasting {
     }
 
     fn admit(&self, history: &History, claim: &Claim) -> Result<()> {
-        if history.is_lent_to_write || (claim.writes && history.loans > 0) {
+        if history.is_lent_to_write || (claim.mode.writes() && history.loans > 0) {
             return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
         }
-        if claim.needs_old { self.ensure_current() } else { Ok(()) }
+        if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
-    fn note_write(&self, history: &mut History, writer: Option<Arc<Task>>, evens_sides: bool) {
+    fn note_write(&self, history: &mut History, writer: Option<Arc<Task>>, sides: Sides) {
         (history.writer, history.readers) = (writer, Vec::new());
-        if let Some(newer) = &self.newer {
-            *newer.lock() = (!evens_sides).then(|| self.side());
+        match (&self.newer, sides) {
+            (Some(newer), Sides::Diverge) => *newer.lock() = Some(self.side()),
+            (Some(newer), Sides::Even) => *newer.lock() = None,
+            _ => {}
         }
     }
 }
@@ -211,7 +226,8 @@ impl Loan {
     pub fn note_write(&self) {
         let memory = &self.part.memory;
         let _order = memory.runtime.order.lock();
-        memory.note_write(&mut memory.history.lock(), None, false);
+        memory.note_write(&mut memory.history.lock(), None, Sides::Diverge);
+        memory.poison.cure(std::iter::once(0..u64::MAX));
     }
 
     /// Refuses memory that a user can reach other than through its owner and this loan.
@@ -235,36 +251,5 @@ impl Drop for Loan {
         let mut history = self.part.memory.history.lock();
         history.loans -= 1;
         history.is_lent_to_write &= !self.writes;
-    }
-}
-
-/// Rule 2: puts work that begins with `first` and ends with `last` behind all that conflicts with
-/// it. The caller holds the runtime's order lock, and `first`.
-///
-/// Work that meets a loan or a stale side is failed instead. It is then skipped, so it takes no
-/// turn and poisons nothing.
-pub(crate) fn enlist(claims: &[Claim], first: &Arc<Task>, last: &Arc<Task>) {
-    for claim @ Claim { memory, writes, needs_old, .. } in claims {
-        let history = memory.history.lock();
-        if let Err(error) = memory.admit(&history, claim) {
-            return first.verdict.fail(error);
-        }
-        if let Some(writer) = &history.writer {
-            first.follow(writer);
-            if *needs_old {
-                first.need(&memory.name, writer);
-            }
-        }
-        history.readers.iter().filter(|_| *writes).for_each(|reader| first.follow(reader));
-    }
-    // Only now, as two claims may name one buffer and the work must not follow itself.
-    for Claim { memory, writes, evens_sides, .. } in claims {
-        let mut history = memory.history.lock();
-        match writes {
-            true => memory.note_write(&mut history, Some(last.clone()), *evens_sides),
-            false => {
-                push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished())
-            }
-        }
     }
 }

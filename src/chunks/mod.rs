@@ -3,17 +3,20 @@
 //! One thread copies about 5 GB/s and the link takes ten times that, so each thread fills and drains
 //! frames of its own. It has two, and works on one while the other is on the device.
 
+mod turn;
+
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use crate::bindings::Bindings;
+use crate::bindings::{Bindings, Bound};
 use crate::device::Space;
 use crate::driver::cores;
 use crate::element::Element;
-use crate::error::{Error, Failed, Result, Verdict, contain};
+use crate::error::{Error, ErrorKind, Failed, Result, Verdict};
 use crate::executor::Executor;
 use crate::frame::Frame;
 use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
@@ -43,7 +46,7 @@ pub struct Chunk<In, Out> {
     pub items: Length,
     /// The position of its first item among all.
     pub first_item: Scalar<u64>,
-    bindings: Bindings,
+    shared: Vec<Bound>,
 }
 
 impl<In, Out> Chunk<In, Out> {
@@ -55,7 +58,7 @@ impl<In, Out> Chunk<In, Out> {
             Space::Device => self.graph.slot(name, len),
             _ => self.graph.host_slot(name, len),
         };
-        self.bindings = std::mem::take(&mut self.bindings).bind(slot, buffer);
+        self.shared.push(Bound { slot: slot.key, part });
         Ok(slot)
     }
 }
@@ -65,9 +68,9 @@ impl Executor {
     /// the chunks, and gives both `Vec`s back, on error too.
     ///
     /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
-    /// for one chunk, and is called again for a smaller one if a budget needs that. Chunks are started
-    /// in any order, from some time after this call until it resolves. So `idle` does not cover them
-    /// all, and `shutdown` fails the call.
+    /// for one chunk, and is called again for a smaller one if a budget needs that. The chunks run in
+    /// any order. On the buffers that they [share](Chunk::share), all of them together take one turn,
+    /// at this call. `shutdown` fails the call.
     ///
     /// ```
     /// use overlane::ops;
@@ -85,21 +88,33 @@ impl Executor {
     pub fn map_chunks<In: Element, Out: Element, T>(
         &self,
         input: Vec<In>,
-        mut output: Vec<Out>,
+        output: Vec<Out>,
         items: usize,
         build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
     ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
         let job = Job::fitting(self, [input.len(), output.len()], items, build);
         let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
-        let ended = self.0.blocking(move |_| {
-            let result = contain(|| job?.run(&gpu, tokio, &input, &mut output));
-            Ok((result, (input, output)))
+        let both = Arc::new(Mutex::new((input, output)));
+        let task = job.and_then(|mut job| {
+            let both = both.clone();
+            let shared = std::mem::take(&mut job.chunk.shared);
+            let (shape, items) = (job.chunk.graph.shape.clone(), job.chunk.items);
+            // With no chunk, nothing is used.
+            let shared = if job.items == 0 { Vec::new() } else { shared };
+            turn::take(&self.0, shape, items, shared, move |bindings, has_started| {
+                let (input, output) = &mut *both.lock();
+                job.run(&gpu, tokio, (bindings, has_started), input, output)
+            })
         });
-        Pending::new(async {
-            match ended.await {
-                Ok((Ok(()), both)) => Ok(both),
-                Ok((Err(error), both)) => Err(Failed::new(error, Some(both))),
-                Err(error) => Err(Failed::new(error, None)),
+        Pending::new(async move {
+            let result = async { task?.ended().await }.await;
+            // In a forked child, the worker that has the lock is gone.
+            let both = both.try_lock().map(|mut both| std::mem::take(&mut *both));
+            match (result, both) {
+                (Ok(()), Some(both)) => Ok(both),
+                (result, both) => {
+                    Err(Failed::new(result.err().unwrap_or_else(|| ErrorKind::Forked.into()), both))
+                }
             }
         })
     }
@@ -151,8 +166,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
             (graph.length("items", items_per_chunk), graph.scalar("first_item", ..));
         let (input, output) =
             (graph.input("input", length * widths[0]), graph.output("output", length * widths[1]));
-        let chunk =
-            Chunk { graph, input, output, items: length, first_item, bindings: Bindings::new() };
+        let chunk = Chunk { graph, input, output, items: length, first_item, shared: Vec::new() };
         Ok(Self { chunk, items, items_per_chunk, widths })
     }
 
@@ -174,6 +188,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
         self,
         gpu: &Executor,
         tokio: Option<Handle>,
+        (bindings, has_started): (Bindings, &mut bool),
         input: &[In],
         output: &mut [Out],
     ) -> Result<()> {
@@ -187,7 +202,8 @@ impl<In: Element, Out: Element> Job<In, Out> {
                 .in_flight(in_flight)
                 .replay(self.chunk.graph.dag().node_count() > MOST_OPS_ON_STREAMS),
         )?;
-        let program = gpu.load_with(plan, self.chunk.bindings.clone()).wait()?;
+        let program = gpu.load_with(plan, bindings).wait()?;
+        *has_started = true;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
         let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
         let (outcome, threads) = (Verdict::default(), (in_flight / FRAMES_PER_THREAD).max(1));

@@ -1,5 +1,7 @@
 //! The future that most calls return, and blocking on any future.
 
+mod on_tokio;
+
 use std::fmt;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -8,6 +10,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use crossbeam::sync::{Parker, Unparker};
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use on_tokio::BlockedThread;
+pub(crate) use on_tokio::spawn;
 
 use crate::error::Error;
 
@@ -65,10 +69,14 @@ impl Wake for Unpark {
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     let (mut future, parker) = (pin!(future), Parker::new());
     let waker = Waker::from(Arc::new(Unpark(parker.unparker().clone())));
+    let mut blocked = None;
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(output) => return output,
-            Poll::Pending => parker.park(),
+            Poll::Pending => match blocked.get_or_insert_with(BlockedThread::of_runtime) {
+                Some(thread) => parker.park_timeout(thread.poll_host_tasks()),
+                None => parker.park(),
+            },
         }
     }
 }

@@ -1,0 +1,129 @@
+//! Which bytes of a buffer some ops need, write and overwrite, with the lengths of one run.
+
+use foldhash::HashMap;
+use rangemap::RangeSet;
+
+use super::{Access, Body, Extent, Loop, Op, Operand, Shape, Topology};
+use crate::kernel::Mode;
+use crate::region::Region;
+
+/// Sets of offsets in one buffer.
+#[derive(Clone, Default)]
+pub(crate) struct Footprint {
+    /// Read before they are overwritten, so their old contents matter.
+    pub needs: RangeSet<u64>,
+    /// May be written.
+    pub writes: RangeSet<u64>,
+    /// Are sure to be written.
+    pub overwrites: RangeSet<u64>,
+}
+
+/// By buffer index. A buffer that is missing is not used.
+pub(crate) type Footprints = HashMap<usize, Footprint>;
+
+impl Footprint {
+    pub fn of(region: Region, mode: Mode) -> Self {
+        let mut footprint = Self::default();
+        footprint.add(region, mode);
+        footprint
+    }
+
+    fn add(&mut self, region: Region, mode: Mode) {
+        for run in region.runs() {
+            if mode.reads() {
+                self.needs.extend(self.overwrites.gaps(&run));
+            }
+            if mode.writes() {
+                self.writes.insert(run.clone());
+            }
+            if mode == Mode::Write {
+                self.overwrites.insert(run);
+            }
+        }
+    }
+
+    /// Appends what a loop's body does to its slot, which starts `shift` bytes into this buffer.
+    fn add_body(&mut self, body: &Self, shift: u64, has_a_turn: bool) {
+        let shifted = |run: &std::ops::Range<u64>| run.start + shift..run.end + shift;
+        for run in body.needs.iter().map(shifted) {
+            self.needs.extend(self.overwrites.gaps(&run));
+        }
+        self.writes.extend(body.writes.iter().map(shifted));
+        if has_a_turn {
+            self.overwrites.extend(body.overwrites.iter().map(shifted));
+        }
+    }
+}
+
+impl Access {
+    /// Its bytes in a run with these parameters.
+    pub(crate) fn region_at(&self, parameters: &[u64]) -> Region {
+        let bytes = Extent { most: self.region.bytes, follows: self.follows }.at(parameters);
+        Region { bytes, ..self.region }
+    }
+}
+
+impl Shape {
+    /// The footprints of `ops`, which come in an order that they can run in, on the `wanted` buffers.
+    pub fn footprints(
+        &self,
+        ops: impl Iterator<Item = u32>,
+        parameters: &[u64],
+        wanted: &dyn Fn(usize) -> bool,
+    ) -> Footprints {
+        let mut all = Footprints::default();
+        for op in ops.map(|op| self.op(op)) {
+            let accesses = op.accesses.iter().filter(|access| wanted(access.buffer()));
+            match &op.body {
+                Body::Loop(..) if accesses.clone().next().is_none() => {}
+                Body::Loop(looped, operands) => {
+                    let parameters = Vec::from_iter(body_parameters(operands, parameters));
+                    add_loop(&mut all, op, looped, &parameters, wanted);
+                }
+                _ => accesses.for_each(|access| {
+                    let footprint = all.entry(access.buffer()).or_default();
+                    footprint.add(access.region_at(parameters), access.mode);
+                }),
+            }
+        }
+        all
+    }
+}
+
+/// The values of a body's own table of scalars and lengths.
+pub(crate) fn body_parameters(operands: &[Operand], outer: &[u64]) -> impl Iterator<Item = u64> {
+    operands.iter().map(|operand| match operand {
+        Operand::Scalar(key) => outer[key.index()],
+        _ => 0,
+    })
+}
+
+/// A loop's own accesses count a write that may not happen as a read, so its body is looked into.
+fn add_loop(
+    all: &mut Footprints,
+    op: &Op,
+    looped: &Loop,
+    parameters: &[u64],
+    wanted: &dyn Fn(usize) -> bool,
+) {
+    // The buffer that a slot of the body stands for, and where the slot starts in it.
+    let outer = |slot: usize| {
+        let (access, offset) = looped.anchors[slot];
+        let access = &op.accesses[access];
+        (access.buffer(), access.region.start - offset)
+    };
+    if let Some((slot, offset)) = looped.flag.filter(|&(slot, _)| wanted(outer(slot).0)) {
+        let (buffer, shift) = outer(slot);
+        all.entry(buffer).or_default().add(Region::line(shift + offset, 4), Mode::Read);
+    }
+    if looped.most_turns == 0 {
+        return;
+    }
+    let order = Topology::new(&looped.body.dag).expect("a body with a cycle is refused").order;
+    let inner =
+        looped.body.footprints(order.into_iter(), parameters, &|slot| wanted(outer(slot).0));
+    for (slot, footprint) in inner {
+        let (buffer, shift) = outer(slot);
+        all.entry(buffer).or_default().add_body(&footprint, shift, looped.flag.is_none());
+    }
+}

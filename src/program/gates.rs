@@ -1,0 +1,167 @@
+//! A run's gates, and the watch for waits on a gate that the waiting work does not follow.
+//!
+//! Such a gate may yet be opened by another task, or its holder may be the very one that waits. Only
+//! time tells the two apart.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use fixedbitset::FixedBitSet;
+use futures::FutureExt;
+use futures_timer::Delay;
+
+use super::flight::Flight;
+use super::loaded::Loaded;
+use crate::driver::Latch;
+use crate::error::{Error, ErrorKind};
+use crate::graph::Body;
+
+/// For a gate that only a budget has put in the way. Opening gates out of order is a mistake then.
+const BUDGET_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A shut gate of one run. Dropping it unopened cancels that run.
+#[must_use = "dropping a gate cancels its run"]
+pub struct Gate {
+    pub(super) latch: Arc<Latch>,
+    pub(super) flight: Weak<Flight>,
+}
+
+impl Gate {
+    /// Lets the gate's successors go.
+    pub fn open(self) {
+        self.latch.open();
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if self.latch.task().is_some() {
+            self.latch
+                .fail(|| ErrorKind::Cancelled { reason: "a gate was dropped unopened" }.into());
+            self.flight.upgrade().filter(|it| it.verdict.has_failed()).inspect(|it| it.interrupt());
+        }
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate").finish_non_exhaustive()
+    }
+}
+
+/// The shut gates, by op, that keep some work from going on. Empty if none does.
+type Blockers = Vec<(u32, Arc<Latch>)>;
+
+/// Looks twice in each `limit`, and gives up when three looks in a row find the same gates.
+#[derive(Default)]
+pub(super) struct GateWatch {
+    timer: Option<Delay>,
+    suspects: Blockers,
+    looks: u32,
+}
+
+impl GateWatch {
+    /// Resolves if the run waits for a seat, and every seat stays with a run at a shut gate.
+    pub fn poll_seat(&mut self, flight: &Arc<Flight>, context: &mut Context<'_>) -> Poll<Error> {
+        if !flight.program.has_gates || flight.is_seated() {
+            return Poll::Pending;
+        }
+        let find = || {
+            let at_gate =
+                |holder: Arc<Flight>| holder.gates().into_iter().find(|it| it.1.is_reached());
+            flight.program.seats.ahead_of(flight)?.into_iter().map(at_gate).collect()
+        };
+        let why = "at which an earlier run holds the arena; open that gate, or raise `in_flight` or `stall_limit`";
+        self.poll(&flight.program, flight.program.plan.0.options.stall_limit, why, find, context)
+    }
+
+    /// Resolves if a checkpoint's own gates are open, and one that the budget has added stays shut.
+    pub fn poll_budget(
+        &mut self,
+        flight: &Flight,
+        gates: &CheckpointGates,
+        context: &mut Context<'_>,
+    ) -> Poll<Error> {
+        if gates.imposed.is_empty() {
+            return Poll::Pending;
+        }
+        let find = || {
+            let mut shut = flight.gates();
+            shut.retain(|gate| gate.1.task().is_some());
+            let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.0));
+            shut.retain(|gate| gates.imposed.contains(&gate.0));
+            (!waits_by_right).then_some(shut)
+        };
+        let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
+        self.poll(&flight.program, BUDGET_PATIENCE, why, find, context)
+    }
+
+    fn poll(
+        &mut self,
+        program: &Loaded,
+        limit: Duration,
+        why: &'static str,
+        find: impl Fn() -> Option<Blockers>,
+        context: &mut Context<'_>,
+    ) -> Poll<Error> {
+        loop {
+            ready!(self.timer.get_or_insert_with(|| Delay::new(limit / 2)).poll_unpin(context));
+            self.timer = None;
+            let found = find().unwrap_or_default();
+            let address = |gate: &(u32, Arc<Latch>)| Arc::as_ptr(&gate.1);
+            let is_same = found.iter().map(address).eq(self.suspects.iter().map(address));
+            self.looks = if is_same { self.looks + 1 } else { 1 };
+            self.suspects = found;
+            if let (Some((op, _)), 3..) = (self.suspects.first(), self.looks) {
+                let gate = program.plan.0.shape.op(*op).name().to_owned();
+                return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
+            }
+        }
+    }
+}
+
+/// The gates ahead of a checkpoint, by op.
+#[derive(Default)]
+pub(super) struct CheckpointGates {
+    /// Those that it follows in the graph.
+    own: Vec<u32>,
+    /// Those that it follows only in the plan.
+    imposed: Vec<u32>,
+}
+
+impl CheckpointGates {
+    pub fn of(program: &Loaded, segment: usize) -> Self {
+        let plan = &*program.plan.0;
+        if !program.has_gates || plan.options.budget.is_none() {
+            return Self::default();
+        }
+        let (dag, schedule) = (&plan.shape.dag, &plan.schedule);
+        let own_ops = dag.node_count() - schedule.transfers - schedule.spills.copies;
+        let in_graph = ancestors(program.steps(segment)[0].op as usize, own_ops, |op| {
+            let before = dag.neighbors_directed((op as u32).into(), petgraph::Incoming);
+            before.map(|earlier| earlier.index())
+        });
+        let in_plan = ancestors(segment, schedule.segments.len(), |segment| {
+            schedule.segments[segment].after.iter().map(|&earlier| earlier as usize)
+        });
+        let gates = in_plan.ones().filter(|&it| matches!(program.first_op(it).body, Body::Gate));
+        let gates = gates.map(|segment| program.steps(segment)[0].op);
+        let (own, imposed) = gates.partition(|&op| in_graph.contains(op as usize));
+        Self { own, imposed }
+    }
+}
+
+/// Among the numbers below `count`.
+fn ancestors<I: Iterator<Item = usize>>(
+    of: usize,
+    count: usize,
+    before: impl Fn(usize) -> I,
+) -> FixedBitSet {
+    let (mut found, mut left) = (FixedBitSet::with_capacity(count), vec![of]);
+    while let Some(next) = left.pop() {
+        left.extend(before(next).filter(|&earlier| earlier < count && !found.put(earlier)));
+    }
+    found
+}

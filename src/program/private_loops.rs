@@ -1,0 +1,36 @@
+//! Finds the loops whose results show only in their run's frame and checkpoints. Once the run has been
+//! dropped nobody can see those, so such a loop may end early.
+
+use crate::graph::{Body, Home, Op, Shape};
+use crate::plan::Planned;
+
+/// In order.
+pub(super) fn private_loops(plan: &Planned) -> Vec<u32> {
+    if plan.loops.is_empty() {
+        return Vec::new();
+    }
+    let shape = &plan.shape;
+    let mut leads_outside = vec![false; shape.dag.node_count()];
+    for step in plan.schedule.steps.iter().rev() {
+        let mut later = shape.dag.neighbors(step.op.into());
+        leads_outside[step.op as usize] = later.any(|next| leads_outside[next.index()])
+            || writes_a_slot(shape, shape.op(step.op))
+            || runs_outside_code(shape.op(step.op));
+    }
+    plan.loops.iter().copied().filter(|&op| !leads_outside[op as usize]).collect()
+}
+
+fn writes_a_slot(shape: &Shape, op: &Op) -> bool {
+    let mut written = op.accesses.iter().filter(|access| access.mode.writes());
+    written.any(|it| matches!(shape.buffers.list[it.buffer()].home, Home::Slot | Home::HostSlot))
+}
+
+/// Whether it may have effects beyond its accesses.
+fn runs_outside_code(op: &Op) -> bool {
+    match &op.body {
+        Body::Host(..) | Body::AsyncHost(..) | Body::Collective(_) => true,
+        Body::Raw(code, _) => !code.is_library,
+        Body::Loop(looped, _) => looped.body.dag.node_weights().any(runs_outside_code),
+        _ => false,
+    }
+}
