@@ -38,6 +38,7 @@ pub struct Suite {
     /// Whether there is a C compiler to build stand-ins for shared libraries.
     pub can_fake_libraries: bool,
     has_nvrtc: bool,
+    time_limit: Duration,
 }
 
 pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
@@ -50,6 +51,7 @@ pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
         can_fake_libraries: cfg!(all(target_os = "linux", not(miri)))
             && Command::new("cc").arg("--version").output().is_ok(),
         has_nvrtc,
+        time_limit: TIME_LIMIT * rounds(1) as u32,
     };
     modules.iter().for_each(|register| register(&mut suite));
     libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
@@ -143,11 +145,12 @@ impl Suite {
         can_run: bool,
         test: impl FnOnce() -> Outcome + Send + 'static,
     ) {
+        let time_limit = self.time_limit;
         let limited = move || {
             let (sender, receiver) = channel();
             let thread =
                 std::thread::spawn(move || sender.send(test().map_err(|error| error.to_string())));
-            match receiver.recv_timeout(TIME_LIMIT * rounds(1) as u32) {
+            match receiver.recv_timeout(time_limit) {
                 Ok(result) => Ok(result?),
                 Err(RecvTimeoutError::Timeout) => Err("it hung".into()),
                 Err(RecvTimeoutError::Disconnected) => {
@@ -156,6 +159,13 @@ impl Suite {
             }
         };
         self.trials.push(Trial::test(name, limited).with_ignored_flag(!can_run));
+    }
+
+    /// Adds to the time limit of the tests that `register` adds.
+    pub fn with_extra_time(&mut self, extra: Duration, register: impl FnOnce(&mut Self)) {
+        self.time_limit += extra;
+        register(self);
+        self.time_limit -= extra;
     }
 
     /// For a test that needs more than the GPU machines have. It stays ignored under `--include-ignored`.
