@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
         only_a_kernel_that_is_sure_to_wait_is_chained,block_tasks_compile_alone_and_in_one_kernel,
+        the_code_of_random_programs_compiles,
         the_cache_serves_two_processes_and_survives_damage,
     );
 }
@@ -180,6 +181,26 @@ fn block_tasks_compile_alone_and_in_one_kernel() -> Outcome {
         overlane::Op::copy(x, y),
     ];
     built_in.into_iter().try_for_each(|op| graph.add(op).map(drop))?;
+    let resident = resident_kernels(&graph.plan_with(crate::regions::always())?);
+    assert_eq!(resident.len(), 1);
+    for kernel in kernels(&graph).chain(resident) {
+        assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
+    }
+    Ok(())
+}
+
+fn the_code_of_random_programs_compiles() -> Outcome {
+    use crate::programs::code::{BLOCK_TASK, PLAIN_KERNEL, RESTRICT_KERNEL};
+
+    // Between them the two kernels must have both kinds of edge.
+    assert!(is_chained(&PLAIN_KERNEL)? && !is_chained(&RESTRICT_KERNEL)?);
+    let mut graph = Graph::new();
+    let x = graph.slot::<u32>("x", 2);
+    for [to, from] in [[x.first(1), x.range(1..)], [x.range(1..), x.first(1)]] {
+        let args = (to.write(), 1u32, 1u32, 1u32, 0u32, from.read(), 1usize, 0u32, 0u32);
+        // SAFETY: nothing runs.
+        unsafe { graph.task(&BLOCK_TASK, args) }?;
+    }
     let resident = resident_kernels(&graph.plan_with(crate::regions::always())?);
     assert_eq!(resident.len(), 1);
     for kernel in kernels(&graph).chain(resident) {

@@ -38,6 +38,7 @@ mod ownership;
 mod plans;
 mod process;
 mod profiles;
+mod programs;
 mod ranks;
 mod regions;
 mod resident;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
         devices::register,
         ranks::register,
         fuzz::register,
+        programs::register,
         soak::register,
         inlining::register,
         chunks::register,

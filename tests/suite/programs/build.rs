@@ -1,0 +1,330 @@
+//! Makes a graph and a plan of a case.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use overlane::ops::linalg::{self, Matrix};
+use overlane::petgraph::graph::NodeIndex;
+use overlane::{
+    Arg, Buffer, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall,
+    Result, Scalar, Slot, View, ops,
+};
+
+use super::case::{
+    Action, Amount, Case, Code, Fold, Function, Kind, LENGTHS, Nesting, Options, SCALARS, Shape,
+    Span, Step, Via, actions, writes,
+};
+use super::code;
+
+/// What the host needs to run a case's graph. A `usize` is the index of a buffer of the case.
+pub struct Handles {
+    pub scalars: [Scalar<u32>; SCALARS],
+    pub lengths: [Length; LENGTHS],
+    pub in_frame: Vec<(usize, Buffer<u32>)>,
+    pub slots: Vec<(usize, Slot<u32>)>,
+    pub gates: Vec<NodeIndex>,
+    pub checkpoints: Vec<(NodeIndex, Vec<View<u32>>)>,
+}
+
+pub fn build(case: &Case) -> Result<(Plan, Handles)> {
+    let mut graph = Graph::new();
+    let mut builder = Builder::new(case, &mut graph);
+    for step in &case.steps {
+        // A body cannot declare inputs, outputs or slots, so those come just before it.
+        for span in actions(std::slice::from_ref(step)).into_iter().flat_map(Action::spans) {
+            if case.buffers[span.buffer].kind != Kind::Arena {
+                builder.declare(&mut graph, span.buffer)?;
+            }
+        }
+        builder.step(&mut graph, step)?;
+    }
+    Ok((plan(&graph, case.options)?, builder.handles))
+}
+
+fn plan(graph: &Graph, chosen: Options) -> Result<Plan> {
+    let mut options = PlanOptions::new()
+        .check(true)
+        .lanes(chosen.lanes)
+        .in_flight(chosen.in_flight)
+        .replay(chosen.replay)
+        .priority(chosen.priority)
+        .resident(chosen.resident)
+        .blocks(chosen.blocks)
+        .devices(chosen.devices)
+        .peer_to_peer(chosen.peer_to_peer);
+    if !chosen.searches {
+        options = options.effort(Duration::ZERO);
+    }
+    let Some(slack) = chosen.budget_slack else { return graph.plan_with(options) };
+    // The refusal of a budget of 0 names the smallest that works.
+    graph.plan_with(options.clone().budget(0)).or_else(|error| match error.kind() {
+        ErrorKind::Budget { least, .. } => {
+            graph.plan_with(options.budget(least.get() * (100 + slack) / 100))
+        }
+        _ => Err(error),
+    })
+}
+
+struct Builder<'a> {
+    case: &'a Case,
+    handles: Handles,
+    /// For each buffer that has been declared, a view, and the element that this starts at. An
+    /// inlined graph sees only the range that it uses.
+    views: BTreeMap<usize, (View<u32>, usize)>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(case: &'a Case, graph: &mut Graph) -> Self {
+        let handles = Handles {
+            scalars: std::array::from_fn(|at| graph.scalar(&format!("scalar{at}"), ..)),
+            lengths: std::array::from_fn(|at| {
+                graph.length(&format!("length{at}"), case.bounds[at])
+            }),
+            in_frame: Vec::new(),
+            slots: Vec::new(),
+            gates: Vec::new(),
+            checkpoints: Vec::new(),
+        };
+        Self { case, handles, views: BTreeMap::new() }
+    }
+
+    fn declare(&mut self, graph: &mut Graph, buffer: usize) -> Result<()> {
+        if self.views.contains_key(&buffer) {
+            return Ok(());
+        }
+        let declaration = self.case.buffers[buffer];
+        let name = &format!("b{buffer}");
+        let extent = self.extent(declaration.shape);
+        let mut in_frame = |handle: Buffer<u32>| {
+            self.handles.in_frame.push((buffer, handle));
+            *handle
+        };
+        let mut slot = |handle: Slot<u32>| {
+            self.handles.slots.push((buffer, handle));
+            *handle
+        };
+        let view = match declaration.kind {
+            Kind::Input => in_frame(graph.input(name, extent)),
+            Kind::Output => in_frame(graph.output(name, extent)),
+            Kind::Host => in_frame(graph.host(name, extent)),
+            Kind::Arena => *graph.buffer(name, extent),
+            Kind::Slot { .. } => slot(graph.slot(name, self.case.len(buffer))),
+            Kind::HostSlot { .. } => slot(graph.host_slot(name, self.case.len(buffer))),
+        };
+        self.views.insert(buffer, (view, 0));
+        declaration.device.map_or(Ok(()), |it| graph.place(view, it % self.case.options.devices))
+    }
+
+    fn extent(&self, shape: Shape) -> Extent {
+        match shape {
+            Shape::Follows { length, factor } => self.handles.lengths[length] * factor,
+            _ => shape.count(self.case.bounds).into(),
+        }
+    }
+
+    fn view(&self, span: Span) -> View<u32> {
+        let (view, first) = self.views[&span.buffer];
+        let rest = view.range(span.start - first..);
+        match span.shape {
+            Shape::Rows { rows, columns, pitch } => rest.region(pitch, ..rows, ..columns),
+            shape => rest.first(self.extent(shape)),
+        }
+    }
+
+    fn amount(&self, amount: Amount) -> ops::Amount<u32> {
+        match amount {
+            Amount::Fixed(value) => value.into(),
+            Amount::Scalar(scalar) => self.handles.scalars[scalar].into(),
+        }
+    }
+
+    fn arg(&self, amount: Amount) -> Arg {
+        match amount {
+            Amount::Fixed(value) => value.into(),
+            Amount::Scalar(scalar) => self.handles.scalars[scalar].into(),
+        }
+    }
+
+    fn steps(&mut self, graph: &mut Graph, steps: &[Step]) -> Result<()> {
+        steps.iter().try_for_each(|step| self.step(graph, step))
+    }
+
+    fn step(&mut self, graph: &mut Graph, step: &Step) -> Result<()> {
+        step.action.spans().try_for_each(|span| self.declare(graph, span.buffer))?;
+        let view = |span| self.view(span);
+        let mut op = match step.action {
+            Action::Copy { from, to, via: Via::BuiltIn } => Op::copy(view(from), view(to)),
+            Action::Copy { from, to, via } => {
+                self.closure(code::copy_closure(), via, to, view(from).read().into())
+            }
+            Action::Fill { to, value, via: Via::BuiltIn } => {
+                ops::fill(view(to), self.amount(value))
+            }
+            Action::Fill { to, value, via } => {
+                self.closure(code::fill_closure(), via, to, self.arg(value))
+            }
+            Action::Binary { function, a, b, to } => {
+                let op = match function {
+                    Function::Add => ops::add,
+                    Function::Sub => ops::sub,
+                    Function::Mul => ops::mul,
+                    Function::Div => ops::div,
+                    Function::Minimum => ops::minimum,
+                    Function::Maximum => ops::maximum,
+                };
+                op(view(a), view(b), view(to))
+            }
+            Action::Scale { x, factor } => ops::scale(view(x), self.amount(factor)),
+            Action::Shift { x, amount } => ops::shift(view(x), self.amount(amount)),
+            Action::Axpy { a, x, y } => ops::axpy(self.amount(a), view(x), view(y)),
+            Action::Reduce { fold: Fold::Sum, x, to } => ops::sum(view(x), view(to)),
+            Action::Reduce { fold: Fold::Min, x, to } => ops::min(view(x), view(to)),
+            Action::Reduce { fold: Fold::Max, x, to } => ops::max(view(x), view(to)),
+            Action::Dot { x, y, to } => ops::dot(view(x), view(y), view(to)),
+            Action::LowBytes { from, to, offsets } => {
+                let [first, second] = offsets.map(|offset| self.bytes(graph, from, offset));
+                graph.add(ops::cast(view(from), first))?;
+                graph.copy(first, second)?;
+                ops::cast(second, view(to))
+            }
+            Action::Gemm { side, a, b, to } => {
+                let floats = [(); 3].map(|()| graph.buffer::<f32>("floats", side * side));
+                for (span, floats) in [a, b].into_iter().zip(floats) {
+                    let bytes = self.bytes(graph, span, 0);
+                    graph.add(ops::cast(view(span), bytes))?;
+                    graph.add(ops::cast(bytes, floats))?;
+                }
+                let [a, b, c] = floats.map(|floats| Matrix::row_major(floats, side, side));
+                graph.add(linalg::gemm(1.0, a, b, 0.0, c))?;
+                ops::cast(floats[2], view(to))
+            }
+            Action::Stir { code, from, to, keeps_old, salt, micros } => {
+                self.stir(code, from, to, keeps_old, salt, micros)
+            }
+            Action::Barrier => Op::barrier(),
+            Action::Gate => Op::gate(),
+            Action::Checkpoint(ref spans) => {
+                Op::checkpoint(spans.iter().map(|&it| view(it).read()))
+            }
+            Action::Nested { nesting, ref body } => return self.nested(graph, nesting, body),
+        };
+        if let Some(device) = step.device {
+            op = op.on(device % self.case.options.devices);
+        }
+        if let Some(micros) = step.cost_micros {
+            op = op.cost(Duration::from_micros(micros));
+        }
+        let node = graph.add(op)?;
+        match &step.action {
+            Action::Gate => self.handles.gates.push(node),
+            Action::Checkpoint(spans) => {
+                let views = spans.iter().map(|&span| self.view(span)).collect();
+                self.handles.checkpoints.push((node, views));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A byte for each element of `span`, `offset` bytes into a new buffer.
+    fn bytes(&self, graph: &mut Graph, span: Span, offset: usize) -> View<u8> {
+        let buffer = graph.buffer("bytes", offset + span.shape.count(self.case.bounds));
+        buffer.range(offset..).first(self.extent(span.shape))
+    }
+
+    fn closure(&self, call: RawCall, via: Via, to: Span, source: Arg) -> Op {
+        let call = if via == Via::CapturableClosure { call.capturable() } else { call };
+        // SAFETY: both closures write just `to`, read just `source`, and use the lane's stream.
+        unsafe { Op::raw(call, (self.view(to).write(), self.extent(to.shape), source)) }
+    }
+
+    fn stir(
+        &self,
+        code: Code,
+        from: Span,
+        to: Span,
+        keeps_old: bool,
+        salt: Amount,
+        micros: u32,
+    ) -> Op {
+        let count = self.extent(to.shape);
+        let (columns, pitch) = match to.shape {
+            Shape::Rows { columns, pitch, .. } => (columns, pitch),
+            shape => (shape.count(self.case.bounds), 0),
+        };
+        let target = if keeps_old { self.view(to).update() } else { self.view(to).write() };
+        let args: Vec<Arg> = vec![
+            target.into(),
+            columns.into(),
+            pitch.into(),
+            count.into(),
+            u32::from(keeps_old).into(),
+            self.view(from).read().into(),
+            self.extent(from.shape).into(),
+            self.arg(salt),
+            micros.into(),
+        ];
+        let grid = Grid::cover(count, 64);
+        // SAFETY: `stir` touches `count` elements of the region, and reads within `from`. It has no
+        // `__syncthreads`, and the two views are of different buffers.
+        unsafe {
+            match code {
+                Code::Kernel => Op::launch(&code::PLAIN_KERNEL, grid, args),
+                Code::RestrictKernel => Op::launch(&code::RESTRICT_KERNEL, grid, args),
+                Code::BlockTask => Op::task(&code::BLOCK_TASK, args),
+                Code::HostTask => code::host_task(args),
+                Code::AsyncHostTask => code::async_host_task(args),
+            }
+        }
+    }
+
+    fn nested(&mut self, graph: &mut Graph, nesting: Nesting, steps: &[Step]) -> Result<()> {
+        let added = match nesting {
+            Nesting::Repeat { turns } => graph.repeat("repeat", turns, |it| self.steps(it, steps)),
+            Nesting::While { flag, max_turns } => {
+                graph.repeat_while("while", self.view(flag), max_turns, |it| self.steps(it, steps))
+            }
+            Nesting::When { flag } => {
+                graph.when("when", self.view(flag), |it| self.steps(it, steps))
+            }
+            Nesting::Inline => return self.inline(graph, steps),
+        };
+        added.map(drop)
+    }
+
+    /// Builds `steps` as a graph of their own, linked to the range that they use of each buffer here.
+    fn inline(&self, graph: &mut Graph, steps: &[Step]) -> Result<()> {
+        let mut other = Graph::new();
+        let mut inner = Builder::new(self.case, &mut other);
+        let mut links = Links::new();
+        for (theirs, ours) in inner.handles.scalars.into_iter().zip(self.handles.scalars) {
+            links = links.scalar(theirs, ours);
+        }
+        for (theirs, ours) in inner.handles.lengths.into_iter().zip(self.handles.lengths) {
+            links = links.length(theirs, ours);
+        }
+        let mut used = BTreeMap::<usize, Range<usize>>::new();
+        for span in actions(steps).into_iter().flat_map(Action::spans) {
+            let hull = span.hull(self.case.bounds);
+            let range = used.entry(span.buffer).or_insert(hull.clone());
+            *range = range.start.min(hull.start)..range.end.max(hull.end);
+        }
+        used.retain(|buffer, _| self.views.contains_key(buffer));
+        for (buffer, range) in used {
+            let name = &format!("linked b{buffer}");
+            let theirs = if self.case.buffers[buffer].kind.is_on_host() {
+                *other.host_slot(name, range.len())
+            } else if writes(steps, buffer) {
+                *other.slot(name, range.len())
+            } else {
+                *other.input(name, range.len())
+            };
+            let ours = Span { buffer, start: range.start, shape: Shape::Line(range.len()) };
+            links = links.view(theirs, self.view(ours));
+            inner.views.insert(buffer, (theirs, range.start));
+        }
+        inner.steps(&mut other, steps)?;
+        graph.inline(&other, links).map(drop)
+    }
+}
