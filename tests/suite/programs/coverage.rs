@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 
 use overlane::{Plan, Resident};
 
-use super::case::{
-    Action, Amount, Call, Case, Code, End, Kind, Mode, Nesting, Options, RunCall, Shape, Span, Via,
-    actions,
-};
+use super::calls::{Call, End, Mode, RunCall};
+use super::case::{Action, Amount, Case, Code, Kind, Nesting, Options, Shape, Span, Via, actions};
 use super::spans::{MAX_MEDIUM, MAX_SMALL};
 
 /// For each feature, how many cases have had it.

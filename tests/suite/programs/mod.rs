@@ -6,9 +6,10 @@
 //!
 //! To add a kind of step, add a variant to `case::Action`. The compiler then asks for its operands,
 //! its op in `build` and its meaning in `model`. Draw it in `generate`, and list it in `coverage`.
-//! A new `case::Call` is played in `run` and drawn in `script`.
+//! A new `calls::Call` is played in `run` and drawn in `script`.
 
 mod build;
+mod calls;
 mod campaign;
 mod case;
 pub mod code;
@@ -16,6 +17,7 @@ mod coverage;
 mod failure;
 mod generate;
 mod model;
+mod planted;
 mod print;
 mod run;
 mod script;
@@ -28,9 +30,8 @@ use std::time::{Duration, Instant};
 use overlane::testing::Simulator;
 use overlane::{Device, DeviceGroup, Executor, Result};
 
-use self::case::{Action, Case, Function, Nesting, Shape, Step, actions};
-use self::failure::Failure;
 use self::generate::generate;
+use self::planted::{missing_waits_are_found, planted_faults_are_found_and_shrunk};
 use crate::harness::{Outcome, Suite, rounds, runtime};
 
 const NAME: &str = "programs::random_programs_match_the_model";
@@ -57,7 +58,11 @@ pub fn register(suite: &mut Suite) {
             tokio::task::spawn_blocking(test).await?
         });
     });
-    tests!(suite.plain: planted_faults_are_found_and_shrunk, a_seed_always_gives_the_same_case);
+    tests!(suite.plain:
+        planted_faults_are_found_and_shrunk,
+        missing_waits_are_found,
+        a_seed_always_gives_the_same_case,
+    );
 }
 
 static FIRST_SEED: LazyLock<u64> =
@@ -104,64 +109,6 @@ fn match_the_model(back_end: &str, open: impl Fn() -> Result<Executor>) -> Outco
         assert!(missing.is_empty(), "no case had these: {missing:#?}");
         // The CPU back end makes no recordings.
         assert!(back_end == "cpu" || replayed > count, "only {replayed} segments were replayed");
-    }
-    Ok(())
-}
-
-/// Mistakes that a library could make, as edits to the graph that the model does not see.
-const PLANTED_FAULTS: [fn(&mut Action, &Case); 3] = [
-    // Operands in the wrong order.
-    |action, _| {
-        if let Action::Binary { function: Function::Sub, a, b, .. } = action {
-            std::mem::swap(a, b);
-        }
-    },
-    // A fill that takes a length's bound for its value.
-    |action, case| {
-        if let Action::Fill { to, .. } = action
-            && let Shape::Follows { .. } = to.shape
-        {
-            to.shape = Shape::Line(to.shape.count(case.bounds));
-        }
-    },
-    // A loop that takes one turn too many.
-    |action, _| {
-        if let Action::Nested { nesting: Nesting::Repeat { turns }, .. } = action {
-            *turns += 1;
-        }
-    },
-];
-
-fn plant(fault: fn(&mut Action, &Case), steps: &mut [Step], case: &Case) {
-    for step in steps {
-        fault(&mut step.action, case);
-        if let Action::Nested { body, .. } = &mut step.action {
-            plant(fault, body, case);
-        }
-    }
-}
-
-fn planted_faults_are_found_and_shrunk() -> Outcome {
-    let group = group(|| Executor::open(Device::Cpu))?;
-    for (nth, fault) in PLANTED_FAULTS.into_iter().enumerate() {
-        let planted = |case: &Case| {
-            let mut planted = case.clone();
-            plant(fault, &mut planted.steps, case);
-            planted
-        };
-        let check = |case: &Case| campaign::check(&group, None, &planted(case), case).map(drop);
-        let affected = (0..DEFAULT_COUNT).map(generate).filter(|case| planted(case) != *case);
-        let failures = affected.take(10).filter_map(|case| Some((check(&case).err()?, case)));
-        let failures = Vec::from_iter(failures);
-        // Later steps may overwrite the wrong bytes, but most must show.
-        assert!(failures.len() >= 6, "fault {nth} showed in {} of 10 cases", failures.len());
-
-        let size = |case: &Case| actions(&case.steps).len();
-        let (failure, case) = failures.into_iter().min_by_key(|(_, case)| size(case)).unwrap();
-        let (small, failure) = shrink::shrink(case, failure, check);
-        assert!(matches!(failure, Failure::Wrong(_)), "{failure}");
-        assert!(size(&small) <= 4 && small.script.len() <= 2, "fault {nth}:\n{small}");
-        assert!(check(&small).is_err() && campaign::check(&group, None, &small, &small).is_ok());
     }
     Ok(())
 }

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::case::{
-    Action, Amount, Case, Fold, Function, Kind, Nesting, Part, Shape, Span, Step, Values,
-};
+use super::calls::{Part, Values};
+use super::case::{Action, Amount, Case, Fold, Function, Kind, Nesting, Shape, Span, Step};
 
 /// The contents of each buffer of a case, by index.
 pub type Memory = Vec<Vec<u32>>;

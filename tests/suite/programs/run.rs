@@ -12,7 +12,8 @@ use overlane::{
 };
 
 use super::build::Handles;
-use super::case::{Call, Case, End, Mode, Part, RunCall, writes};
+use super::calls::{Call, End, Mode, Part, RunCall};
+use super::case::{Case, writes};
 use super::code;
 use super::failure::{Checked, Failure, compare};
 use super::model::{Memory, Model, data};

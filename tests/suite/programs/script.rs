@@ -1,6 +1,7 @@
 //! Draws the calls that the host makes: runs, and work on lasting buffers between them.
 
-use super::case::{Call, End, Kind, Mode, Part, RunCall, Store, Values};
+use super::calls::{Call, End, Mode, Part, RunCall, Store, Values};
+use super::case::Kind;
 use super::spans::Draft;
 
 /// `trim` stalls every thread on a GPU and makes them all allocate again, so only one seed in this

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use overlane::{Priority, Resident};
 
-use super::case::{Action, Call, Case, End, Kind, Mode, Options, RunCall, Step};
+use super::calls::{Call, End, Mode, RunCall};
+use super::case::{Action, Case, Kind, Options, Step};
 use super::failure::{Checked, Failure};
 
 /// A race shows only now and then, so a candidate has to pass this often to be given up.

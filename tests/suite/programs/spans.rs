@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-use super::case::{Case, Declaration, Kind, LENGTHS, Shape, Span, Store};
+use super::calls::Store;
+use super::case::{Case, Declaration, Kind, LENGTHS, Shape, Span};
 
 /// Above this many elements a built-in op is no block task, and a reduction has two stages.
 pub const MAX_SMALL: usize = 4096;

@@ -1,0 +1,99 @@
+//! The script of a case as plain data: lasting buffers, and what the host does with them and the
+//! program.
+
+use std::ops::Range;
+
+use super::case::{LENGTHS, SCALARS};
+
+/// A lasting buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Store {
+    pub len: usize,
+    /// `None` for a `HostBuffer`.
+    pub device: Option<usize>,
+}
+
+/// A range of a store. That of a `HostBuffer` starts at 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Part {
+    pub store: usize,
+    pub start: usize,
+    pub len: usize,
+}
+
+/// One thing that the host does. Every subsequence of a script is a valid script.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Run(RunCall),
+    /// Awaits and checks everything that has been started.
+    Settle,
+    Bind {
+        slot: usize,
+        to: Part,
+    },
+    /// Replaces a store with a newly allocated one.
+    Reallocate {
+        store: usize,
+        seed: u64,
+    },
+    Upload {
+        to: Part,
+        seed: u64,
+    },
+    Download(Part),
+    Copy {
+        from: Part,
+        to: Part,
+    },
+    /// Launches the `stir` kernel on a leased stream.
+    Launch {
+        from: Part,
+        to: Part,
+        salt: u32,
+    },
+    /// Drops all frames and frees the pools, so that old addresses come back as new memory.
+    Trim,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RunCall {
+    pub values: Values,
+    pub takes_new_frame: bool,
+    /// The seed of new contents for the frame.
+    pub refill: Option<u64>,
+    pub mode: Mode,
+    /// Whether its gates stay shut until the script next has to wait.
+    pub holds_gates: bool,
+    pub end: End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Values {
+    pub scalars: [u32; SCALARS],
+    pub lengths: [usize; LENGTHS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Plain,
+    Profile,
+    Progress,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Await,
+    /// Stays in flight until the next `Settle`.
+    AwaitLater,
+    Drop,
+    Cancel {
+        after_micros: u64,
+    },
+}
+
+impl Part {
+    pub fn range(self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+}
