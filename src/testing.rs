@@ -49,11 +49,13 @@ pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
     })
 }
 
-/// The plan with the first task of its first region waiting for the last, which the checker refuses.
+/// The plan with the first task of its first region waiting for the last one of another block.
 pub fn with_a_deadlock(plan: &Plan) -> Plan {
     let mut mutant = (*plan.0).clone();
     let steps = mutant.schedule.regions[0].steps.clone();
-    mutant.schedule.steps[steps.start].waits.push(steps.end as u32 - 1);
+    let lane = |step: usize| plan.0.schedule.steps[step].lane;
+    let last = steps.clone().rfind(|&step| lane(step) != lane(steps.start));
+    mutant.schedule.steps[steps.start].waits.extend(last.map(|step| step as u32));
     Plan(Arc::new(mutant))
 }
 

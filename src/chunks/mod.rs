@@ -16,7 +16,7 @@ use crate::bindings::{Bindings, Bound};
 use crate::device::Space;
 use crate::driver::cores;
 use crate::element::Element;
-use crate::error::{Error, ErrorKind, Failed, Result, Verdict};
+use crate::error::{Error, Failed, Result, Verdict};
 use crate::executor::Executor;
 use crate::frame::Frame;
 use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
@@ -108,14 +108,7 @@ impl Executor {
         });
         Pending::new(async move {
             let result = async { task?.ended().await }.await;
-            // In a forked child, the worker that has the lock is gone.
-            let both = both.try_lock().map(|mut both| std::mem::take(&mut *both));
-            match (result, both) {
-                (Ok(()), Some(both)) => Ok(both),
-                (result, both) => {
-                    Err(Failed::new(result.err().unwrap_or_else(|| ErrorKind::Forked.into()), both))
-                }
-            }
+            Failed::take_back(result, &both, std::mem::take)
         })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use super::Error;
+use parking_lot::Mutex;
+
+use super::{Error, ErrorKind};
 
 /// An [`Error`] together with the frame, `Vec` or buffer that the call took. `?` turns it into a
 /// plain `Error`.
@@ -15,6 +17,21 @@ impl<T> Failed<T> {
     pub(crate) fn new(error: Error, value: Option<T>) -> Self {
         let value = value.map(Box::new);
         Self { error, value }
+    }
+
+    /// Takes a value back from work that has ended with `result`.
+    pub(crate) fn take_back<U>(
+        result: Result<(), Error>,
+        shared: &Mutex<U>,
+        take: impl FnOnce(&mut U) -> T,
+    ) -> Result<T, Self> {
+        // Only in a forked child can it still be locked, by a thread that is gone.
+        match (result, shared.try_lock().map(|mut value| take(&mut value))) {
+            (Ok(()), Some(value)) => Ok(value),
+            (result, value) => {
+                Err(Self::new(result.err().unwrap_or(ErrorKind::Forked.into()), value))
+            }
+        }
     }
 
     /// What went wrong.

@@ -167,6 +167,10 @@ impl<'a> Route<'a> {
         claims: Vec<Claim>,
         after: impl IntoIterator<Item = &'t Arc<Task>>,
     ) -> Arc<Task> {
+        // In a forked child, a thread that is gone may have the lock of any earlier task.
+        if !self.runtime.driver.process.is_current() {
+            return Task::new(&self.runtime.driver, Arc::default(), false, ());
+        }
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
         let mut line = self.lease.map(|lease| lease.line.lock());
         let (queue, errors) = (

@@ -169,11 +169,7 @@ fn transfer<T: Element>(
     });
     async move {
         let result = async { task?.ended().await }.await;
-        let data = std::mem::replace(&mut *data.lock(), Vec::new().into()).elements;
-        match result {
-            Ok(()) => Ok(data),
-            Err(error) => Err(Failed::new(error, Some(data))),
-        }
+        Failed::take_back(result, &data, |data| std::mem::replace(data, Vec::new().into()).elements)
     }
 }
 

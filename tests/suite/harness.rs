@@ -1,6 +1,7 @@
 //! Registers each test for the back ends that it suits, and gives each a time limit.
 
 use std::process::{Command, ExitCode};
+use std::sync::RwLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -39,6 +40,7 @@ pub struct Suite {
     pub can_fake_libraries: bool,
     has_nvrtc: bool,
     time_limit: Duration,
+    is_exclusive: bool,
 }
 
 pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
@@ -52,6 +54,7 @@ pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
             && Command::new("cc").arg("--version").output().is_ok(),
         has_nvrtc,
         time_limit: TIME_LIMIT * rounds(1) as u32,
+        is_exclusive: false,
     };
     modules.iter().for_each(|register| register(&mut suite));
     libtest_mimic::run(&Arguments::from_args(), suite.trials).exit_code()
@@ -116,6 +119,13 @@ pub async fn all_returned(gpu: &Executor) {
     }
 }
 
+/// Waits until something has come about.
+pub async fn until(holds: impl Fn() -> bool) {
+    while !holds() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
 /// Runs one test in a process of its own, and asserts that it passes and that the process ends.
 pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
     let mut command = Command::new(std::env::current_exe().unwrap());
@@ -145,8 +155,11 @@ impl Suite {
         can_run: bool,
         test: impl FnOnce() -> Outcome + Send + 'static,
     ) {
-        let time_limit = self.time_limit;
+        let (time_limit, is_exclusive) = (self.time_limit, self.is_exclusive);
         let limited = move || {
+            static CARD: RwLock<()> = RwLock::new(());
+            let _shared = (!is_exclusive).then(|| CARD.read());
+            let _exclusive = is_exclusive.then(|| CARD.write());
             let (sender, receiver) = channel();
             let thread =
                 std::thread::spawn(move || sender.send(test().map_err(|error| error.to_string())));
@@ -260,6 +273,17 @@ impl Suite {
         test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
     ) {
         self.alone_on(name, Device::AnyCuda, test);
+    }
+
+    /// For a test that needs the whole card. No other test runs meanwhile.
+    pub fn exclusively_on_cuda(
+        &mut self,
+        name: &str,
+        test: impl AsyncFn(Executor) -> Outcome + Send + 'static,
+    ) {
+        self.is_exclusive = self.has_gpu;
+        self.alone_on_cuda(name, test);
+        self.is_exclusive = false;
     }
 
     pub fn alone(

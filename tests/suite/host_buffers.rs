@@ -7,7 +7,7 @@ use overlane::{
     Tensor, Tracker, ops,
 };
 
-use crate::harness::{Outcome, Suite, all_returned, load};
+use crate::harness::{Outcome, Suite, all_returned};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
@@ -18,7 +18,6 @@ pub fn register(suite: &mut Suite) {
         a_graph_uses_its_memory_with_no_copy,
         a_bound_buffer_keeps_its_size,
         work_that_conflicts_with_a_slice_is_refused_and_harms_nothing,
-        a_cancelled_run_poisons_it_until_it_is_set,
     );
     tests!(suite.on_simulator: the_host_cannot_touch_what_work_in_flight_holds);
 }
@@ -165,23 +164,6 @@ async fn work_that_conflicts_with_a_slice_is_refused_and_harms_nothing(gpu: Exec
     assert_error!(host.set(&[3]).await, ErrorKind::InUse { .. });
     program.run(program.frame().await?).await?;
     assert_eq!((reading[0], host.as_slice()?[0], device.download().await?[0]), (1, 1, 1));
-    Ok(())
-}
-
-async fn a_cancelled_run_poisons_it_until_it_is_set(gpu: Executor) -> Outcome {
-    let mut graph = Graph::new();
-    let (slot, gate) = (graph.host_slot::<u32>("data", 1), graph.add(Op::gate())?);
-    graph.add(Op::host([slot.write()], |data: &mut [u32]| data.fill(2)))?;
-    let (program, host) = (load(&gpu, &graph, 1).await?, holding(&gpu, &[1]).await?);
-    let mut frame = program.frame().await?;
-    frame.bind(slot, &host)?;
-    drop(program.run(frame).gate(gate)?);
-    host.idle().await?;
-    assert_error!(host.as_slice(), ErrorKind::Poisoned { .. }, "`host`", "cancelled");
-    assert_error!(host.resize(2).await, ErrorKind::Poisoned { .. });
-    assert_error!(host.copy_to(&gpu.zeros("x", 1).await?).await, ErrorKind::Poisoned { .. });
-    host.set(&[3]).await?;
-    assert_eq!(*host.as_slice()?, [3]);
     Ok(())
 }
 

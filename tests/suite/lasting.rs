@@ -1,7 +1,7 @@
-//! Buffers that outlive runs: binding, order and poison.
+//! Buffers that outlive runs: binding and order.
 
 use overlane::{
-    Bindings, Device, DeviceBuffer, ErrorKind, Executor, Graph, Grid, Op, PlanOptions, Program, ops,
+    Bindings, Device, DeviceBuffer, ErrorKind, Executor, Graph, Grid, PlanOptions, Program, ops,
 };
 
 use crate::harness::{Outcome, Suite, all_returned, load};
@@ -13,7 +13,6 @@ pub fn register(suite: &mut Suite) {
         replay_keeps_weights_whose_handle_was_dropped,
         programs_chain_in_the_order_of_their_calls,
         wrong_bindings_are_refused,
-        a_cancelled_run_poisons_what_it_writes_until_that_is_overwritten,
         large_vecs_and_ranges_go_up_and_come_back,
     );
 }
@@ -119,33 +118,6 @@ async fn wrong_bindings_are_refused(gpu: Executor) -> Outcome {
     frame.bind(to, &buffer.range(2..))?;
     program.run(frame).await?;
     assert_eq!(buffer.download().await?, [1, 2, 1, 2]);
-    Ok(())
-}
-
-async fn a_cancelled_run_poisons_what_it_writes_until_that_is_overwritten(
-    gpu: Executor,
-) -> Outcome {
-    let (state, weights) =
-        (gpu.zeros::<u32>("state", 2).await?, gpu.upload("weights", vec![3, 4]).await?);
-    let mut graph = Graph::new();
-    let (from, to) = (graph.slot::<u32>("from", 2), graph.slot::<u32>("to", 2));
-    let gate = graph.add(Op::gate())?;
-    graph.copy(from, to)?;
-    let program =
-        gpu.load_with(graph.plan()?, Bindings::new().bind(from, &weights).bind(to, &state)).await?;
-
-    let mut run = program.run(program.frame().await?);
-    let (shut, queued_behind) = (run.gate(gate)?, state.download());
-    drop(shut);
-    assert_error!(queued_behind.await, ErrorKind::Poisoned { .. }, "`state`", "cancelled");
-    assert_eq!(weights.download().await?, [3, 4], "it was only read");
-    assert_error!(state.range(..1).upload(vec![1]).await, ErrorKind::Poisoned { .. });
-    let counter = counter(&gpu, &state.range(1..), 0).await?;
-    assert_error!(counter.run(counter.frame().await?).await, ErrorKind::Poisoned { .. });
-
-    let mut run = program.run(program.frame().await?);
-    run.gate(gate)?.open();
-    assert_eq!(state.download().await?, [3, 4]);
     Ok(())
 }
 

@@ -3,7 +3,6 @@
 use overlane::{Buffer, ErrorKind, Executor, Graph, GraphFile, Op, PlanOptions, RunOptions, ops};
 
 use crate::harness::{Outcome, Suite, load, load_plan};
-use crate::measuring::slow;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
@@ -17,7 +16,6 @@ pub fn register(suite: &mut Suite) {
         a_body_follows_lengths_slots_and_frames,
     );
     tests!(suite.alone_on_cuda: a_body_with_next_to_nothing_in_it_lasts_many_turns);
-    tests!(suite.without_gpu: a_loop_that_the_host_drives_can_be_cancelled);
 }
 
 fn a_body_that_cannot_run_is_refused_and_changes_nothing() -> Outcome {
@@ -121,6 +119,7 @@ async fn a_loop_ends_at_its_flag_or_its_limit_and_profiles_as_one_op(gpu: Execut
             frame.set(step, by)?;
             let frame = program.run_with(frame, RunOptions::new().profile(nth % 2 == 0)).await?;
             assert_eq!(frame[sum], [start.min(300) * by]);
+            assert_eq!(frame.turns(node)?, u64::from(start.min(300)));
             if nth % 2 == 0 {
                 let profile = frame.profile().await?;
                 let turns = Vec::from_iter(profile.ops().filter_map(|op| op.turns()));
@@ -249,18 +248,6 @@ async fn a_body_follows_lengths_slots_and_frames(gpu: Executor) -> Outcome {
         assert!(values.download().await? == expected, "{items} items");
     }
     assert!(!gpu.device().is_gpu() || gpu.stats().on_streams == 0);
-    Ok(())
-}
-
-async fn a_loop_that_the_host_drives_can_be_cancelled(gpu: Executor) -> Outcome {
-    let mut graph = Graph::new();
-    let x = graph.output::<u32>("x", 1);
-    graph.add(ops::fill(x, 1))?;
-    graph.repeat("endless", u64::MAX, |body| body.add(slow(x, 10)))?;
-    let program = load(&gpu, &graph, 1).await?;
-    let run = program.run(program.frame().await?);
-    tokio::time::sleep(std::time::Duration::from_millis(20)).await;
-    assert_error!(run.cancel().await, ErrorKind::Cancelled { .. });
     Ok(())
 }
 

@@ -13,15 +13,18 @@ mod world;
 mod harness;
 
 mod admission;
+mod blocking;
 mod budgets;
 mod builtins;
 mod chunks;
 mod compile;
 mod cuda;
 mod devices;
+mod exits;
 mod faults;
 mod files;
 mod fuzz;
+mod gates;
 mod graphs;
 mod host;
 mod host_buffers;
@@ -32,18 +35,23 @@ mod libraries;
 mod linalg;
 mod loops;
 mod measuring;
+mod modules;
 mod nn;
 mod observers;
 mod ownership;
 mod plans;
+mod poison;
 mod process;
 mod profiles;
 mod programs;
 mod ranks;
 mod regions;
+mod replays;
 mod resident;
 mod runs;
+mod sharing;
 mod soak;
+mod stopping;
 mod streams;
 mod submission;
 mod tensors;
@@ -51,25 +59,36 @@ mod tools;
 mod tracker;
 
 fn main() -> std::process::ExitCode {
+    if let Ok(what) = std::env::var(exits::EXIT_WHILE) {
+        exits::leave_in_flight(&what).unwrap();
+        return std::process::ExitCode::SUCCESS;
+    }
     harness::run(&[
         graphs::register,
         plans::register,
+        poison::register,
         profiles::register,
         budgets::register,
         files::register,
         runs::register,
+        sharing::register,
         submission::register,
         loops::register,
         regions::register,
+        replays::register,
         resident::register,
         devices::register,
+        exits::register,
         ranks::register,
         fuzz::register,
+        gates::register,
         programs::register,
         soak::register,
+        stopping::register,
         inlining::register,
         chunks::register,
         measuring::register,
+        modules::register,
         tools::register,
         observers::register,
         builtins::register,
@@ -82,6 +101,7 @@ fn main() -> std::process::ExitCode {
         tensors::register,
         tracker::register,
         admission::register,
+        blocking::register,
         ownership::register,
         streams::register,
         faults::register,

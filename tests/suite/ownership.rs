@@ -172,6 +172,6 @@ async fn a_hundred_thousand_queued_runs_can_be_cancelled(
     }
     device.pause(false);
     gpu.idle().await?;
-    assert_error!(state.download().await, ErrorKind::Poisoned { .. });
+    assert_eq!(state.download().await?, [1], "only the first had been submitted");
     Ok(())
 }

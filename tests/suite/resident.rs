@@ -1,6 +1,6 @@
 //! Regions of block tasks, run.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
 use overlane::half::f16;
@@ -32,7 +32,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.on_cuda:
         cancel_stops_it_between_tasks,
         a_region_runs_on_if_a_kernel_needs_what_it_writes,
-        a_wait_ends_in_an_error_unless_tasks_keep_ending,
+        a_long_task_is_waited_for_and_a_deadlock_is_not,
         sources_keep_their_own_names_macros_and_headers,
         wrong_arguments_and_too_much_shared_memory_are_refused_at_load,
     );
@@ -269,38 +269,22 @@ async fn a_region_runs_on_if_a_kernel_needs_what_it_writes(gpu: Executor) -> Out
     Ok(())
 }
 
-async fn a_wait_ends_in_an_error_unless_tasks_keep_ending(gpu: Executor) -> Outcome {
-    let mut graph = Graph::new();
-    let (micros, counts) = (graph.scalar::<u32>("micros", ..), graph.slot::<u32>("counts", 3));
-    let task = kernels::slow_task();
-    for at in [0; 400].into_iter().chain([1; 401]) {
-        // SAFETY: it touches one element.
-        unsafe {
-            graph.task(&task, (counts.range(at..=at).update(), if at == 0 { 2000u32 } else { 0 }))
-        }?;
+async fn a_long_task_is_waited_for_and_a_deadlock_is_not(gpu: Executor) -> Outcome {
+    let (mut graph, counts) = chains(&kernels::slow_task(), &[&[600_000], &[0], &[0]])?;
+    let total = graph.output::<u32>("total", 1);
+    graph.add(ops::sum(counts, total))?;
+    let all = graph.output::<u32>("all", 2);
+    graph.copy(total, all.range(..1))?;
+    graph.copy(total, all.range(1..))?;
+    let plan = graph.plan_with(always().stall_limit(Duration::from_millis(50)))?;
+    let program = load_plan(&gpu, plan.clone()).await?;
+    assert_eq!(program.run(program.frame().await?).await?[all], [3, 3]);
+
+    let broken = load_plan(&gpu, overlane::testing::with_a_deadlock(&plan)).await?;
+    for _ in 0..2 {
+        assert_error!(broken.run(broken.frame().await?).await, ErrorKind::Stalled { .. }, "50ms");
     }
-    // SAFETY: as above.
-    unsafe { graph.task(&task, (counts.range(2..).update(), micros)) }?;
-    for waiter in 0..3 {
-        let total = graph.output::<u32>("total", 1);
-        graph.add(ops::sum(counts, total).named(format!("waiter {waiter}")))?;
-    }
-    let program =
-        load_plan(&gpu, graph.plan_with(always().stall_limit(Duration::from_millis(200)))?).await?;
-    for long in [0, 2_000_000, 0] {
-        let (mut frame, buffer) = (program.frame().await?, gpu.zeros::<u32>("counts", 3).await?);
-        frame.bind(counts, &buffer)?;
-        frame.set(micros, long)?;
-        let (start, result) = (Instant::now(), program.run(frame).await);
-        assert!(start.elapsed() > Duration::from_millis(800));
-        match long {
-            0 => {
-                result?;
-                assert_eq!(buffer.download().await?, [400, 401, 1]);
-            }
-            _ => assert_error!(result, ErrorKind::Stalled { .. }, "op `waiter", "200ms"),
-        }
-    }
+    assert_eq!(program.run(program.frame().await?).await?[all], [3, 3]);
     Ok(())
 }
 

@@ -13,7 +13,8 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
         work_on_a_stream_happens_in_order,
         streams_and_runs_wait_for_each_other,
-        an_error_that_shows_late_is_reported_once_and_poisons,
+        an_error_that_shows_late_is_reported_once_and_by_downloads,
+        a_stream_is_idle_once_its_work_has_been_awaited,
         holding_every_lease_names_the_holders_and_stops_no_run,
         timers_fire_while_a_hundred_thousand_launches_queue,
     );
@@ -66,19 +67,47 @@ async fn streams_and_runs_wait_for_each_other(gpu: Executor) -> Outcome {
     Ok(())
 }
 
-async fn an_error_that_shows_late_is_reported_once_and_poisons(gpu: Executor) -> Outcome {
+async fn an_error_that_shows_late_is_reported_once_and_by_downloads(gpu: Executor) -> Outcome {
     let (stream, x) = (gpu.stream()?, gpu.zeros::<u32>("x", 1).await?);
     let broken = Kernel::cuda("broken", "not C++").twin(|_: &mut [u32]| Err("not Rust either"));
     // SAFETY: it never runs on a device.
     unsafe { stream.launch(&broken, Grid::new(1, 1), [x.update()]) }?;
     drop(stream.idle());
+    let other = gpu.zeros::<u32>("other", 1).await?;
+    assert_error!(stream.download(&other).await, _, "`broken`");
     assert_error!(
         stream.idle().await,
         ErrorKind::Compile { .. } | ErrorKind::Task { .. },
         "`broken`"
     );
     stream.idle().await?;
-    assert_error!(x.download().await, ErrorKind::Poisoned { .. });
+    // A twin has started when it fails. A kernel that does not compile has not.
+    assert_eq!(x.poisoned().await?.is_empty(), gpu.device().is_gpu());
+    assert_eq!(stream.download(&other).await?, [0]);
+    Ok(())
+}
+
+async fn a_stream_is_idle_once_its_work_has_been_awaited(gpu: Executor) -> Outcome {
+    let (x, y) = (gpu.zeros::<u32>("x", 4).await?, gpu.zeros::<u32>("y", 4).await?);
+    for is_exposed in [false, true] {
+        let stream = gpu.stream()?;
+        if is_exposed {
+            // SAFETY: the handle is not used.
+            _ = unsafe { stream.raw() };
+        }
+        for _ in 0..300 {
+            stream.copy(&x, &y)?;
+            stream.idle().await?;
+            assert!(stream.is_idle()?);
+            stream.download(&y).await?;
+            assert!(stream.is_idle()?);
+            stream.copy(&x, &y)?;
+            while !stream.is_idle()? {
+                std::thread::yield_now();
+            }
+            assert!(stream.is_idle()?);
+        }
+    }
     Ok(())
 }
 

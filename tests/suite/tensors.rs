@@ -4,7 +4,7 @@ use ndarray_0_17::Array;
 use overlane::interop::ndarray_0_17::{from_array, to_array};
 use overlane::testing::Simulator;
 use overlane::{
-    Bindings, Bytes, ErrorKind, Executor, Graph, Layout, Op, Side, Space, Tensor, TensorShape, ops,
+    Bindings, Bytes, ErrorKind, Executor, Graph, Layout, Side, Space, Tensor, TensorShape, ops,
 };
 
 use crate::harness::{Outcome, Suite, all_returned, load};
@@ -16,7 +16,7 @@ pub fn register(suite: &mut Suite) {
         a_stale_side_is_read_by_neither_the_host_nor_a_run,
         a_run_that_overwrites_the_device_side_needs_no_upload,
         the_gradient_has_two_sides_of_its_own,
-        a_cancelled_run_poisons_it_until_it_is_overwritten,
+        a_new_device_side_holds_zeros_whatever_the_pool_held,
         either_pointer_can_be_taken,
         the_device_side_prints_and_leaves_the_host_side_alone,
         arrays_go_in_and_out_in_every_layout,
@@ -152,17 +152,15 @@ async fn the_gradient_has_two_sides_of_its_own(gpu: Executor) -> Outcome {
     Ok(())
 }
 
-async fn a_cancelled_run_poisons_it_until_it_is_overwritten(gpu: Executor) -> Outcome {
-    let (tensor, mut graph) = (uploaded(&gpu, &[1]).await?, Graph::new());
-    let (slot, gate) = (graph.slot::<u32>("x", 1), graph.add(Op::gate())?);
-    graph.add(ops::scale(slot, 2))?;
-    let program = gpu.load_with(graph.plan()?, Bindings::new().bind(slot, &tensor)).await?;
-    drop(program.run(program.frame().await?).gate(gate)?);
-    assert_error!(tensor.download().await, ErrorKind::Poisoned { .. }, "`t`", "cancelled");
-    assert_error!(tensor.as_slice(), ErrorKind::Poisoned { .. });
-    tensor.set(&[5])?;
-    tensor.upload().await?;
-    assert_eq!(tensor.device()?.download().await?, [5]);
+async fn a_new_device_side_holds_zeros_whatever_the_pool_held(gpu: Executor) -> Outcome {
+    drop(gpu.upload("another's", vec![0xbad_u32; 1000]).await?);
+    crate::harness::all_returned(&gpu).await;
+    let tensor = gpu.tensor::<u32>("t", TensorShape::batch(1, 1000)).await?;
+    let allocations = gpu.stats().allocations;
+    tensor.allocate().await?;
+    assert_eq!((gpu.stats().allocations, tensor.newer()), (allocations, Some(Side::Host)));
+    tensor.mark_newer(Side::Device)?;
+    assert_eq!(tensor.device()?.download().await?, [0; 1000]);
     Ok(())
 }
 

@@ -153,6 +153,9 @@ impl Task {
 
     /// Whether it has ended, found out without waiting.
     pub fn has_ended(&self) -> bool {
+        if !self.driver.process.is_current() {
+            return true;
+        }
         let mut ready = Ready::default();
         if let Some(state) =
             (!self.is_finished()).then(|| self.try_end(self.state.lock(), &mut ready)).flatten()

@@ -24,6 +24,8 @@ pub struct Handles {
     pub in_frame: Vec<(usize, Buffer<u32>)>,
     pub slots: Vec<(usize, Slot<u32>)>,
     pub gates: Vec<NodeIndex>,
+    /// The loops and branches that are neither nested nor inlined.
+    pub loops: Vec<NodeIndex>,
     pub checkpoints: Vec<(NodeIndex, Vec<View<u32>>)>,
 }
 
@@ -84,6 +86,7 @@ impl<'a> Builder<'a> {
             in_frame: Vec::new(),
             slots: Vec::new(),
             gates: Vec::new(),
+            loops: Vec::new(),
             checkpoints: Vec::new(),
         };
         Self { case, handles, views: BTreeMap::new() }
@@ -280,6 +283,7 @@ impl<'a> Builder<'a> {
     }
 
     fn nested(&mut self, graph: &mut Graph, nesting: Nesting, steps: &[Step]) -> Result<()> {
+        let known = self.handles.loops.len();
         let added = match nesting {
             Nesting::Repeat { turns } => graph.repeat("repeat", turns, |it| self.steps(it, steps)),
             Nesting::While { flag, max_turns } => {
@@ -288,9 +292,15 @@ impl<'a> Builder<'a> {
             Nesting::When { flag } => {
                 graph.when("when", self.view(flag), |it| self.steps(it, steps))
             }
-            Nesting::Inline => return self.inline(graph, steps),
+            Nesting::Inline => {
+                self.inline(graph, steps)?;
+                self.handles.loops.truncate(known);
+                return Ok(());
+            }
         };
-        added.map(drop)
+        self.handles.loops.truncate(known);
+        self.handles.loops.push(added?);
+        Ok(())
     }
 
     /// Builds `steps` as a graph of their own, linked to the range that they use of each buffer here.

@@ -16,6 +16,15 @@ pub struct Model<'a> {
     pub bindings: Vec<Option<Part>>,
 }
 
+/// What a run shows beside its frame and its stores.
+#[derive(Default)]
+pub struct Observed {
+    /// The contents of each view of each checkpoint, in order.
+    pub snapshots: Vec<Vec<u32>>,
+    /// Those of each loop and branch that is neither nested nor inlined.
+    pub turns: Vec<u32>,
+}
+
 /// Test data. One element in eight is 0, as divisors and flags should sometimes be.
 pub fn data(seed: u64, len: usize) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
@@ -46,9 +55,8 @@ impl<'a> Model<'a> {
         (0..self.case.buffers.len()).map(|buffer| vec![0; self.case.len(buffer)]).collect()
     }
 
-    /// Does one run, and returns the contents of each view of each checkpoint, in order.
-    pub fn run(&mut self, frame: &mut Memory, values: Values) -> Vec<Vec<u32>> {
-        let mut machine = Machine { memory: frame.clone(), values, snapshots: Vec::new() };
+    pub fn run(&mut self, frame: &mut Memory, values: Values) -> Observed {
+        let mut machine = Machine { memory: frame.clone(), values, observed: Observed::default() };
         for (buffer, binding) in self.bindings.iter().enumerate() {
             if let Some(part) = *binding {
                 machine.memory[buffer] = self.read(part);
@@ -62,7 +70,7 @@ impl<'a> Model<'a> {
                 frame[buffer] = contents;
             }
         }
-        machine.snapshots
+        machine.observed
     }
 }
 
@@ -70,7 +78,7 @@ impl<'a> Model<'a> {
 struct Machine {
     memory: Memory,
     values: Values,
-    snapshots: Vec<Vec<u32>>,
+    observed: Observed,
 }
 
 impl Machine {
@@ -112,7 +120,7 @@ impl Machine {
             }
             Action::Barrier | Action::Gate => {}
             Action::Checkpoint(ref spans) => {
-                spans.iter().for_each(|&span| self.snapshots.push(self.read(span)));
+                spans.iter().for_each(|&span| self.observed.snapshots.push(self.read(span)));
             }
             Action::Nested { nesting, ref body } => {
                 let (flag, max_turns) = match nesting {
@@ -121,12 +129,13 @@ impl Machine {
                     Nesting::When { flag } => (Some(flag), 1),
                     Nesting::Inline => (None, 1),
                 };
-                for _ in 0..max_turns {
-                    if flag.is_some_and(|flag| self.read(flag) == [0]) {
-                        break;
-                    }
+                let (known, mut turns) = (self.observed.turns.len(), 0);
+                while turns < max_turns && flag.is_none_or(|flag| self.read(flag) != [0]) {
                     self.steps(body);
+                    turns += 1;
                 }
+                self.observed.turns.truncate(known);
+                self.observed.turns.extend((nesting != Nesting::Inline).then_some(turns as u32));
             }
         }
     }

@@ -16,7 +16,7 @@ use super::calls::{Call, End, Mode, Part, RunCall};
 use super::case::{Case, writes};
 use super::code;
 use super::failure::{Checked, Failure, compare};
-use super::model::{Memory, Model, data};
+use super::model::{Memory, Model, Observed, data};
 
 /// What playing a script came to.
 #[derive(Default)]
@@ -37,6 +37,7 @@ struct Flight {
     run: Run,
     mode: Mode,
     expected: Memory,
+    turns: Vec<u32>,
 }
 
 struct Player<'a> {
@@ -181,7 +182,11 @@ impl Player<'_> {
 
     async fn run(&mut self, at: usize, call: RunCall) -> Checked {
         let (frame, mut expected) = self.frame(call).await?;
-        let snapshots = self.model.run(&mut expected, call.values);
+        let may_stop = matches!(call.end, End::Cancel { .. });
+        let stores = (0..self.stores.len()).filter(|_| may_stop);
+        let before =
+            Vec::from_iter(stores.map(|store| self.model.read(self.case.whole_store(store))));
+        let Observed { snapshots, turns } = self.model.run(&mut expected, call.values);
         let options = RunOptions::new()
             .profile(call.mode == Mode::Profile)
             .progress(call.mode == Mode::Progress)
@@ -196,7 +201,7 @@ impl Player<'_> {
         if !call.holds_gates {
             self.open_gates();
         }
-        let mut flight = Flight { call: at, run, mode: call.mode, expected };
+        let mut flight = Flight { call: at, run, mode: call.mode, expected, turns };
         match call.end {
             End::Await => self.land(flight).await?,
             End::AwaitLater => self.flights.push(flight),
@@ -209,7 +214,7 @@ impl Player<'_> {
                         if matches!(error.kind(), ErrorKind::Cancelled { .. }) =>
                     {
                         self.played.cancelled += 1;
-                        return self.recover_from_cancel(at).await;
+                        return self.recover_from_cancel(at, before).await;
                     }
                     // It had nothing left to skip, so it counts in full.
                     landed => landed?,
@@ -220,14 +225,42 @@ impl Player<'_> {
         Ok(())
     }
 
-    /// After a run that a cancel has stopped, nothing is assumed of the stores that it writes: each
-    /// is overwritten whole, which also ends its poison. The run's frame is not used again.
-    async fn recover_from_cancel(&mut self, at: usize) -> Checked {
-        for &(buffer, _) in &self.handles.slots {
-            if writes(&self.case.steps, buffer) {
-                let store = self.model.bindings[buffer].unwrap().store;
-                self.upload(self.case.whole_store(store), at as u64).await?;
+    /// After a run that a cancel has stopped, each element of a store is as it was `before`, or else
+    /// poisoned, and that only where the run writes. Overwriting just those cures them.
+    async fn recover_from_cancel(&mut self, at: usize, before: Memory) -> Checked {
+        let written = self.handles.slots.iter().filter(|slot| writes(&self.case.steps, slot.0));
+        let written = Vec::from_iter(written.filter_map(|slot| self.model.bindings[slot.0]));
+        for (store, before) in before.into_iter().enumerate() {
+            let whole = self.case.whole_store(store);
+            self.model.write(whole, &before);
+            let poisoned = match &self.stores[store] {
+                Lasting::Device(buffer) => buffer.poisoned().await?,
+                Lasting::Host(buffer) => buffer.poisoned().await?,
+            };
+            let is_written =
+                |at| written.iter().any(|it| it.store == store && it.range().contains(&at));
+            let stray = poisoned.iter().cloned().flatten().filter(|&at| !is_written(at)).count();
+            compare(
+                format_args!("call {at}, stray poison in store {store}"),
+                &[stray as u32],
+                &[0],
+            )?;
+            match &self.stores[store] {
+                Lasting::Device(buffer) => {
+                    for run in poisoned {
+                        drop(buffer.range(run.clone()).upload(before[run].to_vec()));
+                    }
+                }
+                Lasting::Host(buffer) => {
+                    buffer.idle().await?;
+                    let mut cured = buffer.as_poisoned_slice()?.to_vec();
+                    poisoned
+                        .into_iter()
+                        .for_each(|run| cured[run.clone()].copy_from_slice(&before[run]));
+                    buffer.set(&cured).await?;
+                }
             }
+            self.download(at, whole).await?;
         }
         Ok(())
     }
@@ -284,12 +317,14 @@ impl Player<'_> {
     }
 
     /// Awaits a run, and checks its frame.
-    async fn land(&mut self, Flight { call, run, mode, expected }: Flight) -> Checked {
+    async fn land(&mut self, Flight { call, run, mode, expected, turns }: Flight) -> Checked {
         self.open_gates();
         let mut frame = run.await?;
         if mode == Mode::Profile {
             frame.profile().await?;
         }
+        let found = self.handles.loops.iter().map(|&node| Ok(frame.turns(node)? as u32));
+        compare(format_args!("call {call}, turns"), &found.collect::<Checked<Vec<_>>>()?, &turns)?;
         // What lies past a run's lengths must be as it was, so that is compared too.
         for (length, bound) in self.handles.lengths.into_iter().zip(self.case.bounds) {
             frame.set_len(length, bound)?;
