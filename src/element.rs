@@ -125,8 +125,12 @@ macro_rules! floats {
             fn minus(self, other: Self) -> Self { self - other }
             fn times(self, other: Self) -> Self { self * other }
             fn over(self, other: Self) -> Self { self / other }
-            fn least(self, other: Self) -> Self { $back($via::from(self).min(other.into())) }
-            fn most(self, other: Self) -> Self { $back($via::from(self).max(other.into())) }
+            fn least(self, other: Self) -> Self {
+                if other < self || other.is_nan() { other } else { self }
+            }
+            fn most(self, other: Self) -> Self {
+                if other > self || other.is_nan() { other } else { self }
+            }
         }
     )*};
 }

@@ -100,11 +100,11 @@ struct Div {
     static __device__ i64 of(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? Sub::of(0ll, a) : a / b; }
 };
 struct Min {
-    template <class W> static __device__ W of(W a, W b) { return b < a || a != a ? b : a; }
+    template <class W> static __device__ W of(W a, W b) { return b < a || b != b ? b : a; }
     template <class T> static __device__ typename Traits<T>::Wide identity() { return Traits<T>::highest(); }
 };
 struct Max {
-    template <class W> static __device__ W of(W a, W b) { return b > a || a != a ? b : a; }
+    template <class W> static __device__ W of(W a, W b) { return b > a || b != b ? b : a; }
     template <class T> static __device__ typename Traits<T>::Wide identity() { return Traits<T>::lowest(); }
 };
 

@@ -26,11 +26,15 @@ fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
 }
 
 fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
-    let combine = match reduction {
-        Reduction::Sum => T::plus,
-        Reduction::Product => T::times,
-        Reduction::Max => T::most,
-        Reduction::Min => T::least,
+    let is_nan = |value: T| value.partial_cmp(&value).is_none();
+    let combine = |a: T, b: T| match reduction {
+        Reduction::Sum => a.plus(b),
+        Reduction::Product => a.times(b),
+        // NCCL reduces with `fmax` and `fmin`, which skip a NaN.
+        Reduction::Max | Reduction::Min if is_nan(a) => b,
+        Reduction::Max | Reduction::Min if is_nan(b) => a,
+        Reduction::Max => a.most(b),
+        Reduction::Min => a.least(b),
     };
     for (into, other) in
         into.chunks_exact_mut(size_of::<T>()).zip(other.chunks_exact(size_of::<T>()))

@@ -99,9 +99,9 @@ binary! {
     mul Mul
     /// `out[i] = a[i] / b[i]`
     div Div
-    /// `out[i] = a[i].min(b[i])`
+    /// The lesser of `a[i]` and `b[i]`, or NaN if either is.
     minimum Min
-    /// `out[i] = a[i].max(b[i])`
+    /// The greater of `a[i]` and `b[i]`, or NaN if either is.
     maximum Max
 }
 
@@ -145,13 +145,15 @@ pub fn sum<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
     fold::<T, Add>("sum", x.into(), out.into())
 }
 
-/// The least of `x`, NaNs aside, into the one element of `out`. With none, the type's greatest value.
+/// The minimum of `x`, into the one element of `out`. It is NaN if any element is, and the type's
+/// greatest value if `x` is empty.
 #[track_caller]
 pub fn min<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
     fold::<T, Min>("min", x.into(), out.into())
 }
 
-/// The greatest of `x`, NaNs aside, into the one element of `out`. With none, the type's least value.
+/// The maximum of `x`, into the one element of `out`. It is NaN if any element is, and the type's
+/// least value if `x` is empty.
 #[track_caller]
 pub fn max<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
     fold::<T, Max>("max", x.into(), out.into())

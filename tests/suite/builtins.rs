@@ -10,7 +10,8 @@ pub fn register(suite: &mut Suite) {
         integer_arithmetic_wraps_and_never_traps,
         float_arithmetic_rounds_as_rust_does,
         casts_mean_what_as_means,
-        reductions_of_any_length_skip_nans_and_accumulate_widely,
+        reductions_of_any_length_accumulate_widely,
+        a_nan_anywhere_makes_every_reduction_nan,
         regions_and_outputs_in_place_work,
     );
 }
@@ -86,7 +87,7 @@ async fn float_arithmetic_rounds_as_rust_does(gpu: Executor) -> Outcome {
     macro_rules! check {
         ($($type:ident $from:expr;)*) => {$(
             let rules = [|a, b| a + b, |a, b| a - b, |a, b| a * b, |a, b| a / b,
-                |a: $type, b| if a.is_nan() || b < a { b } else { a }, |a: $type, b| if a.is_nan() || b > a { b } else { a }];
+                |a, b: $type| if b.is_nan() || b < a { b } else { a }, |a, b: $type| if b.is_nan() || b > a { b } else { a }];
             arithmetic::<$type>(&gpu, &values.map($from), rules).await;
         )*};
     }
@@ -141,7 +142,7 @@ async fn reduce<T: Number>(gpu: &Executor, values: &[T]) -> Vec<T> {
     .await
 }
 
-async fn reductions_of_any_length_skip_nans_and_accumulate_widely(gpu: Executor) -> Outcome {
+async fn reductions_of_any_length_accumulate_widely(gpu: Executor) -> Outcome {
     for len in [1, 33, 4096, 4097, 300_001] {
         let values: Vec<i32> =
             (0..len).map(|i: i32| i.wrapping_mul(1_000_003) % 1999 - 900).collect();
@@ -159,13 +160,23 @@ async fn reductions_of_any_length_skip_nans_and_accumulate_widely(gpu: Executor)
         );
     }
     assert_same(&reduce::<f32>(&gpu, &[]).await, &[0.0, f32::INFINITY, f32::NEG_INFINITY, 0.0]);
-    assert_same(&reduce(&gpu, &[f32::NAN, 2.0, -1.0]).await, &[f32::NAN, -1.0, 2.0, f32::NAN]);
     // Summed in half precision, this would stop at 2,048.
     assert_same(
         &reduce(&gpu, &[f16::ONE; 5000]).await,
         &[5000.0, 1.0, 1.0, 5000.0].map(f16::from_f32),
     );
     assert_same(&reduce(&gpu, &[200u8, 100]).await, &[44, 100, 200, 80]);
+    Ok(())
+}
+
+async fn a_nan_anywhere_makes_every_reduction_nan(gpu: Executor) -> Outcome {
+    for (len, at) in [(1, 0), (3, 0), (3, 2), (300, 131), (9000, 0), (9000, 4500), (9000, 8999)] {
+        let mut values = vec![1.0; len];
+        values[at] = f32::NAN;
+        assert_same(&reduce(&gpu, &values).await, &[f32::NAN; 4]);
+        let halves = Vec::from_iter(values.into_iter().map(f16::from_f32));
+        assert_same(&reduce(&gpu, &halves).await, &[f16::NAN; 4]);
+    }
     Ok(())
 }
 
