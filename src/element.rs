@@ -1,6 +1,7 @@
 //! The types that buffers hold.
 
 use std::any::{TypeId, type_name};
+use std::cmp::Ordering;
 use std::fmt;
 
 use half::{bf16, f16};
@@ -79,6 +80,43 @@ pub trait Arithmetic: Copy {
     fn over(self, other: Self) -> Self;
     fn least(self, other: Self) -> Self;
     fn most(self, other: Self) -> Self;
+
+    /// `self * x + y`. For `f16` and `bf16` the product is not rounded.
+    fn times_plus(self, x: Self, y: Self) -> Self {
+        self.times(x).plus(y)
+    }
+}
+
+impl Wide {
+    /// Rounds to odd: of the two `f32` around an inexact value, takes the one whose last bit is set.
+    /// That is never a tie between two halves, so rounding it to a half gives what rounding the
+    /// value would. The `half` crate's `from_f64` rounds twice or drops low bits, by the processor.
+    fn round_to_odd(self) -> f32 {
+        let nearest = f32::narrow(self);
+        let side = match self {
+            Self::Signed(value) => i128::from(value).partial_cmp(&(nearest as i128)),
+            Self::Unsigned(value) => i128::from(value).partial_cmp(&(nearest as i128)),
+            Self::Float(value) => value.partial_cmp(&nearest.into()),
+        };
+        match side {
+            Some(Ordering::Less) if nearest.to_bits() & 1 == 0 => nearest.next_down(),
+            Some(Ordering::Greater) if nearest.to_bits() & 1 == 0 => nearest.next_up(),
+            _ => nearest,
+        }
+    }
+}
+
+/// `a + b`, rounded to odd: see [`Wide::round_to_odd`].
+fn add_to_odd(a: f64, b: f64) -> f64 {
+    // Knuth's two-sum, which gives the rounding error exactly. It is NaN if the sum is not finite.
+    let sum = a + b;
+    let from_b = sum - a;
+    let error = (a - (sum - from_b)) + (b - from_b);
+    match error.partial_cmp(&0.0) {
+        Some(Ordering::Less) if sum.to_bits() & 1 == 0 => sum.next_down(),
+        Some(Ordering::Greater) if sum.to_bits() & 1 == 0 => sum.next_up(),
+        _ => sum,
+    }
 }
 
 macro_rules! narrow {
@@ -113,14 +151,14 @@ macro_rules! integers {
 }
 
 macro_rules! floats {
-    ($($type:ident via $via:ident by $back:path),*) => {$(
+    ($($type:ident),* => $own:tt) => {$(floats!($type $own);)*};
+    ($type:ident { $($own:tt)* }) => {
         impl Number for $type {}
         impl Arithmetic for $type {
             const DEVICE_NAME: &'static str = stringify!($type);
             const LOWEST: Self = Self::NEG_INFINITY;
             const HIGHEST: Self = Self::INFINITY;
             fn widen(self) -> Wide { Wide::Float(self.into()) }
-            fn narrow(wide: Wide) -> Self { $back(narrow!(wide, $via)) }
             fn plus(self, other: Self) -> Self { self + other }
             fn minus(self, other: Self) -> Self { self - other }
             fn times(self, other: Self) -> Self { self * other }
@@ -131,11 +169,20 @@ macro_rules! floats {
             fn most(self, other: Self) -> Self {
                 if other > self || other.is_nan() { other } else { self }
             }
+            $($own)*
         }
-    )*};
+    };
 }
 
 integers!(u8 Unsigned, u16 Unsigned, u32 Unsigned, u64 Unsigned);
 integers!(i8 Signed, i16 Signed, i32 Signed, i64 Signed);
-floats!(f16 via f32 by f16::from_f32, bf16 via f32 by bf16::from_f32);
-floats!(f32 via f32 by f32::from, f64 via f64 by f64::from);
+floats!(f32, f64 => {
+    fn narrow(wide: Wide) -> Self { narrow!(wide, Self) }
+});
+floats!(f16, bf16 => {
+    fn narrow(wide: Wide) -> Self { Self::from_f32(wide.round_to_odd()) }
+    fn times_plus(self, x: Self, y: Self) -> Self {
+        // The product of two halves is exact in `f64`.
+        Self::narrow(Wide::Float(add_to_odd(self.to_f64() * x.to_f64(), y.to_f64())))
+    }
+});

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::twins::{self, Fold};
-use crate::element::{Number, Wide};
+use crate::element::Number;
 use crate::error::{ErrorKind, Name};
 use crate::graph::{
     Access, Arg, Body, Extent, Given, Grid, Launch, MOST_TASK_ELEMENTS, Op, Operand, View,
@@ -16,13 +16,13 @@ use crate::graph::{
 use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
 
 // These two are also in `builtin.cu`.
-const THREADS: usize = 256;
+pub(super) const THREADS: usize = 256;
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MOST_TASK_ELEMENTS;
 const MOST_REDUCING_BLOCKS: u64 = 1024;
 
-const SOURCE: &str = include_str!("builtin.cu");
+const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
 /// Each kernel covers its work with whatever blocks it has, so it serves as a block task too.
 static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
@@ -32,8 +32,8 @@ pub(super) type Twin = unsafe fn(&[Value]);
 pub(super) type Instance = (&'static str, [&'static str; 2]);
 
 /// Kernels are kept, so that a graph of many ops hashes each source once.
-fn kernel(instance: Instance, is_final: bool, twin: Twin) -> Kernel {
-    static KERNELS: Mutex<BTreeMap<(Instance, bool), Kernel>> = Mutex::new(BTreeMap::new());
+fn kernel(instance: Instance, twin: Twin) -> Kernel {
+    static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
         let name = match instance {
             (name, [only, ""]) => format!("{name}<{only}>"),
@@ -45,7 +45,7 @@ fn kernel(instance: Instance, is_final: bool, twin: Twin) -> Kernel {
             .with_task(Arc::new(task))
             .with_host_code(HostCode::unchecked(twin))
     };
-    KERNELS.lock().entry((instance, is_final)).or_insert_with(make).clone()
+    KERNELS.lock().entry(instance).or_insert_with(make).clone()
 }
 
 /// Lays out the element count, the row length, and a pointer and a pitch for each view. A view
@@ -90,16 +90,16 @@ pub(super) fn element_wise(
         operands.push(scalar);
     }
     let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
-    let launches = Box::new([Launch { kernel: kernel(instance, true, twin), grid, operands }]);
+    let launches = Box::new([Launch { kernel: kernel(instance, twin), grid, operands }]);
     op.body = Body::Launch { launches, scratch: 0 };
     op
 }
 
-/// The twins are for a first stage that is the only one, and for one that `combine` follows.
+/// One launch if one block is enough. Otherwise each block leaves a partial result for `combine`.
 #[track_caller]
 pub(super) fn reduction<T: Number, F: Fold>(
     name: &'static str,
-    (instance, [alone, staged]): (Instance, [Twin; 2]),
+    (instance, twin): (Instance, Twin),
     views: &[Access],
     out: View<T>,
 ) -> Op {
@@ -123,22 +123,22 @@ pub(super) fn reduction<T: Number, F: Fold>(
     op.body = if blocks == 1 {
         operands[0] = Operand::Access(result);
         Body::Launch {
-            launches: Box::new([launch(kernel(instance, true, alone), 1, operands)]),
+            launches: Box::new([launch(kernel(instance, twin), 1, operands)]),
             scratch: 0,
         }
     } else {
         let partial = Operand::Access(result + 1);
         operands[0] = partial.clone();
-        let combine = kernel(("combine", [T::DEVICE_NAME, F::NAME]), true, twins::combine::<T>);
+        let combine = kernel(("combine", [T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
         let launches = Box::new([
-            launch(kernel(instance, false, staged), blocks, operands),
+            launch(kernel(instance, twin), blocks, operands),
             launch(
                 combine,
                 1,
                 vec![Operand::Access(result), Operand::Count(Extent::fixed(blocks)), partial],
             ),
         ]);
-        Body::Launch { launches, scratch: (blocks * 8).max(size_of::<Wide>() as u64) }
+        Body::Launch { launches, scratch: blocks * size_of::<u64>() as u64 }
     };
     op
 }

@@ -1,81 +1,4 @@
-// The built-in ops. `element.rs` and `twins.rs` do the same arithmetic on the CPU.
-
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef signed char i8;
-typedef short i16;
-typedef int i32;
-typedef long long i64;
-typedef float f32;
-typedef double f64;
-// NVRTC has no cuda_fp16.h without a toolkit.
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-
-// How a type is computed with: `load` gives its working type and `store` takes any working type,
-// as Rust's `as` does. `Wide` is what its reductions accumulate in.
-template <class T> struct Traits;
-
-template <class T, class W, W LOW, W HIGH> struct Integer {
-    typedef W Wide;
-    static __device__ W lowest() { return LOW; }
-    static __device__ W highest() { return HIGH; }
-    static __device__ W load(T x) { return x; }
-    static __device__ T store(i64 x) { return (T)x; }
-    static __device__ T store(u64 x) { return (T)x; }
-    static __device__ T store(f32 x) { return store((f64)x); }
-    static __device__ T store(f64 x) {
-        return x != x ? 0 : x <= (f64)LOW ? (T)LOW : x >= (f64)HIGH ? (T)HIGH : (T)x;
-    }
-};
-
-template <> struct Traits<u8> : Integer<u8, u64, 0, 0xff> {};
-template <> struct Traits<u16> : Integer<u16, u64, 0, 0xffff> {};
-template <> struct Traits<u32> : Integer<u32, u64, 0, 0xffffffff> {};
-template <> struct Traits<u64> : Integer<u64, u64, 0, ~0ull> {};
-template <> struct Traits<i8> : Integer<i8, i64, -0x80, 0x7f> {};
-template <> struct Traits<i16> : Integer<i16, i64, -0x8000, 0x7fff> {};
-template <> struct Traits<i32> : Integer<i32, i64, -0x80000000ll, 0x7fffffff> {};
-template <> struct Traits<i64> : Integer<i64, i64, -0x7fffffffffffffffll - 1, 0x7fffffffffffffffll> {};
-
-struct Float {
-    typedef f64 Wide;
-    static __device__ f64 highest() { return __longlong_as_double(0x7ff0000000000000ll); }
-    static __device__ f64 lowest() { return -highest(); }
-};
-
-template <class T> struct Native : Float {
-    static __device__ T load(T x) { return x; }
-    template <class From> static __device__ T store(From x) { return (T)x; }
-};
-
-template <> struct Traits<f32> : Native<f32> {};
-template <> struct Traits<f64> : Native<f64> {};
-
-template <> struct Traits<f16> : Float {
-    static __device__ f32 load(f16 x) {
-        f32 out;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"(x.bits));
-        return out;
-    }
-    template <class From> static __device__ f16 store(From x) {
-        f16 out;
-        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"((f32)x));
-        return out;
-    }
-};
-
-template <> struct Traits<bf16> : Float {
-    static __device__ f32 load(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
-    template <class From> static __device__ bf16 store(From from) {
-        f32 x = (f32)from;
-        u32 bits = __float_as_uint(x);
-        u32 to_nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-        return bf16{(u16)(x != x ? bits >> 16 | 0x40 : to_nearest_even >> 16)};
-    }
-};
+// The built-in ops, compiled after `number.cu`. `twins.rs` does the same on the CPU.
 
 // Signed overflow is undefined in C++, so signed integers wrap through u64.
 struct Add {
@@ -111,6 +34,15 @@ struct Max {
 template <class F, class T> __device__ T apply(T a, T b) {
     return Traits<T>::store(F::of(Traits<T>::load(a), Traits<T>::load(b)));
 }
+
+// a * x + y. For halves the product is not rounded.
+template <class T> __device__ T mul_add(T a, T x, T y) { return apply<Add>(apply<Mul>(a, x), y); }
+template <class T> __device__ T fused_mul_add(T a, T x, T y) {
+    f32 wide_a = Traits<T>::load(a), wide_x = Traits<T>::load(x), wide_y = Traits<T>::load(y);
+    return Traits<T>::store(odd_of(__fmaf_rd(wide_a, wide_x, wide_y), __fmaf_ru(wide_a, wide_x, wide_y)));
+}
+__device__ inline f16 mul_add(f16 a, f16 x, f16 y) { return fused_mul_add(a, x, y); }
+__device__ inline bf16 mul_add(bf16 a, bf16 x, bf16 y) { return fused_mul_add(a, x, y); }
 
 // Element i of a view. `columns` is 0 when every view of the op is contiguous.
 template <class T> __device__ T& at(T* view, u64 pitch, u64 columns, u64 i) {
@@ -155,7 +87,7 @@ template <class T, class F> __global__ void with_scalar(OUT(T), IN(T, a), T k) {
 }
 
 template <class T> __global__ void axpy(OUT(T), IN(T, x), IN(T, y), T k) {
-    SET(apply<Add>(apply<Mul>(k, GET(x)), GET(y)));
+    SET(mul_add(k, GET(x), GET(y)));
 }
 
 // Folds value(i) over this block's share of 0..n, in the order that THREADS threads would, however

@@ -4,10 +4,9 @@
 //! [`Length`](crate::Length); all views of one op must have equally many elements. An output may
 //! be the very same view as an input.
 //!
-//! Integers wrap, and an integer divided by 0 gives 0. Half-precision numbers are computed in
-//! `f32`. Element-wise results are the same on the CPU and the GPU, bit for bit, NaN payloads and
-//! the sign of a zero from `minimum` and `maximum` aside. Reductions accumulate in 64 bits, in an
-//! order that is fixed for each back end, and round once at the end.
+//! Integers wrap, and an integer divided by 0 gives 0. A half-precision result is rounded once, to
+//! nearest even. Reductions accumulate in 64 bits, in a fixed order, and round to their type at the
+//! end. All results are the same on the CPU and the GPU, bit for bit, NaN payloads aside.
 
 mod build;
 pub mod collective;
@@ -123,7 +122,7 @@ fn in_place<T: Number, F: Function>(name: &'static str, x: View<T>, k: Amount<T>
     element_wise(name, (instance, twins::with_scalar::<T, F>), &[x.write(), x.read()], k.arg())
 }
 
-/// `y[i] += a * x[i]`
+/// `y[i] += a * x[i]`. In `f32` and `f64` the product is rounded before it is added.
 #[track_caller]
 pub fn axpy<T: Number>(
     a: impl Into<Amount<T>>,
@@ -162,13 +161,17 @@ pub fn max<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
 #[track_caller]
 fn fold<T: Number, F: Fold>(name: &'static str, x: View<T>, out: View<T>) -> Op {
     let instance = ("reduce", [T::DEVICE_NAME, F::NAME]);
-    let twins = [twins::reduce::<T, F, true>, twins::reduce::<T, F, false>];
-    reduction::<T, F>(name, (instance, twins), &[x.read()], out)
+    reduction::<T, F>(name, (instance, twins::reduce::<T, F>), &[x.read()], out)
 }
 
 /// The sum of `x[i] * y[i]`, into the one element of `out`.
 #[track_caller]
 pub fn dot<T: Number>(x: impl Into<View<T>>, y: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
-    let code = (("dot", [T::DEVICE_NAME, ""]), [twins::dot::<T, true>, twins::dot::<T, false>]);
-    reduction::<T, Add>("dot", code, &[x.into().read(), y.into().read()], out.into())
+    let instance = ("dot", [T::DEVICE_NAME, ""]);
+    reduction::<T, Add>(
+        "dot",
+        (instance, twins::dot::<T>),
+        &[x.into().read(), y.into().read()],
+        out.into(),
+    )
 }

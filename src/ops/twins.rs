@@ -5,6 +5,7 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
+use super::build::THREADS;
 use crate::element::{Arithmetic, Number, Wide};
 use crate::kernel::Value;
 
@@ -95,6 +96,12 @@ impl<'a> Reader<'a> {
         with_exposed_provenance_mut(region.start as usize)
     }
 
+    fn totals(&mut self) -> Totals {
+        let Some(Value::Memory(region, ..)) = self.values.next() else { unreachable!("a view") };
+        let blocks = (region.bytes as usize).div_ceil(size_of::<u64>());
+        Totals { first: with_exposed_provenance_mut(region.start as usize), blocks }
+    }
+
     fn view<T>(&mut self) -> Strided<T> {
         Strided { first: self.pointer(), pitch: self.count() }
     }
@@ -138,49 +145,78 @@ pub(super) unsafe fn axpy<T: Number>(values: &[Value]) {
     let mut args = Reader::new(values).shaped();
     let ([out, x, y], k) = ([(); 3].map(|()| args.view::<T>()), args.number::<T>());
     // SAFETY: the position is in each view, which the caller lends.
-    args.positions().for_each(|i| unsafe { *out.at(i) = k.times(*x.at(i)).plus(*y.at(i)) });
+    args.positions().for_each(|i| unsafe { *out.at(i) = k.times_plus(*x.at(i), *y.at(i)) });
 }
 
-/// Writes the fold of `terms` as a `T` if `is_final`, and otherwise wide, for `combine`.
-unsafe fn deliver<T: Number, F: Fold>(
-    out: *mut u8,
-    is_final: bool,
-    terms: impl Iterator<Item = Wide>,
-) {
-    let total = terms.fold(F::identity::<T>().widen(), widely::<F>);
-    // SAFETY: the caller lends room for a `T`, or for a `Wide` if it is not final.
-    unsafe {
-        if is_final {
-            out.cast::<T>().write(T::narrow(total))
-        } else {
-            out.cast::<Wide>().write(total)
+/// Where a reduction's blocks write: the result if there is one block, and else a partial result
+/// for each.
+struct Totals {
+    first: *mut u8,
+    blocks: usize,
+}
+
+/// Folds as `fold` in `builtin.cu` does, thread by thread and warp by warp, so that sums of floats
+/// round as they do on a GPU.
+///
+/// # Safety
+/// The caller may write the memory of `out`.
+unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = Wide>) {
+    const WARP: usize = 32;
+    let mut threads = vec![F::identity::<T>().widen(); out.blocks * THREADS];
+    for (thread, term) in (0..threads.len()).cycle().zip(terms) {
+        threads[thread] = widely::<F>(threads[thread], term);
+    }
+    let fold_warp = |warp: &mut [Wide]| {
+        for step in [16, 8, 4, 2, 1] {
+            (0..step).for_each(|lane| warp[lane] = widely::<F>(warp[lane], warp[lane + step]));
         }
+        warp[0]
+    };
+    for (block, threads) in threads.chunks_mut(THREADS).enumerate() {
+        let total = threads.chunks_mut(WARP).map(fold_warp).reduce(widely::<F>);
+        let total = total.expect("a block has warps");
+        if out.blocks == 1 {
+            // SAFETY: with one block, `out` is the op's result, which is one `T`.
+            unsafe { out.first.cast::<T>().write(T::narrow(total)) }
+            continue;
+        }
+        let bits = match total {
+            Wide::Signed(total) => total as u64,
+            Wide::Unsigned(total) => total,
+            Wide::Float(total) => total.to_bits(),
+        };
+        // SAFETY: with several, it is the op's workspace, which has a `u64` for each block.
+        unsafe { out.first.cast::<u64>().add(block).write(bits) }
     }
 }
 
-pub(super) unsafe fn reduce<T: Number, F: Fold, const FINAL: bool>(values: &[Value]) {
+pub(super) unsafe fn reduce<T: Number, F: Fold>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, mut args) = (args.pointer(), args.shaped());
+    let (out, mut args) = (args.totals(), args.shaped());
     let a = args.view::<T>();
     // SAFETY: the position is in the view, which the caller lends along with `out`.
-    unsafe { deliver::<T, F>(out, FINAL, args.positions().map(|i| (*a.at(i)).widen())) }
+    unsafe { deliver::<T, F>(out, args.positions().map(|i| (*a.at(i)).widen())) }
 }
 
-pub(super) unsafe fn dot<T: Number, const FINAL: bool>(values: &[Value]) {
+pub(super) unsafe fn dot<T: Number>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, mut args) = (args.pointer(), args.shaped());
+    let (out, mut args) = (args.totals(), args.shaped());
     let [a, b] = [(); 2].map(|()| args.view::<T>());
     // SAFETY: the position is in each view, which the caller lends along with `out`.
     unsafe {
         let terms = args.positions().map(|i| widely::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
-        deliver::<T, Add>(out, FINAL, terms);
+        deliver::<T, Add>(out, terms);
     }
 }
 
-/// On the CPU the first stage leaves one partial result, which is already the whole.
-pub(super) unsafe fn combine<T: Number>(values: &[Value]) {
+pub(super) unsafe fn combine<T: Number, F: Fold>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, _blocks, partial) = (args.pointer::<T>(), args.count(), args.pointer::<Wide>());
-    // SAFETY: the caller lends both, and the first stage has written `partial`.
-    unsafe { *out = T::narrow(*partial) }
+    let (out, blocks, partial) = (args.totals(), args.count(), args.pointer::<u64>());
+    let from_bits = |bits: u64| match T::zeroed().widen() {
+        Wide::Signed(_) => Wide::Signed(bits as i64),
+        Wide::Unsigned(_) => Wide::Unsigned(bits),
+        Wide::Float(_) => Wide::Float(f64::from_bits(bits)),
+    };
+    // SAFETY: the caller lends both, and the first launch has written a `u64` for each block.
+    unsafe { deliver::<T, F>(out, (0..blocks).map(|block| from_bits(*partial.add(block)))) }
 }

@@ -1,7 +1,7 @@
 //! The built-in ops, against Rust's own arithmetic.
 
 use overlane::half::{bf16, f16};
-use overlane::{Executor, Graph, Number, Op, View, ops};
+use overlane::{Device, Executor, Graph, Number, Op, View, ops};
 
 use crate::harness::{Outcome, Suite, load};
 
@@ -12,6 +12,9 @@ pub fn register(suite: &mut Suite) {
         casts_mean_what_as_means,
         reductions_of_any_length_accumulate_widely,
         a_nan_anywhere_makes_every_reduction_nan,
+        casts_to_halves_round_once,
+        axpy_and_sums_of_halves_round_once,
+        sums_of_floats_round_as_on_the_cpu,
         regions_and_outputs_in_place_work,
     );
 }
@@ -44,7 +47,12 @@ fn assert_same<T: Number>(got: &[T], expected: &[T]) {
 }
 
 /// Every element-wise op on every pair of `values`. `rules` are add, sub, mul, div, min and max.
-async fn arithmetic<T: Number>(gpu: &Executor, values: &[T], rules: [fn(T, T) -> T; 6]) {
+async fn arithmetic<T: Number>(
+    gpu: &Executor,
+    values: &[T],
+    rules: [fn(T, T) -> T; 6],
+    axpy: fn(T, T, T) -> T,
+) {
     let (a, b): (Vec<T>, Vec<T>) =
         values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).unzip();
     let (n, k, [add, _, mul, ..]) = (a.len(), values[0], rules);
@@ -66,7 +74,7 @@ async fn arithmetic<T: Number>(gpu: &Executor, values: &[T], rules: [fn(T, T) ->
     let mut expected: Vec<T> =
         rules.iter().flat_map(|rule| pairs().map(|(a, b)| rule(a, b))).collect();
     expected.extend(b.iter().map(|&b| mul(b, k)).chain(b.iter().map(|&b| add(b, k))));
-    expected.extend(pairs().map(|(a, b)| add(mul(k, a), b)).chain(vec![k; n]));
+    expected.extend(pairs().map(|(a, b)| axpy(k, a, b)).chain(vec![k; n]));
     assert_same(&got.await, &expected);
 }
 
@@ -75,7 +83,7 @@ async fn integer_arithmetic_wraps_and_never_traps(gpu: Executor) -> Outcome {
         ($($type:ident)*) => {$(
             let divide = |a: $type, b| if b == 0 { 0 } else { a.wrapping_div(b) };
             let rules = [$type::wrapping_add, $type::wrapping_sub, $type::wrapping_mul, divide, $type::min, $type::max];
-            arithmetic(&gpu, &[77, 0, 1, !0, $type::MIN, $type::MAX, 13], rules).await;
+            arithmetic(&gpu, &[77, 0, 1, !0, $type::MIN, $type::MAX, 13], rules, |a, x, y| a.wrapping_mul(x).wrapping_add(y)).await;
         )*};
     }
     check!(u8 u16 u32 u64 i8 i16 i32 i64);
@@ -85,13 +93,18 @@ async fn integer_arithmetic_wraps_and_never_traps(gpu: Executor) -> Outcome {
 async fn float_arithmetic_rounds_as_rust_does(gpu: Executor) -> Outcome {
     let values = [0.1, 0.0, -3.3, 1e-7, 60_000.0, 1e-40, f32::INFINITY, f32::NAN];
     macro_rules! check {
-        ($($type:ident $from:expr;)*) => {$(
+        ($($type:ident $from:expr, $axpy:expr;)*) => {$(
             let rules = [|a, b| a + b, |a, b| a - b, |a, b| a * b, |a, b| a / b,
                 |a, b: $type| if b.is_nan() || b < a { b } else { a }, |a, b: $type| if b.is_nan() || b > a { b } else { a }];
-            arithmetic::<$type>(&gpu, &values.map($from), rules).await;
+            arithmetic::<$type>(&gpu, &values.map($from), rules, $axpy).await;
         )*};
     }
-    check!(f16 f16::from_f32; bf16 bf16::from_f32; f32 f32::from; f64 f64::from;);
+    check! {
+        f16 f16::from_f32, |a, x, y| f16::from_f32(a.to_f32() * x.to_f32() + y.to_f32());
+        bf16 bf16::from_f32, |a, x, y| bf16::from_f32(a.to_f32() * x.to_f32() + y.to_f32());
+        f32 f32::from, |a, x, y| a * x + y;
+        f64 f64::from, |a, x, y| a * x + y;
+    }
     Ok(())
 }
 
@@ -176,6 +189,90 @@ async fn a_nan_anywhere_makes_every_reduction_nan(gpu: Executor) -> Outcome {
         assert_same(&reduce(&gpu, &values).await, &[f32::NAN; 4]);
         let halves = Vec::from_iter(values.into_iter().map(f16::from_f32));
         assert_same(&reduce(&gpu, &halves).await, &[f16::NAN; 4]);
+    }
+    Ok(())
+}
+
+/// Casts the numbers just below, at and just above the tie between neighbours among `finite`, which
+/// are all such values of `T` from 0 up.
+async fn cast_ties<T: Number + Into<f64> + std::ops::Neg<Output = T>>(
+    gpu: &Executor,
+    finite: Vec<T>,
+) {
+    async fn check<F: Number, T: Number>(gpu: &Executor, cases: Vec<(F, T)>) {
+        let from = Vec::from_iter(cases.iter().map(|case| case.0));
+        let got: Vec<T> =
+            apply(gpu, [&from, &[]], from.len(), |a, _, out| vec![ops::cast(a, out)]).await;
+        let wrong = cases.iter().zip(&got).find(|(case, got)| case.1 != **got);
+        assert!(wrong.is_none(), "{wrong:?}");
+    }
+    let (mut floats, mut unsigned, mut signed) = (Vec::new(), Vec::new(), Vec::new());
+    for (nth, pair) in finite.windows(2).enumerate().step_by(7) {
+        let tie = (pair[0].into() + pair[1].into()) / 2.0;
+        let rounded = [pair[0], pair[nth % 2], pair[1]];
+        let around = [tie.next_down(), tie, tie.next_up()].into_iter().zip(rounded);
+        floats.extend(around.flat_map(|(from, to)| [(from, to), (-from, -to)]));
+        if (4096.0..u64::MAX as f64).contains(&tie) {
+            unsigned.extend((tie as u64 - 1..).zip(rounded));
+        }
+        if (4096.0..i64::MAX as f64).contains(&tie) {
+            signed.extend((tie as i64 - 1..).zip(rounded).map(|(from, to)| (-from, -to)));
+        }
+    }
+    check(gpu, floats).await;
+    check(gpu, unsigned).await;
+    check(gpu, signed).await;
+}
+
+async fn casts_to_halves_round_once(gpu: Executor) -> Outcome {
+    cast_ties(&gpu, (0..=f16::MAX.to_bits()).map(f16::from_bits).collect()).await;
+    cast_ties(&gpu, (0..=bf16::MAX.to_bits()).map(bf16::from_bits).collect()).await;
+    let ends = [65_520f64.next_down(), 65_520.0, -1e300, -1e-300, f64::NAN];
+    let got = apply(&gpu, [&ends, &[]], 5, |a, _, out| vec![ops::cast(a, out)]).await;
+    assert_same(&got, &[f16::MAX, f16::INFINITY, f16::NEG_INFINITY, f16::NEG_ZERO, f16::NAN]);
+    Ok(())
+}
+
+async fn axpy_and_sums_of_halves_round_once(gpu: Executor) -> Outcome {
+    /// `3 odd` is a tie in `T`, which `tiny` breaks. `1.5 huge` overflows. `even + 1` is a tie too.
+    async fn check<T: Number>(
+        gpu: &Executor,
+        from: fn(f32) -> T,
+        [odd, tiny, huge, even]: [f32; 4],
+    ) {
+        let x = [odd, odd, huge / 2.0, 1.0].map(from);
+        let y = [tiny, -tiny, -huge, -3.0].map(from);
+        let axpy = |x, y, out| vec![Op::copy(y, out), ops::axpy(from(3.0), x, out)];
+        let expected = [3.0 * odd + 1.0, 3.0 * odd - 1.0, huge / 2.0, 0.0];
+        assert_same(&apply(gpu, [&x, &y], 4, axpy).await, &expected.map(from));
+        for len in [3, 5000] {
+            let mut terms = vec![from(0.0); len];
+            terms[len - 3..].copy_from_slice(&[even, 1.0, 2f32.powi(-20)].map(from));
+            let both = |x, ones, out: View<T>| {
+                vec![ops::sum(x, out.range(..1)), ops::dot(x, ones, out.range(1..))]
+            };
+            assert_same(
+                &apply(gpu, [&terms, &vec![from(1.0); len]], 2, both).await,
+                &[from(even + 2.0); 2],
+            );
+        }
+    }
+    check(&gpu, f16::from_f32, [1001.0, 2f32.powi(-24), 60_000.0, 2048.0]).await;
+    check(&gpu, bf16::from_f32, [101.0, 2f32.powi(-120), 1.5 * 2f32.powi(127), 256.0]).await;
+    Ok(())
+}
+
+async fn sums_of_floats_round_as_on_the_cpu(gpu: Executor) -> Outcome {
+    let (cpu, mut random) = (Executor::open(Device::Cpu)?, fastrand::Rng::with_seed(1));
+    for len in [50, 2000, 35_000] {
+        // The terms cancel, so the sum is all rounding error, and shows their order.
+        let mut terms =
+            Vec::from_iter((0..len).map(|_| random.f64() * 2f64.powi(random.i32(-50..50))));
+        terms.extend(terms.clone().into_iter().map(|term| -term));
+        random.shuffle(&mut terms);
+        assert_same(&reduce(&gpu, &terms).await, &reduce(&cpu, &terms).await);
+        let halves = Vec::from_iter(terms.into_iter().map(bf16::from_f64));
+        assert_same(&reduce(&gpu, &halves).await, &reduce(&cpu, &halves).await);
     }
     Ok(())
 }

@@ -65,7 +65,8 @@ fn every_built_in_kernel_compiles() -> Outcome {
     assert_eq!(all.len(), 12 * (12 + 17));
     // One module that takes the address of every instance is much quicker than a module for each.
     let instances: String = all.keys().map(|name| format!("*out++ = (void*){name};\n")).collect();
-    let builtin = include_str!("../../src/ops/builtin.cu");
+    let builtin =
+        concat!(include_str!("../../src/ops/number.cu"), include_str!("../../src/ops/builtin.cu"));
     let source = format!("{builtin}\n__global__ void every(void** out) {{ {instances} }}");
     assert!(compile(&Kernel::cuda("every", source))?.1.len() > 1000 * all.len());
     assert!(compile(&all["cast<f16, i8>"])?.1.starts_with(b"\x7fELF"));
