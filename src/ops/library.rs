@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::float::is_double;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Name, Result};
-use crate::graph::{Access, Body, Extent, Failure, Op, Operand, RawCall, RawLane};
+use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
 use crate::kernel::{HostCode, Value};
 
 const LAUNCH_US: f64 = 5.0;
@@ -16,7 +16,6 @@ const LAUNCH_US: f64 = 5.0;
 /// The arguments of a call, as they are gathered.
 pub(super) struct Call {
     name: &'static str,
-    library: Library,
     accesses: SmallVec<[Access; 2]>,
     operands: Vec<Operand>,
     defect: Option<Error>,
@@ -34,10 +33,9 @@ pub(super) fn address(values: &[Value], at: usize) -> u64 {
 }
 
 impl Call {
-    pub fn new(name: &'static str, library: Library, workspace: u64) -> Self {
+    pub fn new(name: &'static str, workspace: u64) -> Self {
         Self {
             name,
-            library,
             accesses: SmallVec::new(),
             operands: Vec::new(),
             defect: None,
@@ -71,16 +69,23 @@ impl Call {
         }
     }
 
+    /// An op that launches a kernel of this crate on the accesses, and needs no library.
+    #[track_caller]
+    pub fn launch(self, launch: Launch) -> Op {
+        let body = Body::Launch { launches: Box::new([launch]), scratch: 0 };
+        Op { defect: self.defect, ..Op::new(Name::Fixed(self.name), self.accesses, body) }
+    }
+
     /// `on_gpu` gets the library's handle. Both closures may use the memory that the values name.
     #[track_caller]
     pub fn op<T>(
         self,
+        library: Library,
         flops: f64,
         on_gpu: impl Fn(*mut c_void, &RawLane<'_>) -> Result<()> + Send + Sync + 'static,
         on_cpu: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static,
     ) -> Op {
-        let Self { name, library, accesses, operands, defect, workspace, failure, is_capturable } =
-            self;
+        let Self { name, accesses, operands, defect, workspace, failure, is_capturable } = self;
         let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
         let mut code = call.uses(library).workspace(workspace).0;
         code.capturable = is_capturable;

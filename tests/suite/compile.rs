@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
+use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::testing::{compile, is_chained, kernels, resident_kernels};
-use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, ops};
+use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, TensorShape, ops};
 
 use crate::harness::{Outcome, Suite, is_child, rerun};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.with_nvrtc:
         every_built_in_kernel_compiles,
+        the_kernels_of_library_ops_compile,
         every_kernel_of_the_examples_benchmarks_and_tests_compiles,
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
@@ -70,6 +72,26 @@ fn every_built_in_kernel_compiles() -> Outcome {
     let source = format!("{builtin}\n__global__ void every(void** out) {{ {instances} }}");
     assert!(compile(&Kernel::cuda("every", source))?.1.len() > 1000 * all.len());
     assert!(compile(&all["cast<f16, i8>"])?.1.starts_with(b"\x7fELF"));
+    Ok(())
+}
+
+fn the_kernels_of_library_ops_compile() -> Outcome {
+    fn add_pools<T: ops::Float>(graph: &mut Graph) -> Outcome {
+        let [x, y] = ["x", "y"]
+            .map(|name| Shaped::new(graph.buffer::<T>(name, 1), TensorShape::nchw(1, 1, 1, 1)));
+        for pooling in [Pooling::Max, Pooling::Mean] {
+            graph.add(nn::pool(pooling, [1, 1], x, Sliding::new(), y))?;
+        }
+        Ok(())
+    }
+    let mut graph = Graph::new();
+    for add in [add_pools::<f16>, add_pools::<bf16>, add_pools::<f32>, add_pools::<f64>] {
+        add(&mut graph)?;
+    }
+    assert_eq!(kernels(&graph).count(), 8);
+    for kernel in kernels(&graph) {
+        assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
+    }
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! The ops of cuBLAS and cuSOLVER and their twins, against plain loops in `f64`.
 
+use std::any::type_name;
+
 use fastrand::Rng;
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
@@ -42,7 +44,7 @@ pub struct Rig {
     pub graph: Graph,
     pub random: Rng,
     data: Vec<(Buffer<f64>, Vec<f64>)>,
-    expected: Vec<(Buffer<f64>, Vec<f64>)>,
+    expected: Vec<(String, Buffer<f64>, Vec<f64>)>,
 }
 
 /// Where the elements of a batch of matrices lie in their buffer, which has other numbers around them.
@@ -79,9 +81,9 @@ impl Rig {
     /// Adds the op, after which the buffer must hold this.
     pub fn expect<T: Float>(&mut self, op: Op, buffer: Buffer<T>, contents: Vec<f64>) -> Outcome {
         let output = self.graph.output(op.name(), contents.len());
+        self.expected.push((format!("{op} in {}", type_name::<T>()), output, contents));
         self.graph.add(op)?;
         self.graph.add(ops::cast(buffer, output))?;
-        self.expected.push((output, contents));
         Ok(())
     }
 
@@ -118,30 +120,52 @@ impl Rig {
         dense(rows, columns, |_, _| number(&mut self.random))
     }
 
-    /// On streams and in replay, with the same results. The tolerance goes by the largest element.
+    /// On streams and in replay, with the same results. The tolerance goes by the largest finite
+    /// element, and NaNs and infinities must be just where they are expected.
     pub async fn run(&self, gpu: &Executor, tolerance: f64) -> Outcome {
         let (program, mut first) = (load(gpu, &self.graph, 1).await?, None::<Frame>);
+        let mut faults = Vec::new();
         for _ in 0..2 {
             let mut frame = program.frame().await?;
             self.data.iter().for_each(|(input, data)| frame[*input].copy_from_slice(data));
             let frame = program.run(frame).await?;
-            for (nth, (output, expected)) in self.expected.iter().enumerate() {
-                let most = tolerance * expected.iter().fold(1.0, |most, it| it.abs().max(most));
-                let wrong = frame[*output]
-                    .iter()
-                    .zip(expected)
-                    .enumerate()
-                    .find(|(_, (got, it))| got.is_nan() || (*got - *it).abs() > most);
-                assert!(wrong.is_none(), "result {nth}, within {most}: {wrong:?}");
-                assert!(
-                    first.as_ref().is_none_or(|first| first[*output] == frame[*output]),
-                    "result {nth} differs in replay"
-                );
+            for (nth, (name, output, expected)) in self.expected.iter().enumerate() {
+                let finite = expected.iter().filter(|it| it.is_finite());
+                let limit = tolerance * finite.fold(1.0, |max, it| it.abs().max(max));
+                let fault = match &first {
+                    None => mismatch(&frame[*output], expected, limit),
+                    Some(first) => {
+                        mismatch(&frame[*output], &first[*output], 0.0).map(|it| it + " in replay")
+                    }
+                };
+                faults.extend(fault.map(|fault| format!("result {nth}, {name}: {fault}")));
             }
             first = Some(frame);
         }
-        Ok(())
+        report(faults)
     }
+}
+
+fn mismatch(got: &[f64], expected: &[f64], limit: f64) -> Option<String> {
+    let agree = |a: f64, b: f64| a == b || (a - b).abs() <= limit || (a.is_nan() && b.is_nan());
+    let mut wrong = (0..got.len()).filter(|&at| !agree(got[at], expected[at]));
+    let at = wrong.next()?;
+    Some(format!("[{at}] is {}, not {}, and {} more", got[at], expected[at], wrong.count()))
+}
+
+/// Fails with all the faults, if there are any.
+pub fn report(faults: impl IntoIterator<Item = String>) -> Outcome {
+    let faults = Vec::from_iter(faults);
+    if faults.is_empty() { Ok(()) } else { Err(faults.join("\n").into()) }
+}
+
+/// Runs every rig, whether or not an earlier one fails.
+pub async fn run_all(gpu: &Executor, rigs: impl IntoIterator<Item = (Rig, f64)>) -> Outcome {
+    let mut faults = Vec::new();
+    for (rig, tolerance) in rigs {
+        faults.extend(rig.run(gpu, tolerance).await.err().map(|error| error.to_string()));
+    }
+    report(faults)
 }
 
 fn place(contents: &mut [f64], steps: [usize; 3], batch: &[Dense]) {

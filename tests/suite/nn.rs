@@ -5,13 +5,13 @@ use overlane::ops::Float;
 use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::{BoxError, ErrorKind, Executor, Graph, TensorShape};
 
-use crate::harness::{Outcome, Suite};
-use crate::linalg::{Rig, number};
+use crate::harness::{Outcome, Suite, load};
+use crate::linalg::{Rig, number, report, run_all};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: tensor_shapes_are_checked_when_the_op_is_added);
-    tests!(suite.without_gpu: an_empty_batch_or_a_window_of_padding_costs_nothing);
-    tests!(suite.everywhere: convolution_pooling_and_softmax_agree_in_every_type_and_layout);
+    tests!(suite.everywhere: an_empty_batch_or_a_window_of_padding_costs_nothing);
+    tests!(suite.everywhere: convolution_pooling_and_softmax_agree_in_every_type_and_layout, nans_and_infinities_spread_as_in_plain_loops, every_result_of_a_large_tensor_is_right);
 }
 
 type Index = [usize; 4];
@@ -30,7 +30,8 @@ fn get(data: &[f64], shape: TensorShape, index: Index) -> Option<f64> {
     })
 }
 
-fn all_three<T: Float>() -> Result<Rig, BoxError> {
+/// Each of `specials` replaces some elements of the images, and one of half of the filters.
+fn all_three<T: Float>(specials: &[f64]) -> Result<Rig, BoxError> {
     let mut rig = Rig::new(1);
     for nth in 0..8 {
         let shape = |[n, c, h, w]: Index| {
@@ -41,8 +42,18 @@ fn all_three<T: Float>() -> Result<Rig, BoxError> {
         let (window, padding, stride, dilation, [c, k]) =
             (pair(2..4), pair(0..2), pair(1..3), pair(1..3), pair(1..10));
         let (xs, ws) = (shape([2, c, 9, 11]), shape([k, c, window[0], window[1]]));
-        let [x, w] =
+        let [mut x, mut w] =
             [xs, ws].map(|it| Vec::from_iter((0..it.len()).map(|_| number(&mut rig.random))));
+        for &special in specials {
+            (0..3).for_each(|_| x[rig.random.usize(..xs.len())] = special);
+            if nth >= 4 {
+                w[rig.random.usize(..ws.len())] = special;
+            }
+        }
+        if !specials.is_empty() {
+            // Whole windows, and all the channels of some places.
+            x[..xs.len() / 2].fill(specials[0]);
+        }
         let taps = || (0..window[0] * window[1]).map(|at| [at / window[1], at % window[1]]);
         let under = |[n, c, i, j]: Index, tap: [usize; 2], dilation: [usize; 2]| {
             let [i, j] = [0, 1].map(|axis| {
@@ -59,8 +70,9 @@ fn all_three<T: Float>() -> Result<Rig, BoxError> {
         let convolved = tensor(ys, |[n, k, i, j]| {
             let terms = (0..c).flat_map(|c| taps().map(move |tap| (c, tap)));
             terms
-                .filter_map(|(c, tap)| {
-                    Some(under([n, c, i, j], tap, dilation)? * get(&w, ws, [k, c, tap[0], tap[1]])?)
+                .map(|(c, tap)| {
+                    under([n, c, i, j], tap, dilation).unwrap_or(0.0)
+                        * get(&w, ws, [k, c, tap[0], tap[1]]).unwrap()
                 })
                 .sum()
         });
@@ -76,8 +88,10 @@ fn all_three<T: Float>() -> Result<Rig, BoxError> {
             let pooled = tensor(ys, |index| {
                 let values = Vec::from_iter(taps().filter_map(|tap| under(index, tap, [1; 2])));
                 let mean = values.iter().sum::<f64>() / values.len() as f64;
-                if pooling == Pooling::Max {
-                    values.into_iter().fold(f64::MIN, f64::max)
+                if pooling == Pooling::Max && values.iter().any(|it| it.is_nan()) {
+                    f64::NAN
+                } else if pooling == Pooling::Max {
+                    values.into_iter().fold(f64::NEG_INFINITY, f64::max)
                 } else {
                     mean
                 }
@@ -87,9 +101,10 @@ fn all_three<T: Float>() -> Result<Rig, BoxError> {
         }
 
         let xs = if nth < 6 { xs } else { TensorShape::batch(9, xs.len() / 9) };
-        let power = |index| get(&x, xs, index).map_or(0.0, f64::exp);
         let shares = tensor(xs, |[n, c, i, j]| {
-            power([n, c, i, j]) / (0..xs.dims()[1]).map(|c| power([n, c, i, j])).sum::<f64>()
+            let all = Vec::from_iter((0..xs.dims()[1]).filter_map(|c| get(&x, xs, [n, c, i, j])));
+            let max = all.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            (all[c] - max).exp() / all.iter().map(|it| (it - max).exp()).sum::<f64>()
         });
         let (input, y) = (rig.give::<T>(&x), rig.graph.buffer::<T>("y", xs.len()));
         rig.expect(nn::softmax(Shaped::new(input, xs), Shaped::new(y, xs)), y, shares)?;
@@ -97,11 +112,87 @@ fn all_three<T: Float>() -> Result<Rig, BoxError> {
     Ok(rig)
 }
 
+fn in_every_type(specials: &[f64]) -> Result<[(Rig, f64); 4], BoxError> {
+    Ok([
+        (all_three::<f64>(specials)?, 1e-14),
+        (all_three::<f32>(specials)?, 1e-6),
+        (all_three::<f16>(specials)?, 1e-3),
+        (all_three::<bf16>(specials)?, 8e-3),
+    ])
+}
+
 async fn convolution_pooling_and_softmax_agree_in_every_type_and_layout(gpu: Executor) -> Outcome {
-    all_three::<f64>()?.run(&gpu, 1e-14).await?;
-    all_three::<f32>()?.run(&gpu, 1e-6).await?;
-    all_three::<f16>()?.run(&gpu, 1e-3).await?;
-    all_three::<bf16>()?.run(&gpu, 8e-3).await
+    run_all(&gpu, in_every_type(&[])?).await
+}
+
+async fn nans_and_infinities_spread_as_in_plain_loops(gpu: Executor) -> Outcome {
+    let masked = in_every_type(&[f64::NEG_INFINITY])?;
+    let mixed = in_every_type(&[f64::INFINITY, f64::NEG_INFINITY, f64::NAN])?;
+    run_all(&gpu, masked.into_iter().chain(mixed)).await
+}
+
+/// A GPU gets more than 2^23 results with a wide window, which would take a CPU hours.
+async fn every_result_of_a_large_tensor_is_right(gpu: Executor) -> Outcome {
+    let (width, reach) = if gpu.device().is_gpu() { (2_200_003, 700) } else { (203, 7) };
+    let mut faults = Vec::new();
+    for shape in [TensorShape::nchw(1, 2, 2, width), TensorShape::nhwc(1, 2, width, 2)] {
+        let mut graph = Graph::new();
+        let x = graph.input::<f32>("x", shape.len());
+        let names = ["max", "mean", "softmax", "convolve"];
+        let outputs = names.map(|name| graph.output::<f32>(name, shape.len()));
+        let [max, mean, shares, sums] = outputs.map(|it| Shaped::new(it, shape));
+        let (input, window) = (Shaped::new(x, shape), [3, 2 * reach + 1]);
+        let sliding = Sliding::new().padding([1, reach]);
+        let filter_shape = match shape.layout() {
+            overlane::Layout::Nhwc => TensorShape::nhwc(2, window[0], window[1], 2),
+            _ => TensorShape::nchw(2, 2, window[0], window[1]),
+        };
+        let ones = graph.buffer::<f32>("ones", filter_shape.len());
+        graph.add(overlane::ops::fill(ones, 1.0))?;
+        graph.add(nn::pool(Pooling::Max, window, input, sliding, max))?;
+        graph.add(nn::pool(Pooling::Mean, window, input, sliding, mean))?;
+        graph.add(nn::softmax(input, shares))?;
+        graph.add(nn::convolve(input, Shaped::new(ones, filter_shape), sliding, sums))?;
+        let program = load(&gpu, &graph, 1).await?;
+        let mut frame = program.frame().await?;
+        // An element is its column plus its channel, and every window has both rows.
+        let [_, channel_step, row_step, column_step] = shape.strides();
+        let places = |column| {
+            [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(channel, row)| {
+                (channel, channel * channel_step + row * row_step + column * column_step)
+            })
+        };
+        let image = &mut frame[x];
+        for column in 0..width {
+            places(column)
+                .into_iter()
+                .for_each(|(channel, at)| image[at] = (column + channel) as f32);
+        }
+        let frame = program.run(frame).await?;
+        let results = outputs.map(|it| &frame[it]);
+        let (mut wrong, larger_share) = ([None; 4], 1.0 / (1.0 + (-1f64).exp()));
+        for column in 0..width {
+            let (first, last) =
+                (column.saturating_sub(reach) as f64, (column + reach).min(width - 1) as f64);
+            for (channel, at) in places(column) {
+                let expected = [
+                    (last + channel as f64, 0.0),
+                    ((first + last) / 2.0 + channel as f64, 0.0),
+                    ([1.0 - larger_share, larger_share][channel], 1e-6),
+                    (2.0 * (first + last + 1.0) * (last - first + 1.0), 2e-4),
+                ];
+                for (op, (value, tolerance)) in expected.into_iter().enumerate() {
+                    let is_near = (f64::from(results[op][at]) - value).abs() <= tolerance * value;
+                    if !is_near {
+                        wrong[op] = Some((at, results[op][at], value));
+                    }
+                }
+            }
+        }
+        let wrong = names.into_iter().zip(wrong).filter(|it| it.1.is_some());
+        faults.extend(wrong.map(|it| format!("{shape}: {it:?}")));
+    }
+    report(faults)
 }
 
 fn tensor_shapes_are_checked_when_the_op_is_added() -> Outcome {

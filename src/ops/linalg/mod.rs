@@ -99,7 +99,7 @@ fn product<T: Float>(
     [a, b, c]: [Matrix<T>; 3],
     is_tf32: bool,
 ) -> Op {
-    let mut call = Call::new(name, Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new(name, BLAS_WORKSPACE);
     let suits = |it: Matrix<T>| [c.count(), Extent::fixed(1)].contains(&it.count());
     matching(&mut call, a.columns() == b.rows(), a, b);
     matching(&mut call, a.rows() == c.rows() && suits(a), a, c);
@@ -111,6 +111,7 @@ fn product<T: Float>(
     // SAFETY: the shapes match, and the op's accesses cover the three matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 on_gpu::gemm::<T>(
@@ -159,13 +160,14 @@ pub fn gemv<T: Float>(
 /// `c = alpha a aᵀ + beta c`, in the lower triangle of `c`. The rest of `c` stays as it is.
 #[track_caller]
 pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    let mut call = Call::new("syrk", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("syrk", BLAS_WORKSPACE);
     matching(&mut call, a.rows() == c.rows(), a, c);
     let flops = volume(&[a.rows(), a.rows(), a.columns()]);
     let both = [single(&mut call, a, Mode::Read), square(&mut call, c, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 on_gpu::syrk::<T>(handle, [alpha, beta], both.map(|it| it.placed(lane.values)))
@@ -183,13 +185,14 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
 /// infinities or NaNs, and no error.
 #[track_caller]
 pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>) -> Op {
-    let mut call = Call::new("trsm", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("trsm", BLAS_WORKSPACE);
     matching(&mut call, a.rows() == b.rows(), a, b);
     let flops = 2.0 * volume(&[a.rows(), a.rows(), b.columns()]);
     let both = [square(&mut call, a, Mode::Read), single(&mut call, b, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 on_gpu::trsm::<T>(handle, alpha, triangle, both.map(|it| it.placed(lane.values)))
@@ -216,7 +219,6 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let n = a.rows().most as f64;
     let mut call = Call::new(
         "potrf",
-        Library::Solver,
         solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
     );
     call.failure = Some(|pivot| ErrorKind::NotPositiveDefinite { pivot });
@@ -225,6 +227,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     unsafe {
         // A factorisation makes about a tenth of a product's rate.
         call.op::<T>(
+            Library::Solver,
             10.0 * n.powi(3) / 3.0,
             move |handle, lane| on_gpu::potrf::<T>(handle, a.placed(lane.values), lane),
             move |values| on_cpu::potrf(Strided::<T>::of(a.placed(values)), 0),
@@ -236,13 +239,14 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
 #[track_caller]
 pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
     // It is two triangular solves, and those take either layout.
-    let mut call = Call::new("potrs", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("potrs", BLAS_WORKSPACE);
     matching(&mut call, l.rows() == b.rows(), l, b);
     let flops = 4.0 * volume(&[l.rows(), l.rows(), b.columns()]);
     let both = [square(&mut call, l, Mode::Read), single(&mut call, b, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 let [l, b] = both.map(|it| it.placed(lane.values));
@@ -275,13 +279,14 @@ fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: 
 #[track_caller]
 pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     let n = a.rows().most as f64;
-    let mut call = Call::new("getrf", Library::Solver, solver_workspace::<T>(n * (n + 256.0)));
+    let mut call = Call::new("getrf", solver_workspace::<T>(n * (n + 256.0)));
     call.failure = Some(|pivot| ErrorKind::Singular { pivot });
     with_pivots(&mut call, a, pivots, a);
     let (a, pivots) = (square(&mut call, a, Mode::Update), call.access(pivots.0.write()));
     // SAFETY: the op's accesses cover the matrix, and a pivot for each row.
     unsafe {
         call.op::<T>(
+            Library::Solver,
             20.0 * n.powi(3) / 3.0,
             move |handle, lane| {
                 on_gpu::getrf::<T>(
@@ -310,7 +315,7 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
 /// With `lu.t()` it solves the transposed system.
 #[track_caller]
 pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
-    let mut call = Call::new("getrs", Library::Solver, solver_workspace::<T>(0.0));
+    let mut call = Call::new("getrs", solver_workspace::<T>(0.0));
     with_pivots(&mut call, lu, pivots, b);
     matching(&mut call, lu.rows() == b.rows(), lu, b);
     let flops = 4.0 * volume(&[lu.rows(), lu.rows(), b.columns()]);
@@ -319,6 +324,7 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
     // SAFETY: the shapes match, the op's accesses cover both matrices, and `getrf` wrote the pivots.
     unsafe {
         call.op::<T>(
+            Library::Solver,
             flops,
             move |handle, lane| {
                 on_gpu::getrs::<T>(

@@ -1,10 +1,12 @@
-//! The forward pass of convolution, pooling and softmax: cuDNN on a GPU, and twins on the CPU.
+//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, pooling is
+//! a built-in kernel and the others are cuDNN's.
 //!
 //! Shapes are checked when an op is added. All tensors of an op have one [`Layout`].
 //! `f32` is computed as `f32`, never as TF32.
 
 mod on_cpu;
 mod on_gpu;
+mod pool;
 
 pub use on_gpu::TensorDescriptor;
 
@@ -13,7 +15,7 @@ use super::library::{Call, address};
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Extent, Op, View};
-use crate::kernel::Mode;
+use crate::kernel::{HostCode, Mode};
 use crate::tensor_shape::{Layout, TensorShape};
 
 const CONVOLUTION_WORKSPACE: u64 = 16 << 20;
@@ -143,10 +145,8 @@ fn expect_output(call: &mut Call, expected: Result<TensorShape>, given: TensorSh
 /// and their `c` is that of `x`.
 #[track_caller]
 pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y: Shaped<T>) -> Op {
-    let (mut call, shapes) = (
-        Call::new("convolve", Library::Dnn, CONVOLUTION_WORKSPACE),
-        [x.shape, filters.shape, y.shape],
-    );
+    let (mut call, shapes) =
+        (Call::new("convolve", CONVOLUTION_WORKSPACE), [x.shape, filters.shape, y.shape]);
     let [channels, depth, window @ ..] = filters.shape.dims();
     let suits = depth == x.shape.dims()[1] && filters.shape.layout() == x.shape.layout();
     call.ensure(suits, || [x.shape.to_string(), format!("filters of {}", filters.shape)]);
@@ -157,6 +157,7 @@ pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y:
     // SAFETY: the shapes match, and the op's accesses cover the three tensors.
     unsafe {
         call.op::<T>(
+            Library::Dnn,
             2.0 * y.shape.len() as f64 * filters.shape.len() as f64 / channels.max(1) as f64,
             move |handle, lane| on_gpu::convolve::<T>(handle, shapes, sliding, lane),
             move |values| {
@@ -179,7 +180,7 @@ pub fn pool<T: Float>(
     sliding: Sliding,
     y: Shaped<T>,
 ) -> Op {
-    let (mut call, shapes) = (Call::new("pool", Library::Dnn, 0), [x.shape, y.shape]);
+    let (mut call, shapes) = (Call::new("pool", 0), [x.shape, y.shape]);
     if sliding.dilation != [1; 2] || (0..2).any(|axis| sliding.padding[axis] >= window[axis]) {
         call.note(Err(Error::invalid(
             "pooling takes no dilation, and less padding than its window",
@@ -188,32 +189,26 @@ pub fn pool<T: Float>(
     expect_output(&mut call, sliding.output(x.shape, x.shape.dims()[1], window), y.shape);
     x.pass(&mut call, Mode::Read);
     y.pass(&mut call, Mode::Write);
-    // SAFETY: the shapes match, and the op's accesses cover both tensors.
-    unsafe {
-        call.op::<T>(
-            0.0,
-            move |handle, lane| on_gpu::pool::<T>(handle, shapes, (pooling, window, sliding), lane),
-            move |values| {
-                on_cpu::pool::<T>(
-                    [0, 1].map(|at| (address(values, at), shapes[at])),
-                    (pooling, window, sliding),
-                );
-                Ok(())
-            },
-        )
-    }
+    let how = (pooling, window, sliding);
+    let twin = HostCode::on_values(move |values| {
+        // SAFETY: the shapes match, and the op's accesses cover both tensors.
+        unsafe { on_cpu::pool::<T>([0, 1].map(|at| (address(values, at), shapes[at])), how) };
+        Ok(())
+    });
+    call.launch(pool::launch::<T>(shapes, how, twin))
 }
 
 /// The softmax over the channels at each place, or over the features of a batch.
 #[track_caller]
 pub fn softmax<T: Float>(x: Shaped<T>, y: Shaped<T>) -> Op {
-    let (mut call, shape) = (Call::new("softmax", Library::Dnn, 0), x.shape);
+    let (mut call, shape) = (Call::new("softmax", 0), x.shape);
     expect_output(&mut call, Ok(shape), y.shape);
     x.pass(&mut call, Mode::Read);
     y.pass(&mut call, Mode::Write);
     // SAFETY: the shapes match, and the op's accesses cover both tensors.
     unsafe {
         call.op::<T>(
+            Library::Dnn,
             0.0,
             move |handle, lane| on_gpu::softmax::<T>(handle, shape, lane),
             move |values| {

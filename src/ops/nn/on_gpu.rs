@@ -5,7 +5,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::{Pooling, Sliding};
+use super::Sliding;
 use crate::backend::cuda::vendor::vendor;
 use crate::device::Library::Dnn;
 use crate::error::{ErrorKind, Result};
@@ -20,7 +20,6 @@ type Handle = *mut c_void;
 const CROSS_CORRELATION: i32 = 1;
 const TENSOR_CORES: i32 = 1;
 const FMA_ONLY: i32 = 3;
-const PROPAGATE_NAN: i32 = 1;
 const ACCURATE: i32 = 1;
 const OVER_CHANNELS: i32 = 1;
 /// The algorithms that multiply directly. Transforms lose precision.
@@ -188,51 +187,6 @@ pub(super) unsafe fn convolve<T: Float>(
             &raw const zero,
             y.raw(),
             address(lane.values, 2)
-        )
-    }
-}
-
-pub(super) unsafe fn pool<T: Float>(
-    handle: Handle,
-    [x, y]: [TensorShape; 2],
-    (pooling, window, sliding): (Pooling, [usize; 2], Sliding),
-    lane: &RawLane<'_>,
-) -> Result<()> {
-    if y.is_empty() {
-        return Ok(());
-    }
-    let (x, y, [one, zero]) = (
-        TensorDescriptor::new::<T>(x)?,
-        TensorDescriptor::new::<T>(y)?,
-        [1.0, 0.0].map(factor::<T>),
-    );
-    let [[h, w], [pad_h, pad_w], [u, v]] = [window, sliding.padding, sliding.stride].map(ints);
-    let mode: i32 = if pooling == Pooling::Max { 0 } else { 2 };
-    // SAFETY: see the module.
-    unsafe {
-        let how = descriptor!(
-            "Pooling",
-            "cudnnSetPooling2dDescriptor",
-            mode,
-            PROPAGATE_NAN,
-            h,
-            w,
-            pad_h,
-            pad_w,
-            u,
-            v
-        );
-        vendor!(
-            Dnn,
-            "cudnnPoolingForward",
-            handle,
-            how.0,
-            &raw const one,
-            x.raw(),
-            address(lane.values, 0),
-            &raw const zero,
-            y.raw(),
-            address(lane.values, 1)
         )
     }
 }
