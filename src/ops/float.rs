@@ -43,6 +43,11 @@ pub(super) fn from_f64<T: Float>(value: f64) -> T {
     T::narrow(Wide::Float(value))
 }
 
+/// Whether a factor is 0 once it has the precision that products of `T` are summed in.
+pub(super) fn is_zero_factor<T>(value: f64) -> bool {
+    if is_double::<T>() { value == 0.0 } else { value as f32 == 0.0 }
+}
+
 /// A factor as the libraries take it, by address: an `f64` for `f64` data, and otherwise an `f32`.
 pub(super) fn factor<T>(value: f64) -> u64 {
     if is_double::<T>() { value.to_bits() } else { (value as f32).to_bits().into() }

@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
         products_agree_in_every_type_layout_and_batch,
         triangular_ops_and_factorisations_agree,
+        factors_of_zero_hide_nans_and_others_spread_them,
         ops_on_empty_matrices_harm_no_later_op,
         a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run,
     );
@@ -297,6 +298,117 @@ fn triangular<T: Real>() -> Result<Rig, overlane::BoxError> {
 async fn triangular_ops_and_factorisations_agree(gpu: Executor) -> Outcome {
     triangular::<f64>()?.run(&gpu, 1e-13).await?;
     triangular::<f32>()?.run(&gpu, 1e-5).await
+}
+
+const NAN: f64 = f64::NAN;
+const INFINITY: f64 = f64::INFINITY;
+
+impl Rig {
+    /// A matrix with a NaN and both infinities, where it has room.
+    fn spoiled(&mut self, rows: usize, columns: usize) -> Dense {
+        let mut matrix = self.matrix(rows, columns);
+        for special in [INFINITY, -INFINITY, NAN] {
+            matrix[self.random.usize(..rows)][self.random.usize(..columns)] = special;
+        }
+        matrix
+    }
+}
+
+/// `factor * value` as BLAS has it, where 0 times anything is 0.
+fn scaled(factor: f64, value: f64) -> f64 {
+    if factor == 0.0 { 0.0 } else { factor * value }
+}
+
+const FACTORS: [[f64; 2]; 5] = [[0.0, 0.0], [0.0, 1.0], [0.0, 2.0], [1.0, 0.0], [-1.0, 1.0]];
+
+fn spoiled_products<T: Float>() -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(0);
+    for [alpha, beta] in FACTORS {
+        for [m, n, k, count] in [[1, 1, 1, 1], [9, 1, 5, 1], [7, 5, 3, 2], [40, 48, 32, 1]] {
+            let [a, b, c] =
+                [(m, k), (k, n), (m, n)].map(|(rows, columns)| rig.spoiled(rows, columns));
+            let product = times(&a, &b);
+            let expected = dense(m, n, |i, j| scaled(alpha, product[i][j]) + scaled(beta, c[i][j]));
+            let [a, b, mut c] = [a, b, c].map(|it| rig.lay::<T>(&vec![it; count], None));
+            let op = linalg::gemm(alpha, a.matrix, b.matrix, beta, c.matrix);
+            rig.expect_in(
+                op.named(format!("gemm {alpha} {beta} {m}")),
+                &mut c,
+                &vec![expected; count],
+            )?;
+        }
+    }
+    for (alpha, beta) in [(1.0, 0.0), (NAN, 0.0), (INFINITY, 2.0)] {
+        let c = rig.give::<T>(&[NAN, 1.0, INFINITY, 2.0]);
+        let empty = Matrix::row_major(c.range(..0), 2, 0);
+        let op = linalg::gemm(alpha, empty, empty.t(), beta, Matrix::row_major(c, 2, 2));
+        rig.expect(op, c, [NAN, 1.0, INFINITY, 2.0].map(|it| scaled(beta, it)).into())?;
+    }
+    Ok(rig)
+}
+
+fn spoiled_triangles<T: Real>() -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(0);
+    for (n, is_column_major) in
+        [1, 6, 70].into_iter().flat_map(|n| [(n, Some(true)), (n, Some(false))])
+    {
+        for [alpha, beta] in FACTORS {
+            let (a, c) = (rig.spoiled(n, 4), rig.spoiled(n, n));
+            let product = times(&a, &transposed(&a));
+            let expected = dense(n, n, |i, j| {
+                if i < j { c[i][j] } else { scaled(alpha, product[i][j]) + scaled(beta, c[i][j]) }
+            });
+            let (a, mut c) = (rig.lay::<T>(&[a], None), rig.lay::<T>(&[c], is_column_major));
+            let op = linalg::syrk(alpha, a.matrix, beta, c.matrix);
+            rig.expect_in(op.named(format!("syrk {alpha} {beta} {n}")), &mut c, &[expected])?;
+        }
+        for (alpha, triangle, spoil) in [
+            (0.0, Triangle::Lower, NAN),
+            (1.0, Triangle::Lower, 2.0),
+            (1.0, Triangle::Lower, 0.0),
+            (1.0, Triangle::Lower, INFINITY),
+            (1.0, Triangle::Lower, NAN),
+            (1.0, Triangle::UnitLower, NAN),
+        ] {
+            let mut a = dense(n, n, |i, j| {
+                if i < j {
+                    NAN
+                } else if i == j {
+                    2.0
+                } else {
+                    1.0 / 64.0
+                }
+            });
+            a[n / 2][n / 2] = spoil;
+            let b = rig.spoiled(n, 5);
+            let mut x = dense(n, 5, |_, _| 0.0);
+            for (i, j) in (0..n).flat_map(|i| (0..5).map(move |j| (i, j))) {
+                let rest = b[i][j] - (0..i).map(|k| a[i][k] * x[k][j]).sum::<f64>();
+                x[i][j] =
+                    scaled(alpha, if triangle == Triangle::Lower { rest / a[i][i] } else { rest });
+            }
+            let (a, mut b) = (rig.lay::<T>(&[a], None), rig.lay::<T>(&[b], is_column_major));
+            let op = linalg::trsm(alpha, triangle, a.matrix, b.matrix);
+            rig.expect_in(
+                op.named(format!("trsm {alpha} {triangle:?} {spoil} {n}")),
+                &mut b,
+                &[x],
+            )?;
+        }
+    }
+    Ok(rig)
+}
+
+async fn factors_of_zero_hide_nans_and_others_spread_them(gpu: Executor) -> Outcome {
+    let rigs = [
+        (spoiled_products::<f64>()?, 1e-14),
+        (spoiled_products::<f32>()?, 1e-6),
+        (spoiled_products::<f16>()?, 1e-3),
+        (spoiled_products::<bf16>()?, 8e-3),
+        (spoiled_triangles::<f64>()?, 1e-13),
+        (spoiled_triangles::<f32>()?, 1e-5),
+    ];
+    run_all(&gpu, rigs).await
 }
 
 async fn ops_on_empty_matrices_harm_no_later_op(gpu: Executor) -> Outcome {

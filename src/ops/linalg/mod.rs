@@ -26,6 +26,7 @@ pub use matrix::Matrix;
 use matrix::Passed;
 pub(super) use on_cpu::Strided;
 
+use super::float::is_zero_factor;
 use super::library::{Call, address};
 use super::{Float, Real};
 use crate::device::Library;
@@ -132,7 +133,8 @@ fn product<T: Float>(
 /// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as large
 /// a batch or a single matrix.
 ///
-/// With a `beta` of 0, `c` is not read. It must still have been written before if it is not dense and
+/// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of 0,
+/// `c` is not read. It must still have been written before if it is not dense and
 /// follows a length, or if it is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
@@ -200,7 +202,9 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
             move |values| {
                 let [a, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
                 b.scale(alpha);
-                on_cpu::trsm(triangle, a, b);
+                if !is_zero_factor::<T>(alpha) {
+                    on_cpu::trsm(triangle, a, b);
+                }
                 Ok(())
             },
         )

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Triangle;
 use super::matrix::Placed;
 use crate::error::{ErrorKind, Result};
-use crate::ops::float::{from_f64, is_double, to_f64};
+use crate::ops::float::{from_f64, is_double, is_zero_factor, to_f64};
 use crate::ops::{Float, Real};
 
 /// A triangle of up to this many rows is solved element by element.
@@ -103,8 +103,10 @@ impl<T: Float> Strided<T> {
 
     /// A factor of 0 clears NaNs too.
     pub(super) fn scale(self, by: f64) {
-        if by != 1.0 {
-            self.each(|i, j| self.set(i, j, if by == 0.0 { 0.0 } else { by * self.get(i, j) }));
+        if is_zero_factor::<T>(by) {
+            self.each(|i, j| self.set(i, j, 0.0));
+        } else if by != 1.0 {
+            self.each(|i, j| self.set(i, j, by * self.get(i, j)));
         }
     }
 
@@ -119,6 +121,9 @@ impl<T: Float> Strided<T> {
     /// `self = alpha a b + beta self`, where `self` overlaps neither.
     pub fn gemm(self, [alpha, beta]: [f64; 2], a: Self, b: Self) {
         assert!((a.rows, a.columns, b.columns) == (self.rows, b.rows, self.columns));
+        if is_zero_factor::<T>(alpha) || a.columns == 0 {
+            return self.scale(beta);
+        }
         macro_rules! multiply {
             ($function:ident, $type:ty) => {
                 // SAFETY: the elements are of that type, and the shapes match.

@@ -15,7 +15,7 @@ use crate::device::Library::{Blas, Solver};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{ALIGN, RawLane};
 use crate::ops::Float;
-use crate::ops::float::{factor, is_double};
+use crate::ops::float::{factor, is_double, is_zero_factor};
 
 type Handle = *mut c_void;
 
@@ -35,6 +35,14 @@ fn fill_mode(matrix: Placed, is_lower: bool) -> i32 {
     (is_lower != matrix.is_column_major).into()
 }
 
+/// The factors and the inner dimension of a product. One that is empty or has an `alpha` of 0 is
+/// passed as both, so that no kernel of cuBLAS can multiply a NaN or an infinity by 0.
+fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([u64; 2], i32) {
+    let (alpha, inner) =
+        if inner == 0 || is_zero_factor::<T>(alpha) { (0.0, 0) } else { (alpha, inner) };
+    ([alpha, beta].map(factor::<T>), inner)
+}
+
 pub(super) unsafe fn gemm<T: Float>(
     handle: Handle,
     factors: [f64; 2],
@@ -45,7 +53,7 @@ pub(super) unsafe fn gemm<T: Float>(
         return Ok(());
     }
     let [a, b, c] = if c.is_column_major { [a, b, c] } else { [b.t(), a.t(), c.t()] };
-    let ([alpha, beta], kind) = (factors.map(factor::<T>), T::CUDA);
+    let (([alpha, beta], inner), kind) = (product_terms::<T>(factors, a.columns), T::CUDA);
     let compute: i32 = if is_double::<T>() {
         70
     } else if is_tf32 {
@@ -64,7 +72,7 @@ pub(super) unsafe fn gemm<T: Float>(
                 operation(b),
                 c.rows,
                 c.columns,
-                a.columns,
+                inner,
                 &raw const alpha,
                 a.address,
                 kind,
@@ -87,7 +95,7 @@ pub(super) unsafe fn gemm<T: Float>(
                 operation(b),
                 c.rows,
                 c.columns,
-                a.columns,
+                inner,
                 &raw const alpha,
                 a.address,
                 kind,
@@ -114,7 +122,7 @@ pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed;
     if c.is_empty() {
         return Ok(());
     }
-    let [alpha, beta] = factors.map(factor::<T>);
+    let ([alpha, beta], inner) = product_terms::<T>(factors, a.columns);
     // SAFETY: see the module.
     unsafe {
         vendor!(
@@ -124,7 +132,7 @@ pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed;
             fill_mode(c, true),
             operation(a),
             a.rows,
-            a.columns,
+            inner,
             &raw const alpha,
             a.address,
             a.pitch,
