@@ -6,12 +6,13 @@ use fastrand::Rng;
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
 use overlane::ops::{self, Float, Real};
-use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Op};
+use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Grid, Kernel, Op};
 
 use crate::harness::{Outcome, Suite, load};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other);
+    tests!(suite.on_cuda: a_matrix_of_more_than_2_to_the_31_elements_is_factored);
     tests!(suite.everywhere:
         products_agree_in_every_type_layout_and_batch,
         triangular_ops_and_factorisations_agree,
@@ -477,6 +478,46 @@ async fn a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run(gpu: Execu
         }
     }
     Ok(())
+}
+
+/// It takes 18 GB of device memory.
+async fn a_matrix_of_more_than_2_to_the_31_elements_is_factored(gpu: Executor) -> Outcome {
+    const N: usize = 46_400;
+    // Symmetric, with one element in each row that outweighs the rest.
+    let source = "__global__ void dominant(float* a, size_t n, int is_mirrored) {
+        size_t i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y;
+        if (i < n) a[j * n + i] = i == (is_mirrored ? n - 1 - j : j) ? 2 : (i + j) % 7 / (8.0f * n);
+    }";
+    let kernel = Kernel::cuda("dominant", source);
+    let mut faults = Vec::new();
+    for name in ["column-major", "row-major", "lu"] {
+        let mut graph = Graph::new();
+        let (a, x) = (graph.buffer::<f32>("a", N * N), graph.output::<f32>("x", N));
+        let args = (a.write(), N, i32::from(name == "lu"));
+        // SAFETY: it writes N × N elements.
+        graph.add(unsafe { Op::launch(&kernel, Grid::cover((N, N), (256, 1)), args) })?;
+        graph.copy(a.range(N * (N - 1)..), x)?;
+        let (matrix, b) = (Matrix::column_major(a, N, N), Matrix::column_major(x, N, 1));
+        if name == "lu" {
+            let pivots = Pivots::new(&mut graph, N);
+            graph.add(linalg::getrf(matrix, pivots))?;
+            graph.add(linalg::getrs(matrix, pivots, b))?;
+        } else {
+            let matrix = if name == "row-major" { matrix.t() } else { matrix };
+            graph.add(linalg::potrf(matrix))?;
+            graph.add(linalg::potrs(matrix, b))?;
+        }
+        let program = load(&gpu, &graph, 1).await?;
+        let last_unit = Vec::from_iter((0..N).map(|row| f64::from(row == N - 1)));
+        let fault = match program.run(program.frame().await?).await {
+            Ok(frame) => {
+                mismatch(&Vec::from_iter(frame[x].iter().map(|&it| it.into())), &last_unit, 1e-4)
+            }
+            Err(error) => Some(error.to_string()),
+        };
+        faults.extend(fault.map(|fault| format!("{name}: {fault}")));
+    }
+    report(faults)
 }
 
 fn shapes_are_checked_when_the_op_is_added() -> Outcome {

@@ -3,9 +3,11 @@
 use std::ffi::c_int;
 use std::sync::OnceLock;
 
+use super::call::cu;
 use super::libraries;
 use crate::device::Library;
 use crate::error::{ErrorKind, Result};
+use crate::graph::RawLane;
 
 /// Blocks the first time.
 pub(crate) fn load(library: Library) -> Result<&'static libloading::Library> {
@@ -52,6 +54,12 @@ pub(crate) fn status(library: Library, call: &'static str, code: c_int) -> Resul
         _ => "reported an error",
     };
     Err(ErrorKind::Driver { call, code, message: format!("{library} {meaning}") }.into())
+}
+
+/// Blocks until the work on the lane's stream has ended.
+pub(crate) fn synchronize(lane: &RawLane<'_>) -> Result<()> {
+    // SAFETY: a lane's stream is valid, and its context current, for as long as it is lent.
+    unsafe { cu!(cuStreamSynchronize(lane.stream().cast())) }
 }
 
 /// Calls a library's function by name, within `unsafe`. The arguments' types must be its parameters'.

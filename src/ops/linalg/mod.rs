@@ -62,7 +62,7 @@ impl Triangle {
 
 /// The row exchanges of [`getrf`]. No other op can write them, so they are always in range.
 #[derive(Clone, Copy, Debug)]
-pub struct Pivots(Buffer<i32>);
+pub struct Pivots(Buffer<i64>);
 
 impl Pivots {
     /// For a matrix of `n` rows, in the graph's arena.

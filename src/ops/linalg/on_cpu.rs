@@ -233,7 +233,7 @@ pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
 /// Factors some columns, which those before them have updated. Pivots count from 1, as LAPACK's do.
 pub(super) fn getrf<T: Real>(
     a: Strided<T>,
-    pivots: &mut [i32],
+    pivots: &mut [i64],
     columns: Range<usize>,
 ) -> Result<()> {
     let (Range { start, end }, n) = (columns.clone(), a.rows);
@@ -244,7 +244,7 @@ pub(super) fn getrf<T: Real>(
         if size(largest) == 0.0 {
             return Err(ErrorKind::Singular { pivot: start }.into());
         }
-        pivots[start] = largest as i32 + 1;
+        pivots[start] = largest as i64 + 1;
         a.swap_rows(start, largest);
         (end..n).for_each(|row| a.set(row, start, a.get(row, start) / a.get(start, start)));
     } else if !columns.is_empty() {
@@ -259,8 +259,8 @@ pub(super) fn getrf<T: Real>(
 }
 
 /// With `is_transposed`, `lu` is the transpose of the factors.
-pub(super) fn getrs<T: Real>(lu: Strided<T>, is_transposed: bool, pivots: &[i32], b: Strided<T>) {
-    let swap = |(row, &pivot): (usize, &i32)| b.swap_rows(row, pivot as usize - 1);
+pub(super) fn getrs<T: Real>(lu: Strided<T>, is_transposed: bool, pivots: &[i64], b: Strided<T>) {
+    let swap = |(row, &pivot): (usize, &i64)| b.swap_rows(row, pivot as usize - 1);
     if is_transposed {
         trsm(Triangle::Lower, lu, b);
         trsm(Triangle::UnitUpper, lu, b);

@@ -19,6 +19,7 @@ use crate::ops::float::{factor, is_double, is_zero_factor};
 
 type Handle = *mut c_void;
 
+const DEFAULT_PARAMS: *mut c_void = std::ptr::null_mut();
 const DEFAULT_ALGORITHM: i32 = -1;
 
 fn named<T>(single: &'static str, double: &'static str) -> &'static str {
@@ -176,30 +177,79 @@ pub(super) unsafe fn trsm<T>(
     }
 }
 
-/// The addresses of the status, which starts the workspace, and of `elements` after it.
-fn workspace<T>(lane: &RawLane<'_>, elements: i32) -> Result<[u64; 2]> {
-    let (at, bytes) = lane.workspace.unwrap_or_default();
-    let needed = elements.unsigned_abs() as u128 * size_of::<T>() as u128 + u128::from(ALIGN);
-    ErrorKind::limit("the workspace that cuSOLVER wants, in bytes,", needed, bytes)
-        .map(|_| [at, at + ALIGN])
+/// The memory of one call into cuSOLVER.
+struct Workspace {
+    /// The status, which starts the op's workspace.
+    info: u64,
+    device: u64,
+    device_bytes: usize,
+    host: Vec<u8>,
 }
 
-pub(super) unsafe fn potrf<T>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
+impl Workspace {
+    fn new(lane: &RawLane<'_>, [device_bytes, host_bytes]: [usize; 2]) -> Result<Self> {
+        let (info, bytes) = lane.workspace.unwrap_or_default();
+        let needed = device_bytes as u128 + u128::from(ALIGN);
+        ErrorKind::limit("the workspace that cuSOLVER wants, in bytes,", needed, bytes)?;
+        Ok(Self { info, device: info + ALIGN, device_bytes, host: vec![0; host_bytes] })
+    }
+
+    /// cuSOLVER may use the host's part until its work has ended, so that is waited for if there is
+    /// one. The wait fails under stream capture, which keeps such a call out of recordings.
+    fn release(self, lane: &RawLane<'_>) -> Result<()> {
+        if self.host.is_empty() {
+            return Ok(());
+        }
+        crate::backend::cuda::vendor::synchronize(lane).inspect_err(|_| std::mem::forget(self.host))
+    }
+}
+
+pub(super) unsafe fn potrf<T: Float>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
     if a.is_empty() {
         return Ok(());
     }
-    let (fill, mut elements) = (fill_mode(a, true), 0i32);
+    let (fill, n, pitch, kind) =
+        (fill_mode(a, true), i64::from(a.rows), i64::from(a.pitch), T::CUDA);
+    let (mut device, mut host) = (0usize, 0usize);
     // SAFETY: see the module.
     unsafe {
-        let name = named::<T>("cusolverDnSpotrf_bufferSize", "cusolverDnDpotrf_bufferSize");
-        vendor!(Solver, name, handle, fill, a.rows, a.address, a.pitch, &raw mut elements)?;
-        let ([info, work], name) =
-            (workspace::<T>(lane, elements)?, named::<T>("cusolverDnSpotrf", "cusolverDnDpotrf"));
-        vendor!(Solver, name, handle, fill, a.rows, a.address, a.pitch, work, elements, info)
+        vendor!(
+            Solver,
+            "cusolverDnXpotrf_bufferSize",
+            handle,
+            DEFAULT_PARAMS,
+            fill,
+            n,
+            kind,
+            a.address,
+            pitch,
+            kind,
+            &raw mut device,
+            &raw mut host
+        )?;
+        let mut work = Workspace::new(lane, [device, host])?;
+        let called = vendor!(
+            Solver,
+            "cusolverDnXpotrf",
+            handle,
+            DEFAULT_PARAMS,
+            fill,
+            n,
+            kind,
+            a.address,
+            pitch,
+            kind,
+            work.device,
+            work.device_bytes,
+            work.host.as_mut_ptr(),
+            host,
+            work.info
+        );
+        called.and(work.release(lane))
     }
 }
 
-pub(super) unsafe fn getrf<T>(
+pub(super) unsafe fn getrf<T: Float>(
     handle: Handle,
     a: Placed,
     pivots: u64,
@@ -208,18 +258,48 @@ pub(super) unsafe fn getrf<T>(
     if a.is_empty() {
         return Ok(());
     }
-    let mut elements = 0i32;
+    let (n, pitch, kind) = (i64::from(a.rows), i64::from(a.pitch), T::CUDA);
+    let (mut device, mut host) = (0usize, 0usize);
     // SAFETY: see the module.
     unsafe {
-        let name = named::<T>("cusolverDnSgetrf_bufferSize", "cusolverDnDgetrf_bufferSize");
-        vendor!(Solver, name, handle, a.rows, a.rows, a.address, a.pitch, &raw mut elements)?;
-        let ([info, work], name) =
-            (workspace::<T>(lane, elements)?, named::<T>("cusolverDnSgetrf", "cusolverDnDgetrf"));
-        vendor!(Solver, name, handle, a.rows, a.rows, a.address, a.pitch, work, pivots, info)
+        vendor!(
+            Solver,
+            "cusolverDnXgetrf_bufferSize",
+            handle,
+            DEFAULT_PARAMS,
+            n,
+            n,
+            kind,
+            a.address,
+            pitch,
+            kind,
+            &raw mut device,
+            &raw mut host
+        )?;
+        let mut work = Workspace::new(lane, [device, host])?;
+        let called = vendor!(
+            Solver,
+            "cusolverDnXgetrf",
+            handle,
+            DEFAULT_PARAMS,
+            n,
+            n,
+            kind,
+            a.address,
+            pitch,
+            pivots,
+            kind,
+            work.device,
+            work.device_bytes,
+            work.host.as_mut_ptr(),
+            host,
+            work.info
+        );
+        called.and(work.release(lane))
     }
 }
 
-pub(super) unsafe fn getrs<T>(
+pub(super) unsafe fn getrs<T: Float>(
     handle: Handle,
     [lu, b]: [Placed; 2],
     pivots: u64,
@@ -228,22 +308,25 @@ pub(super) unsafe fn getrs<T>(
     if b.is_empty() {
         return Ok(());
     }
-    let ([info, _], name) =
-        (workspace::<T>(lane, 0)?, named::<T>("cusolverDnSgetrs", "cusolverDnDgetrs"));
+    let (info, kind) = (Workspace::new(lane, [0, 0])?.info, T::CUDA);
+    let [n, columns, lu_pitch, b_pitch] = [lu.rows, b.columns, lu.pitch, b.pitch].map(i64::from);
     // SAFETY: see the module.
     unsafe {
         vendor!(
             Solver,
-            name,
+            "cusolverDnXgetrs",
             handle,
+            DEFAULT_PARAMS,
             operation(lu),
-            lu.rows,
-            b.columns,
+            n,
+            columns,
+            kind,
             lu.address,
-            lu.pitch,
+            lu_pitch,
             pivots,
+            kind,
             b.address,
-            b.pitch,
+            b_pitch,
             info
         )
     }
