@@ -80,7 +80,11 @@ pub fn reading_stale_replicas(plan: &Plan) -> impl Iterator<Item = Plan> {
 
 /// The kernels that a graph launches.
 pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
-    graph.dag().node_weights().flat_map(|op| op.launches()).map(|launch| launch.kernel.clone())
+    graph.dag().node_weights().flat_map(|op| {
+        let in_call =
+            if let crate::graph::Body::Raw(code, _) = &op.body { &code.kernels[..] } else { &[] };
+        op.launches().iter().map(|launch| &launch.kernel).chain(in_call).cloned()
+    })
 }
 
 fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {

@@ -44,7 +44,7 @@ pub use op::{Access, Op};
 pub(crate) use op::{AsyncCode, Body, Launch, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
-pub(crate) use raw::{Failure, RawCode};
+pub(crate) use raw::{Failure, Launcher, RawCode};
 pub use raw::{RawCall, RawLane};
 pub(crate) use task::MOST_TASK_ELEMENTS;
 pub(crate) use topology::{Lists, Topology};

@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::fmt;
 
+use super::grid::Geometry;
 use crate::bytes::Bytes;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{HostCode, HostFn, Outcome, Param, Value};
+use crate::kernel::{HostCode, HostFn, Kernel, Outcome, Param, Value};
 
 /// A closure for [`Op::raw`](crate::Op::raw), which enqueues work through any CUDA API.
 pub struct RawCall(pub(crate) RawCode);
@@ -26,6 +27,8 @@ pub(crate) struct RawCode {
     libraries: [bool; 3],
     /// Set if the call leaves a status at the start of its workspace: a pivot counted from 1, or 0.
     pub failure: Option<Failure>,
+    /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program.
+    pub kernels: Vec<Kernel>,
 }
 
 impl RawCode {
@@ -57,6 +60,7 @@ impl RawCall {
             workspace: 0,
             libraries: [false; 3],
             failure: None,
+            kernels: Vec::new(),
         })
     }
 
@@ -100,6 +104,21 @@ pub struct RawLane<'a> {
     pub(crate) values: &'a [Value],
     pub(crate) workspace: Option<(u64, u64)>,
     pub(crate) handles: &'a dyn Fn(Library) -> Result<*mut c_void>,
+    pub(crate) launcher: &'a dyn Launcher,
+}
+
+/// Launches the [kernels](RawCode::kernels) of a raw call.
+pub(crate) trait Launcher {
+    /// # Safety
+    /// The caller has the stream, the values fit the kernel's parameters, and the kernel touches
+    /// only memory that the call may.
+    unsafe fn launch(
+        &self,
+        stream: *mut c_void,
+        kernel: &Kernel,
+        geometry: Geometry,
+        values: &[Value],
+    ) -> Result<()>;
 }
 
 impl fmt::Debug for RawLane<'_> {

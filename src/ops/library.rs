@@ -9,7 +9,7 @@ use super::float::is_double;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
-use crate::kernel::{HostCode, Value};
+use crate::kernel::{HostCode, Kernel, Value};
 
 const LAUNCH_US: f64 = 5.0;
 
@@ -22,6 +22,7 @@ pub(super) struct Call {
     pub workspace: u64,
     pub failure: Option<Failure>,
     pub is_capturable: bool,
+    pub kernels: Vec<Kernel>,
 }
 
 pub(super) fn address(values: &[Value], at: usize) -> u64 {
@@ -42,6 +43,7 @@ impl Call {
             workspace,
             failure: None,
             is_capturable: true,
+            kernels: Vec::new(),
         }
     }
 
@@ -85,10 +87,12 @@ impl Call {
         on_gpu: impl Fn(*mut c_void, &RawLane<'_>) -> Result<()> + Send + Sync + 'static,
         on_cpu: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static,
     ) -> Op {
-        let Self { name, accesses, operands, defect, workspace, failure, is_capturable } = self;
+        let Self { name, accesses, operands, defect, workspace, failure, is_capturable, kernels } =
+            self;
         let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
         let mut code = call.uses(library).workspace(workspace).0;
         code.capturable = is_capturable;
+        code.kernels = kernels;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
         let flops_per_us = if is_double::<T>() || size_of::<T>() == 4 { 50e6 } else { 500e6 };
         let bytes: f64 = accesses

@@ -42,6 +42,9 @@ pub(super) fn prepare(devices: &[Arc<Runtime>], resolver: Resolver<'_>) -> Resul
             }
             if let Command::Raw { code, .. } = &command {
                 code.libraries().try_for_each(|library| backend.prepare_library(library))?;
+                if backend.info().is_gpu() {
+                    code.kernels.iter().try_for_each(|kernel| backend.prepare(kernel))?;
+                }
             }
             backend.check(&command)
         };

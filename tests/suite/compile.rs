@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
+use overlane::ops::linalg::{self, Matrix};
 use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::testing::{compile, is_chained, kernels, resident_kernels};
 use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, TensorShape, ops};
@@ -88,7 +89,10 @@ fn the_kernels_of_library_ops_compile() -> Outcome {
     for add in [add_pools::<f16>, add_pools::<bf16>, add_pools::<f32>, add_pools::<f64>] {
         add(&mut graph)?;
     }
-    assert_eq!(kernels(&graph).count(), 8);
+    let (single, double) = (graph.buffer::<f32>("a", 1), graph.buffer::<f64>("a", 1));
+    graph.add(linalg::potrf(Matrix::row_major(single, 1, 1)))?;
+    graph.add(linalg::potrf(Matrix::row_major(double, 1, 1)))?;
+    assert_eq!(kernels(&graph).count(), 10);
     for kernel in kernels(&graph) {
         assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
     }

@@ -148,7 +148,7 @@ impl Rig {
     }
 }
 
-fn mismatch(got: &[f64], expected: &[f64], limit: f64) -> Option<String> {
+pub fn mismatch(got: &[f64], expected: &[f64], limit: f64) -> Option<String> {
     let agree = |a: f64, b: f64| a == b || (a - b).abs() <= limit || (a.is_nan() && b.is_nan());
     let mut wrong = (0..got.len()).filter(|&at| !agree(got[at], expected[at]));
     let at = wrong.next()?;

@@ -35,6 +35,7 @@ mod measuring;
 mod nn;
 mod observers;
 mod ownership;
+mod pivots;
 mod plans;
 mod process;
 mod profiles;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
         observers::register,
         builtins::register,
         linalg::register,
+        pivots::register,
         nn::register,
         libraries::register,
         host::register,

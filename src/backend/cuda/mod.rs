@@ -35,7 +35,7 @@ use super::link::{ID_BYTES, Link, Membership};
 use super::{Backend, Command, Cooperative, Event, Node, Origin, Recording, StreamId, Timer, Word};
 use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
-use crate::graph::{RawCode, RawLane};
+use crate::graph::{Geometry, Launcher, RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
 
 pub(crate) struct Cuda(Arc<Gpu>);
@@ -60,7 +60,23 @@ pub(crate) enum HandleChange {
     Borrow(usize),
 }
 
-impl Context {
+impl Launcher for Gpu {
+    unsafe fn launch(
+        &self,
+        stream: *mut std::ffi::c_void,
+        kernel: &Kernel,
+        geometry: Geometry,
+        values: &[Value],
+    ) -> Result<()> {
+        let (function, _) = self.functions.handle(kernel)?;
+        let config = params::launch(&geometry, stream.cast(), &mut []);
+        let mut pointers = params::pointers(values);
+        // SAFETY: the caller vouches for the stream and the values, which the driver copies.
+        unsafe { cu!(cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), null_mut())) }
+    }
+}
+
+impl Gpu {
     /// The caller has the stream, and this context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         let (values, workspace) = code.split(values);
@@ -68,8 +84,16 @@ impl Context {
             // SAFETY: the workspace is the call's. Nothing else writes it for an empty matrix.
             unsafe { cu!(cuMemsetD32Async(status, 0, 1, stream)) }?;
         }
-        let handles = &|library| self.handle(stream, library, workspace);
-        contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values, workspace, handles }))
+        let handles = &|library| self.context.handle(stream, library, workspace);
+        contain(|| {
+            (code.enqueue)(&RawLane {
+                stream: stream.cast(),
+                values,
+                workspace,
+                handles,
+                launcher: self,
+            })
+        })
     }
 }
 
@@ -225,7 +249,7 @@ impl Backend for Cuda {
                     (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
                 },
                 Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
-                Command::Raw { code, values } => self.0.context.call_raw(stream, code, values),
+                Command::Raw { code, values } => self.0.call_raw(stream, code, values),
                 Command::Collective(link, exchange) => {
                     link.issue(StreamId(stream.expose_provenance()), exchange)
                 }

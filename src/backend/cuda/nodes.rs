@@ -107,7 +107,7 @@ impl Builder<'_> {
                 Command::Raw { code, values } => {
                     let context = &self.gpu.context;
                     let child = context.capture(code.libraries(), |stream| {
-                        context.call_raw(stream, code, values)
+                        self.gpu.call_raw(stream, code, values)
                     })?;
                     return child.map(adopt).transpose();
                 }

@@ -21,6 +21,7 @@
 mod matrix;
 mod on_cpu;
 mod on_gpu;
+mod pivots;
 
 pub use matrix::Matrix;
 use matrix::Passed;
@@ -226,6 +227,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
         solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
     );
     call.failure = Some(|pivot| ErrorKind::NotPositiveDefinite { pivot });
+    call.kernels.push(pivots::kernel::<T>().clone());
     let a = square(&mut call, a, Mode::Update);
     // SAFETY: the op's accesses cover the matrix.
     unsafe {

@@ -14,8 +14,8 @@ use crate::backend::cuda::vendor::vendor;
 use crate::device::Library::{Blas, Solver};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{ALIGN, RawLane};
-use crate::ops::Float;
 use crate::ops::float::{factor, is_double, is_zero_factor};
+use crate::ops::{Float, Real};
 
 type Handle = *mut c_void;
 
@@ -204,7 +204,7 @@ impl Workspace {
     }
 }
 
-pub(super) unsafe fn potrf<T: Float>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
+pub(super) unsafe fn potrf<T: Real>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
     if a.is_empty() {
         return Ok(());
     }
@@ -245,7 +245,9 @@ pub(super) unsafe fn potrf<T: Float>(handle: Handle, a: Placed, lane: &RawLane<'
             host,
             work.info
         );
-        called.and(work.release(lane))
+        let info = work.info;
+        called.and(work.release(lane))?;
+        super::pivots::find_nan_pivot::<T>(lane, a, info)
     }
 }
 
