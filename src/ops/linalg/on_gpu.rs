@@ -144,7 +144,7 @@ pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed;
     }
 }
 
-pub(super) unsafe fn trsm<T>(
+pub(super) unsafe fn trsm<T: Real>(
     handle: Handle,
     alpha: f64,
     triangle: Triangle,
@@ -152,6 +152,11 @@ pub(super) unsafe fn trsm<T>(
 ) -> Result<()> {
     if b.is_empty() {
         return Ok(());
+    }
+    if is_zero_factor::<T>(alpha) {
+        // Some of cuBLAS's solvers would still divide by the diagonal. An empty product clears `b`.
+        // SAFETY: the caller lends `b` for writing, and with factors of 0 nothing is read.
+        return unsafe { gemm::<T>(handle, [0.0; 2], [a, b, b], false) };
     }
     let (is_from_right, alpha) = (!b.is_column_major, factor::<T>(alpha));
     let [a, b] = if is_from_right { [a.t(), b.t()] } else { [a, b] };
