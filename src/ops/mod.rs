@@ -14,6 +14,7 @@ mod float;
 mod library;
 pub mod linalg;
 pub mod nn;
+mod template;
 mod twins;
 
 use build::{element_wise, reduction};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
-use overlane::ops::linalg::{self, Matrix};
+use overlane::ops::linalg::{self, Matrix, Pivots};
 use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::testing::{compile, is_chained, kernels, resident_kernels};
 use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, TensorShape, ops};
@@ -77,22 +77,35 @@ fn every_built_in_kernel_compiles() -> Outcome {
 }
 
 fn the_kernels_of_library_ops_compile() -> Outcome {
-    fn add_pools<T: ops::Float>(graph: &mut Graph) -> Outcome {
+    fn add_layers<T: ops::Float>(graph: &mut Graph) -> Outcome {
         let [x, y] = ["x", "y"]
             .map(|name| Shaped::new(graph.buffer::<T>(name, 1), TensorShape::nchw(1, 1, 1, 1)));
         for pooling in [Pooling::Max, Pooling::Mean] {
             graph.add(nn::pool(pooling, [1, 1], x, Sliding::new(), y))?;
         }
+        graph.add(nn::softmax(x, y))?;
+        graph.add(nn::convolve(x, x, Sliding::new(), y))?;
+        Ok(())
+    }
+    fn add_factorisations<T: ops::Real>(graph: &mut Graph) -> Outcome {
+        let a = Matrix::column_major(graph.buffer::<T>("a", 1), 1, 1);
+        let pivots = Pivots::new(graph, 1);
+        graph.add(linalg::potrf(a))?;
+        graph.add(linalg::getrf(a, pivots))?;
         Ok(())
     }
     let mut graph = Graph::new();
-    for add in [add_pools::<f16>, add_pools::<bf16>, add_pools::<f32>, add_pools::<f64>] {
+    for add in [
+        add_layers::<f16>,
+        add_layers::<bf16>,
+        add_layers::<f32>,
+        add_layers::<f64>,
+        add_factorisations::<f32>,
+        add_factorisations::<f64>,
+    ] {
         add(&mut graph)?;
     }
-    let (single, double) = (graph.buffer::<f32>("a", 1), graph.buffer::<f64>("a", 1));
-    graph.add(linalg::potrf(Matrix::row_major(single, 1, 1)))?;
-    graph.add(linalg::potrf(Matrix::row_major(double, 1, 1)))?;
-    assert_eq!(kernels(&graph).count(), 10);
+    assert!(kernels(&graph).count() >= 4 * 2 + 2 * 7);
     for kernel in kernels(&graph) {
         assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
     }

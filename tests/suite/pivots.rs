@@ -4,14 +4,14 @@ use std::any::type_name;
 
 use overlane::ops::linalg::{self, Matrix, Pivots};
 use overlane::ops::{self, Real};
-use overlane::{ErrorKind, Executor, Frame, Graph, Program};
+use overlane::{Device, ErrorKind, Executor, Frame, Graph, Program};
 
 use crate::harness::{Outcome, Suite, load};
 use crate::linalg::{mismatch, report};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere: cholesky_fails_just_where_lapack_does, lu_fails_just_where_lapack_does);
-    tests!(suite.on_cuda: a_large_cholesky_fails_where_a_small_one_does);
+    tests!(suite.on_cuda: a_large_cholesky_fails_where_a_small_one_does, a_large_lu_spreads_a_nan_as_the_cpu_does);
 }
 
 const NAN: f64 = f64::NAN;
@@ -50,6 +50,7 @@ fn cases(n: usize) -> Vec<Spoils> {
         vec![(middle, middle, INFINITY), (middle, early, INFINITY)],
         vec![(early, early, INFINITY), (middle, middle, INFINITY), (last, last, -1.0)],
         vec![(0, 0, 0.0), (last, 0, NAN)],
+        vec![(middle, 0, 9.0), (last, early, -9.0), (last, last, NAN)],
         vec![(early, early, 0.0), (last, last, NAN)],
     ]));
     all.dedup_by_key(|spoils| format!("{spoils:?}"));
@@ -123,20 +124,20 @@ async fn faults<T: Real>(
         graph.buffer::<T>("a", n * n),
         graph.output::<f64>("factors", n * n),
     );
+    let (b, x) = (graph.buffer::<T>("b", n), graph.output::<f64>("x", n));
     graph.add(ops::cast(given, a))?;
+    graph.copy(a.first(n), b)?;
     let (matrix, pivots) = (Matrix::column_major(a, n, n), Pivots::new(&mut graph, n));
     match method {
         Method::RowMajorCholesky => graph.add(linalg::potrf(matrix.t()))?,
         Method::ColumnMajorCholesky => graph.add(linalg::potrf(matrix))?,
         Method::Lu => {
-            // A pivot that is out of range would make the solve fault.
-            let b = graph.buffer::<T>("b", n);
-            graph.copy(a.first(n), b)?;
             graph.add(linalg::getrf(matrix, pivots))?;
             graph.add(linalg::getrs(matrix, pivots, Matrix::column_major(b, n, 1)))?
         }
     };
     graph.add(ops::cast(a, factors))?;
+    graph.add(ops::cast(b, x))?;
     let program = load(gpu, &graph, 1).await?;
     let laid =
         |a: &[f64]| if method == Method::RowMajorCholesky { a.to_vec() } else { transposed(n, a) };
@@ -144,11 +145,16 @@ async fn faults<T: Real>(
     for case in cases {
         let mut frame = program.frame().await?;
         frame[given].copy_from_slice(&laid(&case.given));
-        let got = outcome(&program, frame).await?.map(|frame| laid(&frame[factors]));
+        let got = outcome(&program, frame).await?;
         let fault = match (&got, &case.expected) {
-            (Ok(got), Ok(expected)) => mismatch(got, expected, 1e-4),
+            (Ok(got), Ok(expected)) => {
+                let has_nan = |all: &[f64]| all.iter().any(|it| it.is_nan());
+                let is_lost = method == Method::Lu && has_nan(expected) && !has_nan(&got[x]);
+                mismatch(&laid(&got[factors]), expected, 1e-4)
+                    .or(is_lost.then(|| "the solution has no NaN".into()))
+            }
             (got, expected) => {
-                let [got, expected] = [got, expected].map(|it| it.as_ref().err());
+                let [got, expected] = [got.as_ref().err(), expected.as_ref().err()];
                 (got != expected).then(|| format!("fails at {got:?}, not {expected:?}"))
             }
         };
@@ -229,4 +235,25 @@ async fn a_large_cholesky_fails_where_a_small_one_does(gpu: Executor) -> Outcome
         }
     }
     report(faults)
+}
+
+/// There are more columns than blocks, more rows than threads, and row exchanges throughout.
+async fn a_large_lu_spreads_a_nan_as_the_cpu_does(gpu: Executor) -> Outcome {
+    const N: usize = 1100;
+    let mut graph = Graph::new();
+    let (given, a) = (graph.input::<f64>("given", N * N), graph.output::<f64>("a", N * N));
+    let pivots = Pivots::new(&mut graph, N - 1);
+    graph.copy(given, a)?;
+    graph.add(linalg::getrf(Matrix::column_major(a, N, N).block(1.., 1..), pivots))?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut spoiled = Vec::from_iter((0..N * N).map(|_| random.f64() - 0.5));
+    spoiled[(N - 20) * N + 700] = NAN;
+    let mut factors = Vec::new();
+    for executor in [gpu, Executor::open(Device::Cpu)?] {
+        let program = load(&executor, &graph, 1).await?;
+        let mut frame = program.frame().await?;
+        frame[given].copy_from_slice(&spoiled);
+        factors.push(program.run(frame).await?[a].to_vec());
+    }
+    report(mismatch(&factors[0], &factors[1], 1e-8))
 }

@@ -80,10 +80,6 @@ impl Gpu {
     /// The caller has the stream, and this context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         let (values, workspace) = code.split(values);
-        if let (Some((status, _)), Some(_)) = (workspace, code.failure) {
-            // SAFETY: the workspace is the call's. Nothing else writes it for an empty matrix.
-            unsafe { cu!(cuMemsetD32Async(status, 0, 1, stream)) }?;
-        }
         let handles = &|library| self.context.handle(stream, library, workspace);
         contain(|| {
             (code.enqueue)(&RawLane {

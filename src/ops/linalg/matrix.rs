@@ -242,6 +242,11 @@ impl Placed {
         }
     }
 
+    /// The elements from one row to the next, and from one column.
+    pub fn steps(self) -> [usize; 2] {
+        if self.is_column_major { [1, self.pitch as usize] } else { [self.pitch as usize, 1] }
+    }
+
     pub fn is_empty(self) -> bool {
         [self.rows, self.columns, self.batch].contains(&0)
     }

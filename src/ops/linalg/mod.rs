@@ -29,6 +29,7 @@ pub(super) use on_cpu::Strided;
 
 use super::float::is_zero_factor;
 use super::library::{Call, address};
+use super::template::Template;
 use super::{Float, Real};
 use crate::device::Library;
 use crate::error::{Error, ErrorKind};
@@ -227,7 +228,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
         solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
     );
     call.failure = Some(|pivot| ErrorKind::NotPositiveDefinite { pivot });
-    call.kernels.push(pivots::kernel::<T>().clone());
+    call.kernels.extend(pivots::CHOLESKY.map(Template::instance::<T>));
     let a = square(&mut call, a, Mode::Update);
     // SAFETY: the op's accesses cover the matrix.
     unsafe {
@@ -287,6 +288,7 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     let n = a.rows().most as f64;
     let mut call = Call::new("getrf", solver_workspace::<T>(n * (n + 256.0)));
     call.failure = Some(|pivot| ErrorKind::Singular { pivot });
+    call.kernels.extend(pivots::LU.map(Template::instance::<T>));
     with_pivots(&mut call, a, pivots, a);
     let (a, pivots) = (square(&mut call, a, Mode::Update), call.access(pivots.0.write()));
     // SAFETY: the op's accesses cover the matrix, and a pivot for each row.

@@ -36,8 +36,7 @@ impl<T: Float> Strided<T> {
     /// # Safety
     /// As for `new`.
     pub(super) unsafe fn of(it: Placed) -> Self {
-        let steps =
-            if it.is_column_major { [1, it.pitch as usize] } else { [it.pitch as usize, 1] };
+        let steps = it.steps();
         // SAFETY: passed on from the caller.
         unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
     }

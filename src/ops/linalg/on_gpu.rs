@@ -10,10 +10,11 @@ use std::ffi::c_void;
 
 use super::Triangle;
 use super::matrix::Placed;
-use crate::backend::cuda::vendor::vendor;
+use super::pivots::{Room, around_cholesky, around_lu};
+use crate::backend::cuda::vendor::{synchronize, vendor};
 use crate::device::Library::{Blas, Solver};
 use crate::error::{ErrorKind, Result};
-use crate::graph::{ALIGN, RawLane};
+use crate::graph::RawLane;
 use crate::ops::float::{factor, is_double, is_zero_factor};
 use crate::ops::{Float, Real};
 
@@ -182,127 +183,119 @@ pub(super) unsafe fn trsm<T: Real>(
     }
 }
 
-/// The memory of one call into cuSOLVER.
-struct Workspace {
-    /// The status, which starts the op's workspace.
-    info: u64,
-    device: u64,
-    device_bytes: usize,
-    host: Vec<u8>,
-}
-
-impl Workspace {
-    fn new(lane: &RawLane<'_>, [device_bytes, host_bytes]: [usize; 2]) -> Result<Self> {
-        let (info, bytes) = lane.workspace.unwrap_or_default();
-        let needed = device_bytes as u128 + u128::from(ALIGN);
-        ErrorKind::limit("the workspace that cuSOLVER wants, in bytes,", needed, bytes)?;
-        Ok(Self { info, device: info + ALIGN, device_bytes, host: vec![0; host_bytes] })
+/// Runs a call of cuSOLVER that wants workspaces of these sizes. It is given the host's.
+///
+/// cuSOLVER may use that until its work has ended, so the stream is waited for if it wants any.
+/// The wait fails under stream capture, which keeps such a call out of recordings.
+fn with_workspaces(
+    lane: &RawLane<'_>,
+    room: Room,
+    [device_bytes, host_bytes]: [usize; 2],
+    call: impl FnOnce(*mut c_void) -> Result<()>,
+) -> Result<()> {
+    ErrorKind::limit(
+        "the workspace that cuSOLVER wants, in bytes,",
+        device_bytes as u128,
+        room.bytes,
+    )?;
+    if host_bytes == 0 {
+        return call(std::ptr::null_mut());
     }
-
-    /// cuSOLVER may use the host's part until its work has ended, so that is waited for if there is
-    /// one. The wait fails under stream capture, which keeps such a call out of recordings.
-    fn release(self, lane: &RawLane<'_>) -> Result<()> {
-        if self.host.is_empty() {
-            return Ok(());
-        }
-        crate::backend::cuda::vendor::synchronize(lane).inspect_err(|_| std::mem::forget(self.host))
-    }
+    let mut host = vec![0u128; host_bytes.div_ceil(size_of::<u128>())];
+    let called = call(host.as_mut_ptr().cast());
+    called.and(synchronize(lane).inspect_err(|_| std::mem::forget(host)))
 }
 
 pub(super) unsafe fn potrf<T: Real>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
-    if a.is_empty() {
-        return Ok(());
-    }
     let (fill, n, pitch, kind) =
         (fill_mode(a, true), i64::from(a.rows), i64::from(a.pitch), T::CUDA);
     let (mut device, mut host) = (0usize, 0usize);
     // SAFETY: see the module.
     unsafe {
-        vendor!(
-            Solver,
-            "cusolverDnXpotrf_bufferSize",
-            handle,
-            DEFAULT_PARAMS,
-            fill,
-            n,
-            kind,
-            a.address,
-            pitch,
-            kind,
-            &raw mut device,
-            &raw mut host
-        )?;
-        let mut work = Workspace::new(lane, [device, host])?;
-        let called = vendor!(
-            Solver,
-            "cusolverDnXpotrf",
-            handle,
-            DEFAULT_PARAMS,
-            fill,
-            n,
-            kind,
-            a.address,
-            pitch,
-            kind,
-            work.device,
-            work.device_bytes,
-            work.host.as_mut_ptr(),
-            host,
-            work.info
-        );
-        let info = work.info;
-        called.and(work.release(lane))?;
-        super::pivots::find_nan_pivot::<T>(lane, a, info)
+        around_cholesky::<T>(lane, a, |room| {
+            vendor!(
+                Solver,
+                "cusolverDnXpotrf_bufferSize",
+                handle,
+                DEFAULT_PARAMS,
+                fill,
+                n,
+                kind,
+                a.address,
+                pitch,
+                kind,
+                &raw mut device,
+                &raw mut host
+            )?;
+            with_workspaces(lane, room, [device, host], |on_host| {
+                vendor!(
+                    Solver,
+                    "cusolverDnXpotrf",
+                    handle,
+                    DEFAULT_PARAMS,
+                    fill,
+                    n,
+                    kind,
+                    a.address,
+                    pitch,
+                    kind,
+                    room.start,
+                    device,
+                    on_host,
+                    host,
+                    room.status
+                )
+            })
+        })
     }
 }
 
-pub(super) unsafe fn getrf<T: Float>(
+pub(super) unsafe fn getrf<T: Real>(
     handle: Handle,
     a: Placed,
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
-    if a.is_empty() {
-        return Ok(());
-    }
     let (n, pitch, kind) = (i64::from(a.rows), i64::from(a.pitch), T::CUDA);
     let (mut device, mut host) = (0usize, 0usize);
     // SAFETY: see the module.
     unsafe {
-        vendor!(
-            Solver,
-            "cusolverDnXgetrf_bufferSize",
-            handle,
-            DEFAULT_PARAMS,
-            n,
-            n,
-            kind,
-            a.address,
-            pitch,
-            kind,
-            &raw mut device,
-            &raw mut host
-        )?;
-        let mut work = Workspace::new(lane, [device, host])?;
-        let called = vendor!(
-            Solver,
-            "cusolverDnXgetrf",
-            handle,
-            DEFAULT_PARAMS,
-            n,
-            n,
-            kind,
-            a.address,
-            pitch,
-            pivots,
-            kind,
-            work.device,
-            work.device_bytes,
-            work.host.as_mut_ptr(),
-            host,
-            work.info
-        );
-        called.and(work.release(lane))
+        around_lu::<T>(lane, a, pivots, |room| {
+            vendor!(
+                Solver,
+                "cusolverDnXgetrf_bufferSize",
+                handle,
+                DEFAULT_PARAMS,
+                n,
+                n,
+                kind,
+                a.address,
+                pitch,
+                kind,
+                &raw mut device,
+                &raw mut host
+            )?;
+            with_workspaces(lane, room, [device, host], |on_host| {
+                vendor!(
+                    Solver,
+                    "cusolverDnXgetrf",
+                    handle,
+                    DEFAULT_PARAMS,
+                    n,
+                    n,
+                    kind,
+                    a.address,
+                    pitch,
+                    pivots,
+                    kind,
+                    room.start,
+                    device,
+                    on_host,
+                    host,
+                    room.status
+                )
+            })
+        })
     }
 }
 
@@ -315,7 +308,7 @@ pub(super) unsafe fn getrs<T: Float>(
     if b.is_empty() {
         return Ok(());
     }
-    let (info, kind) = (Workspace::new(lane, [0, 0])?.info, T::CUDA);
+    let (info, kind) = (Room::of(lane).status, T::CUDA);
     let [n, columns, lu_pitch, b_pitch] = [lu.rows, b.columns, lu.pitch, b.pitch].map(i64::from);
     // SAFETY: see the module.
     unsafe {

@@ -1,35 +1,105 @@
-//! The launches of `pivots.cu`.
-
-use std::sync::LazyLock;
+//! The launches of `pivots.cu`, which go around cuSOLVER's factorisations.
 
 use super::matrix::Placed;
 use crate::error::Result;
-use crate::graph::{Grid, RawLane};
-use crate::kernel::{Kernel, Value};
+use crate::graph::{ALIGN, RawLane};
+use crate::kernel::Value;
 use crate::ops::Real;
-use crate::ops::float::is_double;
+use crate::ops::template::Template;
 
-const SOURCE: &str = include_str!("pivots.cu");
-const THREADS: usize = 1024;
+/// Enough to fill a large GPU.
+const MAX_BLOCKS: usize = 1024;
 
-/// What [`find_nan_pivot`] launches.
-pub(super) fn kernel<T: Real>() -> &'static Kernel {
-    static SINGLE: LazyLock<Kernel> =
-        LazyLock::new(|| Kernel::cuda("find_nan_pivot<float>", SOURCE));
-    static DOUBLE: LazyLock<Kernel> =
-        LazyLock::new(|| Kernel::cuda("find_nan_pivot<double>", SOURCE));
-    if is_double::<T>() { &DOUBLE } else { &SINGLE }
+const fn template(name: &'static str) -> Template {
+    Template { name, source: concat!(include_str!("../number.cu"), include_str!("pivots.cu")) }
 }
 
+pub(super) const CHOLESKY: [Template; 2] =
+    [template("before_cholesky"), template("after_cholesky")];
+pub(super) const LU: [Template; 5] = [
+    template("clear_status"),
+    template("before_lu"),
+    template("after_lu"),
+    template("refactor_lu"),
+    template("deliver_lu"),
+];
+
+/// The part of an op's workspace that no one has taken yet.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// `Status` in `pivots.cu`, which starts with cuSOLVER's `info`.
+    pub status: u64,
+    pub start: u64,
+    pub bytes: u64,
+}
+
+impl Room {
+    /// All of the workspace but the status.
+    pub fn of(lane: &RawLane<'_>) -> Self {
+        let (status, bytes) = lane.workspace.expect("an op of cuSOLVER has a workspace");
+        Self { status, start: status, bytes }.after(ALIGN)
+    }
+
+    fn after(self, taken: u64) -> Self {
+        let taken = taken.next_multiple_of(ALIGN);
+        let bytes = self.bytes.checked_sub(taken).expect("the workspace was sized for this");
+        Self { start: self.start + taken, bytes, ..self }
+    }
+}
+
+/// Calls `factor`, unless the matrix is empty, and leaves the status and the factor that LAPACK would.
+///
 /// # Safety
-/// The lane's call may read `factor`, and update the `i32` at `info`.
-pub(super) unsafe fn find_nan_pivot<T: Real>(
+/// The lane's call may update `a`, which is square.
+pub(super) unsafe fn around_cholesky<T: Real>(
     lane: &RawLane<'_>,
-    factor: Placed,
-    info: u64,
+    a: Placed,
+    factor: impl FnOnce(Room) -> Result<()>,
 ) -> Result<()> {
-    let geometry = Grid::new(1, THREADS).geometry(|items| items.most);
-    let values = [factor.address, factor.pitch as u64, factor.rows as u64, info].map(Value::Count);
-    // SAFETY: those are the kernel's parameters, and it touches only the diagonal and `info`.
-    unsafe { lane.launcher.launch(lane.stream, kernel::<T>(), geometry, &values) }
+    let room = Room::of(lane);
+    let n = a.rows as u64;
+    let rest = room.after(n);
+    let [row_step, column_step] = a.steps().map(|step| step as u64);
+    let values = [a.address, row_step, column_step, n, room.status, room.start].map(Value::Count);
+    // SAFETY: those are the parameters of both kernels, which touch the lower triangle of `a`, the
+    // status, and the `n` bytes that `rest` leaves out.
+    let launch = |template: Template| unsafe { template.launch::<T>(lane, 1, &values) };
+    let [before, after] = CHOLESKY;
+    launch(before)?;
+    if a.is_empty() {
+        return Ok(());
+    }
+    factor(rest)?;
+    launch(after)
+}
+
+/// Calls `factor`, unless the matrix is empty, and leaves the status, the factors and the pivots that
+/// LAPACK would.
+///
+/// # Safety
+/// The lane's call may update `a`, which is square and column-major, and write an `i64` for each of
+/// its rows at `pivots`.
+pub(super) unsafe fn around_lu<T: Real>(
+    lane: &RawLane<'_>,
+    a: Placed,
+    pivots: u64,
+    factor: impl FnOnce(Room) -> Result<()>,
+) -> Result<()> {
+    let room = Room::of(lane);
+    let [clear, before, afterwards @ ..] = LU;
+    // SAFETY: it takes the status, and writes nothing else.
+    unsafe { clear.launch::<T>(lane, 1, &[Value::Count(room.status)]) }?;
+    if a.is_empty() {
+        return Ok(());
+    }
+    let n = a.rows as u64;
+    let rest = room.after(n * n * size_of::<T>() as u64);
+    let values = [a.address, a.pitch as u64, n, room.status, room.start, pivots].map(Value::Count);
+    let blocks = MAX_BLOCKS.min(n as usize);
+    // SAFETY: those are the parameters of each kernel, which touches `a`, the pivots, the status,
+    // and the n × n elements that `rest` leaves out.
+    let launch = |template: Template| unsafe { template.launch::<T>(lane, blocks, &values) };
+    launch(before)?;
+    factor(rest)?;
+    afterwards.into_iter().try_for_each(launch)
 }

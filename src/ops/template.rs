@@ -1,0 +1,44 @@
+//! Kernel templates over one element type, which library ops launch around their calls.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use crate::element::Number;
+use crate::error::Result;
+use crate::graph::{Grid, RawLane};
+use crate::kernel::{Kernel, Value};
+
+/// The threads of each block. The templates' sources have the same number.
+pub(super) const THREADS: usize = 256;
+
+/// A `template <class T> __global__` function. No two have the same name.
+#[derive(Clone, Copy)]
+pub(super) struct Template {
+    pub name: &'static str,
+    pub source: &'static str,
+}
+
+impl Template {
+    /// Instances are kept, so that each source is hashed once rather than at every launch.
+    pub fn instance<T: Number>(self) -> Kernel {
+        static KERNELS: Mutex<BTreeMap<[&str; 2], Kernel>> = Mutex::new(BTreeMap::new());
+        let make = || Kernel::cuda(&format!("{}<{}>", self.name, T::DEVICE_NAME), self.source);
+        KERNELS.lock().entry([self.name, T::DEVICE_NAME]).or_insert_with(make).clone()
+    }
+
+    /// Launches an instance on the lane's stream. It fails unless the lane's call lists it.
+    ///
+    /// # Safety
+    /// The values fit the kernel's parameters, and it touches only memory that the lane's call may.
+    pub unsafe fn launch<T: Number>(
+        self,
+        lane: &RawLane<'_>,
+        blocks: usize,
+        values: &[Value],
+    ) -> Result<()> {
+        let geometry = Grid::new(blocks, THREADS).geometry(|items| items.most);
+        // SAFETY: the stream is the lane's, and the caller vouches for the values.
+        unsafe { lane.launcher.launch(lane.stream, &self.instance::<T>(), geometry, values) }
+    }
+}
