@@ -105,7 +105,7 @@ fn the_kernels_of_library_ops_compile() -> Outcome {
     ] {
         add(&mut graph)?;
     }
-    assert!(kernels(&graph).count() >= 4 * 2 + 2 * 7);
+    assert_eq!(kernels(&graph).count(), 4 * 5 + 2 * 7);
     for kernel in kernels(&graph) {
         assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
     }

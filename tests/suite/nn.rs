@@ -100,7 +100,11 @@ fn all_three<T: Float>(specials: &[f64]) -> Result<Rig, BoxError> {
             rig.expect(nn::pool(pooling, window, input, sliding, Shaped::new(y, ys)), y, pooled)?;
         }
 
-        let xs = if nth < 6 { xs } else { TensorShape::batch(9, xs.len() / 9) };
+        let xs = match nth {
+            6 => TensorShape::nchw(3, xs.len() / 9, 1, 3),
+            7 => TensorShape::batch(2, xs.len() / 2),
+            _ => xs,
+        };
         let shares = tensor(xs, |[n, c, i, j]| {
             let all = Vec::from_iter((0..xs.dims()[1]).filter_map(|c| get(&x, xs, [n, c, i, j])));
             let max = all.iter().copied().fold(f64::NEG_INFINITY, f64::max);

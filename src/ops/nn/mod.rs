@@ -1,17 +1,20 @@
-//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, pooling is
-//! a built-in kernel and the others are cuDNN's.
+//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, convolution
+//! is cuDNN's, and the others are built-in kernels.
 //!
 //! Shapes are checked when an op is added. All tensors of an op have one [`Layout`].
 //! `f32` is computed as `f32`, never as TF32.
 
+mod convolve;
 mod on_cpu;
 mod on_gpu;
 mod pool;
+mod softmax;
 
 pub use on_gpu::TensorDescriptor;
 
 use super::Float;
 use super::library::{Call, address};
+use super::template::Template;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Extent, Op, View};
@@ -147,6 +150,7 @@ fn expect_output(call: &mut Call, expected: Result<TensorShape>, given: TensorSh
 pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y: Shaped<T>) -> Op {
     let (mut call, shapes) =
         (Call::new("convolve", CONVOLUTION_WORKSPACE), [x.shape, filters.shape, y.shape]);
+    call.kernels.extend(convolve::KERNELS.map(Template::instance::<T>));
     let [channels, depth, window @ ..] = filters.shape.dims();
     let suits = depth == x.shape.dims()[1] && filters.shape.layout() == x.shape.layout();
     call.ensure(suits, || [x.shape.to_string(), format!("filters of {}", filters.shape)]);
@@ -205,16 +209,10 @@ pub fn softmax<T: Float>(x: Shaped<T>, y: Shaped<T>) -> Op {
     expect_output(&mut call, Ok(shape), y.shape);
     x.pass(&mut call, Mode::Read);
     y.pass(&mut call, Mode::Write);
-    // SAFETY: the shapes match, and the op's accesses cover both tensors.
-    unsafe {
-        call.op::<T>(
-            Library::Dnn,
-            0.0,
-            move |handle, lane| on_gpu::softmax::<T>(handle, shape, lane),
-            move |values| {
-                on_cpu::softmax::<T>([0, 1].map(|at| (address(values, at), shape)));
-                Ok(())
-            },
-        )
-    }
+    let twin = HostCode::on_values(move |values| {
+        // SAFETY: the shapes match, and the op's accesses cover both tensors.
+        unsafe { on_cpu::softmax::<T>([0, 1].map(|at| (address(values, at), shape))) };
+        Ok(())
+    });
+    call.launch(softmax::launch::<T>(shape, twin))
 }

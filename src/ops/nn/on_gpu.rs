@@ -20,8 +20,6 @@ type Handle = *mut c_void;
 const CROSS_CORRELATION: i32 = 1;
 const TENSOR_CORES: i32 = 1;
 const FMA_ONLY: i32 = 3;
-const ACCURATE: i32 = 1;
-const OVER_CHANNELS: i32 = 1;
 /// The algorithms that multiply directly. Transforms lose precision.
 const DIRECT: std::ops::Range<i32> = 0..3;
 
@@ -97,7 +95,7 @@ impl TensorDescriptor {
 
 pub(super) unsafe fn convolve<T: Float>(
     handle: Handle,
-    [x, filters, y]: [TensorShape; 3],
+    shapes @ [x, filters, y]: [TensorShape; 3],
     sliding: Sliding,
     lane: &RawLane<'_>,
 ) -> Result<()> {
@@ -187,33 +185,7 @@ pub(super) unsafe fn convolve<T: Float>(
             &raw const zero,
             y.raw(),
             address(lane.values, 2)
-        )
-    }
-}
-
-pub(super) unsafe fn softmax<T: Float>(
-    handle: Handle,
-    shape: TensorShape,
-    lane: &RawLane<'_>,
-) -> Result<()> {
-    if shape.is_empty() {
-        return Ok(());
-    }
-    let (both, [one, zero]) = (TensorDescriptor::new::<T>(shape)?, [1.0, 0.0].map(factor::<T>));
-    // SAFETY: see the module.
-    unsafe {
-        vendor!(
-            Dnn,
-            "cudnnSoftmaxForward",
-            handle,
-            ACCURATE,
-            OVER_CHANNELS,
-            &raw const one,
-            both.raw(),
-            address(lane.values, 0),
-            &raw const zero,
-            both.raw(),
-            address(lane.values, 1)
-        )
+        )?;
+        super::convolve::again_if_not_finite::<T>(shapes, sliding, lane)
     }
 }

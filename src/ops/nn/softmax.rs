@@ -1,0 +1,35 @@
+//! The launch of `softmax.cu`.
+
+use crate::graph::{Extent, Grid, Launch, Operand};
+use crate::kernel::HostCode;
+use crate::ops::Float;
+use crate::ops::template::{THREADS, Template};
+use crate::tensor_shape::{Layout, TensorShape};
+
+const SOFTMAX: Template = Template {
+    name: "softmax",
+    source: concat!(include_str!("../number.cu"), include_str!("softmax.cu")),
+};
+const WARP: usize = 32;
+const CHANNELS_PER_THREAD: usize = 4;
+
+/// From the op's first access into its second.
+pub(super) fn launch<T: Float>(shape: TensorShape, twin: HostCode) -> Launch {
+    let [_, channels, height, width] = shape.dims();
+    let inner = if shape.layout() == Layout::Nchw { height.saturating_mul(width) } else { 1 };
+    let places = shape.len().checked_div(channels).unwrap_or(0);
+    // A warp should read neighbouring elements: of many places if those lie side by side, and else
+    // of one.
+    let lanes = if inner >= WARP {
+        1
+    } else {
+        (channels / CHANNELS_PER_THREAD).min(THREADS).next_power_of_two()
+    };
+    // An empty batch may have sides too large for the kernel's parameters. It launches no block.
+    let counts = [places, channels, inner, lanes].map(|count| Extent::from(count.min(shape.len())));
+    Launch {
+        kernel: SOFTMAX.instance::<T>().with_host_code(twin),
+        grid: Grid::new(places.div_ceil(THREADS / lanes), THREADS),
+        operands: (0..2).map(Operand::Access).chain(counts.map(Operand::Count)).collect(),
+    }
+}
