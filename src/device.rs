@@ -103,10 +103,23 @@ impl fmt::Display for Space {
     }
 }
 
-/// One of NVIDIA's libraries, of which each stream can have a handle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Library {
+/// Declares [`Library`] together with the list of its variants.
+macro_rules! libraries {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// One of NVIDIA's libraries, of which each stream can have a handle.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Library { $($(#[$doc])* $name,)* }
+
+        impl Library {
+            pub(crate) const COUNT: usize = [$(Self::$name),*].len();
+            pub(crate) const ALL: [Self; Self::COUNT] = [$(Self::$name),*];
+        }
+    };
+}
+
+// `backend/cuda/catalog.rs` describes each.
+libraries! {
     /// cuBLAS.
     Blas,
     /// The dense part of cuSOLVER.
@@ -125,26 +138,4 @@ pub enum HandleState {
     Owned,
     /// It has one of the user's.
     Borrowed,
-}
-
-impl Library {
-    pub(crate) const ALL: [Self; 3] = [Self::Blas, Self::Solver, Self::Dnn];
-
-    pub(crate) fn name(self) -> &'static str {
-        ["cuBLAS", "cuSOLVER", "cuDNN"][self as usize]
-    }
-
-    pub(crate) fn remedy(self) -> &'static str {
-        [
-            "pip install nvidia-cublas",
-            "pip install nvidia-cusolver",
-            "pip install nvidia-cudnn-cu13",
-        ][self as usize]
-    }
-}
-
-impl fmt::Display for Library {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
 }

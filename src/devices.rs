@@ -5,9 +5,9 @@
 
 use std::path::PathBuf;
 
+use crate::backend::cuda::catalog::NCCL;
 use crate::backend::cuda::discover;
 use crate::backend::cuda::libraries::{self, Found};
-use crate::backend::cuda::nccl::GET_NCCL;
 use crate::bytes::Bytes;
 use crate::device::{DeviceInfo, Library};
 use crate::error::Result;
@@ -58,20 +58,14 @@ pub struct LibraryInfo {
 /// It asks the system's loader, then looks in CUDA toolkits and among Python's wheels.
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
-    let vendor = |library: Library| (library.name(), libraries::vendor(library), library.remedy());
-
-    let all = [
-        ("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"),
-        vendor(Library::Blas),
-        vendor(Library::Solver),
-        vendor(Library::Dnn),
-        ("NCCL", libraries::nccl(), GET_NCCL),
-        ("NVTX", libraries::nvtx(), "pip install nvidia-nvtx"),
-    ];
+    let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
+    let all = std::iter::once(("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"))
+        .chain(called.map(|it| (it.name, it.find(), it.remedy)))
+        .chain([("NVTX", libraries::nvtx(), "pip install nvidia-nvtx")]);
     let describe = |(name, found, remedy): (_, Option<Found>, _)| {
         let is_found = found.is_some();
         let (path, version) = found.map_or((None, None), |found| (found.path, found.version));
         LibraryInfo { name, is_found, path, version, remedy }
     };
-    all.into_iter().map(describe).collect()
+    all.map(describe).collect()
 }

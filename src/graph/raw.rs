@@ -24,7 +24,7 @@ pub(crate) struct RawCode {
     /// If it has one, that is its op's last access and its command's last value.
     pub workspace: u64,
     /// By [`Library`].
-    libraries: [bool; 3],
+    libraries: [bool; Library::COUNT],
     /// Set if the call leaves a status at the start of its workspace: a pivot counted from 1, or 0.
     pub failure: Option<Failure>,
     /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program.
@@ -58,7 +58,7 @@ impl RawCall {
             capturable: false,
             twin: None,
             workspace: 0,
-            libraries: [false; 3],
+            libraries: [false; Library::COUNT],
             failure: None,
             kernels: Vec::new(),
         })

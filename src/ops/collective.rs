@@ -6,13 +6,27 @@
 
 use smallvec::SmallVec;
 
+use crate::backend::cuda::ffi;
 use crate::element::{Element, Number};
 use crate::error::{Error, Name};
 pub use crate::graph::Reduction;
 use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
 
-/// NCCL's types, by its number for each.
-const TYPES: [&str; 10] = ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16"];
+fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
+    Some(match T::DEVICE_NAME {
+        "i8" => ffi::ncclInt8,
+        "u8" => ffi::ncclUint8,
+        "i32" => ffi::ncclInt32,
+        "u32" => ffi::ncclUint32,
+        "i64" => ffi::ncclInt64,
+        "u64" => ffi::ncclUint64,
+        "f16" => ffi::ncclFloat16,
+        "bf16" => ffi::ncclBfloat16,
+        "f32" => ffi::ncclFloat32,
+        "f64" => ffi::ncclFloat64,
+        _ => return None,
+    })
+}
 
 #[track_caller]
 fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
@@ -46,9 +60,9 @@ fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
 }
 
 fn reducing<T: Number>(mut op: Op) -> Op {
-    match (&mut op.body, TYPES.iter().position(|&name| name == T::DEVICE_NAME)) {
+    match (&mut op.body, nccl_type::<T>()) {
         (Body::Collective(collective), Some(number)) => {
-            collective.number = Some((number as i32, fold::<T> as Fold))
+            collective.number = Some((number.0, fold::<T> as Fold))
         }
         _ => {
             op.defect = Some(Error::invalid(format!(

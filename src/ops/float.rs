@@ -1,7 +1,10 @@
 //! The element types that NVIDIA's libraries compute in.
 
+use std::ffi::c_void;
+
 use half::{bf16, f16};
 
+use crate::backend::cuda::ffi;
 use crate::element::{Arithmetic, Number, Wide};
 
 /// `f16`, `bf16`, `f32` or `f64`. Sealed.
@@ -11,23 +14,31 @@ pub trait Float: Number + sealed::Float {}
 pub trait Real: Float {}
 
 pub(crate) mod sealed {
+    use super::ffi;
+
     pub trait Float {
-        /// Its `cudaDataType_t` and its `cudnnDataType_t`.
-        const CUDA: i32;
-        const CUDNN: i32;
+        const CUDA: ffi::cudaDataType;
+        const CUDNN: ffi::cudnnDataType_t;
     }
 }
 
 macro_rules! floats {
-    ($($type:ident $cuda:literal $cudnn:literal),*) => {$(
+    ($($type:ident $cuda:ident $cudnn:ident,)*) => {$(
         impl Float for $type {}
         impl sealed::Float for $type {
-            const CUDA: i32 = $cuda;
-            const CUDNN: i32 = $cudnn;
+            const CUDA: ffi::cudaDataType = ffi::$cuda;
+            const CUDNN: ffi::cudnnDataType_t = ffi::$cudnn;
         }
     )*};
 }
-floats!(f32 0 0, f64 1 1, f16 2 2, bf16 14 9);
+
+floats! {
+    f16 CUDA_R_16F CUDNN_DATA_HALF,
+    bf16 CUDA_R_16BF CUDNN_DATA_BFLOAT16,
+    f32 CUDA_R_32F CUDNN_DATA_FLOAT,
+    f64 CUDA_R_64F CUDNN_DATA_DOUBLE,
+}
+
 impl Real for f32 {}
 impl Real for f64 {}
 
@@ -48,7 +59,22 @@ pub(super) fn is_zero_factor<T>(value: f64) -> bool {
     if is_double::<T>() { value == 0.0 } else { value as f32 == 0.0 }
 }
 
-/// A factor as the libraries take it, by address: an `f64` for `f64` data, and otherwise an `f32`.
-pub(super) fn factor<T>(value: f64) -> u64 {
-    if is_double::<T>() { value.to_bits() } else { (value as f32).to_bits().into() }
+/// An `alpha` or a `beta`, in the precision that the libraries take it in.
+pub(super) enum Factor {
+    Single(f32),
+    Double(f64),
+}
+
+impl Factor {
+    /// For data of type `T`.
+    pub fn new<T>(value: f64) -> Self {
+        if is_double::<T>() { Self::Double(value) } else { Self::Single(value as f32) }
+    }
+
+    pub fn as_ptr(&self) -> *const c_void {
+        match self {
+            Self::Single(value) => std::ptr::from_ref(value).cast(),
+            Self::Double(value) => std::ptr::from_ref(value).cast(),
+        }
+    }
 }

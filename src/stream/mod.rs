@@ -39,7 +39,7 @@ pub struct Stream {
     runtime: Arc<Runtime>,
     lease: Lease,
     /// By library, whether it has been lent a handle.
-    borrowed: [AtomicBool; 3],
+    borrowed: [AtomicBool; crate::device::Library::COUNT],
 }
 
 impl Stream {

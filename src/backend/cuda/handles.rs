@@ -8,30 +8,14 @@ use cudarc::driver::sys::CUstream;
 
 use super::call::Handle;
 use super::context::Context;
+use super::ffi::cudaStream_t;
 use super::janitor;
-use super::vendor::vendor;
 use crate::device::{HandleState, Library};
 use crate::error::Result;
 
-/// Sums of half-precision products stay in `f32`.
-const NO_REDUCED_REDUCTIONS: i32 = 16;
-
-/// By stream.
+/// By the address of the stream, and the library.
 #[derive(Default)]
 pub(super) struct Handles(HashMap<(usize, Library), (Handle<*mut c_void>, HandleState)>);
-
-/// # Safety
-/// The handle is ours, and its work has ended.
-unsafe fn destroy(library: Library, raw: *mut c_void) -> Result<()> {
-    // SAFETY: passed on from the caller.
-    unsafe {
-        vendor!(
-            library,
-            ["cublasDestroy_v2", "cusolverDnDestroy", "cudnnDestroy"][library as usize],
-            raw
-        )
-    }
-}
 
 impl Handles {
     /// A library sets up more of itself as it is used, and tears that down first at exit.
@@ -47,8 +31,8 @@ impl Handles {
         for ((_, library), (raw, _)) in
             self.0.into_iter().filter(|(_, it)| it.1 == HandleState::Owned)
         {
-            // SAFETY: passed on from the caller.
-            _ = unsafe { destroy(library, raw.0) };
+            // SAFETY: the handle is ours, and the caller has waited for its work.
+            _ = unsafe { (library.entry().destroy)(raw.0) };
         }
     }
 }
@@ -71,33 +55,19 @@ impl Context {
         library: Library,
         workspace: Option<(u64, u64)>,
     ) -> Result<*mut c_void> {
-        let (key, at) = ((stream.addr(), library), library as usize);
+        let (key, entry) = ((stream.addr(), library), library.entry());
         let known = self.owned.lock().handles.0.get(&key).map(|it| (it.0.0, it.1));
         let (mut raw, state) = known.unwrap_or((null_mut(), HandleState::Owned));
-        // SAFETY: the types are those of the libraries' headers, and the handle is this stream's.
+        // SAFETY: the context is current, and only the holder of the stream uses its handle.
         unsafe {
             if known.is_none() {
-                vendor!(
-                    library,
-                    ["cublasCreate_v2", "cusolverDnCreate", "cudnnCreate"][at],
-                    &raw mut raw
-                )?;
+                (entry.create)(&mut raw)?;
                 self.owned.lock().handles.0.insert(key, (Handle(raw), state));
                 janitor::guard_exit();
             }
-            vendor!(
-                library,
-                ["cublasSetStream_v2", "cusolverDnSetStream", "cudnnSetStream"][at],
-                raw,
-                stream
-            )?;
-            // Setting the stream has reset the workspace, and a closure may have left other modes.
-            if library == Library::Blas && state == HandleState::Owned {
-                vendor!(library, "cublasSetPointerMode_v2", raw, 0)?;
-                vendor!(library, "cublasSetMathMode", raw, NO_REDUCED_REDUCTIONS)?;
-                workspace.map_or(Ok(()), |(at, bytes)| {
-                    vendor!(library, "cublasSetWorkspace_v2", raw, at, bytes as usize)
-                })?;
+            (entry.set_stream)(raw, cudaStream_t(stream.cast()))?;
+            if let (Some(reset), HandleState::Owned) = (entry.reset, state) {
+                reset(raw, workspace)?;
             }
         }
         Ok(raw)
@@ -119,7 +89,7 @@ impl Context {
         drop(owned);
         let Some((raw, _)) = old else { return Ok(()) };
         let _current = self.enter()?;
-        // SAFETY: passed on from the caller.
-        unsafe { destroy(library, raw.0) }
+        // SAFETY: the handle is ours and has left the map, and the caller has waited for its work.
+        unsafe { (library.entry().destroy)(raw.0) }
     }
 }

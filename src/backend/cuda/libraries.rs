@@ -20,20 +20,6 @@ pub(crate) fn nvrtc() -> Option<Found> {
     Some(Found { path: loaded_from("libnvrtc.so"), version: Some(format!("{major}.{minor}")) })
 }
 
-/// The newest that the driver can run.
-pub(crate) fn vendor(library: crate::device::Library) -> Option<Found> {
-    let too_new = usize::from(super::discover::driver_version().is_some_and(|it| it.0 < 13));
-    match library {
-        crate::device::Library::Blas => find("cublas", &[13, 12][too_new..]),
-        crate::device::Library::Solver => find("cusolver", &[12, 11][too_new..]),
-        crate::device::Library::Dnn => find("cudnn", &[9]),
-    }
-}
-
-pub(crate) fn nccl() -> Option<Found> {
-    find("nccl", &[2])
-}
-
 /// CUDA 13 has it under a new name.
 pub(crate) fn nvtx() -> Option<Found> {
     find("nvtx3interop", &[1]).or_else(|| find("nvToolsExt", &[1]))
@@ -41,7 +27,7 @@ pub(crate) fn nvtx() -> Option<Found> {
 
 /// Looks for a library such as `cublas`, in the first of these major versions that is installed.
 /// Loading one can take seconds, so only those that the system's loader finds are loaded.
-fn find(stem: &str, majors: &[u32]) -> Option<Found> {
+pub(super) fn find(stem: &str, majors: &[u32]) -> Option<Found> {
     let folders = folders();
     majors.iter().find_map(|major| {
         let name = match cfg!(windows) {

@@ -2,115 +2,67 @@
 //!
 //! The communicator does not block, so that every wait for another rank can be given up.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::call::Handle;
+use super::catalog::NCCL;
+use super::ffi::{self, ncclComm_t};
 use super::janitor::{self, Busy};
-use super::{Gpu, libraries, raw_stream};
+use super::status::{Progress, Returned};
+use super::{Gpu, raw_stream};
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
 use crate::error::{Error, ErrorKind, Result, Verdict};
 use crate::graph::{Pattern, Reduction};
 
-pub(crate) const GET_NCCL: &str = "pip install nvidia-nccl-cu13";
-/// Older ones may launch within a call, which can then block where no abort reaches it.
+/// Versions before 2.28 may launch within a call, which can then block where no abort reaches it.
 const OLDEST: c_int = 22_800;
-/// One that has all of `Config`, and no more.
-const CONFIG_VERSION: c_int = 22_600;
-const IN_PROGRESS: c_int = 7;
-const BYTES: c_int = 1;
+/// The version whose `ncclConfig_t` is declared in [`ffi`].
+const CONFIG_VERSION: c_uint = 22_600;
+/// As `NCCL_CONFIG_INITIALIZER` sets it.
+const CONFIG_MAGIC: c_uint = 0xcafe_beef;
+/// `NCCL_CONFIG_UNDEF_INT`, which leaves a setting to NCCL.
+const UNDEFINED: c_int = c_int::MIN;
 /// How long a rank that is dropped may take to finish sending.
 const FAREWELL: Duration = Duration::from_secs(3);
 /// How long the process waits at its end for a join that was given up. No abort stops NCCL while it
 /// loads its kernels, and the driver crashes if it is torn down meanwhile.
 const LOADING: Duration = Duration::from_secs(120);
 
+/// What an [`ncclComm_t`] holds.
 type Comm = *mut c_void;
 
-#[repr(C)]
-struct Id([u8; ID_BYTES]);
-
-/// `ncclConfig_t` as version [`CONFIG_VERSION`] has it. Later ones go by the size and the version.
-#[repr(C)]
-struct Config {
-    size: usize,
-    magic: c_uint,
-    version: c_int,
-    blocking: c_int,
-    cluster_size_and_blocks: [c_int; 3],
-    network: *const c_char,
-    split_share: c_int,
-    traffic_class: c_int,
-}
-
-fn library() -> Result<&'static libloading::Library> {
-    static LOADED: OnceLock<Result<libloading::Library, String>> = OnceLock::new();
-    let loaded = LOADED.get_or_init(|| {
-        let path = libraries::nccl().and_then(|found| found.path).ok_or("was not found")?;
-        let mut version = 0;
-        // SAFETY: NVIDIA's libraries run only their own initialisers, and it is never unloaded. The
-        // type is that of nccl.h.
-        let library = unsafe {
-            let library = libloading::Library::new(&path)
-                .map_err(|error| format!("could not be loaded from {path:?}: {error}"))?;
-            library
-                .get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion")
-                .map(|get| get(&mut version))
-                .ok();
-            library
-        };
-        if version < OLDEST { Err(format!("at {path:?} is older than 2.28")) } else { Ok(library) }
-    });
-    loaded.as_ref().map_err(|why| {
-        ErrorKind::Unavailable { what: format!("NCCL {why}"), remedy: GET_NCCL }.into()
-    })
-}
-
-/// Whether the call is still in progress.
-fn status(call: &'static str, code: c_int) -> Result<bool> {
-    if code == 0 || code == IN_PROGRESS {
-        return Ok(code == IN_PROGRESS);
+/// Loads NCCL, and refuses one that is too old.
+fn load() -> Result<()> {
+    let (_, path) = NCCL.load()?;
+    let mut version = 0;
+    // SAFETY: it writes only the number.
+    if unsafe { ffi::ncclGetVersion(&raw mut version) }.is_err() || version < OLDEST {
+        return Err(NCCL.unavailable(format!("NCCL at {path:?} is older than 2.28")));
     }
-    // SAFETY: the type is that of nccl.h, and the text is NCCL's for good.
-    let detail = unsafe {
-        let get =
-            library()?.get::<unsafe extern "C" fn(c_int) -> *const c_char>("ncclGetErrorString");
-        get.map(|get| CStr::from_ptr(get(code)).to_string_lossy().into_owned()).unwrap_or_default()
-    };
-    Err(ErrorKind::Driver { call, code, message: detail }.into())
-}
-
-/// Calls a function by name, within `unsafe`. The arguments' types must be its parameters'.
-macro_rules! nccl {
-    ($name:ident($($argument:expr),*)) => {
-        library().and_then(|library| {
-            let found = library.get::<unsafe extern "C" fn($(nccl!(@type $argument)),*) -> c_int>(stringify!($name));
-            let what = || concat!("this NCCL has no ", stringify!($name)).to_owned();
-            let found = found.map_err(|_| ErrorKind::Unavailable { what: what(), remedy: GET_NCCL })?;
-            status(stringify!($name), found($($argument),*))
-        })
-    };
-    (@type $argument:expr) => { _ };
+    Ok(())
 }
 
 pub(super) fn new_id() -> Result<[u8; ID_BYTES]> {
-    let mut id = Id([0; ID_BYTES]);
-    // SAFETY: it fills the id.
-    unsafe { nccl!(ncclGetUniqueId(&raw mut id)) }.map(|_| id.0)
+    load()?;
+    let mut id = ffi::ncclUniqueId { internal: [0; ID_BYTES] };
+    // SAFETY: it writes only the id.
+    unsafe { ffi::ncclGetUniqueId(&raw mut id) }?;
+    Ok(bytemuck::cast(id.internal))
 }
 
 /// # Safety
 /// The communicator is live.
 unsafe fn is_busy(comm: Comm) -> Result<bool> {
-    let mut state: c_int = 0;
-    // SAFETY: passed on from the caller.
-    unsafe { nccl!(ncclCommGetAsyncError(comm, &raw mut state)) }?;
-    status("NCCL's work with the other ranks", state)
+    let mut state = ffi::ncclSuccess;
+    // SAFETY: the communicator is live, and the call writes only the state.
+    unsafe { ffi::ncclCommGetAsyncError(ncclComm_t(comm), &raw mut state) }?;
+    Ok(state.check("NCCL's work with the other ranks")? == Progress::InProgress)
 }
 
 /// Waits for a call that is in progress, for as long as `proceed` allows.
@@ -119,7 +71,7 @@ unsafe fn is_busy(comm: Comm) -> Result<bool> {
 /// The communicator is live.
 unsafe fn settle(comm: Comm, proceed: impl Fn() -> Result<()>) -> Result<()> {
     let start = Instant::now();
-    // SAFETY: passed on from the caller.
+    // SAFETY: the caller keeps the communicator live throughout.
     while unsafe { is_busy(comm) }? {
         proceed()?;
         match start.elapsed() / 8 {
@@ -141,22 +93,26 @@ struct Rank {
 
 /// Blocks until all have joined.
 pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> {
-    let (_current, start, mut comm) = (gpu.context.enter()?, Instant::now(), null_mut::<c_void>());
-    let mut config = Config {
-        size: size_of::<Config>(),
-        magic: 0xcafe_beef,
+    let (_current, start) = (gpu.context.enter()?, Instant::now());
+    load()?;
+    let mut config = ffi::ncclConfig_t {
+        size: size_of::<ffi::ncclConfig_t>(),
+        magic: CONFIG_MAGIC,
         version: CONFIG_VERSION,
-        blocking: 0,
-        cluster_size_and_blocks: [c_int::MIN; 3],
-        network: null(),
-        split_share: c_int::MIN,
-        traffic_class: c_int::MIN,
+        blocking: false.into(),
+        cgaClusterSize: UNDEFINED,
+        minCTAs: UNDEFINED,
+        maxCTAs: UNDEFINED,
+        netName: null(),
+        splitShare: UNDEFINED,
+        trafficClass: UNDEFINED,
     };
     let (world, rank) = (member.world as c_int, member.rank as c_int);
-    // SAFETY: the types are those of nccl.h, and NCCL copies the configuration.
-    unsafe {
-        nccl!(ncclCommInitRankConfig(&raw mut comm, world, Id(member.id), rank, &raw mut config))
-    }?;
+    let id = ffi::ncclUniqueId { internal: bytemuck::cast(member.id) };
+    let mut joined = ncclComm_t(null_mut());
+    // SAFETY: the context is current. NCCL writes `joined` and copies the configuration at once.
+    unsafe { ffi::ncclCommInitRankConfig(&raw mut joined, world, id, rank, &raw mut config) }?;
+    let comm = joined.0;
     let mut this = Rank {
         gpu: gpu.clone(),
         comm: Arc::new(Mutex::new(Some(Handle(comm)))),
@@ -165,7 +121,7 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
     };
     let in_time =
         || if start.elapsed() < member.limit { Ok(()) } else { Err(member.nobody_came()) };
-    // SAFETY: nothing else has it yet.
+    // SAFETY: the communicator is new, so no other thread can abort it yet.
     unsafe { settle(comm, in_time) }.map_err(|error| this.aborting(error))?;
     this.exit_limit = Busy::BRIEFLY;
     Ok(Arc::new(this))
@@ -178,8 +134,8 @@ fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>, exit_limit
     let abort = move || {
         let _busy = busy;
         let (mut held, _current) = (comm.lock(), gpu.context.enter());
-        // SAFETY: it has been taken, so no other call can have it.
-        held.take().map(|comm| unsafe { nccl!(ncclCommAbort(comm.0)) })
+        // SAFETY: the communicator has left its lock, so no other call can use it.
+        held.take().map(|comm| unsafe { ffi::ncclCommAbort(ncclComm_t(comm.0)) })
     };
     if let Err(error) = std::thread::Builder::new().name("overlane-abort".into()).spawn(abort) {
         tracing::error!(%error, "no thread could be started to abort a communicator");
@@ -194,12 +150,12 @@ impl Rank {
     }
 }
 
-fn operator(reduction: Reduction) -> c_int {
+fn operator(reduction: Reduction) -> ffi::ncclRedOp_t {
     match reduction {
-        Reduction::Sum => 0,
-        Reduction::Product => 1,
-        Reduction::Max => 2,
-        Reduction::Min => 3,
+        Reduction::Sum => ffi::ncclSum,
+        Reduction::Product => ffi::ncclProd,
+        Reduction::Max => ffi::ncclMax,
+        Reduction::Min => ffi::ncclMin,
     }
 }
 
@@ -213,36 +169,37 @@ impl Link for Rank {
                 break held;
             }
         };
-        let (comm, stream) = (held.map_or(null_mut(), |comm| comm.0), raw_stream(stream));
-        let (from, to, sent) =
-            (exchange.from.start, exchange.to.start, exchange.from.bytes as usize);
-        let (count, number) = (
-            (exchange.to.bytes / exchange.element_bytes) as usize,
-            exchange.collective.number.map_or(BYTES, |it| it.0),
-        );
-        // SAFETY: the types are those of nccl.h, and the caller lends the memory. Only an abort takes
-        // the communicator, and that comes after the failure.
+        let comm = ncclComm_t(held.map_or(null_mut(), |comm| comm.0));
+        let stream = ffi::cudaStream_t(raw_stream(stream).cast());
+        let [from, to] =
+            [exchange.from.start, exchange.to.start].map(ffi::device_pointer::<c_void>);
+        // What is not reduced goes as bytes.
+        let (sent, byte) = (exchange.from.bytes as usize, ffi::ncclUint8);
+        let count = (exchange.to.bytes / exchange.element_bytes) as usize;
+        let number = exchange.collective.number.map_or(byte, |it| ffi::ncclDataType_t(it.0));
+        // SAFETY: the caller lends the stream and both regions, which hold the counts given. The
+        // communicator is live: an abort sets the failure first, and takes it under this lock.
         let issued = unsafe {
             match exchange.collective.pattern {
                 Pattern::AllReduce(how) => {
-                    nccl!(ncclAllReduce(from, to, count, number, operator(how), comm, stream))
+                    ffi::ncclAllReduce(from, to, count, number, operator(how), comm, stream)
                 }
                 Pattern::ReduceScatter(how) => {
-                    nccl!(ncclReduceScatter(from, to, count, number, operator(how), comm, stream))
+                    ffi::ncclReduceScatter(from, to, count, number, operator(how), comm, stream)
                 }
-                Pattern::AllGather => nccl!(ncclAllGather(from, to, sent, BYTES, comm, stream)),
+                Pattern::AllGather => ffi::ncclAllGather(from, to, sent, byte, comm, stream),
                 Pattern::Broadcast { root } => {
-                    nccl!(ncclBroadcast(from, to, sent, BYTES, root as c_int, comm, stream))
+                    ffi::ncclBroadcast(from, to, sent, byte, root as c_int, comm, stream)
                 }
                 Pattern::Send { to: peer } => {
-                    nccl!(ncclSend(from, sent, BYTES, peer as c_int, comm, stream))
+                    ffi::ncclSend(from, sent, byte, peer as c_int, comm, stream)
                 }
                 Pattern::Receive { from: peer } => {
-                    nccl!(ncclRecv(to, sent, BYTES, peer as c_int, comm, stream))
+                    ffi::ncclRecv(to, sent, byte, peer as c_int, comm, stream)
                 }
             }
-            // Until then its kernel may not be on the stream.
-            .and_then(|_| settle(comm, || self.failure.result()))
+            // While the call is in progress, its kernel may not be on the stream yet.
+            .and_then(|_| settle(comm.0, || self.failure.result()))
         };
         drop(held);
         issued.map_err(|error| self.aborting(error)).inspect_err(|_| {
@@ -261,9 +218,9 @@ impl Link for Rank {
     }
 
     fn poll(&self) -> Result<()> {
-        // A call that has the lock is looking by itself.
+        // A call that holds the lock polls for errors itself.
         let held = self.comm.try_lock();
-        // SAFETY: it is live while it is in there.
+        // SAFETY: an abort takes the communicator out under this lock, so one that is here is live.
         let state = held.as_deref().copied().flatten().map(|comm| unsafe { is_busy(comm.0) });
         state.transpose().map(drop).map_err(|error| aborted(error.to_string()))
     }
@@ -298,10 +255,10 @@ impl Drop for Rank {
                     Err(aborted("it did not end in time".into()))
                 }
             };
-            // SAFETY: nothing else has it, and all its work has ended.
+            // SAFETY: the rank is gone, so nothing else has the communicator, and its work has ended.
             unsafe {
-                match nccl!(ncclCommFinalize(comm)).and_then(|_| settle(comm, in_time)) {
-                    Ok(()) => _ = nccl!(ncclCommDestroy(comm)),
+                match ffi::ncclCommFinalize(ncclComm_t(comm)).and_then(|_| settle(comm, in_time)) {
+                    Ok(()) => _ = ffi::ncclCommDestroy(ncclComm_t(comm)),
                     Err(_) => abort_aside(gpu.clone(), slot, Busy::BRIEFLY),
                 }
             }

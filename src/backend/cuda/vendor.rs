@@ -1,59 +1,86 @@
-//! Calls into cuBLAS, cuSOLVER and cuDNN, which are loaded on first use.
+//! Loads NVIDIA's libraries on first use, and finds their functions.
 
-use std::ffi::c_int;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::call::cu;
-use super::libraries;
+use super::discover::driver_version;
+use super::libraries::{self, Found};
 use crate::device::Library;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::graph::RawLane;
+
+/// A major version of a library, and the oldest major version of CUDA whose driver can run it.
+pub(crate) struct Major {
+    pub version: u32,
+    pub cuda: u32,
+}
+
+/// A library that is loaded at run time, and never unloaded.
+pub(crate) struct SharedLibrary {
+    /// NVIDIA's name for it.
+    pub name: &'static str,
+    /// As in `lib{stem}.so`.
+    stem: &'static str,
+    /// The newest first.
+    majors: &'static [Major],
+    /// How to get it.
+    pub remedy: &'static str,
+    loaded: OnceLock<Result<(libloading::Library, PathBuf)>>,
+}
+
+impl SharedLibrary {
+    pub const fn new(
+        name: &'static str,
+        stem: &'static str,
+        majors: &'static [Major],
+        remedy: &'static str,
+    ) -> Self {
+        Self { name, stem, majors, remedy, loaded: OnceLock::new() }
+    }
+
+    /// The newest that is installed and that the driver can run. With no driver, any will do.
+    pub fn find(&self) -> Option<Found> {
+        let driver = driver_version();
+        let usable = self.majors.iter().filter(|it| driver.is_none_or(|(cuda, _)| cuda >= it.cuda));
+        libraries::find(self.stem, &Vec::from_iter(usable.map(|it| it.version)))
+    }
+
+    /// The library and its file. Blocks the first time.
+    pub fn load(&self) -> Result<(&libloading::Library, &Path)> {
+        let loaded =
+            self.loaded.get_or_init(|| {
+                let name = self.name;
+                let path = self.find().and_then(|found| found.path);
+                let path = path.ok_or_else(|| self.unavailable(format!("{name} was not found")))?;
+                // SAFETY: NVIDIA's libraries run only their own initialisers, and it is never unloaded.
+                match unsafe { libloading::Library::new(&path) } {
+                    Ok(library) => Ok((library, path)),
+                    Err(error) => Err(self
+                        .unavailable(format!("{name} could not be loaded from {path:?}: {error}"))),
+                }
+            });
+        loaded.as_ref().map(|(library, path)| (library, path.as_path())).map_err(Error::clone)
+    }
+
+    /// # Safety
+    /// `F` is the function's type.
+    pub unsafe fn function<F: Copy>(&'static self, name: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and a static library outlives the pointer.
+        let found = unsafe { self.load()?.0.get::<F>(name) };
+        found
+            .map(|symbol| *symbol)
+            .map_err(|_| self.unavailable(format!("this {} has no {name}", self.name)))
+    }
+
+    pub fn unavailable(&self, what: String) -> Error {
+        ErrorKind::Unavailable { what, remedy: self.remedy }.into()
+    }
+}
 
 /// Blocks the first time.
 pub(crate) fn load(library: Library) -> Result<&'static libloading::Library> {
-    static LOADED: [OnceLock<Result<libloading::Library, String>>; 3] =
-        [const { OnceLock::new() }; 3];
-    let loaded = LOADED[library as usize].get_or_init(|| {
-        let path =
-            libraries::vendor(library).and_then(|found| found.path).ok_or("was not found")?;
-        // SAFETY: NVIDIA's libraries run only their own initialisers, and it is never unloaded.
-        unsafe { libloading::Library::new(&path) }
-            .map_err(|error| format!("could not be loaded from {path:?}: {error}"))
-    });
-    loaded.as_ref().map_err(|why| {
-        ErrorKind::Unavailable { what: format!("{library} {why}"), remedy: library.remedy() }.into()
-    })
-}
-
-/// # Safety
-/// `F` is the function's type.
-pub(crate) unsafe fn function<F: Copy>(library: Library, name: &str) -> Result<F> {
-    // SAFETY: passed on from the caller.
-    let found = unsafe { load(library)?.get::<F>(name) }.map(|symbol| *symbol);
-    found.map_err(|_| {
-        ErrorKind::Unavailable {
-            what: format!("this {library} has no {name}"),
-            remedy: library.remedy(),
-        }
-        .into()
-    })
-}
-
-pub(crate) fn status(library: Library, call: &'static str, code: c_int) -> Result<()> {
-    let meaning = match (library, code) {
-        (_, 0) => return Ok(()),
-        (Library::Blas, 3) | (Library::Solver, 2) | (Library::Dnn, 4003 | 4004) => {
-            "could not allocate memory"
-        }
-        (Library::Blas, 15) | (Library::Solver, 9) | (Library::Dnn, 3000..4000) => {
-            "does not support this"
-        }
-        (Library::Blas, 7) | (Library::Solver, 3) | (Library::Dnn, 2000..3000) => {
-            "was given a wrong value"
-        }
-        _ => "reported an error",
-    };
-    Err(ErrorKind::Driver { call, code, message: format!("{library} {meaning}") }.into())
+    Ok(library.entry().shared.load()?.0)
 }
 
 /// Blocks until the work on the lane's stream has ended.
@@ -61,15 +88,3 @@ pub(crate) fn synchronize(lane: &RawLane<'_>) -> Result<()> {
     // SAFETY: a lane's stream is valid, and its context current, for as long as it is lent.
     unsafe { cu!(cuStreamSynchronize(lane.stream().cast())) }
 }
-
-/// Calls a library's function by name, within `unsafe`. The arguments' types must be its parameters'.
-macro_rules! vendor {
-    ($library:expr, $name:expr $(, $argument:expr)* $(,)?) => {{
-        use $crate::backend::cuda::vendor::{function, status};
-        let (library, name) = ($library, $name);
-        function::<unsafe extern "C" fn($($crate::backend::cuda::vendor::vendor!(@type $argument)),*) -> std::ffi::c_int>(library, name)
-            .and_then(|found| status(library, name, found($($argument),*)))
-    }};
-    (@type $argument:expr) => { _ };
-}
-pub(crate) use vendor;

@@ -242,6 +242,10 @@ impl Placed {
         }
     }
 
+    pub fn first<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
     /// The elements from one row to the next, and from one column.
     pub fn steps(self) -> [usize; 2] {
         if self.is_column_major { [1, self.pitch as usize] } else { [self.pitch as usize, 1] }

@@ -26,11 +26,13 @@ mod pivots;
 pub use matrix::Matrix;
 use matrix::Passed;
 pub(super) use on_cpu::Strided;
+use on_gpu::Precision;
 
 use super::float::is_zero_factor;
 use super::library::{Call, address};
 use super::template::Template;
 use super::{Float, Real};
+use crate::backend::cuda::ffi::{cublasHandle_t, cusolverDnHandle_t};
 use crate::device::Library;
 use crate::error::{Error, ErrorKind};
 use crate::graph::{Buffer, Extent, Graph, Op, View};
@@ -100,7 +102,7 @@ fn product<T: Float>(
     name: &'static str,
     [alpha, beta]: [f64; 2],
     [a, b, c]: [Matrix<T>; 3],
-    is_tf32: bool,
+    precision: Precision,
 ) -> Op {
     let mut call = Call::new(name, BLAS_WORKSPACE);
     let suits = |it: Matrix<T>| [c.count(), Extent::fixed(1)].contains(&it.count());
@@ -118,10 +120,10 @@ fn product<T: Float>(
             flops,
             move |handle, lane| {
                 on_gpu::gemm::<T>(
-                    handle,
+                    cublasHandle_t(handle),
                     [alpha, beta],
                     all.map(|it| it.placed(lane.values)),
-                    is_tf32,
+                    precision,
                 )
             },
             move |values| {
@@ -140,13 +142,13 @@ fn product<T: Float>(
 /// follows a length, or if it is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], false)
+    product("gemm", [alpha, beta], [a, b, c], Precision::Full)
 }
 
 /// As [`gemm`], but a GPU may round `a` and `b` to TF32's 10 bits, to use its tensor cores.
 #[track_caller]
 pub fn gemm_tf32(alpha: f64, a: Matrix<f32>, b: Matrix<f32>, beta: f64, c: Matrix<f32>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], true)
+    product("gemm", [alpha, beta], [a, b, c], Precision::Tf32)
 }
 
 /// `y = alpha a x + beta y`, for contiguous vectors. For strided ones, give [`gemm`] single columns.
@@ -158,7 +160,12 @@ pub fn gemv<T: Float>(
     beta: f64,
     y: impl Into<View<T>>,
 ) -> Op {
-    product("gemv", [alpha, beta], [a, Matrix::column(x.into()), Matrix::column(y.into())], false)
+    product(
+        "gemv",
+        [alpha, beta],
+        [a, Matrix::column(x.into()), Matrix::column(y.into())],
+        Precision::Full,
+    )
 }
 
 /// `c = alpha a aᵀ + beta c`, in the lower triangle of `c`. The rest of `c` stays as it is.
@@ -174,7 +181,11 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
             Library::Blas,
             flops,
             move |handle, lane| {
-                on_gpu::syrk::<T>(handle, [alpha, beta], both.map(|it| it.placed(lane.values)))
+                on_gpu::syrk::<T>(
+                    cublasHandle_t(handle),
+                    [alpha, beta],
+                    both.map(|it| it.placed(lane.values)),
+                )
             },
             move |values| {
                 let [a, c] = both.map(|it| Strided::<T>::of(it.placed(values)));
@@ -199,7 +210,12 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
             Library::Blas,
             flops,
             move |handle, lane| {
-                on_gpu::trsm::<T>(handle, alpha, triangle, both.map(|it| it.placed(lane.values)))
+                on_gpu::trsm::<T>(
+                    cublasHandle_t(handle),
+                    alpha,
+                    triangle,
+                    both.map(|it| it.placed(lane.values)),
+                )
             },
             move |values| {
                 let [a, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
@@ -236,7 +252,9 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
         call.op::<T>(
             Library::Solver,
             10.0 * n.powi(3) / 3.0,
-            move |handle, lane| on_gpu::potrf::<T>(handle, a.placed(lane.values), lane),
+            move |handle, lane| {
+                on_gpu::potrf::<T>(cusolverDnHandle_t(handle), a.placed(lane.values), lane)
+            },
             move |values| on_cpu::potrf(Strided::<T>::of(a.placed(values)), 0),
         )
     }
@@ -257,8 +275,8 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
             flops,
             move |handle, lane| {
                 let [l, b] = both.map(|it| it.placed(lane.values));
-                on_gpu::trsm::<T>(handle, 1.0, Triangle::Lower, [l, b])?;
-                on_gpu::trsm::<T>(handle, 1.0, Triangle::Upper, [l.t(), b])
+                on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Lower, [l, b])?;
+                on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Upper, [l.t(), b])
             },
             move |values| {
                 let [l, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
@@ -298,7 +316,7 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
             20.0 * n.powi(3) / 3.0,
             move |handle, lane| {
                 on_gpu::getrf::<T>(
-                    handle,
+                    cusolverDnHandle_t(handle),
                     a.placed(lane.values),
                     address(lane.values, pivots),
                     lane,
@@ -336,7 +354,7 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
             flops,
             move |handle, lane| {
                 on_gpu::getrs::<T>(
-                    handle,
+                    cusolverDnHandle_t(handle),
                     both.map(|it| it.placed(lane.values)),
                     address(lane.values, pivots),
                     lane,

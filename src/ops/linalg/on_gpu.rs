@@ -1,152 +1,157 @@
 //! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major one is the
 //! transpose of such a one.
 //!
-//! Each is `unsafe`: the handle is that library's, the shapes match, and the memory is the caller's.
-//!
 //! No library is called for an empty result. cuSOLVER's `getrf` would launch no blocks and report
 //! success, and a later call on that thread would fail with the error of that launch.
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 
 use super::Triangle;
 use super::matrix::Placed;
 use super::pivots::{Room, around_cholesky, around_lu};
-use crate::backend::cuda::vendor::{synchronize, vendor};
-use crate::device::Library::{Blas, Solver};
+use crate::backend::cuda::ffi::{self, cublasHandle_t, cusolverDnHandle_t, device_pointer};
+use crate::backend::cuda::vendor::synchronize;
 use crate::error::{ErrorKind, Result};
 use crate::graph::RawLane;
-use crate::ops::float::{factor, is_double, is_zero_factor};
+use crate::ops::float::{Factor, is_double, is_zero_factor};
 use crate::ops::{Float, Real};
 
-type Handle = *mut c_void;
+/// Asks for cuSOLVER's default algorithm.
+const DEFAULT_PARAMS: ffi::cusolverDnParams_t = ffi::cusolverDnParams_t(null_mut());
 
-const DEFAULT_PARAMS: *mut c_void = std::ptr::null_mut();
-const DEFAULT_ALGORITHM: i32 = -1;
-
-fn named<T>(single: &'static str, double: &'static str) -> &'static str {
-    if is_double::<T>() { double } else { single }
+/// What a product may round its operands to.
+#[derive(Clone, Copy)]
+pub(super) enum Precision {
+    Full,
+    Tf32,
 }
 
-/// `CUBLAS_OP_N` or `CUBLAS_OP_T`.
-fn operation(matrix: Placed) -> i32 {
-    (!matrix.is_column_major).into()
+/// Calls the first function for `f32` and the second for `f64`.
+macro_rules! by_type {
+    ($type:ty: $single:ident, $double:ident, $($argument:expr),* $(,)?) => {
+        if is_double::<$type>() { ffi::$double($($argument),*) } else { ffi::$single($($argument),*) }
+    };
 }
 
-/// `CUBLAS_FILL_MODE_LOWER` or `CUBLAS_FILL_MODE_UPPER`.
-fn fill_mode(matrix: Placed, is_lower: bool) -> i32 {
-    (is_lower != matrix.is_column_major).into()
+fn operation(matrix: Placed) -> ffi::cublasOperation_t {
+    if matrix.is_column_major { ffi::CUBLAS_OP_N } else { ffi::CUBLAS_OP_T }
+}
+
+fn fill_mode(matrix: Placed, is_lower: bool) -> ffi::cublasFillMode_t {
+    if is_lower == matrix.is_column_major {
+        ffi::CUBLAS_FILL_MODE_LOWER
+    } else {
+        ffi::CUBLAS_FILL_MODE_UPPER
+    }
 }
 
 /// The factors and the inner dimension of a product. One that is empty or has an `alpha` of 0 is
 /// passed as both, so that no kernel of cuBLAS can multiply a NaN or an infinity by 0.
-fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([u64; 2], i32) {
+fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
     let (alpha, inner) =
         if inner == 0 || is_zero_factor::<T>(alpha) { (0.0, 0) } else { (alpha, inner) };
-    ([alpha, beta].map(factor::<T>), inner)
+    ([alpha, beta].map(Factor::new::<T>), inner)
 }
 
+/// # Safety
+/// The handle is the caller's, and its stream may read `a` and `b` and update `c`, whose shapes match.
 pub(super) unsafe fn gemm<T: Float>(
-    handle: Handle,
+    handle: cublasHandle_t,
     factors: [f64; 2],
     [a, b, c]: [Placed; 3],
-    is_tf32: bool,
+    precision: Precision,
 ) -> Result<()> {
     if c.is_empty() {
         return Ok(());
     }
     let [a, b, c] = if c.is_column_major { [a, b, c] } else { [b.t(), a.t(), c.t()] };
-    let (([alpha, beta], inner), kind) = (product_terms::<T>(factors, a.columns), T::CUDA);
-    let compute: i32 = if is_double::<T>() {
-        70
-    } else if is_tf32 {
-        77
-    } else {
-        68
+    let ([alpha, beta], inner) = product_terms::<T>(factors, a.columns);
+    let compute = match precision {
+        _ if is_double::<T>() => ffi::CUBLAS_COMPUTE_64F,
+        Precision::Full => ffi::CUBLAS_COMPUTE_32F,
+        Precision::Tf32 => ffi::CUBLAS_COMPUTE_32F_FAST_TF32,
     };
-    // SAFETY: see the module.
+    // SAFETY: each matrix goes with its own type, pitch and stride, so cuBLAS stays within what the
+    // caller lends. The factors have the compute type, and are read before the call returns.
     unsafe {
         match c.batch {
-            1 => vendor!(
-                Blas,
-                "cublasGemmEx",
+            1 => ffi::cublasGemmEx(
                 handle,
                 operation(a),
                 operation(b),
                 c.rows,
                 c.columns,
                 inner,
-                &raw const alpha,
-                a.address,
-                kind,
+                alpha.as_ptr(),
+                a.first(),
+                T::CUDA,
                 a.pitch,
-                b.address,
-                kind,
+                b.first(),
+                T::CUDA,
                 b.pitch,
-                &raw const beta,
-                c.address,
-                kind,
+                beta.as_ptr(),
+                c.first(),
+                T::CUDA,
                 c.pitch,
                 compute,
-                DEFAULT_ALGORITHM
+                ffi::CUBLAS_GEMM_DFALT,
             ),
-            batch => vendor!(
-                Blas,
-                "cublasGemmStridedBatchedEx",
+            batch => ffi::cublasGemmStridedBatchedEx(
                 handle,
                 operation(a),
                 operation(b),
                 c.rows,
                 c.columns,
                 inner,
-                &raw const alpha,
-                a.address,
-                kind,
+                alpha.as_ptr(),
+                a.first(),
+                T::CUDA,
                 a.pitch,
                 a.stride,
-                b.address,
-                kind,
+                b.first(),
+                T::CUDA,
                 b.pitch,
                 b.stride,
-                &raw const beta,
-                c.address,
-                kind,
+                beta.as_ptr(),
+                c.first(),
+                T::CUDA,
                 c.pitch,
                 c.stride,
                 batch,
                 compute,
-                DEFAULT_ALGORITHM
+                ffi::CUBLAS_GEMM_DFALT,
             ),
         }
     }
 }
 
-pub(super) unsafe fn syrk<T>(handle: Handle, factors: [f64; 2], [a, c]: [Placed; 2]) -> Result<()> {
+/// # Safety
+/// The handle is the caller's, and its stream may read `a` and update `c`, which is square and has
+/// as many rows.
+pub(super) unsafe fn syrk<T: Real>(
+    handle: cublasHandle_t,
+    factors: [f64; 2],
+    [a, c]: [Placed; 2],
+) -> Result<()> {
     if c.is_empty() {
         return Ok(());
     }
     let ([alpha, beta], inner) = product_terms::<T>(factors, a.columns);
-    // SAFETY: see the module.
+    // SAFETY: the function and the factors are those for `T`, and the caller lends both matrices.
     unsafe {
-        vendor!(
-            Blas,
-            named::<T>("cublasSsyrk_v2", "cublasDsyrk_v2"),
-            handle,
-            fill_mode(c, true),
-            operation(a),
-            a.rows,
-            inner,
-            &raw const alpha,
-            a.address,
-            a.pitch,
-            &raw const beta,
-            c.address,
-            c.pitch
+        by_type!(T: cublasSsyrk_v2, cublasDsyrk_v2,
+            handle, fill_mode(c, true), operation(a), a.rows, inner,
+            alpha.as_ptr().cast(), a.first(), a.pitch, beta.as_ptr().cast(), c.first(), c.pitch,
         )
     }
 }
 
+/// # Safety
+/// The handle is the caller's, and its stream may read `a`, which is square, and update `b`, which
+/// has as many rows.
 pub(super) unsafe fn trsm<T: Real>(
-    handle: Handle,
+    handle: cublasHandle_t,
     alpha: f64,
     triangle: Triangle,
     [a, b]: [Placed; 2],
@@ -157,150 +162,158 @@ pub(super) unsafe fn trsm<T: Real>(
     if is_zero_factor::<T>(alpha) {
         // Some of cuBLAS's solvers would still divide by the diagonal. An empty product clears `b`.
         // SAFETY: the caller lends `b` for writing, and with factors of 0 nothing is read.
-        return unsafe { gemm::<T>(handle, [0.0; 2], [a, b, b], false) };
+        return unsafe { gemm::<T>(handle, [0.0; 2], [a, b, b], Precision::Full) };
     }
-    let (is_from_right, alpha) = (!b.is_column_major, factor::<T>(alpha));
-    let [a, b] = if is_from_right { [a.t(), b.t()] } else { [a, b] };
-    let fill = fill_mode(a, triangle.is_lower() != is_from_right);
-    // SAFETY: see the module.
+    let (side, fill, a, b) = if b.is_column_major {
+        (ffi::CUBLAS_SIDE_LEFT, fill_mode(a, triangle.is_lower()), a, b)
+    } else {
+        (ffi::CUBLAS_SIDE_RIGHT, fill_mode(a.t(), !triangle.is_lower()), a.t(), b.t())
+    };
+    let diagonal =
+        if triangle.is_unit() { ffi::CUBLAS_DIAG_UNIT } else { ffi::CUBLAS_DIAG_NON_UNIT };
+    let alpha = Factor::new::<T>(alpha);
+    // SAFETY: the function and the factor are those for `T`, and the caller lends both matrices.
     unsafe {
-        vendor!(
-            Blas,
-            named::<T>("cublasStrsm_v2", "cublasDtrsm_v2"),
-            handle,
-            i32::from(is_from_right),
-            fill,
-            operation(a),
-            i32::from(triangle.is_unit()),
-            b.rows,
-            b.columns,
-            &raw const alpha,
-            a.address,
-            a.pitch,
-            b.address,
-            b.pitch
+        by_type!(T: cublasStrsm_v2, cublasDtrsm_v2,
+            handle, side, fill, operation(a), diagonal, b.rows, b.columns,
+            alpha.as_ptr().cast(), a.first(), a.pitch, b.first(), b.pitch,
         )
     }
 }
 
-/// Runs a call of cuSOLVER that wants workspaces of these sizes. It is given the host's.
+/// The bytes of workspace that a call of cuSOLVER wants.
+#[derive(Clone, Copy, Default)]
+struct Wanted {
+    device: usize,
+    host: usize,
+}
+
+/// Runs `call` with the host's workspace, if the device's fits in `room`.
 ///
-/// cuSOLVER may use that until its work has ended, so the stream is waited for if it wants any.
+/// cuSOLVER may use the host's until its work has ended, so the stream is waited for if it wants any.
 /// The wait fails under stream capture, which keeps such a call out of recordings.
 fn with_workspaces(
     lane: &RawLane<'_>,
     room: Room,
-    [device_bytes, host_bytes]: [usize; 2],
+    wanted: Wanted,
     call: impl FnOnce(*mut c_void) -> Result<()>,
 ) -> Result<()> {
-    ErrorKind::limit(
-        "the workspace that cuSOLVER wants, in bytes,",
-        device_bytes as u128,
-        room.bytes,
-    )?;
-    if host_bytes == 0 {
-        return call(std::ptr::null_mut());
+    let what = "the workspace that cuSOLVER wants, in bytes,";
+    ErrorKind::limit(what, wanted.device as u128, room.bytes)?;
+    if wanted.host == 0 {
+        return call(null_mut());
     }
-    let mut host = vec![0u128; host_bytes.div_ceil(size_of::<u128>())];
+    let mut host = vec![0u128; wanted.host.div_ceil(size_of::<u128>())];
     let called = call(host.as_mut_ptr().cast());
     called.and(synchronize(lane).inspect_err(|_| std::mem::forget(host)))
 }
 
-pub(super) unsafe fn potrf<T: Real>(handle: Handle, a: Placed, lane: &RawLane<'_>) -> Result<()> {
-    let (fill, n, pitch, kind) =
-        (fill_mode(a, true), i64::from(a.rows), i64::from(a.pitch), T::CUDA);
-    let (mut device, mut host) = (0usize, 0usize);
-    // SAFETY: see the module.
-    unsafe {
-        around_cholesky::<T>(lane, a, |room| {
-            vendor!(
-                Solver,
-                "cusolverDnXpotrf_bufferSize",
+/// # Safety
+/// The handle is the lane's, whose call may update `a`, which is square.
+pub(super) unsafe fn potrf<T: Real>(
+    handle: cusolverDnHandle_t,
+    a: Placed,
+    lane: &RawLane<'_>,
+) -> Result<()> {
+    let (fill, n, pitch) = (fill_mode(a, true), a.rows.into(), a.pitch.into());
+    let factor = |room: Room| {
+        let mut wanted = Wanted::default();
+        // SAFETY: it writes only the two sizes.
+        unsafe {
+            ffi::cusolverDnXpotrf_bufferSize(
                 handle,
                 DEFAULT_PARAMS,
                 fill,
                 n,
-                kind,
-                a.address,
+                T::CUDA,
+                a.first(),
                 pitch,
-                kind,
-                &raw mut device,
-                &raw mut host
-            )?;
-            with_workspaces(lane, room, [device, host], |on_host| {
-                vendor!(
-                    Solver,
-                    "cusolverDnXpotrf",
-                    handle,
-                    DEFAULT_PARAMS,
-                    fill,
-                    n,
-                    kind,
-                    a.address,
-                    pitch,
-                    kind,
-                    room.start,
-                    device,
-                    on_host,
-                    host,
-                    room.status
-                )
-            })
+                T::CUDA,
+                &raw mut wanted.device,
+                &raw mut wanted.host,
+            )
+        }?;
+        // SAFETY: the caller lends `a`, the status is the op's, and both workspaces are as large as
+        // cuSOLVER has asked.
+        with_workspaces(lane, room, wanted, |host| unsafe {
+            ffi::cusolverDnXpotrf(
+                handle,
+                DEFAULT_PARAMS,
+                fill,
+                n,
+                T::CUDA,
+                a.first(),
+                pitch,
+                T::CUDA,
+                device_pointer(room.start),
+                wanted.device,
+                host,
+                wanted.host,
+                device_pointer(room.status),
+            )
         })
-    }
+    };
+    // SAFETY: the caller lends `a`, which is square.
+    unsafe { around_cholesky::<T>(lane, a, factor) }
 }
 
+/// # Safety
+/// The handle is the lane's, whose call may update `a`, which is square and column-major, and write
+/// an `i64` for each of its rows at `pivots`.
 pub(super) unsafe fn getrf<T: Real>(
-    handle: Handle,
+    handle: cusolverDnHandle_t,
     a: Placed,
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
-    let (n, pitch, kind) = (i64::from(a.rows), i64::from(a.pitch), T::CUDA);
-    let (mut device, mut host) = (0usize, 0usize);
-    // SAFETY: see the module.
-    unsafe {
-        around_lu::<T>(lane, a, pivots, |room| {
-            vendor!(
-                Solver,
-                "cusolverDnXgetrf_bufferSize",
+    let (n, pitch) = (a.rows.into(), a.pitch.into());
+    let factor = |room: Room| {
+        let mut wanted = Wanted::default();
+        // SAFETY: it writes only the two sizes.
+        unsafe {
+            ffi::cusolverDnXgetrf_bufferSize(
                 handle,
                 DEFAULT_PARAMS,
                 n,
                 n,
-                kind,
-                a.address,
+                T::CUDA,
+                a.first(),
                 pitch,
-                kind,
-                &raw mut device,
-                &raw mut host
-            )?;
-            with_workspaces(lane, room, [device, host], |on_host| {
-                vendor!(
-                    Solver,
-                    "cusolverDnXgetrf",
-                    handle,
-                    DEFAULT_PARAMS,
-                    n,
-                    n,
-                    kind,
-                    a.address,
-                    pitch,
-                    pivots,
-                    kind,
-                    room.start,
-                    device,
-                    on_host,
-                    host,
-                    room.status
-                )
-            })
+                T::CUDA,
+                &raw mut wanted.device,
+                &raw mut wanted.host,
+            )
+        }?;
+        // SAFETY: the caller lends `a` and the pivots, the status is the op's, and both workspaces
+        // are as large as cuSOLVER has asked.
+        with_workspaces(lane, room, wanted, |host| unsafe {
+            ffi::cusolverDnXgetrf(
+                handle,
+                DEFAULT_PARAMS,
+                n,
+                n,
+                T::CUDA,
+                a.first(),
+                pitch,
+                device_pointer(pivots),
+                T::CUDA,
+                device_pointer(room.start),
+                wanted.device,
+                host,
+                wanted.host,
+                device_pointer(room.status),
+            )
         })
-    }
+    };
+    // SAFETY: the caller lends `a`, which is square and column-major, and the pivots.
+    unsafe { around_lu::<T>(lane, a, pivots, factor) }
 }
 
-pub(super) unsafe fn getrs<T: Float>(
-    handle: Handle,
+/// # Safety
+/// The handle is the lane's, whose call may read `lu` and the pivots that [`getrf`] wrote for as many
+/// rows, and update `b`, which is column-major and has as many too.
+pub(super) unsafe fn getrs<T: Real>(
+    handle: cusolverDnHandle_t,
     [lu, b]: [Placed; 2],
     pivots: u64,
     lane: &RawLane<'_>,
@@ -308,26 +321,23 @@ pub(super) unsafe fn getrs<T: Float>(
     if b.is_empty() {
         return Ok(());
     }
-    let (info, kind) = (Room::of(lane).status, T::CUDA);
-    let [n, columns, lu_pitch, b_pitch] = [lu.rows, b.columns, lu.pitch, b.pitch].map(i64::from);
-    // SAFETY: see the module.
+    // SAFETY: the caller lends both matrices and the pivots, which name rows of `b`. The status is
+    // the op's.
     unsafe {
-        vendor!(
-            Solver,
-            "cusolverDnXgetrs",
+        ffi::cusolverDnXgetrs(
             handle,
             DEFAULT_PARAMS,
             operation(lu),
-            n,
-            columns,
-            kind,
-            lu.address,
-            lu_pitch,
-            pivots,
-            kind,
-            b.address,
-            b_pitch,
-            info
+            lu.rows.into(),
+            b.columns.into(),
+            T::CUDA,
+            lu.first(),
+            lu.pitch.into(),
+            device_pointer(pivots),
+            T::CUDA,
+            b.first(),
+            b.pitch.into(),
+            device_pointer(Room::of(lane).status),
         )
     }
 }

@@ -15,6 +15,7 @@ pub use on_gpu::TensorDescriptor;
 use super::Float;
 use super::library::{Call, address};
 use super::template::Template;
+use crate::backend::cuda::ffi::cudnnHandle_t;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Extent, Op, View};
@@ -163,7 +164,7 @@ pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y:
         call.op::<T>(
             Library::Dnn,
             2.0 * y.shape.len() as f64 * filters.shape.len() as f64 / channels.max(1) as f64,
-            move |handle, lane| on_gpu::convolve::<T>(handle, shapes, sliding, lane),
+            move |handle, lane| on_gpu::convolve::<T>(cudnnHandle_t(handle), shapes, sliding, lane),
             move |values| {
                 on_cpu::convolve::<T>(
                     [0, 1, 2].map(|at| (address(values, at), shapes[at])),

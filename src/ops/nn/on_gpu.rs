@@ -1,76 +1,70 @@
 //! The calls into cuDNN.
-//!
-//! Each op's is `unsafe`: the handle is cuDNN's, and the lane's values are tensors of the shapes given.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use super::Sliding;
-use crate::backend::cuda::vendor::vendor;
-use crate::device::Library::Dnn;
+use super::convolve::again_if_not_finite;
+use crate::backend::cuda::ffi::{self, cudnnHandle_t, device_pointer};
 use crate::error::{ErrorKind, Result};
 use crate::graph::RawLane;
 use crate::ops::Float;
-use crate::ops::float::{factor, is_double};
+use crate::ops::float::{Factor, is_double};
 use crate::ops::library::address;
 use crate::tensor_shape::{Layout, TensorShape};
 
-type Handle = *mut c_void;
+/// The algorithms that multiply directly. Transforms lose precision. The first needs no workspace.
+const DIRECT: [ffi::cudnnConvolutionFwdAlgo_t; 3] = [
+    ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM,
+    ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
+    ffi::CUDNN_CONVOLUTION_FWD_ALGO_GEMM,
+];
 
-const CROSS_CORRELATION: i32 = 1;
-const TENSOR_CORES: i32 = 1;
-const FMA_ONLY: i32 = 3;
-/// The algorithms that multiply directly. Transforms lose precision.
-const DIRECT: std::ops::Range<i32> = 0..3;
-
-/// With the function that destroys it.
+/// Owns one of cuDNN's descriptors.
 #[derive(Debug)]
-struct Descriptor(Handle, &'static str);
-
-// SAFETY: a descriptor is plain host memory, which is not changed once it is set.
-unsafe impl Send for Descriptor {}
-// SAFETY: as above.
-unsafe impl Sync for Descriptor {}
+struct Descriptor<Raw: Copy> {
+    raw: Raw,
+    destroy: unsafe fn(Raw) -> Result<()>,
+}
 
 /// A tensor's shape and element type as cuDNN takes them, from
 /// [`Tensor::descriptor`](crate::Tensor::descriptor).
 #[derive(Debug)]
-pub struct TensorDescriptor(Descriptor);
+pub struct TensorDescriptor(Descriptor<ffi::cudnnTensorDescriptor_t>);
 
-/// `cudnnConvolutionFwdAlgoPerf_t`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Choice {
-    algorithm: i32,
-    status: i32,
-    time: f32,
-    memory: usize,
-    rest: [i32; 5],
-}
+// SAFETY: a descriptor is plain host memory, which any thread may destroy.
+unsafe impl Send for Descriptor<ffi::cudnnTensorDescriptor_t> {}
+// SAFETY: it is not changed once it is set, so threads only read it.
+unsafe impl Sync for Descriptor<ffi::cudnnTensorDescriptor_t> {}
 
-macro_rules! descriptor {
-    ($kind:literal, $set:literal $(, $argument:expr)*) => {{
-        let mut raw: Handle = null_mut();
-        vendor!(Dnn, concat!("cudnnCreate", $kind, "Descriptor"), &raw mut raw)?;
-        let made = Descriptor(raw, concat!("cudnnDestroy", $kind, "Descriptor"));
-        vendor!(Dnn, $set, raw $(, $argument)*)?;
-        made
-    }};
-}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: it is ours, and of that kind.
-        _ = unsafe { vendor!(Dnn, self.1, self.0) };
+impl<Raw: Copy> Descriptor<Raw> {
+    /// # Safety
+    /// The functions are cuDNN's for making and destroying a `Raw`, which `wrap` makes of a pointer.
+    unsafe fn new(
+        wrap: fn(*mut c_void) -> Raw,
+        create: unsafe fn(*mut Raw) -> Result<()>,
+        destroy: unsafe fn(Raw) -> Result<()>,
+    ) -> Result<Self> {
+        let mut raw = wrap(null_mut());
+        // SAFETY: it writes only `raw`.
+        unsafe { create(&raw mut raw) }?;
+        Ok(Self { raw, destroy })
     }
 }
 
-fn format(shape: TensorShape) -> i32 {
-    (shape.layout() == Layout::Nhwc).into()
+impl<Raw: Copy> Drop for Descriptor<Raw> {
+    fn drop(&mut self) {
+        // SAFETY: this owns the descriptor, and cuDNN keeps none beyond a call.
+        _ = unsafe { (self.destroy)(self.raw) };
+    }
 }
 
-fn ints<const N: usize>(sizes: [usize; N]) -> [i32; N] {
-    sizes.map(|size| size as i32)
+fn format(shape: TensorShape) -> ffi::cudnnTensorFormat_t {
+    if shape.layout() == Layout::Nhwc { ffi::CUDNN_TENSOR_NHWC } else { ffi::CUDNN_TENSOR_NCHW }
+}
+
+fn ints<const N: usize>(sizes: [usize; N]) -> [c_int; N] {
+    sizes.map(|size| size as c_int)
 }
 
 impl TensorDescriptor {
@@ -81,20 +75,80 @@ impl TensorDescriptor {
             i32::MAX as u64,
         )?;
         let [n, c, h, w] = ints(shape.dims());
-        // SAFETY: the types are those of cuDNN's headers.
-        Ok(Self(unsafe {
-            descriptor!("Tensor", "cudnnSetTensor4dDescriptor", format(shape), T::CUDNN, n, c, h, w)
-        }))
+        // SAFETY: the functions are those of a tensor's descriptor, and cuDNN checks the numbers.
+        unsafe {
+            let made = Descriptor::new(
+                ffi::cudnnTensorDescriptor_t,
+                ffi::cudnnCreateTensorDescriptor,
+                ffi::cudnnDestroyTensorDescriptor,
+            )?;
+            ffi::cudnnSetTensor4dDescriptor(made.raw, format(shape), T::CUDNN, n, c, h, w)?;
+            Ok(Self(made))
+        }
     }
 
     /// The `cudnnTensorDescriptor_t`, valid as long as this is.
     pub fn raw(&self) -> *mut c_void {
-        self.0.0
+        self.0.raw.0
     }
 }
 
+fn filter_descriptor<T: Float>(
+    shape: TensorShape,
+) -> Result<Descriptor<ffi::cudnnFilterDescriptor_t>> {
+    let [k, c, h, w] = ints(shape.dims());
+    // SAFETY: the functions are those of a filter's descriptor, and cuDNN checks the numbers.
+    unsafe {
+        let made = Descriptor::new(
+            ffi::cudnnFilterDescriptor_t,
+            ffi::cudnnCreateFilterDescriptor,
+            ffi::cudnnDestroyFilterDescriptor,
+        )?;
+        ffi::cudnnSetFilter4dDescriptor(made.raw, T::CUDNN, format(shape), k, c, h, w)?;
+        Ok(made)
+    }
+}
+
+fn convolution_descriptor<T: Float>(
+    sliding: Sliding,
+) -> Result<Descriptor<ffi::cudnnConvolutionDescriptor_t>> {
+    let [[pad_h, pad_w], [stride_h, stride_w], [dilation_h, dilation_w]] =
+        [sliding.padding, sliding.stride, sliding.dilation].map(ints);
+    let compute = if is_double::<T>() { ffi::CUDNN_DATA_DOUBLE } else { ffi::CUDNN_DATA_FLOAT };
+    // Tensor cores would round `f32` to TF32.
+    let math = if size_of::<T>() < size_of::<f32>() {
+        ffi::CUDNN_TENSOR_OP_MATH
+    } else {
+        ffi::CUDNN_FMA_MATH
+    };
+    // SAFETY: the functions are those of a convolution's descriptor, and cuDNN checks the numbers.
+    unsafe {
+        let made = Descriptor::new(
+            ffi::cudnnConvolutionDescriptor_t,
+            ffi::cudnnCreateConvolutionDescriptor,
+            ffi::cudnnDestroyConvolutionDescriptor,
+        )?;
+        ffi::cudnnSetConvolution2dDescriptor(
+            made.raw,
+            pad_h,
+            pad_w,
+            stride_h,
+            stride_w,
+            dilation_h,
+            dilation_w,
+            ffi::CUDNN_CROSS_CORRELATION,
+            compute,
+        )?;
+        ffi::cudnnSetConvolutionMathType(made.raw, math)?;
+        Ok(made)
+    }
+}
+
+/// # Safety
+/// The handle is the lane's, and the lane's values are the image, the filters and the result, which
+/// have these shapes.
 pub(super) unsafe fn convolve<T: Float>(
-    handle: Handle,
+    handle: cudnnHandle_t,
     shapes @ [x, filters, y]: [TensorShape; 3],
     sliding: Sliding,
     lane: &RawLane<'_>,
@@ -102,90 +156,66 @@ pub(super) unsafe fn convolve<T: Float>(
     if y.is_empty() {
         return Ok(());
     }
-    let (x, y, [k, c, r, s]) =
-        (TensorDescriptor::new::<T>(x)?, TensorDescriptor::new::<T>(y)?, ints(filters.dims()));
-    let [[pad_h, pad_w], [u, v], [dilate_h, dilate_w]] =
-        [sliding.padding, sliding.stride, sliding.dilation].map(ints);
-    let ((work, room), [one, zero]) =
-        (lane.workspace.unwrap_or_default(), [1.0, 0.0].map(factor::<T>));
-    // SAFETY: see the module.
+    let (x, y) = (TensorDescriptor::new::<T>(x)?.0, TensorDescriptor::new::<T>(y)?.0);
+    let (filters, how) = (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
+    let (workspace, room) = lane.workspace.expect("a convolution has a workspace");
+
+    let (mut choices, mut count) = ([ffi::cudnnConvolutionFwdAlgoPerf_t::default(); 16], 0);
+    // SAFETY: the descriptors are live, and it writes `count` and no more choices than there are.
     unsafe {
-        let w = descriptor!(
-            "Filter",
-            "cudnnSetFilter4dDescriptor",
-            T::CUDNN,
-            format(filters),
-            k,
-            c,
-            r,
-            s
-        );
-        let how = descriptor!(
-            "Convolution",
-            "cudnnSetConvolution2dDescriptor",
-            pad_h,
-            pad_w,
-            u,
-            v,
-            dilate_h,
-            dilate_w,
-            CROSS_CORRELATION,
-            i32::from(is_double::<T>())
-        );
-        vendor!(
-            Dnn,
-            "cudnnSetConvolutionMathType",
-            how.0,
-            if size_of::<T>() == 2 { TENSOR_CORES } else { FMA_ONLY }
-        )?;
-        let (mut choices, mut count) = ([Choice::default(); 16], 0i32);
-        vendor!(
-            Dnn,
-            "cudnnGetConvolutionForwardAlgorithm_v7",
+        ffi::cudnnGetConvolutionForwardAlgorithm_v7(
             handle,
-            x.raw(),
-            w.0,
-            how.0,
-            y.raw(),
-            16,
+            x.raw,
+            filters.raw,
+            how.raw,
+            y.raw,
+            choices.len() as c_int,
             &raw mut count,
-            choices.as_mut_ptr()
-        )?;
-        let fits = |&algorithm: &i32| {
-            let mut bytes = 0usize;
-            let asked = vendor!(
-                Dnn,
-                "cudnnGetConvolutionForwardWorkspaceSize",
+            choices.as_mut_ptr(),
+        )
+    }?;
+    let fits = |&algorithm: &ffi::cudnnConvolutionFwdAlgo_t| {
+        let mut bytes = 0;
+        // SAFETY: the descriptors are live, and it writes only `bytes`.
+        let asked = unsafe {
+            ffi::cudnnGetConvolutionForwardWorkspaceSize(
                 handle,
-                x.raw(),
-                w.0,
-                how.0,
-                y.raw(),
+                x.raw,
+                filters.raw,
+                how.raw,
+                y.raw,
                 algorithm,
-                &raw mut bytes
-            );
-            DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= room
+                &raw mut bytes,
+            )
         };
-        let advised =
-            choices.iter().take(count as usize).filter(|it| it.status == 0).map(|it| it.algorithm);
-        let algorithm = advised.chain(DIRECT).find(fits).unwrap_or(0);
-        vendor!(
-            Dnn,
-            "cudnnConvolutionForward",
+        DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= room
+    };
+    let advised =
+        choices.iter().take(count as usize).filter(|it| it.status == ffi::CUDNN_STATUS_SUCCESS);
+    let algorithm = advised.map(|it| it.algo).chain(DIRECT).find(fits).unwrap_or(DIRECT[0]);
+
+    let [one, zero] = [1.0, 0.0].map(Factor::new::<T>);
+    let [image, weights, result] =
+        [0, 1, 2].map(|at| device_pointer::<c_void>(address(lane.values, at)));
+    // SAFETY: each tensor goes with the descriptor of its shape, the workspace with its size, and the
+    // factors have the compute type.
+    unsafe {
+        ffi::cudnnConvolutionForward(
             handle,
-            &raw const one,
-            x.raw(),
-            address(lane.values, 0),
-            w.0,
-            address(lane.values, 1),
-            how.0,
+            one.as_ptr(),
+            x.raw,
+            image,
+            filters.raw,
+            weights,
+            how.raw,
             algorithm,
-            work,
+            device_pointer(workspace),
             room as usize,
-            &raw const zero,
-            y.raw(),
-            address(lane.values, 2)
-        )?;
-        super::convolve::again_if_not_finite::<T>(shapes, sliding, lane)
-    }
+            zero.as_ptr(),
+            y.raw,
+            result,
+        )
+    }?;
+    // SAFETY: the caller vouches for the lane's values, and the result is not empty.
+    unsafe { again_if_not_finite::<T>(shapes, sliding, lane) }
 }
