@@ -66,24 +66,34 @@ pub enum Wide {
     Float(f64),
 }
 
-/// The arithmetic of built-in ops on the CPU. `ops/builtin.cu` does the same on the device.
+/// An operation on two numbers.
+#[derive(Clone, Copy)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Min,
+    Max,
+}
+
+/// The arithmetic of built-in ops on the CPU. `ops/number.cu` and `ops/builtin.cu` do the same on the
+/// device.
+///
+/// A user's `T: Number` brings these items into scope, so none is named `add` or `max`: that would
+/// make the standard traits' methods ambiguous.
 pub trait Arithmetic: Copy {
-    /// The type's name in `ops/builtin.cu`.
+    /// The type's name in `ops/number.cu`.
     const DEVICE_NAME: &'static str;
     const LOWEST: Self;
     const HIGHEST: Self;
     fn widen(self) -> Wide;
     fn narrow(wide: Wide) -> Self;
-    fn plus(self, other: Self) -> Self;
-    fn minus(self, other: Self) -> Self;
-    fn times(self, other: Self) -> Self;
-    fn over(self, other: Self) -> Self;
-    fn least(self, other: Self) -> Self;
-    fn most(self, other: Self) -> Self;
+    fn binary(operation: Binary, a: Self, b: Self) -> Self;
 
-    /// `self * x + y`. For `f16` and `bf16` the product is not rounded.
-    fn times_plus(self, x: Self, y: Self) -> Self {
-        self.times(x).plus(y)
+    /// `a * x + y`. For `f16` and `bf16` the product is not rounded.
+    fn axpy(a: Self, x: Self, y: Self) -> Self {
+        Self::binary(Binary::Add, Self::binary(Binary::Mul, a, x), y)
     }
 }
 
@@ -138,14 +148,17 @@ macro_rules! integers {
             const HIGHEST: Self = Self::MAX;
             fn widen(self) -> Wide { Wide::$wide(self.into()) }
             fn narrow(wide: Wide) -> Self { narrow!(wide, Self) }
-            fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
-            fn minus(self, other: Self) -> Self { self.wrapping_sub(other) }
-            fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
-            fn over(self, other: Self) -> Self {
-                if other == 0 { 0 } else { self.wrapping_div(other) }
+            #[inline]
+            fn binary(operation: Binary, a: Self, b: Self) -> Self {
+                match operation {
+                    Binary::Add => a.wrapping_add(b),
+                    Binary::Sub => a.wrapping_sub(b),
+                    Binary::Mul => a.wrapping_mul(b),
+                    Binary::Div => if b == 0 { 0 } else { a.wrapping_div(b) },
+                    Binary::Min => a.min(b),
+                    Binary::Max => a.max(b),
+                }
             }
-            fn least(self, other: Self) -> Self { self.min(other) }
-            fn most(self, other: Self) -> Self { self.max(other) }
         }
     )*};
 }
@@ -159,15 +172,16 @@ macro_rules! floats {
             const LOWEST: Self = Self::NEG_INFINITY;
             const HIGHEST: Self = Self::INFINITY;
             fn widen(self) -> Wide { Wide::Float(self.into()) }
-            fn plus(self, other: Self) -> Self { self + other }
-            fn minus(self, other: Self) -> Self { self - other }
-            fn times(self, other: Self) -> Self { self * other }
-            fn over(self, other: Self) -> Self { self / other }
-            fn least(self, other: Self) -> Self {
-                if other < self || other.is_nan() { other } else { self }
-            }
-            fn most(self, other: Self) -> Self {
-                if other > self || other.is_nan() { other } else { self }
+            #[inline]
+            fn binary(operation: Binary, a: Self, b: Self) -> Self {
+                match operation {
+                    Binary::Add => a + b,
+                    Binary::Sub => a - b,
+                    Binary::Mul => a * b,
+                    Binary::Div => a / b,
+                    Binary::Min => if b < a || b.is_nan() { b } else { a },
+                    Binary::Max => if b > a || b.is_nan() { b } else { a },
+                }
             }
             $($own)*
         }
@@ -181,8 +195,8 @@ floats!(f32, f64 => {
 });
 floats!(f16, bf16 => {
     fn narrow(wide: Wide) -> Self { Self::from_f32(wide.round_to_odd()) }
-    fn times_plus(self, x: Self, y: Self) -> Self {
+    fn axpy(a: Self, x: Self, y: Self) -> Self {
         // The product of two halves is exact in `f64`.
-        Self::narrow(Wide::Float(add_to_odd(self.to_f64() * x.to_f64(), y.to_f64())))
+        Self::narrow(Wide::Float(add_to_odd(a.to_f64() * x.to_f64(), y.to_f64())))
     }
 });

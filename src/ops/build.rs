@@ -20,25 +20,32 @@ pub(super) const THREADS: usize = 256;
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MOST_TASK_ELEMENTS;
-const MOST_REDUCING_BLOCKS: u64 = 1024;
+const MAX_REDUCING_BLOCKS: u64 = 1024;
 
 const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
-/// Each kernel covers its work with whatever blocks it has, so it serves as a block task too.
+/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its work.
 static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
 pub(super) type Twin = unsafe fn(&[Value]);
 
-/// An instance of a kernel template: its name and its template arguments.
-pub(super) type Instance = (&'static str, [&'static str; 2]);
+/// An instance of a kernel template.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Instance {
+    template: &'static str,
+    arguments: &'static [&'static str],
+}
+
+impl Instance {
+    pub fn new(template: &'static str, arguments: &'static [&'static str]) -> Self {
+        Self { template, arguments }
+    }
+}
 
 /// Kernels are kept, so that a graph of many ops hashes each source once.
 fn kernel(instance: Instance, twin: Twin) -> Kernel {
     static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
-        let name = match instance {
-            (name, [only, ""]) => format!("{name}<{only}>"),
-            (name, [first, second]) => format!("{name}<{first}, {second}>"),
-        };
+        let name = format!("{}<{}>", instance.template, instance.arguments.join(", "));
         let unit = Unit { source: AS_TASKS.as_str().into(), ..Unit::default() };
         let task = TaskCode { name: name.as_str().into(), unit, threads: None, shared_bytes: 0 };
         Kernel::cuda(&name, SOURCE)
@@ -48,8 +55,9 @@ fn kernel(instance: Instance, twin: Twin) -> Kernel {
     KERNELS.lock().entry(instance).or_insert_with(make).clone()
 }
 
-/// Lays out the element count, the row length, and a pointer and a pitch for each view. A view
-/// that is both read and written becomes one `update`.
+/// Appends a kernel's arguments: the element count, the row length (0 if every view is contiguous),
+/// and a pointer and a pitch for each view. A view that is both read and written becomes one
+/// `update`. Returns the element count.
 fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent {
     let count = |count: u64| Operand::Count(Extent::fixed(count));
     let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).most;
@@ -114,7 +122,7 @@ pub(super) fn reduction<T: Number, F: Fold>(
     let result = op.accesses.len();
     op.accesses.push(out.write());
 
-    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MOST_REDUCING_BLOCKS);
+    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
     let launch = |kernel, blocks, operands| Launch {
         kernel,
         grid: Grid::new(blocks as usize, THREADS),
@@ -129,7 +137,8 @@ pub(super) fn reduction<T: Number, F: Fold>(
     } else {
         let partial = Operand::Access(result + 1);
         operands[0] = partial.clone();
-        let combine = kernel(("combine", [T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
+        let combine =
+            kernel(Instance::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
         let launches = Box::new([
             launch(kernel(instance, twin), blocks, operands),
             launch(

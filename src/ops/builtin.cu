@@ -91,7 +91,8 @@ template <class T> __global__ void axpy(OUT(T), IN(T, x), IN(T, y), T k) {
 }
 
 // Folds value(i) over this block's share of 0..n, in the order that THREADS threads would, however
-// many the block has. Thread 0 gets the result.
+// many the block has. `deliver` in `twins.rs` keeps the same order.
+// Thread 0 gets the result.
 #define THREADS 256
 template <class T, class F, class Value> __device__ typename Traits<T>::Wide fold(u64 n, Value value) {
     typedef typename Traits<T>::Wide Wide;

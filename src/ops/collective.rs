@@ -2,12 +2,14 @@
 //!
 //! They have a lane of their own, so compute goes on beside them. They run in the order of adding,
 //! whatever their costs, and loading checks that the ranks' graphs fit each other. Their views are
-//! contiguous, of a fixed length, and on the device.
+//! contiguous, of a fixed length, and on the device: [`Graph::add`](crate::Graph::add) refuses others.
+//!
+//! A maximum or a minimum over the ranks skips NaNs, as NCCL's does.
 
 use smallvec::SmallVec;
 
 use crate::backend::cuda::ffi;
-use crate::element::{Element, Number};
+use crate::element::{Binary, Element, Number};
 use crate::error::{Error, Name};
 pub use crate::graph::Reduction;
 use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
@@ -42,13 +44,13 @@ fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
 fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
     let is_nan = |value: T| value.partial_cmp(&value).is_none();
     let combine = |a: T, b: T| match reduction {
-        Reduction::Sum => a.plus(b),
-        Reduction::Product => a.times(b),
+        Reduction::Sum => T::binary(Binary::Add, a, b),
+        Reduction::Product => T::binary(Binary::Mul, a, b),
         // NCCL reduces with `fmax` and `fmin`, which skip a NaN.
         Reduction::Max | Reduction::Min if is_nan(a) => b,
         Reduction::Max | Reduction::Min if is_nan(b) => a,
-        Reduction::Max => a.most(b),
-        Reduction::Min => a.least(b),
+        Reduction::Max => T::binary(Binary::Max, a, b),
+        Reduction::Min => T::binary(Binary::Min, a, b),
     };
     for (into, other) in
         into.chunks_exact_mut(size_of::<T>()).zip(other.chunks_exact(size_of::<T>()))

@@ -46,6 +46,10 @@ pub(super) const fn is_double<T>() -> bool {
     size_of::<T>() == 8
 }
 
+pub(super) const fn is_half<T>() -> bool {
+    size_of::<T>() == 2
+}
+
 pub(super) fn to_f64<T: Float>(value: T) -> f64 {
     f64::narrow(value.widen())
 }

@@ -5,13 +5,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::float::is_double;
+use super::float::is_half;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
 use crate::kernel::{HostCode, Kernel, Value};
 
+// What the planner assumes of a GPU until it has learned better.
 const LAUNCH_US: f64 = 5.0;
+const FLOPS_PER_US: f64 = 50e6;
+const HALF_FLOPS_PER_US: f64 = 500e6;
+const BYTES_PER_US: f64 = 2e6;
 
 /// The arguments of a call, as they are gathered.
 pub(super) struct Call {
@@ -25,12 +29,18 @@ pub(super) struct Call {
     pub kernels: Vec<Kernel>,
 }
 
+/// The address of the view at this position among a call's values.
 pub(super) fn address(values: &[Value], at: usize) -> u64 {
-    match values[at] {
-        Value::Memory(region, ..) => region.start,
-        Value::Count(count) => count,
-        Value::Bytes(..) => 0,
-    }
+    let Value::Memory(region, ..) = values[at] else {
+        unreachable!("`Call::access` put a view there")
+    };
+    region.start
+}
+
+/// This run's value of the dimension at this position among a call's values.
+pub(super) fn dimension(values: &[Value], at: usize) -> i32 {
+    let Value::Count(count) = values[at] else { unreachable!("`Call::count` put a count there") };
+    count as i32
 }
 
 impl Call {
@@ -47,13 +57,14 @@ impl Call {
         }
     }
 
-    /// Returns its position among the values.
+    /// Adds a view as an argument, and returns its position among the call's values.
     pub fn access(&mut self, access: Access) -> usize {
         self.operands.push(Operand::Access(self.accesses.len()));
         self.accesses.push(access);
         self.operands.len() - 1
     }
 
+    /// Adds a dimension as an argument. The libraries take those as `int`.
     pub fn count(&mut self, count: Extent) {
         self.note(ErrorKind::limit("a dimension", count.most.into(), i32::MAX as u64).map(drop));
         self.operands.push(Operand::Count(count));
@@ -94,12 +105,12 @@ impl Call {
         code.capturable = is_capturable;
         code.kernels = kernels;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
-        let flops_per_us = if is_double::<T>() || size_of::<T>() == 4 { 50e6 } else { 500e6 };
+        let flops_per_us = if is_half::<T>() { HALF_FLOPS_PER_US } else { FLOPS_PER_US };
         let bytes: f64 = accesses
             .iter()
             .map(|access| access.region.bytes as f64 * access.region.rows as f64)
             .sum();
-        let cost_us = Some(LAUNCH_US + (flops / flops_per_us).max(bytes / 2e6));
+        let cost_us = Some(LAUNCH_US + (flops / flops_per_us).max(bytes / BYTES_PER_US));
         Op {
             cost_us,
             defect,

@@ -2,7 +2,8 @@
 //!
 //! Their views are of device buffers or slots. They may be ranges or 2-D regions, and may follow a
 //! [`Length`](crate::Length); all views of one op must have equally many elements. An output may
-//! be the very same view as an input.
+//! be the very same view as an input. The functions here neither fail nor panic:
+//! [`Graph::add`](crate::Graph::add) refuses an op whose views break those rules, or overlap in part.
 //!
 //! Integers wrap, and an integer divided by 0 gives 0. A half-precision result is rounded once, to
 //! nearest even. Reductions accumulate in 64 bits, in a fixed order, and round to their type at the
@@ -17,7 +18,7 @@ pub mod nn;
 mod template;
 mod twins;
 
-use build::{element_wise, reduction};
+use build::{Instance, element_wise, reduction};
 pub use float::{Float, Real};
 use smallvec::smallvec;
 use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
@@ -28,23 +29,32 @@ use crate::graph::{Arg, Body, Op, Scalar, View};
 
 /// A number for a built-in op: a fixed one, or a [`Scalar`] that each run sets.
 #[derive(Clone, Copy, Debug)]
-pub struct Amount<T>(Result<T, Scalar<T>>);
+pub struct Amount<T>(Source<T>);
+
+#[derive(Clone, Copy, Debug)]
+enum Source<T> {
+    Fixed(T),
+    Scalar(Scalar<T>),
+}
 
 impl<T: Number> From<T> for Amount<T> {
     fn from(fixed: T) -> Self {
-        Self(Ok(fixed))
+        Self(Source::Fixed(fixed))
     }
 }
 
 impl<T: Number> From<Scalar<T>> for Amount<T> {
     fn from(scalar: Scalar<T>) -> Self {
-        Self(Err(scalar))
+        Self(Source::Scalar(scalar))
     }
 }
 
 impl<T: Number> Amount<T> {
-    fn arg(self) -> Option<Arg> {
-        Some(self.0.map_or_else(Arg::from, Arg::from))
+    fn arg(self) -> Arg {
+        match self.0 {
+            Source::Fixed(fixed) => fixed.into(),
+            Source::Scalar(scalar) => scalar.into(),
+        }
     }
 }
 
@@ -52,7 +62,7 @@ impl<T: Number> Amount<T> {
 #[track_caller]
 pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> Op {
     let (out, value) = (out.into().write(), value.into());
-    if let (Ok(fixed), true) = (value.0, out.region.is_contiguous()) {
+    if let (Source::Fixed(fixed), true) = (value.0, out.region.is_contiguous()) {
         let bytes = bytemuck::bytes_of(&fixed);
         let pattern: [u8; 4] = std::array::from_fn(|at| bytes[at % bytes.len()]);
         if bytes.iter().zip(pattern.iter().cycle()).all(|(byte, repeated)| byte == repeated) {
@@ -63,13 +73,18 @@ pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> 
             );
         }
     }
-    element_wise("fill", (("fill", [T::DEVICE_NAME, ""]), twins::fill::<T>), &[out], value.arg())
+    element_wise(
+        "fill",
+        (Instance::new("fill", &[T::DEVICE_NAME]), twins::fill::<T>),
+        &[out],
+        Some(value.arg()),
+    )
 }
 
 /// `to[i] = from[i] as To`, with the meaning of Rust's `as`: floats saturate, and NaN gives 0.
 #[track_caller]
 pub fn cast<From: Number, To: Number>(from: impl Into<View<From>>, to: impl Into<View<To>>) -> Op {
-    let instance = ("cast", [From::DEVICE_NAME, To::DEVICE_NAME]);
+    let instance = Instance::new("cast", &[From::DEVICE_NAME, To::DEVICE_NAME]);
     element_wise(
         "cast",
         (instance, twins::cast::<From, To>),
@@ -83,7 +98,7 @@ macro_rules! binary {
         $(#[$doc])*
         #[track_caller]
         pub fn $name<T: Number>(a: impl Into<View<T>>, b: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
-            let instance = ("binary", [T::DEVICE_NAME, $function::NAME]);
+            let instance = Instance::new("binary", &[T::DEVICE_NAME, $function::NAME]);
             let views = [out.into().write(), a.into().read(), b.into().read()];
             element_wise(stringify!($name), (instance, twins::binary::<T, $function>), &views, None)
         }
@@ -119,8 +134,13 @@ pub fn shift<T: Number>(x: impl Into<View<T>>, amount: impl Into<Amount<T>>) -> 
 
 #[track_caller]
 fn in_place<T: Number, F: Function>(name: &'static str, x: View<T>, k: Amount<T>) -> Op {
-    let instance = ("with_scalar", [T::DEVICE_NAME, F::NAME]);
-    element_wise(name, (instance, twins::with_scalar::<T, F>), &[x.write(), x.read()], k.arg())
+    let instance = Instance::new("with_scalar", &[T::DEVICE_NAME, F::NAME]);
+    element_wise(
+        name,
+        (instance, twins::with_scalar::<T, F>),
+        &[x.write(), x.read()],
+        Some(k.arg()),
+    )
 }
 
 /// `y[i] += a * x[i]`. In `f32` and `f64` the product is rounded before it is added.
@@ -130,12 +150,12 @@ pub fn axpy<T: Number>(
     x: impl Into<View<T>>,
     y: impl Into<View<T>>,
 ) -> Op {
-    let (instance, y) = (("axpy", [T::DEVICE_NAME, ""]), y.into());
+    let (instance, y) = (Instance::new("axpy", &[T::DEVICE_NAME]), y.into());
     element_wise(
         "axpy",
         (instance, twins::axpy::<T>),
         &[y.write(), x.into().read(), y.read()],
-        a.into().arg(),
+        Some(a.into().arg()),
     )
 }
 
@@ -161,14 +181,14 @@ pub fn max<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
 
 #[track_caller]
 fn fold<T: Number, F: Fold>(name: &'static str, x: View<T>, out: View<T>) -> Op {
-    let instance = ("reduce", [T::DEVICE_NAME, F::NAME]);
+    let instance = Instance::new("reduce", &[T::DEVICE_NAME, F::NAME]);
     reduction::<T, F>(name, (instance, twins::reduce::<T, F>), &[x.read()], out)
 }
 
 /// The sum of `x[i] * y[i]`, into the one element of `out`.
 #[track_caller]
 pub fn dot<T: Number>(x: impl Into<View<T>>, y: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
-    let instance = ("dot", [T::DEVICE_NAME, ""]);
+    let instance = Instance::new("dot", &[T::DEVICE_NAME]);
     reduction::<T, Add>(
         "dot",
         (instance, twins::dot::<T>),

@@ -3,10 +3,11 @@
 //! An output may be one of the inputs, so they go through raw pointers and never make a slice.
 //! Each is `unsafe` for one reason: the caller lends the memory that the values name.
 
+use std::num::NonZeroUsize;
 use std::ptr::with_exposed_provenance_mut;
 
 use super::build::THREADS;
-use crate::element::{Arithmetic, Number, Wide};
+use crate::element::{Arithmetic, Binary, Number, Wide};
 use crate::kernel::Value;
 
 /// An operation on two numbers, named as in `builtin.cu`.
@@ -21,12 +22,12 @@ pub(super) trait Fold: Function {
 }
 
 macro_rules! functions {
-    ($($name:ident $method:ident $(from $identity:expr)?;)*) => {$(
+    ($($name:ident $(from $identity:expr)?;)*) => {$(
         pub(super) struct $name;
 
         impl Function for $name {
             const NAME: &'static str = stringify!($name);
-            fn of<T: Arithmetic>(a: T, b: T) -> T { a.$method(b) }
+            fn of<T: Arithmetic>(a: T, b: T) -> T { T::binary(Binary::$name, a, b) }
         }
 
         $(impl Fold for $name {
@@ -36,15 +37,16 @@ macro_rules! functions {
 }
 
 functions! {
-    Add plus from T::zeroed();
-    Sub minus;
-    Mul times;
-    Div over;
-    Min least from T::HIGHEST;
-    Max most from T::LOWEST;
+    Add from T::zeroed();
+    Sub;
+    Mul;
+    Div;
+    Min from T::HIGHEST;
+    Max from T::LOWEST;
 }
 
-fn widely<F: Function>(a: Wide, b: Wide) -> Wide {
+/// `F` of two numbers of the same kind.
+fn of_wide<F: Function>(a: Wide, b: Wide) -> Wide {
     match a {
         Wide::Signed(a) => Wide::Signed(F::of(a, i64::narrow(b))),
         Wide::Unsigned(a) => Wide::Unsigned(F::of(a, u64::narrow(b))),
@@ -52,11 +54,12 @@ fn widely<F: Function>(a: Wide, b: Wide) -> Wide {
     }
 }
 
-/// Reads the arguments in order.
+/// Reads a kernel's arguments in order.
 struct Reader<'a> {
     values: std::slice::Iter<'a, Value>,
     len: usize,
-    columns: usize,
+    /// The length of a row, if any view is a 2-D region.
+    columns: Option<NonZeroUsize>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,11 +76,12 @@ impl<T: Copy> Strided<T> {
 
 impl<'a> Reader<'a> {
     fn new(values: &'a [Value]) -> Self {
-        Self { values: values.iter(), len: 0, columns: 0 }
+        Self { values: values.iter(), len: 0, columns: None }
     }
 
     fn shaped(mut self) -> Self {
-        (self.len, self.columns) = (self.count(), self.count());
+        self.len = self.count();
+        self.columns = NonZeroUsize::new(self.count());
         self
     }
 
@@ -108,7 +112,7 @@ impl<'a> Reader<'a> {
 
     fn positions(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (rows, columns) =
-            self.len.checked_div(self.columns).map_or((1, self.len), |rows| (rows, self.columns));
+            self.columns.map_or((1, self.len), |columns| (self.len / columns, columns.get()));
         (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)))
     }
 }
@@ -145,7 +149,7 @@ pub(super) unsafe fn axpy<T: Number>(values: &[Value]) {
     let mut args = Reader::new(values).shaped();
     let ([out, x, y], k) = ([(); 3].map(|()| args.view::<T>()), args.number::<T>());
     // SAFETY: the position is in each view, which the caller lends.
-    args.positions().for_each(|i| unsafe { *out.at(i) = k.times_plus(*x.at(i), *y.at(i)) });
+    args.positions().for_each(|i| unsafe { *out.at(i) = T::axpy(k, *x.at(i), *y.at(i)) });
 }
 
 /// Where a reduction's blocks write: the result if there is one block, and else a partial result
@@ -164,16 +168,16 @@ unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = W
     const WARP: usize = 32;
     let mut threads = vec![F::identity::<T>().widen(); out.blocks * THREADS];
     for (thread, term) in (0..threads.len()).cycle().zip(terms) {
-        threads[thread] = widely::<F>(threads[thread], term);
+        threads[thread] = of_wide::<F>(threads[thread], term);
     }
     let fold_warp = |warp: &mut [Wide]| {
         for step in [16, 8, 4, 2, 1] {
-            (0..step).for_each(|lane| warp[lane] = widely::<F>(warp[lane], warp[lane + step]));
+            (0..step).for_each(|lane| warp[lane] = of_wide::<F>(warp[lane], warp[lane + step]));
         }
         warp[0]
     };
     for (block, threads) in threads.chunks_mut(THREADS).enumerate() {
-        let total = threads.chunks_mut(WARP).map(fold_warp).reduce(widely::<F>);
+        let total = threads.chunks_mut(WARP).map(fold_warp).reduce(of_wide::<F>);
         let total = total.expect("a block has warps");
         if out.blocks == 1 {
             // SAFETY: with one block, `out` is the op's result, which is one `T`.
@@ -204,7 +208,8 @@ pub(super) unsafe fn dot<T: Number>(values: &[Value]) {
     let [a, b] = [(); 2].map(|()| args.view::<T>());
     // SAFETY: the position is in each view, which the caller lends along with `out`.
     unsafe {
-        let terms = args.positions().map(|i| widely::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
+        let terms =
+            args.positions().map(|i| of_wide::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
         deliver::<T, Add>(out, terms);
     }
 }

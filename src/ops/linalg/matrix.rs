@@ -7,14 +7,15 @@ use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::graph::{Access, Extent, MOST_BYTES, View, bounds};
 use crate::kernel::{Mode, Value};
-use crate::ops::library::{Call, address};
+use crate::ops::library::{Call, address, dimension};
 use crate::region::Region;
 
 /// A contiguous view, taken as a matrix. Like a view it is only a name, and one that does not fit is
 /// refused when its op is added.
 ///
-/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix is dense and that is
-/// its outermost, the op touches just a run's part. Otherwise it counts as touching the largest.
+/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix has no gaps and that
+/// is its outermost dimension, an op accesses only the elements of that run. Otherwise it is planned
+/// as accessing the matrix at the length's bound.
 pub struct Matrix<T> {
     view: View<T>,
     start: u64,
@@ -194,7 +195,8 @@ impl<T: Element> Matrix<T> {
     }
 }
 
-/// Where a matrix is among a call's values, and what is fixed of it.
+/// A matrix as an argument: the position of its view among the call's values, which its rows, columns
+/// and batch follow, and the layout that is the same in every run.
 #[derive(Clone, Copy)]
 pub(super) struct Passed {
     at: usize,
@@ -203,7 +205,7 @@ pub(super) struct Passed {
     is_column_major: bool,
 }
 
-/// A matrix in one run.
+/// A matrix with the address and the dimensions that it has in one run.
 #[derive(Clone, Copy)]
 pub(super) struct Placed {
     pub address: u64,
@@ -217,7 +219,7 @@ pub(super) struct Placed {
 
 impl Passed {
     pub fn placed(self, values: &[Value]) -> Placed {
-        let [rows, columns, batch] = [1, 2, 3].map(|nth| address(values, self.at + nth) as i32);
+        let [rows, columns, batch] = [1, 2, 3].map(|nth| dimension(values, self.at + nth));
         let (pitch, stride, is_column_major) =
             (self.pitch.max(1) as i32, self.stride as i64, self.is_column_major);
         Placed {

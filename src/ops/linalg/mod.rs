@@ -1,6 +1,7 @@
 //! Dense linear algebra: cuBLAS and cuSOLVER on a GPU, and twins on the CPU.
 //!
-//! Shapes are checked when an op is added. Any matrix may be row-major or column-major unless an op
+//! The functions here neither fail nor panic: [`Graph::add`] refuses an op whose shapes do not match,
+//! or whose result overlaps an operand. Any matrix may be row-major or column-major unless an op
 //! says otherwise. For the other triangle, or to solve from the right, pass transposes.
 //!
 //! ```
@@ -138,8 +139,10 @@ fn product<T: Float>(
 /// a batch or a single matrix.
 ///
 /// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of 0,
-/// `c` is not read. It must still have been written before if it is not dense and
-/// follows a length, or if it is a batch with gaps.
+/// `c` is not read.
+///
+/// The plan still wants `c` written before if its elements cannot be declared exactly: if it has gaps
+/// and follows a length, or is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
     product("gemm", [alpha, beta], [a, b, c], Precision::Full)
@@ -229,13 +232,15 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
     }
 }
 
-/// Room for the status, and for so many elements and a little more.
+/// The bytes for so many elements, and 1 MiB for the status and for small matrices. A plan is made
+/// without a device, so cuSOLVER cannot be asked; each call checks that this is enough.
 fn solver_workspace<T>(elements: f64) -> u64 {
     (elements * size_of::<T>() as f64).min(1e15) as u64 + (1 << 20)
 }
 
 /// Overwrites the lower triangle of a symmetric matrix with its Cholesky factor. The rest is neither
-/// used nor changed. It can fail the run with [`ErrorKind::NotPositiveDefinite`].
+/// used nor changed. The run fails with [`ErrorKind::NotPositiveDefinite`] at the first pivot
+/// that is 0, negative or NaN.
 #[track_caller]
 pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let n = a.rows().most as f64;
@@ -248,7 +253,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let a = square(&mut call, a, Mode::Update);
     // SAFETY: the op's accesses cover the matrix.
     unsafe {
-        // A factorisation makes about a tenth of a product's rate.
+        // Its n³/3 operations count ten times, as it runs at a tenth of the speed of `gemm`.
         call.op::<T>(
             Library::Solver,
             10.0 * n.powi(3) / 3.0,
@@ -289,7 +294,7 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
 }
 
 fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: Matrix<T>) {
-    // Captures share one handle, and LU is not known to keep out of that handle's own memory.
+    // All captures use one cuSOLVER handle. If LU kept data in it, two replays at once would race.
     call.is_capturable = false;
     call.ensure(a.rows() == pivots.0.len().into(), || {
         [format!("{a:?}"), format!("{} pivots", pivots.0.len())]
@@ -300,7 +305,8 @@ fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: 
 }
 
 /// Overwrites a square, column-major matrix with its LU factors, with partial pivoting. For a
-/// row-major one, factor `a.t()`. It can fail the run with [`ErrorKind::Singular`].
+/// row-major one, factor `a.t()`. The run fails with [`ErrorKind::Singular`] at the first pivot that
+/// is exactly 0. A NaN is no error, and spreads through the factors.
 #[track_caller]
 pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     let n = a.rows().most as f64;

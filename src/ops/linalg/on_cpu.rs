@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Triangle;
 use super::matrix::Placed;
 use crate::error::{ErrorKind, Result};
-use crate::ops::float::{from_f64, is_double, is_zero_factor, to_f64};
+use crate::ops::float::{from_f64, is_double, is_half, is_zero_factor, to_f64};
 use crate::ops::{Float, Real};
 
 /// A triangle of up to this many rows is solved element by element.
@@ -28,7 +28,8 @@ pub(crate) struct Strided<T> {
 
 impl<T: Float> Strided<T> {
     /// # Safety
-    /// Its elements are the caller's to read, and to write if they are set.
+    /// For as long as it or a block of it is used, its elements may be read, and written if a method
+    /// that changes them is called.
     pub unsafe fn new(first: *mut T, [rows, columns]: [usize; 2], steps: [usize; 2]) -> Self {
         Self { first, rows, columns, steps: steps.map(|step| step as isize) }
     }
@@ -37,7 +38,7 @@ impl<T: Float> Strided<T> {
     /// As for `new`.
     pub(super) unsafe fn of(it: Placed) -> Self {
         let steps = it.steps();
-        // SAFETY: passed on from the caller.
+        // SAFETY: these are the address, the shape and the steps of the matrix that the caller lends.
         unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
     }
 
@@ -47,13 +48,13 @@ impl<T: Float> Strided<T> {
 
     fn get(self, row: usize, column: usize) -> f64 {
         assert!(row < self.rows && column < self.columns);
-        // SAFETY: it is an element.
+        // SAFETY: the indices are in range, and `new` was promised that elements may be read.
         to_f64(unsafe { self.at(row, column).read() })
     }
 
     fn set(self, row: usize, column: usize, value: f64) {
         assert!(row < self.rows && column < self.columns);
-        // SAFETY: it is an element.
+        // SAFETY: the indices are in range, and `new` was promised that those set may be written.
         unsafe { self.at(row, column).write(from_f64(value)) }
     }
 
@@ -148,7 +149,7 @@ impl<T: Float> Strided<T> {
         }
         if is_double::<T>() {
             multiply!(dgemm, f64)
-        } else if size_of::<T>() == 4 {
+        } else if !is_half::<T>() {
             multiply!(sgemm, f32)
         } else {
             let mut memory = [a, b, self].map(|it| vec![0f32; it.rows * it.columns]);
@@ -178,7 +179,7 @@ pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [Placed; 3])
         let address = |it: Placed| {
             it.address.wrapping_add((nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64))
         };
-        // SAFETY: passed on from the caller.
+        // SAFETY: `nth` is within the batch, or the stride is 0, and the caller lends each matrix.
         let [a, b, c] =
             all.map(|it| unsafe { Strided::<T>::of(Placed { address: address(it), ..it }) });
         c.gemm(factors, a, b);
@@ -229,7 +230,7 @@ pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
     Ok(())
 }
 
-/// Factors some columns, which those before them have updated. Pivots count from 1, as LAPACK's do.
+/// Factors `columns`, to which the earlier columns have already been applied. Pivots count from 1, as LAPACK's do.
 pub(super) fn getrf<T: Real>(
     a: Strided<T>,
     pivots: &mut [i64],

@@ -1,7 +1,8 @@
 //! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, convolution
 //! is cuDNN's, and the others are built-in kernels.
 //!
-//! Shapes are checked when an op is added. All tensors of an op have one [`Layout`].
+//! The functions that make ops neither fail nor panic: [`Graph::add`](crate::Graph::add) refuses an op
+//! whose shapes do not match, or which has a tensor of 2³¹ elements or more. All tensors of an op have one [`Layout`].
 //! `f32` is computed as `f32`, never as TF32.
 
 mod convolve;
@@ -78,6 +79,10 @@ impl Sliding {
     }
 
     /// The shape of the result, with so many channels, of moving a window of this size over `input`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if `input` is not an image, the window is empty or larger than the padded
+    /// image, a stride or a dilation is 0, or any of those sizes is 2³⁰ or more.
     pub fn output(
         &self,
         input: TensorShape,

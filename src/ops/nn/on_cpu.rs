@@ -1,6 +1,4 @@
 //! The CPU's twins, which compute in `f64`.
-//!
-//! Each is `unsafe`: the shapes match, and the tensors are the caller's. The last is the result.
 
 use std::marker::PhantomData;
 
@@ -22,7 +20,9 @@ struct Lent<T> {
 }
 
 impl<T: Float> Lent<T> {
-    fn new((address, shape): Given) -> Self {
+    /// # Safety
+    /// For as long as it is used, the tensor may be read, and written if `set` is called.
+    unsafe fn new((address, shape): Given) -> Self {
         Self {
             address: address as usize,
             dims: shape.dims(),
@@ -38,12 +38,12 @@ impl<T: Float> Lent<T> {
     }
 
     fn get(&self, index: [usize; 4]) -> f64 {
-        // SAFETY: it is an element.
+        // SAFETY: `at` checks the index, and `new` was promised that the tensor may be read.
         to_f64(unsafe { self.at(index).read() })
     }
 
     fn set(&self, index: [usize; 4], value: f64) {
-        // SAFETY: it is an element, of the result.
+        // SAFETY: `at` checks the index, and `new` was promised that a tensor that is set may be written.
         unsafe { self.at(index).write(from_f64(value)) }
     }
 
@@ -69,11 +69,15 @@ fn pairs([first, second]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
 }
 
 /// A product of the filters with the windows of each row of the result.
+///
+/// # Safety
+/// The tensors may be read, and the last, which is the result, written.
 pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
     if given[2].1.is_empty() {
         return;
     }
-    let [input, filters, output] = given.map(Lent::<T>::new);
+    // SAFETY: the caller lends each tensor, and only the last is written.
+    let [input, filters, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
     let ([batch, channels, height, width], [_, depth, size @ ..]) = (output.dims, filters.dims);
     let filters = &filters;
     let weights = pairs([channels, depth])
@@ -98,11 +102,14 @@ pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
     }
 }
 
+/// # Safety
+/// The tensors may be read, and the last, which is the result, written.
 pub(super) unsafe fn pool<T: Float>(
     given: [Given; 2],
     (pooling, size, sliding): (Pooling, [usize; 2], Sliding),
 ) {
-    let [input, output] = given.map(Lent::<T>::new);
+    // SAFETY: the caller lends each tensor, and only the last is written.
+    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
     let [batch, channels, sides @ ..] = output.dims;
     for index in
         pairs([batch, channels]).flat_map(|[n, c]| pairs(sides).map(move |[y, x]| [n, c, y, x]))
@@ -115,26 +122,27 @@ pub(super) unsafe fn pool<T: Float>(
             pairs([rows.len(), columns.len()])
                 .map(|[y, x]| input.get([index[0], index[1], rows.start + y, columns.start + x]))
         };
-        let value =
-            match pooling {
-                Pooling::Max => window().fold(f64::NEG_INFINITY, |most, it| {
-                    if it > most || it.is_nan() { it } else { most }
-                }),
-                Pooling::Mean => window().sum::<f64>() / window().count() as f64,
-            };
+        let value = match pooling {
+            Pooling::Max => window()
+                .fold(f64::NEG_INFINITY, |max, it| if it > max || it.is_nan() { it } else { max }),
+            Pooling::Mean => window().sum::<f64>() / window().count() as f64,
+        };
         output.set(index, value);
     }
 }
 
+/// # Safety
+/// The tensors may be read, and the last, which is the result, written.
 pub(super) unsafe fn softmax<T: Float>(given: [Given; 2]) {
-    let [input, output] = given.map(Lent::<T>::new);
+    // SAFETY: the caller lends each tensor, and only the last is written.
+    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
     let [batch, channels, sides @ ..] = input.dims;
     for (n, [y, x]) in (0..batch).flat_map(|n| pairs(sides).map(move |place| (n, place))) {
         let values = || (0..channels).map(|c| input.get([n, c, y, x]));
-        let most = values().fold(f64::NEG_INFINITY, f64::max);
-        let sum: f64 = values().map(|value| (value - most).exp()).sum();
+        let max = values().fold(f64::NEG_INFINITY, f64::max);
+        let sum: f64 = values().map(|value| (value - max).exp()).sum();
         values()
             .enumerate()
-            .for_each(|(c, value)| output.set([n, c, y, x], (value - most).exp() / sum));
+            .for_each(|(c, value)| output.set([n, c, y, x], (value - max).exp() / sum));
     }
 }

@@ -9,7 +9,7 @@ use crate::backend::cuda::ffi::{self, cudnnHandle_t, device_pointer};
 use crate::error::{ErrorKind, Result};
 use crate::graph::RawLane;
 use crate::ops::Float;
-use crate::ops::float::{Factor, is_double};
+use crate::ops::float::{Factor, is_double, is_half};
 use crate::ops::library::address;
 use crate::tensor_shape::{Layout, TensorShape};
 
@@ -116,11 +116,7 @@ fn convolution_descriptor<T: Float>(
         [sliding.padding, sliding.stride, sliding.dilation].map(ints);
     let compute = if is_double::<T>() { ffi::CUDNN_DATA_DOUBLE } else { ffi::CUDNN_DATA_FLOAT };
     // Tensor cores would round `f32` to TF32.
-    let math = if size_of::<T>() < size_of::<f32>() {
-        ffi::CUDNN_TENSOR_OP_MATH
-    } else {
-        ffi::CUDNN_FMA_MATH
-    };
+    let math = if is_half::<T>() { ffi::CUDNN_TENSOR_OP_MATH } else { ffi::CUDNN_FMA_MATH };
     // SAFETY: the functions are those of a convolution's descriptor, and cuDNN checks the numbers.
     unsafe {
         let made = Descriptor::new(
