@@ -25,7 +25,8 @@ pub(crate) struct RawCode {
     pub workspace: u64,
     /// By [`Library`].
     libraries: [bool; Library::COUNT],
-    /// Set if the call leaves a status at the start of its workspace: a pivot counted from 1, or 0.
+    /// Set if the call always writes a status at the start of its workspace, even with nothing to do:
+    /// a pivot counted from 1, or 0.
     pub failure: Option<Failure>,
     /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program.
     pub kernels: Vec<Kernel>,
