@@ -12,7 +12,7 @@ struct Status {
 };
 
 // ---- Cholesky. For a row-major matrix cuSOLVER lets a NaN pivot pass, and for a column-major one it
-// turns a pivot of +infinity into NaN. Both kernels take one block.
+// turns a pivot of +infinity into NaN. Both kernels have a thread for each pivot.
 
 template <class T> struct Lower {
     T* first;
@@ -28,25 +28,24 @@ template <class T> struct Lower {
 // other columns.
 template <class T> __global__ void before_cholesky(T* first, u64 row_step, u64 column_step, u64 n, Status* status, bool* was_infinite) {
     Lower<T> a{first, row_step, column_step};
-    if (threadIdx.x == 0) status->info = 0;
-    for (u64 pivot = threadIdx.x; pivot < n; pivot += THREADS) {
-        bool is_infinite = a(pivot, pivot) == (T)Float::highest();
-        was_infinite[pivot] = is_infinite;
-        if (!is_infinite) continue;
-        a(pivot, pivot) = (T)(sizeof(T) == 4 ? 4e37 : 1e307);
-        a.clear_below(pivot, n);
-    }
+    u64 pivot = (u64)blockIdx.x * THREADS + threadIdx.x;
+    if (pivot == 0) status->info = 0;
+    if (pivot >= n) return;
+    bool is_infinite = a(pivot, pivot) == (T)Float::highest();
+    was_infinite[pivot] = is_infinite;
+    if (!is_infinite) return;
+    a(pivot, pivot) = (T)(sizeof(T) == 4 ? 4e37 : 1e307);
+    a.clear_below(pivot, n);
 }
 
 // Lowers `info` to the first pivot that is NaN, and puts the infinities back.
 template <class T> __global__ void after_cholesky(T* first, u64 row_step, u64 column_step, u64 n, Status* status, const bool* was_infinite) {
     Lower<T> a{first, row_step, column_step};
-    for (u64 pivot = threadIdx.x; pivot < n; pivot += THREADS) {
-        if (isnan(a(pivot, pivot))) {
-            if (atomicCAS(&status->info, 0u, (u32)pivot + 1) != 0) atomicMin(&status->info, (u32)pivot + 1);
-            return;
-        }
-        if (!was_infinite[pivot]) continue;
+    u64 pivot = (u64)blockIdx.x * THREADS + threadIdx.x;
+    if (pivot >= n) return;
+    if (isnan(a(pivot, pivot))) {
+        if (atomicCAS(&status->info, 0u, (u32)pivot + 1) != 0) atomicMin(&status->info, (u32)pivot + 1);
+    } else if (was_infinite[pivot]) {
         a(pivot, pivot) = (T)Float::highest();
         a.clear_below(pivot, n);
     }

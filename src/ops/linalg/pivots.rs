@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::graph::{ALIGN, RawLane};
 use crate::kernel::Value;
 use crate::ops::Real;
-use crate::ops::template::Template;
+use crate::ops::template::{THREADS, Template};
 
 /// Enough to fill a large GPU.
 const MAX_BLOCKS: usize = 1024;
@@ -61,9 +61,11 @@ pub(super) unsafe fn around_cholesky<T: Real>(
     let rest = room.after(n);
     let [row_step, column_step] = a.steps().map(|step| step as u64);
     let values = [a.address, row_step, column_step, n, room.status, room.start].map(Value::Count);
+    // An empty matrix still needs its status cleared.
+    let blocks = (n as usize).div_ceil(THREADS).max(1);
     // SAFETY: those are the parameters of both kernels, which touch the lower triangle of `a`, the
     // status, and the `n` bytes that `rest` leaves out.
-    let launch = |template: Template| unsafe { template.launch::<T>(lane, 1, &values) };
+    let launch = |template: Template| unsafe { template.launch::<T>(lane, blocks, &values) };
     let [before, after] = CHOLESKY;
     launch(before)?;
     if a.is_empty() {
