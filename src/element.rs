@@ -1,6 +1,7 @@
 //! The types that buffers hold.
 
 use std::any::{TypeId, type_name};
+use std::cmp::Ordering;
 use std::fmt;
 
 use half::{bf16, f16};
@@ -65,20 +66,67 @@ pub enum Wide {
     Float(f64),
 }
 
-/// The arithmetic of built-in ops on the CPU. `ops/builtin.cu` does the same on the device.
+/// An operation on two numbers.
+#[derive(Clone, Copy)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Min,
+    Max,
+}
+
+/// The arithmetic of built-in ops on the CPU. `ops/number.cu` and `ops/builtin.cu` do the same on the
+/// device.
+///
+/// A user's `T: Number` brings these items into scope, so none is named `add` or `max`: that would
+/// make the standard traits' methods ambiguous.
 pub trait Arithmetic: Copy {
-    /// The type's name in `ops/builtin.cu`.
+    /// The type's name in `ops/number.cu`.
     const DEVICE_NAME: &'static str;
     const LOWEST: Self;
     const HIGHEST: Self;
     fn widen(self) -> Wide;
     fn narrow(wide: Wide) -> Self;
-    fn plus(self, other: Self) -> Self;
-    fn minus(self, other: Self) -> Self;
-    fn times(self, other: Self) -> Self;
-    fn over(self, other: Self) -> Self;
-    fn least(self, other: Self) -> Self;
-    fn most(self, other: Self) -> Self;
+    fn binary(operation: Binary, a: Self, b: Self) -> Self;
+
+    /// `a * x + y`. For `f16` and `bf16` the product is not rounded.
+    fn axpy(a: Self, x: Self, y: Self) -> Self {
+        Self::binary(Binary::Add, Self::binary(Binary::Mul, a, x), y)
+    }
+}
+
+impl Wide {
+    /// Rounds to odd: of the two `f32` around an inexact value, takes the one whose last bit is set.
+    /// That is never a tie between two halves, so rounding it to a half gives what rounding the
+    /// value would. The `half` crate's `from_f64` rounds twice or drops low bits, by the processor.
+    fn round_to_odd(self) -> f32 {
+        let nearest = f32::narrow(self);
+        let side = match self {
+            Self::Signed(value) => i128::from(value).partial_cmp(&(nearest as i128)),
+            Self::Unsigned(value) => i128::from(value).partial_cmp(&(nearest as i128)),
+            Self::Float(value) => value.partial_cmp(&nearest.into()),
+        };
+        match side {
+            Some(Ordering::Less) if nearest.to_bits() & 1 == 0 => nearest.next_down(),
+            Some(Ordering::Greater) if nearest.to_bits() & 1 == 0 => nearest.next_up(),
+            _ => nearest,
+        }
+    }
+}
+
+/// `a + b`, rounded to odd: see [`Wide::round_to_odd`].
+fn add_to_odd(a: f64, b: f64) -> f64 {
+    // Knuth's two-sum, which gives the rounding error exactly. It is NaN if the sum is not finite.
+    let sum = a + b;
+    let from_b = sum - a;
+    let error = (a - (sum - from_b)) + (b - from_b);
+    match error.partial_cmp(&0.0) {
+        Some(Ordering::Less) if sum.to_bits() & 1 == 0 => sum.next_down(),
+        Some(Ordering::Greater) if sum.to_bits() & 1 == 0 => sum.next_up(),
+        _ => sum,
+    }
 }
 
 macro_rules! narrow {
@@ -100,38 +148,55 @@ macro_rules! integers {
             const HIGHEST: Self = Self::MAX;
             fn widen(self) -> Wide { Wide::$wide(self.into()) }
             fn narrow(wide: Wide) -> Self { narrow!(wide, Self) }
-            fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
-            fn minus(self, other: Self) -> Self { self.wrapping_sub(other) }
-            fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
-            fn over(self, other: Self) -> Self {
-                if other == 0 { 0 } else { self.wrapping_div(other) }
+            #[inline]
+            fn binary(operation: Binary, a: Self, b: Self) -> Self {
+                match operation {
+                    Binary::Add => a.wrapping_add(b),
+                    Binary::Sub => a.wrapping_sub(b),
+                    Binary::Mul => a.wrapping_mul(b),
+                    Binary::Div => if b == 0 { 0 } else { a.wrapping_div(b) },
+                    Binary::Min => a.min(b),
+                    Binary::Max => a.max(b),
+                }
             }
-            fn least(self, other: Self) -> Self { self.min(other) }
-            fn most(self, other: Self) -> Self { self.max(other) }
         }
     )*};
 }
 
 macro_rules! floats {
-    ($($type:ident via $via:ident by $back:path),*) => {$(
+    ($($type:ident),* => $own:tt) => {$(floats!($type $own);)*};
+    ($type:ident { $($own:tt)* }) => {
         impl Number for $type {}
         impl Arithmetic for $type {
             const DEVICE_NAME: &'static str = stringify!($type);
             const LOWEST: Self = Self::NEG_INFINITY;
             const HIGHEST: Self = Self::INFINITY;
             fn widen(self) -> Wide { Wide::Float(self.into()) }
-            fn narrow(wide: Wide) -> Self { $back(narrow!(wide, $via)) }
-            fn plus(self, other: Self) -> Self { self + other }
-            fn minus(self, other: Self) -> Self { self - other }
-            fn times(self, other: Self) -> Self { self * other }
-            fn over(self, other: Self) -> Self { self / other }
-            fn least(self, other: Self) -> Self { $back($via::from(self).min(other.into())) }
-            fn most(self, other: Self) -> Self { $back($via::from(self).max(other.into())) }
+            #[inline]
+            fn binary(operation: Binary, a: Self, b: Self) -> Self {
+                match operation {
+                    Binary::Add => a + b,
+                    Binary::Sub => a - b,
+                    Binary::Mul => a * b,
+                    Binary::Div => a / b,
+                    Binary::Min => if b < a || b.is_nan() { b } else { a },
+                    Binary::Max => if b > a || b.is_nan() { b } else { a },
+                }
+            }
+            $($own)*
         }
-    )*};
+    };
 }
 
 integers!(u8 Unsigned, u16 Unsigned, u32 Unsigned, u64 Unsigned);
 integers!(i8 Signed, i16 Signed, i32 Signed, i64 Signed);
-floats!(f16 via f32 by f16::from_f32, bf16 via f32 by bf16::from_f32);
-floats!(f32 via f32 by f32::from, f64 via f64 by f64::from);
+floats!(f32, f64 => {
+    fn narrow(wide: Wide) -> Self { narrow!(wide, Self) }
+});
+floats!(f16, bf16 => {
+    fn narrow(wide: Wide) -> Self { Self::from_f32(wide.round_to_odd()) }
+    fn axpy(a: Self, x: Self, y: Self) -> Self {
+        // The product of two halves is exact in `f64`.
+        Self::narrow(Wide::Float(add_to_odd(a.to_f64() * x.to_f64(), y.to_f64())))
+    }
+});

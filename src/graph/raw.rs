@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::fmt;
 
+use super::grid::Geometry;
 use crate::bytes::Bytes;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{HostCode, HostFn, Outcome, Param, Value};
+use crate::kernel::{HostCode, HostFn, Kernel, Outcome, Param, Value};
 
 /// A closure for [`Op::raw`](crate::Op::raw), which enqueues work through any CUDA API.
 pub struct RawCall(pub(crate) RawCode);
@@ -25,9 +26,12 @@ pub(crate) struct RawCode {
     /// If it has one, that is its op's last access and its command's last value.
     pub workspace: u64,
     /// By [`Library`].
-    libraries: [bool; 3],
-    /// Set if the call leaves a status at the start of its workspace: a pivot counted from 1, or 0.
+    libraries: [bool; Library::COUNT],
+    /// Set if the call always writes a status at the start of its workspace, even with nothing to do:
+    /// a pivot counted from 1, or 0.
     pub failure: Option<Failure>,
+    /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program.
+    pub kernels: Vec<Kernel>,
 }
 
 impl RawCode {
@@ -58,8 +62,9 @@ impl RawCall {
             is_library: false,
             twin: None,
             workspace: 0,
-            libraries: [false; 3],
+            libraries: [false; Library::COUNT],
             failure: None,
+            kernels: Vec::new(),
         })
     }
 
@@ -103,6 +108,21 @@ pub struct RawLane<'a> {
     pub(crate) values: &'a [Value],
     pub(crate) workspace: Option<(u64, u64)>,
     pub(crate) handles: &'a dyn Fn(Library) -> Result<*mut c_void>,
+    pub(crate) launcher: &'a dyn Launcher,
+}
+
+/// Launches the [kernels](RawCode::kernels) of a raw call.
+pub(crate) trait Launcher {
+    /// # Safety
+    /// The caller has the stream, the values fit the kernel's parameters, and the kernel touches
+    /// only memory that the call may.
+    unsafe fn launch(
+        &self,
+        stream: *mut c_void,
+        kernel: &Kernel,
+        geometry: Geometry,
+        values: &[Value],
+    ) -> Result<()>;
 }
 
 impl fmt::Debug for RawLane<'_> {

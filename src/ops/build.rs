@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::twins::{self, Fold};
-use crate::element::{Number, Wide};
+use crate::element::Number;
 use crate::error::{ErrorKind, Name};
 use crate::graph::{
     Access, Arg, Body, Extent, Given, Grid, Launch, MOST_TASK_ELEMENTS, Op, Operand, View,
@@ -16,40 +16,48 @@ use crate::graph::{
 use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
 
 // These two are also in `builtin.cu`.
-const THREADS: usize = 256;
+pub(super) const THREADS: usize = 256;
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MOST_TASK_ELEMENTS;
-const MOST_REDUCING_BLOCKS: u64 = 1024;
+const MAX_REDUCING_BLOCKS: u64 = 1024;
 
-const SOURCE: &str = include_str!("builtin.cu");
-/// Each kernel covers its work with whatever blocks it has, so it serves as a block task too.
+const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
+/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its work.
 static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
 pub(super) type Twin = unsafe fn(&[Value]);
 
-/// An instance of a kernel template: its name and its template arguments.
-pub(super) type Instance = (&'static str, [&'static str; 2]);
+/// An instance of a kernel template.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Instance {
+    template: &'static str,
+    arguments: &'static [&'static str],
+}
+
+impl Instance {
+    pub fn new(template: &'static str, arguments: &'static [&'static str]) -> Self {
+        Self { template, arguments }
+    }
+}
 
 /// Kernels are kept, so that a graph of many ops hashes each source once.
-fn kernel(instance: Instance, is_final: bool, twin: Twin) -> Kernel {
-    static KERNELS: Mutex<BTreeMap<(Instance, bool), Kernel>> = Mutex::new(BTreeMap::new());
+fn kernel(instance: Instance, twin: Twin) -> Kernel {
+    static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
-        let name = match instance {
-            (name, [only, ""]) => format!("{name}<{only}>"),
-            (name, [first, second]) => format!("{name}<{first}, {second}>"),
-        };
+        let name = format!("{}<{}>", instance.template, instance.arguments.join(", "));
         let unit = Unit { source: AS_TASKS.as_str().into(), ..Unit::default() };
         let task = TaskCode { name: name.as_str().into(), unit, threads: None, shared_bytes: 0 };
         Kernel::cuda(&name, SOURCE)
             .with_task(Arc::new(task))
             .with_host_code(HostCode::unchecked(twin))
     };
-    KERNELS.lock().entry((instance, is_final)).or_insert_with(make).clone()
+    KERNELS.lock().entry(instance).or_insert_with(make).clone()
 }
 
-/// Lays out the element count, the row length, and a pointer and a pitch for each view. A view
-/// that is both read and written becomes one `update`.
+/// Appends a kernel's arguments: the element count, the row length (0 if every view is contiguous),
+/// and a pointer and a pitch for each view. A view that is both read and written becomes one
+/// `update`. Returns the element count.
 fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent {
     let count = |count: u64| Operand::Count(Extent::fixed(count));
     let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).most;
@@ -90,16 +98,16 @@ pub(super) fn element_wise(
         operands.push(scalar);
     }
     let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
-    let launches = Box::new([Launch { kernel: kernel(instance, true, twin), grid, operands }]);
+    let launches = Box::new([Launch { kernel: kernel(instance, twin), grid, operands }]);
     op.body = Body::Launch { launches, scratch: 0 };
     op
 }
 
-/// The twins are for a first stage that is the only one, and for one that `combine` follows.
+/// One launch if one block is enough. Otherwise each block leaves a partial result for `combine`.
 #[track_caller]
 pub(super) fn reduction<T: Number, F: Fold>(
     name: &'static str,
-    (instance, [alone, staged]): (Instance, [Twin; 2]),
+    (instance, twin): (Instance, Twin),
     views: &[Access],
     out: View<T>,
 ) -> Op {
@@ -114,7 +122,7 @@ pub(super) fn reduction<T: Number, F: Fold>(
     let result = op.accesses.len();
     op.accesses.push(out.write());
 
-    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MOST_REDUCING_BLOCKS);
+    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
     let launch = |kernel, blocks, operands| Launch {
         kernel,
         grid: Grid::new(blocks as usize, THREADS),
@@ -123,22 +131,23 @@ pub(super) fn reduction<T: Number, F: Fold>(
     op.body = if blocks == 1 {
         operands[0] = Operand::Access(result);
         Body::Launch {
-            launches: Box::new([launch(kernel(instance, true, alone), 1, operands)]),
+            launches: Box::new([launch(kernel(instance, twin), 1, operands)]),
             scratch: 0,
         }
     } else {
         let partial = Operand::Access(result + 1);
         operands[0] = partial.clone();
-        let combine = kernel(("combine", [T::DEVICE_NAME, F::NAME]), true, twins::combine::<T>);
+        let combine =
+            kernel(Instance::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
         let launches = Box::new([
-            launch(kernel(instance, false, staged), blocks, operands),
+            launch(kernel(instance, twin), blocks, operands),
             launch(
                 combine,
                 1,
                 vec![Operand::Access(result), Operand::Count(Extent::fixed(blocks)), partial],
             ),
         ]);
-        Body::Launch { launches, scratch: (blocks * 8).max(size_of::<Wide>() as u64) }
+        Body::Launch { launches, scratch: blocks * size_of::<u64>() as u64 }
     };
     op
 }

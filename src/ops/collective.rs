@@ -2,17 +2,33 @@
 //!
 //! They have a lane of their own, so compute goes on beside them. They run in the order of adding,
 //! whatever their costs, and loading checks that the ranks' graphs fit each other. Their views are
-//! contiguous, of a fixed length, and on the device.
+//! contiguous, of a fixed length, and on the device: [`Graph::add`](crate::Graph::add) refuses others.
+//!
+//! A maximum or a minimum over the ranks skips NaNs, as NCCL's does.
 
 use smallvec::SmallVec;
 
-use crate::element::{Element, Number};
+use crate::backend::cuda::ffi;
+use crate::element::{Binary, Element, Number};
 use crate::error::{Error, Name};
 pub use crate::graph::Reduction;
 use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
 
-/// NCCL's types, by its number for each.
-const TYPES: [&str; 10] = ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16"];
+fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
+    Some(match T::DEVICE_NAME {
+        "i8" => ffi::ncclInt8,
+        "u8" => ffi::ncclUint8,
+        "i32" => ffi::ncclInt32,
+        "u32" => ffi::ncclUint32,
+        "i64" => ffi::ncclInt64,
+        "u64" => ffi::ncclUint64,
+        "f16" => ffi::ncclFloat16,
+        "bf16" => ffi::ncclBfloat16,
+        "f32" => ffi::ncclFloat32,
+        "f64" => ffi::ncclFloat64,
+        _ => return None,
+    })
+}
 
 #[track_caller]
 fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
@@ -26,11 +42,15 @@ fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
 }
 
 fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
-    let combine = match reduction {
-        Reduction::Sum => T::plus,
-        Reduction::Product => T::times,
-        Reduction::Max => T::most,
-        Reduction::Min => T::least,
+    let is_nan = |value: T| value.partial_cmp(&value).is_none();
+    let combine = |a: T, b: T| match reduction {
+        Reduction::Sum => T::binary(Binary::Add, a, b),
+        Reduction::Product => T::binary(Binary::Mul, a, b),
+        // NCCL reduces with `fmax` and `fmin`, which skip a NaN.
+        Reduction::Max | Reduction::Min if is_nan(a) => b,
+        Reduction::Max | Reduction::Min if is_nan(b) => a,
+        Reduction::Max => T::binary(Binary::Max, a, b),
+        Reduction::Min => T::binary(Binary::Min, a, b),
     };
     for (into, other) in
         into.chunks_exact_mut(size_of::<T>()).zip(other.chunks_exact(size_of::<T>()))
@@ -42,9 +62,9 @@ fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
 }
 
 fn reducing<T: Number>(mut op: Op) -> Op {
-    match (&mut op.body, TYPES.iter().position(|&name| name == T::DEVICE_NAME)) {
+    match (&mut op.body, nccl_type::<T>()) {
         (Body::Collective(collective), Some(number)) => {
-            collective.number = Some((number as i32, fold::<T> as Fold))
+            collective.number = Some((number.0, fold::<T> as Fold))
         }
         _ => {
             op.defect = Some(Error::invalid(format!(

@@ -3,9 +3,11 @@
 //! An output may be one of the inputs, so they go through raw pointers and never make a slice.
 //! Each is `unsafe` for one reason: the caller lends the memory that the values name.
 
+use std::num::NonZeroUsize;
 use std::ptr::with_exposed_provenance_mut;
 
-use crate::element::{Arithmetic, Number, Wide};
+use super::build::THREADS;
+use crate::element::{Arithmetic, Binary, Number, Wide};
 use crate::kernel::Value;
 
 /// An operation on two numbers, named as in `builtin.cu`.
@@ -20,12 +22,12 @@ pub(super) trait Fold: Function {
 }
 
 macro_rules! functions {
-    ($($name:ident $method:ident $(from $identity:expr)?;)*) => {$(
+    ($($name:ident $(from $identity:expr)?;)*) => {$(
         pub(super) struct $name;
 
         impl Function for $name {
             const NAME: &'static str = stringify!($name);
-            fn of<T: Arithmetic>(a: T, b: T) -> T { a.$method(b) }
+            fn of<T: Arithmetic>(a: T, b: T) -> T { T::binary(Binary::$name, a, b) }
         }
 
         $(impl Fold for $name {
@@ -35,15 +37,16 @@ macro_rules! functions {
 }
 
 functions! {
-    Add plus from T::zeroed();
-    Sub minus;
-    Mul times;
-    Div over;
-    Min least from T::HIGHEST;
-    Max most from T::LOWEST;
+    Add from T::zeroed();
+    Sub;
+    Mul;
+    Div;
+    Min from T::HIGHEST;
+    Max from T::LOWEST;
 }
 
-fn widely<F: Function>(a: Wide, b: Wide) -> Wide {
+/// `F` of two numbers of the same kind.
+fn of_wide<F: Function>(a: Wide, b: Wide) -> Wide {
     match a {
         Wide::Signed(a) => Wide::Signed(F::of(a, i64::narrow(b))),
         Wide::Unsigned(a) => Wide::Unsigned(F::of(a, u64::narrow(b))),
@@ -51,11 +54,12 @@ fn widely<F: Function>(a: Wide, b: Wide) -> Wide {
     }
 }
 
-/// Reads the arguments in order.
+/// Reads a kernel's arguments in order.
 struct Reader<'a> {
     values: std::slice::Iter<'a, Value>,
     len: usize,
-    columns: usize,
+    /// The length of a row, if any view is a 2-D region.
+    columns: Option<NonZeroUsize>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,11 +76,12 @@ impl<T: Copy> Strided<T> {
 
 impl<'a> Reader<'a> {
     fn new(values: &'a [Value]) -> Self {
-        Self { values: values.iter(), len: 0, columns: 0 }
+        Self { values: values.iter(), len: 0, columns: None }
     }
 
     fn shaped(mut self) -> Self {
-        (self.len, self.columns) = (self.count(), self.count());
+        self.len = self.count();
+        self.columns = NonZeroUsize::new(self.count());
         self
     }
 
@@ -95,13 +100,19 @@ impl<'a> Reader<'a> {
         with_exposed_provenance_mut(region.start as usize)
     }
 
+    fn totals(&mut self) -> Totals {
+        let Some(Value::Memory(region, ..)) = self.values.next() else { unreachable!("a view") };
+        let blocks = (region.bytes as usize).div_ceil(size_of::<u64>());
+        Totals { first: with_exposed_provenance_mut(region.start as usize), blocks }
+    }
+
     fn view<T>(&mut self) -> Strided<T> {
         Strided { first: self.pointer(), pitch: self.count() }
     }
 
     fn positions(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (rows, columns) =
-            self.len.checked_div(self.columns).map_or((1, self.len), |rows| (rows, self.columns));
+            self.columns.map_or((1, self.len), |columns| (self.len / columns, columns.get()));
         (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)))
     }
 }
@@ -138,49 +149,79 @@ pub(super) unsafe fn axpy<T: Number>(values: &[Value]) {
     let mut args = Reader::new(values).shaped();
     let ([out, x, y], k) = ([(); 3].map(|()| args.view::<T>()), args.number::<T>());
     // SAFETY: the position is in each view, which the caller lends.
-    args.positions().for_each(|i| unsafe { *out.at(i) = k.times(*x.at(i)).plus(*y.at(i)) });
+    args.positions().for_each(|i| unsafe { *out.at(i) = T::axpy(k, *x.at(i), *y.at(i)) });
 }
 
-/// Writes the fold of `terms` as a `T` if `is_final`, and otherwise wide, for `combine`.
-unsafe fn deliver<T: Number, F: Fold>(
-    out: *mut u8,
-    is_final: bool,
-    terms: impl Iterator<Item = Wide>,
-) {
-    let total = terms.fold(F::identity::<T>().widen(), widely::<F>);
-    // SAFETY: the caller lends room for a `T`, or for a `Wide` if it is not final.
-    unsafe {
-        if is_final {
-            out.cast::<T>().write(T::narrow(total))
-        } else {
-            out.cast::<Wide>().write(total)
+/// Where a reduction's blocks write: the result if there is one block, and else a partial result
+/// for each.
+struct Totals {
+    first: *mut u8,
+    blocks: usize,
+}
+
+/// Folds as `fold` in `builtin.cu` does, thread by thread and warp by warp, so that sums of floats
+/// round as they do on a GPU.
+///
+/// # Safety
+/// The caller may write the memory of `out`.
+unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = Wide>) {
+    const WARP: usize = 32;
+    let mut threads = vec![F::identity::<T>().widen(); out.blocks * THREADS];
+    for (thread, term) in (0..threads.len()).cycle().zip(terms) {
+        threads[thread] = of_wide::<F>(threads[thread], term);
+    }
+    let fold_warp = |warp: &mut [Wide]| {
+        for step in [16, 8, 4, 2, 1] {
+            (0..step).for_each(|lane| warp[lane] = of_wide::<F>(warp[lane], warp[lane + step]));
         }
+        warp[0]
+    };
+    for (block, threads) in threads.chunks_mut(THREADS).enumerate() {
+        let total = threads.chunks_mut(WARP).map(fold_warp).reduce(of_wide::<F>);
+        let total = total.expect("a block has warps");
+        if out.blocks == 1 {
+            // SAFETY: with one block, `out` is the op's result, which is one `T`.
+            unsafe { out.first.cast::<T>().write(T::narrow(total)) }
+            continue;
+        }
+        let bits = match total {
+            Wide::Signed(total) => total as u64,
+            Wide::Unsigned(total) => total,
+            Wide::Float(total) => total.to_bits(),
+        };
+        // SAFETY: with several, it is the op's workspace, which has a `u64` for each block.
+        unsafe { out.first.cast::<u64>().add(block).write(bits) }
     }
 }
 
-pub(super) unsafe fn reduce<T: Number, F: Fold, const FINAL: bool>(values: &[Value]) {
+pub(super) unsafe fn reduce<T: Number, F: Fold>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, mut args) = (args.pointer(), args.shaped());
+    let (out, mut args) = (args.totals(), args.shaped());
     let a = args.view::<T>();
     // SAFETY: the position is in the view, which the caller lends along with `out`.
-    unsafe { deliver::<T, F>(out, FINAL, args.positions().map(|i| (*a.at(i)).widen())) }
+    unsafe { deliver::<T, F>(out, args.positions().map(|i| (*a.at(i)).widen())) }
 }
 
-pub(super) unsafe fn dot<T: Number, const FINAL: bool>(values: &[Value]) {
+pub(super) unsafe fn dot<T: Number>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, mut args) = (args.pointer(), args.shaped());
+    let (out, mut args) = (args.totals(), args.shaped());
     let [a, b] = [(); 2].map(|()| args.view::<T>());
     // SAFETY: the position is in each view, which the caller lends along with `out`.
     unsafe {
-        let terms = args.positions().map(|i| widely::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
-        deliver::<T, Add>(out, FINAL, terms);
+        let terms =
+            args.positions().map(|i| of_wide::<Mul>((*a.at(i)).widen(), (*b.at(i)).widen()));
+        deliver::<T, Add>(out, terms);
     }
 }
 
-/// On the CPU the first stage leaves one partial result, which is already the whole.
-pub(super) unsafe fn combine<T: Number>(values: &[Value]) {
+pub(super) unsafe fn combine<T: Number, F: Fold>(values: &[Value]) {
     let mut args = Reader::new(values);
-    let (out, _blocks, partial) = (args.pointer::<T>(), args.count(), args.pointer::<Wide>());
-    // SAFETY: the caller lends both, and the first stage has written `partial`.
-    unsafe { *out = T::narrow(*partial) }
+    let (out, blocks, partial) = (args.totals(), args.count(), args.pointer::<u64>());
+    let from_bits = |bits: u64| match T::zeroed().widen() {
+        Wide::Signed(_) => Wide::Signed(bits as i64),
+        Wide::Unsigned(_) => Wide::Unsigned(bits),
+        Wide::Float(_) => Wide::Float(f64::from_bits(bits)),
+    };
+    // SAFETY: the caller lends both, and the first launch has written a `u64` for each block.
+    unsafe { deliver::<T, F>(out, (0..blocks).map(|block| from_bits(*partial.add(block)))) }
 }

@@ -45,7 +45,7 @@ pub struct Stream {
     runtime: Arc<Runtime>,
     lease: Lease,
     /// By library, whether it has been lent a handle.
-    borrowed: [AtomicBool; 3],
+    borrowed: [AtomicBool; crate::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
     is_exposed: AtomicBool,
 }

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 
 use overlane::half::{bf16, f16};
+use overlane::ops::linalg::{self, Matrix, Pivots};
+use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::testing::{compile, is_chained, kernels, resident_kernels};
-use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, ops};
+use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, TensorShape, ops};
 
 use crate::harness::{Outcome, Suite, is_child, rerun};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.with_nvrtc:
         every_built_in_kernel_compiles,
+        the_kernels_of_library_ops_compile,
         every_kernel_of_the_examples_benchmarks_and_tests_compiles,
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
@@ -66,10 +69,47 @@ fn every_built_in_kernel_compiles() -> Outcome {
     assert_eq!(all.len(), 12 * (12 + 17));
     // One module that takes the address of every instance is much quicker than a module for each.
     let instances: String = all.keys().map(|name| format!("*out++ = (void*){name};\n")).collect();
-    let builtin = include_str!("../../src/ops/builtin.cu");
+    let builtin =
+        concat!(include_str!("../../src/ops/number.cu"), include_str!("../../src/ops/builtin.cu"));
     let source = format!("{builtin}\n__global__ void every(void** out) {{ {instances} }}");
     assert!(compile(&Kernel::cuda("every", source))?.1.len() > 1000 * all.len());
     assert!(compile(&all["cast<f16, i8>"])?.1.starts_with(b"\x7fELF"));
+    Ok(())
+}
+
+fn the_kernels_of_library_ops_compile() -> Outcome {
+    fn add_layers<T: ops::Float>(graph: &mut Graph) -> Outcome {
+        let [x, y] = ["x", "y"]
+            .map(|name| Shaped::new(graph.buffer::<T>(name, 1), TensorShape::nchw(1, 1, 1, 1)));
+        for pooling in [Pooling::Max, Pooling::Mean] {
+            graph.add(nn::pool(pooling, [1, 1], x, Sliding::new(), y))?;
+        }
+        graph.add(nn::softmax(x, y))?;
+        graph.add(nn::convolve(x, x, Sliding::new(), y))?;
+        Ok(())
+    }
+    fn add_factorisations<T: ops::Real>(graph: &mut Graph) -> Outcome {
+        let a = Matrix::column_major(graph.buffer::<T>("a", 1), 1, 1);
+        let pivots = Pivots::new(graph, 1);
+        graph.add(linalg::potrf(a))?;
+        graph.add(linalg::getrf(a, pivots))?;
+        Ok(())
+    }
+    let mut graph = Graph::new();
+    for add in [
+        add_layers::<f16>,
+        add_layers::<bf16>,
+        add_layers::<f32>,
+        add_layers::<f64>,
+        add_factorisations::<f32>,
+        add_factorisations::<f64>,
+    ] {
+        add(&mut graph)?;
+    }
+    assert_eq!(kernels(&graph).count(), 4 * 5 + 2 * 7);
+    for kernel in kernels(&graph) {
+        assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
+    }
     Ok(())
 }
 

@@ -1,18 +1,22 @@
 //! The ops of cuBLAS and cuSOLVER and their twins, against plain loops in `f64`.
 
+use std::any::type_name;
+
 use fastrand::Rng;
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
 use overlane::ops::{self, Float, Real};
-use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Op};
+use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Grid, Kernel, Op};
 
 use crate::harness::{Outcome, Suite, load};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other);
+    tests!(suite.on_cuda: a_matrix_of_more_than_2_to_the_31_elements_is_factored);
     tests!(suite.everywhere:
         products_agree_in_every_type_layout_and_batch,
         triangular_ops_and_factorisations_agree,
+        factors_of_zero_hide_nans_and_others_spread_them,
         ops_on_empty_matrices_harm_no_later_op,
         a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run,
     );
@@ -42,7 +46,7 @@ pub struct Rig {
     pub graph: Graph,
     pub random: Rng,
     data: Vec<(Buffer<f64>, Vec<f64>)>,
-    expected: Vec<(Buffer<f64>, Vec<f64>)>,
+    expected: Vec<(String, Buffer<f64>, Vec<f64>)>,
 }
 
 /// Where the elements of a batch of matrices lie in their buffer, which has other numbers around them.
@@ -79,9 +83,9 @@ impl Rig {
     /// Adds the op, after which the buffer must hold this.
     pub fn expect<T: Float>(&mut self, op: Op, buffer: Buffer<T>, contents: Vec<f64>) -> Outcome {
         let output = self.graph.output(op.name(), contents.len());
+        self.expected.push((format!("{op} in {}", type_name::<T>()), output, contents));
         self.graph.add(op)?;
         self.graph.add(ops::cast(buffer, output))?;
-        self.expected.push((output, contents));
         Ok(())
     }
 
@@ -118,30 +122,52 @@ impl Rig {
         dense(rows, columns, |_, _| number(&mut self.random))
     }
 
-    /// On streams and in replay, with the same results. The tolerance goes by the largest element.
+    /// On streams and in replay, with the same results. The tolerance goes by the largest finite
+    /// element, and NaNs and infinities must be just where they are expected.
     pub async fn run(&self, gpu: &Executor, tolerance: f64) -> Outcome {
         let (program, mut first) = (load(gpu, &self.graph, 1).await?, None::<Frame>);
+        let mut faults = Vec::new();
         for _ in 0..2 {
             let mut frame = program.frame().await?;
             self.data.iter().for_each(|(input, data)| frame[*input].copy_from_slice(data));
             let frame = program.run(frame).await?;
-            for (nth, (output, expected)) in self.expected.iter().enumerate() {
-                let most = tolerance * expected.iter().fold(1.0, |most, it| it.abs().max(most));
-                let wrong = frame[*output]
-                    .iter()
-                    .zip(expected)
-                    .enumerate()
-                    .find(|(_, (got, it))| got.is_nan() || (*got - *it).abs() > most);
-                assert!(wrong.is_none(), "result {nth}, within {most}: {wrong:?}");
-                assert!(
-                    first.as_ref().is_none_or(|first| first[*output] == frame[*output]),
-                    "result {nth} differs in replay"
-                );
+            for (nth, (name, output, expected)) in self.expected.iter().enumerate() {
+                let finite = expected.iter().filter(|it| it.is_finite());
+                let limit = tolerance * finite.fold(1.0, |max, it| it.abs().max(max));
+                let fault = match &first {
+                    None => mismatch(&frame[*output], expected, limit),
+                    Some(first) => {
+                        mismatch(&frame[*output], &first[*output], 0.0).map(|it| it + " in replay")
+                    }
+                };
+                faults.extend(fault.map(|fault| format!("result {nth}, {name}: {fault}")));
             }
             first = Some(frame);
         }
-        Ok(())
+        report(faults)
     }
+}
+
+pub fn mismatch(got: &[f64], expected: &[f64], limit: f64) -> Option<String> {
+    let agree = |a: f64, b: f64| a == b || (a - b).abs() <= limit || (a.is_nan() && b.is_nan());
+    let mut wrong = (0..got.len()).filter(|&at| !agree(got[at], expected[at]));
+    let at = wrong.next()?;
+    Some(format!("[{at}] is {}, not {}, and {} more", got[at], expected[at], wrong.count()))
+}
+
+/// Fails with all the faults, if there are any.
+pub fn report(faults: impl IntoIterator<Item = String>) -> Outcome {
+    let faults = Vec::from_iter(faults);
+    if faults.is_empty() { Ok(()) } else { Err(faults.join("\n").into()) }
+}
+
+/// Runs every rig, whether or not an earlier one fails.
+pub async fn run_all(gpu: &Executor, rigs: impl IntoIterator<Item = (Rig, f64)>) -> Outcome {
+    let mut faults = Vec::new();
+    for (rig, tolerance) in rigs {
+        faults.extend(rig.run(gpu, tolerance).await.err().map(|error| error.to_string()));
+    }
+    report(faults)
 }
 
 fn place(contents: &mut [f64], steps: [usize; 3], batch: &[Dense]) {
@@ -275,6 +301,117 @@ async fn triangular_ops_and_factorisations_agree(gpu: Executor) -> Outcome {
     triangular::<f32>()?.run(&gpu, 1e-5).await
 }
 
+const NAN: f64 = f64::NAN;
+const INFINITY: f64 = f64::INFINITY;
+
+impl Rig {
+    /// A matrix with a NaN and both infinities, where it has room.
+    fn spoiled(&mut self, rows: usize, columns: usize) -> Dense {
+        let mut matrix = self.matrix(rows, columns);
+        for special in [INFINITY, -INFINITY, NAN] {
+            matrix[self.random.usize(..rows)][self.random.usize(..columns)] = special;
+        }
+        matrix
+    }
+}
+
+/// `factor * value` as BLAS has it, where 0 times anything is 0.
+fn scaled(factor: f64, value: f64) -> f64 {
+    if factor == 0.0 { 0.0 } else { factor * value }
+}
+
+const FACTORS: [[f64; 2]; 5] = [[0.0, 0.0], [0.0, 1.0], [0.0, 2.0], [1.0, 0.0], [-1.0, 1.0]];
+
+fn spoiled_products<T: Float>() -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(0);
+    for [alpha, beta] in FACTORS {
+        for [m, n, k, count] in [[1, 1, 1, 1], [9, 1, 5, 1], [7, 5, 3, 2], [40, 48, 32, 1]] {
+            let [a, b, c] =
+                [(m, k), (k, n), (m, n)].map(|(rows, columns)| rig.spoiled(rows, columns));
+            let product = times(&a, &b);
+            let expected = dense(m, n, |i, j| scaled(alpha, product[i][j]) + scaled(beta, c[i][j]));
+            let [a, b, mut c] = [a, b, c].map(|it| rig.lay::<T>(&vec![it; count], None));
+            let op = linalg::gemm(alpha, a.matrix, b.matrix, beta, c.matrix);
+            rig.expect_in(
+                op.named(format!("gemm {alpha} {beta} {m}")),
+                &mut c,
+                &vec![expected; count],
+            )?;
+        }
+    }
+    for (alpha, beta) in [(1.0, 0.0), (NAN, 0.0), (INFINITY, 2.0)] {
+        let c = rig.give::<T>(&[NAN, 1.0, INFINITY, 2.0]);
+        let empty = Matrix::row_major(c.range(..0), 2, 0);
+        let op = linalg::gemm(alpha, empty, empty.t(), beta, Matrix::row_major(c, 2, 2));
+        rig.expect(op, c, [NAN, 1.0, INFINITY, 2.0].map(|it| scaled(beta, it)).into())?;
+    }
+    Ok(rig)
+}
+
+fn spoiled_triangles<T: Real>() -> Result<Rig, overlane::BoxError> {
+    let mut rig = Rig::new(0);
+    for (n, is_column_major) in
+        [1, 6, 70].into_iter().flat_map(|n| [(n, Some(true)), (n, Some(false))])
+    {
+        for [alpha, beta] in FACTORS {
+            let (a, c) = (rig.spoiled(n, 4), rig.spoiled(n, n));
+            let product = times(&a, &transposed(&a));
+            let expected = dense(n, n, |i, j| {
+                if i < j { c[i][j] } else { scaled(alpha, product[i][j]) + scaled(beta, c[i][j]) }
+            });
+            let (a, mut c) = (rig.lay::<T>(&[a], None), rig.lay::<T>(&[c], is_column_major));
+            let op = linalg::syrk(alpha, a.matrix, beta, c.matrix);
+            rig.expect_in(op.named(format!("syrk {alpha} {beta} {n}")), &mut c, &[expected])?;
+        }
+        for (alpha, triangle, spoil) in [
+            (0.0, Triangle::Lower, NAN),
+            (1.0, Triangle::Lower, 2.0),
+            (1.0, Triangle::Lower, 0.0),
+            (1.0, Triangle::Lower, INFINITY),
+            (1.0, Triangle::Lower, NAN),
+            (1.0, Triangle::UnitLower, NAN),
+        ] {
+            let mut a = dense(n, n, |i, j| {
+                if i < j {
+                    NAN
+                } else if i == j {
+                    2.0
+                } else {
+                    1.0 / 64.0
+                }
+            });
+            a[n / 2][n / 2] = spoil;
+            let b = rig.spoiled(n, 5);
+            let mut x = dense(n, 5, |_, _| 0.0);
+            for (i, j) in (0..n).flat_map(|i| (0..5).map(move |j| (i, j))) {
+                let rest = b[i][j] - (0..i).map(|k| a[i][k] * x[k][j]).sum::<f64>();
+                x[i][j] =
+                    scaled(alpha, if triangle == Triangle::Lower { rest / a[i][i] } else { rest });
+            }
+            let (a, mut b) = (rig.lay::<T>(&[a], None), rig.lay::<T>(&[b], is_column_major));
+            let op = linalg::trsm(alpha, triangle, a.matrix, b.matrix);
+            rig.expect_in(
+                op.named(format!("trsm {alpha} {triangle:?} {spoil} {n}")),
+                &mut b,
+                &[x],
+            )?;
+        }
+    }
+    Ok(rig)
+}
+
+async fn factors_of_zero_hide_nans_and_others_spread_them(gpu: Executor) -> Outcome {
+    let rigs = [
+        (spoiled_products::<f64>()?, 1e-14),
+        (spoiled_products::<f32>()?, 1e-6),
+        (spoiled_products::<f16>()?, 1e-3),
+        (spoiled_products::<bf16>()?, 8e-3),
+        (spoiled_triangles::<f64>()?, 1e-13),
+        (spoiled_triangles::<f32>()?, 1e-5),
+    ];
+    run_all(&gpu, rigs).await
+}
+
 async fn ops_on_empty_matrices_harm_no_later_op(gpu: Executor) -> Outcome {
     let mut rig = Rig::new(0);
     let (none, unit) = (rig.graph.buffer::<f32>("none", 0), rig.give::<f32>(&[1.0]));
@@ -341,6 +478,46 @@ async fn a_bad_pivot_fails_the_run_with_its_op_and_harms_no_later_run(gpu: Execu
         }
     }
     Ok(())
+}
+
+/// It takes 18 GB of device memory.
+async fn a_matrix_of_more_than_2_to_the_31_elements_is_factored(gpu: Executor) -> Outcome {
+    const N: usize = 46_400;
+    // Symmetric, with one element in each row that outweighs the rest.
+    let source = "__global__ void dominant(float* a, size_t n, int is_mirrored) {
+        size_t i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y;
+        if (i < n) a[j * n + i] = i == (is_mirrored ? n - 1 - j : j) ? 2 : (i + j) % 7 / (8.0f * n);
+    }";
+    let kernel = Kernel::cuda("dominant", source);
+    let mut faults = Vec::new();
+    for name in ["column-major", "row-major", "lu"] {
+        let mut graph = Graph::new();
+        let (a, x) = (graph.buffer::<f32>("a", N * N), graph.output::<f32>("x", N));
+        let args = (a.write(), N, i32::from(name == "lu"));
+        // SAFETY: it writes N × N elements.
+        graph.add(unsafe { Op::launch(&kernel, Grid::cover((N, N), (256, 1)), args) })?;
+        graph.copy(a.range(N * (N - 1)..), x)?;
+        let (matrix, b) = (Matrix::column_major(a, N, N), Matrix::column_major(x, N, 1));
+        if name == "lu" {
+            let pivots = Pivots::new(&mut graph, N);
+            graph.add(linalg::getrf(matrix, pivots))?;
+            graph.add(linalg::getrs(matrix, pivots, b))?;
+        } else {
+            let matrix = if name == "row-major" { matrix.t() } else { matrix };
+            graph.add(linalg::potrf(matrix))?;
+            graph.add(linalg::potrs(matrix, b))?;
+        }
+        let program = load(&gpu, &graph, 1).await?;
+        let last_unit = Vec::from_iter((0..N).map(|row| f64::from(row == N - 1)));
+        let fault = match program.run(program.frame().await?).await {
+            Ok(frame) => {
+                mismatch(&Vec::from_iter(frame[x].iter().map(|&it| it.into())), &last_unit, 1e-4)
+            }
+            Err(error) => Some(error.to_string()),
+        };
+        faults.extend(fault.map(|fault| format!("{name}: {fault}")));
+    }
+    report(faults)
 }
 
 fn shapes_are_checked_when_the_op_is_added() -> Outcome {

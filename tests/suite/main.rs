@@ -39,6 +39,7 @@ mod modules;
 mod nn;
 mod observers;
 mod ownership;
+mod pivots;
 mod plans;
 mod poison;
 mod process;
@@ -93,6 +94,7 @@ fn main() -> std::process::ExitCode {
         observers::register,
         builtins::register,
         linalg::register,
+        pivots::register,
         nn::register,
         libraries::register,
         host::register,

@@ -3,11 +3,13 @@
 pub(crate) mod cache;
 mod call;
 mod capture;
+pub(crate) mod catalog;
 mod chaining;
 mod context;
 mod cooperative;
 pub(crate) mod discover;
 pub(crate) mod exit;
+pub(crate) mod ffi;
 mod functions;
 mod handles;
 pub(crate) mod headers;
@@ -21,6 +23,7 @@ pub(crate) mod nvrtc;
 pub(crate) mod nvtx;
 mod params;
 mod recording;
+mod status;
 mod support;
 mod timer;
 mod tokens;
@@ -43,7 +46,7 @@ use super::{
 };
 use crate::device::{DeviceInfo, HandleState, Library, Space};
 use crate::error::{Error, Result, contain};
-use crate::graph::{RawCode, RawLane};
+use crate::graph::{Geometry, Launcher, RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
 
 pub(crate) struct Cuda(Arc<Gpu>);
@@ -68,18 +71,38 @@ pub(crate) enum HandleChange {
     Borrow(usize),
 }
 
-impl Context {
+impl Launcher for Gpu {
+    unsafe fn launch(
+        &self,
+        stream: *mut std::ffi::c_void,
+        kernel: &Kernel,
+        geometry: Geometry,
+        values: &[Value],
+    ) -> Result<()> {
+        let (function, _) = self.functions.handle(kernel)?;
+        let config = params::launch(&geometry, stream.cast(), &mut []);
+        let mut pointers = params::pointers(values);
+        // SAFETY: the caller vouches for the stream and the values, which the driver copies.
+        unsafe { cu!(cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), null_mut())) }
+    }
+}
+
+impl Gpu {
     /// The caller has the stream, and this context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         // A library loads its kernels as it first needs them.
         let _slow = SlowCall::begin();
         let (values, workspace) = code.split(values);
-        if let (Some((status, _)), Some(_)) = (workspace, code.failure) {
-            // SAFETY: the workspace is the call's. Nothing else writes it for an empty matrix.
-            unsafe { cu!(cuMemsetD32Async(status, 0, 1, stream)) }?;
-        }
-        let handles = &|library| self.handle(stream, library, workspace);
-        contain(|| (code.enqueue)(&RawLane { stream: stream.cast(), values, workspace, handles }))
+        let handles = &|library| self.context.handle(stream, library, workspace);
+        contain(|| {
+            (code.enqueue)(&RawLane {
+                stream: stream.cast(),
+                values,
+                workspace,
+                handles,
+                launcher: self,
+            })
+        })
     }
 }
 
@@ -249,7 +272,7 @@ impl Backend for Cuda {
                     (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
                 },
                 Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
-                Command::Raw { code, values } => self.0.context.call_raw(stream, code, values),
+                Command::Raw { code, values } => self.0.call_raw(stream, code, values),
                 Command::Collective(link, exchange) => {
                     link.issue(StreamId(stream.expose_provenance()), exchange)
                 }

@@ -1,6 +1,7 @@
 //! Dense linear algebra: cuBLAS and cuSOLVER on a GPU, and twins on the CPU.
 //!
-//! Shapes are checked when an op is added. Any matrix may be row-major or column-major unless an op
+//! The functions here neither fail nor panic: [`Graph::add`] refuses an op whose shapes do not match,
+//! or whose result overlaps an operand. Any matrix may be row-major or column-major unless an op
 //! says otherwise. For the other triangle, or to solve from the right, pass transposes.
 //!
 //! ```
@@ -21,13 +22,18 @@
 mod matrix;
 mod on_cpu;
 mod on_gpu;
+mod pivots;
 
 pub use matrix::Matrix;
 use matrix::Passed;
 pub(super) use on_cpu::Strided;
+use on_gpu::Precision;
 
+use super::float::is_zero_factor;
 use super::library::{Call, address};
+use super::template::Template;
 use super::{Float, Real};
+use crate::backend::cuda::ffi::{cublasHandle_t, cusolverDnHandle_t};
 use crate::device::Library;
 use crate::error::{Error, ErrorKind};
 use crate::graph::{Buffer, Extent, Graph, Op, View};
@@ -61,7 +67,7 @@ impl Triangle {
 
 /// The row exchanges of [`getrf`]. No other op can write them, so they are always in range.
 #[derive(Clone, Copy, Debug)]
-pub struct Pivots(Buffer<i32>);
+pub struct Pivots(Buffer<i64>);
 
 impl Pivots {
     /// For a matrix of `n` rows, in the graph's arena.
@@ -97,9 +103,9 @@ fn product<T: Float>(
     name: &'static str,
     [alpha, beta]: [f64; 2],
     [a, b, c]: [Matrix<T>; 3],
-    is_tf32: bool,
+    precision: Precision,
 ) -> Op {
-    let mut call = Call::new(name, Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new(name, BLAS_WORKSPACE);
     let suits = |it: Matrix<T>| [c.count(), Extent::fixed(1)].contains(&it.count());
     matching(&mut call, a.columns() == b.rows(), a, b);
     matching(&mut call, a.rows() == c.rows() && suits(a), a, c);
@@ -111,13 +117,14 @@ fn product<T: Float>(
     // SAFETY: the shapes match, and the op's accesses cover the three matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 on_gpu::gemm::<T>(
-                    handle,
+                    cublasHandle_t(handle),
                     [alpha, beta],
                     all.map(|it| it.placed(lane.values)),
-                    is_tf32,
+                    precision,
                 )
             },
             move |values| {
@@ -131,17 +138,20 @@ fn product<T: Float>(
 /// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as large
 /// a batch or a single matrix.
 ///
-/// With a `beta` of 0, `c` is not read. It must still have been written before if it is not dense and
-/// follows a length, or if it is a batch with gaps.
+/// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of 0,
+/// `c` is not read.
+///
+/// The plan still wants `c` written before if its elements cannot be declared exactly: if it has gaps
+/// and follows a length, or is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], false)
+    product("gemm", [alpha, beta], [a, b, c], Precision::Full)
 }
 
 /// As [`gemm`], but a GPU may round `a` and `b` to TF32's 10 bits, to use its tensor cores.
 #[track_caller]
 pub fn gemm_tf32(alpha: f64, a: Matrix<f32>, b: Matrix<f32>, beta: f64, c: Matrix<f32>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], true)
+    product("gemm", [alpha, beta], [a, b, c], Precision::Tf32)
 }
 
 /// `y = alpha a x + beta y`, for contiguous vectors. For strided ones, give [`gemm`] single columns.
@@ -153,22 +163,32 @@ pub fn gemv<T: Float>(
     beta: f64,
     y: impl Into<View<T>>,
 ) -> Op {
-    product("gemv", [alpha, beta], [a, Matrix::column(x.into()), Matrix::column(y.into())], false)
+    product(
+        "gemv",
+        [alpha, beta],
+        [a, Matrix::column(x.into()), Matrix::column(y.into())],
+        Precision::Full,
+    )
 }
 
 /// `c = alpha a aᵀ + beta c`, in the lower triangle of `c`. The rest of `c` stays as it is.
 #[track_caller]
 pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    let mut call = Call::new("syrk", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("syrk", BLAS_WORKSPACE);
     matching(&mut call, a.rows() == c.rows(), a, c);
     let flops = volume(&[a.rows(), a.rows(), a.columns()]);
     let both = [single(&mut call, a, Mode::Read), square(&mut call, c, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
-                on_gpu::syrk::<T>(handle, [alpha, beta], both.map(|it| it.placed(lane.values)))
+                on_gpu::syrk::<T>(
+                    cublasHandle_t(handle),
+                    [alpha, beta],
+                    both.map(|it| it.placed(lane.values)),
+                )
             },
             move |values| {
                 let [a, c] = both.map(|it| Strided::<T>::of(it.placed(values)));
@@ -183,50 +203,63 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
 /// infinities or NaNs, and no error.
 #[track_caller]
 pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>) -> Op {
-    let mut call = Call::new("trsm", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("trsm", BLAS_WORKSPACE);
     matching(&mut call, a.rows() == b.rows(), a, b);
     let flops = 2.0 * volume(&[a.rows(), a.rows(), b.columns()]);
     let both = [square(&mut call, a, Mode::Read), single(&mut call, b, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
-                on_gpu::trsm::<T>(handle, alpha, triangle, both.map(|it| it.placed(lane.values)))
+                on_gpu::trsm::<T>(
+                    cublasHandle_t(handle),
+                    alpha,
+                    triangle,
+                    both.map(|it| it.placed(lane.values)),
+                )
             },
             move |values| {
                 let [a, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
                 b.scale(alpha);
-                on_cpu::trsm(triangle, a, b);
+                if !is_zero_factor::<T>(alpha) {
+                    on_cpu::trsm(triangle, a, b);
+                }
                 Ok(())
             },
         )
     }
 }
 
-/// Room for the status, and for so many elements and a little more.
+/// The bytes for so many elements, and 1 MiB for the status and for small matrices. A plan is made
+/// without a device, so cuSOLVER cannot be asked; each call checks that this is enough.
 fn solver_workspace<T>(elements: f64) -> u64 {
     (elements * size_of::<T>() as f64).min(1e15) as u64 + (1 << 20)
 }
 
 /// Overwrites the lower triangle of a symmetric matrix with its Cholesky factor. The rest is neither
-/// used nor changed. It can fail the run with [`ErrorKind::NotPositiveDefinite`].
+/// used nor changed. The run fails with [`ErrorKind::NotPositiveDefinite`] at the first pivot
+/// that is 0, negative or NaN.
 #[track_caller]
 pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let n = a.rows().most as f64;
     let mut call = Call::new(
         "potrf",
-        Library::Solver,
         solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
     );
     call.failure = Some(|pivot| ErrorKind::NotPositiveDefinite { pivot });
+    call.kernels.extend(pivots::CHOLESKY.map(Template::instance::<T>));
     let a = square(&mut call, a, Mode::Update);
     // SAFETY: the op's accesses cover the matrix.
     unsafe {
-        // A factorisation makes about a tenth of a product's rate.
+        // Its n³/3 operations count ten times, as it runs at a tenth of the speed of `gemm`.
         call.op::<T>(
+            Library::Solver,
             10.0 * n.powi(3) / 3.0,
-            move |handle, lane| on_gpu::potrf::<T>(handle, a.placed(lane.values), lane),
+            move |handle, lane| {
+                on_gpu::potrf::<T>(cusolverDnHandle_t(handle), a.placed(lane.values), lane)
+            },
             move |values| on_cpu::potrf(Strided::<T>::of(a.placed(values)), 0),
         )
     }
@@ -236,18 +269,19 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
 #[track_caller]
 pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
     // It is two triangular solves, and those take either layout.
-    let mut call = Call::new("potrs", Library::Blas, BLAS_WORKSPACE);
+    let mut call = Call::new("potrs", BLAS_WORKSPACE);
     matching(&mut call, l.rows() == b.rows(), l, b);
     let flops = 4.0 * volume(&[l.rows(), l.rows(), b.columns()]);
     let both = [square(&mut call, l, Mode::Read), single(&mut call, b, Mode::Update)];
     // SAFETY: the shapes match, and the op's accesses cover both matrices.
     unsafe {
         call.op::<T>(
+            Library::Blas,
             flops,
             move |handle, lane| {
                 let [l, b] = both.map(|it| it.placed(lane.values));
-                on_gpu::trsm::<T>(handle, 1.0, Triangle::Lower, [l, b])?;
-                on_gpu::trsm::<T>(handle, 1.0, Triangle::Upper, [l.t(), b])
+                on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Lower, [l, b])?;
+                on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Upper, [l.t(), b])
             },
             move |values| {
                 let [l, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
@@ -260,7 +294,7 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
 }
 
 fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: Matrix<T>) {
-    // Captures share one handle, and LU is not known to keep out of that handle's own memory.
+    // All captures use one cuSOLVER handle. If LU kept data in it, two replays at once would race.
     call.is_capturable = false;
     call.ensure(a.rows() == pivots.0.len().into(), || {
         [format!("{a:?}"), format!("{} pivots", pivots.0.len())]
@@ -271,21 +305,24 @@ fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: 
 }
 
 /// Overwrites a square, column-major matrix with its LU factors, with partial pivoting. For a
-/// row-major one, factor `a.t()`. It can fail the run with [`ErrorKind::Singular`].
+/// row-major one, factor `a.t()`. The run fails with [`ErrorKind::Singular`] at the first pivot that
+/// is exactly 0. A NaN is no error, and spreads through the factors.
 #[track_caller]
 pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     let n = a.rows().most as f64;
-    let mut call = Call::new("getrf", Library::Solver, solver_workspace::<T>(n * (n + 256.0)));
+    let mut call = Call::new("getrf", solver_workspace::<T>(n * (n + 256.0)));
     call.failure = Some(|pivot| ErrorKind::Singular { pivot });
+    call.kernels.extend(pivots::LU.map(Template::instance::<T>));
     with_pivots(&mut call, a, pivots, a);
     let (a, pivots) = (square(&mut call, a, Mode::Update), call.access(pivots.0.write()));
     // SAFETY: the op's accesses cover the matrix, and a pivot for each row.
     unsafe {
         call.op::<T>(
+            Library::Solver,
             20.0 * n.powi(3) / 3.0,
             move |handle, lane| {
                 on_gpu::getrf::<T>(
-                    handle,
+                    cusolverDnHandle_t(handle),
                     a.placed(lane.values),
                     address(lane.values, pivots),
                     lane,
@@ -310,7 +347,7 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
 /// With `lu.t()` it solves the transposed system.
 #[track_caller]
 pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
-    let mut call = Call::new("getrs", Library::Solver, solver_workspace::<T>(0.0));
+    let mut call = Call::new("getrs", solver_workspace::<T>(0.0));
     with_pivots(&mut call, lu, pivots, b);
     matching(&mut call, lu.rows() == b.rows(), lu, b);
     let flops = 4.0 * volume(&[lu.rows(), lu.rows(), b.columns()]);
@@ -319,10 +356,11 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
     // SAFETY: the shapes match, the op's accesses cover both matrices, and `getrf` wrote the pivots.
     unsafe {
         call.op::<T>(
+            Library::Solver,
             flops,
             move |handle, lane| {
                 on_gpu::getrs::<T>(
-                    handle,
+                    cusolverDnHandle_t(handle),
                     both.map(|it| it.placed(lane.values)),
                     address(lane.values, pivots),
                     lane,

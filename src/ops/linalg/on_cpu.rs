@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Triangle;
 use super::matrix::Placed;
 use crate::error::{ErrorKind, Result};
-use crate::ops::float::{from_f64, is_double, to_f64};
+use crate::ops::float::{from_f64, is_double, is_half, is_zero_factor, to_f64};
 use crate::ops::{Float, Real};
 
 /// A triangle of up to this many rows is solved element by element.
@@ -28,7 +28,8 @@ pub(crate) struct Strided<T> {
 
 impl<T: Float> Strided<T> {
     /// # Safety
-    /// Its elements are the caller's to read, and to write if they are set.
+    /// For as long as it or a block of it is used, its elements may be read, and written if a method
+    /// that changes them is called.
     pub unsafe fn new(first: *mut T, [rows, columns]: [usize; 2], steps: [usize; 2]) -> Self {
         Self { first, rows, columns, steps: steps.map(|step| step as isize) }
     }
@@ -36,9 +37,8 @@ impl<T: Float> Strided<T> {
     /// # Safety
     /// As for `new`.
     pub(super) unsafe fn of(it: Placed) -> Self {
-        let steps =
-            if it.is_column_major { [1, it.pitch as usize] } else { [it.pitch as usize, 1] };
-        // SAFETY: passed on from the caller.
+        let steps = it.steps();
+        // SAFETY: these are the address, the shape and the steps of the matrix that the caller lends.
         unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
     }
 
@@ -48,13 +48,13 @@ impl<T: Float> Strided<T> {
 
     fn get(self, row: usize, column: usize) -> f64 {
         assert!(row < self.rows && column < self.columns);
-        // SAFETY: it is an element.
+        // SAFETY: the indices are in range, and `new` was promised that elements may be read.
         to_f64(unsafe { self.at(row, column).read() })
     }
 
     fn set(self, row: usize, column: usize, value: f64) {
         assert!(row < self.rows && column < self.columns);
-        // SAFETY: it is an element.
+        // SAFETY: the indices are in range, and `new` was promised that those set may be written.
         unsafe { self.at(row, column).write(from_f64(value)) }
     }
 
@@ -103,8 +103,10 @@ impl<T: Float> Strided<T> {
 
     /// A factor of 0 clears NaNs too.
     pub(super) fn scale(self, by: f64) {
-        if by != 1.0 {
-            self.each(|i, j| self.set(i, j, if by == 0.0 { 0.0 } else { by * self.get(i, j) }));
+        if is_zero_factor::<T>(by) {
+            self.each(|i, j| self.set(i, j, 0.0));
+        } else if by != 1.0 {
+            self.each(|i, j| self.set(i, j, by * self.get(i, j)));
         }
     }
 
@@ -119,6 +121,9 @@ impl<T: Float> Strided<T> {
     /// `self = alpha a b + beta self`, where `self` overlaps neither.
     pub fn gemm(self, [alpha, beta]: [f64; 2], a: Self, b: Self) {
         assert!((a.rows, a.columns, b.columns) == (self.rows, b.rows, self.columns));
+        if is_zero_factor::<T>(alpha) || a.columns == 0 {
+            return self.scale(beta);
+        }
         macro_rules! multiply {
             ($function:ident, $type:ty) => {
                 // SAFETY: the elements are of that type, and the shapes match.
@@ -144,7 +149,7 @@ impl<T: Float> Strided<T> {
         }
         if is_double::<T>() {
             multiply!(dgemm, f64)
-        } else if size_of::<T>() == 4 {
+        } else if !is_half::<T>() {
             multiply!(sgemm, f32)
         } else {
             let mut memory = [a, b, self].map(|it| vec![0f32; it.rows * it.columns]);
@@ -174,7 +179,7 @@ pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [Placed; 3])
         let address = |it: Placed| {
             it.address.wrapping_add((nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64))
         };
-        // SAFETY: passed on from the caller.
+        // SAFETY: `nth` is within the batch, or the stride is 0, and the caller lends each matrix.
         let [a, b, c] =
             all.map(|it| unsafe { Strided::<T>::of(Placed { address: address(it), ..it }) });
         c.gemm(factors, a, b);
@@ -225,10 +230,10 @@ pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
     Ok(())
 }
 
-/// Factors some columns, which those before them have updated. Pivots count from 1, as LAPACK's do.
+/// Factors `columns`, to which the earlier columns have already been applied. Pivots count from 1, as LAPACK's do.
 pub(super) fn getrf<T: Real>(
     a: Strided<T>,
-    pivots: &mut [i32],
+    pivots: &mut [i64],
     columns: Range<usize>,
 ) -> Result<()> {
     let (Range { start, end }, n) = (columns.clone(), a.rows);
@@ -239,7 +244,7 @@ pub(super) fn getrf<T: Real>(
         if size(largest) == 0.0 {
             return Err(ErrorKind::Singular { pivot: start }.into());
         }
-        pivots[start] = largest as i32 + 1;
+        pivots[start] = largest as i64 + 1;
         a.swap_rows(start, largest);
         (end..n).for_each(|row| a.set(row, start, a.get(row, start) / a.get(start, start)));
     } else if !columns.is_empty() {
@@ -254,8 +259,8 @@ pub(super) fn getrf<T: Real>(
 }
 
 /// With `is_transposed`, `lu` is the transpose of the factors.
-pub(super) fn getrs<T: Real>(lu: Strided<T>, is_transposed: bool, pivots: &[i32], b: Strided<T>) {
-    let swap = |(row, &pivot): (usize, &i32)| b.swap_rows(row, pivot as usize - 1);
+pub(super) fn getrs<T: Real>(lu: Strided<T>, is_transposed: bool, pivots: &[i64], b: Strided<T>) {
+    let swap = |(row, &pivot): (usize, &i64)| b.swap_rows(row, pivot as usize - 1);
     if is_transposed {
         trsm(Triangle::Lower, lu, b);
         trsm(Triangle::UnitUpper, lu, b);

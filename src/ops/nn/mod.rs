@@ -1,19 +1,26 @@
-//! The forward pass of convolution, pooling and softmax: cuDNN on a GPU, and twins on the CPU.
+//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, convolution
+//! is cuDNN's, and the others are built-in kernels.
 //!
-//! Shapes are checked when an op is added. All tensors of an op have one [`Layout`].
+//! The functions that make ops neither fail nor panic: [`Graph::add`](crate::Graph::add) refuses an op
+//! whose shapes do not match, or which has a tensor of 2³¹ elements or more. All tensors of an op have one [`Layout`].
 //! `f32` is computed as `f32`, never as TF32.
 
+mod convolve;
 mod on_cpu;
 mod on_gpu;
+mod pool;
+mod softmax;
 
 pub use on_gpu::TensorDescriptor;
 
 use super::Float;
 use super::library::{Call, address};
+use super::template::Template;
+use crate::backend::cuda::ffi::cudnnHandle_t;
 use crate::device::Library;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::{Extent, Op, View};
-use crate::kernel::Mode;
+use crate::kernel::{HostCode, Mode};
 use crate::tensor_shape::{Layout, TensorShape};
 
 const CONVOLUTION_WORKSPACE: u64 = 16 << 20;
@@ -72,6 +79,10 @@ impl Sliding {
     }
 
     /// The shape of the result, with so many channels, of moving a window of this size over `input`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if `input` is not an image, the window is empty or larger than the padded
+    /// image, a stride or a dilation is 0, or any of those sizes is 2³⁰ or more.
     pub fn output(
         &self,
         input: TensorShape,
@@ -143,10 +154,9 @@ fn expect_output(call: &mut Call, expected: Result<TensorShape>, given: TensorSh
 /// and their `c` is that of `x`.
 #[track_caller]
 pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y: Shaped<T>) -> Op {
-    let (mut call, shapes) = (
-        Call::new("convolve", Library::Dnn, CONVOLUTION_WORKSPACE),
-        [x.shape, filters.shape, y.shape],
-    );
+    let (mut call, shapes) =
+        (Call::new("convolve", CONVOLUTION_WORKSPACE), [x.shape, filters.shape, y.shape]);
+    call.kernels.extend(convolve::KERNELS.map(Template::instance::<T>));
     let [channels, depth, window @ ..] = filters.shape.dims();
     let suits = depth == x.shape.dims()[1] && filters.shape.layout() == x.shape.layout();
     call.ensure(suits, || [x.shape.to_string(), format!("filters of {}", filters.shape)]);
@@ -157,8 +167,9 @@ pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y:
     // SAFETY: the shapes match, and the op's accesses cover the three tensors.
     unsafe {
         call.op::<T>(
+            Library::Dnn,
             2.0 * y.shape.len() as f64 * filters.shape.len() as f64 / channels.max(1) as f64,
-            move |handle, lane| on_gpu::convolve::<T>(handle, shapes, sliding, lane),
+            move |handle, lane| on_gpu::convolve::<T>(cudnnHandle_t(handle), shapes, sliding, lane),
             move |values| {
                 on_cpu::convolve::<T>(
                     [0, 1, 2].map(|at| (address(values, at), shapes[at])),
@@ -179,7 +190,7 @@ pub fn pool<T: Float>(
     sliding: Sliding,
     y: Shaped<T>,
 ) -> Op {
-    let (mut call, shapes) = (Call::new("pool", Library::Dnn, 0), [x.shape, y.shape]);
+    let (mut call, shapes) = (Call::new("pool", 0), [x.shape, y.shape]);
     if sliding.dilation != [1; 2] || (0..2).any(|axis| sliding.padding[axis] >= window[axis]) {
         call.note(Err(Error::invalid(
             "pooling takes no dilation, and less padding than its window",
@@ -188,38 +199,26 @@ pub fn pool<T: Float>(
     expect_output(&mut call, sliding.output(x.shape, x.shape.dims()[1], window), y.shape);
     x.pass(&mut call, Mode::Read);
     y.pass(&mut call, Mode::Write);
-    // SAFETY: the shapes match, and the op's accesses cover both tensors.
-    unsafe {
-        call.op::<T>(
-            0.0,
-            move |handle, lane| on_gpu::pool::<T>(handle, shapes, (pooling, window, sliding), lane),
-            move |values| {
-                on_cpu::pool::<T>(
-                    [0, 1].map(|at| (address(values, at), shapes[at])),
-                    (pooling, window, sliding),
-                );
-                Ok(())
-            },
-        )
-    }
+    let how = (pooling, window, sliding);
+    let twin = HostCode::on_values(move |values| {
+        // SAFETY: the shapes match, and the op's accesses cover both tensors.
+        unsafe { on_cpu::pool::<T>([0, 1].map(|at| (address(values, at), shapes[at])), how) };
+        Ok(())
+    });
+    call.launch(pool::launch::<T>(shapes, how, twin))
 }
 
 /// The softmax over the channels at each place, or over the features of a batch.
 #[track_caller]
 pub fn softmax<T: Float>(x: Shaped<T>, y: Shaped<T>) -> Op {
-    let (mut call, shape) = (Call::new("softmax", Library::Dnn, 0), x.shape);
+    let (mut call, shape) = (Call::new("softmax", 0), x.shape);
     expect_output(&mut call, Ok(shape), y.shape);
     x.pass(&mut call, Mode::Read);
     y.pass(&mut call, Mode::Write);
-    // SAFETY: the shapes match, and the op's accesses cover both tensors.
-    unsafe {
-        call.op::<T>(
-            0.0,
-            move |handle, lane| on_gpu::softmax::<T>(handle, shape, lane),
-            move |values| {
-                on_cpu::softmax::<T>([0, 1].map(|at| (address(values, at), shape)));
-                Ok(())
-            },
-        )
-    }
+    let twin = HostCode::on_values(move |values| {
+        // SAFETY: the shapes match, and the op's accesses cover both tensors.
+        unsafe { on_cpu::softmax::<T>([0, 1].map(|at| (address(values, at), shape))) };
+        Ok(())
+    });
+    call.launch(softmax::launch::<T>(shape, twin))
 }
