@@ -25,7 +25,7 @@ mod leases;
 mod marker;
 mod measure;
 mod memory;
-#[cfg(test)]
+#[cfg(all(test, shuttle))]
 mod model;
 pub mod ops;
 mod pending;
