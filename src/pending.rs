@@ -5,7 +5,7 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
-use crossbeam::sync::{Parker, Unparker};
+use crossbeam_utils::sync::{Parker, Unparker};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 

@@ -4,7 +4,7 @@
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 
-use crossbeam::sync::Parker;
+use crossbeam_utils::sync::Parker;
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) fn now() -> Instant {

@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 pub(crate) use command::{Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns};
-use crossbeam::sync::Unparker;
+use crossbeam_utils::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
 

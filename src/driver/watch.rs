@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crossbeam::queue::SegQueue;
-use crossbeam::sync::{Parker, Unparker};
+use crossbeam_queue::SegQueue;
+use crossbeam_utils::sync::{Parker, Unparker};
 use smallvec::SmallVec;
 
 use super::threads::{self, AtomicU64, Mutex};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
+use hmac_sha256::Hash as Sha256;
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 
 use super::{GraphFile, stand_in};
 use crate::bytes::Bytes;

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use sha2::{Digest, Sha256};
+use hmac_sha256::Hash as Sha256;
 
 pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
@@ -190,7 +190,7 @@ impl Kernel {
                 part(5, name.as_bytes());
                 part(6, text.as_bytes());
             }
-            hash.finalize().into()
+            hash.finalize()
         })
     }
 }

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
-use crossbeam::sync::Parker;
+use crossbeam_utils::sync::Parker;
 use shuttle::rand::{Rng, thread_rng};
 pub(crate) use shuttle::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crossbeam::utils::Backoff;
+use crossbeam_utils::Backoff;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 

@@ -4,7 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crossbeam::sync::Unparker;
+use crossbeam_utils::sync::Unparker;
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::{Command, StreamId, Timer, host_nanos};

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use crossbeam::sync::Unparker;
+use crossbeam_utils::sync::Unparker;
 use heap::Heap;
 pub(crate) use item::Item;
 use item::{Flag, Moment};

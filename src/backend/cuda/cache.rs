@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use sha2::{Digest, Sha256};
+use hmac_sha256::Hash as Sha256;
 
 use super::chaining;
 use super::nvrtc::{Compiled, Nvrtc};
@@ -58,7 +58,10 @@ fn folder() -> Option<PathBuf> {
 }
 
 fn checksum(name: &str, rest: &[u8]) -> [u8; 32] {
-    Sha256::new().chain_update(name).chain_update(rest).finalize().into()
+    let mut hash = Sha256::new();
+    hash.update(name);
+    hash.update(rest);
+    hash.finalize()
 }
 
 /// An entry is code that will run, so it counts only if no other user can have written it.
