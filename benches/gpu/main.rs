@@ -12,6 +12,7 @@ mod embed;
 mod inception;
 mod manners;
 mod many;
+mod nvrtc;
 mod once;
 mod pipeline;
 mod profiles;

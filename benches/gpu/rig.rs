@@ -9,6 +9,8 @@ use cudarc::driver::{
 };
 use overlane::{Bindings, BoxError, Device, DeviceBuffer, Executor, Graph, Kernel, Program, Slot};
 
+use crate::nvrtc::compile;
+
 pub type Outcome<T = ()> = Result<T, BoxError>;
 
 const SOURCE: &str = include_str!("kernels.cu");
@@ -31,7 +33,7 @@ impl Rig {
         let (gpu, context) = (Executor::open(Device::Cuda(0))?, CudaContext::new(0)?);
         // SAFETY: each baseline orders its own streams.
         unsafe { context.disable_event_tracking() };
-        let cubin = compile(&context, kernel("empty"))?;
+        let cubin = compile(&context, SOURCE)?;
         let raw_module = load(&context, &cubin)?;
         let module = context.load_module(cudarc::nvrtc::Ptx::from_binary(cubin))?;
         Ok(Self { gpu, context, module, raw_module })
@@ -43,10 +45,7 @@ impl Rig {
 
     /// An `extern "C"` kernel of another source.
     pub fn load_raw(&self, name: &str, source: String) -> Outcome<RawFunction> {
-        RawFunction::find(
-            load(&self.context, &compile(&self.context, Kernel::cuda(name, source))?)?,
-            name,
-        )
+        RawFunction::find(load(&self.context, &compile(&self.context, &source)?)?, name)
     }
 
     /// Loads a graph with the default options, and its one slot bound to a buffer that holds `data`.
@@ -88,12 +87,6 @@ fn load(context: &CudaContext, cubin: &[u8]) -> Outcome<usize> {
     context.bind_to_thread()?;
     // SAFETY: the image is a whole cubin.
     Ok(unsafe { result::module::load_data(cubin.as_ptr().cast()) }?.expose_provenance())
-}
-
-/// A cubin of the kernel's whole source, for the context's device.
-pub fn compile(context: &CudaContext, kernel: Kernel) -> Outcome<Vec<u8>> {
-    let (major, minor) = context.compute_capability()?;
-    Ok(overlane::testing::compile(&kernel.option(format!("-arch=sm_{major}{minor}")))?.1)
 }
 
 pub fn address<T>(slice: &CudaSlice<T>) -> u64 {

@@ -5,11 +5,11 @@ mod poisson;
 
 use cudarc::driver::{LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
-use overlane::Kernel;
 use poisson::{BLOCKS, Poisson};
 use serde_json::Value;
 
-use crate::rig::{Outcome, Rig, address, compile, ensure};
+use crate::nvrtc::compile;
+use crate::rig::{Outcome, Rig, address, ensure};
 
 const SIDE: usize = 256;
 const N: usize = SIDE * SIDE;
@@ -23,10 +23,8 @@ pub async fn cg(rig: Rig) -> Outcome<Value> {
     ours.fill(&mut frame, &load, TOLERANCE)?;
     ours.fill(&mut spare, &load, TOLERANCE)?;
 
-    let module = rig.context.load_module(Ptx::from_binary(compile(
-        &rig.context,
-        Kernel::cuda("apply", poisson::SOURCE),
-    )?))?;
+    let module =
+        rig.context.load_module(Ptx::from_binary(compile(&rig.context, poisson::SOURCE)?))?;
     let [apply, advance, turn] = [
         module.load_function("apply")?,
         module.load_function("advance")?,
