@@ -15,22 +15,15 @@ pub fn read(path: &Path) -> Result<Vec<Sequence>, String> {
     parse(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))
 }
 
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().map(|&pair| unit(pair))))
-    };
-    Ok(match bytes {
-        [0x1f, 0x8b, ..] => return Err("it is compressed; gunzip it first".into()),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    })
-}
-
 /// Letters before any `>` line are a sequence with no name. Spaces, position numbers, the gaps of an
 /// earlier alignment and the `*` that ends a protein are passed over.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Sequence>, String> {
-    let (text, mut all) = (decode(bytes)?.replace("\r\n", "\n"), Vec::<Sequence>::new());
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        return Err("it is compressed; gunzip it first".into());
+    }
+    // A byte-order mark overrides the encoding.
+    let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
+    let mut all = Vec::<Sequence>::new();
     for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
         if let Some(header) = line.strip_prefix('>') {
             let name = header.split_whitespace().next().unwrap_or("unnamed").to_owned();

@@ -32,7 +32,8 @@ impl Symmetric {
         let bytes = std::fs::read(path)?;
         let (n, elements) = match bytes.starts_with(b"\x93NUMPY") {
             true => numpy(&bytes)?,
-            false => matrix_market(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}'))?,
+            // A byte-order mark overrides the encoding.
+            false => matrix_market(&encoding_rs::UTF_8.decode(&bytes).0)?,
         };
         let matrix = Self { n, elements: Some(elements) };
         for (i, j) in (0..n).flat_map(|j| (j..n).map(move |i| (i, j))) {

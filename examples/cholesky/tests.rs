@@ -74,6 +74,10 @@ fn every_form_of_a_file_reads_the_same_and_a_wrong_one_says_why() {
             market("coordinate real symmetric\n2 2 3\n2 1 1.0D0\n1 1 4e0\n2\t2 3\n"),
         ]
         .concat(),
+        "\u{feff}%%MatrixMarket matrix array real symmetric\n2 2\n4\n1\n3"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect(),
         numpy("<f8", "(2, 2)", &expected.map(f64::to_le_bytes).concat()),
         numpy(">f4", "(2, 2)", &expected.map(|it| (it as f32).to_be_bytes()).concat()),
     ] {

@@ -48,8 +48,8 @@ impl GraphFile {
     /// The size of the largest file that is read. Later releases may raise it.
     pub const LARGEST: Bytes = Bytes(512 << 20);
 
-    /// Reads a file's contents, in UTF-8 or UTF-16. Whatever is wrong with them is an
-    /// [`ErrorKind::File`], which names the place and the cause.
+    /// Reads a file's contents, in UTF-8, or in UTF-16 with a byte-order mark. Whatever is wrong
+    /// with them is an [`ErrorKind::File`], which names the place and the cause.
     pub fn parse(contents: &[u8]) -> Result<Self> {
         build::build(document::parse(&text::decode(contents)?)?)
     }

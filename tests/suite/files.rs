@@ -61,8 +61,11 @@ fn a_file_reads_the_same_however_it_was_saved() -> Outcome {
     let expected = plan(text.as_bytes())?;
     for text in texts {
         assert_eq!(plan(text.as_bytes())?, expected);
+        let unmarked = text.trim_start_matches('\u{feff}');
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert_eq!(plan(&Vec::from_iter(text.encode_utf16().flat_map(unit)))?, expected);
+            let utf16 = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(unit));
+            assert_eq!(plan(&utf16(&format!("\u{feff}{unmarked}")))?, expected);
+            assert_error!(plan(&utf16(unmarked)), ErrorKind::File { .. }, "no byte-order mark");
         }
     }
     Ok(())
@@ -115,6 +118,7 @@ fn whatever_is_wrong_is_refused_with_its_place_and_cause() -> Outcome {
         (b" \n".to_vec(), "the file", "empty"),
         (b"{\n \"name\": \"\xe4\"}".to_vec(), "line 2, column 11", "UTF-8"),
         (b"\xff\xfe{\0}".to_vec(), "line 1, column 2", "UTF-16"),
+        (b"\xff\xfe\0\0{\0\0\0".to_vec(), "the file", "UTF-32"),
         (b"[]".to_vec(), "line 1", "expected a graph"),
         (format!("{{\"ops\": {}", "[".repeat(1 << 20)).into_bytes(), "ops[0]", "expected an op"),
         (many_rows.to_string().into_bytes(), "writes[0]", "limit of 50000000 rows"),
