@@ -30,6 +30,7 @@ mod model;
 pub mod ops;
 mod pending;
 mod plan;
+mod printable;
 pub mod profile;
 mod program;
 mod ranks;

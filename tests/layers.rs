@@ -40,6 +40,7 @@ const ORDER: &str = "
     threads
     region
     element
+    printable
     error bytes device";
 
 /// What is further down and still out of bounds.

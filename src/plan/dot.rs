@@ -7,6 +7,7 @@ use petgraph::graph::NodeIndex;
 
 use super::Plan;
 use crate::graph::{Body, Stage};
+use crate::printable::steers;
 
 const LONGEST_LABEL: usize = 200;
 
@@ -88,7 +89,7 @@ impl fmt::Display for Dot<'_> {
     }
 }
 
-/// Text for between quotes, which Graphviz shows as it is. A control character shows as its escape.
+/// Text for between quotes, which Graphviz shows as it is. What [`steers`] shows as its escape.
 struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {
@@ -99,7 +100,7 @@ impl fmt::Display for Escaped<'_> {
                 '"' | '\\' => write!(f, "\\{character}")?,
                 // Labels may hold HTML entities.
                 '&' => f.write_str("&amp;")?,
-                _ if character.is_control() => write!(f, "\\{}", character.escape_debug())?,
+                _ if steers(character) => write!(f, "\\{}", character.escape_default())?,
                 _ => f.write_char(character)?,
             }
         }

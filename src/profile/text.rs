@@ -1,5 +1,7 @@
 //! Numbers and names as people read them.
 
+use crate::printable::printable;
+
 /// Three significant digits, in the unit that suits.
 pub(super) fn time(us: f64) -> String {
     match us {
@@ -36,17 +38,6 @@ pub(super) fn count(count: impl TryInto<u64>, noun: &str) -> String {
         1 => format!("1 {noun}"),
         count => format!("{count} {noun}s"),
     }
-}
-
-/// Spells out the characters that would steer a terminal, break a line, turn the text around them
-/// or be refused by XML.
-pub(super) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        let steers = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}');
-        if steers || c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown
 }
 
 /// Printable, and cut to `most` characters.

@@ -32,7 +32,7 @@ fn main() -> ExitCode {
         bad_input_exits_with_1_and_bad_usage_with_2,
         endless_input_is_refused,
         a_closed_pipe_ends_the_tool_quietly,
-        control_characters_never_reach_the_terminal,
+        control_characters_and_direction_marks_never_reach_the_terminal,
         the_cpu_rehearses_the_plan_that_is_printed,
         a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for,
         devices_says_what_is_missing_and_what_is_found,
@@ -140,8 +140,9 @@ fn a_closed_pipe_ends_the_tool_quietly() {
     }
 }
 
-fn control_characters_never_reach_the_terminal() {
-    let name = "a\u{1b}[2J\u{9b}\r\"\\\nb";
+fn control_characters_and_direction_marks_never_reach_the_terminal() {
+    let marks = "\u{202e}\u{2066}\u{200e}\u{200f}\u{61c}";
+    let name = &*format!("a\u{1b}[2J\u{9b}\r\"\\\nb{marks}");
     let file = json!({"name": name, "buffers": [{"name": name, "bytes": 999}],
         "ops": [{"name": name, "writes": [name]}]});
     let (file, misspelt) = (file.to_string(), json!({name: 1}).to_string());
@@ -152,6 +153,7 @@ fn control_characters_never_reach_the_terminal() {
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(text.contains("[2J") && !text.contains("\nb"), "{text:?}");
         assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
+        assert!(!text.contains(|c| marks.contains(c)), "{text:?}");
     }
     assert_eq!(run("plan - --json", &file).json()["lanes"], json!([[name]]));
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use overlane::{BoxError, Device, DeviceInfo, Executor, devices};
 
-use crate::terminal::printable;
+use crate::printable::printable;
 
 /// A driver that is broken is an error, after all else has been printed.
 pub fn print(out: &mut impl Write) -> Result<(), BoxError> {

@@ -8,6 +8,7 @@ use overlane::Bytes;
 use overlane::petgraph::graph::NodeIndex;
 
 use crate::Outcome;
+use crate::printable::steers;
 
 pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     let (plan, memory) = (outcome.plan, outcome.plan.memory());
@@ -111,15 +112,13 @@ fn lines<W: Write, T>(
     writeln!(out, "{}{close}", if is_empty { "" } else { "\n  " })
 }
 
-/// Escapes every control character. JSON allows some that a terminal obeys.
+/// JSON allows some characters that a terminal obeys, so those are escaped too.
 fn string(out: &mut impl Write, text: &str) -> io::Result<()> {
     out.write_all(b"\"")?;
     let mut start = 0;
-    for (at, special) in
-        text.char_indices().filter(|&(_, c)| c.is_control() || c == '"' || c == '\\')
-    {
+    for (at, special) in text.char_indices().filter(|&(_, c)| steers(c) || c == '"' || c == '\\') {
         out.write_all(&text.as_bytes()[start..at])?;
-        match special.is_control() {
+        match steers(special) {
             true => write!(out, "\\u{:04x}", u32::from(special))?,
             false => write!(out, "\\{special}")?,
         }

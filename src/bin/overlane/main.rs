@@ -4,6 +4,8 @@ mod arguments;
 mod devices;
 mod input;
 mod json;
+#[path = "../../printable.rs"]
+mod printable;
 mod report;
 mod terminal;
 
@@ -36,7 +38,7 @@ fn main() -> ExitCode {
         Some(error) => format!("the output could not be written: {error}"),
         None => error.to_string(),
     };
-    _ = writeln!(io::stderr(), "error: {}", terminal::printable(&message));
+    _ = writeln!(io::stderr(), "error: {}", printable::printable(&message));
     ExitCode::FAILURE
 }
 

@@ -7,7 +7,7 @@ use overlane::Plan;
 use overlane::petgraph::graph::NodeIndex;
 
 use crate::Outcome;
-use crate::terminal::printable;
+use crate::printable::printable;
 
 const MOST_LANES_SHOWN: usize = 8;
 const MOST_NAMES_SHOWN: usize = 4;

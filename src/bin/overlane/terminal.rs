@@ -1,22 +1,10 @@
-//! What a terminal needs: text that cannot command it, and a sign of life during long work.
+//! Signs of life on a terminal during long work.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use overlane::Progress;
-
-/// The text with its control characters spelt out. Names come from files, and may hold any.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character.is_control() {
-            true => shown.extend(character.escape_debug()),
-            false => shown.push(character),
-        }
-    }
-    shown
-}
 
 fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is well formed")

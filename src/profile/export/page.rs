@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::{KINDS, PALETTE, bar_kind, bar_name, rounded, row_heading, row_name};
+use crate::printable::printable;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Track};
 use crate::profile::digest::Digest;
 use crate::profile::json::encode;
 use crate::profile::outline::Cause;
-use crate::profile::text::printable;
 
 /// They share one scope, and each uses only those before it.
 const SCRIPTS: [&str; 7] = [
