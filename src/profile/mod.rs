@@ -3,6 +3,7 @@
 mod analysis;
 mod digest;
 mod export;
+mod form;
 mod json;
 mod learn;
 mod outline;

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 
 use super::Profile;
+use super::form::Form;
 use super::json::wrong;
 use crate::error::{Error, ErrorKind, Result};
 
 impl Profile {
-    /// Writes the form that the extension names. A file that is there is replaced whole or not at
-    /// all.
+    /// Writes the form that the extension names. A profile that was saved there in the same form is
+    /// replaced, whole or not at all. Any other file that is not empty is refused.
     ///
     /// | extension | form |
     /// |---|---|
@@ -23,26 +24,25 @@ impl Profile {
     /// | `.profile` | what [`load`](Self::load) reads, [`to_json`](Self::to_json) |
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let export = form(path)?;
+        let form = Form::of(path)?;
         let write = || {
-            let (mut draft, target) = draft(path)?;
-            draft.write_all(export(self).as_bytes())?;
+            let (mut draft, target) = draft(path, form)?;
+            draft.write_all((form.export)(self).as_bytes())?;
             draft.as_file().sync_all()?;
             draft.persist(target).map(drop).map_err(|refusal| refusal.error)
         };
         write().map_err(refused("write", path))
     }
 
-    /// Fails as [`save`](Self::save) would for an unknown extension or a place that cannot be
-    /// written, and leaves nothing behind. Call it before long work.
+    /// Fails as [`save`](Self::save) would for an unknown extension, a file of another kind or a
+    /// place that cannot be written, and leaves nothing behind. Call it before long work.
     ///
     /// ```
     /// assert!(overlane::Profile::check_path("timeline.png").is_err());
     /// ```
     pub fn check_path(path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        form(path)?;
-        draft(path).map(drop).map_err(refused("write", path))
+        draft(path, Form::of(path)?).map(drop).map_err(refused("write", path))
     }
 
     /// Reads a file that was saved as `.profile`.
@@ -59,31 +59,23 @@ impl Profile {
     }
 }
 
-fn form(path: &Path) -> Result<fn(&Profile) -> String> {
-    // `extension` looks past a trailing separator, which names a directory.
-    let names_a_file = !path.to_string_lossy().ends_with(std::path::is_separator);
-    let extension = path.extension().filter(|_| names_a_file).unwrap_or_default();
-    match extension.to_ascii_lowercase().to_str() {
-        Some("html") => Ok(Profile::to_html),
-        Some("json") => Ok(Profile::to_trace),
-        Some("svg") => Ok(Profile::to_svg),
-        Some("profile") => Ok(Profile::to_json),
-        _ => Err(Error::invalid(format!(
-            "a profile cannot be saved as {path:?}; end the name in .html (a page), .json (a trace \
-             for Perfetto), .svg (a picture) or .profile (to load again)"
-        ))),
-    }
-}
-
 /// An empty file that can take the place of `path`, and that place with links followed.
-fn draft(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
+fn draft(path: &Path, form: &Form) -> io::Result<(NamedTempFile, PathBuf)> {
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = match fs::metadata(&target) {
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a plain file")),
         Ok(old) if old.permissions().readonly() => {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
+        Ok(old) if old.len() > 0 && !form.matches(&target)? => {
+            let problem = format!(
+                "a file is there that is not a {} saved by Overlane; move it, or choose another name",
+                form.noun
+            );
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, problem));
+        }
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Err(_) if target.is_symlink() => return Err(io::Error::other("it is a link to nothing")),
         old => old.ok(),
     };
     // Made as any new file is, rather than for its owner alone.

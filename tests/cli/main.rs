@@ -35,6 +35,7 @@ fn main() -> ExitCode {
         control_characters_and_direction_marks_never_reach_the_terminal,
         the_cpu_rehearses_the_plan_that_is_printed,
         a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for,
+        a_profile_never_replaces_the_graph,
         devices_says_what_is_missing_and_what_is_found,
     );
     trials.extend(trials!(has_gpu => the_gpu_rehearses_as_the_cpu_does, devices_lists_the_gpu));
@@ -226,5 +227,27 @@ fn a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for() {
         assert_eq!((profile.ops().len(), profile.device().is_some()), (9, is_measured));
         assert!(profile.wall().as_secs_f64() * 1e6 >= plan["critical_path_us"].as_f64().unwrap());
         with(arguments, "a.png").0.fails(1, &["a.png", ".html"]);
+    }
+}
+
+fn a_profile_never_replaces_the_graph() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name| folder.path().join(name);
+    std::fs::write(at("m.json"), SAMPLE).unwrap();
+    std::fs::create_dir(at("inner")).unwrap();
+    std::fs::hard_link(at("m.json"), at("hard.profile")).unwrap();
+    let mut outputs = vec!["m.json", "./inner/../m.json", "hard.profile"];
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink("m.json", at("soft.html")).unwrap();
+        outputs.push("soft.html");
+    }
+    // There is no such device, so an error about the output shows that no work had begun.
+    for arguments in ["plan m.json", "plan -", "rehearse m.json --device cuda:999"] {
+        for output in &outputs {
+            let mut command = command(&format!("{arguments} --profile {output}"));
+            tool::feed(command.current_dir(&folder), SAMPLE).fails(1, &[output, "another name"]);
+            assert_eq!(std::fs::read_to_string(at(output)).unwrap(), SAMPLE);
+        }
     }
 }

@@ -19,6 +19,7 @@ pub fn register(suite: &mut Suite) {
         whatever_loads_can_be_analysed_and_exported,
         the_extension_picks_the_form,
         a_path_that_cannot_be_saved_is_refused_and_nothing_is_left,
+        only_a_profile_of_the_same_form_is_replaced,
     );
     #[cfg(unix)]
     tests!(suite.plain: saving_replaces_the_file_whole_and_keeps_its_link_and_mode);
@@ -174,19 +175,60 @@ fn a_path_that_cannot_be_saved_is_refused_and_nothing_is_left() -> Outcome {
     Ok(())
 }
 
+fn only_a_profile_of_the_same_form_is_replaced() -> Outcome {
+    let (folder, profile) = (tempfile::tempdir()?, samples::pipeline(3)?);
+    let earlier = samples::awkward_names()?;
+    let forms = [
+        ("a.html", earlier.to_html(), profile.to_html()),
+        ("a.json", earlier.to_trace(), profile.to_trace()),
+        ("a.svg", earlier.to_svg(), profile.to_svg()),
+        ("a.profile", earlier.to_json(), profile.to_json()),
+    ];
+    let strangers = [
+        r#"{"name": "overlane-profile", "buffers": [], "ops": []}"#,
+        r#"{"displayTimeUnit": "ns", "otherData": {}, "traceEvents": []}"#,
+        "<!doctype html><title>Notes</title>",
+        r#"<svg xmlns="http://www.w3.org/2000/svg"/>"#,
+        "export PATH=/bin",
+    ];
+    for (name, own, new) in &forms {
+        let path = folder.path().join(name);
+        let other_forms = forms.iter().map(|form| &*form.1).filter(|text| text != own);
+        for text in other_forms.chain(strangers) {
+            fs::write(&path, text)?;
+            for result in [Profile::check_path(&path), profile.save(&path)] {
+                assert_error!(result, ErrorKind::Io { .. }, name, "saved by Overlane");
+            }
+            assert_eq!(fs::read_to_string(&path)?, text);
+        }
+        for text in [own, ""] {
+            fs::write(&path, text)?;
+            profile.save(&path)?;
+            assert_eq!(fs::read_to_string(&path)?, *new);
+        }
+    }
+    fs::write(folder.path().join("a.profile"), VERSION_1)?;
+    Profile::check_path(folder.path().join("a.profile"))?;
+    assert_eq!(fs::read_dir(&folder)?.count(), forms.len());
+    Ok(())
+}
+
 #[cfg(unix)]
 fn saving_replaces_the_file_whole_and_keeps_its_link_and_mode() -> Outcome {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
     let (folder, profile) = (tempfile::tempdir()?, samples::pipeline(3)?);
     let [file, link] = ["file.svg", "link.svg"].map(|name| folder.path().join(name));
-    fs::write(&file, "old")?;
+    let old = version_1().load()?.to_svg();
+    fs::write(&file, &old)?;
     fs::set_permissions(&file, fs::Permissions::from_mode(0o640))?;
     symlink(&file, &link)?;
     let reader = fs::File::open(&file)?;
     profile.save(&link)?;
-    assert_eq!(std::io::read_to_string(reader)?, "old");
+    assert_eq!(std::io::read_to_string(reader)?, old);
     assert_eq!(fs::read_to_string(&file)?, profile.to_svg());
     assert!(link.is_symlink() && fs::metadata(&file)?.permissions().mode() & 0o777 == 0o640);
+    fs::remove_file(&file)?;
+    assert_error!(profile.save(&link), ErrorKind::Io { .. }, "link to nothing");
     Ok(())
 }

@@ -1,0 +1,76 @@
+//! The forms that a profile is saved in, and how a file of each is known again.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::Profile;
+use crate::error::{Error, Result};
+
+/// Each form's `mark` comes within this many bytes.
+const HEAD_BYTES: u64 = 16 << 10;
+
+pub(super) struct Form {
+    extension: &'static str,
+    pub noun: &'static str,
+    pub export: fn(&Profile) -> String,
+    /// How the file starts, with white space left out.
+    start: &'static str,
+    /// What tells it from another program's file that starts alike.
+    mark: &'static str,
+}
+
+static FORMS: [Form; 4] = [
+    Form {
+        extension: "html",
+        noun: "page",
+        export: Profile::to_html,
+        start: "<!doctypehtml>",
+        mark: "<title>Overlaneprofile</title>",
+    },
+    Form {
+        extension: "json",
+        noun: "trace",
+        export: Profile::to_trace,
+        start: r#"{"displayTimeUnit":"ns","otherData":{"#,
+        mark: r#""dropped_runs":"#,
+    },
+    Form {
+        extension: "svg",
+        noun: "picture",
+        export: Profile::to_svg,
+        start: "<svg",
+        mark: "--device-copy:",
+    },
+    Form {
+        extension: "profile",
+        noun: "profile",
+        export: Profile::to_json,
+        start: "{",
+        mark: r#""format":"overlane-profile""#,
+    },
+];
+
+impl Form {
+    /// The form that the path's extension asks for.
+    pub fn of(path: &Path) -> Result<&'static Self> {
+        // `extension` looks past a trailing separator, which names a directory.
+        let names_a_file = !path.to_string_lossy().ends_with(std::path::is_separator);
+        let extension = path.extension().filter(|_| names_a_file).unwrap_or_default();
+        FORMS.iter().find(|form| extension.eq_ignore_ascii_case(form.extension)).ok_or_else(|| {
+            Error::invalid(format!(
+                "a profile cannot be saved as {path:?}; end the name in .html (a page), .json (a \
+                 trace for Perfetto), .svg (a picture) or .profile (to load again)"
+            ))
+        })
+    }
+
+    /// True if the file was saved in this form. Its contents decide, so no link or other spelling
+    /// of a path can pass an input off as an output.
+    pub fn matches(&self, path: &Path) -> io::Result<bool> {
+        let mut head = Vec::new();
+        File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
+        let head = String::from_iter(encoding_rs::UTF_8.decode(&head).0.split_whitespace());
+        Ok(head.starts_with(self.start) && head.contains(self.mark))
+    }
+}
