@@ -1,5 +1,7 @@
 //! Which rank this process is, by its launcher's variables, and the id that goes through a file.
 
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,8 @@ const JOB: [&str; 6] = [
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
 ];
+/// How an id file starts, which tells one that a killed job left from a file of the user's.
+const ID_HEADER: &[u8] = b"Overlane communicator id\n";
 
 #[derive(Debug, PartialEq)]
 pub struct Launched {
@@ -68,15 +72,34 @@ impl Launched {
             let id = read_id(&self.id_file, limit).await?;
             return Ok(Communicator::join(gpu, &id, self.rank, self.world, limit).await?);
         }
-        // By renaming, so that nobody reads half of it.
-        let (id, partial) = (CommunicatorId::new(gpu)?, self.id_file.with_extension("part"));
-        let written = std::fs::write(&partial, id.as_bytes())
-            .and_then(|()| std::fs::rename(&partial, &self.id_file));
-        written.map_err(|error| format!("cannot write {}: {error}", self.id_file.display()))?;
+        let id = CommunicatorId::new(gpu)?;
+        write_id(&self.id_file, &id)
+            .map_err(|error| format!("cannot write {}: {error}", self.id_file.display()))?;
         let joined = Communicator::join(gpu, &id, 0, self.world, limit).await;
         _ = std::fs::remove_file(&self.id_file);
         Ok(joined?)
     }
+}
+
+/// The id's bytes, if this is an id file.
+fn id_in(path: &Path) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(4096).read_to_end(&mut bytes).ok()?;
+    bytes.strip_prefix(ID_HEADER).map(<[u8]>::to_vec)
+}
+
+/// Writes by renaming, so that nobody reads half of it.
+fn write_id(path: &Path, id: &CommunicatorId) -> io::Result<()> {
+    if let Ok(old) = path.symlink_metadata()
+        && !(old.is_file() && (old.len() == 0 || id_in(path).is_some()))
+    {
+        return Err(io::Error::other("what is there is no id file; choose another --id-file"));
+    }
+    let path = std::path::absolute(path)?;
+    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    draft.write_all(&[ID_HEADER, id.as_bytes()].concat())?;
+    draft.persist(&path)?;
+    Ok(())
 }
 
 /// A file that is older than the limit is left from a job that was killed.
@@ -85,7 +108,7 @@ async fn read_id(path: &Path, limit: Duration) -> Result<CommunicatorId, BoxErro
     while start.elapsed() < limit {
         let written = path.metadata().and_then(|it| it.modified());
         if written.is_ok_and(|at| at.elapsed().unwrap_or_default() < limit)
-            && let Ok(bytes) = std::fs::read(path)
+            && let Some(bytes) = id_in(path)
         {
             return Ok(CommunicatorId::from_bytes(&bytes)
                 .map_err(|error| format!("{}: {error}", path.display()))?);

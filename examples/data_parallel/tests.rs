@@ -111,3 +111,20 @@ async fn the_id_goes_through_a_file_that_is_then_removed() {
     let alone = second.join(&cpu, Duration::from_millis(50)).await.unwrap_err();
     assert!(alone.to_string().contains("rank 0 did not write"), "{alone}");
 }
+
+#[tokio::test]
+async fn the_id_replaces_only_an_earlier_id() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cpu, limit) = (Executor::open(Device::Cpu).unwrap(), Duration::from_secs(30));
+    let [id_file, neighbour] = ["data.id", "data.part"].map(|name| folder.path().join(name));
+    let only = Launched { rank: 0, world: 1, local_rank: 0, id_file: id_file.clone() };
+    let data = [7; 128];
+    std::fs::write(&id_file, data).unwrap();
+    std::fs::write(&neighbour, data).unwrap();
+    assert!(only.join(&cpu, limit).await.unwrap_err().to_string().contains("no id file"));
+    assert_eq!(std::fs::read(&id_file).unwrap(), data);
+
+    std::fs::write(&id_file, [b"Overlane communicator id\n", &data[..]].concat()).unwrap();
+    only.join(&cpu, limit).await.unwrap();
+    assert_eq!(std::fs::read(&neighbour).unwrap(), data);
+}
