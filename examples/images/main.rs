@@ -2,30 +2,30 @@
 //!
 //! Exits with 1 if some file was skipped, and with 2 if nothing could be done.
 
+mod batch;
+mod decode;
+mod output;
 mod pipeline;
 mod source;
 #[cfg(test)]
 mod tests;
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use batch::Batch;
 use clap::Parser;
 use futures::{StreamExt, stream};
-use image::{ExtendedColorType, ImageEncoder, codecs::png::PngEncoder};
 use indicatif::{ProgressBar, ProgressStyle};
-use overlane::{BoxError, Executor, Frame, PlanOptions, Profile, Program};
-use pipeline::Pipeline;
-use source::{RESULT_SUFFIX, Source};
-use tokio::task::spawn_blocking;
+use output::Output;
+use overlane::{BoxError, Error, ErrorKind, Executor, Profile};
+use source::Source;
 
 const IN_FLIGHT: usize = 3;
+/// Every frame of a program has room for its largest image, so a larger one gets its own program.
+const MAX_SHARED_PIXELS: usize = 1 << 26;
 const MOST_PROFILED_OPS: usize = 100_000;
-
-/// An image's name, width and height.
-type Tag = (std::ffi::OsString, (u32, u32));
 
 /// Finds the edges and the histogram of each PNG and JPEG file in a folder.
 #[derive(Parser)]
@@ -55,50 +55,43 @@ async fn main() -> ExitCode {
 
 /// Returns how many files were skipped.
 async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
-    let at = |path: &Path, error: std::io::Error| format!("{}: {error}", path.display());
     let sources = match &options.folder {
-        Some(folder) => source::in_folder(folder).map_err(|error| at(folder, error))?,
+        Some(folder) => {
+            source::in_folder(folder).map_err(|error| format!("{folder:?}: {error}"))?
+        }
         None => source::made(),
     };
     if sources.is_empty() {
         return Err("the folder has no PNG or JPEG file".into());
     }
-    std::fs::create_dir_all(&options.out).map_err(|error| at(&options.out, error))?;
-
+    let names = sources.iter().map(Source::name);
+    let output = Output::prepare(&options.out, names, sources.iter().filter_map(Source::path))?;
     options.profile.iter().try_for_each(Profile::check_path)?;
-    let most_pixels = sources.iter().filter_map(|source| source.pixels().ok()).max().unwrap_or(0);
-    let (graph, pipeline) = Pipeline::new(most_pixels)?;
-    let plan = graph.plan_with(PlanOptions::new().in_flight(IN_FLIGHT))?;
-    println!("device        {}\n{}", gpu.device(), plan.memory());
-    let program = gpu.load(plan).await?;
+    println!("device        {}", gpu.device());
     let profiler = options.profile.as_ref().map(|path| (gpu.profiler(MOST_PROFILED_OPS), path));
 
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} images")?;
-    let (bar, start) = (ProgressBar::new(sources.len() as u64).with_style(style), Instant::now());
-    let mut results =
-        process(&program, pipeline, sources.clone(), &options.out).zip(stream::iter(&sources));
-    let (mut table, mut pixels, mut skipped) = (Vec::new(), 0, 0);
-    writeln!(table, "image{}", (0..256).map(|level| format!(",{level}")).collect::<String>())?;
-    while let Some((result, source)) = results.next().await {
-        let name = source.name().to_string_lossy().into_owned();
+    let bar = ProgressBar::new(sources.len() as u64).with_style(style);
+    let mut rows = Vec::new();
+    let start = process_all(gpu, &sources, &output, |source, result| {
         match result {
-            Ok(histogram) => {
-                pixels += histogram.iter().map(|&count| u64::from(count)).sum::<u64>();
-                let counts: String = histogram.iter().map(|count| format!(",{count}")).collect();
-                writeln!(table, "\"{}\"{counts}", name.replace('"', "\"\""))?;
-            }
-            Err(error) => {
-                bar.suspend(|| eprintln!("skipped {name}: {error}"));
-                skipped += 1;
-            }
+            Ok(histogram) => rows.push((source.name(), histogram)),
+            Err(error) => bar.suspend(|| eprintln!("skipped {:?}: {error}", source.name())),
         }
         bar.inc(1);
-    }
+    })
+    .await?;
     bar.finish_and_clear();
-    save(&options.out.join("histograms.csv"), &table)?;
     gpu.check()?;
+    if rows.is_empty() {
+        return Err("every image was skipped, so nothing was written".into());
+    }
+    rows.sort();
+    output.save_table(&rows)?;
 
-    let (done, seconds) = (sources.len() - skipped, start.elapsed().as_secs_f64());
+    let (done, skipped) = (rows.len(), sources.len() - rows.len());
+    let pixels: u64 = rows.iter().flat_map(|row| &row.1).map(|&count| u64::from(count)).sum();
+    let seconds = start.elapsed().as_secs_f64();
     let (images_a_second, megapixels_a_second) =
         (done as f64 / seconds, pixels as f64 / 1e6 / seconds);
     println!(
@@ -116,48 +109,58 @@ async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
     Ok(skipped)
 }
 
-/// Decodes on threads, runs on the device, and encodes on threads. Yields each image's histogram.
-fn process(
-    program: &Program,
-    pipeline: Pipeline,
-    sources: Vec<Source>,
-    out: &Path,
-) -> impl futures::Stream<Item = Result<Vec<u32>, BoxError>> + Unpin {
-    let threads = std::thread::available_parallelism().map_or(2, usize::from).min(16);
-    let decode = |source: Source| {
-        spawn_blocking(move || source.pixels().and_then(|_| Ok((source.name(), source.read()?))))
-    };
-    let decoded = stream::iter(sources).map(decode).buffered(threads);
-    let computed = program.map(decoded, move |decoded, frame| {
-        let (name, image) = decoded??;
-        pipeline.fill(frame, &image)?;
-        Ok::<_, BoxError>((name, image.dimensions()))
-    });
-    let encode = move |computed: Result<(Tag, Frame), BoxError>| {
-        let out = out.to_owned();
-        spawn_blocking(move || {
-            let ((mut name, (width, height)), frame) = computed?;
-            let mut png = Vec::new();
-            PngEncoder::new(&mut png).write_image(
-                &frame[pipeline.edges],
-                width,
-                height,
-                ExtendedColorType::L8,
-            )?;
-            name.push(RESULT_SUFFIX);
-            save(&out.join(name), &png)?;
-            Ok(frame[pipeline.histogram].to_vec())
-        })
-    };
-    computed.map(encode).buffered(threads).map(|joined| joined?)
+/// Reports each image's histogram or error, and returns when the first image was begun.
+///
+/// Images share one program. Any that it has no room for then go one at a time, each with a program
+/// of its own size, so that a huge image can fail only itself.
+async fn process_all(
+    gpu: &Executor,
+    sources: &[Source],
+    output: &Output,
+    mut report: impl FnMut(&Source, Result<Vec<u32>, BoxError>),
+) -> Result<Instant, BoxError> {
+    let (mut shared, mut alone) = (Vec::new(), Vec::new());
+    for source in sources {
+        match source.pixels() {
+            Ok(pixels) if pixels <= MAX_SHARED_PIXELS => shared.push((source, pixels)),
+            Ok(pixels) => alone.push((source, pixels)),
+            Err(error) => report(source, Err(error)),
+        }
+    }
+
+    let max_pixels = shared.iter().map(|&(_, pixels)| pixels).max().unwrap_or(0);
+    let loaded = Batch::load(gpu, max_pixels, IN_FLIGHT).await;
+    let start = Instant::now();
+    match loaded {
+        Ok(batch) => {
+            println!("{}", batch.program.plan().memory());
+            let images = shared.iter().map(|&(source, _)| source.clone()).collect();
+            let mut results = batch.process(images, output).zip(stream::iter(shared));
+            while let Some((result, (source, pixels))) = results.next().await {
+                match result {
+                    Err(error) if error.downcast_ref().is_some_and(is_lack_of_memory) => {
+                        alone.push((source, pixels));
+                    }
+                    result => report(source, result),
+                }
+            }
+        }
+        Err(error) if is_lack_of_memory(&error) => alone.extend(shared),
+        Err(error) => return Err(error.into()),
+    }
+
+    for (source, pixels) in alone {
+        gpu.trim().await?;
+        let result = async {
+            let batch = Batch::load(gpu, pixels, 1).await?;
+            let result = batch.process(vec![source.clone()], output).next().await;
+            result.expect("each image gives one result")
+        };
+        report(source, result.await);
+    }
+    Ok(start)
 }
 
-/// Replaces a file whole or not at all.
-fn save(path: &Path, bytes: &[u8]) -> Result<(), BoxError> {
-    let partial = path.with_extension("partial");
-    let saved = std::fs::write(&partial, bytes).and_then(|()| std::fs::rename(&partial, path));
-    saved.map_err(|error| {
-        _ = std::fs::remove_file(&partial);
-        format!("{}: {error}", path.display()).into()
-    })
+fn is_lack_of_memory(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::OutOfMemory { .. } | ErrorKind::OverBudget { .. })
 }

@@ -64,10 +64,14 @@ impl Pipeline {
     }
 }
 
+pub fn luma(pixel: [u8; 3]) -> u8 {
+    let [red, green, blue] = pixel.map(u32::from);
+    ((77 * red + 150 * green + 29 * blue + 128) >> 8) as u8
+}
+
 fn to_grey(rgb: &[u8], out: &mut [u8], _pixels: usize) {
-    for (out, &[red, green, blue]) in out.iter_mut().zip(rgb.as_chunks().0) {
-        *out = ((77 * u32::from(red) + 150 * u32::from(green) + 29 * u32::from(blue) + 128) >> 8)
-            as u8;
+    for (out, &pixel) in out.iter_mut().zip(rgb.as_chunks().0) {
+        *out = luma(pixel);
     }
 }
 

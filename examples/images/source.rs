@@ -3,14 +3,12 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use image::{DynamicImage, ImageDecoder, ImageReader, Rgb, RgbImage};
+use image::{Rgb, RgbImage};
 use overlane::BoxError;
 
+use crate::decode;
+use crate::output::{EDGES_SUFFIX, is_edges};
 use crate::pipeline::MOST_PIXELS;
-
-/// What is appended to a file's name for its result. The whole name is kept, so `a.png` and `a.jpg`
-/// do not collide.
-pub const RESULT_SUFFIX: &str = ".edges.png";
 
 #[derive(Clone)]
 pub enum Source {
@@ -26,7 +24,7 @@ pub fn in_folder(folder: &Path) -> std::io::Result<Vec<Source>> {
     paths.retain(|path| {
         let name = path.to_string_lossy().to_lowercase();
         [".png", ".jpg", ".jpeg"].iter().any(|end| name.ends_with(end))
-            && !name.ends_with(RESULT_SUFFIX)
+            && !(name.ends_with(EDGES_SUFFIX) && path.is_file() && is_edges(path))
             && !path.is_dir()
     });
     paths.sort();
@@ -41,11 +39,14 @@ pub fn made() -> Vec<Source> {
         .collect()
 }
 
-fn open(path: &Path) -> Result<impl ImageDecoder, BoxError> {
-    Ok(ImageReader::open(path)?.with_guessed_format()?.into_decoder()?)
-}
-
 impl Source {
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::File(path) => Some(path),
+            Self::Made { .. } => None,
+        }
+    }
+
     pub fn name(&self) -> OsString {
         match self {
             Self::File(path) => path.file_name().unwrap_or_default().to_owned(),
@@ -53,10 +54,10 @@ impl Source {
         }
     }
 
-    /// Reads only a file's header.
+    /// Decodes only a file's header.
     pub fn pixels(&self) -> Result<usize, BoxError> {
         let (width, height) = match self {
-            Self::File(path) => open(path)?.dimensions(),
+            Self::File(path) => decode::dimensions(path)?,
             Self::Made { width, height, .. } => (*width, *height),
         };
         match u64::from(width) * u64::from(height) {
@@ -68,13 +69,7 @@ impl Source {
     /// The image, turned upright if its camera says how.
     pub fn read(&self) -> Result<RgbImage, BoxError> {
         match self {
-            Self::File(path) => {
-                let mut decoder = open(path)?;
-                let orientation = decoder.orientation()?;
-                let mut image = DynamicImage::from_decoder(decoder)?;
-                image.apply_orientation(orientation);
-                Ok(image.into_rgb8())
-            }
+            Self::File(path) => decode::read(path),
             &Self::Made { index, width, height } => Ok(RgbImage::from_fn(width, height, |x, y| {
                 let ring = (x.abs_diff(width / 2).pow(2) + y.abs_diff(height / 2).pow(2)).isqrt()
                     / (20 + 3 * index);
