@@ -88,8 +88,15 @@ fn filter<const N: usize>(
     for (y, out) in out.chunks_mut(width).enumerate() {
         let rows: [&[u8]; N] = around(y, image.len() / width).map(|y| &image[y * width..][..width]);
         for (x, out) in out.iter_mut().enumerate() {
-            let columns = around(x, width);
-            *out = rule(rows.map(|row| columns.map(|x| row[x].into()))) as u8;
+            let columns: [usize; N] = around(x, width);
+            // Nested calls of `map` are not always inlined, and then take twice as long.
+            let mut window = [[0; N]; N];
+            for (levels, row) in window.iter_mut().zip(&rows) {
+                for (level, &column) in levels.iter_mut().zip(&columns) {
+                    *level = row[column].into();
+                }
+            }
+            *out = rule(window) as u8;
         }
     }
 }
