@@ -26,11 +26,12 @@ mod leases;
 mod marker;
 mod measure;
 mod memory;
-#[cfg(test)]
+#[cfg(all(test, shuttle))]
 mod model;
 pub mod ops;
 mod pending;
 mod plan;
+mod printable;
 pub mod profile;
 mod program;
 mod ranks;

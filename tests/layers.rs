@@ -41,6 +41,7 @@ const ORDER: &str = "
     fork
     region
     element
+    printable
     error bytes device";
 
 /// What is further down and still out of bounds.

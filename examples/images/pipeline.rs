@@ -64,10 +64,14 @@ impl Pipeline {
     }
 }
 
+pub fn luma(pixel: [u8; 3]) -> u8 {
+    let [red, green, blue] = pixel.map(u32::from);
+    ((77 * red + 150 * green + 29 * blue + 128) >> 8) as u8
+}
+
 fn to_grey(rgb: &[u8], out: &mut [u8], _pixels: usize) {
-    for (out, &[red, green, blue]) in out.iter_mut().zip(rgb.as_chunks().0) {
-        *out = ((77 * u32::from(red) + 150 * u32::from(green) + 29 * u32::from(blue) + 128) >> 8)
-            as u8;
+    for (out, &pixel) in out.iter_mut().zip(rgb.as_chunks().0) {
+        *out = luma(pixel);
     }
 }
 
@@ -84,8 +88,15 @@ fn filter<const N: usize>(
     for (y, out) in out.chunks_mut(width).enumerate() {
         let rows: [&[u8]; N] = around(y, image.len() / width).map(|y| &image[y * width..][..width]);
         for (x, out) in out.iter_mut().enumerate() {
-            let columns = around(x, width);
-            *out = rule(rows.map(|row| columns.map(|x| row[x].into()))) as u8;
+            let columns: [usize; N] = around(x, width);
+            // Nested calls of `map` are not always inlined, and then take twice as long.
+            let mut window = [[0; N]; N];
+            for (levels, row) in window.iter_mut().zip(&rows) {
+                for (level, &column) in levels.iter_mut().zip(&columns) {
+                    *level = row[column].into();
+                }
+            }
+            *out = rule(window) as u8;
         }
     }
 }

@@ -16,7 +16,7 @@ use std::time::Instant;
 pub(crate) use command::{
     ABANDONED, CANCELLED, Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns,
 };
-use crossbeam::sync::Unparker;
+use crossbeam_utils::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
 

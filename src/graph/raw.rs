@@ -30,7 +30,8 @@ pub(crate) struct RawCode {
     /// Set if the call always writes a status at the start of its workspace, even with nothing to do:
     /// a pivot counted from 1, or 0.
     pub failure: Option<Failure>,
-    /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program.
+    /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program,
+    /// and are instances of templates, which are never unloaded.
     pub kernels: Vec<Kernel>,
 }
 

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use sha2::{Digest, Sha256};
+use hmac_sha256::Hash as Sha256;
 
 use super::chaining;
 use super::headers::Headers;
@@ -61,7 +61,7 @@ fn key(kernel: &Kernel, headers: &Headers, nvrtc: &Nvrtc) -> String {
     let toolkit =
         nvrtc.includes.iter().map(|it| (it, it.metadata().and_then(|it| it.modified()).ok()));
     let rest = format!("{REVISION} {headers:?} {:?}", Vec::from_iter(toolkit));
-    let hash = Sha256::new().chain_update(kernel.digest()).chain_update(rest).finalize();
+    let hash = Sha256::hash(&[kernel.digest(), rest.as_bytes()].concat());
     hash.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -103,7 +103,10 @@ fn folder() -> Option<PathBuf> {
 }
 
 fn checksum(name: &str, rest: &[u8]) -> [u8; 32] {
-    Sha256::new().chain_update(name).chain_update(rest).finalize().into()
+    let mut hash = Sha256::new();
+    hash.update(name);
+    hash.update(rest);
+    hash.finalize()
 }
 
 /// An entry is code that will run, so it counts only if no other user can have written it.

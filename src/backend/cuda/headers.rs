@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
+use hmac_sha256::Hash as Sha256;
 
 use super::tokens::{is_blank, tokens};
 use crate::kernel::{Code, Kernel};
@@ -59,13 +59,13 @@ impl Headers {
                 continue;
             }
             let bytes = std::fs::read(&path).ok()?;
-            hash.update(Sha256::digest(path.as_os_str().as_encoded_bytes()));
-            hash.update(Sha256::digest(&bytes));
+            hash.update(Sha256::hash(path.as_os_str().as_encoded_bytes()));
+            hash.update(Sha256::hash(&bytes));
             for name in included(&String::from_utf8_lossy(&bytes))? {
                 left.extend(candidates(&name, path.parent()?));
             }
         }
-        Some(Self::OnDisk(hash.finalize().into()))
+        Some(Self::OnDisk(hash.finalize()))
     }
 }
 

@@ -79,7 +79,8 @@ impl Launcher for Gpu {
         geometry: Geometry,
         values: &[Value],
     ) -> Result<()> {
-        let (function, _) = self.functions.handle(kernel)?;
+        let held = self.modules.prepared(kernel).unwrap_or_default();
+        let function = Loaded::of(&held)?.raw.0;
         let config = params::launch(&geometry, stream.cast(), &mut []);
         let mut pointers = params::pointers(values);
         // SAFETY: the caller vouches for the stream and the values, which the driver copies.

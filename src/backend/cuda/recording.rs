@@ -146,7 +146,10 @@ impl CudaGraph {
             let Command::Loop(turns) = node.command else { continue };
             let parent = Some(index as u32);
             let call = self.gpu.decide(self.loops[&index].handle, turns, false)?;
-            let last = self.handles(&lasts.remove(&parent).unwrap_or_default());
+            let mut last = self.handles(&lasts.remove(&parent).unwrap_or_default());
+            if std::env::var_os("PAD").is_some() && !nodes.iter().any(|it| it.parent == parent && always_launches(it)) {
+                last = smallvec::smallvec![self.builder(parent).kernel(&self.gpu.nothing(), node.priority, &last, false)?];
+            }
             let added = self.builder(parent).kernel(&call, node.priority, &last, false)?;
             self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
         }

@@ -128,6 +128,10 @@ impl Gpu {
         }))
     }
 
+    pub fn nothing(&self) -> Call<'static> {
+        Call::single(self.support.copy, &[0; 3])
+    }
+
     pub fn finish(&self, word: Word) -> Call<'static> {
         Call::single(self.support.finish, &[word.address()])
     }
