@@ -23,7 +23,7 @@ pub fn register(suite: &mut Suite) {
     );
     tests!(suite.without_gpu: a_failed_run_shows_the_ops_that_ran);
     tests!(suite.on_simulator: a_failure_of_any_call_ends_a_profiled_run);
-    tests!(suite.alone_on_cuda: spinning_kernels_are_timed_within_5_percent_or_3_us, copies_overlap_in_a_pipeline_and_not_on_one_lane);
+    tests!(suite.exclusively_on_cuda: spinning_kernels_are_timed_within_5_percent_or_3_us, copies_overlap_in_a_pipeline_and_not_on_one_lane);
 }
 
 pub fn slow(x: impl Into<View<u32>>, micros: u32) -> Op {

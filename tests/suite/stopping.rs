@@ -1,10 +1,12 @@
 //! Loops end after their present turn when they should, and say how many turns they made.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
-use overlane::{Bindings, ErrorKind, Executor, Graph, Links, Op, PlanOptions, Program, View, ops};
+use overlane::{
+    Bindings, ErrorKind, Executor, Graph, Grid, Kernel, Links, Op, PlanOptions, Program, View, ops,
+};
 
 use crate::harness::{Outcome, Suite, load, load_plan};
 use crate::measuring::slow;
@@ -18,7 +20,10 @@ pub fn register(suite: &mut Suite) {
         loops_nest_up_to_the_limit,
     );
     tests!(suite.plain: a_node_of_a_body_names_no_op_outside_it);
-    tests!(suite.alone_on_cuda: small_loops_of_many_programs_run_at_once);
+    tests!(suite.exclusively_on_cuda:
+        small_loops_of_many_programs_run_at_once,
+        small_loops_run_beside_a_kernel_that_floods_pinned_memory,
+    );
 }
 
 const A_WHILE: Duration = Duration::from_millis(50);
@@ -225,5 +230,45 @@ async fn small_loops_of_many_programs_run_at_once(gpu: Executor) -> Outcome {
             Ok(())
         }));
     }
+    futures::future::try_join_all(tasks).await?.into_iter().try_for_each(|result| Ok(result?))
+}
+
+/// Such a kernel makes the end of every other kernel slow, which is when short turns fault most.
+async fn small_loops_run_beside_a_kernel_that_floods_pinned_memory(gpu: Executor) -> Outcome {
+    const ITEMS: usize = 1 << 20;
+    let source = "__global__ void flood(uint4* to, int n) {
+        for (int i = blockIdx.x * 256 + threadIdx.x; i < n; i += gridDim.x * 256) to[i] = {7, 7, 7, 7};
+        __threadfence_system();
+    }";
+    let (flood, stream) = (Kernel::cuda("flood", source), gpu.stream()?);
+    let pinned = gpu.host_buffer::<u32>("flooded", 4 * ITEMS).await?;
+    // SAFETY: the buffer keeps its size, and is read only after the last launch has ended.
+    let address = unsafe { pinned.raw() }.addr() as u64;
+    let start = Instant::now();
+
+    let mut tasks = Vec::new();
+    for kernels in 0..7 {
+        let mut graph = Graph::new();
+        let x = graph.output::<u32>("x", 64);
+        graph.add(ops::fill(x, 0))?;
+        graph.repeat("loop", 200, |body| {
+            (0..kernels).try_for_each(|_| body.add(ops::shift(x, 1)).map(drop))
+        })?;
+        let program = load(&gpu, &graph, 1).await?;
+        tasks.push(tokio::task::spawn_blocking(move || -> overlane::Result<()> {
+            let mut frame = program.frame().wait()?;
+            while start.elapsed() < Duration::from_secs(6) {
+                frame = program.run(frame).wait()?;
+                assert_eq!(frame[x][63], 200 * kernels);
+            }
+            Ok(())
+        }));
+    }
+    while !tasks.iter().all(|task| task.is_finished()) {
+        // SAFETY: it writes the pinned buffer, which nothing else uses until the stream is idle.
+        unsafe { stream.launch(&flood, Grid::new(16, 256), (address, ITEMS as i32)) }?;
+        stream.idle().await?;
+    }
+    assert_eq!(pinned.as_slice()?.last(), Some(&7));
     futures::future::try_join_all(tasks).await?.into_iter().try_for_each(|result| Ok(result?))
 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::call::Handle;
-use super::exit::{self, ExitDelay};
 use super::catalog::NCCL;
+use super::exit::{self, ExitDelay};
 use super::ffi::{self, ncclComm_t};
 use super::status::{Progress, Returned};
 use super::{Gpu, janitor, raw_stream};

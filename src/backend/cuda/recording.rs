@@ -12,7 +12,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUgraphNode};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::call::{Handle, cu, cu_get};
 use super::exit::ExitDelay;
@@ -25,6 +25,15 @@ use crate::error::{Result, Verdict};
 
 /// cudarc's type for this flag differs with the toolkit.
 const USE_NODE_PRIORITY: u64 = 8;
+
+/// How many kernels, joined by ordinary edges, come before the decider in a loop's body. Empty kernels
+/// make up the number.
+///
+/// With none or one, WHILE nodes that run at the same time fault the device (error 719, driver 580), in
+/// plain CUDA C too, and sooner beside a kernel that writes to pinned memory. A kernel behind a
+/// programmatic edge does not count, and a delay or a fence in the decider does not help. Two have not
+/// been seen to fault, and the third is a margin.
+const MIN_KERNELS_IN_A_TURN: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -87,15 +96,18 @@ impl CudaGraph {
     }
 
     fn build(&mut self, nodes: &[Node]) -> Result<bool> {
-        for node in nodes {
+        let depths = kernel_depths(nodes);
+        for (node, &depth) in nodes.iter().zip(&depths) {
+            let may_overlap = (node.parent.is_none() || depth > MIN_KERNELS_IN_A_TURN)
+                && always_runs_after_one_kernel(node, nodes);
             let Some((added, kind)) =
-                self.add(node, nodes).map_err(|error| error.in_op(&node.op))?
+                self.add(node, may_overlap).map_err(|error| error.in_op(&node.op))?
             else {
                 return Ok(false);
             };
             self.nodes.push((Handle(added), kind));
         }
-        self.close(nodes)?;
+        self.close(nodes, &depths)?;
         let flags = if nodes.iter().any(|node| node.priority > 0) { USE_NODE_PRIORITY } else { 0 };
         // SAFETY: the graph is ours.
         self.instance =
@@ -115,16 +127,16 @@ impl CudaGraph {
         indices.iter().map(|&index| self.nodes[index as usize].0.0).collect()
     }
 
-    fn add(&mut self, node: &Node, all: &[Node]) -> Result<Option<(CUgraphNode, Kind)>> {
+    /// `may_overlap` allows a programmatic edge into the node.
+    fn add(&mut self, node: &Node, may_overlap: bool) -> Result<Option<(CUgraphNode, Kind)>> {
         let (builder, after) = (self.builder(node.parent), self.handles(&node.after));
         if let Command::Loop(turns) = node.command {
             let (added, conditional) = builder.conditional(turns, node.priority, &after)?;
             self.loops.insert(self.nodes.len(), conditional);
             return Ok(Some((added, Kind::Loop)));
         }
-        let follows_a_kernel = node.is_never_empty && is_one_kernel(&node.after, all);
         if let Some(call) = self.gpu.call(&node.command, self.word.is_some())? {
-            let added = builder.kernel(&call, node.priority, &after, follows_a_kernel)?;
+            let added = builder.kernel(&call, node.priority, &after, may_overlap)?;
             return Ok(Some((added, Kind::Kernel { is_enabled: true })));
         }
         let kind = if node.command.is_empty() { Kind::Empty } else { Kind::Other };
@@ -132,7 +144,7 @@ impl CudaGraph {
     }
 
     /// Adds the kernel that ends each loop's turn, and the one that ends the recording.
-    fn close(&mut self, nodes: &[Node]) -> Result<()> {
+    fn close(&mut self, nodes: &[Node], depths: &[u32]) -> Result<()> {
         let mut is_last = vec![true; nodes.len()];
         nodes
             .iter()
@@ -146,9 +158,17 @@ impl CudaGraph {
             let Command::Loop(turns) = node.command else { continue };
             let parent = Some(index as u32);
             let call = self.gpu.decide(self.loops[&index].handle, turns, false)?;
-            let mut last = self.handles(&lasts.remove(&parent).unwrap_or_default());
-            if std::env::var_os("PAD").is_some() && !nodes.iter().any(|it| it.parent == parent && always_launches(it)) {
-                last = smallvec::smallvec![self.builder(parent).kernel(&self.gpu.nothing(), node.priority, &last, false)?];
+            let last = lasts.remove(&parent).unwrap_or_default();
+            let depth = last.iter().map(|&index| depths[index as usize]).max().unwrap_or(0);
+            let mut last = self.handles(&last);
+            for _ in depth..MIN_KERNELS_IN_A_TURN {
+                let nothing = self.gpu.nothing();
+                last = smallvec![self.builder(parent).kernel(
+                    &nothing,
+                    node.priority,
+                    &last,
+                    false
+                )?];
             }
             let added = self.builder(parent).kernel(&call, node.priority, &last, false)?;
             self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
@@ -229,8 +249,18 @@ fn always_launches(node: &Node) -> bool {
     node.is_never_empty && matches!(node.command, Command::Launch { .. })
 }
 
-fn is_one_kernel(indices: &[u32], all: &[Node]) -> bool {
-    matches!(indices, &[only] if always_launches(&all[only as usize]))
+/// For each node, how many kernels that always run are on the longest chain that ends with it.
+fn kernel_depths(nodes: &[Node]) -> Vec<u32> {
+    let mut depths = Vec::with_capacity(nodes.len());
+    for node in nodes {
+        let before = node.after.iter().map(|&index| depths[index as usize]).max().unwrap_or(0);
+        depths.push(before + u32::from(always_launches(node)));
+    }
+    depths
+}
+
+fn always_runs_after_one_kernel(node: &Node, all: &[Node]) -> bool {
+    node.is_never_empty && matches!(node.after[..], [only] if always_launches(&all[only as usize]))
 }
 
 impl Recording for CudaGraph {

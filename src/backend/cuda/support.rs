@@ -128,6 +128,7 @@ impl Gpu {
         }))
     }
 
+    /// A kernel that does nothing.
     pub fn nothing(&self) -> Call<'static> {
         Call::single(self.support.copy, &[0; 3])
     }
