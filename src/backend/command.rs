@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::link::{Exchange, Link};
 use super::{Function, Timer};
+use crate::base::region::Region;
 use crate::graph::{Geometry, RawCode};
 use crate::kernel::{Kernel, Value, Values};
-use crate::region::Region;
 
 /// A copy of up to this size is quicker as a kernel than on a copy engine.
 pub(crate) const MOST_BYTES_BY_KERNEL: u64 = 64 << 10;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::StreamId;
-use crate::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::region::Region;
 use crate::graph::Collective;
-use crate::region::Region;
 
 pub(crate) const ID_BYTES: usize = 128;
 

@@ -20,8 +20,8 @@ use crossbeam_utils::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
 
-use crate::device::{DeviceInfo, Library, Space};
-use crate::error::{Label, Result, Verdict};
+use crate::base::device::{DeviceInfo, Library, Space};
+use crate::base::error::{Label, Result, Verdict};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
 

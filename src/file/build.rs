@@ -10,11 +10,11 @@ use super::document::{
 };
 use super::names::{Distinct, Index, Quoted};
 use super::{GraphFile, fault};
-use crate::device::Space;
-use crate::error::{Error, ErrorKind, Name, Result};
+use crate::base::device::Space;
+use crate::base::error::{Error, ErrorKind, Name, Result};
+use crate::base::region::Region;
 use crate::graph::{Access, Body, Buffer, Extent, Graph, Op, RawCall, Stage, Topology, usage};
 use crate::kernel::{HostCode, Mode};
-use crate::region::Region;
 
 /// Checking what is written takes time and memory for each row of a 2-D region.
 const MOST_ROWS: u64 = 50_000_000;

@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 pub use rehearse::Rehearsal;
 
-use crate::bytes::Bytes;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::bytes::Bytes;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Buffer, Graph, Shape};
 use crate::plan::{Plan, PlanOptions};
 

@@ -6,7 +6,7 @@ use std::fmt;
 use indexmap::IndexSet;
 
 use super::fault;
-use crate::error::Result;
+use crate::base::error::Result;
 
 const LONGEST_SHOWN: usize = 80;
 

@@ -8,14 +8,14 @@ use hmac_sha256::Hash as Sha256;
 use parking_lot::Mutex;
 
 use super::{GraphFile, stand_in};
-use crate::bytes::Bytes;
-use crate::device::Space;
-use crate::error::Result;
+use crate::base::bytes::Bytes;
+use crate::base::device::Space;
+use crate::base::error::Result;
+use crate::base::pending::block_on;
 use crate::executor::Executor;
-use crate::frame::Frame;
 use crate::graph::{Body, Buffer, Home, View, Window};
-use crate::pending::block_on;
 use crate::plan::{Plan, PlanOptions};
+use crate::program::frame::Frame;
 use crate::program::{Progress, RunOptions};
 
 /// What came of [`GraphFile::rehearse`].

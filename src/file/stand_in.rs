@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
+use crate::base::region::Region;
 use crate::graph::{Access, Body, Extent, Grid, Launch, Op, Operand};
 use crate::kernel::{HostCode, Kernel, Value};
-use crate::region::Region;
 
 // These are also in `stand_in.cu`.
 const THREADS: usize = 512;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{GraphFile, fault};
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub(super) const WHOLE_FILE: &str = "the file";
 

@@ -5,11 +5,11 @@ use super::buffers::{BufferInfo, Buffers, Home};
 use super::loops::Loop;
 use super::op::{Access, Body, Op};
 use super::parameter::Extent;
-use crate::device::Space;
-use crate::element::ElementType;
-use crate::error::{Error, ErrorKind, Name, Result};
+use crate::base::device::Space;
+use crate::base::element::ElementType;
+use crate::base::error::{Error, ErrorKind, Name, Result};
+use crate::base::region::Region;
 use crate::kernel::{HostCode, Mode, Value, Values};
-use crate::region::Region;
 
 const WORKSPACE: &str = "workspace";
 

@@ -3,7 +3,7 @@
 use super::handle::Key;
 use super::op::Access;
 use super::parameter::{Extent, Length, Scalar};
-use crate::element::{Element, Number};
+use crate::base::element::{Element, Number};
 use crate::kernel::{Plain, Value};
 
 /// One argument of a kernel or a host task: an [`Access`], a number, a [`Plain`] struct, a

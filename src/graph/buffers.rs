@@ -7,9 +7,9 @@ use std::ops::RangeBounds;
 use super::handle::{ALIGN, Key, MOST_BYTES};
 use super::parameter::{Extent, Length, ParameterInfo, Scalar};
 use super::view::{Buffer, Slot, View, Window};
-use crate::device::Space;
-use crate::element::{Element, ElementType, Number};
-use crate::error::{Error, ErrorKind, Name, Result};
+use crate::base::device::Space;
+use crate::base::element::{Element, ElementType, Number};
+use crate::base::error::{Error, ErrorKind, Name, Result};
 
 /// The buffers, slots, scalars and lengths of a DAG that you build yourself, for
 /// [`Graph::from_dag`](crate::Graph::from_dag).

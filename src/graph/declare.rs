@@ -3,8 +3,8 @@
 use std::ops::RangeBounds;
 
 use super::{Buffer, Extent, Graph, Length, Op, Scalar, Slot, View};
-use crate::element::{Element, Number};
-use crate::error::Result;
+use crate::base::element::{Element, Number};
+use crate::base::error::Result;
 
 /// Declaring never fails. A size that is too large is refused by the first op that uses the
 /// buffer, or by planning.

@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use rangemap::RangeSet;
 
 use super::{Access, Body, Extent, Loop, Op, Operand, Shape, Topology};
+use crate::base::region::Region;
 use crate::kernel::Mode;
-use crate::region::Region;
 
 /// Sets of offsets in one buffer.
 #[derive(Clone, Default)]

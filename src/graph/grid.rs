@@ -1,7 +1,7 @@
 //! The shape of a kernel launch.
 
 use super::parameter::{Extent, Length};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// One to three sizes: a `usize`, a [`Length`], an [`Extent`], or a tuple of them.
 #[derive(Clone, Copy, Debug)]

@@ -6,7 +6,7 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::op::Op;
-use crate::region::Region;
+use crate::base::region::Region;
 
 /// What has been done to each buffer so far.
 #[derive(Clone, Default)]

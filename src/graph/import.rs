@@ -5,7 +5,7 @@ use petgraph::graph::NodeIndex;
 use super::hazards::Hazards;
 use super::topology::Topology;
 use super::{Shape, admit};
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 
 struct Conflict {
     first: u32,

@@ -8,8 +8,8 @@ use petgraph::graph::NodeIndex;
 use super::{
     Access, Body, Extent, Graph, Home, Key, Length, Op, Scalar, Shape, Topology, View, admit,
 };
-use crate::element::{Element, Number};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::element::{Element, Number};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Mode;
 
 /// What stands for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::{
     Access, Body, BufferInfo, Extent, Graph, Home, Key, Op, Operand, Shape, Topology, View, usage,
 };
-use crate::device::Space;
-use crate::error::{Error, ErrorKind, Label, Name, Result};
+use crate::base::device::Space;
+use crate::base::error::{Error, ErrorKind, Label, Name, Result};
+use crate::base::region::Region;
 use crate::kernel::Mode;
-use crate::region::Region;
 
 /// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
 /// last access is its hidden [state](Loop::STATE_BYTES).

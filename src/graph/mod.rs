@@ -55,8 +55,8 @@ pub(crate) use topology::{Lists, Topology};
 pub use view::{Buffer, Slot, View};
 pub(crate) use view::{Window, bounds};
 
-use crate::element::Element;
-use crate::error::Result;
+use crate::base::element::Element;
+use crate::base::error::Result;
 use crate::kernel::Kernel;
 
 /// The petgraph type of a graph's ops and edges.

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use petgraph::graph::NodeIndex;
 
 use super::Graph;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// No graph that fits in memory has this many ops.
 const FIRST_OF_BODIES: u32 = 1 << 31;

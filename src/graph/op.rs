@@ -15,10 +15,10 @@ use super::loops::Loop;
 use super::parameter::Extent;
 use super::raw::{RawCall, RawCode};
 use super::view::{Flaw, View};
-use crate::element::{Element, ElementType};
-use crate::error::{BoxError, Error, Label, Name};
+use crate::base::element::{Element, ElementType};
+use crate::base::error::{BoxError, Error, Label, Name};
+use crate::base::region::Region;
 use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
-use crate::region::Region;
 
 /// A view together with what an op does to it, from [`View::read`], [`View::write`] or
 /// [`View::update`].

@@ -5,8 +5,8 @@ use std::ops::{Mul, RangeBounds};
 use std::sync::Arc;
 
 use super::handle::{Key, typed_handle};
-use crate::element::{ElementType, Number};
-use crate::error::{ErrorKind, Result};
+use crate::base::element::{ElementType, Number};
+use crate::base::error::{ErrorKind, Result};
 
 /// A number that each run sets with [`Frame::set`](crate::Frame::set).
 pub struct Scalar<T> {

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::fmt;
 
 use super::grid::Geometry;
-use crate::bytes::Bytes;
-use crate::device::Library;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::bytes::Bytes;
+use crate::base::device::Library;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::{HostCode, HostFn, Kernel, Outcome, Param, Value};
 
 /// A closure for [`Op::raw`](crate::Op::raw), which enqueues work through any CUDA API.

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use petgraph::graph::NodeIndex;
 
 use super::{ArgList, Body, Extent, Graph, Grid, Op, Operand, Shape};
-use crate::device::Space;
-use crate::error::Result;
+use crate::base::device::Space;
+use crate::base::error::Result;
 use crate::kernel::{BlockTask, TaskCode, Unit, Value};
 
 /// A built-in op on more elements than this is worth more blocks than one.

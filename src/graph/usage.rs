@@ -6,7 +6,7 @@ use super::Shape;
 use super::buffers::Home;
 use super::handle::Key;
 use super::op::Access;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {

@@ -6,10 +6,10 @@ use std::ops::{Bound, Deref, RangeBounds};
 use super::handle::{Key, typed_handle};
 use super::op::Access;
 use super::parameter::Extent;
-use crate::element::{Element, ElementType};
-use crate::error::{ErrorKind, Result};
+use crate::base::element::{Element, ElementType};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::region::Region;
 use crate::kernel::Mode;
-use crate::region::Region;
 
 /// A buffer of a graph. It is only a name: memory comes when a program is loaded.
 pub struct Buffer<T> {

@@ -23,17 +23,17 @@ use parking_lot::Mutex;
 
 use crate::backend::StreamId;
 use crate::backend::cuda::{Cuda, janitor};
-use crate::device_buffer::DeviceBuffer;
-use crate::driver::{Pace, Start, Task};
-use crate::element::{Element, ElementType};
-use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::base::element::{Element, ElementType};
+use crate::base::error::{Error, ErrorKind, Failed, Result};
+use crate::base::pending::Pending;
+use crate::base::region::Region;
+use crate::buffer::device_buffer::DeviceBuffer;
 use crate::executor::Executor;
 use crate::graph::checked_bytes;
 use crate::kernel::Mode;
-use crate::lasting::{Claim, Lasting, Part};
-use crate::pending::Pending;
-use crate::region::Region;
-use crate::stream::{Job, Route};
+use crate::runtime::driver::{Pace, Start, Task};
+use crate::runtime::enqueue::route::{Job, Mark, Route};
+use crate::runtime::lasting::{Claim, Lasting, Part};
 
 /// Makes a cudarc stream awaitable. Sealed.
 pub trait CudaStreamExt: sealed::Sealed {
@@ -137,7 +137,7 @@ pub fn release<T: Element>(
     buffer: DeviceBuffer<T>,
 ) -> Pending<CudaSlice<T>, Failed<DeviceBuffer<T>>> {
     let claim = buffer.whole.claim(Mode::Update);
-    let task = Route::pool(&buffer.whole.memory.runtime).submit(crate::stream::Mark, vec![claim]);
+    let task = Route::pool(&buffer.whole.memory.runtime).submit(Mark, vec![claim]);
     Pending::new(async move {
         let taken = async { task?.ended().await }.await.and_then(|()| {
             let refusal = |why| Error::invalid(format!("`{}` {why}", buffer.name()));

@@ -14,12 +14,12 @@
 
 use ndarray_0_17::{ArrayD, ArrayRef, Dimension};
 
-use crate::element::Element;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::element::Element;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::pending::Pending;
+use crate::base::tensor_shape::{Layout, TensorShape};
+use crate::buffer::tensor::Tensor;
 use crate::executor::Executor;
-use crate::pending::Pending;
-use crate::tensor::Tensor;
-use crate::tensor_shape::{Layout, TensorShape};
 
 /// A tensor whose host side is a copy of `array`, which is read before this returns. The array has
 /// two axes for [`Layout::Batch`] and otherwise four, and may have any strides.

@@ -8,8 +8,8 @@ use half::{bf16, f16};
 
 use super::rows::{Rows, RowsMut, row};
 use super::value::{Plain, Value};
-use crate::element::Element;
-use crate::error::{BoxError, Error, ErrorKind, Result, contain};
+use crate::base::element::Element;
+use crate::base::error::{BoxError, Error, ErrorKind, Result, contain};
 
 /// A parameter type of a twin or a host task. Sealed.
 ///

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use crate::region::Region;
+use crate::base::region::Region;
 
 /// A 2-D region that host code may read.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use super::{HostCode, HostFn, Kernel, stitch};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const DEFAULT_THREADS: usize = 128;
 

@@ -4,8 +4,8 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use crate::element::{Element, ElementType};
-use crate::region::Region;
+use crate::base::element::{Element, ElementType};
+use crate::base::region::Region;
 
 /// Passes a plain struct by value, to a kernel or to host code.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::twins::{self, Fold};
-use crate::element::Number;
-use crate::error::{ErrorKind, Name};
+use crate::base::element::Number;
+use crate::base::error::{ErrorKind, Name};
 use crate::graph::{
     Access, Arg, Body, Extent, Given, Grid, Launch, MOST_TASK_ELEMENTS, Op, Operand, View,
     check_same_shape,

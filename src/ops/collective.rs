@@ -8,11 +8,11 @@
 
 use smallvec::SmallVec;
 
-use crate::backend::cuda::ffi;
-use crate::element::{Binary, Element, Number};
-use crate::error::{Error, Name};
+use crate::base::element::{Binary, Element, Number};
+use crate::base::error::{Error, Name};
 pub use crate::graph::Reduction;
 use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
+use crate::nvidia::ffi;
 
 fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
     Some(match T::DEVICE_NAME {

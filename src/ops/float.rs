@@ -4,8 +4,8 @@ use std::ffi::c_void;
 
 use half::{bf16, f16};
 
-use crate::backend::cuda::ffi;
-use crate::element::{Arithmetic, Number, Wide};
+use crate::base::element::{Arithmetic, Number, Wide};
+use crate::nvidia::ffi;
 
 /// `f16`, `bf16`, `f32` or `f64`. Sealed.
 pub trait Float: Number + sealed::Float {}

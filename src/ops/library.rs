@@ -6,8 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::float::is_half;
-use crate::device::Library;
-use crate::error::{Error, ErrorKind, Name, Result};
+use crate::base::device::Library;
+use crate::base::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
 use crate::kernel::{HostCode, Kernel, Value};
 

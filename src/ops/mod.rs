@@ -23,8 +23,8 @@ pub use float::{Float, Real};
 use smallvec::smallvec;
 use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
 
-use crate::element::Number;
-use crate::error::Name;
+use crate::base::element::Number;
+use crate::base::error::Name;
 use crate::graph::{Arg, Body, Op, Scalar, View};
 
 /// A number for a built-in op: a fixed one, or a [`Scalar`] that each run sets.

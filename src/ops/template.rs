@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::element::Number;
-use crate::error::Result;
+use crate::base::element::Number;
+use crate::base::error::Result;
 use crate::graph::{Grid, RawLane};
 use crate::kernel::{Kernel, Value};
 

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::ptr::with_exposed_provenance_mut;
 
 use super::build::THREADS;
-use crate::element::{Arithmetic, Binary, Number, Wide};
+use crate::base::element::{Arithmetic, Binary, Number, Wide};
 use crate::kernel::Value;
 
 /// An operation on two numbers, named as in `builtin.cu`.

@@ -1,6 +1,6 @@
 //! What the planner assumes about an op: which lanes suit it, and how long it takes.
 
-use crate::device::Space;
+use crate::base::device::Space;
 use crate::graph::{Body, Loop, Op, Shape, Stage};
 
 const LAUNCH_US: f64 = 2.0;

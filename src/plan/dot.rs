@@ -6,8 +6,8 @@ use std::fmt::{self, Write};
 use petgraph::graph::NodeIndex;
 
 use super::Plan;
+use crate::base::printable::steers;
 use crate::graph::{Body, Stage};
-use crate::printable::steers;
 
 const LONGEST_LABEL: usize = 200;
 

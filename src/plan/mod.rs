@@ -32,8 +32,8 @@ use report::Unbounded;
 pub use report::{BudgetReport, DeviceMemory, MemoryReport};
 pub(crate) use resident::layout;
 
-use crate::bytes::Bytes;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::bytes::Bytes;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
 use crate::graph::{ALIGN, Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
 use crate::schedule::{Schedule, Step};
@@ -210,7 +210,7 @@ impl Planned {
     }
 
     fn check(&self) -> Result<()> {
-        crate::check::check(&self.shape, &self.schedule)?;
+        crate::schedule::check::check(&self.shape, &self.schedule)?;
         self.bodies.values().try_for_each(Self::check)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::bytes::Bytes;
-use crate::error::{Error, Result};
+use crate::base::bytes::Bytes;
+use crate::base::error::{Error, Result};
 
 /// Options for [`Graph::plan_with`](crate::Graph::plan_with).
 ///

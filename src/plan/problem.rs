@@ -2,7 +2,7 @@
 
 use super::cost::{self, Class};
 use super::segments::Segments;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::graph::{Op, Shape, Topology};
 
 /// The kinds of lane of each device: for compute, copies in, copies out and collectives.

@@ -7,9 +7,9 @@ use rangemap::RangeSet;
 
 use super::draft::Draft;
 use super::duration;
-use crate::bytes::Bytes;
-use crate::device::Space;
-use crate::error::{Holder, Holders};
+use crate::base::bytes::Bytes;
+use crate::base::device::Space;
+use crate::base::error::{Holder, Holders};
 use crate::graph::{BufferInfo, Home, Shape, Stage};
 
 /// The memory that a [`Plan`](crate::Plan) needs, known before anything is allocated.

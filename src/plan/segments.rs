@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use fixedbitset::FixedBitSet;
 
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 use crate::graph::{Body, Lists, Shape, Stage, Topology};
 
 const MOST_CUTS: u64 = 4096;

@@ -9,7 +9,7 @@ use super::Profile;
 use super::analysis::{Analysis, Bound, Idle};
 use super::outline::{Cause, OpKind};
 use super::text::{count, name, percent, rate, time};
-use crate::bytes::Bytes;
+use crate::base::bytes::Bytes;
 
 /// The most lines in a list.
 const LINES: usize = 5;

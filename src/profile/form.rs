@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::Profile;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Each form's `mark` comes within this many bytes.
 const HEAD_BYTES: u64 = 16 << 10;

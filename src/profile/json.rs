@@ -11,7 +11,7 @@ use super::Profile;
 use super::outline::Outline;
 use super::text::{cut, name};
 use super::times::{MOST_US, RunTimes, Span};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "overlane-profile";
 /// Readers pass over fields that they do not know, so only a change of meaning raises it.

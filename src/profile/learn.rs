@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Profile, RunMode, RunTimes};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::graph::Graph;
 
 impl Graph {

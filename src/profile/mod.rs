@@ -28,7 +28,7 @@ pub use times::RunMode;
 pub(crate) use times::{HostTimes, RunTimes};
 pub use views::{Gap, TimedOp, TimedRun};
 
-use crate::bytes::Bytes;
+use crate::base::bytes::Bytes;
 use crate::plan::{Plan, duration};
 
 /// When each op of one run or of many ran, and why not sooner. Cheap to clone.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::error::Name;
+use crate::base::error::Name;
 use crate::graph::{Body, Home, Op, Shape, Stage, Topology};
 use crate::plan::Planned;
 use crate::plan::cost::{self, Class};

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use super::Profile;
 use super::form::Form;
 use super::json::wrong;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 impl Profile {
     /// Writes the form that the extension names. A profile that was saved there in the same form is

@@ -1,6 +1,6 @@
 //! Numbers and names as people read them.
 
-use crate::printable::printable;
+use crate::base::printable::printable;
 
 /// Three significant digits, in the unit that suits.
 pub(super) fn time(us: f64) -> String {

@@ -10,7 +10,7 @@ use super::analysis::{Analysis, Bar, Idle};
 use super::outline::{Cause, OpKind, OpOutline};
 use super::text::gb_per_s;
 use super::times::{RunMode, RunTimes};
-use crate::bytes::Bytes;
+use crate::base::bytes::Bytes;
 use crate::plan::duration;
 
 /// One run of a [`Profile`](crate::Profile). Times count from the profile's first moment.

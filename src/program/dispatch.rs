@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::resident::Region;
 use crate::backend::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
-use crate::device::Space;
+use crate::base::device::Space;
 use crate::graph::{Access, Body, Home, Op};
 use crate::plan::Planned;
 use crate::schedule::{ResidentSteps, Segment, Step};

@@ -16,14 +16,14 @@ use super::options::RunOptions;
 use super::resolve::{Inputs, Level, Resolver};
 use super::seats::Seat;
 use super::status::Status;
-use crate::backend::cuda::nvtx;
 use crate::backend::{ABANDONED, CANCELLED};
-use crate::bindings::{self, Bound};
-use crate::driver::{Ending, Latch, Ready, Stalled, Start, Task};
-use crate::error::{Error, ErrorKind, Result, Verdict};
-use crate::frame::Frame;
+use crate::base::error::{Error, ErrorKind, Result, Verdict};
 use crate::graph::Footprint;
-use crate::lasting::{Claim, Claims, Scope};
+use crate::nvidia::nvtx;
+use crate::program::bindings::{self, Bound};
+use crate::program::frame::Frame;
+use crate::runtime::driver::{Ending, Latch, Ready, Stalled, Start, Task};
+use crate::runtime::lasting::{Claim, Claims, Scope};
 
 pub(super) struct Flight {
     pub program: Arc<Loaded>,

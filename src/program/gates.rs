@@ -14,9 +14,9 @@ use futures_timer::Delay;
 
 use super::flight::Flight;
 use super::loaded::Loaded;
-use crate::driver::Latch;
-use crate::error::{Error, ErrorKind};
+use crate::base::error::{Error, ErrorKind};
 use crate::graph::Body;
+use crate::runtime::driver::Latch;
 
 /// For a gate that only a budget has put in the way. Opening gates out of order is a mistake then.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(1);

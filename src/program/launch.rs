@@ -12,10 +12,10 @@ use super::on_host::{Junction, OnHost, Role};
 use super::options::RunOptions;
 use super::run::{Run, Stop};
 use super::snapshot::TakeSnapshot;
-use crate::driver::{Latch, Ready, Task, Work};
-use crate::frame::Frame;
 use crate::graph::Body;
-use crate::lasting::Claims;
+use crate::program::frame::Frame;
+use crate::runtime::driver::{Latch, Ready, Task, Work};
+use crate::runtime::lasting::Claims;
 
 pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;

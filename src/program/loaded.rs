@@ -12,17 +12,17 @@ use super::resolve::{Inputs, Resolver};
 use super::seats::Seats;
 use super::status::STOPPED;
 
-use crate::bindings::{Bindings, Bound};
-use crate::device::Space;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::device::Space;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Home, Op};
-use crate::ranks::Ranks;
-use crate::ranks::agreement::Turn;
+use crate::program::bindings::{Bindings, Bound};
+use crate::program::ranks::Ranks;
+use crate::program::ranks::agreement::Turn;
 
-use crate::memory::{Block, Grant, Need, Request, make_room};
-use crate::pending::block_on;
+use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
+use crate::runtime::memory::{Block, Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
 /// What a program's handles share, and its runs do not.

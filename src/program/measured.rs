@@ -11,8 +11,8 @@ use super::probe::Probe;
 use super::resolve::Resolver;
 use super::status::Status;
 use crate::graph::Body;
-use crate::measure::{Capture, Reading, now_us};
 use crate::profile::RunMode;
+use crate::runtime::measure::{Capture, Reading, now_us};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(25);
 

@@ -1,7 +1,9 @@
 //! A loaded plan, and its runs.
 
+pub(crate) mod bindings;
 mod dispatch;
 mod flight;
+pub(crate) mod frame;
 mod gates;
 mod launch;
 mod loaded;
@@ -13,6 +15,7 @@ mod part;
 mod prepare;
 mod private_loops;
 mod probe;
+pub(crate) mod ranks;
 mod replay;
 mod replays;
 mod resident;
@@ -38,15 +41,15 @@ pub use gates::Gate;
 pub use run::Run;
 pub use snapshot::Snapshot;
 
-use crate::backend::cuda::nvtx;
-use crate::bindings::Bindings;
-use crate::error::{Error, Result};
-use crate::frame::Frame;
-use crate::marker::Marker;
-use crate::pending::Pending;
+use crate::base::error::{Error, Result};
+use crate::base::pending::Pending;
+use crate::nvidia::nvtx;
 use crate::plan::Plan;
-use crate::ranks::agreement::Turn;
+use crate::program::bindings::Bindings;
+use crate::program::frame::Frame;
+use crate::program::ranks::agreement::Turn;
 use crate::runtime::Runtime;
+use crate::runtime::marker::Marker;
 
 /// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
 ///

@@ -12,12 +12,12 @@ use super::resolve::Resolver;
 use super::streams;
 use super::submitter::{Submitter, poison};
 use crate::backend::{Origin, StreamId};
-use crate::driver::{Ending, Pace, Stalled, Start, Work};
-use crate::error::{Label, Name, Result};
-use crate::measure::now_us;
-use crate::memory::make_room;
-use crate::ranks::Vigil;
-use crate::region::Region;
+use crate::base::error::{Label, Name, Result};
+use crate::base::region::Region;
+use crate::program::ranks::Vigil;
+use crate::runtime::driver::{Ending, Pace, Stalled, Start, Work};
+use crate::runtime::measure::now_us;
+use crate::runtime::memory::make_room;
 
 // What a caller may submit itself: about 100 µs of work.
 const MOST_QUICK_COMMANDS: usize = 16;

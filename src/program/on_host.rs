@@ -11,12 +11,12 @@ use tracing::Instrument;
 
 use super::flight::Flight;
 
-use crate::driver::{Ending, Pace, Stalled, Start, Work};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::pending::{self, block_on};
 use crate::graph::{AsyncCode, Body, Op, Operand};
 use crate::kernel::Args;
-use crate::measure::now_us;
-use crate::pending::{self, block_on};
+use crate::runtime::driver::{Ending, Pace, Stalled, Start, Work};
+use crate::runtime::measure::now_us;
 
 /// A host task. It keeps the runtime in which its run was started.
 pub(super) struct OnHost {

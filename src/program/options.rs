@@ -1,6 +1,6 @@
 //! The choices that one run is started with.
 
-use crate::marker::Marker;
+use crate::runtime::marker::Marker;
 
 /// Options for [`Program::run_with`](crate::Program::run_with). All are off by default.
 #[derive(Clone, Debug, Default)]

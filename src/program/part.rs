@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicBool;
 use super::dispatch::{self, Dispatch};
 use super::resident::Region;
 use super::resolve::{self, Resolver};
-use crate::driver::Estimate;
 use crate::graph::Body;
 use crate::plan::duration;
+use crate::runtime::driver::Estimate;
 use crate::schedule::Segment;
 
 // Streams run a long pipeline of large copies 1 to 2% faster than a recording does, if the host has

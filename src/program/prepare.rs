@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::dispatch::Dispatch;
 use super::resolve::{self, Resolver};
 use crate::backend::{Backend, Command, Function};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::graph::{Body, Launch, Operand};
 use crate::kernel::{Kernel, Value};
 use crate::runtime::Runtime;

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::dispatch::Dispatch;
 use super::loaded::Loaded;
 use crate::backend::{Command, MOST_BYTES_BY_KERNEL, StreamId, Timer};
-use crate::driver::Start;
-use crate::error::{Label, Name, Result};
+use crate::base::error::{Label, Name, Result};
 use crate::graph::Body;
-use crate::measure::{Cells, Clock};
+use crate::runtime::driver::Start;
+use crate::runtime::measure::{Cells, Clock};
 
 /// The words that each dispatch has, and after them the anchor. Each task of a region then has two.
 #[derive(Clone, Copy)]

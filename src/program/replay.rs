@@ -9,7 +9,7 @@ use super::dispatch::Dispatch;
 use super::probe::Probe;
 use super::resolve::{self, Inputs, Resolver};
 use crate::backend::{Backend, Command, Node, Recording};
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub(super) struct Recorded {
     pub recording: Box<dyn Recording>,

@@ -11,7 +11,7 @@ use super::dispatch::Dispatch;
 use super::replay::{Allocations, Recorded};
 use super::resolve::{self, Resolver};
 use crate::backend::Command;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::graph::{Access, Body};
 use crate::kernel::Value;
 

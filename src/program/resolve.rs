@@ -9,10 +9,10 @@ use super::prepare::Functions;
 use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
+use crate::base::region::Region;
 use crate::graph::{Access, Body, Home, Op, Operand, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
-use crate::region::Region;
 
 /// What can differ between two runs in one arena.
 #[derive(Clone, Default, PartialEq)]

@@ -14,11 +14,11 @@ use super::flight::Flight;
 use super::gates::{CheckpointGates, Gate, GateWatch};
 use super::measured::Progress;
 use super::snapshot::Snapshot;
-use crate::driver::{Latch, Task};
-use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::frame::Frame;
-use crate::marker::Marker;
-use crate::pending::{Pending, block_on};
+use crate::base::error::{Error, ErrorKind, Failed, Result};
+use crate::base::pending::{Pending, block_on};
+use crate::program::frame::Frame;
+use crate::runtime::driver::{Latch, Task};
+use crate::runtime::marker::Marker;
 
 /// One run in flight. It resolves to its frame, and gives the frame back on error too.
 ///

@@ -9,9 +9,9 @@ use super::flight::Flight;
 use super::probe::Probe;
 use super::replays::Replays;
 use super::status::Status;
-use crate::driver::{Ready, Stalled, Task};
-use crate::memory::Block;
 use crate::plan::Planned;
+use crate::runtime::driver::{Ready, Stalled, Task};
+use crate::runtime::memory::Block;
 
 /// The arenas, a spill area, and for each segment what holds their addresses.
 pub(super) struct Seat {

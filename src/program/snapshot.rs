@@ -5,11 +5,11 @@ use std::sync::Arc;
 use futures::channel::oneshot;
 
 use super::flight::Flight;
-use crate::driver::{Ending, Pace, Start, Work};
-use crate::element::Element;
-use crate::error::{Error, Result};
+use crate::base::element::Element;
+use crate::base::error::{Error, Result};
 use crate::graph::{Access, View};
 use crate::runtime::HostVec;
+use crate::runtime::driver::{Ending, Pace, Start, Work};
 
 /// Copies of the views that a checkpoint names, as they were at that point of a run.
 #[derive(Clone, Debug)]

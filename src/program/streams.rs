@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::dispatch::Dispatch;
 use super::submitter::Submitter;
 use crate::backend::{Backend, Event, StreamId};
-use crate::driver::{Start, cores};
-use crate::error::{Error, Result, Verdict};
+use crate::base::error::{Error, Result, Verdict};
+use crate::runtime::driver::{Start, cores};
 
 /// A launch takes its thread about 4 µs, and starting a thread about twenty times that.
 const DISPATCHES_PER_THREAD: usize = 128;

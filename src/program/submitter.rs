@@ -7,13 +7,13 @@ use super::dispatch::Dispatch;
 use super::flight::Flight;
 use super::probe::Probe;
 use super::resolve::{self, Level, Resolver};
-use crate::backend::cuda::nvtx;
 use crate::backend::{ABANDONED, Backend, Command, Origin, StreamId, Turns};
-use crate::device::Space;
-use crate::error::Result;
+use crate::base::device::Space;
+use crate::base::error::Result;
+use crate::base::region::Region;
 use crate::graph::Op;
 use crate::kernel::Mode;
-use crate::region::Region;
+use crate::nvidia::nvtx;
 
 /// A loop with no flag queues turns ahead of the device: about this much work, and no more turns than this.
 const TIME_AHEAD: Duration = Duration::from_millis(1);

@@ -4,16 +4,16 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::route::Job;
 use super::{Stream, StreamArg, arg};
 use crate::backend::cuda::{Cuda, HandleChange};
 use crate::backend::{Backend, Command, StreamId};
-use crate::device::{HandleState, Library};
-use crate::driver::{Pace, Start};
-use crate::error::{Error, ErrorKind, Label, Name, Result};
+use crate::base::device::{HandleState, Library};
+use crate::base::error::{Error, ErrorKind, Label, Name, Result};
+use crate::base::pending::Pending;
 use crate::graph::{ArgList, RawCall};
-use crate::memory::make_room;
-use crate::pending::Pending;
+use crate::runtime::driver::{Pace, Start};
+use crate::runtime::enqueue::route::Job;
+use crate::runtime::memory::make_room;
 
 struct Change(Library, HandleChange);
 

@@ -1,11 +1,7 @@
 //! A stream of the pool, used directly and with no graph.
 
-mod arg;
 mod handles;
-mod lease;
-mod poisoned;
-mod route;
-pub(crate) mod transfer;
+pub(crate) mod stopwatch;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,24 +11,22 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-pub use arg::{StreamAccess, StreamArg};
-use lease::Lease;
-pub(crate) use poisoned::poisoned;
-pub(crate) use route::Route;
-#[cfg(feature = "cudarc_0_19")]
-pub(crate) use route::{Job, Mark};
+use crate::buffer::arg::{self, StreamArg};
+use crate::runtime::enqueue::lease::Lease;
+use crate::runtime::enqueue::route::Route;
+use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};
-use crate::device::DeviceInfo;
-use crate::device_buffer::DeviceBuffer;
-use crate::driver::Task;
-use crate::element::Element;
-use crate::error::{Error, Failed, Label, Name, Result};
+use crate::base::device::DeviceInfo;
+use crate::base::element::Element;
+use crate::base::error::{Error, Failed, Label, Name, Result};
+use crate::base::pending::Pending;
+use crate::buffer::device_buffer::DeviceBuffer;
 use crate::graph::{ArgList, Grid};
 use crate::kernel::{Kernel, Mode};
-use crate::marker::Marker;
-use crate::pending::Pending;
 use crate::runtime::Runtime;
+use crate::runtime::driver::Task;
+use crate::runtime::marker::Marker;
 
 const SIGNAL_LAG: Duration = Duration::from_micros(50);
 
@@ -45,7 +39,7 @@ pub struct Stream {
     runtime: Arc<Runtime>,
     lease: Lease,
     /// By library, whether it has been lent a handle.
-    borrowed: [AtomicBool; crate::device::Library::COUNT],
+    borrowed: [AtomicBool; crate::base::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
     is_exposed: AtomicBool,
 }

@@ -1,4 +1,4 @@
-//! Compiles only if the declarations in `src/backend/cuda/ffi` are those of cudarc's bindings, which
+//! Compiles only if the declarations in `src/nvidia/ffi` are those of cudarc's bindings, which
 //! are generated from NVIDIA's headers. Here the name of each type stands for cudarc's.
 
 macro_rules! handles {
@@ -35,7 +35,7 @@ macro_rules! functions {
 
 macro_rules! libraries {
     ($($name:ident in $file:literal,)*) => {$(
-        #[path = "../../../src/backend/cuda/ffi"]
+        #[path = "../../../src/nvidia/ffi"]
         mod $name {
             #![allow(unused_imports)]
             use std::ffi::*;

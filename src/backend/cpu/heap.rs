@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
+use crate::base::region::Region;
 use crate::graph::ALIGN;
-use crate::region::Region;
 
 /// The start and the layout of each allocation, by the address that was handed out.
 pub(super) struct Heap {

@@ -8,7 +8,7 @@ use crossbeam_utils::sync::Unparker;
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::{Command, StreamId, Timer, host_nanos};
-use crate::error::{Error, ErrorKind, Label, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, Label, Result, Verdict};
 use crate::kernel::{HostCode, Kernel};
 
 #[derive(Default)]

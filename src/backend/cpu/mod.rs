@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 
 use super::link::{ID_BYTES, Link, Membership};
 use super::{Backend, Command, Event, Function, Node, Origin, Recording, StreamId, Timer, Word};
-use crate::bytes::Bytes;
-use crate::device::{Device, DeviceInfo, Space};
-use crate::error::{Error, Result};
+use crate::base::bytes::Bytes;
+use crate::base::device::{Device, DeviceInfo, Space};
+use crate::base::error::{Error, Result};
 use crate::kernel::{Kernel, Value};
 
 /// What carries out the streams: threads, or the simulator.

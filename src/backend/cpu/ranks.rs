@@ -8,9 +8,9 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
-use crate::error::{Error, Result, Verdict};
+use crate::base::error::{Error, Result, Verdict};
+use crate::base::region::Region;
 use crate::graph::{Pattern, Reduction};
-use crate::region::Region;
 
 static WORLDS: Mutex<BTreeMap<[u8; ID_BYTES], Weak<World>>> = Mutex::new(BTreeMap::new());
 

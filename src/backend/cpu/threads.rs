@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::{Engine, Item};
 use crate::backend::StreamId;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const LINGER: Duration = Duration::from_millis(500);
 

@@ -13,7 +13,7 @@ use hmac_sha256::Hash as Sha256;
 use super::chaining;
 use super::headers::Headers;
 use super::nvrtc::{Compiled, Nvrtc};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::kernel::Kernel;
 
 /// Past either bound, the entries that have gone unused for longest are removed.

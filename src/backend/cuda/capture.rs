@@ -9,11 +9,11 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUgraphNodeType as Kind};
 
-use super::call::{Handle, cu, cu_get};
 use super::context::Context;
 use super::discover;
-use crate::device::Library;
-use crate::error::Result;
+use crate::base::device::Library;
+use crate::base::error::Result;
+use crate::nvidia::call::{Handle, cu, cu_get};
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 

@@ -6,7 +6,7 @@
 //! Editing text can miss, so nothing rests on it: a kernel is chained only if its PTX shows the wait.
 
 use super::tokens::tokens;
-use crate::device::DeviceInfo;
+use crate::base::device::DeviceInfo;
 
 const WAIT: &str = "griddepcontrol.wait";
 

@@ -7,13 +7,14 @@ use std::ptr::NonNull;
 use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
-use super::call::{Handle, cu, cu_get, status};
 use super::handles::Handles;
-use super::{discover, exit, janitor};
+use super::{discover, janitor};
 use crate::backend::Word;
 use crate::backend::stalls::SlowCall;
-use crate::device::Space;
-use crate::error::{Error, Result};
+use crate::base::device::Space;
+use crate::base::error::{Error, Result};
+use crate::nvidia::call::{Handle, cu, cu_get, status};
+use crate::nvidia::exit;
 
 /// Each word has a cache line to itself.
 const WORD_STRIDE: u64 = 64;

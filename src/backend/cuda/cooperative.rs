@@ -1,12 +1,12 @@
 //! What resident kernels need of a GPU.
 
-use super::call::{cu, cu_get};
 use super::functions::Loaded;
 use super::{Cuda, raw_stream};
 use crate::backend::{Backend, Cooperative, Function, StreamId};
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
+use crate::nvidia::call::{cu, cu_get};
 
 impl Cooperative for Cuda {
     fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {

@@ -7,13 +7,13 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use libloading::Library;
 
-use super::call::{Handle, cu, cu_get};
 use super::context::Current;
-use super::exit;
-use crate::bytes::Bytes;
-use crate::device::{Device, DeviceInfo};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fork::Process;
+use crate::base::bytes::Bytes;
+use crate::base::device::{Device, DeviceInfo};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::fork::Process;
+use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::exit;
 
 const OLDEST_DRIVER: c_int = 12_080;
 const STUB_LIBRARY: c_int = 34;

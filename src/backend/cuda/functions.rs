@@ -4,17 +4,17 @@ use std::ffi::{CStr, c_void};
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
 
-use super::call::{Handle, cu, cu_get, status};
 use super::context::Context;
 use super::headers::Headers;
 use super::nvrtc::{Compiled, c_string, failure};
 use super::{cache, image};
 use crate::backend::Function;
 use crate::backend::stalls::SlowCall;
-use crate::device::DeviceInfo;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::device::DeviceInfo;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::{Code, Kernel, Value};
+use crate::nvidia::call::{Handle, cu, cu_get, status};
 
 /// A module, and the one kernel of it that is used.
 pub(super) struct Loaded {

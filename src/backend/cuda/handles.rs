@@ -6,12 +6,12 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUstream;
 
-use super::call::Handle;
 use super::context::Context;
-use super::exit;
-use super::ffi::cudaStream_t;
-use crate::device::{HandleState, Library};
-use crate::error::Result;
+use crate::base::device::{HandleState, Library};
+use crate::base::error::Result;
+use crate::nvidia::call::Handle;
+use crate::nvidia::exit;
+use crate::nvidia::ffi::cudaStream_t;
 
 /// By the address of the stream, and the library.
 #[derive(Default)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crossbeam_channel::{Sender, bounded, unbounded};
 use parking_lot::Mutex;
 
-use super::exit::ExitDelay;
 use crate::backend::stalls::SlowCall;
+use crate::nvidia::exit::ExitDelay;
 
 type Chore = Box<dyn FnOnce() + Send>;
 

@@ -1,38 +1,30 @@
 //! The CUDA back end. The driver is loaded at run time, so the crate builds without a toolkit.
 
 pub(crate) mod cache;
-mod call;
 mod capture;
-pub(crate) mod catalog;
 mod chaining;
 mod context;
 mod cooperative;
 pub(crate) mod discover;
-pub(crate) mod exit;
-pub(crate) mod ffi;
 mod functions;
 mod handles;
 pub(crate) mod headers;
 mod image;
 pub(crate) mod janitor;
-pub(crate) mod libraries;
 mod modules;
 pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;
-pub(crate) mod nvtx;
 mod params;
 mod recording;
-mod status;
 mod support;
 mod timer;
 mod tokens;
-pub(crate) mod vendor;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use call::{Handle, cu, cu_get, status};
+use crate::nvidia::call::{Handle, cu, cu_get, status};
 use context::Context;
 use cudarc::driver::sys::{self, CUresult};
 use functions::Loaded;
@@ -44,10 +36,11 @@ use super::stalls::SlowCall;
 use super::{
     Backend, Command, Cooperative, Event, Function, Node, Origin, Recording, StreamId, Timer, Word,
 };
-use crate::device::{DeviceInfo, HandleState, Library, Space};
-use crate::error::{Error, Result, contain};
+use crate::base::device::{DeviceInfo, HandleState, Library, Space};
+use crate::base::error::{Error, Result, contain};
 use crate::graph::{Geometry, Launcher, RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
+use crate::nvidia::{exit, vendor};
 
 pub(crate) struct Cuda(Arc<Gpu>);
 

@@ -13,8 +13,8 @@ use super::functions::Loaded;
 use super::headers::Headers;
 use crate::backend::Function;
 use crate::backend::stalls::SlowCall;
-use crate::device::DeviceInfo;
-use crate::error::Result;
+use crate::base::device::DeviceInfo;
+use crate::base::error::Result;
 use crate::kernel::{Kernel, WeakKernel};
 
 /// So many that nobody holds stay loaded, for programs that make the same kernels again.

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::call::Handle;
-use super::catalog::NCCL;
-use super::exit::{self, ExitDelay};
-use super::ffi::{self, ncclComm_t};
-use super::status::{Progress, Returned};
 use super::{Gpu, janitor, raw_stream};
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
-use crate::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, Result, Verdict};
 use crate::graph::{Pattern, Reduction};
+use crate::nvidia::call::Handle;
+use crate::nvidia::catalog::NCCL;
+use crate::nvidia::exit::{self, ExitDelay};
+use crate::nvidia::ffi::{self, ncclComm_t};
+use crate::nvidia::status::{Progress, Returned};
 
 /// Versions before 2.28 may launch within a call, which can then block where no abort reaches it.
 const OLDEST: c_int = 22_800;

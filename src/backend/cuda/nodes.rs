@@ -4,11 +4,11 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUgraph, CUgraphNode};
 
-use super::call::{Handle, cu, cu_get};
 use super::support::Call;
 use super::{Gpu, params, timer};
 use crate::backend::{Command, StreamId, Turns};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::nvidia::call::{Handle, cu, cu_get};
 
 /// A graph, or the body of a loop in one.
 #[derive(Clone, Copy)]

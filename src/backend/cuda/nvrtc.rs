@@ -10,9 +10,10 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::{chaining, discover, exit, libraries};
-use crate::error::{Error, ErrorKind, Result};
+use super::{chaining, discover};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
+use crate::nvidia::{exit, libraries};
 
 pub(crate) const GET_NVRTC: &str = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or name its folder in OVERLANE_LIBRARY_PATH";
 

@@ -6,9 +6,9 @@ use std::ptr::{from_ref, null, null_mut};
 use cudarc::driver::sys::{self, CUlaunchAttributeID, CUmemorytype};
 use smallvec::SmallVec;
 
+use crate::base::region::Region;
 use crate::graph::Geometry;
 use crate::kernel::Value;
-use crate::region::Region;
 
 /// Pointers into `values`, which the driver only reads. A count serves a parameter of 4 bytes too,
 /// as every CUDA host is little-endian.

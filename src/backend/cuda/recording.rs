@@ -14,14 +14,14 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUgraphNode};
 use smallvec::{SmallVec, smallvec};
 
-use super::call::{Handle, cu, cu_get};
-use super::exit::ExitDelay;
 use super::nodes::{Builder, Conditional};
 use super::support::Call;
 use super::{Gpu, janitor, params, raw_stream};
 use crate::backend::link::Link;
 use crate::backend::{Command, Function, Node, Recording, StreamId, Word};
-use crate::error::{Result, Verdict};
+use crate::base::error::{Result, Verdict};
+use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::exit::ExitDelay;
 
 /// cudarc's type for this flag differs with the toolkit.
 const USE_NODE_PRIORITY: u64 = 8;

@@ -6,17 +6,17 @@ use std::ffi::CStr;
 use cudarc::driver::sys;
 use parking_lot::Mutex;
 
-use super::call::{Handle, cu, cu_get};
 use super::context::Context;
 use super::functions::Loaded;
 use super::{Gpu, chaining, functions};
 use crate::backend::command::MOST_COPIES;
 use crate::backend::{Command, Turns, Word};
-use crate::device::DeviceInfo;
-use crate::element::ElementType;
-use crate::error::Result;
+use crate::base::device::DeviceInfo;
+use crate::base::element::ElementType;
+use crate::base::error::Result;
 use crate::graph::Geometry;
 use crate::kernel::Value;
+use crate::nvidia::call::{Handle, cu, cu_get};
 
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");

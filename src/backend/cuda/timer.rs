@@ -5,9 +5,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::Gpu;
-use super::call::{Handle, cu_get};
 use crate::backend::Timer;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::nvidia::call::{Handle, cu_get};
 
 pub(super) struct TimingEvent(Arc<Gpu>, Handle<sys::CUevent>);
 

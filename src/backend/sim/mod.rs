@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::cpu::{Cpu, Engine, Item};
 use super::{Backend, Command, Node, Recording, StreamId};
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// The controls of a simulated device.
 #[derive(Clone)]

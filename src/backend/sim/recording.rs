@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Simulator;
 use crate::backend::cpu::{Engine, Item};
 use crate::backend::{Command, Node, Recording, StreamId, Word};
-use crate::error::{Label, Result, Verdict};
+use crate::base::error::{Label, Result, Verdict};
 use crate::graph::Topology;
 
 pub(super) struct Shuffled {
@@ -33,7 +33,7 @@ impl Recording for Shuffled {
             || matches!(
                 command,
                 Command::Raw { .. }
-                    | Command::Copy { to: crate::region::Region { rows: 2.., .. }, .. }
+                    | Command::Copy { to: crate::base::region::Region { rows: 2.., .. }, .. }
             );
         if !is_frozen {
             self.commands[node].0 = command.clone();

@@ -4,7 +4,7 @@ mod arguments;
 mod devices;
 mod input;
 mod json;
-#[path = "../../printable.rs"]
+#[path = "../../base/printable.rs"]
 mod printable;
 mod report;
 mod terminal;

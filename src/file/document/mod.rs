@@ -14,7 +14,7 @@ pub(super) use value::{Cost, Count, List, MOST_COST_US, Text, Word};
 use super::names::Quoted;
 use super::text::WHOLE_FILE;
 use super::{VERSION, fault};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 words!(BufferKind { Temp "temp", Input "input", Output "output" });
 words!(Location { Device "device", Host "host" });

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::ops::RangeBounds;
 
-use crate::element::Element;
-use crate::error::{Error, Result};
+use crate::base::element::Element;
+use crate::base::error::{Error, Result};
+use crate::base::region::Region;
 use crate::graph::{Access, Extent, MOST_BYTES, View, bounds};
 use crate::kernel::{Mode, Value};
 use crate::ops::library::{Call, address, dimension};
-use crate::region::Region;
 
 /// A contiguous view, taken as a matrix. Like a view it is only a name, and one that does not fit is
 /// refused when its op is added.

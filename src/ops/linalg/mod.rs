@@ -33,11 +33,11 @@ use super::float::is_zero_factor;
 use super::library::{Call, address};
 use super::template::Template;
 use super::{Float, Real};
-use crate::backend::cuda::ffi::{cublasHandle_t, cusolverDnHandle_t};
-use crate::device::Library;
-use crate::error::{Error, ErrorKind};
+use crate::base::device::Library;
+use crate::base::error::{Error, ErrorKind};
 use crate::graph::{Buffer, Extent, Graph, Op, View};
 use crate::kernel::Mode;
+use crate::nvidia::ffi::{cublasHandle_t, cusolverDnHandle_t};
 
 const BLAS_WORKSPACE: u64 = 4 << 20;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::Triangle;
 use super::matrix::Placed;
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 use crate::ops::float::{from_f64, is_double, is_half, is_zero_factor, to_f64};
 use crate::ops::{Float, Real};
 

@@ -10,10 +10,10 @@ use std::ptr::null_mut;
 use super::Triangle;
 use super::matrix::Placed;
 use super::pivots::{Room, around_cholesky, around_lu};
-use crate::backend::cuda::ffi::{self, cublasHandle_t, cusolverDnHandle_t, device_pointer};
-use crate::backend::cuda::vendor::synchronize;
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 use crate::graph::RawLane;
+use crate::nvidia::ffi::{self, cublasHandle_t, cusolverDnHandle_t, device_pointer};
+use crate::nvidia::vendor::synchronize;
 use crate::ops::float::{Factor, is_double, is_zero_factor};
 use crate::ops::{Float, Real};
 

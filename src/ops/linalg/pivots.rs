@@ -1,7 +1,7 @@
 //! The launches of `pivots.cu`, which go around cuSOLVER's factorisations.
 
 use super::matrix::Placed;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::graph::{ALIGN, RawLane};
 use crate::kernel::Value;
 use crate::ops::Real;

@@ -3,12 +3,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Sliding;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::base::tensor_shape::TensorShape;
 use crate::graph::RawLane;
 use crate::kernel::Value;
 use crate::ops::Float;
 use crate::ops::template::{THREADS, Template};
-use crate::tensor_shape::TensorShape;
 
 const SOURCE: &str = concat!(include_str!("../number.cu"), include_str!("convolve.cu"));
 /// Enough to fill a large GPU.

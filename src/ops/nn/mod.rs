@@ -16,12 +16,12 @@ pub use on_gpu::TensorDescriptor;
 use super::Float;
 use super::library::{Call, address};
 use super::template::Template;
-use crate::backend::cuda::ffi::cudnnHandle_t;
-use crate::device::Library;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::device::Library;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::tensor_shape::{Layout, TensorShape};
 use crate::graph::{Extent, Op, View};
 use crate::kernel::{HostCode, Mode};
-use crate::tensor_shape::{Layout, TensorShape};
+use crate::nvidia::ffi::cudnnHandle_t;
 
 const CONVOLUTION_WORKSPACE: u64 = 16 << 20;
 

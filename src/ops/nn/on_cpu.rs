@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use super::{Pooling, Sliding};
+use crate::base::tensor_shape::TensorShape;
 use crate::ops::Float;
 use crate::ops::float::{from_f64, to_f64};
 use crate::ops::linalg::Strided;
-use crate::tensor_shape::TensorShape;
 
 /// An address and a shape.
 type Given = (u64, TensorShape);

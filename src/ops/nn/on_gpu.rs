@@ -5,13 +5,13 @@ use std::ptr::null_mut;
 
 use super::Sliding;
 use super::convolve::again_if_not_finite;
-use crate::backend::cuda::ffi::{self, cudnnHandle_t, device_pointer};
-use crate::error::{ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::tensor_shape::{Layout, TensorShape};
 use crate::graph::RawLane;
+use crate::nvidia::ffi::{self, cudnnHandle_t, device_pointer};
 use crate::ops::Float;
 use crate::ops::float::{Factor, is_double, is_half};
 use crate::ops::library::address;
-use crate::tensor_shape::{Layout, TensorShape};
 
 /// The algorithms that multiply directly. Transforms lose precision. The first needs no workspace.
 const DIRECT: [ffi::cudnnConvolutionFwdAlgo_t; 3] = [

@@ -3,10 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Pooling, Sliding};
+use crate::base::tensor_shape::{Layout, TensorShape};
 use crate::graph::{Grid, Launch, Operand};
 use crate::kernel::{HostCode, Kernel, Value};
 use crate::ops::Float;
-use crate::tensor_shape::{Layout, TensorShape};
 
 const SOURCE: &str = concat!(include_str!("../number.cu"), include_str!("pool.cu"));
 const THREADS: usize = 256;

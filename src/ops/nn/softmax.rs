@@ -1,10 +1,10 @@
 //! The launch of `softmax.cu`.
 
+use crate::base::tensor_shape::{Layout, TensorShape};
 use crate::graph::{Extent, Grid, Launch, Operand};
 use crate::kernel::HostCode;
 use crate::ops::Float;
 use crate::ops::template::{THREADS, Template};
-use crate::tensor_shape::{Layout, TensorShape};
 
 const SOFTMAX: Template = Template {
     name: "softmax",

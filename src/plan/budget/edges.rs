@@ -2,7 +2,7 @@
 
 use rangemap::RangeMap;
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::graph::{Home, Lists, Shape, Topology};
 
 /// A buffer with more first or last uses than this has them ordered around one of them, which

@@ -22,8 +22,8 @@ use super::serial::Orders;
 use super::timetable::Timetable;
 use super::uses::Uses;
 use super::{PlanOptions, lanes, pack, report};
-use crate::bytes::Bytes;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::bytes::Bytes;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{ALIGN, Shape};
 use crate::schedule::Spills;
 

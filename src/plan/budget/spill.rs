@@ -11,11 +11,11 @@ use petgraph::graph::NodeIndex;
 use super::gaps::Gaps;
 use super::shelf::{Cell, Request, Shelf};
 
+use crate::base::region::Region;
 use crate::graph::{Access, Body, BufferInfo, Home, Lists, Op, Shape};
 use crate::kernel::Mode;
 use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
-use crate::region::Region;
 use crate::schedule::Spills;
 
 /// How many writes to a user's host buffer are looked through before a copy there is given up on.

@@ -14,7 +14,7 @@ use super::problem::Problem;
 use super::serial::Orders;
 use super::uses::Uses;
 use super::{PlanOptions, lanes};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::graph::{Body, Shape, Topology};
 
 /// Placing looks one op ahead, and may go away with work that takes longer to bring back than to do.

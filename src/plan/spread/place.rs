@@ -5,7 +5,7 @@
 
 use rangemap::RangeMap;
 
-use crate::device::Space;
+use crate::base::device::Space;
 use crate::graph::{Access, Body, Home, Op, Shape, Topology};
 use crate::plan::PlanOptions;
 use crate::plan::cost::{self, Class};

@@ -4,13 +4,13 @@ use foldhash::HashMap;
 use petgraph::graph::NodeIndex;
 use rangemap::RangeMap;
 
-use crate::device::Space;
-use crate::element::ElementType;
-use crate::error::Name;
+use crate::base::device::Space;
+use crate::base::element::ElementType;
+use crate::base::error::Name;
+use crate::base::region::Region;
 use crate::graph::{Access, Body, BufferInfo, Extent, Home, Key, Op, Shape, Stage};
 use crate::kernel::Mode;
 use crate::plan::PlanOptions;
-use crate::region::Region;
 
 /// Each device sends through this many pinned buffers in turn, so that one fills as another drains.
 const STAGES: usize = 2;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::{KINDS, PALETTE, bar_kind, bar_name, rounded, row_heading, row_name};
-use crate::printable::printable;
+use crate::base::printable::printable;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Track};
 use crate::profile::digest::Digest;

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::{KINDS, PALETTE, bar_kind, bar_name, row_heading, row_name};
-use crate::bytes::Bytes;
+use crate::base::bytes::Bytes;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Bar, Track};
 use crate::profile::digest::Digest;

@@ -8,8 +8,8 @@ use lists::{Needs, room_for};
 
 use super::resolve::Resolver;
 use crate::backend::{Command, Cooperative, Function};
-use crate::element::ElementType;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::element::ElementType;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
 use crate::kernel::{Kernel, Value};
 use crate::plan::Planned;

@@ -1,0 +1,141 @@
+//! Names and descriptions of devices, as plain data.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::base::bytes::Bytes;
+use crate::base::error::Error;
+
+/// Which device an executor runs on. It parses from `auto`, `cpu`, `cuda` and `cuda:N`, as
+/// `OVERLANE_DEVICE` does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The GPU with the most free memory, or the CPU where there is no GPU.
+    #[default]
+    Auto,
+    /// The CPU back end.
+    Cpu,
+    /// The GPU with the most free memory. Never falls back to the CPU.
+    AnyCuda,
+    /// The GPU with this index.
+    Cuda(usize),
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::AnyCuda),
+            other => {
+                let index = other.strip_prefix("cuda:").and_then(|n| n.parse().ok());
+                let problem = format!("`{text}` is not a device; use cpu, cuda, cuda:N or auto");
+                index.map(Self::Cuda).ok_or_else(|| Error::invalid(problem))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Cpu => f.pad("cpu"),
+            Self::AnyCuda => f.pad("cuda"),
+            Self::Cuda(index) => f.pad(&format!("cuda:{index}")),
+        }
+    }
+}
+
+/// A device's fixed properties.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// [`Device::Cpu`], or [`Device::Cuda`] with its index.
+    pub id: Device,
+    /// The maker's name for it.
+    pub name: String,
+    /// All its memory.
+    pub total_memory: Bytes,
+    /// Multiprocessors on a GPU, hardware threads on the CPU.
+    pub processors: usize,
+    /// Major and minor compute capability. The CPU has none.
+    pub compute_capability: Option<(u32, u32)>,
+    /// The most shared memory that one block can ask for. The CPU has none.
+    pub shared_memory_per_block: Option<Bytes>,
+}
+
+impl DeviceInfo {
+    /// Whether this is a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.id != Device::Cpu
+    }
+}
+
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, {})", self.id, self.name, self.total_memory)
+    }
+}
+
+/// A kind of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Space {
+    /// On the device.
+    Device,
+    /// Page-locked host memory, which the device copies to and from at full speed.
+    Pinned,
+    /// Ordinary host memory.
+    Host,
+}
+
+impl fmt::Display for Space {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Device => "device",
+            Self::Pinned => "pinned host",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// Declares [`Library`] together with the list of its variants.
+macro_rules! libraries {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// One of NVIDIA's libraries, of which each stream can have a handle.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Library { $($(#[$doc])* $name,)* }
+
+        impl Library {
+            pub(crate) const COUNT: usize = [$(Self::$name),*].len();
+            pub(crate) const ALL: [Self; Self::COUNT] = [$(Self::$name),*];
+        }
+    };
+}
+
+// `backend/cuda/catalog.rs` describes each.
+libraries! {
+    /// cuBLAS.
+    Blas,
+    /// The dense part of cuSOLVER.
+    Solver,
+    /// cuDNN.
+    Dnn,
+}
+
+/// Whether a stream has a handle of some [`Library`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HandleState {
+    /// It has none. One is made on first use.
+    Absent,
+    /// It has one that the executor made, and will destroy.
+    Owned,
+    /// It has one of the user's.
+    Borrowed,
+}

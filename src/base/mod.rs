@@ -1,0 +1,12 @@
+//! The vocabulary of every other layer. Nothing here knows of graphs or of a device's driver.
+
+pub(crate) mod bytes;
+pub(crate) mod device;
+pub(crate) mod element;
+pub(crate) mod error;
+pub(crate) mod fork;
+pub(crate) mod pending;
+pub(crate) mod printable;
+pub(crate) mod region;
+pub(crate) mod tensor_shape;
+pub(crate) mod threads;

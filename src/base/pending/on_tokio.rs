@@ -1,0 +1,160 @@
+//! Runs async host tasks on tokio, and keeps them going while `wait` blocks that runtime's threads.
+//!
+//! A blocked thread polls them itself. That serves every future but one that needs the runtime's
+//! timers, I/O or other tasks, and such a one fails after a while rather than hang.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Id};
+
+use crate::base::error::{ErrorKind, Result};
+
+/// For how long every thread of a runtime may be blocked before its host tasks fail.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How often a blocked thread polls them, and how often it looks whether there are any.
+const POLL_EVERY: Duration = Duration::from_millis(1);
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+
+/// The host tasks that have not ended, by address.
+static HOST_TASKS: Mutex<BTreeMap<usize, Arc<HostTask>>> = Mutex::new(BTreeMap::new());
+/// For each blocked thread, its runtime and since when.
+static BLOCKED: Mutex<Vec<(Id, Instant)>> = Mutex::new(Vec::new());
+
+struct HostTask {
+    runtime: Id,
+    spawned: Instant,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Dropped in this order: the future may use what `finish` gives up.
+    work: Option<(BoxFuture<'static, Result<()>>, Finish)>,
+    /// That of the tokio task.
+    waker: Waker,
+}
+
+type Finish = Box<dyn FnOnce(Result<()>) + Send>;
+
+impl State {
+    fn poll(&mut self) {
+        let context = &mut Context::from_waker(&self.waker);
+        if let Some(Poll::Ready(result)) = self.work.as_mut().map(|it| it.0.poll_unpin(context)) {
+            self.end(result);
+        }
+    }
+
+    fn end(&mut self, result: Result<()>) {
+        if let Some((future, finish)) = self.work.take() {
+            drop(future);
+            finish(result);
+        }
+    }
+}
+
+/// Belongs to the tokio task, so that dropping the runtime drops the work.
+struct Owner(Arc<HostTask>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        HOST_TASKS.lock().remove(&Arc::as_ptr(&self.0).addr());
+        let work = self.0.state.lock().work.take();
+        drop(work);
+    }
+}
+
+/// `finish` gets the future's result, or is dropped if the runtime is.
+pub(crate) fn spawn(
+    runtime: &Handle,
+    future: impl Future<Output = Result<()>> + Send + 'static,
+    finish: impl FnOnce(Result<()>) + Send + 'static,
+) {
+    let state =
+        State { work: Some((future.boxed(), Box::new(finish))), waker: Waker::noop().clone() };
+    let task =
+        Arc::new(HostTask { runtime: runtime.id(), spawned: Instant::now(), state: state.into() });
+    HOST_TASKS.lock().insert(Arc::as_ptr(&task).addr(), task.clone());
+    let owner = Owner(task);
+    runtime.spawn(poll_fn(move |context| {
+        let mut state = owner.0.state.lock();
+        state.waker.clone_from(context.waker());
+        state.poll();
+        if state.work.is_some() { Poll::Pending } else { Poll::Ready(()) }
+    }));
+}
+
+/// A thread that should be running a tokio runtime's tasks, and is in `wait` instead.
+pub(super) struct BlockedThread {
+    runtime: Handle,
+    since: Instant,
+}
+
+impl BlockedThread {
+    /// `None` on any other thread, such as one of `spawn_blocking`.
+    pub fn of_runtime() -> Option<Self> {
+        let runtime = Handle::try_current().ok().filter(|_| runs_tokio_tasks())?;
+        let since = Instant::now();
+        BLOCKED.lock().push((runtime.id(), since));
+        Some(Self { runtime, since })
+    }
+
+    /// Since when all of its runtime's threads have been blocked.
+    fn all_blocked_since(&self) -> Option<Instant> {
+        let blocked = BLOCKED.lock();
+        let ours = blocked.iter().filter(|it| it.0 == self.runtime.id()).map(|it| it.1);
+        ours.clone().max().filter(|_| ours.count() >= self.runtime.metrics().num_workers())
+    }
+
+    /// Returns when to call it again.
+    pub fn poll_host_tasks(&self) -> Duration {
+        let is_ours = |task: &&Arc<HostTask>| task.runtime == self.runtime.id();
+        let tasks = Vec::from_iter(HOST_TASKS.lock().values().filter(is_ours).cloned());
+        let blocked_since = self.all_blocked_since();
+        for task in &tasks {
+            // The task that holds its lock is being polled, perhaps by this very thread.
+            let Some(mut state) = task.state.try_lock() else { continue };
+            // The budget of the tokio task that is blocked here would never be refilled.
+            tokio::task::unconstrained(async { state.poll() }).now_or_never();
+            if blocked_since.is_some_and(|since| since.max(task.spawned).elapsed() > PATIENCE) {
+                state.end(Err(ErrorKind::RuntimeBlocked { waited: PATIENCE }.into()));
+            }
+            if state.work.is_none() {
+                state.waker.wake_by_ref();
+            }
+        }
+        if tasks.is_empty() { LOOK_EVERY } else { POLL_EVERY }
+    }
+}
+
+impl Drop for BlockedThread {
+    fn drop(&mut self) {
+        let mut blocked = BLOCKED.lock();
+        if let Some(at) = blocked.iter().position(|it| *it == (self.runtime.id(), self.since)) {
+            blocked.swap_remove(at);
+        }
+    }
+}
+
+/// On such a thread `yield_now` leaves its waker to the scheduler. Elsewhere it wakes at once.
+fn runs_tokio_tasks() -> bool {
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    let woken = Arc::new(Woken(AtomicBool::new(false)));
+    let waker = Waker::from(woken.clone());
+    _ = pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(&waker));
+    !woken.0.load(Ordering::Relaxed)
+}

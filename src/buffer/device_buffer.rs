@@ -1,0 +1,168 @@
+//! Device memory that outlives runs.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Range, RangeBounds};
+use std::sync::Arc;
+
+use super::arg::StreamAccess;
+use crate::base::device::Space;
+use crate::base::element::{Element, ElementType};
+use crate::base::error::{Failed, Result};
+use crate::base::pending::Pending;
+use crate::base::region::Region;
+use crate::graph::{Extent, Window};
+use crate::kernel::Mode;
+use crate::runtime::Runtime;
+use crate::runtime::enqueue::poisoned::poisoned;
+use crate::runtime::enqueue::route::Route;
+use crate::runtime::enqueue::transfer;
+use crate::runtime::lasting::{Claim, HasPart, LastingBuffer, Part, request};
+
+/// Device memory for weights, state and results that stay on the device. Clones name the same
+/// memory, which goes back to the pool once the last clone and the last work on it have gone.
+///
+/// Runs, copies and launches that conflict on a buffer happen in the order of their calls. If one
+/// fails or is cancelled, the bytes that it had started to write are poisoned: work that needs them
+/// fails, until they have been overwritten.
+pub struct DeviceBuffer<T> {
+    pub(crate) whole: Part,
+    window: Window,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Element> DeviceBuffer<T> {
+    pub(crate) fn new(whole: Part) -> Self {
+        let window = Window::whole(Extent::fixed(whole.region.bytes / size_of::<T>() as u64));
+        Self { whole, window, element: PhantomData }
+    }
+
+    pub(crate) fn zeros(runtime: &Arc<Runtime>, name: &str, len: usize) -> Pending<Self> {
+        let name = name.into();
+        let request = request::<T>(&name, Space::Device, len);
+        let allocated = runtime.allocating(request, |runtime, block| {
+            let buffer = Self::new(Part::new(runtime, name, block?, None));
+            let task = transfer::zero(&buffer.whole)?;
+            Ok((buffer, task))
+        });
+        Pending::new(async {
+            let (buffer, task) = allocated.await?;
+            task.ended().await.map(|()| buffer)
+        })
+    }
+
+    pub(crate) fn from_vec(
+        runtime: &Arc<Runtime>,
+        name: &str,
+        data: Vec<T>,
+    ) -> Pending<Self, Failed<Vec<T>>> {
+        let name = name.into();
+        let request = request::<T>(&name, Space::Device, data.len());
+        let started = runtime.allocating(request, |runtime, block| {
+            Ok(match block.map(|block| Self::new(Part::new(runtime, name, block, None))) {
+                Ok(buffer) => Ok((buffer.upload(data), buffer)),
+                Err(error) => Err(Failed::new(error, Some(data))),
+            })
+        });
+        Pending::new(async {
+            let (upload, buffer) = started.await.map_err(|error| Failed::new(error, None))??;
+            upload.await.map(|_| buffer)
+        })
+    }
+
+    /// The name that errors and the tracker know it by.
+    pub fn name(&self) -> &str {
+        &self.whole.memory.name
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.window.len() as usize
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A range of the same memory. Order goes by the whole buffer. A range that reaches
+    /// past the end is refused where it is used.
+    pub fn range(&self, range: impl RangeBounds<usize>) -> Self {
+        Self { window: self.window.range(range), ..self.clone() }
+    }
+
+    /// Overwrites it with `data`, which has as many elements, and gives `data` back.
+    pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
+        transfer::upload(Route::pool(&self.whole.memory.runtime), data, self)
+    }
+
+    /// Its contents after all work on it that was started before this call.
+    pub fn download(&self) -> Pending<Vec<T>> {
+        transfer::download(Route::pool(&self.whole.memory.runtime), self, self.claim(Mode::Read))
+    }
+
+    /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
+        poisoned::<T>(self.part())
+    }
+
+    /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
+    pub fn download_poisoned(&self) -> Pending<Vec<T>> {
+        let claimed = self.claim(Mode::Read).map(|(at, claim)| (at, claim.tolerating_poison()));
+        transfer::download(Route::pool(&self.whole.memory.runtime), self, claimed)
+    }
+
+    /// As an argument that a launch on a stream only reads.
+    pub fn read(&self) -> StreamAccess {
+        self.access(Mode::Read)
+    }
+
+    /// As an argument that a launch on a stream overwrites, all of it, and does not read first.
+    pub fn write(&self) -> StreamAccess {
+        self.access(Mode::Write)
+    }
+
+    /// As an argument that a launch on a stream reads and writes, or writes only in part.
+    pub fn update(&self) -> StreamAccess {
+        self.access(Mode::Update)
+    }
+
+    fn access(&self, mode: Mode) -> StreamAccess {
+        StreamAccess { claimed: self.claim(mode), mode, element: ElementType::of::<T>() }
+    }
+
+    /// Its addresses, and a claim on its memory.
+    pub(crate) fn claim(&self, mode: Mode) -> Result<(Region, Claim)> {
+        self.part().map(|part| (part.region, part.claim(mode)))
+    }
+}
+
+impl<T: Element> LastingBuffer<T> for DeviceBuffer<T> {}
+
+impl<T: Element> HasPart for DeviceBuffer<T> {
+    type Element = T;
+
+    fn part(&self) -> Result<Part> {
+        if let Some(flaw) = self.window.flaw {
+            return Err(flaw.explain(self.name()).into());
+        }
+        let mut region = self.window.region(size_of::<T>() as u64);
+        region.start += self.whole.region.start;
+        Ok(Part { region, is_whole: region.bytes == self.whole.region.bytes, ..self.whole.clone() })
+    }
+}
+
+impl<T> Clone for DeviceBuffer<T> {
+    fn clone(&self) -> Self {
+        Self { whole: self.whole.clone(), window: self.window, element: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for DeviceBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceBuffer")
+            .field("name", &self.whole.memory.name)
+            .field("len", &self.window.len())
+            .finish()
+    }
+}

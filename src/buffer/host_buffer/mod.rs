@@ -1,0 +1,221 @@
+//! Pinned host memory that outlives runs.
+
+mod size;
+mod slice;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+pub use slice::{HostSlice, HostSliceMut};
+
+use crate::base::device::Space;
+use crate::base::element::{Element, Number};
+use crate::base::error::{ErrorKind, Result};
+use crate::base::pending::Pending;
+use crate::base::region::Region;
+use crate::kernel::Mode;
+use crate::runtime::Runtime;
+use crate::runtime::enqueue::poisoned::poisoned;
+use crate::runtime::enqueue::route::Route;
+use crate::runtime::enqueue::transfer;
+use crate::runtime::lasting::{HasPart, LastingBuffer, Newer, Part, Sides, request};
+
+/// Pinned host memory that can grow, and that the device copies to and from directly. Clones name
+/// the same buffer, whose memory goes back to the pool once the last clone and the last work on it
+/// have gone.
+///
+/// Copies and runs that conflict on it happen in the order of their calls, and poison it as they
+/// do a [`DeviceBuffer`](crate::DeviceBuffer). The host never races with them: whichever of a slice
+/// and conflicting work comes second is refused with [`ErrorKind::InUse`].
+///
+/// ```
+/// # let gpu = overlane::Executor::open(overlane::Device::Cpu)?;
+/// let host = gpu.host_buffer::<f32>("samples", 0).wait()?;
+/// host.set(&[1.0, 2.0, 3.0]).wait()?;
+/// let device = gpu.zeros::<f32>("on device", 3).wait()?;
+/// host.copy_to(&device).wait()?;
+/// host.as_mut_slice()?.fill(0.0);
+/// host.copy_first_from(&device, 2).wait()?;
+/// assert_eq!(*host.as_slice()?, [1.0, 2.0, 0.0]);
+/// # Ok::<(), overlane::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct HostBuffer<T> {
+    name: Arc<str>,
+    /// Its region is the length, and its memory the capacity.
+    part: Arc<Mutex<Part>>,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Element> HostBuffer<T> {
+    pub(crate) fn zeros(
+        runtime: &Arc<Runtime>,
+        name: &str,
+        len: usize,
+        newer: Option<Newer>,
+    ) -> Pending<Self> {
+        let name = Arc::from(name);
+        Pending::new(runtime.allocating(
+            request::<T>(&name, Space::Pinned, len),
+            |runtime, block| {
+                let block = block?;
+                // SAFETY: the block has just come from the pool, so it is ours alone.
+                unsafe { &mut *block.host_bytes() }.fill(0);
+                let part = Arc::new(Mutex::new(Part::new(runtime, name.clone(), block, newer)));
+                Ok(Self { name, part, element: PhantomData })
+            },
+        ))
+    }
+
+    pub(crate) fn whole(&self) -> Part {
+        self.part.lock().clone()
+    }
+
+    /// The name that errors and the tracker know it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.part.lock().region.bytes as usize / size_of::<T>()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// How many elements it can hold without new memory.
+    pub fn capacity(&self) -> usize {
+        self.part.lock().memory.bytes as usize / size_of::<T>()
+    }
+
+    /// Its elements. Refused while work in flight or a mutable slice writes them.
+    pub fn as_slice(&self) -> Result<HostSlice<T>> {
+        self.whole().lend(Mode::Read).map(HostSlice::new)
+    }
+
+    /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
+        poisoned::<T>(self.part())
+    }
+
+    /// As [`as_slice`](Self::as_slice), but poisoned elements come as they are, and stay poisoned.
+    pub fn as_poisoned_slice(&self) -> Result<HostSlice<T>> {
+        let part = self.whole();
+        let claim = part.claim(Mode::Read).tolerating_poison();
+        part.lend_for(&claim).map(HostSlice::new)
+    }
+
+    /// Its elements, to write to. Refused while work in flight or another slice uses them.
+    pub fn as_mut_slice(&self) -> Result<HostSliceMut<T>> {
+        self.whole().lend(Mode::Update).map(HostSliceMut::new)
+    }
+
+    /// The address of its first element.
+    ///
+    /// # Safety
+    /// The pointer must not be used after the buffer has grown or been freed, nor in conflict with
+    /// a slice or with work in flight.
+    pub unsafe fn raw(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.part.lock().region.start as usize)
+    }
+
+    /// Resolves when all work on it that was started before this call has ended. It fails only if
+    /// the device has.
+    pub fn idle(&self) -> Pending<()> {
+        let memory = self.whole().memory;
+        Pending::new(Route::pool(&memory.runtime).mark(&memory.last_tasks()).ended())
+    }
+
+    /// Overwrites `to`, which is on the device and has as many elements.
+    pub fn copy_to(&self, to: &impl LastingBuffer<T>) -> Pending<()> {
+        self.copy(to, Mode::Write, None)
+    }
+
+    /// Overwrites it with `from`, which is on the device and has as many elements.
+    pub fn copy_from(&self, from: &impl LastingBuffer<T>) -> Pending<()> {
+        self.copy(from, Mode::Read, None)
+    }
+
+    /// As [`copy_to`](Self::copy_to), for the first `len` elements of both.
+    pub fn copy_first_to(&self, to: &impl LastingBuffer<T>, len: usize) -> Pending<()> {
+        self.copy(to, Mode::Write, Some(len))
+    }
+
+    /// As [`copy_from`](Self::copy_from), for the first `len` elements of both.
+    pub fn copy_first_from(&self, from: &impl LastingBuffer<T>, len: usize) -> Pending<()> {
+        self.copy(from, Mode::Read, Some(len))
+    }
+
+    /// `mode` is what the copy does to `device`.
+    fn copy(
+        &self,
+        device: &dyn HasPart<Element = T>,
+        mode: Mode,
+        len: Option<usize>,
+    ) -> Pending<()> {
+        let task = device.part().and_then(|device| {
+            if device.memory.space != Space::Device {
+                let buffer = device.memory.name.to_string();
+                return Err(ErrorKind::WrongSpace { buffer, needed: Space::Device }.into());
+            }
+            let (host, device) = (first::<T>(self.whole(), len)?, first::<T>(device, len)?);
+            let (from, to) = if mode.writes() { (host, device) } else { (device, host) };
+            transfer::direct::<T>(&from, &to, Sides::Diverge)
+        });
+        Pending::new(async { task?.ended().await })
+    }
+}
+
+impl<T: Number> HostBuffer<T> {
+    /// Its elements, each converted as by `as`.
+    pub fn to_f32(&self) -> Result<Vec<f32>> {
+        self.converted()
+    }
+
+    /// Its elements, each converted as by `as`.
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        self.converted()
+    }
+
+    fn converted<U: Number>(&self) -> Result<Vec<U>> {
+        Ok(self.as_slice()?.iter().map(|element| U::narrow(element.widen())).collect())
+    }
+}
+
+/// The first `len` elements, or all.
+fn first<T>(part: Part, len: Option<usize>) -> Result<Part> {
+    let all = part.region.bytes / size_of::<T>() as u64;
+    let end = len.map_or(all, |len| len as u64);
+    if end > all {
+        let buffer = part.memory.name.to_string();
+        return Err(ErrorKind::OutOfRange { buffer, start: 0, end, len: all }.into());
+    }
+    let region = Region::line(part.region.start, end * size_of::<T>() as u64);
+    Ok(Part { region, is_whole: part.is_whole && end == all, ..part })
+}
+
+impl<T: Element> LastingBuffer<T> for HostBuffer<T> {}
+
+impl<T: Element> HasPart for HostBuffer<T> {
+    type Element = T;
+
+    fn part(&self) -> Result<Part> {
+        Ok(self.whole())
+    }
+}
+
+impl<T: Element> fmt::Debug for HostBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostBuffer")
+            .field("name", &self.name)
+            .field("len", &self.len())
+            .field("capacity", &self.capacity())
+            .finish()
+    }
+}

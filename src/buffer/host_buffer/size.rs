@@ -1,0 +1,114 @@
+//! The calls that change a host buffer's length or capacity.
+
+use std::sync::Arc;
+
+use super::{HostBuffer, HostSliceMut};
+use crate::base::device::Space;
+use crate::base::element::Element;
+use crate::base::error::Result;
+use crate::base::pending::Pending;
+use crate::base::region::Region;
+use crate::kernel::Mode;
+use crate::runtime::lasting::{Loan, Part, request};
+use crate::runtime::memory::Block;
+
+/// The length and the capacity cannot change while work in flight, a slice, or a program or a frame
+/// that it is bound to holds the buffer. A call that fails leaves it as it was.
+///
+/// Growing past the capacity moves the elements to new memory of just the size asked. Until that
+/// call has resolved, the buffer is in use.
+impl<T: Element> HostBuffer<T> {
+    /// Makes the capacity at least `capacity`.
+    pub fn reserve(&self, capacity: usize) -> Pending<()> {
+        if capacity <= self.capacity() {
+            return Pending::ready(Ok(()));
+        }
+        self.with_loan(Mode::Update, |loan| {
+            let len = loan.elements::<T>().len();
+            self.grow(loan, capacity, len, copy_old)
+        })
+    }
+
+    /// Changes the length. New elements are zero.
+    pub fn resize(&self, len: usize) -> Pending<()> {
+        self.with_loan(Mode::Update, |loan| {
+            let old = loan.elements::<T>().len();
+            if len > self.capacity() {
+                return self.grow(loan, len, len, copy_old);
+            }
+            self.relength(loan, len)?[old.min(len)..].fill(T::zeroed());
+            Ok(Pending::ready(Ok(())))
+        })
+    }
+
+    /// Makes it a copy of `data`, which is read before this returns. That ends any poison.
+    pub fn set(&self, data: &[T]) -> Pending<()> {
+        self.with_loan(Mode::Write, |loan| {
+            if data.len() <= self.capacity() {
+                self.relength(loan, data.len())?.copy_from_slice(data);
+                return Ok(Pending::ready(Ok(())));
+            }
+            let mut copy = loan.part.memory.runtime.host_vec(&self.name, data.len())?;
+            copy.elements.copy_from_slice(data);
+            self.grow(loan, data.len(), data.len(), move |_, new| copy.copy_to(new))
+        })
+    }
+
+    /// Gives its memory back to the pool now. It is then empty, and can grow again.
+    pub fn free(&self) -> Result<()> {
+        let loan = self.whole().lend(Mode::Write)?;
+        let runtime = &loan.part.memory.runtime;
+        let nothing = Block::empty(&runtime.memory, Space::Pinned);
+        self.replace(&loan, Part::new(runtime, self.name.clone(), nothing, None))
+    }
+
+    fn with_loan(&self, mode: Mode, call: impl FnOnce(Loan) -> Result<Pending<()>>) -> Pending<()> {
+        self.whole().lend(mode).and_then(call).unwrap_or_else(|error| Pending::ready(Err(error)))
+    }
+
+    /// Under the lock, so that nobody takes the old memory between the check and the change.
+    fn replace(&self, loan: &Loan, new: Part) -> Result<()> {
+        let mut part = self.part.lock();
+        loan.ensure_unshared()?;
+        *part = new;
+        Ok(())
+    }
+
+    /// `len` is within the capacity.
+    fn relength(&self, mut loan: Loan, len: usize) -> Result<HostSliceMut<T>> {
+        let region = Region::line(loan.part.region.start, (len * size_of::<T>()) as u64);
+        if region != loan.part.region {
+            let mut part = self.part.lock();
+            loan.ensure_unshared()?;
+            (part.region, loan.part.region) = (region, region);
+        }
+        Ok(HostSliceMut::new(loan))
+    }
+
+    /// `fill` gets the old elements and the new ones, which are zero.
+    fn grow(
+        &self,
+        loan: Loan,
+        capacity: usize,
+        len: usize,
+        fill: impl FnOnce(&[T], &mut [T]) + Send + 'static,
+    ) -> Result<Pending<()>> {
+        loan.ensure_unshared()?;
+        let (this, runtime) = (self.clone(), Arc::clone(&loan.part.memory.runtime));
+        let request = request::<T>(&self.name, Space::Pinned, capacity);
+        Ok(Pending::new(runtime.allocating(request, move |runtime, block| {
+            let block = block?;
+            // SAFETY: the block has just come from the pool, and the loan keeps work off the old one.
+            let (old, new) = unsafe { (&*loan.elements(), &mut *block.host_bytes()) };
+            new.fill(0);
+            fill(old, &mut bytemuck::cast_slice_mut(new)[..len]);
+            let mut part = Part::new(runtime, this.name.clone(), block, None);
+            part.region = Region::line(part.region.start, (len * size_of::<T>()) as u64);
+            this.replace(&loan, part)
+        })))
+    }
+}
+
+fn copy_old<T: Element>(old: &[T], new: &mut [T]) {
+    new[..old.len()].copy_from_slice(old);
+}

@@ -1,0 +1,65 @@
+//! The host's access to the elements of a host buffer or a tensor.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use crate::base::element::Element;
+use crate::runtime::lasting::Loan;
+
+/// Elements on the host, to read. Work that would write them is refused until this is dropped.
+pub struct HostSlice<T>(Loan, PhantomData<T>);
+
+/// Elements on the host, to write. All other use of them is refused until this is dropped.
+pub struct HostSliceMut<T>(HostSlice<T>);
+
+impl<T: Element> HostSlice<T> {
+    /// `loan` is of pinned memory with elements of this type.
+    pub(super) fn new(loan: Loan) -> Self {
+        Self(loan, PhantomData)
+    }
+}
+
+impl<T: Element> HostSliceMut<T> {
+    /// `loan` was made to write pinned memory with elements of this type.
+    pub(crate) fn new(loan: Loan) -> Self {
+        loan.note_write();
+        Self(HostSlice(loan, PhantomData))
+    }
+}
+
+impl<T: Element> Deref for HostSlice<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: rule 1: the loan began after the last writer had ended, and keeps others away.
+        unsafe { &*self.0.elements() }
+    }
+}
+
+impl<T: Element> Deref for HostSliceMut<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T: Element> DerefMut for HostSliceMut<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: rule 1: the loan began after all work had ended, and it is the only one.
+        unsafe { &mut *self.0.0.elements() }
+    }
+}
+
+impl<T: Element + fmt::Debug> fmt::Debug for HostSlice<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: Element + fmt::Debug> fmt::Debug for HostSliceMut<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

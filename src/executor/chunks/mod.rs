@@ -1,0 +1,289 @@
+//! Runs a graph over ordinary memory in chunks, staged through pinned frames by several threads.
+//!
+//! One thread copies about 5 GB/s and the link takes ten times that, so each thread fills and drains
+//! frames of its own. It has two, and works on one while the other is on the device.
+
+mod turn;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use crate::base::device::Space;
+use crate::base::element::Element;
+use crate::base::error::{Error, Failed, Result, Verdict};
+use crate::base::pending::Pending;
+use crate::executor::Executor;
+use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
+use crate::plan::PlanOptions;
+use crate::program::bindings::{Bindings, Bound};
+use crate::program::frame::Frame;
+use crate::program::{Program, Run};
+use crate::runtime::driver::cores;
+use crate::runtime::lasting::LastingBuffer;
+
+const FRAMES_PER_THREAD: usize = 2;
+const MOST_THREADS: usize = 16;
+/// Each run in flight would record the graph anew, which pays only for more ops than this.
+const MOST_OPS_ON_STREAMS: usize = 8;
+/// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
+/// frames fall out of the CPU's caches.
+const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
+
+/// One chunk of [`Executor::map_chunks`], whose ops are to be added to `graph`.
+#[non_exhaustive]
+pub struct Chunk<In, Out> {
+    /// It has the upload of `input` and the download of `output`.
+    pub graph: Graph,
+    /// The chunk's items, on the device.
+    pub input: Buffer<In>,
+    /// The results for them, which the ops must write.
+    pub output: Buffer<Out>,
+    /// How many items the chunk has.
+    pub items: Length,
+    /// The position of its first item among all.
+    pub first_item: Scalar<u64>,
+    shared: Vec<Bound>,
+}
+
+impl<In, Out> Chunk<In, Out> {
+    /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
+    pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
+        let part = buffer.part()?;
+        let (name, len) = (&part.memory.name, part.region.bytes as usize / size_of::<T>());
+        let slot = match part.memory.space {
+            Space::Device => self.graph.slot(name, len),
+            _ => self.graph.host_slot(name, len),
+        };
+        self.shared.push(Bound { slot: slot.key, part });
+        Ok(slot)
+    }
+}
+
+impl Executor {
+    /// Computes `output` from `input` in chunks, with uploads, ops and downloads overlapped. It picks
+    /// the chunks, and gives both `Vec`s back, on error too.
+    ///
+    /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
+    /// for one chunk, and is called again for a smaller one if a budget needs that. The chunks run in
+    /// any order. On the buffers that they [share](Chunk::share), all of them together take one turn,
+    /// at this call. `shutdown` fails the call.
+    ///
+    /// ```
+    /// use overlane::ops;
+    ///
+    /// # let gpu = overlane::Executor::new()?;
+    /// let (x, y) = (vec![3.0f32; 1 << 20], vec![0.0; 1 << 20]);
+    /// let squares = gpu.map_chunks(x, y, 1 << 20, |chunk| {
+    ///     chunk.graph.add(ops::mul(chunk.input, chunk.input, chunk.output))
+    /// });
+    /// let (_x, y) = squares.wait()?;
+    /// assert!(y.iter().all(|&y| y == 9.0));
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    #[expect(clippy::type_complexity, reason = "both come back, either way")]
+    pub fn map_chunks<In: Element, Out: Element, T>(
+        &self,
+        input: Vec<In>,
+        output: Vec<Out>,
+        items: usize,
+        build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
+    ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
+        let job = Job::fitting(self, [input.len(), output.len()], items, build);
+        let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
+        let both = Arc::new(Mutex::new((input, output)));
+        let task = job.and_then(|mut job| {
+            let both = both.clone();
+            let shared = std::mem::take(&mut job.chunk.shared);
+            let (shape, items) = (job.chunk.graph.shape.clone(), job.chunk.items);
+            // With no chunk, nothing is used.
+            let shared = if job.items == 0 { Vec::new() } else { shared };
+            turn::take(&self.0, shape, items, shared, move |bindings, has_started| {
+                let (input, output) = &mut *both.lock();
+                job.run(&gpu, tokio, (bindings, has_started), input, output)
+            })
+        });
+        Pending::new(async move {
+            let result = async { task?.ended().await }.await;
+            Failed::take_back(result, &both, std::mem::take)
+        })
+    }
+}
+
+struct Job<In, Out> {
+    chunk: Chunk<In, Out>,
+    items: usize,
+    items_per_chunk: usize,
+    /// The elements of an item, in the input and in the output.
+    widths: [usize; 2],
+}
+
+impl<In: Element, Out: Element> Job<In, Out> {
+    /// Halves the chunks until the budgets have room for a few, or they are one item each.
+    fn fitting<T>(
+        gpu: &Executor,
+        lens: [usize; 2],
+        items: usize,
+        mut build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
+    ) -> Result<Self> {
+        let mut most_items = items;
+        loop {
+            let mut job = Self::new(lens, items, most_items)?;
+            build(&mut job.chunk)?;
+            if job.items_per_chunk == 1
+                || job.room(gpu)?.is_none_or(|runs| runs >= FRAMES_PER_THREAD)
+            {
+                return Ok(job);
+            }
+            most_items = job.items_per_chunk / 2;
+        }
+    }
+
+    fn new(lens: [usize; 2], items: usize, most_items: usize) -> Result<Self> {
+        let widths = lens.map(|len| len.checked_div(items).unwrap_or(1));
+        if widths.map(|width| width * items) != lens || widths.contains(&0) {
+            let [input, output] = lens;
+            return Err(Error::invalid(format!(
+                "an input of {input} elements and an output of {output} do not both make {items} items"
+            )));
+        }
+        let item_bytes = (widths[0] * size_of::<In>() + widths[1] * size_of::<Out>()).max(1);
+        let wanted = (item_bytes * items / 64).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
+        let items_per_chunk = (wanted / item_bytes).min(most_items).max(1);
+
+        let mut graph = Graph::named("chunks");
+        let (length, first_item) =
+            (graph.length("items", items_per_chunk), graph.scalar("first_item", ..));
+        let (input, output) =
+            (graph.input("input", length * widths[0]), graph.output("output", length * widths[1]));
+        let chunk = Chunk { graph, input, output, items: length, first_item, shared: Vec::new() };
+        Ok(Self { chunk, items, items_per_chunk, widths })
+    }
+
+    /// How many runs fit in half of what the budgets have left, if there are any.
+    fn room(&self, gpu: &Executor) -> Result<Option<usize>> {
+        let (stats, mut room) = (gpu.stats(), None::<u64>);
+        for (space, used) in [(Space::Device, stats.device), (Space::Pinned, stats.pinned)] {
+            let Some(budget) = gpu.budget(space) else { continue };
+            let plan = self.chunk.graph.plan()?;
+            let each =
+                if space == Space::Device { plan.memory().arena } else { plan.memory().frame };
+            let runs = budget.get().saturating_sub(used.get()) / 2 / each.get().max(1);
+            room = Some(room.map_or(runs, |room| room.min(runs)));
+        }
+        Ok(room.map(|runs| runs as usize))
+    }
+
+    fn run(
+        self,
+        gpu: &Executor,
+        tokio: Option<Handle>,
+        (bindings, has_started): (Bindings, &mut bool),
+        input: &[In],
+        output: &mut [Out],
+    ) -> Result<()> {
+        let wanted = self
+            .items
+            .div_ceil(self.items_per_chunk)
+            .min(cores().min(MOST_THREADS) * FRAMES_PER_THREAD);
+        let in_flight = wanted.min(self.room(gpu)?.unwrap_or(wanted)).max(1);
+        let plan = self.chunk.graph.plan_with(
+            PlanOptions::new()
+                .in_flight(in_flight)
+                .replay(self.chunk.graph.dag().node_count() > MOST_OPS_ON_STREAMS),
+        )?;
+        let program = gpu.load_with(plan, bindings).wait()?;
+        *has_started = true;
+        let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
+        let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
+        let (outcome, threads) = (Verdict::default(), (in_flight / FRAMES_PER_THREAD).max(1));
+        let serve = || {
+            let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
+            let (_runtime, mut flying) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
+            outcome.note(self.serve(&program, in_flight / threads, &mut flying, next));
+            flying.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..threads {
+                let thread = std::thread::Builder::new().name("overlane-staging".into());
+                outcome.note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
+            }
+            serve();
+        });
+        outcome.result()
+    }
+
+    fn serve<'a>(
+        &self,
+        program: &Program,
+        frames: usize,
+        flying: &mut VecDeque<(Run, &'a mut [Out])>,
+        next: impl Fn() -> Option<(usize, (&'a [In], &'a mut [Out]))>,
+    ) -> Result<()> {
+        let chunk = &self.chunk;
+        let drain = |(run, output): (Run, &mut [Out])| -> Result<Frame> {
+            let frame = run.wait()?;
+            copy_past_caches(
+                bytemuck::cast_slice(frame.get(chunk.output)?),
+                bytemuck::cast_slice_mut(output),
+            );
+            Ok(frame)
+        };
+        while let Some((index, (input, output))) = next() {
+            let oldest = (flying.len() == frames).then(|| flying.pop_front()).flatten();
+            let mut frame = oldest.map_or_else(|| program.frame().wait(), drain)?;
+            frame.set_len(chunk.items, input.len() / self.widths[0])?;
+            frame.set(chunk.first_item, (index * self.items_per_chunk) as u64)?;
+            frame.get_mut(chunk.input)?.copy_from_slice(input);
+            flying.push_back((program.run(frame), output));
+        }
+        std::iter::from_fn(|| flying.pop_front()).try_for_each(|run| drain(run).map(drop))
+    }
+}
+
+/// A chunk is too small for `memcpy` to see that the whole is larger than the caches. Stores that
+/// pass them by need not read the old bytes first.
+fn copy_past_caches(from: &[u8], to: &mut [u8]) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    {
+        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+        let (head, middle, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
+        let (from_head, rest) = from.split_at(head.len());
+        let (from_middle, from_tail) = rest.as_chunks::<16>();
+        head.copy_from_slice(from_head);
+        tail.copy_from_slice(from_tail);
+        // SAFETY: each store is to an aligned element, and the fence comes before any other access.
+        unsafe {
+            middle
+                .iter_mut()
+                .zip(from_middle)
+                .for_each(|(to, from)| _mm_stream_si128(to, bytemuck::cast(*from)));
+            _mm_sfence();
+        }
+    }
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
+    to.copy_from_slice(from);
+}
+
+impl<In, Out> fmt::Debug for Chunk<In, Out> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chunk").field("graph", &self.graph).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_past_the_caches_takes_any_length_and_alignment() {
+        let from = Vec::from_iter(1..=80u8);
+        for (start, len) in (0..17).flat_map(|start| (0..60).map(move |len| (start, len))) {
+            let (mut to, mut expected) = (vec![0; 80], vec![0; 80]);
+            super::copy_past_caches(&from[3..][..len], &mut to[start..][..len]);
+            expected[start..][..len].copy_from_slice(&from[3..][..len]);
+            assert_eq!(to, expected);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Questions about this machine's GPUs, driver and libraries that need no executor.
+//!
+//! A machine with no GPU has none to list. A GPU whose driver is missing, too old or broken is an
+//! error.
+
+use std::path::PathBuf;
+
+use crate::backend::cuda::discover;
+use crate::base::bytes::Bytes;
+use crate::base::device::{DeviceInfo, Library};
+use crate::base::error::Result;
+use crate::nvidia::catalog::NCCL;
+use crate::nvidia::libraries::{self, Found};
+
+/// How many GPUs there are.
+pub fn count() -> Result<usize> {
+    discover::count()
+}
+
+/// Every GPU, by index.
+pub fn list() -> Result<Vec<DeviceInfo>> {
+    (0..count()?).map(discover::describe).collect()
+}
+
+/// The index of the GPU whose context is current on this thread, if any is.
+pub fn current() -> Result<Option<usize>> {
+    discover::current()
+}
+
+/// The free memory of the GPU with this index. It blocks while a context is made on that GPU.
+pub fn free_memory(index: usize) -> Result<Bytes> {
+    discover::free_memory(index).map(Bytes)
+}
+
+/// The newest CUDA version that the driver supports, as major and minor, if there is a usable GPU.
+pub fn driver_version() -> Option<(u32, u32)> {
+    discover::driver_version()
+}
+
+/// One of NVIDIA's libraries, and whether this machine has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryInfo {
+    /// NVIDIA's name for it, such as `cuBLAS`.
+    pub name: &'static str,
+    /// Whether it was found.
+    pub is_found: bool,
+    /// Its file, if it was found and the system tells where.
+    pub path: Option<PathBuf>,
+    /// Its version, if it was found. This may be the major version alone.
+    pub version: Option<String>,
+    /// How to get it.
+    pub remedy: &'static str,
+}
+
+/// Looks for NVRTC, cuBLAS, cuSOLVER, cuDNN, NCCL and NVTX. It needs no GPU, and may load them.
+///
+/// It asks the system's loader, then looks in CUDA toolkits and among Python's wheels.
+/// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
+pub fn libraries() -> Vec<LibraryInfo> {
+    let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
+    let all = std::iter::once(("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"))
+        .chain(called.map(|it| (it.name, it.find(), it.remedy)))
+        .chain([("NVTX", libraries::nvtx(), "pip install nvidia-nvtx")]);
+    let describe = |(name, found, remedy): (_, Option<Found>, _)| {
+        let is_found = found.is_some();
+        let (path, version) = found.map_or((None, None), |found| (found.path, found.version));
+        LibraryInfo { name, is_found, path, version, remedy }
+    };
+    all.map(describe).collect()
+}

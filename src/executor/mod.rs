@@ -1,0 +1,263 @@
+//! The entry point: a device, with its pools and its driver.
+
+pub(crate) mod chunks;
+pub(crate) mod communicator;
+pub mod devices;
+pub(crate) mod group;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::backend::cuda::{Cuda, discover};
+use crate::backend::{Backend, cpu};
+use crate::base::bytes::Bytes;
+use crate::base::device::{Device, DeviceInfo, Space};
+use crate::base::element::Element;
+use crate::base::error::{Error, Failed, Result};
+use crate::base::pending::Pending;
+use crate::base::tensor_shape::TensorShape;
+use crate::buffer::device_buffer::DeviceBuffer;
+use crate::buffer::host_buffer::HostBuffer;
+use crate::buffer::tensor::Tensor;
+use crate::kernel::Kernel;
+use crate::plan::Plan;
+use crate::program::Program;
+use crate::program::bindings::Bindings;
+use crate::runtime::Runtime;
+use crate::runtime::measure::Profiler;
+use crate::runtime::memory::{Tracker, make_room};
+use crate::stream::Stream;
+
+/// A device on which programs and streams run. Clones share it.
+///
+/// It may be dropped at any time. Work in flight goes on to its end, and the device's memory is
+/// released after the last program, frame, buffer and stream has gone.
+#[derive(Clone)]
+pub struct Executor(pub(crate) Arc<Runtime>);
+
+/// Counts since an executor was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Segments of runs that were submitted op by op. A graph with no host task, gate or checkpoint
+    /// is one segment.
+    pub on_streams: u64,
+    /// Segments of runs that were replayed as a CUDA Graph.
+    pub replayed: u64,
+    /// Device and pinned allocations that the pools could not serve.
+    pub allocations: u64,
+    /// Device memory in use now.
+    pub device: Bytes,
+    /// Pinned memory in use now.
+    pub pinned: Bytes,
+    /// Memory that the pools keep for reuse, until [`Executor::trim`].
+    pub spare: Bytes,
+}
+
+/// Where a device's memory has gone since an executor was opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Arenas and lasting buffers, as the tracker has them.
+    pub tracked: Bytes,
+    /// What the pool holds beyond that: spare blocks, and the padding of those in use.
+    pub pooled: Bytes,
+    /// The rest of the fall in a GPU's free memory: what its driver takes for modules, streams,
+    /// handles, CUDA Graphs and whole pages. Whatever else has used the card meanwhile shows here too.
+    pub driver: Bytes,
+    /// What the driver reports as free.
+    pub free: Bytes,
+}
+
+impl Executor {
+    /// Opens the device that `OVERLANE_DEVICE` names, or else [`Device::Auto`].
+    /// [`device`](Self::device) says which it is.
+    pub fn new() -> Result<Self> {
+        let chosen = std::env::var_os("OVERLANE_DEVICE").filter(|name| !name.is_empty());
+        let device = chosen.map_or(Ok(Device::Auto), |name| name.to_string_lossy().parse());
+        Self::open(device.map_err(|error| Error::invalid(format!("OVERLANE_DEVICE: {error}")))?)
+    }
+
+    /// Opens this device, whatever the environment says. A GPU's first opening in a process blocks
+    /// for some tenths of a second.
+    pub fn open(device: Device) -> Result<Self> {
+        let backend = match device {
+            Device::Cpu => cpu::open(),
+            Device::Auto if discover::count()? == 0 => cpu::open(),
+            Device::Auto | Device::AnyCuda => Cuda::open(discover::roomiest()?)?,
+            Device::Cuda(index) => Cuda::open(index)?,
+        };
+        tracing::info!(device = %backend.info(), "opened");
+        Ok(Self::on(backend))
+    }
+
+    pub(crate) fn on(backend: Arc<dyn Backend>) -> Self {
+        Self(Runtime::new(backend))
+    }
+
+    /// The device and its properties.
+    pub fn device(&self) -> &DeviceInfo {
+        self.0.backend().info()
+    }
+
+    /// The device's free memory, as its driver reports it.
+    pub fn free_memory(&self) -> Result<Bytes> {
+        let free = self.0.driver.noting(self.0.backend().free_bytes(Space::Device))?;
+        Ok(Bytes(free.unwrap_or(0)))
+    }
+
+    /// The tracker of its memory. It does not keep the executor alive.
+    pub fn tracker(&self) -> Tracker {
+        self.0.memory.tracker.clone()
+    }
+
+    /// Its device memory, with what the driver takes set apart. Ask while nothing is being
+    /// allocated or freed.
+    pub fn footprint(&self) -> Result<Footprint> {
+        let (free, pool) = (self.free_memory()?, self.0.memory.counts(Space::Device));
+        let (tracked, held) = (self.tracker().total(Space::Device).bytes, pool.live + pool.spare);
+        let driver = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
+        let pooled = Bytes(held.saturating_sub(tracked.0));
+        Ok(Footprint { tracked, pooled, driver: Bytes(driver), free })
+    }
+
+    /// Its budget for a space, if it has one.
+    pub fn budget(&self, space: Space) -> Option<Bytes> {
+        self.0.memory.budget(space).map(Bytes)
+    }
+
+    /// Bounds all its device or pinned memory from now on, or with `None` lifts the bound. A budget
+    /// below what is in use is refused. Resolves when spare memory above it has been freed.
+    ///
+    /// A program is admitted by its planned peak, and a frame or a lasting buffer by its size. A
+    /// request that does not fit waits its turn if work in flight is sure to make room for it, and
+    /// otherwise fails at once with [`ErrorKind::OverBudget`](crate::ErrorKind::OverBudget).
+    /// Dropping a request that waits gives up its turn.
+    ///
+    /// ```
+    /// use overlane::{Bytes, Space};
+    ///
+    /// # let gpu = overlane::Executor::open(overlane::Device::Cpu)?;
+    /// gpu.set_budget(Space::Device, Bytes::new(1 << 20)).wait()?;
+    /// let weights = gpu.zeros::<u8>("weights", 1 << 20).wait()?;
+    /// let refusal = gpu.zeros::<u8>("more", 1).wait().unwrap_err();
+    /// assert!(refusal.to_string().contains("held by `weights` (1.00 MiB)"));
+    /// # Ok::<(), overlane::Error>(())
+    /// ```
+    pub fn set_budget(&self, space: Space, budget: impl Into<Option<Bytes>>) -> Pending<()> {
+        match self.0.memory.set_budget(space, budget.into().map(Bytes::get)) {
+            Ok(()) => Pending::new(self.0.blocking(move |runtime| runtime.memory.fit_spare(space))),
+            Err(error) => Pending::ready(Err(error)),
+        }
+    }
+
+    /// Compiles a plan's kernels, checks their arguments and allocates its arenas. Nothing runs.
+    /// The CPU back end looks only at twins.
+    pub fn load(&self, plan: Plan) -> Pending<Program> {
+        self.load_with(plan, Bindings::new())
+    }
+
+    /// As [`load`](Self::load), with lasting buffers bound to slots for every run.
+    pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
+        Program::load(vec![self.0.clone()], plan, bindings)
+    }
+
+    /// Compiles and loads a kernel now, which spares its first use the wait. It stays loaded for as
+    /// long as `kernel` or a clone of it lives. Headers on disk are read anew.
+    pub fn prepare(&self, kernel: &Kernel) -> Pending<()> {
+        let kernel = kernel.clone();
+        Pending::new(self.0.blocking(move |runtime| {
+            runtime.driver.admit()?;
+            make_room(runtime.backend())?;
+            runtime.backend().prepare(&kernel).map(drop)
+        }))
+    }
+
+    /// A lasting buffer of `len` elements, all zero.
+    pub fn zeros<T: Element>(&self, name: &str, len: usize) -> Pending<DeviceBuffer<T>> {
+        DeviceBuffer::zeros(&self.0, name, len)
+    }
+
+    /// A lasting buffer that holds `data`.
+    pub fn upload<T: Element>(
+        &self,
+        name: &str,
+        data: Vec<T>,
+    ) -> Pending<DeviceBuffer<T>, Failed<Vec<T>>> {
+        DeviceBuffer::from_vec(&self.0, name, data)
+    }
+
+    /// A lasting buffer of `len` elements in pinned host memory, all zero.
+    pub fn host_buffer<T: Element>(&self, name: &str, len: usize) -> Pending<HostBuffer<T>> {
+        HostBuffer::zeros(&self.0, name, len, None)
+    }
+
+    /// A tensor of zeros, with no device side yet.
+    pub fn tensor<T: Element>(&self, name: &str, shape: TensorShape) -> Pending<Tensor<T>> {
+        Tensor::zeros(&self.0, name, shape)
+    }
+
+    /// Leases a stream of the pool, to use without a graph. Up to 1,024 can be held at once, and
+    /// runs never wait for them.
+    #[track_caller]
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::lease(&self.0)
+    }
+
+    /// Starts to time every run. The newest runs are kept, up to `most_ops` ops between them, at about
+    /// 24 bytes an op, and the profile says how many were dropped. The last is always kept.
+    pub fn profiler(&self, most_ops: usize) -> Profiler {
+        Profiler::start(&self.0, most_ops)
+    }
+
+    /// Resolves when every run, copy and launch that was started before this call has ended. It
+    /// fails only if the device has.
+    pub fn idle(&self) -> Pending<()> {
+        let (ended, driver) = (self.0.driver.idle(), self.0.driver.clone());
+        Pending::new(async move {
+            ended.await?;
+            driver.check()
+        })
+    }
+
+    /// Reports a device fault, without waiting for anything.
+    pub fn check(&self) -> Result<()> {
+        self.0.driver.check()
+    }
+
+    /// Frees the memory that the pools keep for reuse, and unloads kernels that have been dropped. The
+    /// driver makes this wait for all running kernels, and holds up launches meanwhile.
+    pub fn trim(&self) -> Pending<()> {
+        Pending::new(self.0.blocking(|runtime| runtime.memory.trim()))
+    }
+
+    /// Refuses new work, on every clone, and cancels runs at shut gates. Resolves when the rest has
+    /// ended and the pools are empty.
+    pub fn shutdown(&self) -> Pending<()> {
+        self.0.driver.close();
+        self.0.refuse_waiters_if_stopped();
+        let idle = self.idle();
+        Pending::new(self.0.blocking(|runtime| idle.wait().and_then(|()| runtime.memory.trim())))
+    }
+
+    /// What it has done and what it holds.
+    pub fn stats(&self) -> Stats {
+        let [device, pinned] =
+            [Space::Device, Space::Pinned].map(|space| self.0.memory.counts(space));
+        Stats {
+            on_streams: self.0.on_streams.load(Relaxed),
+            replayed: self.0.replayed.load(Relaxed),
+            allocations: device.allocations + pinned.allocations,
+            device: self.0.memory.tracker.total(Space::Device).bytes,
+            pinned: self.0.memory.tracker.total(Space::Pinned).bytes,
+            spare: Bytes(device.spare + pinned.spare),
+        }
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Executor({})", self.device())
+    }
+}

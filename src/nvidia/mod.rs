@@ -1,0 +1,10 @@
+//! Finding, loading and calling NVIDIA's driver and libraries.
+
+pub(crate) mod call;
+pub(crate) mod catalog;
+pub(crate) mod exit;
+pub(crate) mod ffi;
+pub(crate) mod libraries;
+pub(crate) mod nvtx;
+pub(crate) mod status;
+pub(crate) mod vendor;

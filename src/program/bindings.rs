@@ -1,0 +1,114 @@
+//! Lasting buffers bound to a graph's slots.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::base::element::Element;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::graph::usage::Usage;
+use crate::graph::{Key, Slot};
+use crate::kernel::Mode;
+use crate::plan::Planned;
+use crate::program::ranks::Ranks;
+use crate::runtime::Runtime;
+use crate::runtime::lasting::{Claim, LastingBuffer, Part};
+
+/// Lasting buffers for [`Executor::load_with`](crate::Executor::load_with). The program keeps them
+/// alive. [`Frame::bind`](crate::Frame::bind) overrides one for a frame.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Bindings {
+    slots: Vec<Result<Bound>>,
+    pub(crate) ranks: Option<Arc<Ranks>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Bound {
+    pub slot: Key,
+    pub part: Part,
+}
+
+impl Bindings {
+    /// No bindings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Binds `buffer`, which has the slot's length, in place of any earlier one.
+    pub fn bind<T: Element>(mut self, slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Self {
+        self.slots.push(Bound::new(slot, buffer));
+        self
+    }
+
+    pub(crate) fn of(slots: impl Iterator<Item = Bound>) -> Self {
+        Self { slots: slots.map(Ok).collect(), ranks: None }
+    }
+
+    pub(crate) fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Vec<Bound>> {
+        self.slots.into_iter().map(|bound| bound?.checked(plan, devices)).collect()
+    }
+}
+
+pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
+    ErrorKind::Binding { slot: plan.shape.buffers.list[slot].name.to_string(), problem }.into()
+}
+
+impl Bound {
+    pub fn new<T: Element>(slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Result<Self> {
+        Ok(Self { slot: slot.key, part: buffer.part()? })
+    }
+
+    pub fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Self> {
+        let (info, Part { memory, region, .. }) =
+            (plan.shape.buffers.buffer(self.slot)?, &self.part);
+        devices[info.device()].ensure_owns(&memory.runtime, "buffer")?;
+        let (name, len) = (&memory.name, region.bytes / info.element.size);
+        let problem = if memory.space != info.space() {
+            format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
+        } else if region.bytes != info.bytes() {
+            format!("has {} elements, but `{name}` has {len}", info.len.most)
+        } else {
+            return Ok(self);
+        };
+        Err(misbound(plan, self.slot.index(), problem))
+    }
+
+    /// What a run does to the buffer, given what it does to each of its graph's.
+    pub fn claim(&self, usage: &[Usage]) -> Claim {
+        self.part.claim(match usage[self.slot.index()] {
+            Usage { written: false, .. } => Mode::Read,
+            Usage { covered: true, reads_old: false, .. } => Mode::Write,
+            _ => Mode::Update,
+        })
+    }
+}
+
+/// The plan took its slots for separate memory, so one that it writes must overlap no other.
+pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
+    bound.sort_unstable_by_key(|bound| bound.part.region.start);
+    let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;
+    for (at, first) in bound.iter().enumerate() {
+        let mut near = bound[at + 1..]
+            .iter()
+            .take_while(|next| next.part.region.start < first.part.region.end());
+        if let Some(second) = near
+            .find(|next| !next.part.region.is_empty() && (is_written(first) || is_written(next)))
+        {
+            let other = &*plan.shape.buffers.list[second.slot.index()].name;
+            let problem = format!(
+                "shares `{}` with slot `{other}`, and one of them is written",
+                first.part.memory.name
+            );
+            return Err(misbound(plan, first.slot.index(), problem));
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Bindings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.slots.iter().flatten().map(|bound| &bound.part.memory.name))
+            .finish()
+    }
+}

@@ -1,0 +1,251 @@
+//! The host's side of one run: its data, its scalars and lengths, and its bindings.
+
+use std::fmt;
+use std::ops::{Index, IndexMut, Range};
+use std::sync::Arc;
+
+use petgraph::graph::NodeIndex;
+use smallvec::SmallVec;
+
+use crate::base::device::Space;
+use crate::base::element::{Element, Number};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::pending::Pending;
+use crate::graph::{Buffer, Home, Key, Length, ParameterInfo, Scalar, Slot};
+use crate::plan::Planned;
+use crate::profile::Profile;
+use crate::program::bindings::Bound;
+use crate::runtime::Runtime;
+use crate::runtime::lasting::LastingBuffer;
+use crate::runtime::measure::{self, Reading};
+use crate::runtime::memory::{Block, Request};
+
+/// Zeroing more than this is left to a worker.
+const MOST_BYTES_ZEROED_INLINE: u64 = 256 << 10;
+/// So is looking for the results among more ops than this.
+const MAX_OPS_SEARCHED_INLINE: usize = 1000;
+
+/// The pinned host data of a run. It moves into [`Program::run`](crate::Program::run) and comes
+/// back with the results, and can then be used again.
+///
+/// Index it with an input, an output or a host buffer of its graph to get a slice, as long as the
+/// buffer's length says now. Indexing with any other handle panics; [`get`](Self::get) does not.
+///
+/// A new frame is all zeros. A failed run leaves zeros in the elements that it could have written, so
+/// that an earlier run's results cannot pass for its own. Those that it reads first, and all others,
+/// stay as they are.
+pub struct Frame(pub(crate) Box<Inner>);
+
+pub(crate) struct Inner {
+    pub plan: Arc<Planned>,
+    /// Those of its program. The first has its memory.
+    pub devices: Arc<[Arc<Runtime>]>,
+    pub block: Block,
+    pub parameters: SmallVec<[u64; 4]>,
+    pub is_set: SmallVec<[bool; 8]>,
+    pub bound: Vec<Bound>,
+    /// How many turns each of the plan's loops made in its last run. Empty if none started.
+    pub turns: Vec<u64>,
+    /// Set if its last run was profiled.
+    pub reading: Option<Arc<Reading>>,
+}
+
+impl Frame {
+    pub(crate) fn acquire(
+        devices: &Arc<[Arc<Runtime>]>,
+        plan: &Arc<Planned>,
+        owner: &Arc<str>,
+    ) -> Pending<Self> {
+        let (runtime, devices) = (&devices[0], devices.clone());
+        if let Err(error) = runtime.driver.admit() {
+            return Pending::ready(Err(error));
+        }
+        let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
+        let (plan, is_small) = (plan.clone(), request.bytes <= MOST_BYTES_ZEROED_INLINE);
+        if let Some(block) = is_small.then(|| runtime.memory.reuse(&request)).flatten() {
+            return Pending::ready(Ok(Self::new(devices, plan, block)));
+        }
+        Pending::new(
+            runtime.allocating(Ok(request), |_, block| Ok(Self::new(devices, plan, block?))),
+        )
+    }
+
+    fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: Block) -> Self {
+        // SAFETY: the block has just come from the pool, so it is ours alone.
+        unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
+        let defaults = || plan.shape.buffers.parameters.iter().map(|parameter| parameter.default);
+        let parameters = defaults().map(Option::unwrap_or_default).collect();
+        let is_set = defaults().map(|default| default.is_some()).collect();
+        Self(Box::new(Inner {
+            plan,
+            devices,
+            block,
+            parameters,
+            is_set,
+            bound: Vec::new(),
+            turns: Vec::new(),
+            reading: None,
+        }))
+    }
+
+    /// The host side of an input, an output or a host buffer.
+    pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
+        Ok(bytemuck::cast_slice(&self.bytes()[self.place(buffer)?]))
+    }
+
+    /// As [`get`](Self::get), to write to.
+    pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
+        let place = self.place(buffer)?;
+        Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()[place]))
+    }
+
+    /// Sets a scalar for this frame's runs. A value outside its range is refused.
+    pub fn set<T: Number>(&mut self, scalar: Scalar<T>, value: T) -> Result<()> {
+        self.set_bits(scalar.key, ParameterInfo::bits(value))
+    }
+
+    /// Sets a length for this frame's runs and slices. A value above its bound is refused.
+    pub fn set_len(&mut self, length: Length, value: usize) -> Result<()> {
+        self.set_bits(length.key, value as u64)
+    }
+
+    /// Binds a lasting buffer to a slot for this frame's runs, in place of any bound at load.
+    pub fn bind<T: Element>(
+        &mut self,
+        slot: Slot<T>,
+        buffer: &impl LastingBuffer<T>,
+    ) -> Result<()> {
+        let bound = Bound::new(slot, buffer)?.checked(&self.0.plan, &self.0.devices)?;
+        self.0.bound.retain(|old| old.slot != bound.slot);
+        self.0.bound.push(bound);
+        Ok(())
+    }
+
+    /// How many turns a loop or a branch made in its last run, also if that failed or was cancelled.
+    ///
+    /// # Errors
+    /// If `op` is not a loop or a branch of its graph. One within a body does not count.
+    pub fn turns(&self, op: NodeIndex) -> Result<u64> {
+        self.0.plan.shape.ensure_has(op)?;
+        let number = self.0.plan.loop_number(op.index() as u32).ok_or_else(|| {
+            let name = self.0.plan.shape.dag[op].name();
+            Error::invalid(format!("op `{name}` is not a loop or a branch"))
+        })?;
+        Ok(self.0.turns.get(number).copied().unwrap_or(0))
+    }
+
+    /// The timeline of its last run, which was started with
+    /// [`RunOptions::profile`](crate::RunOptions::profile). Of a failed run, it has the ops that ran.
+    pub fn profile(&self) -> Pending<Profile> {
+        match self.0.reading.clone() {
+            Some(reading) => measure::profile(&self.0.devices[0], vec![reading], 0),
+            None => Pending::ready(Err(Error::invalid(
+                "the frame's last run was not started with `RunOptions::profile`",
+            ))),
+        }
+    }
+
+    /// Leaves the frame to its run. Returns the bindings, as the run has claims of its own.
+    pub(crate) fn abandon(&mut self) -> Vec<Bound> {
+        self.0.block.abandon();
+        std::mem::take(&mut self.0.bound)
+    }
+
+    fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {
+        self.0.plan.shape.buffers.parameter(key)?.check(Some(bits))?;
+        (self.0.parameters[key.index()], self.0.is_set[key.index()]) = (bits, true);
+        Ok(())
+    }
+
+    fn place<T>(&self, buffer: Buffer<T>) -> Result<Range<usize>> {
+        // A forked child does not have pinned memory.
+        self.0.devices[0].driver.process.ensure_current()?;
+        let info = self.0.plan.shape.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
+        if info.home != Home::Frame {
+            return Err(ErrorKind::WrongSpace {
+                buffer: info.name.to_string(),
+                needed: Space::Pinned,
+            }
+            .into());
+        }
+        let start = self.0.plan.schedule.offsets[info.key.index()];
+        Ok(start as usize..(start + info.len.at(&self.0.parameters) * info.element.size) as usize)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: rule 1: whoever can borrow the frame has it back from the device.
+        unsafe { &*self.0.block.host_bytes() }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { &mut *self.0.block.host_bytes() }
+    }
+
+    /// Zeroes what a run could have written, but for its inputs.
+    pub(crate) fn without_results(mut self) -> Pending<Self> {
+        let runtime = self.0.devices[0].clone();
+        if !runtime.driver.process.is_current() {
+            return Pending::ready(Ok(self));
+        }
+        let is_small = self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE
+            && self.0.plan.schedule.steps.len() <= MAX_OPS_SEARCHED_INLINE;
+        let zero = move |_: &Arc<Runtime>| {
+            for run in self.results() {
+                self.bytes_mut()[run.start as usize..run.end as usize].fill(0);
+            }
+            Ok(self)
+        };
+        if is_small {
+            return Pending::ready(zero(&runtime));
+        }
+        Pending::new(runtime.spawn(&runtime.driver.allocators, zero))
+    }
+
+    /// The offsets that a run may write without having read them.
+    fn results(&self) -> Vec<Range<u64>> {
+        let Planned { shape, schedule, .. } = &*self.0.plan;
+        let ops = schedule.steps.iter().map(|step| step.op);
+        let is_here = |buffer: usize| shape.buffers.list[buffer].home == Home::Frame;
+        let mut results = Vec::new();
+        for (buffer, mut footprint) in shape.footprints(ops, &self.0.parameters, &is_here) {
+            let (info, offset) = (&shape.buffers.list[buffer], schedule.offsets[buffer]);
+            // Raising the length of a result would show an earlier run's elements.
+            let visible = info.len.at(&self.0.parameters) * info.element.size;
+            let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
+            let is_result =
+                self.0.plan.usage[buffer].written && !self.0.plan.usage[buffer].reads_old;
+            if is_result && is_all_written && visible < info.bytes() {
+                footprint.writes.insert(visible..info.bytes());
+            }
+            let unread = footprint.writes.iter().flat_map(|run| footprint.needs.gaps(run));
+            results.extend(unread.map(|run| offset + run.start..offset + run.end));
+        }
+        results
+    }
+}
+
+impl<T: Element> Index<Buffer<T>> for Frame {
+    type Output = [T];
+
+    #[track_caller]
+    fn index(&self, buffer: Buffer<T>) -> &[T] {
+        self.get(buffer).expect("the buffer is not in this frame")
+    }
+}
+
+impl<T: Element> IndexMut<Buffer<T>> for Frame {
+    #[track_caller]
+    fn index_mut(&mut self, buffer: Buffer<T>) -> &mut [T] {
+        self.get_mut(buffer).expect("the buffer is not in this frame")
+    }
+}
+
+impl fmt::Debug for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame")
+            .field("graph", &self.0.plan.shape.name())
+            .field("bytes", &self.0.block.bytes)
+            .finish()
+    }
+}

@@ -1,0 +1,192 @@
+//! Submits work, watches for its completion, wakes futures and retires what has ended.
+//!
+//! Everything that runs is a [`Task`]: a segment of a run, a host task, an op on a leased stream.
+//! The ownership rules, which `unsafe` blocks cite by number:
+//!
+//! 1. What the device may touch belongs to a task until its completion is proven. If it cannot be
+//!    proven, that memory leaks.
+//! 2. A task takes its place in the order when it is made. Futures only receive.
+//! 3. A task whose verdict has failed is skipped, and still ends after those before it.
+//! 4. A fault ends every task, present and later, with that error.
+//! 5. A caller or the watcher starts only tasks that cannot block, and only a few. Workers do the rest.
+//! 6. A task waits only for tasks made before it, and for gates.
+
+mod epoch;
+mod latch;
+mod queue;
+mod start;
+mod task;
+mod timing;
+mod watch;
+mod workers;
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use epoch::Epochs;
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::Shared;
+pub(crate) use latch::Latch;
+pub(crate) use queue::Queue;
+use queue::Queues;
+pub(crate) use start::Start;
+pub(crate) use task::{Ending, Pace, Ready, Stalled, Task, Work};
+pub(crate) use timing::Estimate;
+use watch::Watch;
+pub(crate) use workers::{Workers, cores};
+
+use super::threads::{self, AtomicBool, Mutex};
+use crate::backend::Backend;
+use crate::backend::stalls::QuickCalls;
+use crate::base::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::fork::Process;
+
+/// For how long every query of a stream may fail, with no fault, before the context counts as lost.
+const QUERY_PATIENCE: Duration = Duration::from_secs(10);
+/// Allocations wait for nothing but the driver, which does one at a time.
+const ALLOCATOR_THREADS: usize = 8;
+
+pub(crate) struct Driver {
+    pub backend: Arc<dyn Backend>,
+    pub workers: Workers,
+    /// For jobs that wait for no other job.
+    pub allocators: Workers,
+    pub process: Process,
+    epochs: Epochs,
+    queues: Arc<Queues>,
+    watch: Watch,
+    /// Set once nothing more can run.
+    fault: Verdict,
+    /// Dropped at a fault, which resolves `faulted`.
+    fault_sender: Mutex<Option<oneshot::Sender<()>>>,
+    faulted: Shared<oneshot::Receiver<()>>,
+    is_closed: AtomicBool,
+    /// Whether its tasks have used other devices, which go on when one of them faults.
+    has_peers: AtomicBool,
+    latches: Mutex<Vec<Weak<Latch>>>,
+}
+
+impl Driver {
+    pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
+        let watch = Watch::new();
+        backend.wake_on_signal(watch.unparker());
+        let (fault_sender, faulted) = oneshot::channel();
+        Arc::new(Self {
+            queues: Queues::new(backend.clone()),
+            backend,
+            workers: Workers::growing(),
+            allocators: Workers::up_to(ALLOCATOR_THREADS),
+            process: Process::current(),
+            fault_sender: Mutex::new(Some(fault_sender)),
+            faulted: faulted.shared(),
+            epochs: Epochs::default(),
+            watch,
+            fault: Verdict::default(),
+            is_closed: AtomicBool::new(false),
+            has_peers: AtomicBool::new(false),
+            latches: Mutex::default(),
+        })
+    }
+
+    /// Why nothing more can run, if that is so.
+    fn failure(&self) -> Result<()> {
+        self.process.ensure_current()?;
+        self.fault.result()
+    }
+
+    /// Whether new work may come.
+    pub fn admit(&self) -> Result<()> {
+        self.failure()?;
+        if self.is_closed.load(Ordering::SeqCst) { Err(ErrorKind::ShutDown.into()) } else { Ok(()) }
+    }
+
+    pub fn queue(&self) -> Result<Arc<Queue>> {
+        self.noting(self.queues.take())
+    }
+
+    /// `None` if a call to the back end may block now.
+    pub fn quick_calls(&self) -> Option<QuickCalls> {
+        QuickCalls::begin(self.backend.info().is_gpu())
+    }
+
+    /// Asks the device whether it has faulted, unless that would block.
+    pub fn check(&self) -> Result<()> {
+        self.failure()?;
+        let Some(_quick) = self.quick_calls() else { return Ok(()) };
+        self.noting(self.backend.query(self.queue()?.id)).map(drop)
+    }
+
+    /// Resolves when every task made so far has ended.
+    pub fn idle(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.process.awaits(self.epochs.end().map(drop))
+    }
+
+    /// Resolves when the device faults.
+    pub async fn fault(&self) -> Error {
+        _ = self.faulted.clone().await;
+        self.fault.result().expect_err("the sender is dropped only after the fault is set")
+    }
+
+    /// Takes the result of asking about a stream, and says whether to ask again. Only a fault stops
+    /// the driver at once. `failing_since` is the caller's record of other errors.
+    fn must_ask_again(&self, result: Result<()>, failing_since: &mut Option<Instant>) -> bool {
+        let Err(error) = result else {
+            *failing_since = None;
+            return false;
+        };
+        let now = threads::now();
+        if error.is_device_fault() || now - *failing_since.get_or_insert(now) > QUERY_PATIENCE {
+            self.stop(error);
+            return false;
+        }
+        tracing::debug!(%error, "a stream could not be queried");
+        true
+    }
+
+    /// Repeats a call on a stream until it succeeds or the driver has stopped. Blocks.
+    fn insist(&self, call: impl Fn() -> Result<()>) {
+        let mut failing_since = None;
+        while self.must_ask_again(call(), &mut failing_since) {
+            std::thread::sleep(timing::TICK);
+        }
+    }
+
+    /// Stops the driver if a call has met a device fault.
+    pub fn noting<T>(&self, result: Result<T>) -> Result<T> {
+        if let Some(fault) = result.as_ref().err().filter(|error| error.is_device_fault()) {
+            self.stop(fault.clone());
+        }
+        result
+    }
+
+    /// Rule 4. Tasks on the device end at the watcher's next sweep, and the rest follow them.
+    fn stop(&self, error: Error) {
+        self.fault.fail(error.clone());
+        let sender = self.fault_sender.lock().take();
+        drop(sender);
+        self.break_latches(&error);
+        self.watch.unparker().unpark();
+    }
+
+    /// Refuses new work, and cancels runs that are held at a gate.
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.break_latches(&ErrorKind::ShutDown.into());
+    }
+
+    fn break_latches(&self, error: &Error) {
+        let latches = std::mem::take(&mut *self.latches.lock());
+        latches.iter().filter_map(Weak::upgrade).for_each(|latch| latch.fail(|| error.clone()));
+    }
+}
+
+/// Removes dead entries whenever a list is full, so that it stays in proportion to its live ones.
+pub(crate) fn push_pruned<T>(list: &mut Vec<T>, item: T, is_live: impl FnMut(&T) -> bool) {
+    if list.len() == list.capacity() {
+        list.retain(is_live);
+        list.reserve(list.len());
+    }
+    list.push(item);
+}

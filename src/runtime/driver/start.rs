@@ -1,0 +1,184 @@
+//! What a task's work is given when it starts: streams, and ways to say how it ends.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Driver;
+use super::queue::{Queue, Ticket};
+use super::task::{Ready, Task};
+use crate::backend::{Backend, Command, Origin, StreamId, Word};
+use crate::base::error::{ErrorKind, Label, Result, Verdict};
+
+pub(crate) struct Start<'a> {
+    pub(super) task: &'a Arc<Task>,
+    /// The first is the main one, whose end is the task's end.
+    pub(super) queues: SmallVec<[Arc<Queue>; 1]>,
+    pub(super) word: Option<Word>,
+    pub(super) expected: Duration,
+    pub(super) is_lazy: bool,
+    pub(super) is_deferred: bool,
+    pub(super) retry: Option<Retry>,
+    may_block: bool,
+    follows_others: bool,
+    has_enqueued: AtomicBool,
+}
+
+/// When `start` is called again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Retry {
+    OnWorker,
+    AfterEarlierTasks,
+}
+
+/// Ends a task whose work goes on after `start` has returned. Dropping it unfinished fails the task.
+pub(crate) struct Deferred {
+    task: Arc<Task>,
+    result: Result<()>,
+}
+
+impl<'a> Start<'a> {
+    pub(super) fn new(task: &'a Arc<Task>, may_block: bool) -> Self {
+        Self {
+            task,
+            queues: SmallVec::new(),
+            word: None,
+            expected: Duration::ZERO,
+            is_lazy: false,
+            is_deferred: false,
+            retry: None,
+            may_block,
+            follows_others: false,
+            has_enqueued: AtomicBool::new(false),
+        }
+    }
+
+    pub fn driver(&self) -> &'a Driver {
+        &self.task.driver
+    }
+
+    pub fn backend(&self) -> &'a dyn Backend {
+        &*self.task.driver.backend
+    }
+
+    pub fn verdict(&self) -> &'a Arc<Verdict> {
+        &self.task.verdict
+    }
+
+    /// The task's main stream, `own` or one of the pool, made to wait for the tasks before it.
+    pub fn main_stream(&mut self, own: Option<&Arc<Queue>>) -> Result<StreamId> {
+        let queue = own.cloned().map_or_else(|| self.task.driver.queue(), Ok)?;
+        let stream = queue.id;
+        self.queues.insert(0, queue);
+        self.follows_others = self.task.fence(stream)?;
+        Ok(stream)
+    }
+
+    /// Whether the main stream has been made to wait for other tasks.
+    pub fn follows_others(&self) -> bool {
+        self.follows_others
+    }
+
+    /// Whether this is a worker.
+    pub fn may_block(&self) -> bool {
+        self.may_block
+    }
+
+    /// For work that turns out not to be quick, before it has taken a stream: `start` is called again.
+    pub fn retry_on_worker(&mut self) {
+        self.retry = Some(Retry::OnWorker);
+    }
+
+    /// Whether a task that it follows on the device has yet to finish.
+    pub fn follows_unfinished(&self) -> bool {
+        self.task.follows_unfinished()
+    }
+
+    /// As [`retry_on_worker`](Self::retry_on_worker), once the tasks before it have finished.
+    pub fn retry_after_earlier_tasks(&mut self) {
+        self.retry = Some(Retry::AfterEarlierTasks);
+    }
+
+    /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
+    pub fn side_stream(&mut self, device: &Driver) -> Result<StreamId> {
+        if !std::ptr::eq(device, &*self.task.driver) {
+            self.task.driver.has_peers.store(true, Ordering::SeqCst);
+        }
+        let queue = device.queue()?;
+        let stream = queue.id;
+        self.queues.push(queue);
+        Ok(stream)
+    }
+
+    /// # Safety
+    /// The command passed the back end's check, and the work owns its memory until it finishes.
+    pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
+        self.has_enqueued.store(true, Ordering::Relaxed);
+        // SAFETY: rule 1, from the caller.
+        let enqueued = unsafe {
+            self.backend().enqueue(
+                stream,
+                command,
+                Origin { verdict: self.verdict(), op, priority: 0, is_early: false },
+            )
+        };
+        enqueued.map_err(|error| error.in_op(op))
+    }
+
+    /// Whether [`enqueue`](Self::enqueue) has been called, so that the device may have written.
+    pub fn has_enqueued(&self) -> bool {
+        self.has_enqueued.load(Ordering::Relaxed)
+    }
+
+    /// The work signals its own end by setting `word` to 1.
+    pub fn ends_with(&mut self, word: Option<Word>) {
+        self.word = word;
+    }
+
+    pub fn expect(&mut self, duration: Duration) {
+        self.expected = duration;
+    }
+
+    /// Leaves the signal to a later task on the stream or to the watcher, as nobody awaits this one.
+    pub fn signal_lazily(&mut self) {
+        self.is_lazy = true;
+    }
+
+    pub fn defer(&mut self) -> Deferred {
+        self.is_deferred = true;
+        self.task.hold();
+        self.task.hold();
+        let reason = "the async runtime dropped its host task";
+        Deferred { task: self.task.clone(), result: Err(ErrorKind::Cancelled { reason }.into()) }
+    }
+
+    pub(super) fn ticket(&self) -> Result<Option<Ticket>> {
+        let Some(queue) = self.queues.first() else { return Ok(None) };
+        if let Some(word) = self.word {
+            return Ok(Some(Ticket { word, value: 1 }));
+        }
+        let ticket = queue.ticket();
+        if !self.is_lazy {
+            queue.flush(ticket)?;
+        }
+        Ok(Some(ticket))
+    }
+}
+
+impl Deferred {
+    /// The work must have let go of all that the task owns.
+    pub fn finish(mut self, result: Result<()>) {
+        self.result = result;
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.task.verdict.note(self.result.clone());
+        let mut ready = Ready::default();
+        self.task.end_deferred(&mut ready);
+        ready.drive_briefly();
+    }
+}

@@ -1,0 +1,221 @@
+//! How a task's end is seen, by its future or by the watcher, and what follows from it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::super::threads::{self, MutexGuard};
+use super::{Ending, Looker, Ready, State, Task, Watched};
+
+use super::super::queue::Queue;
+use super::super::timing::{SHORTEST_NAP, TICK, Timing};
+use crate::base::error::{Result, contain};
+
+/// What the watcher needs to know of a task that has not ended.
+pub(crate) struct Outlook {
+    pub next_look: Instant,
+    /// Its main stream, and any others if those may be of other devices.
+    pub queues: SmallVec<[Arc<Queue>; 1]>,
+}
+
+fn wake(wakers: impl IntoIterator<Item = Waker>) {
+    for waker in wakers {
+        _ = contain(|| {
+            waker.wake();
+            Ok(())
+        });
+    }
+}
+
+impl Task {
+    /// Ends a task that has nothing on the device, once those before it have ended.
+    pub(super) fn settle(self: &Arc<Self>, ready: &mut Ready) {
+        let timing = Timing { submitted: threads::now(), expected: Duration::ZERO };
+        let mut state = self.state.lock();
+        state.watched =
+            Some(Watched { queues: SmallVec::new(), ticket: None, is_flushed: true, timing });
+        if let Some(state) = self.try_end(state, ready) {
+            drop(state);
+            self.driver.watch.add(self);
+            self.driver.look_by(Some(timing.submitted), timing.submitted);
+        }
+    }
+
+    /// Called by `start` and by the `Deferred`. The later of the two ends the task.
+    pub(crate) fn end_deferred(self: &Arc<Self>, ready: &mut Ready) {
+        if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.settle(ready);
+        }
+    }
+
+    /// After a submission that failed part way, no signal will come, so a worker waits instead.
+    pub(super) fn drain(self: &Arc<Self>, queues: SmallVec<[Arc<Queue>; 1]>) {
+        let task = self.clone();
+        self.driver.workers.spawn(move || {
+            let wait = || queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id));
+            task.driver.insist(wait);
+            drop(queues);
+            let mut ready = Ready::default();
+            task.settle(&mut ready);
+            ready.drive(None);
+        });
+    }
+
+    /// Finishes the task if it has ended. Otherwise it gives the lock back.
+    fn try_end<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        ready: &mut Ready,
+    ) -> Option<MutexGuard<'a, State>> {
+        let Some(watched) = &state.watched else { return Some(state) };
+        let is_reached = watched.ticket.is_none_or(|ticket| ticket.is_reached());
+        if !(is_reached || self.driver.fault.has_failed())
+            || !state.after.iter().all(|task| task.is_finished())
+        {
+            return Some(state);
+        }
+        let took = watched.ticket.map(|_| threads::now() - watched.timing.submitted);
+        let fault = self.driver.fault.result();
+        // A faulted device has stopped. After any other failure to ask it, nothing is known.
+        let is_proven = (is_reached && took.is_some())
+            || fault.as_ref().err().is_none_or(|error| {
+                error.is_device_fault() && !self.driver.has_peers.load(Ordering::SeqCst)
+            });
+        if !is_reached {
+            self.verdict.note(fault);
+        }
+        let (work, spent) =
+            (state.work.take(), (state.watched.take(), std::mem::take(&mut state.after)));
+        drop(state);
+        drop(spent);
+        _ = contain(|| {
+            work.into_iter().for_each(|work| {
+                work.finish(Ending { is_proven, took, verdict: &self.verdict, ready })
+            });
+            Ok(())
+        });
+
+        let mut state = self.state.lock();
+        self.is_finished.store(true, Ordering::Release);
+        let State { on_submit, on_finish, wakers, epoch, .. } = std::mem::take(&mut *state);
+        drop(state);
+        on_submit.iter().chain(&on_finish).for_each(|task| task.release(ready));
+        drop(epoch);
+        wake(wakers);
+        None
+    }
+
+    /// The watcher's look. `None` means that the task has ended.
+    pub(crate) fn look(&self, now: Instant, ready: &mut Ready) -> Option<Outlook> {
+        if self.is_finished() {
+            return None;
+        }
+        let mut state = self.try_end(self.state.lock(), ready)?;
+        let looker = state.looker;
+        let watched = state.watched.as_mut()?;
+        let asked = if self.driver.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
+        let (timing, queues) = (
+            watched.timing,
+            SmallVec::<[_; 1]>::from_iter(watched.queues.iter().take(asked).cloned()),
+        );
+        let unflushed =
+            watched.ticket.filter(|_| !std::mem::replace(&mut watched.is_flushed, true));
+        let is_roused = looker == Looker::Parked && timing.is_near(now);
+        let wakers = if is_roused { state.wakers.clone() } else { SmallVec::new() };
+        if is_roused {
+            state.looker = Looker::Spinning;
+        }
+        let next_look = match state.looker {
+            Looker::Spinning => timing.next_look(now).max(now + TICK),
+            _ => timing.next_look(now),
+        };
+        drop(state);
+        wake(wakers);
+        if let (Some(ticket), Some(queue)) = (unflushed, queues.first()) {
+            match self.driver.quick_calls() {
+                // A signal that cannot be enqueued is tried again at the next look.
+                Some(_quick) if self.driver.noting(queue.flush(ticket)).is_err() => {
+                    self.state.lock().watched.iter_mut().for_each(|it| it.is_flushed = false);
+                }
+                Some(_) => {}
+                None => {
+                    let (driver, queue) = (self.driver.clone(), queue.clone());
+                    self.driver.workers.spawn(move || driver.insist(|| queue.flush(ticket)));
+                }
+            }
+        }
+        Some(Outlook { next_look, queues })
+    }
+
+    /// Whether it has ended, found out without waiting.
+    pub fn has_ended(&self) -> bool {
+        if !self.driver.process.is_current() {
+            return true;
+        }
+        let mut ready = Ready::default();
+        if let Some(state) =
+            (!self.is_finished()).then(|| self.try_end(self.state.lock(), &mut ready)).flatten()
+        {
+            let is_reached = state
+                .watched
+                .as_ref()
+                .and_then(|watched| watched.ticket)
+                .is_some_and(|ticket| ticket.is_reached());
+            drop(state);
+            if is_reached {
+                // Only tasks before it are in the way, and they have ended on the device too.
+                self.driver.watch.try_sweep(&mut ready);
+            }
+        }
+        ready.drive_briefly();
+        self.is_finished()
+    }
+
+    /// As [`has_ended`](Self::has_ended), for a caller who will ask again: a signal that was left
+    /// to the watcher is enqueued now.
+    pub fn hasten(&self) -> bool {
+        let mut ready = Ready::default();
+        let outlook = self.look(threads::now(), &mut ready);
+        drop(outlook);
+        ready.drive_briefly();
+        self.has_ended()
+    }
+
+    pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.driver.process.ensure_current()?;
+        // Ending it here need not wake the future that is being polled.
+        self.state.lock().wakers.retain(|waker| !waker.will_wake(context.waker()));
+        if self.has_ended() {
+            return Poll::Ready(self.verdict.result());
+        }
+        let (now, mut state) = (threads::now(), self.state.lock());
+        if self.is_finished() {
+            return Poll::Ready(self.verdict.result());
+        }
+        // A task has one future, so an older waker is stale.
+        let stale = std::mem::replace(&mut state.wakers, [context.waker().clone()].into());
+        let timing = state.watched.as_ref().map(|watched| watched.timing);
+        let is_near = timing.is_some_and(|timing| timing.is_near(now));
+        state.looker = if is_near { Looker::Spinning } else { Looker::Parked };
+        drop(state);
+        drop(stale);
+        if is_near {
+            // On tokio this lets timers, I/O and other tasks run first. Elsewhere it wakes at once.
+            _ = pin!(tokio::task::yield_now()).poll(context);
+        } else {
+            self.driver.look_by(
+                Some(timing.map_or(now + SHORTEST_NAP, |timing| timing.next_look(now))),
+                now,
+            );
+        }
+        Poll::Pending
+    }
+
+    pub fn ended(self: Arc<Self>) -> impl Future<Output = Result<()>> + Send {
+        std::future::poll_fn(move |context| self.poll(context))
+    }
+}

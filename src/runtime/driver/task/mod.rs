@@ -1,0 +1,289 @@
+//! One unit of work, from waiting for others, through the device, to its end.
+//!
+//! No lock of a task is held while work, a waker or another task's lock is called for, except that
+//! `fence` records an event under the lock of the task whose stream it records on.
+
+mod end;
+mod ready;
+mod stalled;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Waker;
+use std::time::Duration;
+
+pub(crate) use ready::Ready;
+use smallvec::SmallVec;
+pub(crate) use stalled::Stalled;
+
+use super::Driver;
+use super::epoch::Epoch;
+use super::queue::{Queue, Ticket};
+use super::start::{Retry, Start};
+use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
+use super::timing::Timing;
+use crate::backend::StreamId;
+use crate::backend::stalls::QuickCalls;
+use crate::base::error::{Result, Verdict, contain};
+
+/// Which threads may start a task.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pace {
+    /// A worker, as `start` is long or may block.
+    Slow,
+    /// Any, unless NVIDIA's driver may block its calls just then.
+    Quick,
+    /// The one that releases it, even if that blocks, as the work borrows from that caller.
+    #[cfg_attr(not(feature = "cudarc_0_19"), allow(dead_code, reason = "only interop borrows"))]
+    Immediate,
+}
+
+impl Pace {
+    pub fn quick_if(is_quick: bool) -> Self {
+        if is_quick { Self::Quick } else { Self::Slow }
+    }
+}
+
+/// What a task does, and the owner of what the device touches for it.
+pub(crate) trait Work: Send {
+    fn pace(&self) -> Pace;
+
+    /// Not called if the verdict has failed by then.
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()>;
+
+    /// Called once, after the tasks before it have finished. It may not block.
+    fn finish(self: Box<Self>, ending: Ending<'_>);
+
+    /// A shut gate holds it up: adds the memory that it keeps, and tasks that wait for that.
+    fn stall(&self, _: &mut Stalled) {}
+}
+
+impl Work for () {
+    fn pace(&self) -> Pace {
+        Pace::Quick
+    }
+
+    fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, _: Ending<'_>) {}
+}
+
+pub(crate) struct Ending<'a> {
+    /// False if the device may still touch the work's memory, which must then leak.
+    pub is_proven: bool,
+    /// From submission until the end was seen, if it went to the device.
+    pub took: Option<Duration>,
+    pub verdict: &'a Verdict,
+    pub ready: &'a mut Ready,
+}
+
+pub(crate) struct Task {
+    pub driver: Arc<Driver>,
+    pub verdict: Arc<Verdict>,
+    /// Such a task starts once those before it are submitted, and waits for them on the device.
+    is_on_device: bool,
+    /// What it still waits for. Its maker holds one until `go`.
+    holds: AtomicUsize,
+    is_finished: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    work: Option<Box<dyn Work>>,
+    epoch: Option<Arc<Epoch>>,
+    /// Tasks that it follows on the device. They may be unfinished when it starts.
+    after: SmallVec<[Arc<Task>; 1]>,
+    /// Set from the end of its start until its end is seen.
+    watched: Option<Watched>,
+    on_submit: SmallVec<[Arc<Task>; 1]>,
+    on_finish: SmallVec<[Arc<Task>; 1]>,
+    wakers: SmallVec<[Waker; 1]>,
+    looker: Looker,
+}
+
+struct Watched {
+    queues: SmallVec<[Arc<Queue>; 1]>,
+    /// `None` if it has nothing on the device.
+    ticket: Option<Ticket>,
+    is_flushed: bool,
+    timing: Timing,
+}
+
+/// What the task's future last did.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Looker {
+    #[default]
+    Absent,
+    Spinning,
+    Parked,
+}
+
+impl Task {
+    /// The task is held until `go` is called.
+    pub fn new(
+        driver: &Arc<Driver>,
+        verdict: Arc<Verdict>,
+        is_on_device: bool,
+        work: impl Work + 'static,
+    ) -> Arc<Self> {
+        let state = State {
+            work: Some(Box::new(work)),
+            epoch: Some(driver.epochs.current()),
+            ..State::default()
+        };
+        Arc::new(Self {
+            driver: driver.clone(),
+            verdict,
+            is_on_device,
+            holds: AtomicUsize::new(1),
+            is_finished: AtomicBool::new(false),
+            state: Mutex::new(state),
+        })
+    }
+
+    /// Orders this task, which is still held, after `earlier`: on the device where that can be.
+    pub fn follow(self: &Arc<Self>, earlier: &Arc<Task>) {
+        if !self.is_on_device || !Arc::ptr_eq(&self.driver, &earlier.driver) {
+            return self.follow_finish(earlier);
+        }
+        let mut state = earlier.state.lock();
+        if earlier.is_finished() {
+            return;
+        }
+        if state.watched.as_ref().is_none_or(|watched| watched.ticket.is_none()) {
+            self.hold();
+            state.on_submit.push(self.clone());
+        }
+        drop(state);
+        self.state.lock().after.push(earlier.clone());
+    }
+
+    /// Starts this task, which is still held, only after `earlier` has finished.
+    pub fn follow_finish(self: &Arc<Self>, earlier: &Arc<Task>) {
+        let mut state = earlier.state.lock();
+        if !earlier.is_finished() {
+            self.hold();
+            state.on_finish.push(self.clone());
+        }
+    }
+
+    /// A task that ends after this one, for a future of its own.
+    pub fn afterwards(self: &Arc<Self>) -> Arc<Self> {
+        let next = Self::new(&self.driver, self.verdict.clone(), false, ());
+        next.follow_finish(self);
+        next.go();
+        next
+    }
+
+    pub fn hold(&self) {
+        self.holds.fetch_add(1, Ordering::AcqRel);
+    }
+
+    pub(super) fn has_one_hold(&self) -> bool {
+        self.holds.load(Ordering::Acquire) == 1
+    }
+
+    pub fn release(self: &Arc<Self>, ready: &mut Ready) {
+        if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
+            ready.push(self.clone());
+        }
+    }
+
+    /// Releases one hold, and starts the task if that was the last.
+    pub fn go(self: &Arc<Self>) {
+        let mut ready = Ready::default();
+        self.release(&mut ready);
+        ready.drive_briefly();
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished.load(Ordering::Acquire)
+    }
+
+    /// If a thread that must not block may start it now, what to hold meanwhile.
+    fn quick_start(&self) -> Option<QuickCalls> {
+        let (pace, may_call_device) = match self.verdict.has_failed() {
+            true => (Pace::Quick, false),
+            false => {
+                let pace = self.state.lock().work.as_ref().map_or(Pace::Quick, |work| work.pace());
+                (pace, self.is_on_device)
+            }
+        };
+        match pace {
+            Pace::Slow => None,
+            Pace::Quick if may_call_device => self.driver.quick_calls(),
+            Pace::Quick | Pace::Immediate => QuickCalls::begin(false),
+        }
+    }
+
+    /// Whether a task that it follows on the device has yet to finish.
+    pub(super) fn follows_unfinished(&self) -> bool {
+        self.state.lock().after.iter().any(|earlier| !earlier.is_finished())
+    }
+
+    /// Makes `stream` wait for the tasks that this one follows and that are still on the device,
+    /// and says whether there were any.
+    pub(super) fn fence(&self, stream: StreamId) -> Result<bool> {
+        let (after, mut has_waited) = (self.state.lock().after.clone(), false);
+        for earlier in after {
+            let state = earlier.state.lock();
+            let queue = state.watched.as_ref().and_then(|watched| watched.queues.first());
+            if let Some(queue) = queue.filter(|queue| queue.id != stream) {
+                self.driver.backend.join(stream, (queue.backend(), queue.id))?;
+                has_waited = true;
+            }
+        }
+        Ok(has_waited)
+    }
+
+    fn start(self: &Arc<Self>, ready: &mut Ready, may_block: bool) {
+        let mut state = self.state.lock();
+        let Some(mut work) = state.work.take() else { return };
+        self.verdict.note(self.driver.failure());
+        drop(state);
+
+        let mut start = Start::new(self, may_block);
+        let started = match self.verdict.has_failed() {
+            true => Ok(None),
+            false => contain(|| work.start(&mut start)).and_then(|()| start.ticket()),
+        };
+        let Start { queues, expected, is_lazy, is_deferred, retry, .. } = start;
+        let mut state = self.state.lock();
+        state.work = Some(work);
+        let timing = Timing { submitted: threads::now(), expected };
+        match started {
+            Ok(Some(ticket)) => {
+                state.watched =
+                    Some(Watched { queues, ticket: Some(ticket), is_flushed: !is_lazy, timing });
+                let is_awaited = state.looker == Looker::Parked || !state.on_finish.is_empty();
+                // Watched before its successors are, so that one sweep can end them all in turn.
+                self.driver.watch.add(self);
+                let next = std::mem::take(&mut state.on_submit);
+                drop(state);
+                self.driver.look_by(is_awaited.then_some(timing.submitted), timing.submitted);
+                next.iter().for_each(|task| task.release(ready));
+            }
+            unsubmitted => {
+                drop(state);
+                self.verdict.note(self.driver.noting(unsubmitted).map(drop));
+                if retry == Some(Retry::OnWorker) {
+                    Ready::start_on_worker(self.clone());
+                } else if retry == Some(Retry::AfterEarlierTasks) {
+                    self.hold();
+                    let after = self.state.lock().after.clone();
+                    after.iter().for_each(|earlier| self.follow_finish(earlier));
+                    self.release(ready);
+                } else if is_deferred {
+                    self.end_deferred(ready);
+                } else if queues.is_empty() {
+                    self.settle(ready);
+                } else {
+                    self.drain(queues);
+                }
+            }
+        }
+    }
+}

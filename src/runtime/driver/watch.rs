@@ -1,0 +1,162 @@
+//! The one thread that looks for the ends of tasks and for faults. It ends when there are none.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+use crossbeam_utils::sync::{Parker, Unparker};
+use smallvec::SmallVec;
+
+use super::threads::{self, AtomicBool, AtomicU64, Mutex};
+use super::timing::{LONGEST_NAP, TICK};
+use super::{Driver, Queue, Ready, Task};
+use crate::base::error::Error;
+
+/// A word is never written after a fault, so the device is also asked this often.
+const FAULT_CHECK: Duration = Duration::from_millis(10);
+/// It keeps ticking for this long after the last task, so that a busy caller never has to wake it.
+const LINGER: Duration = Duration::from_millis(30);
+const STARTS_PER_SWEEP: usize = 64;
+
+pub(super) struct Watch {
+    incoming: SegQueue<Arc<Task>>,
+    /// In the order of submission.
+    tasks: Mutex<Vec<Arc<Task>>>,
+    /// Here while there is no thread. The thread takes it.
+    parker: Mutex<Option<Parker>>,
+    unparker: Unparker,
+    origin: Instant,
+    /// The thread sweeps again by this time, in nanoseconds from `origin`.
+    alarm: AtomicU64,
+    /// Whether a worker is asking the device for a fault.
+    is_asking: AtomicBool,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        let parker = Parker::new();
+        Self {
+            incoming: SegQueue::new(),
+            tasks: Mutex::default(),
+            unparker: parker.unparker().clone(),
+            parker: Mutex::new(Some(parker)),
+            origin: threads::now(),
+            alarm: AtomicU64::new(u64::MAX),
+            is_asking: AtomicBool::new(false),
+        }
+    }
+
+    pub fn unparker(&self) -> Unparker {
+        self.unparker.clone()
+    }
+
+    /// The caller then calls `Driver::look_by`.
+    pub fn add(&self, task: &Arc<Task>) {
+        self.incoming.push(task.clone());
+    }
+
+    fn nanos(&self, time: Instant) -> u64 {
+        time.saturating_duration_since(self.origin).as_nanos() as u64
+    }
+
+    /// Lets a future end the tasks before its own, unless the thread is doing so.
+    pub fn try_sweep(&self, ready: &mut Ready) {
+        if let Some(mut tasks) = self.tasks.try_lock() {
+            self.sweep(&mut tasks, ready);
+        }
+    }
+
+    /// Returns when to look next, and the streams of the oldest task that has any.
+    fn sweep(
+        &self,
+        tasks: &mut Vec<Arc<Task>>,
+        ready: &mut Ready,
+    ) -> (Option<Instant>, SmallVec<[Arc<Queue>; 1]>) {
+        tasks.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
+        let (now, mut next, mut queues) = (threads::now(), None::<Instant>, SmallVec::new());
+        tasks.retain(|task| {
+            let Some(outlook) = task.look(now, ready) else { return false };
+            next = Some(next.map_or(outlook.next_look, |next| next.min(outlook.next_look)));
+            if queues.is_empty() {
+                queues = outlook.queues;
+            }
+            true
+        });
+        (next, queues)
+    }
+}
+
+impl Driver {
+    /// Makes the watcher sweep by `time`, or with `None`, at its own pace.
+    pub(super) fn look_by(self: &Arc<Self>, time: Option<Instant>, now: Instant) {
+        let watch = &self.watch;
+        let wanted = watch.nanos(time.unwrap_or(now + LONGEST_NAP));
+        if watch.alarm.load(SeqCst) <= wanted || watch.alarm.fetch_min(wanted, SeqCst) <= wanted {
+            return;
+        }
+        let Some(parker) = watch.parker.lock().take() else { return watch.unparker.unpark() };
+        let driver = self.clone();
+        if let Err(error) = threads::spawn("overlane-watcher", move || driver.keep_watch(parker)) {
+            self.stop(Error::no_thread(error));
+            let mut ready = Ready::default();
+            watch.try_sweep(&mut ready);
+            ready.drive_briefly();
+        }
+    }
+
+    /// While a query may block, one worker at a time makes it.
+    fn look_for_fault(
+        self: &Arc<Self>,
+        queues: SmallVec<[Arc<Queue>; 1]>,
+        failing_since: &mut Option<Instant>,
+    ) {
+        let query = move || queues.iter().try_for_each(|it| it.backend().query(it.id).map(drop));
+        if let Some(_quick) = self.quick_calls() {
+            self.must_ask_again(query(), failing_since);
+        } else if !self.watch.is_asking.swap(true, SeqCst) {
+            let driver = self.clone();
+            self.workers.spawn(move || {
+                _ = driver.noting(query());
+                driver.watch.is_asking.store(false, SeqCst);
+            });
+        }
+    }
+
+    fn keep_watch(self: Arc<Self>, parker: Parker) {
+        let watch = &self.watch;
+        let (mut last_busy, mut last_check) = (threads::now(), threads::now());
+        let mut failing_since = None;
+        loop {
+            // A request that comes during the sweep lowers this again, and is not lost.
+            watch.alarm.store(watch.nanos(threads::now() + LONGEST_NAP), SeqCst);
+            let (had_news, mut ready) = (!watch.incoming.is_empty(), Ready::default());
+            let (next, queues) = watch.sweep(&mut watch.tasks.lock(), &mut ready);
+            ready.drive(Some(STARTS_PER_SWEEP));
+            let now = threads::now();
+            if had_news || next.is_some() {
+                last_busy = now;
+            }
+            if !queues.is_empty() && now - last_check >= FAULT_CHECK && !self.fault.has_failed() {
+                last_check = now;
+                self.look_for_fault(queues, &mut failing_since);
+            } else {
+                drop(queues);
+            }
+            if now - last_busy > LINGER {
+                let mut home = watch.parker.lock();
+                watch.alarm.store(u64::MAX, SeqCst);
+                if watch.incoming.is_empty()
+                    && watch.tasks.try_lock().is_some_and(|tasks| tasks.is_empty())
+                {
+                    *home = Some(parker);
+                    return;
+                }
+                continue;
+            }
+            let next = watch.nanos(next.unwrap_or(now + TICK));
+            let alarm = watch.alarm.fetch_min(next, SeqCst).min(next);
+            threads::park_until(&parker, watch.origin + Duration::from_nanos(alarm));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Asks which elements of a lasting buffer are poisoned, in the order of the calls.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::route::{Job, Route};
+use crate::backend::StreamId;
+use crate::base::error::Result;
+use crate::base::pending::Pending;
+use crate::kernel::Mode;
+use crate::runtime::driver::{Pace, Start};
+use crate::runtime::lasting::Part;
+
+/// Looks when its task ends: earlier writers have ended by then, and later ones have not.
+struct Look<T> {
+    part: Part,
+    found: Arc<Mutex<Vec<Range<usize>>>>,
+    element: std::marker::PhantomData<fn() -> T>,
+}
+
+impl<T: 'static> Job for Look<T> {
+    fn pace(&self) -> Pace {
+        Pace::Quick
+    }
+
+    fn enqueue(&mut self, _: &mut Start<'_>, _: StreamId) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(&self) {
+        *self.found.lock() = self.part.poisoned::<T>();
+    }
+}
+
+pub(crate) fn poisoned<T: 'static>(part: Result<Part>) -> Pending<Vec<Range<usize>>> {
+    let found = Arc::<Mutex<Vec<_>>>::default();
+    let task = part.and_then(|part| {
+        let (runtime, claim) = (part.memory.runtime.clone(), part.claim(Mode::Read));
+        let look = Look::<T> { part, found: found.clone(), element: Default::default() };
+        Route::pool(&runtime).submit(look, vec![claim.tolerating_poison()])
+    });
+    Pending::new(async move {
+        task?.ended().await?;
+        Ok(std::mem::take(&mut *found.lock()))
+    })
+}

@@ -1,0 +1,218 @@
+//! Puts single pieces of work on a leased stream, or on any stream of the pool.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::lease::{Lease, Unreported};
+use crate::backend::{Command, StreamId};
+use crate::base::error::{Error, Label, Result, Verdict};
+use crate::graph::Footprint;
+use crate::runtime::Runtime;
+use crate::runtime::driver::{Ending, Pace, Queue, Stalled, Start, Task, Work};
+use crate::runtime::lasting::{Claim, Claims, Scope};
+use crate::runtime::memory::make_room;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Route<'a> {
+    pub runtime: &'a Arc<Runtime>,
+    pub(crate) lease: Option<&'a Lease>,
+}
+
+/// Work on one stream.
+pub(crate) trait Job: Send + 'static {
+    fn pace(&self) -> Pace;
+    fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
+
+    fn outcome(&self) -> Outcome {
+        Outcome::Awaited
+    }
+
+    /// Comes when it has ended, after all that it follows.
+    fn finish(&self) {}
+}
+
+/// Who learns how a job on a leased stream has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outcome {
+    /// Its own future.
+    Awaited,
+    /// Its own future, which gets data. That may not look like the result of work that has failed
+    /// unseen, so such a failure fails this job too.
+    Data,
+    /// Only the stream's next `idle`.
+    Unseen,
+}
+
+/// A job that only marks a point on its stream.
+pub(crate) struct Mark;
+
+impl Job for Mark {
+    fn pace(&self) -> Pace {
+        Pace::Quick
+    }
+
+    fn enqueue(&mut self, _: &mut Start<'_>, _: StreamId) -> Result<()> {
+        Ok(())
+    }
+}
+
+struct Single {
+    command: Command,
+    op: Label,
+    is_checked: bool,
+    is_awaited: bool,
+}
+
+impl Job for Single {
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.is_checked && !matches!(self.command, Command::Raw { .. }))
+    }
+
+    fn outcome(&self) -> Outcome {
+        if self.is_awaited { Outcome::Awaited } else { Outcome::Unseen }
+    }
+
+    fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
+        if self.pace() == Pace::Slow {
+            make_room(start.backend())?;
+        }
+        if let (Command::Launch { kernel, function, .. }, false) =
+            (&mut self.command, self.is_checked)
+        {
+            let in_op = |error: Error| error.in_op(&self.op);
+            *function = start.backend().prepare(kernel).map_err(in_op)?;
+            start.backend().check(&self.command).map_err(in_op)?;
+        }
+        if !self.is_awaited {
+            start.signal_lazily();
+        }
+        // SAFETY: it has been checked, and the claims that `Route::command` was given are held. So is
+        // the command, which keeps its kernel loaded.
+        unsafe { start.enqueue(stream, self.command.clone(), &self.op) }
+    }
+}
+
+struct Routed<J> {
+    job: J,
+    claims: Arc<Claims>,
+    has_started: bool,
+    queue: Option<Arc<Queue>>,
+    errors: Option<Arc<Mutex<Unreported>>>,
+}
+
+impl<J> Routed<J> {
+    fn footprints(&self, scope: Scope) -> Vec<Footprint> {
+        let mut footprints = self.claims.footprints();
+        if scope == Scope::Started && !self.has_started {
+            footprints.fill_with(Footprint::default);
+        }
+        footprints
+    }
+}
+
+impl<J: Job> Work for Routed<J> {
+    fn pace(&self) -> Pace {
+        self.job.pace()
+    }
+
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        if !self.claims.may_start(start, |scope| self.footprints(scope))? {
+            return Ok(());
+        }
+        let stream = start.main_stream(self.queue.as_ref())?;
+        let enqueued = self.job.enqueue(start, stream);
+        self.has_started = start.has_enqueued();
+        enqueued
+    }
+
+    fn finish(self: Box<Self>, ending: Ending<'_>) {
+        self.claims.settle(ending.verdict, |scope| self.footprints(scope));
+        self.job.finish();
+        if let Some(errors) = &self.errors {
+            errors.lock().note(self.job.outcome(), ending.verdict);
+        }
+        if !ending.is_proven {
+            std::mem::forget(self);
+        }
+    }
+
+    fn stall(&self, stalled: &mut Stalled) {
+        stalled.memory.extend(self.claims.addresses());
+    }
+}
+
+impl<'a> Route<'a> {
+    pub fn pool(runtime: &'a Arc<Runtime>) -> Self {
+        Self { runtime, lease: None }
+    }
+
+    /// Starts a job behind the lease's earlier ones and all that its claims conflict with.
+    pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Task>> {
+        self.runtime.driver.admit()?;
+        claims
+            .iter()
+            .try_for_each(|claim| self.runtime.ensure_owns(&claim.memory.runtime, "buffer"))?;
+        Ok(self.start(job, claims, None))
+    }
+
+    /// A mark is no new work, so it is taken after a shutdown too.
+    pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Task>>) -> Arc<Task> {
+        self.start(Mark, Vec::new(), after)
+    }
+
+    fn start<'t>(
+        self,
+        job: impl Job,
+        claims: Vec<Claim>,
+        after: impl IntoIterator<Item = &'t Arc<Task>>,
+    ) -> Arc<Task> {
+        // In a forked child, a thread that is gone may have the lock of any earlier task.
+        if !self.runtime.driver.process.is_current() {
+            return Task::new(&self.runtime.driver, Arc::default(), false, ());
+        }
+        let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
+        let mut line = self.lease.map(|lease| lease.line.lock());
+        let (queue, errors) = (
+            self.lease.map(|lease| lease.queue.clone()),
+            line.as_ref().map(|line| line.errors.clone()),
+        );
+        let verdict = Arc::<Verdict>::default();
+        let claims = Arc::new(Claims::admit(claims).unwrap_or_else(|refusal| {
+            verdict.fail(refusal);
+            Claims::default()
+        }));
+        let work = Routed { job, claims: claims.clone(), has_started: false, queue, errors };
+        let task = Task::new(&self.runtime.driver, verdict, true, work);
+        claims.enlist(&task, &task);
+        drop(claims);
+        line.iter_mut().for_each(|line| line.join(&task));
+        after.into_iter().for_each(|earlier| task.follow(earlier));
+        drop((line, order));
+        task.go();
+        task
+    }
+
+    /// A launch whose kernel is not loaded yet is checked later, on a worker.
+    ///
+    /// # Safety
+    /// The command touches only memory that `claims` name, as they say.
+    pub unsafe fn command(
+        self,
+        mut command: Command,
+        claims: Vec<Claim>,
+        op: Label,
+    ) -> Result<Arc<Task>> {
+        let backend = self.runtime.backend();
+        let is_checked = match &mut command {
+            Command::Launch { kernel, function, .. } => {
+                backend.prepared(kernel).map(|loaded| *function = loaded).is_some()
+            }
+            _ => true,
+        };
+        if is_checked {
+            backend.check(&command).map_err(|error| error.in_op(&op))?;
+        }
+        self.submit(Single { command, op, is_checked, is_awaited: self.lease.is_none() }, claims)
+    }
+}

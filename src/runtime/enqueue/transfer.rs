@@ -1,0 +1,219 @@
+//! Copies between the host and the device, outside any graph.
+//!
+//! A `Vec` is shared among threads, each with a stream and two pinned slots that take turns. The
+//! device never touches the `Vec`, so it always comes back.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::route::{Job, Outcome, Route};
+use crate::backend::{Command, StreamId};
+use crate::base::element::Element;
+use crate::base::error::{Error, ErrorKind, Failed, Label, Name, Result, Verdict};
+use crate::base::pending::Pending;
+use crate::buffer::device_buffer::DeviceBuffer;
+use crate::kernel::Mode;
+use crate::runtime::driver::{Pace, Start, Task, cores};
+use crate::runtime::lasting::{Claim, Part, Sides};
+use crate::runtime::memory::Block;
+
+use crate::base::region::Region;
+use crate::runtime::{HostVec, Runtime};
+
+const SLOT_BYTES: u64 = 2 << 20;
+const MOST_THREADS: u64 = 8;
+/// A thread is worth starting for this much.
+const LEAST_SHARE: u64 = 4 << 20;
+
+struct Transfer<T> {
+    runtime: Arc<Runtime>,
+    data: Arc<Mutex<HostVec<T>>>,
+    device: Region,
+    is_upload: bool,
+    /// Kept until the task ends.
+    staging: Option<Block>,
+}
+
+impl<T: Element> Job for Transfer<T> {
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.device.is_empty())
+    }
+
+    fn outcome(&self) -> Outcome {
+        if self.is_upload { Outcome::Awaited } else { Outcome::Data }
+    }
+
+    fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
+        let total = self.device.bytes;
+        if total == 0 {
+            return Ok(());
+        }
+        let wanted = 1 << (total / LEAST_SHARE).min(cores() as u64).clamp(1, MOST_THREADS).ilog2();
+        let most = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
+        let staging = self.runtime.memory.staging(most, || self.runtime.driver.check());
+        let (staging, mut data) = (self.staging.insert(staging?), self.data.lock());
+        if !self.is_upload {
+            *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
+        }
+        let threads = (staging.bytes / (2 * SLOT_BYTES)).clamp(1, wanted);
+        let (slot_bytes, share) = (staging.bytes / threads / 2, total.div_ceil(threads));
+        let mut streams = vec![stream];
+        for _ in 1..threads {
+            let side = start.side_stream(start.driver())?;
+            start.backend().join(side, (start.backend(), stream))?;
+            streams.push(side);
+        }
+        let (start, outcome) = (&*start, &Verdict::default());
+        let shares =
+            bytemuck::cast_slice_mut::<T, u8>(&mut data.elements).chunks_mut(share as usize);
+        std::thread::scope(|scope| {
+            for ((nth, host), &stream) in (0..threads as usize).zip(shares).zip(&streams).rev() {
+                let (slots, device) = (
+                    staging.address + nth as u64 * 2 * slot_bytes,
+                    self.device.start + nth as u64 * share,
+                );
+                let (ring, is_upload) =
+                    (Ring { start, stream, slots, slot_bytes, device }, self.is_upload);
+                // SAFETY: rule 1: the task holds the staging block, and a claim on the buffer. Each
+                // thread has its own part of both.
+                let mut copy = move || outcome.note(unsafe { ring.copy(host, is_upload) });
+                if nth == 0 {
+                    copy();
+                } else {
+                    let thread = std::thread::Builder::new().name("overlane-staging".into());
+                    outcome
+                        .note(thread.spawn_scoped(scope, copy).map(drop).map_err(Error::no_thread));
+                }
+            }
+        });
+        outcome.result()?;
+        streams[1..]
+            .iter()
+            .try_for_each(|&side| start.backend().join(stream, (start.backend(), side)))
+    }
+}
+
+/// One thread's way between its share of a `Vec` and the device.
+#[derive(Clone, Copy)]
+struct Ring<'a> {
+    start: &'a Start<'a>,
+    stream: StreamId,
+    /// The address of the first of its two slots.
+    slots: u64,
+    slot_bytes: u64,
+    device: u64,
+}
+
+impl Ring<'_> {
+    /// # Safety
+    /// The slots, and as many bytes of the device as `host` has, are the caller's.
+    unsafe fn copy(self, host: &mut [u8], is_upload: bool) -> Result<()> {
+        let Self { start, stream, slot_bytes, .. } = self;
+        let op = Label {
+            name: Name::Fixed(if is_upload { "upload" } else { "download" }),
+            location: None,
+        };
+        let slot = |index: usize| self.slots + index as u64 % 2 * slot_bytes;
+        let enqueue = |index: usize, len: usize| {
+            let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]
+                .map(|at| Region::line(at, len as u64));
+            let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
+            // SAFETY: passed on from the caller.
+            unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
+        };
+        if !is_upload {
+            enqueue(0, host.len().min(slot_bytes as usize))?;
+        }
+        let mut pieces = host.chunks_mut(slot_bytes as usize).enumerate().peekable();
+        while let Some((index, piece)) = pieces.next() {
+            let slot = std::ptr::with_exposed_provenance_mut::<u8>(slot(index) as usize);
+            if is_upload {
+                // SAFETY: the copy that last used this slot ended before the one after it was enqueued.
+                unsafe { slot.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                if index > 0 {
+                    start.backend().synchronize(stream)?;
+                }
+                enqueue(index, piece.len())?;
+            } else {
+                start.backend().synchronize(stream)?;
+                pieces.peek().map_or(Ok(()), |(next, piece)| enqueue(*next, piece.len()))?;
+                // SAFETY: this slot's copy has ended, and the next one goes to the other slot.
+                unsafe { slot.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
+            }
+        }
+        Ok(())
+    }
+}
+
+fn transfer<T: Element>(
+    route: Route<'_>,
+    data: Vec<T>,
+    buffer: &DeviceBuffer<T>,
+    claimed: Result<(Region, Claim)>,
+    is_upload: bool,
+) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
+    let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
+    let task = claimed.and_then(|(device, claim)| {
+        if is_upload {
+            ensure_same_len(len, buffer.len())?;
+        }
+        let job = Transfer {
+            runtime: route.runtime.clone(),
+            data: data.clone(),
+            device,
+            is_upload,
+            staging: None,
+        };
+        route.submit(job, vec![claim])
+    });
+    async move {
+        let result = async { task?.ended().await }.await;
+        Failed::take_back(result, &data, |data| std::mem::replace(data, Vec::new().into()).elements)
+    }
+}
+
+/// Copies between pinned memory and the device.
+pub(crate) fn direct<T>(from: &Part, to: &Part, sides: Sides) -> Result<Arc<Task>> {
+    let len = |part: &Part| part.region.bytes as usize / size_of::<T>();
+    ensure_same_len(len(from), len(to))?;
+    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides(sides)];
+    let copy = Command::copy(from.region, to.region, false);
+    let op = Label { name: Name::Fixed("copy"), location: None };
+    // SAFETY: the claims are for these two regions.
+    unsafe { Route::pool(&from.memory.runtime).command(copy, claims, op) }
+}
+
+pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
+    if first == second {
+        return Ok(());
+    }
+    let [first, second] = [first, second].map(|len| format!("{len} elements"));
+    Err(ErrorKind::ShapeMismatch { first, second }.into())
+}
+
+pub(crate) fn upload<T: Element>(
+    route: Route<'_>,
+    data: Vec<T>,
+    to: &DeviceBuffer<T>,
+) -> Pending<Vec<T>, Failed<Vec<T>>> {
+    Pending::new(transfer(route, data, to, to.claim(Mode::Write), true))
+}
+
+pub(crate) fn download<T: Element>(
+    route: Route<'_>,
+    from: &DeviceBuffer<T>,
+    claimed: Result<(Region, Claim)>,
+) -> Pending<Vec<T>> {
+    let transfer = transfer(route, Vec::new(), from, claimed, false);
+    Pending::new(async { Ok(transfer.await?) })
+}
+
+/// Fills new device memory, which holds whatever its last owner left there.
+pub(crate) fn zero(part: &Part) -> Result<Arc<Task>> {
+    let fill = Command::Fill { to: part.region, pattern: 0, unit: 1 };
+    let claim = part.claim(Mode::Write).with_sides(Sides::Stay);
+    let op = Label { name: Name::Fixed("zero"), location: None };
+    // SAFETY: the claim is for the region that it fills.
+    unsafe { Route::pool(&part.memory.runtime).command(fill, vec![claim], op) }
+}

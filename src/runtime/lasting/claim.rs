@@ -1,0 +1,198 @@
+//! What a piece of work does to lasting buffers: its place in their order, and the poison that it
+//! meets, cures or leaves.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use rangemap::RangeSet;
+
+use super::{Lasting, Part};
+use crate::base::error::{Result, Verdict};
+use crate::base::region::Region;
+use crate::graph::Footprint;
+use crate::kernel::Mode;
+use crate::runtime::driver::{Start, Task, push_pruned};
+use crate::runtime::memory::Keep;
+
+/// What some work does to one lasting buffer. Holding it keeps the memory alive.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    pub memory: Arc<Lasting>,
+    /// Contiguous addresses.
+    region: Region,
+    pub(super) mode: Mode,
+    /// It reads what was there, or leaves some of that in place. So a tensor's side may not be stale.
+    pub(super) needs_current: bool,
+    sides: Sides,
+    /// It reads poisoned bytes as they are.
+    tolerates_poison: bool,
+    /// It overwrites a stale side, which counts as current from the call on.
+    replaces_stale: bool,
+    /// Set on a claim that a user can hold. Work in flight keeps only the memory.
+    keep: Option<Keep>,
+}
+
+/// What a write does to the two sides of a tensor.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sides {
+    /// The written one is then the newer.
+    Diverge,
+    /// They are then equal.
+    Even,
+    /// The newer stays the newer.
+    Stay,
+}
+
+/// Which ops of some work a list of footprints is of.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    All,
+    Started,
+}
+
+/// The claims of work that has taken its place. A footprint goes with each, in offsets from its start.
+#[derive(Default)]
+pub(crate) struct Claims(Vec<Claim>);
+
+impl Part {
+    pub(crate) fn claim(&self, mode: Mode) -> Claim {
+        Claim {
+            memory: self.memory.clone(),
+            region: self.region,
+            mode,
+            needs_current: mode.reads() || !self.is_whole,
+            sides: Sides::Diverge,
+            tolerates_poison: false,
+            replaces_stale: false,
+            keep: Some(self.keep.clone()),
+        }
+    }
+}
+
+impl Claim {
+    pub fn with_sides(self, sides: Sides) -> Self {
+        Self { sides, ..self }
+    }
+
+    pub fn tolerating_poison(self) -> Self {
+        Self { tolerates_poison: true, ..self }
+    }
+
+    /// That of work which uses all of its bytes alike.
+    pub fn footprint(&self) -> Footprint {
+        Footprint::of(Region::line(0, self.region.bytes), self.mode)
+    }
+
+    fn addresses(&self, offsets: &RangeSet<u64>) -> impl Iterator<Item = Range<u64>> {
+        offsets.iter().map(|run| self.region.start + run.start..self.region.start + run.end)
+    }
+
+    fn meets_poison(&self) -> bool {
+        self.memory.poison.first_within(self.region.start..self.region.end()).is_some()
+    }
+
+    pub(super) fn ensure_unpoisoned(&self, footprint: &Footprint) -> Result<()> {
+        let Lasting { name, address, poison, .. } = &*self.memory;
+        let mut needed = self.addresses(&footprint.needs).filter(|_| !self.tolerates_poison);
+        needed.find_map(|run| poison.first_within(run)).map_or(Ok(()), |(run, cause)| {
+            Err(cause.poisoning(name, run.start - address..run.end - address))
+        })
+    }
+}
+
+impl Claims {
+    /// Refuses work that meets a loan or a stale side. Such work takes no turn, and poisons nothing.
+    /// The caller holds the runtime's order lock until it has called [`enlist`](Self::enlist).
+    pub fn admit(mut claims: Vec<Claim>) -> Result<Self> {
+        for claim in &mut claims {
+            claim.memory.admit(&claim.memory.history.lock(), claim)?;
+            claim.replaces_stale =
+                claim.sides != Sides::Stay && claim.memory.ensure_current().is_err();
+            claim.keep = None;
+        }
+        Ok(Self(claims))
+    }
+
+    /// Rule 2: puts work that begins with `first`, which is still held, and ends with `last` behind
+    /// all that conflicts with it.
+    pub fn enlist(&self, first: &Arc<Task>, last: &Arc<Task>) {
+        for Claim { memory, mode, .. } in &self.0 {
+            let history = memory.history.lock();
+            let readers = history.readers.iter().filter(|_| mode.writes());
+            history.writer.iter().chain(readers).for_each(|earlier| first.follow(earlier));
+        }
+        // Only now, as two claims may name one buffer and the work must not follow itself.
+        for Claim { memory, mode, sides, .. } in &self.0 {
+            let mut history = memory.history.lock();
+            if mode.writes() {
+                memory.note_write(&mut history, Some(last.clone()), *sides);
+            } else {
+                push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished());
+            }
+        }
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|claim| claim.memory.address)
+    }
+
+    /// The addresses of each allocation, and a sign of whether it is still there.
+    pub fn allocations(&self) -> impl Iterator<Item = (Range<u64>, Weak<()>)> {
+        self.0.iter().map(|Claim { memory, .. }| {
+            (memory.address..memory.address + memory.bytes, memory.liveness.downgrade())
+        })
+    }
+
+    /// Those of work which uses all the bytes of each claim alike.
+    pub fn footprints(&self) -> Vec<Footprint> {
+        self.0.iter().map(Claim::footprint).collect()
+    }
+
+    fn meet_poison(&self) -> bool {
+        self.0.iter().any(Claim::meets_poison)
+    }
+
+    fn ensure_unpoisoned(&self, footprints: &[Footprint]) -> Result<()> {
+        self.0.iter().zip(footprints).try_for_each(|(claim, it)| claim.ensure_unpoisoned(it))
+    }
+
+    /// Comes first when the work starts, and refuses it if it needs poisoned bytes. Returns false if
+    /// it is to be started again later, as work before it may yet cure them.
+    pub fn may_start(
+        &self,
+        start: &mut Start<'_>,
+        footprints: impl FnOnce(Scope) -> Vec<Footprint>,
+    ) -> Result<bool> {
+        if !self.meet_poison() {
+            return Ok(true);
+        }
+        // Asked first, or a cure could come between the check and this answer.
+        let is_exact = !start.follows_unfinished();
+        match self.ensure_unpoisoned(&footprints(Scope::All)) {
+            Err(_) if !is_exact => {
+                start.retry_after_earlier_tasks();
+                Ok(false)
+            }
+            checked => checked.map(|()| true),
+        }
+    }
+
+    /// Comes when the work has ended. It may have been on the device already when work before it
+    /// failed, so it can still fail here.
+    pub fn settle(&self, verdict: &Verdict, footprints: impl Fn(Scope) -> Vec<Footprint>) {
+        if !verdict.has_failed() && self.meet_poison() {
+            let all = footprints(Scope::All);
+            verdict.note(self.ensure_unpoisoned(&all));
+            for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !verdict.has_failed()) {
+                claim.memory.poison.cure(claim.addresses(&footprint.overwrites));
+            }
+        }
+        let Err(cause) = verdict.result() else { return };
+        if self.0.iter().any(|claim| claim.mode.writes()) {
+            for (claim, started) in self.0.iter().zip(footprints(Scope::Started)) {
+                let spoiled = if claim.replaces_stale { claim.footprint() } else { started };
+                claim.memory.poison.add(claim.addresses(&spoiled.writes), &cause);
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Memory that outlives runs, and the order in which work and the host take their turns on it.
+
+mod claim;
+mod poison;
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use claim::{Claim, Claims, Scope, Sides};
+use parking_lot::Mutex;
+use poison::Poison;
+
+use crate::base::device::Space;
+use crate::base::element::{Element, ElementType};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::region::Region;
+use crate::graph::checked_bytes;
+use crate::kernel::Mode;
+use crate::runtime::Runtime;
+use crate::runtime::driver::Task;
+use crate::runtime::memory::{Block, Keep, Liveness, Request};
+
+/// What can be bound to a slot: a [`DeviceBuffer`](crate::DeviceBuffer), a
+/// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
+pub trait LastingBuffer<T>: HasPart<Element = T> {}
+
+pub trait HasPart {
+    type Element;
+    #[doc(hidden)]
+    fn part(&self) -> Result<Part>;
+}
+
+/// One of the two copies of a [`Tensor`](crate::Tensor)'s elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Side {
+    /// In pinned host memory.
+    Host,
+    /// On the device.
+    Device,
+}
+
+/// The side of a tensor that is ahead of the other, once all work so far has ended. It changes
+/// only under the runtime's order lock.
+pub(crate) type Newer = Arc<Mutex<Option<Side>>>;
+
+pub(crate) struct Lasting {
+    pub runtime: Arc<Runtime>,
+    pub name: Arc<str>,
+    pub space: Space,
+    pub address: u64,
+    pub bytes: u64,
+    history: Mutex<History>,
+    poison: Poison,
+    liveness: Liveness,
+    /// Set if this is a side of a tensor.
+    newer: Option<Newer>,
+    /// A block of the pool, or memory that a user handed over.
+    #[cfg_attr(not(feature = "cudarc_0_19"), expect(dead_code, reason = "it is only kept alive"))]
+    pub owner: Box<dyn Any + Send + Sync>,
+}
+
+#[derive(Default)]
+struct History {
+    writer: Option<Arc<Task>>,
+    /// Those since the writer.
+    readers: Vec<Arc<Task>>,
+    loans: usize,
+    /// Then there is only the one loan.
+    is_lent_to_write: bool,
+}
+
+/// Bytes of a lasting buffer that a user holds.
+#[derive(Clone)]
+pub struct Part {
+    pub(crate) memory: Arc<Lasting>,
+    pub(crate) keep: Keep,
+    pub(crate) region: Region,
+    /// Whether it is all that the buffer has in use.
+    pub(crate) is_whole: bool,
+}
+
+/// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
+pub(crate) struct Loan {
+    pub part: Part,
+    writes: bool,
+}
+
+/// The request for a lasting buffer of `len` elements.
+pub(crate) fn request<T: Element>(name: &Arc<str>, space: Space, len: usize) -> Result<Request> {
+    let bytes = checked_bytes(name, ElementType::of::<T>(), len as u64)?;
+    Ok(Request { owner: name.clone(), space, bytes, items: len as u64 })
+}
+
+impl Part {
+    /// The whole of a new buffer.
+    pub(crate) fn new(
+        runtime: &Arc<Runtime>,
+        name: Arc<str>,
+        mut block: Block,
+        newer: Option<Newer>,
+    ) -> Self {
+        let (keep, Block { space, address, bytes, .. }) = (block.keep(), &block);
+        let (space, region) = (*space, Region::line(*address, *bytes));
+        let liveness = block.liveness.clone();
+        let memory =
+            Lasting { space, newer, liveness, ..Lasting::new(runtime, name, region, block) };
+        Self { keep, ..Self::whole(memory) }
+    }
+
+    pub(crate) fn whole(memory: Lasting) -> Self {
+        let region = Region::line(memory.address, memory.bytes);
+        Self { memory: Arc::new(memory), keep: Keep::default(), region, is_whole: true }
+    }
+
+    /// The same bytes with a history of their own, for work that holds a claim on them and orders
+    /// its parts by itself.
+    pub(crate) fn alias(&self) -> Self {
+        let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
+        let all = Region::line(*address, *bytes);
+        let memory = Lasting {
+            space: *space,
+            liveness: self.memory.liveness.clone(),
+            ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
+        };
+        Self { memory: Arc::new(memory), keep: Keep::default(), ..*self }
+    }
+
+    /// Its poisoned elements, once all work on the buffer so far has ended.
+    pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
+        let element = |address: u64| (address - self.region.start) as usize / size_of::<T>();
+        let runs = self.memory.poison.within(self.region).into_iter();
+        runs.map(|run| element(run.start)..element(run.end - 1) + 1).collect()
+    }
+
+    /// Gives the host its turn now, or says what is in the way.
+    pub(crate) fn lend(self, mode: Mode) -> Result<Loan> {
+        let claim = self.claim(mode);
+        self.lend_for(&claim)
+    }
+
+    pub(crate) fn lend_for(self, claim: &Claim) -> Result<Loan> {
+        let (memory, writes) = (&*self.memory, claim.mode.writes());
+        memory.runtime.driver.process.ensure_current()?;
+        let order = memory.runtime.order.lock();
+        let mut history = memory.history.lock();
+        memory.admit(&history, claim)?;
+        let readers = history.readers.iter().filter(|_| writes);
+        if history.writer.iter().chain(readers).any(|task| !task.is_finished()) {
+            return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
+        }
+        claim.ensure_unpoisoned(&claim.footprint())?;
+        history.loans += 1;
+        history.is_lent_to_write = writes;
+        drop((history, order));
+        Ok(Loan { part: self, writes })
+    }
+}
+
+impl Lasting {
+    /// Device memory that lives as long as `owner`.
+    pub fn new(
+        runtime: &Arc<Runtime>,
+        name: Arc<str>,
+        region: Region,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self {
+            runtime: runtime.clone(),
+            name,
+            space: Space::Device,
+            address: region.start,
+            bytes: region.bytes,
+            history: Mutex::default(),
+            poison: Poison::default(),
+            liveness: Liveness::default(),
+            newer: None,
+            owner: Box::new(owner),
+        }
+    }
+
+    /// The tasks that all work on it so far ends with.
+    pub fn last_tasks(&self) -> Vec<Arc<Task>> {
+        let history = self.history.lock();
+        history.writer.iter().chain(&history.readers).cloned().collect()
+    }
+
+    fn side(&self) -> Side {
+        if self.space == Space::Device { Side::Device } else { Side::Host }
+    }
+
+    fn in_use(&self, by: &'static str) -> Error {
+        ErrorKind::InUse { buffer: self.name.to_string(), by }.into()
+    }
+
+    pub fn ensure_current(&self) -> Result<()> {
+        let newer = self.newer.as_ref().and_then(|newer| *newer.lock());
+        let (side, remedy) = match newer.filter(|&newer| newer != self.side()) {
+            None => return Ok(()),
+            Some(Side::Host) => ("device", "upload"),
+            Some(Side::Device) => ("host", "download"),
+        };
+        Err(ErrorKind::Stale { tensor: self.name.to_string(), side, remedy }.into())
+    }
+
+    fn admit(&self, history: &History, claim: &Claim) -> Result<()> {
+        if history.is_lent_to_write || (claim.mode.writes() && history.loans > 0) {
+            return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
+        }
+        if claim.needs_current { self.ensure_current() } else { Ok(()) }
+    }
+
+    fn note_write(&self, history: &mut History, writer: Option<Arc<Task>>, sides: Sides) {
+        (history.writer, history.readers) = (writer, Vec::new());
+        match (&self.newer, sides) {
+            (Some(newer), Sides::Diverge) => *newer.lock() = Some(self.side()),
+            (Some(newer), Sides::Even) => *newer.lock() = None,
+            _ => {}
+        }
+    }
+}
+
+impl Loan {
+    /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
+    pub fn note_write(&self) {
+        let memory = &self.part.memory;
+        let _order = memory.runtime.order.lock();
+        memory.note_write(&mut memory.history.lock(), None, Sides::Diverge);
+        memory.poison.cure(std::iter::once(0..u64::MAX));
+    }
+
+    /// Refuses memory that a user can reach other than through its owner and this loan.
+    pub fn ensure_unshared(&self) -> Result<()> {
+        match self.part.keep.clones() {
+            ..=2 => Ok(()),
+            _ => Err(self.part.memory.in_use("a program, a frame or a handle to it; drop that")),
+        }
+    }
+
+    /// The elements of host memory, which may be written only if the loan was made for that.
+    pub fn elements<T>(&self) -> *mut [T] {
+        let Region { start, bytes, .. } = self.part.region;
+        let start = std::ptr::with_exposed_provenance_mut(start as usize);
+        std::ptr::slice_from_raw_parts_mut(start, bytes as usize / size_of::<T>())
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let mut history = self.part.memory.history.lock();
+        history.loans -= 1;
+        history.is_lent_to_write &= !self.writes;
+    }
+}

@@ -1,0 +1,33 @@
+//! The register of who holds leased streams.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+
+use parking_lot::Mutex;
+
+use crate::base::error::{ErrorKind, Result};
+
+const MOST_LEASES: usize = 1024;
+
+/// How many leases are held, by the source line that took them.
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<BTreeMap<&'static Location<'static>, usize>>);
+
+impl Leases {
+    pub fn take(&self, at: &'static Location<'static>) -> Result<()> {
+        let mut held = self.0.lock();
+        if held.values().sum::<usize>() == MOST_LEASES {
+            let holders = held.iter().filter(|(_, count)| **count > 0);
+            let holders = holders
+                .map(|(at, count)| format!("{}:{} ({count})", at.file(), at.line()))
+                .collect();
+            return Err(ErrorKind::LeasesHeld { most: MOST_LEASES, holders }.into());
+        }
+        *held.entry(at).or_default() += 1;
+        Ok(())
+    }
+
+    pub fn give_back(&self, at: &'static Location<'static>) {
+        self.0.lock().entry(at).and_modify(|count| *count -= 1);
+    }
+}

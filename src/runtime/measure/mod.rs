@@ -1,0 +1,107 @@
+//! Times taken on a device, and how they become a [`Profile`].
+
+mod clock;
+mod profiler;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+pub(crate) use clock::{Cells, Clock, now_us};
+use parking_lot::{Mutex, MutexGuard};
+pub use profiler::Profiler;
+pub(crate) use profiler::{Capture, Captures};
+
+use crate::base::error::Verdict;
+use crate::base::pending::Pending;
+use crate::plan::Plan;
+use crate::profile::{HostTimes, Outline, Profile, RunMode, RunTimes};
+use crate::runtime::Runtime;
+
+/// The times of one run, while they come in. Those of the device are still on its own clock's rate.
+pub(crate) struct Reading {
+    times: Mutex<RunTimes<Plan>>,
+    /// A profiler keeps readings, and its executor keeps that.
+    devices: Vec<Weak<Runtime>>,
+    /// Fails if a part of the run could not be measured. The run itself goes on.
+    pub verdict: Verdict,
+    /// For each segment, the last moment that the device timed, and when the host saw it end.
+    pub ends: Mutex<Vec<(f64, f64)>>,
+}
+
+impl Reading {
+    /// For a run that is called now.
+    pub fn new(devices: &[Arc<Runtime>], plan: &Plan) -> Arc<Self> {
+        let (called, is_gpu) = (now_us(), devices[0].backend().info().is_gpu());
+        let submitted = vec![None; plan.0.schedule.segments.len()];
+        let times = Mutex::new(RunTimes {
+            outline: plan.clone(),
+            mode: if is_gpu { RunMode::Streams } else { RunMode::Cpu },
+            arena: 0,
+            ops: Vec::new(),
+            bytes: Vec::new(),
+            turns: Vec::new(),
+            host: Some(HostTimes { called, submitted, seen: called, woke: None }),
+        });
+        Arc::new(Self {
+            times,
+            devices: devices.iter().map(Arc::downgrade).collect(),
+            verdict: Verdict::default(),
+            ends: Mutex::default(),
+        })
+    }
+
+    /// The list of ops is made here, so that the call to `run` stays short.
+    pub fn times(&self) -> MutexGuard<'_, RunTimes<Plan>> {
+        let mut times = self.times.lock();
+        let ops = times.outline.dag().node_count();
+        times.ops.resize(ops, None);
+        times
+    }
+
+    pub fn woke(&self) {
+        self.times().host.get_or_insert_default().woke = Some(now_us());
+    }
+}
+
+pub(crate) fn profile(
+    runtime: &Arc<Runtime>,
+    readings: Vec<Arc<Reading>>,
+    dropped: u64,
+) -> Pending<Profile> {
+    Pending::new(runtime.blocking(move |runtime| {
+        readings.iter().try_for_each(|reading| reading.verdict.result())?;
+        let (on_host_clock, mut outlines) = (Clock::correction(runtime), HashMap::new());
+        // A busy device makes its clock seem late, but no segment ends after it was seen to.
+        let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());
+        let late = ends.map(|(last, seen)| on_host_clock(last) - seen).fold(0.0, f64::max);
+        let mut others = HashMap::new();
+        let runs = readings.iter().map(|reading| {
+            let mut run = reading.times().clone();
+            on_device(&mut run, |device, at| match &reading.devices[device] {
+                _ if device == 0 => *at = on_host_clock(*at) - late,
+                other => {
+                    let correction = others
+                        .entry(other.as_ptr())
+                        .or_insert_with(|| other.upgrade().map(|it| Clock::correction(&it)));
+                    correction.iter().for_each(|correction| *at = correction(*at));
+                }
+            });
+            let plan = &run.outline.0;
+            let outline = outlines
+                .entry(Arc::as_ptr(plan))
+                .or_insert_with(|| Arc::new(Outline::new(plan)))
+                .clone();
+            run.with_outline(outline)
+        });
+        Ok(Profile::new(&runtime.backend().info().name, runs.collect(), dropped))
+    }))
+}
+
+/// Visits each moment that a device has timed, with that device.
+fn on_device(run: &mut RunTimes<Plan>, mut visit: impl FnMut(usize, &mut f64)) {
+    for (op, span) in
+        run.outline.dag().node_weights().zip(&mut run.ops).filter(|(op, _)| !op.is_on_host())
+    {
+        span.iter_mut().flat_map(|(start, end)| [start, end]).for_each(|at| visit(op.device(), at));
+    }
+}

@@ -1,0 +1,109 @@
+//! A piece of a pool, and the sign that a user still holds it.
+
+use std::sync::{Arc, Weak};
+
+use super::{Booking, Memory, Piece, Request, index};
+use crate::base::device::Space;
+use crate::graph::ALIGN;
+
+/// Memory that goes back to its pool when it is dropped. It holds whatever was last written there.
+pub(crate) struct Block {
+    memory: Arc<Memory>,
+    pub space: Space,
+    pub address: u64,
+    pub bytes: u64,
+    capacity: u64,
+    pub liveness: Liveness,
+    booking: Option<Booking>,
+    /// Whether the budget knows it as one that work in flight may be left alone with.
+    is_listed: bool,
+}
+
+/// Held by everything through which a user can reach a block, and by no work in flight. Once the
+/// last clone has gone, the block comes back when that work ends.
+#[derive(Clone, Default)]
+pub(crate) struct Keep(Arc<()>);
+
+/// Lives from an allocation until it is freed, through all its stays in the pool. An address says
+/// nothing of that, as the next allocation may get the same.
+#[derive(Clone, Default)]
+pub(crate) struct Liveness(Arc<()>);
+
+impl Liveness {
+    pub fn downgrade(&self) -> Weak<()> {
+        Arc::downgrade(&self.0)
+    }
+}
+
+impl Keep {
+    pub fn clones(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+}
+
+impl Block {
+    pub(super) fn new(memory: &Arc<Memory>, request: &Request, piece: Piece) -> Self {
+        let Piece { capacity, address, liveness } = piece;
+        let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
+        let booking = (capacity > 0).then(|| memory.book(request.clone()));
+        Self { memory, space, address, bytes, capacity, liveness, booking, is_listed: false }
+    }
+
+    pub fn empty(memory: &Arc<Memory>, space: Space) -> Self {
+        let memory = memory.clone();
+        Self {
+            memory,
+            space,
+            address: ALIGN,
+            bytes: 0,
+            capacity: 0,
+            liveness: Liveness::default(),
+            booking: None,
+            is_listed: false,
+        }
+    }
+
+    /// The bytes of a pinned block. The caller sees to it that the device is not using them.
+    pub fn host_bytes(&self) -> *mut [u8] {
+        let start = std::ptr::with_exposed_provenance_mut(self.address as usize);
+        std::ptr::slice_from_raw_parts_mut(start, self.bytes as usize)
+    }
+
+    /// From now on, only holders of the result and work in flight may hold the block.
+    pub fn keep(&mut self) -> Keep {
+        let keep = Keep::default();
+        self.list(Arc::downgrade(&keep.0), false);
+        keep
+    }
+
+    /// From now on, only work in flight holds the block.
+    pub fn abandon(&mut self) {
+        self.list(Weak::new(), false);
+    }
+
+    pub(super) fn list(&mut self, keep: Weak<()>, is_staging: bool) {
+        if self.capacity > 0 {
+            self.is_listed = true;
+            let line = &mut self.memory.state.lock().line;
+            line.list(self.address, self.space, self.capacity, keep, is_staging);
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // First, so that the tracker never shows this block and the next user of its room at once.
+        let Some(booking) = self.booking.take() else { return };
+        drop(booking);
+        let mut state = self.memory.state.lock();
+        if self.is_listed {
+            state.line.unlist(self.address);
+        }
+        let pool = &mut state.pools[index(self.space)];
+        pool.spare.insert((self.capacity, self.address), std::mem::take(&mut self.liveness));
+        pool.taken -= self.capacity;
+        pool.counts.live -= self.capacity;
+        pool.counts.spare += self.capacity;
+        self.memory.advance(state);
+    }
+}

@@ -1,0 +1,300 @@
+//! Admits requests under the budgets: at once, in their turn, or not at all.
+//!
+//! A request joins the line only if it fits, with all those before it, once the blocks that are sure
+//! to come back have done so. Nothing that could hold it up gets ahead of it, so every wait ends.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::MutexGuard;
+
+use super::{Block, Memory, POOLED, Pool, Request, State, index, padded};
+use crate::base::bytes::Bytes;
+use crate::base::device::Space;
+use crate::base::error::{Error, ErrorKind, Result};
+
+/// A copy makes do with this much staging memory, if the budget has no more.
+const LEAST_STAGING: u64 = 4 << 10;
+/// A block that leaks after a fault never comes back, so a wait for staging looks up this often.
+const FAULT_CHECK: Duration = Duration::from_millis(10);
+
+/// All that one request takes from the pools.
+#[derive(Clone)]
+pub(crate) struct Need {
+    owner: Arc<str>,
+    bytes: [u64; 2],
+}
+
+/// Room under the budgets. What has not been allocated from it goes back when it is dropped.
+pub(crate) struct Grant {
+    memory: Arc<Memory>,
+    number: u64,
+}
+
+/// A place in the line, which is given up when this is dropped.
+pub(crate) struct Place {
+    memory: Arc<Memory>,
+    number: u64,
+}
+
+/// Called once and with no lock held, unless the place is given up. It may not block.
+type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
+
+#[derive(Default)]
+pub(super) struct Line {
+    last_number: u64,
+    waiting: BTreeMap<u64, (Need, Answer)>,
+    /// What is left of each grant.
+    granted: HashMap<u64, Need>,
+    /// By address.
+    listed: HashMap<u64, Listed>,
+}
+
+struct Listed {
+    /// Tells it from a later block at the same address.
+    number: u64,
+    space: Space,
+    capacity: u64,
+    keep: Weak<()>,
+    is_staging: bool,
+}
+
+impl Need {
+    /// `times` of each request. Errors know it by the first.
+    pub fn of(requests: &[Request], times: usize) -> Self {
+        let mut bytes = [0u64; 2];
+        for request in requests {
+            let all = padded(request.bytes).saturating_mul(times as u64);
+            // Far above any device, and low enough for the pools' sums.
+            bytes[index(request.space)] += all.min(1 << 52);
+        }
+        Self { owner: requests[0].owner.clone(), bytes }
+    }
+}
+
+impl Line {
+    fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn list(&mut self, at: u64, space: Space, capacity: u64, keep: Weak<()>, is_staging: bool) {
+        let number = self.next_number();
+        self.listed.insert(at, Listed { number, space, capacity, keep, is_staging });
+    }
+
+    pub fn unlist(&mut self, address: u64) {
+        self.listed.remove(&address);
+    }
+}
+
+impl Pool {
+    /// Whether `bytes` fit beside all that is taken or waited for, after `returning` have come back.
+    pub(super) fn has_room(&self, bytes: u64, returning: u64) -> bool {
+        let held = self.taken + self.queued - returning;
+        bytes == 0 || self.budget.is_none_or(|budget| held + bytes <= budget)
+    }
+}
+
+impl State {
+    /// The first space that has no room.
+    fn shortage(&self, need: &Need, returning: [u64; 2]) -> Option<usize> {
+        (0..2).find(|&at| !self.pools[at].has_room(need.bytes[at], returning[at]))
+    }
+
+    fn take_from_line(&mut self, number: u64) -> Option<(Need, Answer)> {
+        let waiter = self.line.waiting.remove(&number)?;
+        (0..2).for_each(|at| self.pools[at].queued -= waiter.0.bytes[at]);
+        Some(waiter)
+    }
+
+    pub(super) fn spend(&mut self, grant: u64, space: Space, bytes: u64) {
+        if let Some(left) = self.line.granted.get_mut(&grant) {
+            left.bytes[index(space)] -= bytes;
+            self.pools[index(space)].taken -= bytes;
+        }
+    }
+}
+
+impl Memory {
+    pub fn budget(&self, space: Space) -> Option<u64> {
+        POOLED.contains(&space).then(|| self.state.lock().pools[index(space)].budget)?
+    }
+
+    /// Refuses a budget below what is held or waited for. Spare blocks are left to `fit_spare`.
+    pub fn set_budget(self: &Arc<Self>, space: Space, budget: Option<u64>) -> Result<()> {
+        if !POOLED.contains(&space) {
+            return Err(Error::invalid("only device and pinned memory can have a budget"));
+        }
+        let mut state = self.state.lock();
+        let pool = &mut state.pools[index(space)];
+        let held = pool.taken + pool.queued;
+        if let Some(budget) = budget.filter(|&budget| budget < held) {
+            return Err(self.refusal(state, space, held, budget));
+        }
+        pool.budget = budget;
+        self.advance(state);
+        Ok(())
+    }
+
+    /// Frees a pool's spare blocks if they take it over its budget. May block.
+    pub fn fit_spare(&self, space: Space) -> Result<()> {
+        let has_too_much = self.state.lock().pools[index(space)].has_too_much_spare();
+        if has_too_much { self.trim_space(space) } else { Ok(()) }
+    }
+
+    /// Answers now, or returns a place in the line. `stalled` gives the addresses of the blocks
+    /// that cannot come back before some gate is opened.
+    pub fn request(
+        self: &Arc<Self>,
+        need: Need,
+        stalled: impl FnOnce() -> HashSet<u64>,
+        answer: Answer,
+    ) -> Option<Place> {
+        let (mut state, mut returning) = (self.state.lock(), [0; 2]);
+        if state.shortage(&need, returning).is_some() {
+            // No new work can take a block that no user holds. So these are found first: one that
+            // is not stalled afterwards never will be.
+            let unkept = state.line.listed.values().filter(|block| block.keep.strong_count() == 0);
+            let unkept: HashSet<_> = unkept.map(|block| block.number).collect();
+            if !unkept.is_empty() {
+                let stalled = MutexGuard::unlocked(&mut state, stalled);
+                for (address, block) in &state.line.listed {
+                    if unkept.contains(&block.number) && !stalled.contains(address) {
+                        returning[index(block.space)] += block.capacity;
+                    }
+                }
+            }
+        }
+        let number = state.line.next_number();
+        if let Some(at) = state.shortage(&need, returning) {
+            let budget = state.pools[at].budget.unwrap_or(0);
+            answer(Err(self.refusal(state, POOLED[at], need.bytes[at], budget)));
+            None
+        } else if state.shortage(&need, [0; 2]).is_some() {
+            (0..2).for_each(|at| state.pools[at].queued += need.bytes[at]);
+            state.line.waiting.insert(number, (need, answer));
+            Some(Place { memory: self.clone(), number })
+        } else {
+            let grant = self.grant(&mut state, number, need);
+            drop(state);
+            answer(Ok(grant));
+            None
+        }
+    }
+
+    /// Pinned memory for a copy that has started: `most` bytes, a power of two, or a smaller one.
+    ///
+    /// Runs that the line waits for may follow the copy. So it goes ahead of the line, which it
+    /// holds up only until it ends, and blocks only for other such copies.
+    pub fn staging(self: &Arc<Self>, most: u64, proceed: impl Fn() -> Result<()>) -> Result<Block> {
+        let (owner, least) = ("staging".into(), padded(most.min(LEAST_STAGING)));
+        let mut state = self.state.lock();
+        let room = loop {
+            let pool = &state.pools[index(Space::Pinned)];
+            let budget = pool.budget.unwrap_or(u64::MAX);
+            let room = budget.saturating_sub(pool.taken);
+            if room >= least {
+                break room;
+            }
+            let is_coming = state.line.granted.values().any(|need| need.owner == owner);
+            if !is_coming && !state.line.listed.values().any(|block| block.is_staging) {
+                return Err(self.refusal(state, Space::Pinned, least, budget));
+            }
+            proceed()?;
+            self.room_came.wait_for(&mut state, FAULT_CHECK);
+        };
+        let request = [Request::untyped(&owner, Space::Pinned, most.min(1 << room.ilog2()))];
+        let number = state.line.next_number();
+        let grant = self.grant(&mut state, number, Need::of(&request, 1));
+        drop(state);
+        let mut block = grant.allocate(&request[0])?;
+        block.list(Weak::new(), true);
+        Ok(block)
+    }
+
+    /// A block for work that has started. It never waits its turn, as the line may wait for that work.
+    pub fn at_once(self: &Arc<Self>, request: Request) -> Result<Block> {
+        let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
+        if let Some(at) = state.shortage(&need, [0; 2]) {
+            let budget = state.pools[at].budget.unwrap_or(0);
+            return Err(self.refusal(state, request.space, request.bytes, budget));
+        }
+        let number = state.line.next_number();
+        let grant = self.grant(&mut state, number, need);
+        drop(state);
+        grant.allocate(&request)
+    }
+
+    /// Ends every wait.
+    pub fn refuse_waiters(&self, error: &Error) {
+        let mut state = self.state.lock();
+        let waiting = std::mem::take(&mut state.line.waiting);
+        state.pools.iter_mut().for_each(|pool| pool.queued = 0);
+        drop(state);
+        waiting.into_values().for_each(|(_, answer)| answer(Err(error.clone())));
+    }
+
+    fn grant(self: &Arc<Self>, state: &mut State, number: u64, need: Need) -> Grant {
+        (0..2).for_each(|at| state.pools[at].taken += need.bytes[at]);
+        state.line.granted.insert(number, need);
+        Grant { memory: self.clone(), number }
+    }
+
+    /// Admits those at the head of the line that fit now.
+    pub(super) fn advance(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let mut admitted = Vec::new();
+        while let Some((&number, (need, _))) = state.line.waiting.first_key_value()
+            && state.shortage(need, state.pools.each_ref().map(|pool| pool.queued)).is_none()
+            && let Some((need, answer)) = state.take_from_line(number)
+        {
+            admitted.push((answer, self.grant(&mut state, number, need)));
+        }
+        drop(state);
+        self.room_came.notify_all();
+        admitted.into_iter().for_each(|(answer, grant)| answer(Ok(grant)));
+    }
+
+    fn refusal(
+        &self,
+        state: MutexGuard<'_, State>,
+        space: Space,
+        asked: u64,
+        budget: u64,
+    ) -> Error {
+        let waiting = state.line.waiting.values().map(|waiter| &waiter.0);
+        let promised = state.line.granted.values().chain(waiting);
+        let promised =
+            promised.map(|need| (need.owner.clone(), need.bytes[index(space)])).collect();
+        drop(state);
+        let holders = self.holders(space, promised);
+        ErrorKind::OverBudget { space, asked: Bytes(asked), budget: Bytes(budget), holders }.into()
+    }
+}
+
+impl Grant {
+    /// One of the requests that it was granted for. May block.
+    pub fn allocate(&self, request: &Request) -> Result<Block> {
+        self.memory.allocate(self.number, request)
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let mut state = self.memory.state.lock();
+        if let Some(left) = state.line.granted.remove(&self.number) {
+            (0..2).for_each(|at| state.pools[at].taken -= left.bytes[at]);
+        }
+        self.memory.advance(state);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut state = self.memory.state.lock();
+        // It may own blocks, so it is dropped after the lock.
+        let _waiter = state.take_from_line(self.number);
+        self.memory.advance(state);
+    }
+}

@@ -1,0 +1,221 @@
+//! Pools of device and pinned memory, with their budgets and their tracker.
+//!
+//! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
+//! block that is dropped goes back to its pool, and is freed only by a call that may block.
+
+mod block;
+mod budget;
+mod ledger;
+mod pressure;
+mod tracker;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub(crate) use block::{Block, Keep, Liveness};
+use budget::Line;
+pub(crate) use budget::{Grant, Need};
+pub use ledger::{Account, Allocation, Tally};
+use parking_lot::{Condvar, Mutex};
+pub(crate) use pressure::make_room;
+pub use tracker::Tracker;
+pub(crate) use tracker::{Booking, Request};
+
+use crate::backend::Backend;
+use crate::base::bytes::Bytes;
+use crate::base::device::Space;
+use crate::base::error::{Error, Holder, Result};
+use crate::graph::ALIGN;
+
+/// A pool may keep this much spare, or as much as it has ever had in use, before it is emptied.
+const SPARE_ALLOWANCE: u64 = 1 << 30;
+const POOLED: [Space; 2] = [Space::Device, Space::Pinned];
+
+pub(crate) struct Memory {
+    backend: Arc<dyn Backend>,
+    pub tracker: Tracker,
+    state: Mutex<State>,
+    /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
+    freeing: Mutex<()>,
+    room_came: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    pools: [Pool; 2],
+    line: Line,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// By capacity and address.
+    spare: BTreeMap<(u64, u64), Liveness>,
+    counts: PoolCounts,
+    budget: Option<u64>,
+    /// The capacity of live blocks, and what has been granted but not yet allocated.
+    taken: u64,
+    /// What those who wait in line need.
+    queued: u64,
+}
+
+/// One allocation of the back end's.
+struct Piece {
+    capacity: u64,
+    address: u64,
+    liveness: Liveness,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PoolCounts {
+    /// The capacity of live blocks.
+    pub live: u64,
+    peak: u64,
+    /// The capacity of spare blocks, until they have been freed.
+    pub spare: u64,
+    /// Calls to the back end's allocator.
+    pub allocations: u64,
+}
+
+fn index(space: Space) -> usize {
+    usize::from(space != Space::Device)
+}
+
+fn padded(bytes: u64) -> u64 {
+    bytes.next_multiple_of(ALIGN)
+}
+
+impl Pool {
+    /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
+    fn take_spare(&mut self, least: u64) -> Option<Piece> {
+        let most = if self.budget.is_some() { least } else { least + least / 8 };
+        let (&(capacity, address), _) = self.spare.range((least, 0)..=(most, u64::MAX)).next()?;
+        let liveness = self.spare.remove(&(capacity, address))?;
+        self.counts.spare -= capacity;
+        Some(Piece { capacity, address, liveness })
+    }
+
+    fn lend(&mut self, capacity: u64) {
+        self.taken += capacity;
+        self.counts.live += capacity;
+        self.counts.peak = self.counts.peak.max(self.counts.live);
+    }
+
+    fn has_too_much_spare(&self) -> bool {
+        let PoolCounts { spare, peak, .. } = self.counts;
+        spare > peak.max(SPARE_ALLOWANCE)
+            || self.budget.is_some_and(|budget| self.taken + spare > budget)
+    }
+}
+
+impl Memory {
+    pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
+        let memory = Arc::new(Self {
+            backend,
+            tracker: Tracker::real(),
+            state: Mutex::default(),
+            freeing: Mutex::default(),
+            room_came: Condvar::new(),
+        });
+        pressure::register(&memory);
+        memory
+    }
+
+    pub fn counts(&self, space: Space) -> PoolCounts {
+        self.state.lock().pools[index(space)].counts
+    }
+
+    /// Tracks memory for as long as the booking lives.
+    pub fn book(&self, request: Request) -> Booking {
+        self.tracker.enter(self.backend.info().id, request)
+    }
+
+    /// A block from the pool, without blocking, if that holds up nobody who waits in line.
+    pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<Block> {
+        if request.bytes == 0 {
+            return Some(Block::empty(self, request.space));
+        }
+        let mut state = self.state.lock();
+        let (pool, least) = (&mut state.pools[index(request.space)], padded(request.bytes));
+        let piece = pool.has_room(least, 0).then(|| pool.take_spare(least))??;
+        pool.lend(piece.capacity);
+        drop(state);
+        Some(Block::new(self, request, piece))
+    }
+
+    /// Turns a part of a grant into a block. May block.
+    fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<Block> {
+        let (space, least) = (request.space, padded(request.bytes));
+        if least == 0 {
+            return Ok(Block::empty(self, space));
+        }
+        let mut state = self.state.lock();
+        let pool = &mut state.pools[index(space)];
+        let piece = match pool.take_spare(least) {
+            Some(spare) => spare,
+            None => {
+                let must_trim = pool.has_too_much_spare();
+                drop(state);
+                let address = self.allocate_fresh(request, must_trim)?;
+                state = self.state.lock();
+                state.pools[index(space)].counts.allocations += 1;
+                Piece { capacity: least, address, liveness: Liveness::default() }
+            }
+        };
+        state.spend(grant, space, least);
+        state.pools[index(space)].lend(piece.capacity);
+        drop(state);
+        Ok(Block::new(self, request, piece))
+    }
+
+    fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {
+        if trim {
+            self.trim_space(space)?;
+        }
+        if let Some(address) = self.backend.allocate(space, padded(bytes))? {
+            return Ok(address);
+        }
+        self.trim()?;
+        pressure::reclaim(&*self.backend, space, bytes)?;
+        if let Some(address) = self.backend.allocate(space, padded(bytes))? {
+            return Ok(address);
+        }
+        let free = self.backend.free_bytes(space)?;
+        Err(Error::out_of_memory(space, bytes, free, self.holders(space, Vec::new())))
+    }
+
+    /// Frees every spare block, and unloads the kernels that nothing uses. Blocks until the device is idle.
+    pub fn trim(&self) -> Result<()> {
+        let [device, pinned] = POOLED.map(|space| self.trim_space(space));
+        device.and(pinned).and(self.backend.unload_unused())
+    }
+
+    fn trim_space(&self, space: Space) -> Result<()> {
+        let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
+        let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
+        for ((capacity, address), liveness) in spare {
+            // First, as the next allocation may get this address.
+            drop(liveness);
+            // SAFETY: rule 1: a block is dropped only after the device has let go of it.
+            result = result.and(unsafe { self.backend.free(space, address) });
+            self.state.lock().pools[index(space)].counts.spare -= capacity;
+        }
+        result
+    }
+
+    /// The largest owners, among the tracker's and those that have been `promised` memory.
+    pub fn holders(&self, space: Space, promised: Vec<(Arc<str>, u64)>) -> Vec<Holder> {
+        let live = self.tracker.accounts().into_iter().filter(|account| account.space == space);
+        let mut by_owner = BTreeMap::<Arc<str>, u64>::new();
+        for (owner, bytes) in live.map(|it| (it.owner, it.tally.bytes.0)).chain(promised) {
+            *by_owner.entry(owner).or_default() += bytes;
+        }
+        let mut holders: Vec<_> = by_owner
+            .into_iter()
+            .filter(|&(_, bytes)| bytes > 0)
+            .map(|(name, bytes)| Holder { name: name.to_string(), bytes: Bytes(bytes) })
+            .collect();
+        holders.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+        holders.truncate(5);
+        holders
+    }
+}

@@ -1,0 +1,233 @@
+//! What the public types of one executor share.
+
+pub(crate) mod driver;
+pub(crate) mod enqueue;
+pub(crate) mod lasting;
+pub(crate) mod leases;
+pub(crate) mod marker;
+pub(crate) mod measure;
+pub(crate) mod memory;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use futures::channel::oneshot;
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+use tracing::Span;
+
+use crate::backend::Backend;
+use crate::base::device::Space;
+use crate::base::element::Element;
+use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::threads;
+use crate::nvidia::nvtx;
+use crate::runtime::driver::{Driver, Stalled, Workers};
+use crate::runtime::leases::Leases;
+use crate::runtime::measure::{Captures, Clock};
+use crate::runtime::memory::{Block, Booking, Grant, Memory, Need, Request};
+
+pub(crate) struct Runtime {
+    pub driver: Arc<Driver>,
+    pub memory: Arc<Memory>,
+    pub leases: Leases,
+    /// Held while work takes its place on lasting buffers, so that all of them agree on one order.
+    pub order: Mutex<()>,
+    pub on_streams: AtomicU64,
+    pub replayed: AtomicU64,
+    /// A GPU's free memory before this executor took any.
+    pub free_at_start: Option<u64>,
+    pub captures: Captures,
+    /// Set by the first run that is measured on a GPU.
+    pub clock: Mutex<Option<Clock>>,
+    /// Whether every run is in debug mode.
+    pub debugs_all: bool,
+    /// Held by the segment that runs in debug mode.
+    pub debugging: Mutex<()>,
+}
+
+/// Ordinary memory that the library holds for a user's data, and that is tracked meanwhile.
+#[derive(Debug)]
+pub(crate) struct HostVec<T> {
+    pub elements: Vec<T>,
+    _booking: Option<Booking>,
+}
+
+impl<T> From<Vec<T>> for HostVec<T> {
+    /// A user's own, which is not tracked.
+    fn from(elements: Vec<T>) -> Self {
+        Self { elements, _booking: None }
+    }
+}
+
+impl<T: Element> HostVec<T> {
+    pub fn copy_to(self, to: &mut [T]) {
+        to.copy_from_slice(&self.elements);
+    }
+}
+
+impl Runtime {
+    pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
+        let driver = Driver::new(backend.clone());
+        Stalled::watch(&driver);
+        nvtx::load();
+        let free = backend.info().is_gpu().then(|| backend.free_bytes(Space::Device));
+        Arc::new(Self {
+            free_at_start: free.and_then(Result::ok).flatten(),
+            memory: Memory::new(backend),
+            driver,
+            leases: Leases::default(),
+            order: Mutex::new(()),
+            on_streams: AtomicU64::new(0),
+            replayed: AtomicU64::new(0),
+            captures: Captures::default(),
+            clock: Mutex::new(None),
+            debugs_all: std::env::var_os("OVERLANE_DEBUG")
+                .is_some_and(|value| !value.is_empty() && value != "0"),
+            debugging: Mutex::new(()),
+        })
+    }
+
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.driver.backend
+    }
+
+    /// `len` elements of zero.
+    pub fn host_vec<T: Element>(&self, owner: &Arc<str>, len: usize) -> Result<HostVec<T>> {
+        let (space, items) = (Space::Host, len as u64);
+        let bytes = items.saturating_mul(size_of::<T>() as u64);
+        let elements = bytemuck::try_zeroed_vec(len).map_err(|()| {
+            Error::out_of_memory(space, bytes, None, self.memory.holders(space, Vec::new()))
+        })?;
+        let request = Request { owner: owner.clone(), space, bytes, items };
+        Ok(HostVec { elements, _booking: (bytes > 0).then(|| self.memory.book(request)) })
+    }
+
+    /// A call that runs `job` within the caller's span, and the future of its result.
+    fn deferred<A, T, F>(
+        self: &Arc<Self>,
+        job: F,
+    ) -> (impl FnOnce(A) + Send + use<A, T, F>, impl Future<Output = Result<T>> + Send + use<A, T, F>)
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>, A) -> Result<T> + Send + 'static,
+    {
+        let (runtime, span, (sender, receiver)) =
+            (self.clone(), Span::current(), oneshot::channel());
+        let call = move |argument| {
+            let result = span.in_scope(|| contain(|| job(&runtime, argument)));
+            _ = sender.send(runtime.driver.noting(result));
+        };
+        let received = self.driver.process.awaits(receiver);
+        (call, async { received.await?.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())) })
+    }
+
+    /// Starts `job` on a worker now.
+    pub fn blocking<T, F>(
+        self: &Arc<Self>,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
+    {
+        self.spawn(&self.driver.workers, job)
+    }
+
+    /// Starts `job` on one of `workers` now.
+    pub fn spawn<T, F>(
+        self: &Arc<Self>,
+        workers: &Workers,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
+    {
+        let (call, result) = self.deferred(|runtime, ()| job(runtime));
+        if self.driver.process.is_current() {
+            workers.spawn(|| call(()));
+        }
+        result
+    }
+
+    /// Starts `job` on one of `workers` once the budgets have room, unless the future is dropped before
+    /// that. A refusal is given to `job` too, on any thread, so that it can give back what it owns.
+    pub fn admitted<T, F>(
+        self: &Arc<Self>,
+        workers: fn(&Driver) -> &Workers,
+        need: Result<Need>,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>, Result<Grant>) -> Result<T> + Send + 'static,
+    {
+        let ((call, result), runtime) = (self.deferred(job), self.clone());
+        let answer = move |grant: Result<Grant>| match grant {
+            Ok(_) => {
+                let driver = runtime.driver.clone();
+                workers(&runtime.driver).spawn(move || call(driver.admit().and(grant)));
+            }
+            Err(_) => call(grant),
+        };
+        let place = match self.driver.admit().and(need) {
+            Ok(need) => self.memory.request(need, Stalled::memory, Box::new(answer)),
+            Err(error) => {
+                answer(Err(error));
+                None
+            }
+        };
+        let waiting = place.map(|place| (place, self.driver.idle(), self.clone()));
+        if waiting.is_some() {
+            self.refuse_waiters_if_stopped();
+        }
+        async move {
+            let Some((_place, work_ended, runtime)) = waiting else { return result.await };
+            match select(std::pin::pin!(result), std::pin::pin!(work_ended)).await {
+                Either::Left((result, _)) => result,
+                // A fault ends all work, but its memory may leak rather than come back.
+                Either::Right((_, result)) => {
+                    runtime.refuse_waiters_if_stopped();
+                    result.await
+                }
+            }
+        }
+    }
+
+    /// As [`admitted`](Self::admitted), for one block. `job` may not wait for other calls of the user's.
+    pub fn allocating<T, F>(
+        self: &Arc<Self>,
+        request: Result<Request>,
+        job: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>, Result<Block>) -> Result<T> + Send + 'static,
+    {
+        let need = request.clone().map(|request| Need::of(&[request], 1));
+        self.admitted(
+            |driver| &driver.allocators,
+            need,
+            |runtime, grant| {
+                job(
+                    runtime,
+                    runtime.driver.noting(grant.and_then(|grant| grant.allocate(&request?))),
+                )
+            },
+        )
+    }
+
+    pub fn refuse_waiters_if_stopped(&self) {
+        if let Err(error) = self.driver.admit() {
+            self.memory.refuse_waiters(&error);
+        }
+    }
+
+    pub fn ensure_owns(&self, other: &Self, what: &'static str) -> Result<(), Error> {
+        match std::ptr::eq(self, other) {
+            true => Ok(()),
+            false => Err(ErrorKind::Foreign { what, owner: "executor" }.into()),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Across devices: ops and lanes keep to their own, and every op reads the newest bytes.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use super::order::Order;
+use super::{ensure, unsound};
+use crate::base::device::Space;
+use crate::base::error::Result;
+use crate::graph::{Access, Body, Home};
+
+pub(super) fn check(order: &Order<'_>) -> Result<()> {
+    let (schedule, buffers) = (order.schedule, &order.shape.buffers.list);
+    let mut device_of_lane = vec![None; schedule.lanes];
+    for (step, placed) in schedule.steps.iter().enumerate() {
+        let op = order.op(step);
+        ensure(op.device() < schedule.arenas.len(), "an op is on a device that does not exist")?;
+        let lane = &mut device_of_lane[placed.lane as usize];
+        ensure(*lane.get_or_insert(op.device()) == op.device(), "a lane has ops of two devices")?;
+        // Only the source of a copy may be elsewhere.
+        let own = op.accesses.iter().skip(usize::from(matches!(op.body, Body::Copy)));
+        let mut own = own
+            .map(|access| &buffers[access.buffer()])
+            .filter(|info| info.space() == Space::Device);
+        ensure(own.all(|info| info.device() == op.device()), "an op uses another device's memory")?;
+    }
+    // Spilling comes after spreading, and `spills` proves only that it changed nothing.
+    if schedule.arenas.len() == 1 || !schedule.spills.stands_for.is_empty() {
+        return Ok(());
+    }
+    follow_transfers(order)
+}
+
+/// The step that wrote some bytes, and how far they are from where it put them.
+type Origins = RangeMap<u64, (usize, u64)>;
+
+fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, (usize, u64))> {
+    origins
+        .overlapping(run.clone())
+        .map(move |(part, &origin)| (part.start.max(run.start)..part.end.min(run.end), origin))
+}
+
+/// The races have been ruled out, so the order of the steps stands for every interleaving.
+fn follow_transfers(order: &Order<'_>) -> Result<()> {
+    let (buffers, steps) = (&order.shape.buffers.list, &order.schedule.steps);
+    // What each buffer holds, and what it and its replicas would hold on one device.
+    let (mut held, mut meant) = (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
+    let slots = || {
+        buffers.iter().enumerate().filter(|(_, info)| info.home == Home::Slot && info.bytes() > 0)
+    };
+    for (buffer, info) in slots() {
+        held[buffer].insert(0..info.bytes(), (usize::MAX, 0));
+        meant.insert(info.key.serial(), held[buffer].clone());
+    }
+    for step in 0..steps.len() {
+        let op = order.op(step);
+        if steps[step].op as usize >= steps.len() - order.schedule.transfers {
+            let [from, to] = [&op.accesses[0], &op.accesses[1]];
+            let rows = |it: &Access, other: &Access| {
+                let region = it.region.shaped_like(other.region);
+                (0..region.rows)
+                    .map(move |row| region.start + row * region.pitch)
+                    .map(move |at| at..at + region.bytes)
+            };
+            for (source, target) in rows(from, to).zip(rows(to, from)) {
+                let shift = target.start.wrapping_sub(source.start);
+                let moved = Vec::from_iter(within(&held[from.buffer()], source).map(
+                    |(part, (step, away))| {
+                        (
+                            part.start.wrapping_add(shift)..part.end.wrapping_add(shift),
+                            (step, away.wrapping_add(shift)),
+                        )
+                    },
+                ));
+                held[to.buffer()].remove(target);
+                held[to.buffer()].extend(moved);
+            }
+            continue;
+        }
+        for access in &op.accesses {
+            let (held, meant) =
+                (&mut held[access.buffer()], meant.entry(access.key.serial()).or_default());
+            for run in access.region.runs() {
+                if access.mode.reads() && !within(held, run.clone()).eq(within(meant, run.clone()))
+                {
+                    return Err(unsound(format!(
+                        "`{op}` would read stale bytes of `{}`",
+                        &*buffers[access.buffer()].name
+                    )));
+                }
+                if access.mode.writes() {
+                    held.insert(run.clone(), (step, 0));
+                    meant.insert(run, (step, 0));
+                }
+            }
+        }
+    }
+    ensure(
+        slots().all(|(buffer, info)| held[buffer] == meant[&info.key.serial()]),
+        "a slot is left stale",
+    )
+}

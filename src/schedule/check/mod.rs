@@ -1,0 +1,35 @@
+//! Proves a schedule free of races. It shares no code with the planner or with edge inference.
+
+mod devices;
+mod order;
+mod races;
+mod regions;
+mod reuse;
+mod spills;
+
+use order::Order;
+
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::graph::Shape;
+use crate::schedule::Schedule;
+
+pub(crate) fn check(shape: &Shape, schedule: &Schedule) -> Result<()> {
+    let order = Order::new(shape, schedule)?;
+    for edge in shape.dag.raw_edges() {
+        let [first, second] = [edge.source(), edge.target()].map(|op| order.step_of[op.index()]);
+        order.require(first, second, || "the graph has that edge".to_owned())?;
+    }
+    races::check(&order)?;
+    devices::check(&order)?;
+    regions::check(&order)?;
+    reuse::check(&order)?;
+    spills::check(&order)
+}
+
+fn unsound(reason: impl Into<String>) -> Error {
+    ErrorKind::Unsound { reason: reason.into() }.into()
+}
+
+fn ensure(holds: bool, otherwise: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(unsound(otherwise)) }
+}

@@ -1,0 +1,120 @@
+//! Which steps are sure to end before which others start.
+
+use fixedbitset::FixedBitSet;
+use smallvec::SmallVec;
+
+use super::{ensure, unsound};
+use crate::base::error::Result;
+use crate::graph::{Op, Shape};
+use crate::schedule::Schedule;
+
+/// Some steps, of which only the last on each lane of each segment is kept.
+pub(super) type Latest = SmallVec<[usize; 2]>;
+
+pub(super) struct Order<'a> {
+    pub shape: &'a Shape,
+    pub schedule: &'a Schedule,
+    pub step_of: Vec<usize>,
+    segment_of: Vec<usize>,
+    earlier_segments: Vec<FixedBitSet>,
+    /// Each step's place on its lane, from 1.
+    place: Vec<u32>,
+    /// For each step and lane, how many of the lane's steps have ended when it starts.
+    ended: Vec<u32>,
+}
+
+impl<'a> Order<'a> {
+    /// Also proves that it cannot deadlock: every wait points backwards.
+    pub fn new(shape: &'a Shape, schedule: &'a Schedule) -> Result<Self> {
+        let (steps, lanes) = (&schedule.steps, schedule.lanes);
+        ensure(steps.len() == shape.dag.node_count(), "the steps are not one for each op")?;
+        ensure(schedule.offsets.len() == shape.buffers.list.len(), "a buffer has no offset")?;
+        let mut this = Self {
+            shape,
+            schedule,
+            step_of: vec![usize::MAX; steps.len()],
+            segment_of: Vec::new(),
+            earlier_segments: Vec::new(),
+            place: Vec::new(),
+            ended: vec![0; steps.len() * lanes],
+        };
+        for (index, segment) in schedule.segments.iter().enumerate() {
+            let follows_on = segment.steps.start == this.place.len();
+            ensure(
+                follows_on && segment.steps.end <= steps.len(),
+                "segments skip or repeat steps",
+            )?;
+            let mut earlier = FixedBitSet::with_capacity(index);
+            for &other in &segment.after {
+                ensure((other as usize) < index, "a segment waits for a later one")?;
+                earlier.insert(other as usize);
+                earlier.union_with(&this.earlier_segments[other as usize]);
+            }
+            this.earlier_segments.push(earlier);
+            this.walk_segment(index)?;
+        }
+        ensure(this.place.len() == steps.len(), "a step is in no segment")?;
+        Ok(this)
+    }
+
+    fn walk_segment(&mut self, segment: usize) -> Result<()> {
+        let (steps, lanes) = (&self.schedule.steps, self.schedule.lanes);
+        let range = self.schedule.segments[segment].steps.clone();
+        let mut previous: Vec<Option<usize>> = vec![None; lanes];
+        for at in range.clone() {
+            let (op, lane) = (steps[at].op as usize, steps[at].lane as usize);
+            ensure(self.step_of.get(op) == Some(&usize::MAX), "an op is unknown or runs twice")?;
+            ensure(lane < lanes, "a step is on a lane that does not exist")?;
+            ensure(
+                range.len() == 1 || !self.op(at).is_on_host(),
+                "a lane would wait for the host",
+            )?;
+            self.step_of[op] = at;
+            self.segment_of.push(segment);
+            self.place.push(previous[lane].map_or(1, |step| self.place[step] + 1));
+            for other in steps[at].waits.iter().map(|&wait| wait as usize).chain(previous[lane]) {
+                ensure((range.start..at).contains(&other), "a wait is not for an earlier step")?;
+                for lane in 0..lanes {
+                    let is_its_lane = lane == steps[other].lane as usize;
+                    let known = if is_its_lane {
+                        self.place[other]
+                    } else {
+                        self.ended[other * lanes + lane]
+                    };
+                    self.ended[at * lanes + lane] = self.ended[at * lanes + lane].max(known);
+                }
+            }
+            previous[lane] = Some(at);
+        }
+        Ok(())
+    }
+
+    pub fn op(&self, step: usize) -> &'a Op {
+        self.shape.op(self.schedule.steps[step].op)
+    }
+
+    fn track(&self, step: usize) -> (usize, usize) {
+        (self.segment_of[step], self.schedule.steps[step].lane as usize)
+    }
+
+    /// Adds a step that is no earlier than any in `latest`.
+    pub fn keep_latest(&self, latest: &mut Latest, step: usize) {
+        match latest.iter_mut().find(|other| self.track(**other) == self.track(step)) {
+            Some(other) => *other = step.max(*other),
+            None => latest.push(step),
+        }
+    }
+
+    pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
+        let (segment, lane) = self.track(first);
+        let is_ordered = match segment == self.segment_of[second] {
+            true => self.ended[second * self.schedule.lanes + lane] >= self.place[first],
+            false => self.earlier_segments[self.segment_of[second]].contains(segment),
+        };
+        if is_ordered {
+            return Ok(());
+        }
+        let (first, second) = (self.op(first), self.op(second));
+        Err(unsound(format!("`{second}` may start before `{first}` ends, but {}", because())))
+    }
+}

@@ -1,0 +1,111 @@
+//! Across spills: every op reads the very bytes that it would read if nothing were moved.
+//!
+//! Bytes are told apart by the op that last wrote them. The races have been ruled out, so following
+//! the steps in their order stands for every interleaving.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use super::order::Order;
+use super::unsound;
+use crate::base::error::Result;
+use crate::base::region::Region;
+use crate::graph::{Access, Body, Home};
+
+type Writers = RangeMap<u64, usize>;
+
+fn within(writers: &Writers, region: Region) -> Vec<(Range<u64>, usize)> {
+    let clipped = |run: Range<u64>| {
+        let parts = writers.overlapping(run.clone());
+        parts.map(move |(part, &step)| (part.start.max(run.start)..part.end.min(run.end), step))
+    };
+    region.runs().flat_map(clipped).collect()
+}
+
+pub(super) fn check(order: &Order<'_>) -> Result<()> {
+    let (buffers, spills) = (&order.shape.buffers.list, &order.schedule.spills);
+    if spills.stands_for.is_empty() {
+        return Ok(());
+    }
+    let own_buffers = buffers.len() - spills.stands_for.len();
+    let original = |access: &Access| match access.buffer().checked_sub(own_buffers) {
+        Some(added) => spills.stands_for[added] as usize,
+        None => access.buffer(),
+    };
+    let is_in_arena = |access: &Access| buffers[access.buffer()].home == Home::Arena;
+    // What each buffer would hold with no spills, and what it does hold.
+    let (mut meant, mut held) =
+        (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
+    // For a buffer and a place outside the arena: what that place held when it was last known to
+    // equal the buffer, and what the buffer held.
+    let mut mirrors = HashMap::new();
+    let mirror = |ours: &Access, theirs: &Access| {
+        let Region { start, bytes, rows, pitch } = theirs.region;
+        (original(ours), theirs.buffer(), [start, bytes, rows, pitch])
+    };
+
+    for step in 0..order.schedule.steps.len() {
+        let op = order.op(step);
+        let is_added =
+            order.schedule.steps[step].op as usize >= order.step_of.len() - spills.copies;
+        let stale = |access: &Access| {
+            unsound(format!(
+                "`{op}` would read stale bytes of `{}`",
+                &*buffers[access.buffer()].name
+            ))
+        };
+        for access in op.accesses.iter().filter(|access| access.mode.reads() && !is_added) {
+            if within(&held[access.buffer()], access.region)
+                != within(&meant[original(access)], access.region)
+            {
+                return Err(stale(access));
+            }
+        }
+        let is_whole = |ours: &Access| {
+            is_in_arena(ours)
+                && ours.follows.is_none()
+                && ours.region.total() == buffers[ours.buffer()].bytes()
+        };
+        let whole_copy = match (&op.body, &op.accesses[..]) {
+            (Body::Copy, [from, to])
+                if is_in_arena(from) != is_in_arena(to) && (is_whole(from) || is_whole(to)) =>
+            {
+                Some((from, to))
+            }
+            _ => None,
+        };
+        // A fetch may overtake the user's own copy from the same place, so both take their
+        // contents from the place.
+        if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
+            let now = within(&held[from.buffer()], from.region);
+            let key = mirror(to, from);
+            if mirrors.get(&key).is_none_or(|(then, _): &(_, Writers)| *then != now) {
+                if buffers[from.buffer()].home == Home::Spill {
+                    return Err(stale(to));
+                }
+                mirrors.insert(key, (now, to.region.runs().map(|run| (run, step)).collect()));
+            }
+            let contents = &mirrors[&key].1;
+            held[to.buffer()] = contents.clone();
+            if !is_added {
+                meant[original(to)] = contents.clone();
+            }
+            continue;
+        }
+        for access in op.accesses.iter().filter(|access| access.mode.writes()) {
+            for run in access.region.runs() {
+                held[access.buffer()].insert(run.clone(), step);
+                if !is_added {
+                    meant[original(access)].insert(run, step);
+                }
+            }
+        }
+        if let Some((ours, theirs)) = whole_copy {
+            let then = within(&held[theirs.buffer()], theirs.region);
+            mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! For this crate's own tests. Nothing here is a stable API.
+
+#[cfg(all(test, shuttle))]
+mod model;
+
+use std::sync::Arc;
+
+use crate::backend::cuda::cache;
+use crate::backend::cuda::headers::Headers;
+use crate::backend::cuda::nvrtc::Compiled;
+pub use crate::backend::sim::Simulator;
+use crate::base::error::{Error, Result};
+use crate::executor::Executor;
+use crate::graph::{Graph, Home};
+use crate::kernel::{Code, Kernel};
+use crate::plan::Plan;
+
+impl Simulator {
+    /// An executor on this device, which has `capacity` bytes for all spaces together. Several
+    /// have separate memories, and their lanes are shuffled together.
+    pub fn executor(&self, capacity: u64) -> Executor {
+        Executor::on(self.backend(capacity))
+    }
+
+    /// Two executors of one device, which draw on the same `capacity`.
+    pub fn rivals(&self, capacity: u64) -> [Executor; 2] {
+        let backend = self.backend(capacity);
+        [backend.clone(), backend].map(Executor::on)
+    }
+}
+
+/// The plan with each one of its waits, between lanes and between segments, taken out in turn.
+pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let schedule = &plan.0.schedule;
+    let lanes = schedule
+        .steps
+        .iter()
+        .enumerate()
+        .flat_map(|(at, step)| (0..step.waits.len()).map(move |wait| (true, at, wait)));
+    let segments = schedule
+        .segments
+        .iter()
+        .enumerate()
+        .flat_map(|(at, part)| (0..part.after.len()).map(move |wait| (false, at, wait)));
+    lanes.chain(segments).map(|(is_step, at, wait)| {
+        let mut mutant = (*plan.0).clone();
+        match is_step {
+            true => mutant.schedule.steps[at].waits.remove(wait),
+            false => mutant.schedule.segments[at].after.remove(wait),
+        };
+        Plan(Arc::new(mutant))
+    })
+}
+
+/// The plan with the first task of its first region waiting for the last one of another block.
+pub fn with_a_deadlock(plan: &Plan) -> Plan {
+    let mut mutant = (*plan.0).clone();
+    let steps = mutant.schedule.regions[0].steps.clone();
+    let lane = |step: usize| plan.0.schedule.steps[step].lane;
+    let last = steps.clone().rfind(|&step| lane(step) != lane(steps.start));
+    mutant.schedule.steps[steps.start].waits.extend(last.map(|step| step as u32));
+    Plan(Arc::new(mutant))
+}
+
+/// The plan with every arena buffer at offset 0.
+pub fn with_one_offset(plan: &Plan) -> Plan {
+    let mut mutant = (*plan.0).clone();
+    let buffers = plan.0.shape.buffers.list.iter().zip(&mut mutant.schedule.offsets);
+    buffers.filter(|(info, _)| info.home == Home::Arena).for_each(|(_, offset)| *offset = 0);
+    Plan(Arc::new(mutant))
+}
+
+/// The plan with each fetch in turn reading the copy that its buffer had spilled before the right one.
+pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let (shape, buffers) = (&plan.0.shape, &plan.0.shape.buffers.list);
+    shape.dag.node_indices().filter_map(move |op| {
+        let source = &buffers[shape.dag[op].accesses.first()?.buffer()];
+        let mut earlier =
+            buffers[..source.key.index()].iter().rev().filter(|info| info.home == Home::Spill);
+        let older =
+            earlier.find(|info| source.home == Home::Spill && info.key.stands_for(source.key))?;
+        let mut mutant = (*plan.0).clone();
+        Arc::make_mut(&mut mutant.shape).dag[op].accesses[0].key = older.key;
+        Some(Plan(Arc::new(mutant)))
+    })
+}
+
+/// The plan with each copy to a replica in turn doing nothing.
+pub fn reading_stale_replicas(plan: &Plan) -> impl Iterator<Item = Plan> {
+    let moves = plan.dag().node_indices().filter(|&op| plan.dag()[op].name().starts_with("move "));
+    moves.map(|op| {
+        let mut mutant = (*plan.0).clone();
+        Arc::make_mut(&mut mutant.shape).dag[op]
+            .accesses
+            .iter_mut()
+            .for_each(|it| it.region.bytes = 0);
+        Plan(Arc::new(mutant))
+    })
+}
+
+/// The kernels that a graph launches.
+pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
+    graph.dag().node_weights().flat_map(|op| {
+        let in_call =
+            if let crate::graph::Body::Raw(code, _) = &op.body { &code.kernels[..] } else { &[] };
+        op.launches().iter().map(|launch| &launch.kernel).chain(in_call).cloned()
+    })
+}
+
+fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {
+    let Code::Source(source) = kernel.code() else {
+        return Err(Error::invalid("not CUDA source"));
+    };
+    cache::compile(kernel, source, &Headers::of(kernel), (9, 0), to_chain)
+}
+
+/// Compiles a kernel's source as it is for compute capability 9.0, and returns its symbol and its
+/// cubin.
+pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
+    compiled(kernel, false).map(|it| (it.symbol.to_string_lossy().into_owned(), it.image))
+}
+
+/// Whether a replay may launch the kernel ahead of the one before it.
+pub fn is_chained(kernel: &Kernel) -> Result<bool> {
+    compiled(kernel, true).map(|it| it.waits_itself)
+}
+
+/// The kernel of each region.
+pub fn resident_kernels(plan: &Plan) -> Vec<Kernel> {
+    crate::program::resident_kernels(&plan.0)
+}

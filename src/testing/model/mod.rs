@@ -1,0 +1,208 @@
+//! Model-checks the driver's hand-offs with shuttle. The driver's own files are compiled a second time
+//! here, on other `threads`.
+//!
+//! A lost wake-up of a future shows as a deadlock, and a thread that never ends as too many steps. Two
+//! things are not tested: a wake-up that only cuts a timed wait short, and orderings weaker than
+//! sequential consistency, which shuttle takes every atomic for.
+
+mod device;
+#[allow(unused, clippy::duplicate_mod, reason = "the tests use a part of it")]
+#[path = "../../runtime/driver/mod.rs"]
+mod driver;
+mod threads;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use device::Device;
+use driver::{Driver, Ending, Latch, Pace, Start, Task, Work};
+use shuttle::future::block_on;
+use shuttle::rand::{Rng, thread_rng};
+use shuttle::scheduler::RandomScheduler;
+use shuttle::thread::spawn;
+
+use crate::backend::Command;
+use crate::backend::cpu::Cpu;
+use crate::base::error::{ErrorKind, Label, Name, Result};
+
+/// When the device wrote to a task's memory, and when the task gave that up. 0 is not yet.
+#[derive(Default)]
+struct Record {
+    written: AtomicU64,
+    /// What `written` was then, plus 1.
+    retired: AtomicU64,
+}
+
+impl Record {
+    /// Whether the device wrote. It must not have done so after the task let go.
+    fn has_run(&self) -> bool {
+        assert_eq!(
+            self.retired.load(SeqCst),
+            self.written.load(SeqCst) + 1,
+            "retired early, or never"
+        );
+        self.written.load(SeqCst) > 0
+    }
+}
+
+struct Stamp {
+    record: Arc<Record>,
+    is_quick: bool,
+    is_lazy: bool,
+}
+
+impl Work for Stamp {
+    fn pace(&self) -> Pace {
+        Pace::quick_if(self.is_quick)
+    }
+
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        let (stream, at) =
+            (start.main_stream(None)?, self.record.written.as_ptr().expose_provenance() as u64);
+        if self.is_lazy {
+            start.signal_lazily();
+        }
+        // SAFETY: the test keeps the record until every thread has ended.
+        unsafe {
+            start.enqueue(
+                stream,
+                Command::Stamp { at, hold: None },
+                &Label::here(Name::Fixed("stamp")),
+            )
+        }
+    }
+
+    fn finish(self: Box<Self>, _: Ending<'_>) {
+        let before = self.record.retired.swap(self.record.written.load(SeqCst) + 1, SeqCst);
+        assert_eq!(before, 0, "finished twice");
+    }
+}
+
+#[derive(Clone)]
+struct World {
+    driver: Arc<Driver>,
+    device: Device,
+    records: Arc<parking_lot::Mutex<Vec<Arc<Record>>>>,
+}
+
+impl World {
+    /// A task that is still held. It may be the caller's to start or a worker's, and may leave its
+    /// signal to the watcher.
+    fn task(&self) -> (Arc<Task>, Arc<Record>) {
+        let (record, mut random) = (Arc::<Record>::default(), thread_rng());
+        self.records.lock().push(record.clone());
+        let work = Stamp {
+            record: record.clone(),
+            is_quick: random.gen_bool(0.6),
+            is_lazy: random.gen_bool(0.3),
+        };
+        (Task::new(&self.driver, Arc::default(), true, work), record)
+    }
+
+    fn idle(&self) {
+        _ = block_on(self.driver.idle());
+    }
+}
+
+/// `OVERLANE_TEST_ROUNDS` multiplies the schedules that are tried.
+fn explore(scenario: fn(World)) {
+    let times = std::env::var("OVERLANE_TEST_ROUNDS").map_or(1, |times| times.parse().unwrap());
+    let records = Arc::<parking_lot::Mutex<Vec<_>>>::default();
+    let (kept, mut config) = (records.clone(), shuttle::Config::new());
+    (config.stack_size, config.silence_warnings) = (1 << 20, true);
+    shuttle::Runner::new(RandomScheduler::new_from_seed(1, 1000 * times), config).run(move || {
+        let device = Device::default();
+        let driver = Driver::new(Arc::new(Cpu::new(device.clone(), "model", 0)));
+        scenario(World { driver, device, records: kept.clone() });
+    });
+    // Every thread has ended, so a late write would show now.
+    assert!(records.lock().iter().filter(|record| record.has_run()).count() > 100);
+}
+
+#[test]
+fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
+    explore(|world| {
+        let [(first, early), (second, late)] = [world.task(), world.task()];
+        let waiter = spawn({
+            let (first, early) = (first.clone(), early.clone());
+            move || {
+                first.go();
+                block_on(first.ended()).unwrap();
+                assert!(early.has_run());
+            }
+        });
+        second.follow(&first);
+        second.go();
+        block_on(second.ended()).unwrap();
+        assert!(
+            early.has_run()
+                && late.has_run()
+                && early.written.load(SeqCst) <= late.written.load(SeqCst)
+        );
+        waiter.join().unwrap();
+    });
+}
+
+#[test]
+fn work_that_comes_as_the_watcher_ends_is_still_seen() {
+    explore(|world| {
+        for _ in 0..3 {
+            let (task, record) = world.task();
+            task.go();
+            // Nobody polls it, so only the watcher can end it.
+            world.idle();
+            assert!(record.has_run());
+        }
+    });
+}
+
+#[test]
+fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
+    explore(|world| {
+        let [(first, _), (second, _)] = [world.task(), world.task()];
+        second.follow_finish(&first);
+        second.go();
+        spawn(move || drop(futures::FutureExt::now_or_never(second.ended())));
+        first.go();
+    });
+}
+
+#[test]
+fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
+    explore(|world| {
+        let ((task, record), closing) = (world.task(), world.clone());
+        let closer = spawn(move || closing.driver.close());
+        let gate = Latch::new(&task);
+        task.go();
+        if thread_rng().gen_bool(0.7) {
+            gate.open();
+        }
+        match block_on(task.ended()) {
+            Ok(()) => assert!(record.has_run()),
+            Err(error) => assert!(matches!(error.kind(), ErrorKind::ShutDown) && !record.has_run()),
+        }
+        closer.join().unwrap();
+        world.idle();
+        assert!(world.driver.admit().is_err());
+    });
+}
+
+#[test]
+fn a_fault_at_any_moment_ends_every_task_and_none_looks_like_success() {
+    explore(|world| {
+        let (tasks, device) = ([world.task(), world.task(), world.task()], world.device.clone());
+        tasks[1].0.follow(&tasks[0].0);
+        spawn(move || {
+            (0..thread_rng().gen_range(0..60)).for_each(|_| shuttle::thread::yield_now());
+            device.trap();
+        });
+        tasks.iter().for_each(|(task, _)| task.go());
+        for (task, record) in tasks {
+            match block_on(task.ended()) {
+                Ok(()) => assert!(record.has_run()),
+                Err(error) => assert!(error.is_device_fault()),
+            }
+        }
+        world.idle();
+    });
+}
