@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::link::{Exchange, Link};
 use super::{Function, Timer};
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 use crate::graph::{Geometry, RawCode};
 use crate::kernel::{Kernel, Value, Values};
 
 /// A copy of up to this size is quicker as a kernel than on a copy engine.
-pub(crate) const MOST_BYTES_BY_KERNEL: u64 = 64 << 10;
+pub(crate) const MAX_BYTES_BY_KERNEL: u64 = 64 << 10;
 /// The rows of `gather` in `support.ptx`.
-pub(crate) const MOST_COPIES: usize = 128;
+pub(crate) const MAX_COPIES: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct SmallCopy {
@@ -32,7 +32,7 @@ pub(crate) struct Turns {
     pub flag: Option<u64>,
     /// The address of its [state](crate::graph::Loop::STATE_BYTES).
     pub state: u64,
-    pub most: u64,
+    pub max: u64,
     /// The address of the run's pinned status, which the requests to stop follow.
     pub status: u64,
     /// The requests that it obeys.
@@ -48,8 +48,8 @@ pub(crate) enum Command {
     Nothing,
     /// Both regions have the same rows.
     Copy {
-        from: Region,
-        to: Region,
+        from: ByteRect,
+        to: ByteRect,
         /// Whether a recording may do it with a kernel, in this run and in every other.
         suits_kernel: bool,
     },
@@ -57,7 +57,7 @@ pub(crate) enum Command {
     Copies(Box<[SmallCopy]>),
     /// Repeats the first `unit` bytes of `pattern` over a contiguous region.
     Fill {
-        to: Region,
+        to: ByteRect,
         pattern: u32,
         unit: u64,
     },
@@ -91,7 +91,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub fn copy(from: Region, to: Region, suits_kernel: bool) -> Self {
+    pub fn copy(from: ByteRect, to: ByteRect, suits_kernel: bool) -> Self {
         let (from, to) = (from.shaped_like(to), to.shaped_like(from));
         Self::Copy { from, to, suits_kernel: suits_kernel && to.rows == 1 }
     }
@@ -99,7 +99,7 @@ impl Command {
     /// An address in each range of memory that it names, if it is no kernel.
     pub fn addresses(&self) -> Vec<u64> {
         let of_value = |value: &Value| match value {
-            Value::Memory(region, ..) => Some(region.start),
+            Value::Memory(rect, ..) => Some(rect.start),
             _ => None,
         };
         match self {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::StreamId;
-use crate::base::error::{Error, ErrorKind, Result, Verdict};
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
+use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::graph::Collective;
 
 pub(crate) const ID_BYTES: usize = 128;
@@ -32,8 +32,8 @@ pub(crate) fn aborted(reason: String) -> Error {
 #[derive(Clone, Copy)]
 pub(crate) struct Exchange {
     pub collective: Collective,
-    pub from: Region,
-    pub to: Region,
+    pub from: ByteRect,
+    pub to: ByteRect,
     pub element_bytes: u64,
 }
 
@@ -44,7 +44,7 @@ pub(crate) trait Link: Send + Sync {
     /// The ranks have agreed on it, and its memory stays the device's until completion is proven.
     unsafe fn issue(&self, stream: StreamId, exchange: &Exchange) -> Result<()>;
     /// Why it has been aborted, if it has.
-    fn failure(&self) -> &Verdict;
+    fn failure(&self) -> &FirstError;
     /// Asks whether the connection has broken.
     fn poll(&self) -> Result<()> {
         Ok(())

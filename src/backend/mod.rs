@@ -14,14 +14,14 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 pub(crate) use command::{
-    ABANDONED, CANCELLED, Command, MOST_BYTES_BY_KERNEL, MOST_COPIES, SmallCopy, Turns,
+    ABANDONED, CANCELLED, Command, MAX_BYTES_BY_KERNEL, MAX_COPIES, SmallCopy, Turns,
 };
 use crossbeam_utils::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
 
 use crate::base::device::{DeviceInfo, Library, Space};
-use crate::base::error::{Label, Result, Verdict};
+use crate::base::error::{FirstError, Label, Result};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
 
@@ -45,14 +45,14 @@ pub(crate) struct Event(usize);
 /// A number in host memory that the device writes, so that completion is seen without a call.
 /// It lives as long as its back end.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Word(NonNull<AtomicU64>);
+pub(crate) struct PinnedCounter(NonNull<AtomicU64>);
 
 // SAFETY: it points at an atomic.
-unsafe impl Send for Word {}
+unsafe impl Send for PinnedCounter {}
 // SAFETY: as above.
-unsafe impl Sync for Word {}
+unsafe impl Sync for PinnedCounter {}
 
-impl Word {
+impl PinnedCounter {
     pub fn get(self) -> u64 {
         // SAFETY: whoever holds a word keeps its back end alive.
         unsafe { self.0.as_ref() }.load(Ordering::Acquire)
@@ -87,7 +87,7 @@ pub(crate) trait Timer: Send + Sync {
 /// Whom to tell if a command fails after it was enqueued, as a CPU twin can.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin<'a> {
-    pub verdict: &'a Arc<Verdict>,
+    pub first_error: &'a Arc<FirstError>,
     pub op: &'a Label,
     /// Of two kernels that wait for the device, the higher goes first.
     pub priority: u8,
@@ -125,7 +125,7 @@ pub(crate) trait Backend: Send + Sync {
     unsafe fn free(&self, space: Space, address: u64) -> Result<()>;
 
     /// A new stream, and the word that its signals write, at 0.
-    fn stream(&self) -> Result<(StreamId, Word)>;
+    fn stream(&self) -> Result<(StreamId, PinnedCounter)>;
 
     /// The kernel, if it is loaded and that is known without reading a file.
     fn prepared(&self, kernel: &Kernel) -> Option<Function>;
@@ -165,7 +165,7 @@ pub(crate) trait Backend: Send + Sync {
     fn recycle(&self, event: Event);
 
     /// Writes `value` to the stream's word after all that is enqueued. Never after a fault.
-    fn signal(&self, stream: StreamId, word: Word, value: u64) -> Result<()>;
+    fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()>;
 
     /// Whether all that is enqueued has ended. Reports a fault.
     fn query(&self, stream: StreamId) -> Result<bool>;
@@ -182,7 +182,7 @@ pub(crate) trait Backend: Send + Sync {
     fn timer(&self) -> Result<Arc<dyn Timer>>;
 
     /// Records commands for replay, or returns `None` if they must run on streams. May block.
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>>;
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>>;
 
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
@@ -216,14 +216,14 @@ impl dyn Backend + '_ {
 /// What a device needs to run resident kernels. Both calls block.
 pub(crate) trait Cooperative {
     /// Prepares a kernel, and says how many blocks of this shape an idle chip holds at once: 1 or more.
-    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)>;
+    fn max_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)>;
     /// # Safety
     /// The caller has the stream, and owns the device memory at `address`.
     unsafe fn write(&self, stream: StreamId, address: u64, bytes: &[u8]) -> Result<()>;
 }
 
 /// Commands that launch as one. It is launched again only after its last launch has ended.
-pub(crate) trait Recording: Send {
+pub(crate) trait GraphExec: Send {
     /// Changes a node for later launches. Returns false, and changes nothing, if it cannot.
     fn update(&mut self, node: usize, command: &Command) -> Result<bool>;
 
@@ -235,5 +235,9 @@ pub(crate) trait Recording: Send {
     ///
     /// # Safety
     /// As for [`Backend::enqueue`], for every node.
-    unsafe fn launch(&mut self, stream: StreamId, verdict: &Arc<Verdict>) -> Result<Option<Word>>;
+    unsafe fn launch(
+        &mut self,
+        stream: StreamId,
+        first_error: &Arc<FirstError>,
+    ) -> Result<Option<PinnedCounter>>;
 }

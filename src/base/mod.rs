@@ -1,5 +1,6 @@
 //! The vocabulary of every other layer. Nothing here knows of graphs or of a device's driver.
 
+pub(crate) mod byte_rect;
 pub(crate) mod bytes;
 pub(crate) mod device;
 pub(crate) mod element;
@@ -7,6 +8,5 @@ pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod pending;
 pub(crate) mod printable;
-pub(crate) mod region;
 pub(crate) mod tensor_shape;
 pub(crate) mod threads;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType, Number};
 use crate::base::error::{ErrorKind, Result};
-use crate::base::region::Region;
 use crate::graph::ArgList;
 use crate::kernel::{Mode, Plain, Value, Values};
 use crate::runtime::lasting::Claim;
@@ -12,7 +12,7 @@ use crate::runtime::lasting::Claim;
 /// A [`DeviceBuffer`](crate::DeviceBuffer) together with what a launch does to it.
 #[derive(Clone)]
 pub struct StreamAccess {
-    pub(crate) claimed: Result<(Region, Claim)>,
+    pub(crate) claimed: Result<(ByteRect, Claim)>,
     pub(crate) mode: Mode,
     pub(crate) element: &'static ElementType,
 }
@@ -23,7 +23,7 @@ pub struct StreamArg(Result<(Value, Option<Claim>)>);
 
 impl From<StreamAccess> for StreamArg {
     fn from(StreamAccess { claimed, mode, element }: StreamAccess) -> Self {
-        Self(claimed.map(|(region, claim)| (Value::Memory(region, mode, element), Some(claim))))
+        Self(claimed.map(|(rect, claim)| (Value::Memory(rect, mode, element), Some(claim))))
     }
 }
 
@@ -50,10 +50,10 @@ pub(crate) fn resolve(args: impl ArgList<StreamArg>) -> Result<(Values, Vec<Clai
     let (mut values, mut claims, mut refusal) = (Values::new(), Vec::new(), None);
     args.each(|StreamArg(arg)| match arg {
         Ok((value, claim)) => {
-            if let (Value::Memory(region, mode, _), Some(claim)) = (&value, &claim) {
+            if let (Value::Memory(rect, mode, _), Some(claim)) = (&value, &claim) {
                 let conflicts = |other: &Value| {
                     matches!(other, Value::Memory(other, other_mode, _)
-                    if (mode.writes() || other_mode.writes()) && region.overlaps(*other))
+                    if (mode.writes() || other_mode.writes()) && rect.overlaps(*other))
                 };
                 if values.iter().any(conflicts) {
                     refusal = Some(

@@ -6,18 +6,18 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use super::arg::StreamAccess;
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{Failed, Result};
 use crate::base::pending::Pending;
-use crate::base::region::Region;
 use crate::graph::{Extent, Window};
 use crate::kernel::Mode;
 use crate::runtime::Runtime;
+use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::poisoned::poisoned;
-use crate::runtime::enqueue::route::Route;
 use crate::runtime::enqueue::transfer;
-use crate::runtime::lasting::{Claim, HasPart, LastingBuffer, Part, request};
+use crate::runtime::lasting::{BufferRange, Claim, HasRange, LastingBuffer, request};
 
 /// Device memory for weights, state and results that stay on the device. Clones name the same
 /// memory, which goes back to the pool once the last clone and the last work on it have gone.
@@ -26,14 +26,14 @@ use crate::runtime::lasting::{Claim, HasPart, LastingBuffer, Part, request};
 /// fails or is cancelled, the bytes that it had started to write are poisoned: work that needs them
 /// fails, until they have been overwritten.
 pub struct DeviceBuffer<T> {
-    pub(crate) whole: Part,
+    pub(crate) whole: BufferRange,
     window: Window,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T: Element> DeviceBuffer<T> {
-    pub(crate) fn new(whole: Part) -> Self {
-        let window = Window::whole(Extent::fixed(whole.region.bytes / size_of::<T>() as u64));
+    pub(crate) fn new(whole: BufferRange) -> Self {
+        let window = Window::whole(Extent::fixed(whole.rect.bytes / size_of::<T>() as u64));
         Self { whole, window, element: PhantomData }
     }
 
@@ -41,13 +41,13 @@ impl<T: Element> DeviceBuffer<T> {
         let name = name.into();
         let request = request::<T>(&name, Space::Device, len);
         let allocated = runtime.allocating(request, |runtime, block| {
-            let buffer = Self::new(Part::new(runtime, name, block?, None));
-            let task = transfer::zero(&buffer.whole)?;
-            Ok((buffer, task))
+            let buffer = Self::new(BufferRange::new(runtime, name, block?, None));
+            let submission = transfer::zero(&buffer.whole)?;
+            Ok((buffer, submission))
         });
         Pending::new(async {
-            let (buffer, task) = allocated.await?;
-            task.ended().await.map(|()| buffer)
+            let (buffer, submission) = allocated.await?;
+            submission.ended().await.map(|()| buffer)
         })
     }
 
@@ -59,7 +59,7 @@ impl<T: Element> DeviceBuffer<T> {
         let name = name.into();
         let request = request::<T>(&name, Space::Device, data.len());
         let started = runtime.allocating(request, |runtime, block| {
-            Ok(match block.map(|block| Self::new(Part::new(runtime, name, block, None))) {
+            Ok(match block.map(|block| Self::new(BufferRange::new(runtime, name, block, None))) {
                 Ok(buffer) => Ok((buffer.upload(data), buffer)),
                 Err(error) => Err(Failed::new(error, Some(data))),
             })
@@ -93,12 +93,16 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Overwrites it with `data`, which has as many elements, and gives `data` back.
     pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
-        transfer::upload(Route::pool(&self.whole.memory.runtime), data, self)
+        transfer::upload(Destination::pool(&self.whole.memory.runtime), data, self)
     }
 
     /// Its contents after all work on it that was started before this call.
     pub fn download(&self) -> Pending<Vec<T>> {
-        transfer::download(Route::pool(&self.whole.memory.runtime), self, self.claim(Mode::Read))
+        transfer::download(
+            Destination::pool(&self.whole.memory.runtime),
+            self,
+            self.claim(Mode::Read),
+        )
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
@@ -109,7 +113,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
     pub fn download_poisoned(&self) -> Pending<Vec<T>> {
         let claimed = self.claim(Mode::Read).map(|(at, claim)| (at, claim.tolerating_poison()));
-        transfer::download(Route::pool(&self.whole.memory.runtime), self, claimed)
+        transfer::download(Destination::pool(&self.whole.memory.runtime), self, claimed)
     }
 
     /// As an argument that a launch on a stream only reads.
@@ -132,23 +136,27 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     /// Its addresses, and a claim on its memory.
-    pub(crate) fn claim(&self, mode: Mode) -> Result<(Region, Claim)> {
-        self.part().map(|part| (part.region, part.claim(mode)))
+    pub(crate) fn claim(&self, mode: Mode) -> Result<(ByteRect, Claim)> {
+        self.part().map(|part| (part.rect, part.claim(mode)))
     }
 }
 
 impl<T: Element> LastingBuffer<T> for DeviceBuffer<T> {}
 
-impl<T: Element> HasPart for DeviceBuffer<T> {
+impl<T: Element> HasRange for DeviceBuffer<T> {
     type Element = T;
 
-    fn part(&self) -> Result<Part> {
-        if let Some(flaw) = self.window.flaw {
-            return Err(flaw.explain(self.name()).into());
+    fn part(&self) -> Result<BufferRange> {
+        if let Some(error) = self.window.error {
+            return Err(error.explain(self.name()).into());
         }
-        let mut region = self.window.region(size_of::<T>() as u64);
-        region.start += self.whole.region.start;
-        Ok(Part { region, is_whole: region.bytes == self.whole.region.bytes, ..self.whole.clone() })
+        let mut rect = self.window.region(size_of::<T>() as u64);
+        rect.start += self.whole.rect.start;
+        Ok(BufferRange {
+            rect,
+            is_whole: rect.bytes == self.whole.rect.bytes,
+            ..self.whole.clone()
+        })
     }
 }
 

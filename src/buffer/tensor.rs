@@ -16,11 +16,11 @@ use crate::kernel::Mode;
 use crate::ops::Float;
 use crate::ops::nn::TensorDescriptor;
 use crate::runtime::Runtime;
-use crate::runtime::enqueue::route::Route;
+use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::transfer;
-use crate::runtime::lasting::{HasPart, LastingBuffer, Newer, Part, Side, Sides, request};
+use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Side, Sides, request};
 
-const MOST_PRINTED: usize = 4096;
+const MAX_PRINTED: usize = 4096;
 
 /// Elements with a shape, in pinned host memory and, once that is asked for, on the device too.
 /// Clones name the same tensor.
@@ -57,7 +57,7 @@ struct Shared<T> {
     shape: TensorShape,
     host: HostBuffer<T>,
     /// While there is none, the host side is the newer.
-    device: Mutex<Option<Part>>,
+    device: Mutex<Option<BufferRange>>,
     newer: Newer,
     gradient: OnceLock<Tensor<T>>,
 }
@@ -161,8 +161,10 @@ impl<T: Element> Tensor<T> {
             return even::<T>(Ok((self.0.host.whole(), device)));
         }
         // The loan keeps the elements as they are now, until the copy has taken its turn.
-        let started = self.0.host.whole().lend(Mode::Read).map(|loan| {
-            self.allocate_then(move |device| transfer::direct::<T>(&loan.part, device, Sides::Even))
+        let started = self.0.host.whole().lend(Mode::Read).map(|borrow| {
+            self.allocate_then(move |device| {
+                transfer::direct::<T>(&borrow.part, device, Sides::Even)
+            })
         });
         Pending::new(async { started?.await?.ended().await })
     }
@@ -177,8 +179,8 @@ impl<T: Element> Tensor<T> {
     pub fn free_device(&self) -> Result<()> {
         let mut device = self.0.device.lock();
         let Some(part) = device.clone() else { return Ok(()) };
-        let loan = part.lend(Mode::Write)?;
-        loan.ensure_unshared()?;
+        let borrow = part.lend(Mode::Write)?;
+        borrow.ensure_unshared()?;
         self.0.host.whole().memory.ensure_current()?;
         self.mark_newer(Side::Host)?;
         *device = None;
@@ -201,15 +203,16 @@ impl<T: Element> Tensor<T> {
     pub unsafe fn raw(&self, side: Side) -> Result<*mut T> {
         let part = self.side(side)?;
         part.memory.ensure_current()?;
-        Ok(std::ptr::with_exposed_provenance_mut(part.region.start as usize))
+        Ok(std::ptr::with_exposed_provenance_mut(part.rect.start as usize))
     }
 
     /// Resolves when all work on either side that was started before this call has ended. It fails
     /// only if the device has.
     pub fn idle(&self) -> Pending<()> {
         let sides = [Some(self.0.host.whole()), self.0.device.lock().clone()];
-        let tasks: Vec<_> = sides.iter().flatten().flat_map(|it| it.memory.last_tasks()).collect();
-        Pending::new(Route::pool(&self.0.runtime).mark(&tasks).ended())
+        let submissions: Vec<_> =
+            sides.iter().flatten().flat_map(|it| it.memory.last_tasks()).collect();
+        Pending::new(Destination::pool(&self.0.runtime).mark(&submissions).ended())
     }
 
     /// The device side as text, a line for each row of the fastest axis, up to 4,096 elements. The
@@ -218,7 +221,7 @@ impl<T: Element> Tensor<T> {
     where
         T: fmt::Debug,
     {
-        let (shape, shown) = (self.shape(), self.len().min(MOST_PRINTED));
+        let (shape, shown) = (self.shape(), self.len().min(MAX_PRINTED));
         let download = self.device().map(|device| device.range(..shown).download());
         let mut text = format!("`{}` on the device, {shape}", self.name());
         Pending::new(async move {
@@ -231,7 +234,7 @@ impl<T: Element> Tensor<T> {
         })
     }
 
-    fn side(&self, side: Side) -> Result<Part> {
+    fn side(&self, side: Side) -> Result<BufferRange> {
         match side {
             Side::Host => Ok(self.0.host.whole()),
             Side::Device => self.part(),
@@ -239,15 +242,15 @@ impl<T: Element> Tensor<T> {
     }
 
     /// Calls `then`, on a worker, with the device side.
-    fn allocate_then<R: Send + 'static, F: FnOnce(&Part) -> Result<R> + Send + 'static>(
+    fn allocate_then<R: Send + 'static, F: FnOnce(&BufferRange) -> Result<R> + Send + 'static>(
         &self,
         then: F,
     ) -> impl Future<Output = Result<R>> + use<T, R, F> {
         let (this, name) = (self.clone(), Arc::from(self.name()));
         let request = request::<T>(&name, Space::Device, self.len());
         self.0.runtime.allocating(request, move |runtime, block| {
-            let new =
-                block.map(|block| Part::new(runtime, name, block, Some(this.0.newer.clone())));
+            let new = block
+                .map(|block| BufferRange::new(runtime, name, block, Some(this.0.newer.clone())));
             // Nobody gets it unless it holds zeros. This waits only for a stream with no other work.
             let new = new.and_then(|part| block_on(transfer::zero(&part)?.ended()).map(|()| part));
             // Another call may have been first.
@@ -261,17 +264,17 @@ impl<T: Element> Tensor<T> {
 }
 
 /// Copies the first side over the second.
-fn even<T>(sides: Result<(Part, Part)>) -> Pending<()> {
-    let task = sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, Sides::Even));
-    Pending::new(async { task?.ended().await })
+fn even<T>(sides: Result<(BufferRange, BufferRange)>) -> Pending<()> {
+    let submission = sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, Sides::Even));
+    Pending::new(async { submission?.ended().await })
 }
 
 impl<T: Element> LastingBuffer<T> for Tensor<T> {}
 
-impl<T: Element> HasPart for Tensor<T> {
+impl<T: Element> HasRange for Tensor<T> {
     type Element = T;
 
-    fn part(&self) -> Result<Part> {
+    fn part(&self) -> Result<BufferRange> {
         let absent = || ErrorKind::NotOnDevice { tensor: self.name().to_owned() }.into();
         self.0.device.lock().clone().ok_or_else(absent)
     }

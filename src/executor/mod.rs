@@ -65,7 +65,7 @@ pub struct Footprint {
     pub pooled: Bytes,
     /// The rest of the fall in a GPU's free memory: what its driver takes for modules, streams,
     /// handles, CUDA Graphs and whole pages. Whatever else has used the card meanwhile shows here too.
-    pub driver: Bytes,
+    pub reactor: Bytes,
     /// What the driver reports as free.
     pub free: Bytes,
 }
@@ -103,7 +103,7 @@ impl Executor {
 
     /// The device's free memory, as its driver reports it.
     pub fn free_memory(&self) -> Result<Bytes> {
-        let free = self.0.driver.noting(self.0.backend().free_bytes(Space::Device))?;
+        let free = self.0.reactor.noting(self.0.backend().free_bytes(Space::Device))?;
         Ok(Bytes(free.unwrap_or(0)))
     }
 
@@ -117,9 +117,9 @@ impl Executor {
     pub fn footprint(&self) -> Result<Footprint> {
         let (free, pool) = (self.free_memory()?, self.0.memory.counts(Space::Device));
         let (tracked, held) = (self.tracker().total(Space::Device).bytes, pool.live + pool.spare);
-        let driver = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
+        let reactor = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
         let pooled = Bytes(held.saturating_sub(tracked.0));
-        Ok(Footprint { tracked, pooled, driver: Bytes(driver), free })
+        Ok(Footprint { tracked, pooled, reactor: Bytes(reactor), free })
     }
 
     /// Its budget for a space, if it has one.
@@ -168,7 +168,7 @@ impl Executor {
     pub fn prepare(&self, kernel: &Kernel) -> Pending<()> {
         let kernel = kernel.clone();
         Pending::new(self.0.blocking(move |runtime| {
-            runtime.driver.admit()?;
+            runtime.reactor.admit()?;
             make_room(runtime.backend())?;
             runtime.backend().prepare(&kernel).map(drop)
         }))
@@ -205,25 +205,25 @@ impl Executor {
         Stream::lease(&self.0)
     }
 
-    /// Starts to time every run. The newest runs are kept, up to `most_ops` ops between them, at about
+    /// Starts to time every run. The newest runs are kept, up to `max_ops` ops between them, at about
     /// 24 bytes an op, and the profile says how many were dropped. The last is always kept.
-    pub fn profiler(&self, most_ops: usize) -> Profiler {
-        Profiler::start(&self.0, most_ops)
+    pub fn profiler(&self, max_ops: usize) -> Profiler {
+        Profiler::start(&self.0, max_ops)
     }
 
     /// Resolves when every run, copy and launch that was started before this call has ended. It
     /// fails only if the device has.
     pub fn idle(&self) -> Pending<()> {
-        let (ended, driver) = (self.0.driver.idle(), self.0.driver.clone());
+        let (ended, reactor) = (self.0.reactor.idle(), self.0.reactor.clone());
         Pending::new(async move {
             ended.await?;
-            driver.check()
+            reactor.check()
         })
     }
 
     /// Reports a device fault, without waiting for anything.
     pub fn check(&self) -> Result<()> {
-        self.0.driver.check()
+        self.0.reactor.check()
     }
 
     /// Frees the memory that the pools keep for reuse, and unloads kernels that have been dropped. The
@@ -235,7 +235,7 @@ impl Executor {
     /// Refuses new work, on every clone, and cancels runs at shut gates. Resolves when the rest has
     /// ended and the pools are empty.
     pub fn shutdown(&self) -> Pending<()> {
-        self.0.driver.close();
+        self.0.reactor.close();
         self.0.refuse_waiters_if_stopped();
         let idle = self.idle();
         Pending::new(self.0.blocking(|runtime| idle.wait().and_then(|()| runtime.memory.trim())))

@@ -10,14 +10,14 @@ use super::document::{
 };
 use super::names::{Distinct, Index, Quoted};
 use super::{GraphFile, fault};
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Name, Result};
-use crate::base::region::Region;
 use crate::graph::{Access, Body, Buffer, Extent, Graph, Op, RawCall, Stage, Topology, usage};
 use crate::kernel::{HostCode, Mode};
 
 /// Checking what is written takes time and memory for each row of a 2-D region.
-const MOST_ROWS: u64 = 50_000_000;
+const MAX_ROWS: u64 = 50_000_000;
 
 struct Builder<'a> {
     graph: Graph,
@@ -49,7 +49,7 @@ pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
     };
     let staged = |buffer: &&BufferEntry| buffer.kind != BufferKind::Temp;
     let nodes = ops.len() + buffers.iter().filter(staged).count();
-    Arc::make_mut(&mut builder.graph.shape).dag.reserve_exact_nodes(nodes);
+    Arc::make_mut(&mut builder.graph.data).dag.reserve_exact_nodes(nodes);
 
     for (at, buffer) in buffers.iter().enumerate() {
         builder.declare(buffer).map_err(|why| fault(builder.buffers.place(at), why))?;
@@ -140,12 +140,12 @@ impl Builder<'_> {
             (_, Body::Host(..)) => self.no_code.clone(),
             _ => return Ok(()),
         };
-        Arc::make_mut(&mut self.graph.shape).dag[node].body = body;
+        Arc::make_mut(&mut self.graph.data).dag[node].body = body;
         Ok(())
     }
 
     fn body(&self, entry: &OpEntry, accesses: &[Access]) -> Result<Body, String> {
-        let info = |access: &Access| &self.graph.shape.buffers.list[access.buffer()];
+        let info = |access: &Access| &self.graph.data.buffers.list[access.buffer()];
         let mut on_host = accesses.iter().map(info).filter(|info| info.space() != Space::Device);
         let (reads, writes) = (entry.reads.0.len(), entry.writes.0.len());
         match (entry.kind, on_host.next(), on_host.count() + 1 == accesses.len()) {
@@ -171,21 +171,21 @@ impl Builder<'_> {
             AccessEntry::Part(part) => (&part.buffer, Some(part)),
         };
         let whole = self.handles[self.buffers.find(name)?].read();
-        let region = part.map_or(Ok(whole.region), |part| region(part, whole.region.bytes))?;
-        self.rows += if region.is_contiguous() { 0 } else { region.rows };
-        if self.rows > MOST_ROWS {
-            return Err(format!("the file's regions are above the limit of {MOST_ROWS} rows"));
+        let rect = part.map_or(Ok(whole.rect), |part| region(part, whole.rect.bytes))?;
+        self.rows += if rect.is_contiguous() { 0 } else { rect.rows };
+        if self.rows > MAX_ROWS {
+            return Err(format!("the file's regions are above the limit of {MAX_ROWS} rows"));
         }
-        Ok(Access { region, mode, ..whole })
+        Ok(Access { rect, mode, ..whole })
     }
 
     /// Refuses here what planning would, while places in the file are known.
     fn finish(self) -> Result<GraphFile> {
-        let shape = self.graph.shape.clone();
-        let order = Topology::new(&shape.dag).map_err(|error| self.locate(error))?.order;
-        let usage = usage::analyse(&shape, &order).map_err(|error| self.locate(error))?;
+        let graph = self.graph.data.clone();
+        let order = Topology::new(&graph.dag).map_err(|error| self.locate(error))?.order;
+        let usage = usage::analyse(&graph, &order).map_err(|error| self.locate(error))?;
         let results = self.on_host.into_iter().filter(|host| usage[host.key.index()].written);
-        Ok(GraphFile { shape, results: results.collect() })
+        Ok(GraphFile { graph, results: results.collect() })
     }
 
     fn locate(&self, error: Error) -> Error {
@@ -236,7 +236,7 @@ fn in_terms_of_files(error: &Error) -> String {
     }
 }
 
-fn region(part: &Part, size: u64) -> Result<Region, String> {
+fn region(part: &Part, size: u64) -> Result<ByteRect, String> {
     let start = part.offset.0;
     let bytes = part.bytes.map_or(size.saturating_sub(start), |bytes| bytes.0);
     let (rows, pitch) = match (part.bytes, part.rows, part.pitch) {
@@ -255,13 +255,13 @@ fn region(part: &Part, size: u64) -> Result<Region, String> {
         let name = Quoted(&part.buffer);
         return Err(format!("bytes {start}..{end} reach past the end of {name}, which has {size}"));
     }
-    Ok(Region { start, bytes, rows, pitch }.flat())
+    Ok(ByteRect { start, bytes, rows, pitch }.flat())
 }
 
 /// Leaves one access for each set of bytes: an update, if they are both read and written.
 fn merge_repeats(accesses: &mut SmallVec<[Access; 2]>) {
     let mut order: SmallVec<[usize; 8]> = (0..accesses.len()).collect();
-    order.sort_unstable_by_key(|&at| (accesses[at].buffer(), accesses[at].region, at));
+    order.sort_unstable_by_key(|&at| (accesses[at].buffer(), accesses[at].rect, at));
     let mut is_repeat = SmallVec::<[bool; 8]>::from_elem(false, accesses.len());
     order.dedup_by(|&mut later, &mut first| {
         is_repeat[later] = accesses[later].names_same_bytes(&accesses[first]);

@@ -15,7 +15,7 @@ pub use rehearse::Rehearsal;
 
 use crate::base::bytes::Bytes;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::{Buffer, Graph, Shape};
+use crate::graph::{Buffer, Graph, GraphData};
 use crate::plan::{Plan, PlanOptions};
 
 /// The newest version of the format, which is the one written.
@@ -39,7 +39,7 @@ const VERSION: u64 = 1;
 /// ```
 #[derive(Clone)]
 pub struct GraphFile {
-    shape: Arc<Shape>,
+    graph: Arc<GraphData>,
     /// The host buffers that a run writes, the host sides of outputs among them.
     results: Arc<[Buffer<u8>]>,
 }
@@ -56,20 +56,20 @@ impl GraphFile {
 
     /// The graph's name, if the file gives one.
     pub fn name(&self) -> Option<&str> {
-        self.shape.name.as_deref()
+        self.graph.name.as_deref()
     }
 
     /// Plans the graph. The plan's ops have no code: [`rehearse`](Self::rehearse) runs it.
     pub fn plan(&self, options: PlanOptions) -> Result<Plan> {
         let mut graph = Graph::new();
-        graph.shape = self.shape.clone();
+        graph.data = self.graph.clone();
         graph.plan_with(options)
     }
 }
 
 impl fmt::Debug for GraphFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("GraphFile").field(&self.shape.name()).finish()
+        f.debug_tuple("GraphFile").field(&self.graph.name()).finish()
     }
 }
 

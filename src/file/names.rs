@@ -64,14 +64,14 @@ impl fmt::Display for Quoted<'_> {
 /// Asks whether the nearest of `known` was meant, if any is near.
 pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     // Comparing is quadratic in the length of a name, and a file may have millions.
-    const MOST_COMPARED: usize = 200_000;
+    const MAX_COMPARED: usize = 200_000;
     let wrong = Some(wrong).filter(|wrong| wrong.len() <= LONGEST_SHOWN)?.to_lowercase();
     let slack = (wrong.len() / 3).clamp(1, 3);
     let distance = |name: &str| match name.starts_with(&wrong) && wrong.len() > 3 {
         true => 1,
         false => strsim::osa_distance(&wrong, &name.to_lowercase()),
     };
-    let near = known.filter(|name| name.len().abs_diff(wrong.len()) <= 3).take(MOST_COMPARED);
+    let near = known.filter(|name| name.len().abs_diff(wrong.len()) <= 3).take(MAX_COMPARED);
     let (distance, name) = near.map(|name| (distance(name), name)).min()?;
     (distance <= slack).then(|| format!("did you mean {}?", Quoted(name)))
 }

@@ -13,7 +13,7 @@ use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::base::pending::block_on;
 use crate::executor::Executor;
-use crate::graph::{Body, Buffer, Home, View, Window};
+use crate::graph::{Body, Buffer, Storage, View, Window};
 use crate::plan::{Plan, PlanOptions};
 use crate::program::frame::Frame;
 use crate::program::{Progress, RunOptions};
@@ -98,7 +98,7 @@ impl GraphFile {
 
     /// Every host buffer starts with bytes that follow from its name.
     fn seed(&self, frame: &mut Frame) -> Result<()> {
-        for info in self.shape.buffers.list.iter().filter(|info| info.home == Home::Frame) {
+        for info in self.graph.buffers.list.iter().filter(|info| info.home == Storage::Frame) {
             let buffer =
                 Buffer { view: View::new(info.key, Window::whole(info.len)), in_frame: None };
             stand_in::fill(frame.get_mut(buffer)?, &mut stand_in::key_of(&info.name));
@@ -110,7 +110,7 @@ impl GraphFile {
 /// The same schedule, with code for its ops. Planning alone is spared the cost of making that.
 fn with_stand_ins(plan: &Plan) -> Result<Plan> {
     let mut planned = (*plan.0).clone();
-    let dag = &mut Arc::make_mut(&mut planned.shape).dag;
+    let dag = &mut Arc::make_mut(&mut planned.graph).dag;
     for step in &planned.schedule.steps {
         let op = &mut dag[petgraph::graph::NodeIndex::new(step.op as usize)];
         let needs_code = match op.body {

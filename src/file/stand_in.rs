@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Error, Result};
-use crate::base::region::Region;
 use crate::graph::{Access, Body, Extent, Grid, Launch, Op, Operand};
 use crate::kernel::{HostCode, Kernel, Value};
 
 // These are also in `stand_in.cu`.
 const THREADS: usize = 512;
-const MOST_BLOCKS: u64 = 128;
-const MOST_LANES: usize = 64;
+const MAX_BLOCKS: u64 = 128;
+const MAX_LANES: usize = 64;
 const SPANS: usize = 4;
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 const LONGEST: Duration = Duration::from_secs(60);
@@ -68,8 +68,8 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
     let reads = accesses().filter(|(_, access)| access.mode.reads()).map(|(at, _)| (at, false));
     let writes = accesses().filter(|(_, access)| access.mode.writes()).map(|(at, _)| (at, true));
     let uses: Vec<(usize, bool)> = reads.chain(writes).collect();
-    let bytes = op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add);
-    let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MOST_BLOCKS) as usize;
+    let bytes = op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add);
+    let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MAX_BLOCKS) as usize;
 
     // Blocks cannot wait for one another, so several of them write in later launches than they read.
     let phases = uses.chunk_by(|a, b| blocks == 1 || a.1 == b.1);
@@ -88,8 +88,8 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
             ..Step::zeroed()
         };
         for (span, &(at, _)) in step.spans.iter_mut().zip(*group) {
-            let Access { region, .. } = op.accesses[at];
-            let Region { bytes, rows, pitch, .. } = region.flat();
+            let Access { rect, .. } = op.accesses[at];
+            let ByteRect { bytes, rows, pitch, .. } = rect.flat();
             key = mix(key.wrapping_add(STRIDE));
             *span = Span { bytes, rows, pitch, key };
         }
@@ -137,18 +137,18 @@ fn advance(key: &mut u64) -> u64 {
 /// # Safety
 /// `values` are those of a launch from [`body`], and name host memory that is lent as they say.
 unsafe fn twin(values: &[Value]) {
-    static LANES: [Mutex<Option<(Instant, u64)>>; MOST_LANES] =
-        [const { Mutex::new(None) }; MOST_LANES];
+    static LANES: [Mutex<Option<(Instant, u64)>>; MAX_LANES] =
+        [const { Mutex::new(None) }; MAX_LANES];
     let [Value::Bytes(step, _), views @ ..] = values else { unreachable!("`body` laid them out") };
     let step: Step = bytemuck::pod_read_unaligned(step);
     let mut lane = LANES[step.lane as usize].lock();
     lane.take_if(|_| step.is_first == 1);
     let (start, sum) = lane.get_or_insert_with(|| (Instant::now(), 0));
     for (nth, (view, span)) in views.iter().zip(step.spans).enumerate() {
-        let Value::Memory(region, ..) = view else { break };
+        let Value::Memory(rect, ..) = view else { break };
         let is_read = nth < step.reads as usize;
         let mut key = if is_read { span.key } else { span.key.wrapping_add(mix(*sum)) };
-        for run in region.runs() {
+        for run in rect.runs() {
             let first = with_exposed_provenance_mut(run.start as usize);
             let row = std::ptr::slice_from_raw_parts_mut(first, (run.end - run.start) as usize);
             match is_read {

@@ -5,12 +5,12 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::VERSION;
-use super::document::{BufferKind, Location, MOST_COST_US, OpKind, Word};
+use super::document::{BufferKind, Location, MAX_COST_US, OpKind, Word};
 use super::names::Distinct;
 use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::graph::usage::{self, Usage};
-use crate::graph::{Access, Body, BufferInfo, Graph, Home, Op, Shape, Topology};
+use crate::graph::{Access, Body, BufferInfo, Graph, GraphData, Op, Storage, Topology};
 use crate::plan::cost;
 
 impl Graph {
@@ -28,15 +28,15 @@ impl Graph {
     /// # Ok::<(), overlane::Error>(())
     /// ```
     pub fn to_json(&self) -> Result<String> {
-        let shape = &*self.shape;
-        let topology = Topology::new(&shape.dag)?;
-        let usage = usage::analyse(shape, &topology.order)?;
-        let names = buffer_names(shape);
-        let buffers = shape.buffers.list.iter().zip(usage).zip(&names);
+        let graph = &*self.data;
+        let topology = Topology::new(&graph.dag)?;
+        let usage = usage::analyse(graph, &topology.order)?;
+        let names = buffer_names(graph);
+        let buffers = graph.buffers.list.iter().zip(usage).zip(&names);
         let buffers = buffers.map(|((info, usage), name)| buffer(info, usage, name)).collect();
-        let ops = ops(shape, &topology, &names);
+        let ops = ops(graph, &topology, &names);
 
-        let name = shape.name.as_deref().map(|name| format!("\n  \"name\": {},", quote(name)));
+        let name = graph.name.as_deref().map(|name| format!("\n  \"name\": {},", quote(name)));
         let lines = |entries: Vec<String>| match entries.is_empty() {
             true => "[]".to_owned(),
             false => format!("[\n    {}\n  ]", entries.join(",\n    ")),
@@ -71,8 +71,8 @@ impl<'a> Namer<'a> {
 }
 
 /// The two sides of an input or an output share a name, which the device side keeps.
-fn buffer_names(shape: &Shape) -> Vec<String> {
-    let list = &shape.buffers.list;
+fn buffer_names(graph: &GraphData) -> Vec<String> {
+    let list = &graph.buffers.list;
     let mut namer = Namer::new(list.iter().map(|info| &*info.name));
     let on_device = list.iter().filter(|info| info.space() == Space::Device);
     let on_device: HashSet<&str> = on_device.map(|info| &*info.name).collect();
@@ -87,7 +87,7 @@ fn buffer_names(shape: &Shape) -> Vec<String> {
 
 fn buffer(info: &BufferInfo, usage: Usage, name: &str) -> String {
     let kind = match info.home {
-        Home::Arena | Home::Spill => BufferKind::Temp,
+        Storage::Arena | Storage::Spill => BufferKind::Temp,
         _ if usage.covered && !usage.reads_old => BufferKind::Output,
         _ => BufferKind::Input,
     };
@@ -106,17 +106,17 @@ fn placement(device: Option<u32>) -> String {
 }
 
 /// The ops are listed in an order of the DAG, so every edge that a reader infers is one of its paths.
-fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
-    let mut namer = Namer::new(shape.dag.node_weights().map(Op::name));
+fn ops(graph: &GraphData, topology: &Topology, buffers: &[String]) -> Vec<String> {
+    let mut namer = Namer::new(graph.dag.node_weights().map(Op::name));
     // For each op, the name of its last entry.
     let mut names = vec![String::new(); topology.order.len()];
     let mut entries = Vec::with_capacity(names.len());
     for &index in &topology.order {
-        let op = shape.op(index);
-        let pieces = pieces(shape, op);
-        let cost_us = cost::cost_us(op, cost::class(shape, op)) / pieces.len() as f64;
+        let op = graph.op(index);
+        let pieces = pieces(graph, op);
+        let cost_us = cost::cost_us(op, cost::class(graph, op)) / pieces.len() as f64;
         let mut before = topology.before.of(index).to_vec();
-        before.retain(|&earlier| !is_inferred(shape.op(earlier), op));
+        before.retain(|&earlier| !is_inferred(graph.op(earlier), op));
         before.sort_unstable();
         before.dedup();
         let mut after: Vec<_> = before.iter().map(|&op| names[op as usize].clone()).collect();
@@ -125,11 +125,11 @@ fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
             let mut entry = format!(
                 r#"{{"name": {name}, "kind": "{}", "cost_us": {}"#,
                 kind.word(),
-                cost_us.min(MOST_COST_US)
+                cost_us.min(MAX_COST_US)
             );
             let list = |wanted: fn(&Access) -> bool| -> Vec<_> {
                 let accesses = accesses.iter().filter(|access| wanted(access));
-                accesses.map(|used| access(shape, used, &buffers[used.buffer()])).collect()
+                accesses.map(|used| access(graph, used, &buffers[used.buffer()])).collect()
             };
             let (reads, writes) = (list(|a| a.mode.reads()), list(|a| a.mode.writes()));
             for (key, items) in [("reads", &reads), ("writes", &writes), ("after", &after)] {
@@ -146,7 +146,7 @@ fn ops(shape: &Shape, topology: &Topology, buffers: &[String]) -> Vec<String> {
 }
 
 /// An op is one entry, except that a checkpoint is a chain with a copy for each of its views.
-fn pieces<'a>(shape: &Shape, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
+fn pieces<'a>(graph: &GraphData, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
     let kind = match op.body {
         Body::Checkpoint if !op.accesses.is_empty() => {
             let (views, copies) = op.accesses.split_at(op.accesses.len() / 2);
@@ -156,7 +156,7 @@ fn pieces<'a>(shape: &Shape, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
         Body::Loop(..) => {
             // In a file only a copy may name both kinds of memory.
             let is_on_device =
-                |it: &&Access| shape.buffers.list[it.buffer()].space() == Space::Device;
+                |it: &&Access| graph.buffers.list[it.buffer()].space() == Space::Device;
             return vec![(OpKind::Compute, op.accesses.iter().filter(is_on_device).collect())];
         }
         Body::Copy => OpKind::Copy,
@@ -168,26 +168,25 @@ fn pieces<'a>(shape: &Shape, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
 
 /// Whether a reader is sure to order the two by their accesses. A false no only adds to `after`.
 fn is_inferred(first: &Op, second: &Op) -> bool {
-    const MOST_COMPARED: usize = 32;
+    const MAX_COMPARED: usize = 32;
     let conflict = |a: &Access, b: &Access| {
-        a.key == b.key && (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region)
+        a.key == b.key && (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect)
     };
     let [first, second] = [first, second].map(|op| match op.body {
         Body::Checkpoint | Body::Loop(..) => &[],
-        _ => &op.accesses[..op.accesses.len().min(MOST_COMPARED)],
+        _ => &op.accesses[..op.accesses.len().min(MAX_COMPARED)],
     });
     first.iter().any(|a| second.iter().any(|b| conflict(a, b)))
 }
 
-fn access(shape: &Shape, access: &Access, name: &str) -> String {
-    let region = access.region.flat();
-    if region.total() == shape.buffers.list[access.buffer()].bytes() {
+fn access(graph: &GraphData, access: &Access, name: &str) -> String {
+    let rect = access.rect.flat();
+    if rect.total() == graph.buffers.list[access.buffer()].bytes() {
         return name.to_owned();
     }
-    let range =
-        format!(r#""buffer": {name}, "offset": {}, "bytes": {}"#, region.start, region.bytes);
-    match region.rows {
+    let range = format!(r#""buffer": {name}, "offset": {}, "bytes": {}"#, rect.start, rect.bytes);
+    match rect.rows {
         1 => format!("{{{range}}}"),
-        rows => format!(r#"{{{range}, "rows": {rows}, "pitch": {}}}"#, region.pitch),
+        rows => format!(r#"{{{range}, "rows": {rows}, "pitch": {}}}"#, rect.pitch),
     }
 }

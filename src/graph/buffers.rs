@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-use super::handle::{ALIGN, Key, MOST_BYTES};
+use super::handle::{ALIGN, Key, MAX_BYTES};
 use super::parameter::{Extent, Length, ParameterInfo, Scalar};
 use super::view::{Buffer, Slot, View, Window};
 use crate::base::device::Space;
@@ -21,7 +21,7 @@ pub struct Buffers {
 
 /// Who provides a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Home {
+pub(crate) enum Storage {
     Arena,
     Frame,
     Slot,
@@ -34,7 +34,7 @@ pub(crate) enum Home {
 pub(crate) struct BufferInfo {
     pub key: Key,
     pub name: Name,
-    pub home: Home,
+    pub home: Storage,
     pub element: &'static ElementType,
     pub len: Extent,
     pub device: Option<u32>,
@@ -43,7 +43,7 @@ pub(crate) struct BufferInfo {
 impl BufferInfo {
     /// The size at the bound of its length.
     pub fn bytes(&self) -> u64 {
-        self.len.most.saturating_mul(self.element.size)
+        self.len.max.saturating_mul(self.element.size)
     }
 
     /// The room that it takes in an arena or a frame.
@@ -57,8 +57,8 @@ impl BufferInfo {
 
     pub fn space(&self) -> Space {
         match self.home {
-            Home::Arena | Home::Slot => Space::Device,
-            Home::Frame | Home::HostSlot | Home::Spill => Space::Pinned,
+            Storage::Arena | Storage::Slot => Space::Device,
+            Storage::Frame | Storage::HostSlot | Storage::Spill => Space::Pinned,
         }
     }
 }
@@ -70,7 +70,7 @@ pub(crate) fn checked_bytes(name: &str, element: &ElementType, len: u64) -> Resu
         return Err(Error::invalid(format!("`{name}` cannot hold {element:?}: {rule}")));
     }
     let bytes = u128::from(len) * u128::from(element.size);
-    ErrorKind::limit(format_args!("the size of `{name}` in bytes"), bytes, MOST_BYTES)
+    ErrorKind::limit(format_args!("the size of `{name}` in bytes"), bytes, MAX_BYTES)
 }
 
 impl Buffers {
@@ -81,24 +81,24 @@ impl Buffers {
 
     /// A device buffer in the planned arena. It lives from its first op to its last.
     pub fn device<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
-        Buffer { view: self.declare(name, Home::Arena, len.into()), in_frame: None }
+        Buffer { view: self.declare(name, Storage::Arena, len.into()), in_frame: None }
     }
 
     /// A pinned host buffer, of which each [`Frame`](crate::Frame) has its own.
     pub fn host<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
-        let view = self.declare(name, Home::Frame, len.into());
+        let view = self.declare(name, Storage::Frame, len.into());
         Buffer { view, in_frame: Some(view.key) }
     }
 
     /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) or a [`Tensor`](crate::Tensor) of `len`
     /// elements.
     pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
-        Slot { view: self.declare(name, Home::Slot, len.into()) }
+        Slot { view: self.declare(name, Storage::Slot, len.into()) }
     }
 
     /// A slot for a [`HostBuffer`](crate::HostBuffer) of `len` elements, for copies and host tasks.
     pub fn host_slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
-        Slot { view: self.declare(name, Home::HostSlot, len.into()) }
+        Slot { view: self.declare(name, Storage::HostSlot, len.into()) }
     }
 
     /// A number that each run sets, within `range`.
@@ -109,12 +109,12 @@ impl Buffers {
     }
 
     /// A count from 0 to `most` that each run may set. It starts at `most`.
-    pub fn length(&mut self, name: &str, most: usize) -> Length {
-        let (key, most) = (Key::new(self.parameters.len()), most as u64);
-        let mut info = ParameterInfo::new(key, name, 0..=most);
-        info.default = Some(most);
+    pub fn length(&mut self, name: &str, max: usize) -> Length {
+        let (key, max) = (Key::new(self.parameters.len()), max as u64);
+        let mut info = ParameterInfo::new(key, name, 0..=max);
+        info.default = Some(max);
         self.parameters.push(info);
-        Length { key, most }
+        Length { key, max }
     }
 
     /// As [`Graph::place`](crate::Graph::place).
@@ -131,7 +131,7 @@ impl Buffers {
         Ok(())
     }
 
-    fn declare<T: Element>(&mut self, name: &str, home: Home, len: Extent) -> View<T> {
+    fn declare<T: Element>(&mut self, name: &str, home: Storage, len: Extent) -> View<T> {
         let key = self.push(Name::Shared(name.into()), home, ElementType::of::<T>(), len);
         View::new(key, Window::whole(len))
     }
@@ -139,7 +139,7 @@ impl Buffers {
     pub(crate) fn push(
         &mut self,
         name: Name,
-        home: Home,
+        home: Storage,
         element: &'static ElementType,
         len: Extent,
     ) -> Key {
@@ -163,7 +163,7 @@ impl Buffers {
     }
 
     pub(crate) fn check_declaration(&self, info: &BufferInfo) -> Result<()> {
-        checked_bytes(&info.name, info.element, info.len.most)?;
+        checked_bytes(&info.name, info.element, info.len.max)?;
         self.check_follows(info.len.follows)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Body, Shape};
+use super::{Body, GraphData};
 
 /// How the ranks' elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ pub(crate) struct Collective {
     pub number: Option<(i32, Fold)>,
 }
 
-impl Shape {
+impl GraphData {
     /// Makes each collective follow the one before it in `order`, which no cost has a say in. So all
     /// ranks that build their graphs alike issue them alike. Says whether that added an edge.
     pub fn chain_collectives(self: &mut Arc<Self>, order: &[u32]) -> bool {

@@ -62,8 +62,8 @@ impl Graph {
     }
 
     /// A count from 0 to `most` that each run may set. It starts at `most`.
-    pub fn length(&mut self, name: &str, most: usize) -> Length {
-        self.edit().buffers.length(name, most)
+    pub fn length(&mut self, name: &str, max: usize) -> Length {
+        self.edit().buffers.length(name, max)
     }
 
     /// Places a whole buffer or slot on one of the plan's [devices](crate::PlanOptions::devices), counted
@@ -80,7 +80,7 @@ impl Graph {
     }
 
     fn is_sound<T>(&self, buffer: Buffer<T>) -> bool {
-        let buffers = &self.shape.buffers;
+        let buffers = &self.data.buffers;
         buffers.check_declaration(&buffers.list[buffer.key.index()]).is_ok()
     }
 }

@@ -3,8 +3,8 @@
 use foldhash::HashMap;
 use rangemap::RangeSet;
 
-use super::{Access, Body, Extent, Loop, Op, Operand, Shape, Topology};
-use crate::base::region::Region;
+use super::{Access, Body, Extent, GraphData, Loop, Op, Operand, Topology};
+use crate::base::byte_rect::ByteRect;
 use crate::kernel::Mode;
 
 /// Sets of offsets in one buffer.
@@ -22,14 +22,14 @@ pub(crate) struct Footprint {
 pub(crate) type Footprints = HashMap<usize, Footprint>;
 
 impl Footprint {
-    pub fn of(region: Region, mode: Mode) -> Self {
+    pub fn of(rect: ByteRect, mode: Mode) -> Self {
         let mut footprint = Self::default();
-        footprint.add(region, mode);
+        footprint.add(rect, mode);
         footprint
     }
 
-    fn add(&mut self, region: Region, mode: Mode) {
-        for run in region.runs() {
+    fn add(&mut self, rect: ByteRect, mode: Mode) {
+        for run in rect.runs() {
             if mode.reads() {
                 self.needs.extend(self.overwrites.gaps(&run));
             }
@@ -57,13 +57,13 @@ impl Footprint {
 
 impl Access {
     /// Its bytes in a run with these parameters.
-    pub(crate) fn region_at(&self, parameters: &[u64]) -> Region {
-        let bytes = Extent { most: self.region.bytes, follows: self.follows }.at(parameters);
-        Region { bytes, ..self.region }
+    pub(crate) fn region_at(&self, parameters: &[u64]) -> ByteRect {
+        let bytes = Extent { max: self.rect.bytes, follows: self.follows }.at(parameters);
+        ByteRect { bytes, ..self.rect }
     }
 }
 
-impl Shape {
+impl GraphData {
     /// The footprints of `ops`, which come in an order that they can run in, on the `wanted` buffers.
     pub fn footprints(
         &self,
@@ -110,13 +110,13 @@ fn add_loop(
     let outer = |slot: usize| {
         let (access, offset) = looped.anchors[slot];
         let access = &op.accesses[access];
-        (access.buffer(), access.region.start - offset)
+        (access.buffer(), access.rect.start - offset)
     };
     if let Some((slot, offset)) = looped.flag.filter(|&(slot, _)| wanted(outer(slot).0)) {
         let (buffer, shift) = outer(slot);
-        all.entry(buffer).or_default().add(Region::line(shift + offset, 4), Mode::Read);
+        all.entry(buffer).or_default().add(ByteRect::line(shift + offset, 4), Mode::Read);
     }
-    if looped.most_turns == 0 {
+    if looped.max_turns == 0 {
         return;
     }
     let order = Topology::new(&looped.body.dag).expect("a body with a cycle is refused").order;

@@ -114,7 +114,7 @@ impl Grid {
 
     fn fixed(&mut self, dims: Dims) -> [u32; 3] {
         self.misplaced_length |= dims.0.iter().any(|size| size.follows.is_some());
-        dims.0.map(|size| saturate(size.most))
+        dims.0.map(|size| saturate(size.max))
     }
 
     fn blocks(&self, axis: usize, items: u64) -> u64 {
@@ -145,12 +145,12 @@ impl Grid {
         ErrorKind::limit("the number of threads along z", self.threads[2].into(), 64)?;
         ErrorKind::limit("the number of blocks in a cluster", product(self.cluster), 8)?;
         let limits = [("x", i32::MAX as u64), ("y", 65_535), ("z", 65_535)];
-        for (axis, (name, most)) in limits.into_iter().enumerate() {
-            let (blocks, cluster) = (self.blocks(axis, self.items[axis].most), self.cluster[axis]);
+        for (axis, (name, max)) in limits.into_iter().enumerate() {
+            let (blocks, cluster) = (self.blocks(axis, self.items[axis].max), self.cluster[axis]);
             ErrorKind::limit(
                 format_args!("the number of blocks along {name}"),
                 blocks.into(),
-                most,
+                max,
             )?;
             if cluster > 1 && !blocks.is_multiple_of(cluster.into()) {
                 let problem =

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 pub(crate) const ALIGN: u64 = 256;
 
 /// The largest buffer, 64 TiB. It keeps sums of sizes far from overflow.
-pub(crate) const MOST_BYTES: u64 = 1 << 46;
+pub(crate) const MAX_BYTES: u64 = 1 << 46;
 
 /// A position in a graph's table, and a number that no other entry of any graph has. The number
 /// tells a foreign handle from one of ours, also between clones of a graph that have diverged.

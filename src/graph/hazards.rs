@@ -6,7 +6,7 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::op::Op;
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 
 /// What has been done to each buffer so far.
 #[derive(Clone, Default)]
@@ -34,32 +34,32 @@ enum History {
     #[default]
     Untouched,
     /// Most buffers are only ever used through one region, and need no index.
-    One(Region, Uses),
+    One(ByteRect, Uses),
     /// Keyed by the log of a region's span first, which bounds how far back an overlap can start.
     Many {
-        map: BTreeMap<(u32, Region), Uses>,
+        map: BTreeMap<(u32, ByteRect), Uses>,
         /// Whether no two have ever overlapped, as with chunks and tiles. A known one needs no search then.
         are_apart: bool,
     },
 }
 
-fn class(region: Region) -> u32 {
-    (region.end() - region.start).ilog2()
+fn class(rect: ByteRect) -> u32 {
+    (rect.end() - rect.start).ilog2()
 }
 
 impl History {
-    fn overlapping(&self, region: Region) -> SmallVec<[(Region, &Uses); 4]> {
+    fn overlapping(&self, rect: ByteRect) -> SmallVec<[(ByteRect, &Uses); 4]> {
         let mut found = SmallVec::new();
         match self {
-            Self::One(only, uses) if only.overlaps(region) => found.push((*only, uses)),
+            Self::One(only, uses) if only.overlaps(rect) => found.push((*only, uses)),
             Self::Many { map, .. } => {
-                let from = |class, start| (class, Region { start, bytes: 0, rows: 0, pitch: 0 });
+                let from = |class, start| (class, ByteRect { start, bytes: 0, rows: 0, pitch: 0 });
                 let mut next = 0;
                 while let Some((&(class, _), _)) = map.range(from(next, 0)..).next() {
-                    let earliest = region.start.saturating_sub(2 << class);
-                    let near = map.range(from(class, earliest)..from(class, region.end()));
+                    let earliest = rect.start.saturating_sub(2 << class);
+                    let near = map.range(from(class, earliest)..from(class, rect.end()));
                     let near = near.map(|(&(_, other), uses)| (other, uses));
-                    found.extend(near.filter(|(other, _)| other.overlaps(region)));
+                    found.extend(near.filter(|(other, _)| other.overlaps(rect)));
                     next = class + 1;
                 }
             }
@@ -68,39 +68,37 @@ impl History {
         found
     }
 
-    fn entry(&mut self, region: Region) -> &mut Uses {
+    fn entry(&mut self, rect: ByteRect) -> &mut Uses {
         match self {
-            Self::Untouched => *self = Self::One(region, Uses::default()),
-            Self::One(only, uses) if *only != region => {
-                let (are_apart, map) = (
-                    !only.overlaps(region),
-                    [((class(*only), *only), std::mem::take(uses))].into(),
-                );
+            Self::Untouched => *self = Self::One(rect, Uses::default()),
+            Self::One(only, uses) if *only != rect => {
+                let (are_apart, map) =
+                    (!only.overlaps(rect), [((class(*only), *only), std::mem::take(uses))].into());
                 *self = Self::Many { map, are_apart };
             }
             _ => {}
         }
         match self {
             Self::One(_, uses) => uses,
-            Self::Many { map, .. } => map.entry((class(region), region)).or_default(),
+            Self::Many { map, .. } => map.entry((class(rect), rect)).or_default(),
             Self::Untouched => unreachable!("replaced above"),
         }
     }
 
     /// The uses of just this region, if they are all that can overlap it.
-    fn alone(&mut self, region: Region) -> Option<&mut Uses> {
+    fn alone(&mut self, rect: ByteRect) -> Option<&mut Uses> {
         match self {
-            Self::One(only, uses) if *only == region => Some(uses),
-            Self::Many { map, are_apart: true } => map.get_mut(&(class(region), region)),
+            Self::One(only, uses) if *only == rect => Some(uses),
+            Self::Many { map, are_apart: true } => map.get_mut(&(class(rect), rect)),
             _ => None,
         }
     }
 
     /// Drops what a write of `region` hides from every later op.
-    fn forget_within(&mut self, region: Region) {
+    fn forget_within(&mut self, rect: ByteRect) {
         if matches!(self, Self::Many { .. }) {
-            let others = self.overlapping(region).into_iter().map(|(other, _)| other);
-            let hidden: SmallVec<[_; 4]> = others.filter(|&o| region.surely_contains(o)).collect();
+            let others = self.overlapping(rect).into_iter().map(|(other, _)| other);
+            let hidden: SmallVec<[_; 4]> = others.filter(|&o| rect.surely_contains(o)).collect();
             if let Self::Many { map, .. } = self {
                 hidden.into_iter().for_each(|other| drop(map.remove(&(class(other), other))));
             }
@@ -114,8 +112,8 @@ impl Hazards {
     pub fn record(&mut self, node: NodeIndex, op: &Op, mut conflict: impl FnMut(NodeIndex, usize)) {
         self.clock += 1;
         let this = Use { op: node, at: self.clock };
-        for access in op.accesses.iter().filter(|access| !access.region.is_empty()) {
-            let (buffer, region) = (access.buffer(), access.region.flat());
+        for access in op.accesses.iter().filter(|access| !access.rect.is_empty()) {
+            let (buffer, rect) = (access.buffer(), access.rect.flat());
             if self.buffers.len() <= buffer {
                 self.buffers.resize(buffer + 1, History::Untouched);
             }
@@ -126,14 +124,14 @@ impl Hazards {
                 let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
                 recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
             };
-            if let Some(uses) = history.alone(region) {
+            if let Some(uses) = history.alone(rect) {
                 report(uses, 0);
                 uses.add(this, writes);
                 continue;
             }
-            let near = history.overlapping(region);
+            let near = history.overlapping(rect);
             // Whatever came before a write of all these bytes is already ordered before it.
-            let covering = near.iter().filter(|(other, _)| other.surely_contains(region));
+            let covering = near.iter().filter(|(other, _)| other.surely_contains(rect));
             let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
             let is_apart = near.is_empty();
             near.into_iter().for_each(|(_, uses)| report(uses, since));
@@ -141,9 +139,9 @@ impl Hazards {
                 *are_apart &= is_apart;
             }
             if writes && !is_apart {
-                history.forget_within(region);
+                history.forget_within(rect);
             }
-            history.entry(region).add(this, writes);
+            history.entry(rect).add(this, writes);
         }
     }
 }

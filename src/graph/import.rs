@@ -4,7 +4,7 @@ use petgraph::graph::NodeIndex;
 
 use super::hazards::Hazards;
 use super::topology::Topology;
-use super::{Shape, admit};
+use super::{GraphData, validate};
 use crate::base::error::{ErrorKind, Result};
 
 struct Conflict {
@@ -14,16 +14,16 @@ struct Conflict {
 }
 
 /// Admits every op, and returns the hazards that later builder calls go on from.
-pub(super) fn import(shape: &mut Shape) -> Result<Hazards> {
-    for op in shape.dag.node_weights_mut() {
-        admit::admit(&mut shape.buffers, op)?;
+pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
+    for op in data.dag.node_weights_mut() {
+        validate::validate(&mut data.buffers, op)?;
     }
-    let topology = Topology::new(&shape.dag)?;
+    let topology = Topology::new(&data.dag)?;
     let (mut hazards, mut open) = (Hazards::default(), Vec::new());
     let mut precedes = vec![u32::MAX; topology.order.len()];
     for &second in &topology.order {
         topology.before.of(second).iter().for_each(|&first| precedes[first as usize] = second);
-        hazards.record(NodeIndex::new(second as usize), shape.op(second), |first, buffer| {
+        hazards.record(NodeIndex::new(second as usize), data.op(second), |first, buffer| {
             if precedes[first.index()] != second {
                 open.push(Conflict { first: first.index() as u32, second, buffer });
             }
@@ -32,8 +32,8 @@ pub(super) fn import(shape: &mut Shape) -> Result<Hazards> {
     let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut open) else {
         return Ok(hazards);
     };
-    let [first, second] = [first, second].map(|op| shape.op(op).name().to_owned());
-    let buffer = shape.buffers.list[buffer].name.to_string();
+    let [first, second] = [first, second].map(|op| data.op(op).name().to_owned());
+    let buffer = data.buffers.list[buffer].name.to_string();
     Err(ErrorKind::Race { first, second, buffer }.into())
 }
 

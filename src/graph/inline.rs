@@ -6,7 +6,8 @@ use std::fmt;
 use petgraph::graph::NodeIndex;
 
 use super::{
-    Access, Body, Extent, Graph, Home, Key, Length, Op, Scalar, Shape, Topology, View, admit,
+    Access, Body, Extent, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology, View,
+    validate,
 };
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
@@ -75,7 +76,7 @@ impl Graph {
     /// # Ok::<(), overlane::Error>(())
     /// ```
     pub fn inline(&mut self, other: &Self, links: Links) -> Result<Vec<Option<NodeIndex>>> {
-        let (theirs, topology) = (&*other.shape, Topology::new(other.dag())?);
+        let (theirs, topology) = (&*other.data, Topology::new(other.dag())?);
         let mut map = Map::new(self, other, links)?;
         let ops =
             topology.order.iter().map(|&op| map.op(theirs, op)).collect::<Result<Vec<_>>>()?;
@@ -116,7 +117,7 @@ struct Map {
 
 impl Map {
     fn new(graph: &Graph, other: &Graph, links: Links) -> Result<Self> {
-        let (ours, theirs) = (&graph.shape.buffers, &other.shape.buffers);
+        let (ours, theirs) = (&graph.data.buffers, &other.data.buffers);
         let mut map = Self {
             places: HashMap::new(),
             parameters: HashMap::from_iter(links.parameters),
@@ -129,8 +130,7 @@ impl Map {
                 (theirs.parameter(from)?.default, ours.parameter(to)?.default)
                 && first != second
             {
-                let [first, second] =
-                    [first, second].map(|most| format!("a length of up to {most}"));
+                let [first, second] = [first, second].map(|max| format!("a length of up to {max}"));
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
         }
@@ -144,22 +144,22 @@ impl Map {
         let mut linked = Vec::new();
         for (from, to) in &links.views {
             other.ensure_not_enclosed(std::slice::from_ref(from))?;
-            admit::check_access(theirs, from, None)?;
+            validate::check_access(theirs, from, None)?;
             let info = theirs.buffer(from.key)?;
-            admit::check_access(ours, to, Some(info.space()))?;
+            validate::check_access(ours, to, Some(info.space()))?;
             graph.ensure_not_enclosed(std::slice::from_ref(to))?;
-            if from.region.total() != info.bytes() || !to.region.is_contiguous() {
+            if from.rect.total() != info.bytes() || !to.rect.is_contiguous() {
                 let name = &*info.name;
                 return Err(Error::invalid(format!(
                     "link all of `{name}`, to a view that is contiguous"
                 )));
             }
-            if to.region.total() != info.bytes() {
+            if to.rect.total() != info.bytes() {
                 let [first, second] =
-                    [from, to].map(|it| format!("{} elements", it.elements(it.extent()).most));
+                    [from, to].map(|it| format!("{} elements", it.elements(it.extent()).max));
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
-            let (buffer, place) = (from.buffer(), (to.key, to.region.start));
+            let (buffer, place) = (from.buffer(), (to.key, to.rect.start));
             let (host_side, is_written) =
                 (other.host_sides.get(&buffer), written.contains(&buffer));
             // An input is the graph's own to change, so its upload becomes a copy on the device.
@@ -169,7 +169,7 @@ impl Map {
             let mode = if is_written && copied.is_none() { Mode::Write } else { Mode::Read };
             linked.push(Access { mode, ..to.clone() });
         }
-        if let Some(at) = admit::self_overlap(&linked) {
+        if let Some(at) = validate::self_overlap(&linked) {
             let name = &*theirs.list[links.views[at].0.buffer()].name;
             return Err(Error::invalid(format!(
                 "the link of `{name}` overlaps another, and one of them is written"
@@ -178,33 +178,33 @@ impl Map {
         Ok(map)
     }
 
-    fn parameter(&self, shape: &Shape, key: Key) -> Result<Key> {
+    fn parameter(&self, data: &GraphData, key: Key) -> Result<Key> {
         self.parameters
             .get(&key)
             .copied()
-            .ok_or_else(|| unlinked(&shape.buffers.parameters[key.index()].name))
+            .ok_or_else(|| unlinked(&data.buffers.parameters[key.index()].name))
     }
 
-    fn place(&mut self, shape: &Shape, buffer: usize, is_hidden: bool) -> Result<(Key, u64)> {
+    fn place(&mut self, data: &GraphData, buffer: usize, is_hidden: bool) -> Result<(Key, u64)> {
         if let Some(&place) = self.places.get(&buffer) {
             return Ok(place);
         }
-        let info = &shape.buffers.list[buffer];
-        if info.home != Home::Arena && !is_hidden {
+        let info = &data.buffers.list[buffer];
+        if info.home != Storage::Arena && !is_hidden {
             return Err(unlinked(&info.name));
         }
         let key = Key::new(self.first_added + self.added.len());
         self.added.push(super::BufferInfo {
             key,
-            len: Extent::fixed(info.len.most),
+            len: Extent::fixed(info.len.max),
             ..info.clone()
         });
         self.places.insert(buffer, (key, 0));
         Ok((key, 0))
     }
 
-    fn op(&mut self, shape: &Shape, index: u32) -> Result<Option<Op>> {
-        let mut op = shape.op(index).clone();
+    fn op(&mut self, data: &GraphData, index: u32) -> Result<Option<Op>> {
+        let mut op = data.op(index).clone();
         if matches!(op.body, Body::Copy)
             && op.accesses.iter().any(|it| self.dropped.contains(&it.buffer()))
         {
@@ -212,13 +212,13 @@ impl Map {
         }
         let label = op.label.clone();
         let blame = |error: Error| error.in_op(&label);
-        op.parameters().try_for_each(|key| self.parameter(shape, key).map(drop)).map_err(blame)?;
+        op.parameters().try_for_each(|key| self.parameter(data, key).map(drop)).map_err(blame)?;
         op.rename_parameters(|key| self.parameters[&key]);
         let is_checkpoint = matches!(op.body, Body::Checkpoint);
         for access in &mut op.accesses {
             let is_hidden = is_checkpoint && access.mode.writes();
-            let (key, offset) = self.place(shape, access.buffer(), is_hidden).map_err(blame)?;
-            (access.key, access.region.start) = (key, access.region.start + offset);
+            let (key, offset) = self.place(data, access.buffer(), is_hidden).map_err(blame)?;
+            (access.key, access.rect.start) = (key, access.rect.start + offset);
         }
         Ok(Some(op))
     }

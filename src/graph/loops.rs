@@ -8,23 +8,24 @@ use rangemap::RangeMap;
 use smallvec::SmallVec;
 
 use super::{
-    Access, Body, BufferInfo, Extent, Graph, Home, Key, Op, Operand, Shape, Topology, View, usage,
+    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Op, Operand, Storage, Topology, View,
+    usage,
 };
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Label, Name, Result};
-use crate::base::region::Region;
 use crate::kernel::Mode;
 
 /// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
 /// last access is its hidden [state](Loop::STATE_BYTES).
 pub(crate) struct Loop {
     /// Its buffers are all slots, which stand for buffers of the graph around it.
-    pub body: Arc<Shape>,
+    pub body: Arc<GraphData>,
     /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
     pub anchors: Vec<(usize, u64)>,
     /// The slot and the offset of the flag.
     pub flag: Option<(usize, u64)>,
-    pub most_turns: u64,
+    pub max_turns: u64,
     /// 1, and one more for each level of loops within it.
     depth: usize,
 }
@@ -73,7 +74,7 @@ impl Graph {
         self.add_loop(name, None, turns, body)
     }
 
-    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `most_turns` times
+    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns` times
     /// at most. The flag is read before each turn. Reaching the limit is no error.
     ///
     /// There may be no turn at all, so what the body writes must have been written before.
@@ -82,10 +83,10 @@ impl Graph {
         &mut self,
         name: &str,
         flag: impl Into<View<u32>>,
-        most_turns: u64,
+        max_turns: u64,
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
-        self.add_loop(name, Some(flag.into()), most_turns, body)
+        self.add_loop(name, Some(flag.into()), max_turns, body)
     }
 
     /// Runs a body once if `flag` is not 0: [`repeat_while`](Self::repeat_while) with one turn.
@@ -104,20 +105,20 @@ impl Graph {
         &mut self,
         name: &str,
         flag: Option<View<u32>>,
-        most_turns: u64,
+        max_turns: u64,
         build: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
         let label = Label::here(Name::Shared(name.into()));
         ensure_nesting(self.nesting + 1).map_err(|error| error.in_op(&label))?;
         let flag =
             flag.map(|flag| self.flag(flag)).transpose().map_err(|error| error.in_op(&label))?;
-        let shape = Shape {
+        let data = GraphData {
             name: Some(name.into()),
-            buffers: self.shape.buffers.clone(),
-            ..Shape::default()
+            buffers: self.data.buffers.clone(),
+            ..GraphData::default()
         };
         let mut inner = Self {
-            shape: Arc::new(shape),
+            data: Arc::new(data),
             enclosed: self.enclosed.clone(),
             nesting: self.nesting + 1,
             ..Self::default()
@@ -127,8 +128,8 @@ impl Graph {
             return Err(Error::invalid("declare inputs and outputs outside a loop or a branch")
                 .in_op(&label));
         }
-        let (Shape { buffers, dag, .. }, outer) =
-            (Arc::unwrap_or_clone(inner.shape), &self.shape.buffers);
+        let (GraphData { buffers, dag, .. }, outer) =
+            (Arc::unwrap_or_clone(inner.data), &self.data.buffers);
         let own = outer.list.len()..buffers.list.len();
         let keeps_ours = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
             && outer.parameters.last().is_none_or(|info| buffers.parameter(info.key).is_ok());
@@ -137,22 +138,22 @@ impl Graph {
                 Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
             );
         }
-        let body = Shape { name: Some(name.into()), buffers, dag, more_devices: 0 };
+        let body = GraphData { name: Some(name.into()), buffers, dag, more_devices: 0 };
         let mut op =
-            enclose(&body, own.start, flag, most_turns).map_err(|error| error.in_op(&label))?;
+            enclose(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
         op.label = label;
         let mut buffers = body.buffers;
-        super::admit::admit(&mut buffers, &mut op)?;
-        self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Home::Arena));
+        super::validate::validate(&mut buffers, &mut op)?;
+        self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
         self.edit().buffers = buffers;
         let position = self.insert(op);
         Ok(self.hand_out(position))
     }
 
     fn flag(&self, flag: View<u32>) -> Result<Access> {
-        let (read, buffers) = (flag.read(), &self.shape.buffers);
+        let (read, buffers) = (flag.read(), &self.data.buffers);
         self.ensure_not_enclosed(std::slice::from_ref(&read))?;
-        super::admit::check_access(buffers, &read, Some(Space::Device))?;
+        super::validate::check_access(buffers, &read, Some(Space::Device))?;
         if read.extent() != Extent::fixed(4) {
             let first = format!("a flag of {} elements", flag.len());
             return Err(ErrorKind::ShapeMismatch { first, second: "exactly 1".into() }.into());
@@ -163,7 +164,7 @@ impl Graph {
     pub(super) fn ensure_not_enclosed(&self, accesses: &[Access]) -> Result<()> {
         let is_enclosed = |access: &&Access| self.enclosed.contains(access.buffer());
         accesses.iter().find(is_enclosed).map_or(Ok(()), |access| {
-            let name = &*self.shape.buffers.buffer(access.key)?.name;
+            let name = &*self.data.buffers.buffer(access.key)?.name;
             Err(Error::invalid(format!(
                 "`{name}` was declared in a loop or a branch; declare it outside"
             )))
@@ -172,7 +173,7 @@ impl Graph {
 }
 
 /// The op for a body whose own buffers start at index `first_own`.
-fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64) -> Result<Op> {
+fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
     if let Some(op) = body
         .dag
         .node_weights()
@@ -199,23 +200,23 @@ fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64
     let (mut accesses, mut anchors) = (SmallVec::new(), Vec::new());
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
-        if buffer < first_own || info.home != Home::Arena {
-            accesses.extend(summary(uses, flag.is_none() && most_turns > 0));
+        if buffer < first_own || info.home != Storage::Arena {
+            accesses.extend(summary(uses, flag.is_none() && max_turns > 0));
         } else if usage.reads_old {
             let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
             return Err(ErrorKind::Unwritten {
                 buffer: info.name.to_string(),
-                offset: read.region.start,
+                offset: read.rect.start,
             }
             .into());
         } else {
-            let region = Region::line(0, info.bytes());
-            accesses.push(Access { region, follows: None, mode: Mode::Write, ..uses[0].clone() });
+            let rect = ByteRect::line(0, info.bytes());
+            accesses.push(Access { rect, follows: None, mode: Mode::Write, ..uses[0].clone() });
         }
-        anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.region.start)));
+        anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.rect.start)));
     }
-    let flag = flag.as_ref().map(|flag| (0, flag.region.start));
-    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, most_turns, depth });
+    let flag = flag.as_ref().map(|flag| (0, flag.rect.start));
+    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, max_turns, depth });
     Ok(Op::new(
         Name::Fixed("loop"),
         accesses,
@@ -225,14 +226,15 @@ fn enclose(body: &Shape, first_own: usize, flag: Option<Access>, most_turns: u64
 
 /// The body over a table of just what it uses, so that it can be planned by itself.
 fn as_slots(
-    body: &Shape,
+    body: &GraphData,
     buffers: &IndexMap<usize, Vec<&Access>>,
     parameters: &IndexSet<Key>,
-) -> Shape {
-    let mut slots = Shape { name: body.name.clone(), dag: body.dag.clone(), ..Shape::default() };
+) -> GraphData {
+    let mut slots =
+        GraphData { name: body.name.clone(), dag: body.dag.clone(), ..GraphData::default() };
     for (at, info) in buffers.keys().map(|&buffer| &body.buffers.list[buffer]).enumerate() {
-        let home = if info.space() == Space::Device { Home::Slot } else { Home::HostSlot };
-        let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.most));
+        let home = if info.space() == Space::Device { Storage::Slot } else { Storage::HostSlot };
+        let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.max));
         slots.buffers.list.push(BufferInfo { key, home, len, device: None, ..info.clone() });
     }
     for (at, key) in parameters.iter().enumerate() {
@@ -257,16 +259,15 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
     };
     let (first, mut modes) = (uses[0], RangeMap::new());
     let widest =
-        uses.iter().copied().rev().max_by_key(|access| access.region.total()).unwrap_or(first);
-    let length = |access: &Access| access.follows.map(|(key, _)| (key, access.region.start));
+        uses.iter().copied().rev().max_by_key(|access| access.rect.total()).unwrap_or(first);
+    let length = |access: &Access| access.follows.map(|(key, _)| (key, access.rect.start));
     let is_within = |it: &&Access| {
         it.names_same_bytes(widest)
-            || it.region.is_empty()
+            || it.rect.is_empty()
             || length(it).is_some_and(|own| Some(own) == length(widest))
     };
     if uses.iter().all(is_within) {
-        let is_changed =
-            uses.iter().any(|access| access.mode.writes() && !access.region.is_empty());
+        let is_changed = uses.iter().any(|access| access.mode.writes() && !access.rect.is_empty());
         let mode = match first.mode {
             _ if !is_changed => Mode::Read,
             Mode::Write => at_first(first, first.names_same_bytes(widest)),
@@ -275,7 +276,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
         return vec![Access { mode, ..widest.clone() }];
     }
     for access in uses {
-        for run in access.region.runs() {
+        for run in access.rect.runs() {
             let fresh =
                 modes.gaps(&run).map(|gap| (gap, at_first(access, access.follows.is_none())));
             let read = modes
@@ -287,7 +288,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
         }
     }
     let access = |(part, mode): (std::ops::Range<u64>, Mode)| Access {
-        region: Region::line(part.start, part.end - part.start),
+        rect: ByteRect::line(part.start, part.end - part.start),
         follows: None,
         mode,
         ..first.clone()

@@ -1,6 +1,5 @@
 //! What to do, as data: a DAG of ops over buffers, with edges inferred from reads and writes.
 
-mod admit;
 mod arg;
 mod buffers;
 mod collective;
@@ -19,6 +18,7 @@ mod raw;
 mod task;
 mod topology;
 pub(crate) mod usage;
+mod validate;
 mod view;
 
 use std::fmt;
@@ -29,17 +29,16 @@ use foldhash::HashMap;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
-pub(crate) use admit::check_same_shape;
 pub use arg::{Arg, ArgList};
 pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
-pub(crate) use buffers::{BufferInfo, Home, checked_bytes};
+pub(crate) use buffers::{BufferInfo, Storage, checked_bytes};
 pub use collective::Reduction;
 pub(crate) use collective::{Collective, Fold, Pattern};
 pub(crate) use footprint::{Footprint, body_parameters};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
-pub(crate) use handle::{ALIGN, Key, MOST_BYTES};
+pub(crate) use handle::{ALIGN, Key, MAX_BYTES};
 pub(crate) use hazards::Hazards;
 pub use inline::Links;
 pub(crate) use loops::Loop;
@@ -50,8 +49,9 @@ pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
 pub(crate) use raw::{Failure, Launcher, RawCode};
 pub use raw::{RawCall, RawLane};
-pub(crate) use task::MOST_TASK_ELEMENTS;
+pub(crate) use task::MAX_TASK_ELEMENTS;
 pub(crate) use topology::{Lists, Topology};
+pub(crate) use validate::check_same_shape;
 pub use view::{Buffer, Slot, View};
 pub(crate) use view::{Window, bounds};
 
@@ -64,7 +64,7 @@ pub type Dag = DiGraph<Op, ()>;
 
 /// The part of a graph that plans share with it. Every op in it has been admitted.
 #[derive(Clone, Default)]
-pub(crate) struct Shape {
+pub(crate) struct GraphData {
     pub name: Option<Arc<str>>,
     pub buffers: Buffers,
     pub dag: Dag,
@@ -72,7 +72,7 @@ pub(crate) struct Shape {
     pub more_devices: usize,
 }
 
-impl Shape {
+impl GraphData {
     pub fn op(&self, op: u32) -> &Op {
         &self.dag.raw_nodes()[op as usize].weight
     }
@@ -116,7 +116,7 @@ impl Shape {
 /// An op that is refused leaves the graph as it was.
 #[derive(Clone, Default)]
 pub struct Graph {
-    pub(crate) shape: Arc<Shape>,
+    pub(crate) data: Arc<GraphData>,
     hazards: Hazards,
     /// The download of each output, by the index of its device side.
     downloads: HashMap<usize, NodeIndex>,
@@ -142,8 +142,8 @@ impl Graph {
 
     /// An empty graph with a name, which reports and errors about memory use.
     pub fn named(name: &str) -> Self {
-        let shape = Shape { name: Some(name.into()), ..Shape::default() };
-        Self { shape: Arc::new(shape), ..Self::default() }
+        let data = GraphData { name: Some(name.into()), ..GraphData::default() };
+        Self { data: Arc::new(data), ..Self::default() }
     }
 
     /// Takes a DAG that you built. Its edges stay as they are and its node indices stay valid. It
@@ -163,20 +163,20 @@ impl Graph {
     /// # Ok::<(), overlane::Error>(())
     /// ```
     pub fn from_dag(buffers: Buffers, dag: Dag) -> Result<Self> {
-        let mut shape = Shape { buffers, dag, ..Shape::default() };
-        let hazards = import::import(&mut shape)?;
+        let mut data = GraphData { buffers, dag, ..GraphData::default() };
+        let hazards = import::import(&mut data)?;
         Ok(Self {
             hazards,
-            frontier: shape.dag.externals(petgraph::Outgoing).collect(),
-            has_successor: vec![false; shape.dag.node_count()],
-            shape: Arc::new(shape),
+            frontier: data.dag.externals(petgraph::Outgoing).collect(),
+            has_successor: vec![false; data.dag.node_count()],
+            data: Arc::new(data),
             ..Self::default()
         })
     }
 
     /// The ops and edges, for petgraph's algorithms.
     pub fn dag(&self) -> &Dag {
-        &self.shape.dag
+        &self.data.dag
     }
 
     /// Adds an op after those that it conflicts with.
@@ -185,7 +185,7 @@ impl Graph {
     /// every later op follows a barrier or a gate.
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
         self.ensure_not_enclosed(&op.accesses).map_err(|error| error.in_op(&op.label))?;
-        admit::admit(&mut self.edit().buffers, &mut op)?;
+        validate::validate(&mut self.edit().buffers, &mut op)?;
         let position = self.insert(op);
         Ok(self.hand_out(position))
     }
@@ -222,8 +222,8 @@ impl Graph {
         Ok(())
     }
 
-    fn edit(&mut self) -> &mut Shape {
-        Arc::make_mut(&mut self.shape)
+    fn edit(&mut self) -> &mut GraphData {
+        Arc::make_mut(&mut self.data)
     }
 
     /// Adds a node with no edges.
@@ -260,7 +260,7 @@ impl Graph {
         }
         self.has_successor.push(false);
         self.frontier.push(node);
-        let dag = &mut Arc::make_mut(&mut self.shape).dag;
+        let dag = &mut Arc::make_mut(&mut self.data).dag;
         dag.add_node(op);
         for &earlier in &before {
             self.has_successor[earlier.index()] = true;
@@ -274,9 +274,9 @@ impl Graph {
 impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Graph")
-            .field("name", &self.shape.name())
+            .field("name", &self.data.name())
             .field("ops", &self.dag().node_count())
-            .field("buffers", &self.shape.buffers.list.len())
+            .field("buffers", &self.data.buffers.list.len())
             .finish()
     }
 }

@@ -45,7 +45,7 @@ fn foreign_node() -> Error {
     ErrorKind::Foreign { what: "op", owner: "graph, or to another loop's body" }.into()
 }
 
-impl super::Shape {
+impl super::GraphData {
     pub fn ensure_has(&self, node: NodeIndex) -> Result<()> {
         if node.index() < self.dag.node_count() { Ok(()) } else { Err(foreign_node()) }
     }

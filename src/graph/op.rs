@@ -14,10 +14,10 @@ use super::handle::Key;
 use super::loops::Loop;
 use super::parameter::Extent;
 use super::raw::{RawCall, RawCode};
-use super::view::{Flaw, View};
+use super::view::{View, ViewError};
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{BoxError, Error, Label, Name};
-use crate::base::region::Region;
 use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
 
 /// A view together with what an op does to it, from [`View::read`], [`View::write`] or
@@ -26,12 +26,12 @@ use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
 pub struct Access {
     pub(crate) key: Key,
     /// The bytes at the bound of any length. Conflicts are judged on these.
-    pub(crate) region: Region,
+    pub(crate) rect: ByteRect,
     /// The length that the bytes of its one row follow, and the bytes for each unit of it.
     pub(crate) follows: Option<(Key, u64)>,
     pub(crate) mode: Mode,
     pub(crate) element: &'static ElementType,
-    pub(crate) flaw: Option<Box<Flaw>>,
+    pub(crate) error: Option<Box<ViewError>>,
 }
 
 impl Access {
@@ -41,20 +41,19 @@ impl Access {
 
     /// The number of bytes, in all rows.
     pub(crate) fn extent(&self) -> Extent {
-        let most = self.region.bytes.saturating_mul(self.region.rows);
-        Extent { most, follows: self.follows }
+        let max = self.rect.bytes.saturating_mul(self.rect.rows);
+        Extent { max, follows: self.follows }
     }
 
     /// A number of bytes as a number of its elements.
     pub(crate) fn elements(&self, bytes: Extent) -> Extent {
         let size = self.element.size.max(1);
         let follows = bytes.follows.map(|(key, factor)| (key, factor / size));
-        Extent { most: bytes.most / size, follows }
+        Extent { max: bytes.max / size, follows }
     }
 
     pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
-        self.key.stands_for(other.key)
-            && (self.region, self.follows) == (other.region, other.follows)
+        self.key.stands_for(other.key) && (self.rect, self.follows) == (other.rect, other.follows)
     }
 }
 

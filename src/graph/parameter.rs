@@ -21,32 +21,32 @@ typed_handle!(Scalar, key);
 #[derive(Clone, Copy, Debug)]
 pub struct Length {
     pub(crate) key: Key,
-    pub(crate) most: u64,
+    pub(crate) max: u64,
 }
 
 /// A number of elements: a `usize`, a [`Length`], or a `Length` times a `usize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Extent {
     /// The value at the length's bound. Saturates, which every limit then refuses.
-    pub(crate) most: u64,
+    pub(crate) max: u64,
     /// The length that it follows, and its factor.
     pub(crate) follows: Option<(Key, u64)>,
 }
 
 impl Extent {
-    pub(crate) fn fixed(most: u64) -> Self {
-        Self { most, follows: None }
+    pub(crate) fn fixed(max: u64) -> Self {
+        Self { max, follows: None }
     }
 
     pub(crate) fn times(self, factor: u64) -> Self {
         let follows = self.follows.map(|(key, old)| (key, old.saturating_mul(factor)));
-        Self { most: self.most.saturating_mul(factor), follows }
+        Self { max: self.max.saturating_mul(factor), follows }
     }
 
     /// The value in a run with these parameters.
     pub(crate) fn at(self, parameters: &[u64]) -> u64 {
         let scaled = |(key, factor): (Key, u64)| parameters[key.index()].saturating_mul(factor);
-        self.follows.map_or(self.most, scaled).min(self.most)
+        self.follows.map_or(self.max, scaled).min(self.max)
     }
 }
 
@@ -58,7 +58,7 @@ impl From<usize> for Extent {
 
 impl From<Length> for Extent {
     fn from(length: Length) -> Self {
-        Self { most: length.most, follows: Some((length.key, 1)) }
+        Self { max: length.max, follows: Some((length.key, 1)) }
     }
 }
 
@@ -71,7 +71,7 @@ impl Mul<usize> for Length {
 }
 
 /// Says why a value, given as bits, is refused.
-type Objection = dyn Fn(u64) -> Option<String> + Send + Sync;
+type ValueError = dyn Fn(u64) -> Option<String> + Send + Sync;
 
 /// A scalar or a length, as the graph keeps it. Values travel as the low bytes of a `u64`.
 #[derive(Clone)]
@@ -81,7 +81,7 @@ pub(crate) struct ParameterInfo {
     pub element: &'static ElementType,
     /// A length starts at its bound. A scalar has no default.
     pub default: Option<u64>,
-    objections: Vec<Arc<Objection>>,
+    objections: Vec<Arc<ValueError>>,
 }
 
 impl ParameterInfo {

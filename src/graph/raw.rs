@@ -43,8 +43,8 @@ impl RawCode {
     /// A command's arguments, and the address and the size of its workspace.
     pub fn split<'a>(&self, values: &'a [Value]) -> (&'a [Value], Option<(u64, u64)>) {
         match values {
-            [args @ .., Value::Memory(region, ..)] if self.workspace > 0 => {
-                (args, Some((region.start, region.bytes)))
+            [args @ .., Value::Memory(rect, ..)] if self.workspace > 0 => {
+                (args, Some((rect.start, rect.bytes)))
             }
             _ => (values, None),
         }
@@ -155,7 +155,7 @@ impl RawLane<'_> {
     /// The device address of the view that is argument `index`.
     pub fn address(&self, index: usize) -> Result<u64> {
         match self.values.get(index) {
-            Some(Value::Memory(region, ..)) => Ok(region.start),
+            Some(Value::Memory(rect, ..)) => Ok(rect.start),
             _ => Err(self.wrong(index, "a view")),
         }
     }

@@ -5,17 +5,17 @@ use std::sync::{Arc, LazyLock};
 
 use petgraph::graph::NodeIndex;
 
-use super::{ArgList, Body, Extent, Graph, Grid, Op, Operand, Shape};
+use super::{ArgList, Body, Extent, Graph, GraphData, Grid, Op, Operand};
 use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::kernel::{BlockTask, TaskCode, Unit, Value};
 
 /// A built-in op on more elements than this is worth more blocks than one.
-pub(crate) const MOST_TASK_ELEMENTS: u64 = 4096;
-const MOST_TASK_BYTES: u64 = 4 * MOST_TASK_ELEMENTS;
+pub(crate) const MAX_TASK_ELEMENTS: u64 = 4096;
+const MAX_TASK_BYTES: u64 = 4 * MAX_TASK_ELEMENTS;
 
 /// An op as a block runs it.
-pub(crate) struct Task<'a> {
+pub(crate) struct TaskCall<'a> {
     pub code: &'a Arc<TaskCode>,
     pub operands: Cow<'a, [Operand]>,
 }
@@ -57,8 +57,8 @@ impl Operand {
     }
 }
 
-impl Shape {
-    pub fn task(&self, op: u32) -> Option<Task<'_>> {
+impl GraphData {
+    pub fn task(&self, op: u32) -> Option<TaskCall<'_>> {
         static PLAIN: LazyLock<[Arc<TaskCode>; 3]> = LazyLock::new(|| {
             let unit = Unit { source: include_str!("plain_tasks.cu").into(), ..Unit::default() };
             let code = |name: &str| TaskCode {
@@ -72,7 +72,7 @@ impl Shape {
         let op = self.op(op);
         let is_plain = || {
             op.accesses.iter().all(|access| {
-                (access.region.is_contiguous() && access.region.total() <= MOST_TASK_BYTES)
+                (access.rect.is_contiguous() && access.rect.total() <= MAX_TASK_BYTES)
                     && self.buffers.list[access.buffer()].space() == Space::Device
             })
         };
@@ -81,9 +81,9 @@ impl Shape {
             Body::Launch { launches, .. } => {
                 let [launch] = &launches[..] else { return None };
                 let code = launch.kernel.task()?;
-                let mut sizes = op.accesses.iter().map(|it| it.elements(it.extent()).most);
-                let fits = code.threads.is_some() || sizes.all(|len| len <= MOST_TASK_ELEMENTS);
-                return fits.then(|| Task { code, operands: Cow::Borrowed(&launch.operands) });
+                let mut sizes = op.accesses.iter().map(|it| it.elements(it.extent()).max);
+                let fits = code.threads.is_some() || sizes.all(|len| len <= MAX_TASK_ELEMENTS);
+                return fits.then(|| TaskCall { code, operands: Cow::Borrowed(&launch.operands) });
             }
             Body::Copy if is_plain() => (&PLAIN[0], vec![target, Operand::Access(1), bytes()]),
             &Body::Fill(pattern) if is_plain() => {
@@ -92,6 +92,6 @@ impl Shape {
             Body::Barrier => (&PLAIN[2], Vec::new()),
             _ => return None,
         };
-        Some(Task { code, operands: operands.into() })
+        Some(TaskCall { code, operands: operands.into() })
     }
 }

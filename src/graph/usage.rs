@@ -2,8 +2,8 @@
 
 use rangemap::RangeSet;
 
-use super::Shape;
-use super::buffers::Home;
+use super::GraphData;
+use super::buffers::Storage;
 use super::handle::Key;
 use super::op::Access;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -31,46 +31,46 @@ struct Written {
 impl Written {
     fn first_gap(&self, access: &Access) -> Option<u64> {
         if let Some((length, factor)) = access.follows {
-            let covers = |&(start, key, most): &(u64, Key, u64)| {
-                start == access.region.start && key == length && most >= factor
+            let covers = |&(start, key, max): &(u64, Key, u64)| {
+                start == access.rect.start && key == length && max >= factor
             };
             if self.varying.iter().any(covers) {
                 return None;
             }
         }
-        access.region.runs().find_map(|run| self.fixed.gaps(&run).next().map(|gap| gap.start))
+        access.rect.runs().find_map(|run| self.fixed.gaps(&run).next().map(|gap| gap.start))
     }
 
     fn add(&mut self, access: &Access) {
-        match access.follows.map(|(key, factor)| (access.region.start, key, factor)) {
+        match access.follows.map(|(key, factor)| (access.rect.start, key, factor)) {
             Some(write) if self.varying.contains(&write) => {}
             Some(write) => self.varying.push(write),
-            None => access.region.runs().for_each(|run| self.fixed.insert(run)),
+            None => access.rect.runs().for_each(|run| self.fixed.insert(run)),
         }
     }
 }
 
 /// An arena holds what other runs left in it, so nothing may be read from there unwritten.
-pub(crate) fn analyse(shape: &Shape, order: &[u32]) -> Result<Vec<Usage>> {
-    let buffers = &shape.buffers.list;
-    buffers.iter().try_for_each(|info| shape.buffers.check_declaration(info))?;
+pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
+    let buffers = &data.buffers.list;
+    buffers.iter().try_for_each(|info| data.buffers.check_declaration(info))?;
     let mut usage = vec![Usage::default(); buffers.len()];
     let mut written: Vec<Option<Box<Written>>> = buffers.iter().map(|_| None).collect();
-    for op in order.iter().map(|&op| shape.op(op)) {
+    for op in order.iter().map(|&op| data.op(op)) {
         for access in &op.accesses {
             let index = access.buffer();
             let (info, usage) = (&buffers[index], &mut usage[index]);
             usage.used = true;
             usage.written |= access.mode.writes();
-            if usage.covered || access.region.is_empty() {
+            if usage.covered || access.rect.is_empty() {
                 continue;
             }
             let gap = || match &written[index] {
                 Some(written) => written.first_gap(access),
-                None => Some(access.region.start),
+                None => Some(access.rect.start),
             };
             if let Some(offset) = (access.mode.reads() && !usage.reads_old).then(gap).flatten() {
-                if info.home == Home::Arena {
+                if info.home == Storage::Arena {
                     let unwritten = ErrorKind::Unwritten { buffer: info.name.to_string(), offset };
                     return Err(Error::from(unwritten).in_op(&op.label));
                 }
@@ -78,7 +78,7 @@ pub(crate) fn analyse(shape: &Shape, order: &[u32]) -> Result<Vec<Usage>> {
             }
             if access.mode.writes()
                 && access.follows.is_none()
-                && access.region.total() == info.bytes()
+                && access.rect.total() == info.bytes()
             {
                 usage.covered = true;
             } else if access.mode.writes() {

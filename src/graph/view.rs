@@ -6,9 +6,9 @@ use std::ops::{Bound, Deref, RangeBounds};
 use super::handle::{Key, typed_handle};
 use super::op::Access;
 use super::parameter::Extent;
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{ErrorKind, Result};
-use crate::base::region::Region;
 use crate::kernel::Mode;
 
 /// A buffer of a graph. It is only a name: memory comes when a program is loaded.
@@ -44,17 +44,17 @@ pub(crate) struct Window {
     pub columns: Extent,
     rows: u64,
     pitch: u64,
-    pub flaw: Option<Flaw>,
+    pub error: Option<ViewError>,
 }
 
 /// Why a view is no good.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Flaw {
+pub(crate) enum ViewError {
     Outside { start: u64, end: u64, len: u64 },
     OfRegion,
 }
 
-impl Flaw {
+impl ViewError {
     pub fn explain(self, buffer: &str) -> ErrorKind {
         match self {
             Self::Outside { start, end, len } => {
@@ -69,51 +69,51 @@ impl Flaw {
 
 impl Window {
     pub fn whole(len: Extent) -> Self {
-        Self { start: 0, columns: len, rows: 1, pitch: len.most, flaw: None }
+        Self { start: 0, columns: len, rows: 1, pitch: len.max, error: None }
     }
 
     pub fn len(&self) -> u64 {
-        self.columns.most.saturating_mul(self.rows)
+        self.columns.max.saturating_mul(self.rows)
     }
 
     /// A part that starts `start` elements in.
     fn part(self, start: u64, columns: Extent, rows: u64, pitch: u64) -> Self {
-        let end = match rows.min(columns.most) {
+        let end = match rows.min(columns.max) {
             0 => start.min(self.len()),
-            _ => ((rows - 1).saturating_mul(pitch))
-                .saturating_add(start)
-                .saturating_add(columns.most),
+            _ => {
+                ((rows - 1).saturating_mul(pitch)).saturating_add(start).saturating_add(columns.max)
+            }
         };
-        if self.rows > 1 && self.pitch != self.columns.most {
-            self.flawed(Flaw::OfRegion)
+        if self.rows > 1 && self.pitch != self.columns.max {
+            self.flawed(ViewError::OfRegion)
         } else if end > self.len() {
-            self.flawed(Flaw::Outside { start, end, len: self.len() })
+            self.flawed(ViewError::Outside { start, end, len: self.len() })
         } else {
             let start = self.start + start.min(end);
-            Self { start, columns, rows, pitch, flaw: self.flaw }
+            Self { start, columns, rows, pitch, error: self.error }
         }
     }
 
-    fn flawed(self, flaw: Flaw) -> Self {
-        Self { flaw: self.flaw.or(Some(flaw)), ..self }
+    fn flawed(self, error: ViewError) -> Self {
+        Self { error: self.error.or(Some(error)), ..self }
     }
 
     pub fn range(self, range: impl RangeBounds<usize>) -> Self {
         match bounds(range, self.len()) {
             Ok((start, len)) => self.part(start, Extent::fixed(len), 1, len),
-            Err(flaw) => self.flawed(flaw),
+            Err(error) => self.flawed(error),
         }
     }
 
-    pub fn region(&self, element_size: u64) -> Region {
+    pub fn region(&self, element_size: u64) -> ByteRect {
         let bytes = |elements: u64| elements.saturating_mul(element_size);
         let (start, pitch) = (bytes(self.start), bytes(self.pitch));
-        Region { start, bytes: bytes(self.columns.most), rows: self.rows, pitch }
+        ByteRect { start, bytes: bytes(self.columns.max), rows: self.rows, pitch }
     }
 }
 
 /// The start and the length of `range` within `0..len`.
-pub(crate) fn bounds(range: impl RangeBounds<usize>, len: u64) -> Result<(u64, u64), Flaw> {
+pub(crate) fn bounds(range: impl RangeBounds<usize>, len: u64) -> Result<(u64, u64), ViewError> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start as u64,
         Bound::Excluded(&start) => (start as u64).saturating_add(1),
@@ -126,7 +126,7 @@ pub(crate) fn bounds(range: impl RangeBounds<usize>, len: u64) -> Result<(u64, u
     };
     match start <= end && end <= len {
         true => Ok((start, end - start)),
-        false => Err(Flaw::Outside { start, end, len }),
+        false => Err(ViewError::Outside { start, end, len }),
     }
 }
 
@@ -153,7 +153,7 @@ impl<T: Element> View<T> {
     /// The first `len` elements. With a [`Length`](crate::Length), each run decides how many.
     pub fn first(&self, len: impl Into<Extent>) -> Self {
         let len = len.into();
-        Self::new(self.key, self.window.part(0, len, 1, len.most))
+        Self::new(self.key, self.window.part(0, len, 1, len.max))
     }
 
     /// Some `rows` and `columns` of the view, taken as a matrix whose rows have `pitch` elements.
@@ -167,14 +167,14 @@ impl<T: Element> View<T> {
         let (whole, pitch) = (self.window, pitch as u64);
         let (row, rows) = match bounds(rows, whole.len().div_ceil(pitch.max(1))) {
             Ok(rows) => rows,
-            Err(flaw) => return Self::new(self.key, whole.flawed(flaw)),
+            Err(error) => return Self::new(self.key, whole.flawed(error)),
         };
         let window = match bounds(columns, pitch) {
             Ok((column, columns)) => {
                 let start = row.saturating_mul(pitch).saturating_add(column);
                 whole.part(start, Extent::fixed(columns), rows, pitch)
             }
-            Err(flaw) => whole.flawed(flaw),
+            Err(error) => whole.flawed(error),
         };
         Self::new(self.key, window)
     }
@@ -198,11 +198,11 @@ impl<T: Element> View<T> {
         let element = ElementType::of::<T>();
         Access {
             key: self.key,
-            region: self.window.region(element.size),
+            rect: self.window.region(element.size),
             follows: self.window.columns.times(element.size).follows,
             mode,
             element,
-            flaw: self.window.flaw.map(Box::new),
+            error: self.window.error.map(Box::new),
         }
     }
 }

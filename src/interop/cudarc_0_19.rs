@@ -22,18 +22,18 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 use parking_lot::Mutex;
 
 use crate::backend::StreamId;
-use crate::backend::cuda::{Cuda, janitor};
+use crate::backend::cuda::{Cuda, cleanup};
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::pending::Pending;
-use crate::base::region::Region;
 use crate::buffer::device_buffer::DeviceBuffer;
 use crate::executor::Executor;
 use crate::graph::checked_bytes;
 use crate::kernel::Mode;
-use crate::runtime::driver::{Pace, Start, Task};
-use crate::runtime::enqueue::route::{Job, Mark, Route};
-use crate::runtime::lasting::{Claim, Lasting, Part};
+use crate::runtime::enqueue::destination::{Destination, Job, Mark};
+use crate::runtime::lasting::{BufferRange, Claim, Lasting};
+use crate::runtime::reactor::{Pace, Start, Submission};
 
 /// Makes a cudarc stream awaitable. Sealed.
 pub trait CudaStreamExt: sealed::Sealed {
@@ -51,8 +51,8 @@ mod sealed {
 
 impl CudaStreamExt for CudaStream {
     fn idle(&self) -> Pending<()> {
-        let task = watcher(self.context()).and_then(|gpu| follow(&gpu, self, Vec::new()));
-        Pending::new(async { task?.ended().await })
+        let submission = watcher(self.context()).and_then(|gpu| follow(&gpu, self, Vec::new()));
+        Pending::new(async { submission?.ended().await })
     }
 }
 
@@ -77,8 +77,9 @@ impl Job for Follow {
     }
 }
 
-fn follow(gpu: &Executor, stream: &CudaStream, claims: Vec<Claim>) -> Result<Arc<Task>> {
-    Route::pool(&gpu.0).submit(Follow(StreamId(stream.cu_stream().expose_provenance())), claims)
+fn follow(gpu: &Executor, stream: &CudaStream, claims: Vec<Claim>) -> Result<Arc<Submission>> {
+    Destination::pool(&gpu.0)
+        .submit(Follow(StreamId(stream.cu_stream().expose_provenance())), claims)
 }
 
 /// An executor on a cudarc context, which it keeps alive and leaves as it is.
@@ -86,13 +87,13 @@ pub fn executor(context: &Arc<CudaContext>) -> Result<Executor> {
     Cuda::borrow(context.cu_ctx(), context.ordinal(), context.clone()).map(Executor::on)
 }
 
-/// Dropping a slice can wait for the device, so the janitor does it.
+/// Dropping a slice can wait for the device, so the clean-up thread does it.
 struct Adopted<T: Element>(Option<CudaSlice<T>>);
 
 impl<T: Element> Drop for Adopted<T> {
     fn drop(&mut self) {
         if let Some(slice) = self.0.take() {
-            janitor::defer(|| drop(slice));
+            cleanup::defer(|| drop(slice));
         }
     }
 }
@@ -108,7 +109,7 @@ pub fn adopt<T: Element>(
     let checked = match ours == Some(slice.context().cu_ctx()) {
         true => gpu
             .0
-            .driver
+            .reactor
             .admit()
             .and_then(|()| checked_bytes(name, ElementType::of::<T>(), slice.len() as u64)),
         false => Err(ErrorKind::Foreign { what: "slice", owner: "CUDA context" }.into()),
@@ -119,8 +120,8 @@ pub fn adopt<T: Element>(
     };
     let stream = slice.stream().clone();
     let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
-    let (region, owner) = (Region::line(address, bytes), Mutex::new(Adopted(Some(slice))));
-    let whole = Part::whole(Lasting::new(&gpu.0, name.into(), region, owner));
+    let (rect, owner) = (ByteRect::line(address, bytes), Mutex::new(Adopted(Some(slice))));
+    let whole = BufferRange::whole(Lasting::new(&gpu.0, name.into(), rect, owner));
     match follow(gpu, &stream, vec![whole.claim(Mode::Write)]) {
         Ok(_) => Ok(DeviceBuffer::new(whole)),
         Err(error) => Err(Failed::new(error, take_slice(&whole.memory))),
@@ -137,9 +138,9 @@ pub fn release<T: Element>(
     buffer: DeviceBuffer<T>,
 ) -> Pending<CudaSlice<T>, Failed<DeviceBuffer<T>>> {
     let claim = buffer.whole.claim(Mode::Update);
-    let task = Route::pool(&buffer.whole.memory.runtime).submit(Mark, vec![claim]);
+    let submission = Destination::pool(&buffer.whole.memory.runtime).submit(Mark, vec![claim]);
     Pending::new(async move {
-        let taken = async { task?.ended().await }.await.and_then(|()| {
+        let taken = async { submission?.ended().await }.await.and_then(|()| {
             let refusal = |why| Error::invalid(format!("`{}` {why}", buffer.name()));
             // Nobody can make a new count out of the only one, which is ours.
             if Arc::strong_count(&buffer.whole.memory) > 1 {

@@ -144,18 +144,18 @@ impl<E: Into<BoxError>> sealed::Outcome for Result<(), E> {
 }
 
 macro_rules! memory_params {
-    ($($type:ty => $at:ty, writes $writes:literal, flat $flat:literal, |$region:ident| $make:expr;)*) => {$(
+    ($($type:ty => $at:ty, writes $writes:literal, flat $flat:literal, |$rect:ident| $make:expr;)*) => {$(
         impl<T: Element> sealed::Param for $type {
             type At<'a> = $at;
 
             fn accepts(value: &Value) -> bool {
-                matches!(value, Value::Memory(region, mode, element) if element.is::<T>()
+                matches!(value, Value::Memory(rect, mode, element) if element.is::<T>()
                     && (mode.writes() || !$writes)
-                    && (region.is_contiguous() || !$flat))
+                    && (rect.is_contiguous() || !$flat))
             }
 
             unsafe fn take<'a>(value: &Value) -> $at {
-                let &Value::Memory($region, ..) = value else { unreachable!("it was accepted") };
+                let &Value::Memory($rect, ..) = value else { unreachable!("it was accepted") };
                 $make
             }
         }
@@ -164,11 +164,11 @@ macro_rules! memory_params {
 
 memory_params! {
     // SAFETY: the caller of `take` lends these bytes for reading.
-    &[T] => &'a [T], writes false, flat true, |region| unsafe { &*row(region.flat(), 0) };
+    &[T] => &'a [T], writes false, flat true, |rect| unsafe { &*row(rect.flat(), 0) };
     // SAFETY: the caller of `take` lends these bytes, and no other argument overlaps a write.
-    &mut [T] => &'a mut [T], writes true, flat true, |region| unsafe { &mut *row(region.flat(), 0) };
-    Rows<'_, T> => Rows<'a, T>, writes false, flat false, |region| Rows(region, PhantomData);
-    RowsMut<'_, T> => RowsMut<'a, T>, writes true, flat false, |region| RowsMut(region, PhantomData);
+    &mut [T] => &'a mut [T], writes true, flat true, |rect| unsafe { &mut *row(rect.flat(), 0) };
+    Rows<'_, T> => Rows<'a, T>, writes false, flat false, |rect| Rows(rect, PhantomData);
+    RowsMut<'_, T> => RowsMut<'a, T>, writes true, flat false, |rect| RowsMut(rect, PhantomData);
 }
 
 fn by_value<T: Element>(value: &Value, from_count: fn(u64) -> Option<T>) -> Option<T> {

@@ -4,8 +4,8 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
-use crate::base::region::Region;
 
 /// Passes a plain struct by value, to a kernel or to host code.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +34,7 @@ pub(crate) type Values = SmallVec<[Value; 4]>;
 
 #[derive(Clone, PartialEq)]
 pub enum Value {
-    Memory(Region, Mode, &'static ElementType),
+    Memory(ByteRect, Mode, &'static ElementType),
     Bytes(ValueBytes, &'static ElementType),
     /// A `usize` or a length, which fits any integer parameter that can hold it.
     Count(u64),
@@ -54,9 +54,9 @@ impl Value {
 impl fmt::Debug for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Memory(region, mode, element) => {
+            Self::Memory(rect, mode, element) => {
                 let access = if mode.writes() { "writable" } else { "read-only" };
-                let shape = if region.is_contiguous() { "view" } else { "2-D region" };
+                let shape = if rect.is_contiguous() { "view" } else { "2-D region" };
                 write!(f, "a {access} {shape} of {element:?}")
             }
             Self::Bytes(_, element) => write!(f, "a value of type {element:?}"),

@@ -10,7 +10,7 @@ use super::twins::{self, Fold};
 use crate::base::element::Number;
 use crate::base::error::{ErrorKind, Name};
 use crate::graph::{
-    Access, Arg, Body, Extent, Given, Grid, Launch, MOST_TASK_ELEMENTS, Op, Operand, View,
+    Access, Arg, Body, Extent, Given, Grid, Launch, MAX_TASK_ELEMENTS, Op, Operand, View,
     check_same_shape,
 };
 use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
@@ -19,7 +19,7 @@ use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
 pub(super) const THREADS: usize = 256;
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
-const PER_REDUCING_BLOCK: u64 = MOST_TASK_ELEMENTS;
+const PER_REDUCING_BLOCK: u64 = MAX_TASK_ELEMENTS;
 const MAX_REDUCING_BLOCKS: u64 = 1024;
 
 const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
@@ -60,9 +60,9 @@ fn kernel(instance: Instance, twin: Twin) -> Kernel {
 /// `update`. Returns the element count.
 fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent {
     let count = |count: u64| Operand::Count(Extent::fixed(count));
-    let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).most;
-    let pitched = views.iter().find(|view| !view.region.is_contiguous());
-    let columns = pitched.map_or(0, |view| elements(view, view.region.bytes));
+    let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).max;
+    let pitched = views.iter().find(|view| !view.rect.is_contiguous());
+    let columns = pitched.map_or(0, |view| elements(view, view.rect.bytes));
     let len = views[0].elements(views[0].extent());
     operands.extend([Operand::Count(len), count(columns)]);
     for view in views {
@@ -70,14 +70,14 @@ fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent
         let same = op
             .accesses
             .iter()
-            .position(|other| other.names_same_bytes(view) && view.flaw.is_none());
+            .position(|other| other.names_same_bytes(view) && view.error.is_none());
         match same {
             Some(at) if op.accesses[at].mode != view.mode => op.accesses[at].mode = Mode::Update,
             Some(_) => {}
             None => op.accesses.push(view.clone()),
         }
         let pitch =
-            if view.region.is_contiguous() { columns } else { elements(view, view.region.pitch) };
+            if view.rect.is_contiguous() { columns } else { elements(view, view.rect.pitch) };
         operands.extend([Operand::Access(same.unwrap_or(op.accesses.len() - 1)), count(pitch)]);
     }
     len
@@ -122,7 +122,7 @@ pub(super) fn reduction<T: Number, F: Fold>(
     let result = op.accesses.len();
     op.accesses.push(out.write());
 
-    let blocks = len.most.div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
+    let blocks = len.max.div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
     let launch = |kernel, blocks, operands| Launch {
         kernel,
         grid: Grid::new(blocks as usize, THREADS),

@@ -31,10 +31,10 @@ pub(super) struct Call {
 
 /// The address of the view at this position among a call's values.
 pub(super) fn address(values: &[Value], at: usize) -> u64 {
-    let Value::Memory(region, ..) = values[at] else {
+    let Value::Memory(rect, ..) = values[at] else {
         unreachable!("`Call::access` put a view there")
     };
-    region.start
+    rect.start
 }
 
 /// This run's value of the dimension at this position among a call's values.
@@ -66,7 +66,7 @@ impl Call {
 
     /// Adds a dimension as an argument. The libraries take those as `int`.
     pub fn count(&mut self, count: Extent) {
-        self.note(ErrorKind::limit("a dimension", count.most.into(), i32::MAX as u64).map(drop));
+        self.note(ErrorKind::limit("a dimension", count.max.into(), i32::MAX as u64).map(drop));
         self.operands.push(Operand::Count(count));
     }
 
@@ -107,10 +107,8 @@ impl Call {
         code.kernels = kernels;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
         let flops_per_us = if is_half::<T>() { HALF_FLOPS_PER_US } else { FLOPS_PER_US };
-        let bytes: f64 = accesses
-            .iter()
-            .map(|access| access.region.bytes as f64 * access.region.rows as f64)
-            .sum();
+        let bytes: f64 =
+            accesses.iter().map(|access| access.rect.bytes as f64 * access.rect.rows as f64).sum();
         let cost_us = Some(LAUNCH_US + (flops / flops_per_us).max(bytes / BYTES_PER_US));
         Op {
             cost_us,

@@ -96,14 +96,14 @@ impl<'a> Reader<'a> {
     }
 
     fn pointer<T>(&mut self) -> *mut T {
-        let Some(Value::Memory(region, ..)) = self.values.next() else { unreachable!("a view") };
-        with_exposed_provenance_mut(region.start as usize)
+        let Some(Value::Memory(rect, ..)) = self.values.next() else { unreachable!("a view") };
+        with_exposed_provenance_mut(rect.start as usize)
     }
 
     fn totals(&mut self) -> Totals {
-        let Some(Value::Memory(region, ..)) = self.values.next() else { unreachable!("a view") };
-        let blocks = (region.bytes as usize).div_ceil(size_of::<u64>());
-        Totals { first: with_exposed_provenance_mut(region.start as usize), blocks }
+        let Some(Value::Memory(rect, ..)) = self.values.next() else { unreachable!("a view") };
+        let blocks = (rect.bytes as usize).div_ceil(size_of::<u64>());
+        Totals { first: with_exposed_provenance_mut(rect.start as usize), blocks }
     }
 
     fn view<T>(&mut self) -> Strided<T> {

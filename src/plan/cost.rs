@@ -1,7 +1,7 @@
 //! What the planner assumes about an op: which lanes suit it, and how long it takes.
 
 use crate::base::device::Space;
-use crate::graph::{Body, Loop, Op, Shape, Stage};
+use crate::graph::{Body, GraphData, Loop, Op, Stage};
 
 const LAUNCH_US: f64 = 2.0;
 const KERNEL_US: f64 = 5.0;
@@ -29,9 +29,9 @@ pub(crate) enum Class {
     Collective,
 }
 
-pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
-    let device = |at: usize| shape.buffers.list[op.accesses[at].buffer()].device();
-    let on_host = |at: usize| shape.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
+pub(crate) fn class(graph: &GraphData, op: &Op) -> Class {
+    let device = |at: usize| graph.buffers.list[op.accesses[at].buffer()].device();
+    let on_host = |at: usize| graph.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
     match op.body {
         // They share no time with other ops, so they need no lanes of their own.
         _ if op.stage != Stage::Main => Class::Compute,
@@ -45,7 +45,7 @@ pub(crate) fn class(shape: &Shape, op: &Op) -> Class {
 }
 
 fn bytes(op: &Op) -> f64 {
-    op.accesses.iter().map(|access| access.region.total()).fold(0, u64::saturating_add) as f64
+    op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add) as f64
 }
 
 /// What it takes to bring bytes from one device to another.
@@ -65,7 +65,7 @@ pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
         Body::Collective(_) => COLLECTIVE_US + bytes(op) / LINK_BYTES_PER_US,
-        _ if class == Class::Peer => transfer_us(op.accesses[0].region.total(), true),
+        _ if class == Class::Peer => transfer_us(op.accesses[0].rect.total(), true),
         // Both ends of the copy are among the accesses, and the link carries the bytes once.
         _ if class != Class::Compute => LAUNCH_US + bytes(op) / 2.0 / LINK_BYTES_PER_US,
         Body::Copy | Body::Fill(_) => LAUNCH_US + bytes(op) / DEVICE_BYTES_PER_US,
@@ -73,8 +73,8 @@ pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
     })
 }
 
-fn loop_us(Loop { body, flag, most_turns, .. }: &Loop) -> f64 {
+fn loop_us(Loop { body, flag, max_turns, .. }: &Loop) -> f64 {
     let turn = body.dag.node_weights().map(|op| cost_us(op, class(body, op))).sum::<f64>();
-    let turns = if flag.is_some() { GUESSED_TURNS.min(*most_turns) } else { *most_turns };
+    let turns = if flag.is_some() { GUESSED_TURNS.min(*max_turns) } else { *max_turns };
     LAUNCH_US + (turn + KERNEL_US) * turns as f64
 }

@@ -35,18 +35,18 @@ struct Dot<'a>(&'a Plan);
 
 impl fmt::Display for Dot<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shape, lanes) = (&self.0.0.shape, self.0.lanes());
-        writeln!(f, "digraph \"{}\" {{", Escaped(shape.name()))?;
+        let (graph, lanes) = (&self.0.0.graph, self.0.lanes());
+        writeln!(f, "digraph \"{}\" {{", Escaped(graph.name()))?;
         writeln!(f, "  node [shape=box, style=\"filled,rounded\", fontname=Helvetica];")?;
         writeln!(f, "  edge [color=gray45, fontname=Helvetica, fontsize=10];")?;
 
-        let mut lane_of = vec![None; shape.dag.node_count()];
+        let mut lane_of = vec![None; graph.dag.node_count()];
         for (lane, ops) in lanes.iter().enumerate() {
             ops.iter().for_each(|op| lane_of[op.index()] = Some(lane));
         }
-        let is_drawn = |op: NodeIndex| shape.dag[op].stage == Stage::Main;
-        for node in shape.dag.node_indices().filter(|&node| is_drawn(node)) {
-            let (op, id) = (&shape.dag[node], node.index());
+        let is_drawn = |op: NodeIndex| graph.dag[op].stage == Stage::Main;
+        for node in graph.dag.node_indices().filter(|&node| is_drawn(node)) {
+            let (op, id) = (&graph.dag[node], node.index());
             write!(f, "  {id} [label=\"{}\\n", Escaped(op.name()))?;
             match lane_of[id] {
                 // Steps of the golden ratio keep any number of hues apart.
@@ -68,7 +68,7 @@ impl fmt::Display for Dot<'_> {
         let neighbours = lanes.iter().flat_map(|ops| ops.windows(2));
         let mut links: BTreeMap<_, _> =
             neighbours.map(|pair| ((pair[0], pair[1]), Link::Lane)).collect();
-        let edges = shape.dag.raw_edges().iter();
+        let edges = graph.dag.raw_edges().iter();
         links.extend(edges.map(|edge| ((edge.source(), edge.target()), Link::Edge)));
         for wait in self.0.waits() {
             links.entry(wait).and_modify(|link| *link = Link::Wait).or_insert(Link::AddedWait);

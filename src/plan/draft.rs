@@ -10,12 +10,12 @@ use super::serial::Orders;
 use super::timetable::Timetable;
 use super::uses::Uses;
 use super::{lanes, shorten};
-use crate::graph::{Home, Shape};
+use crate::graph::{GraphData, Storage};
 use crate::schedule::Spills;
 
 pub(super) struct Draft {
     /// The graph, or if buffers are spilled, the graph with their copies.
-    pub shape: Arc<Shape>,
+    pub graph: Arc<GraphData>,
     pub spills: Spills,
     pub table: Timetable,
     pub packing: Packing,
@@ -26,16 +26,16 @@ pub(super) struct Draft {
 impl Draft {
     /// Packs the arena around lanes that are settled. The search stops at `enough` bytes.
     pub fn packed(
-        shape: &Arc<Shape>,
+        graph: &Arc<GraphData>,
         problem: &Problem,
         table: Timetable,
         enough: u64,
         effort: &mut Effort,
     ) -> Self {
-        let packing = pack::pack(shape, &table, &problem.segments, enough, effort);
-        let lists = table.regions.iter().map(|it| Layout::new(shape, &table.steps, it).bytes);
+        let packing = pack::pack(graph, &table, &problem.segments, enough, effort);
+        let lists = table.regions.iter().map(|it| Layout::new(graph, &table.steps, it).bytes);
         Self {
-            shape: shape.clone(),
+            graph: graph.clone(),
             spills: Spills::default(),
             list_bytes: lists.sum(),
             table,
@@ -49,23 +49,23 @@ impl Draft {
 
     /// As short as can be found, and then as small.
     pub fn unbounded(
-        shape: &Arc<Shape>,
+        graph: &Arc<GraphData>,
         problem: &Problem,
         lanes: usize,
         effort: &mut Effort,
     ) -> Self {
-        let has_arena = shape.buffers.list.iter().any(|info| info.home == Home::Arena);
-        if lanes > 1 || shape.devices() > 1 {
+        let has_arena = graph.buffers.list.iter().any(|info| info.home == Storage::Arena);
+        if lanes > 1 || graph.devices() > 1 {
             let parts = if has_arena { 2 } else { 1 };
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
-            return Self::packed(shape, problem, table, 0, effort);
+            return Self::packed(graph, problem, table, 0, effort);
         }
         // One lane takes as long in any order, so memory decides.
-        let uses = Uses::new(shape, 0);
-        let orders = Orders::new(shape, &problem.topology, &uses);
+        let uses = Uses::new(graph, 0);
+        let orders = Orders::new(graph, &problem.topology, &uses);
         let frugal = effort.share(8, |effort| orders.frugal(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
-            Self::packed(shape, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
+            Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
         };
         let as_added = orders.tiered(problem.topology.order.clone());
         if frugal == as_added {

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 const DEFAULT_PER_OP: Duration = Duration::from_micros(25);
-const MOST_BY_DEFAULT: Duration = Duration::from_millis(30);
+const MAX_BY_DEFAULT: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy)]
 pub(super) struct Effort(pub Duration);
 
 impl Effort {
     pub fn new(asked: Option<Duration>, ops: usize) -> Self {
-        Self(asked.unwrap_or((DEFAULT_PER_OP * ops as u32).min(MOST_BY_DEFAULT)))
+        Self(asked.unwrap_or((DEFAULT_PER_OP * ops as u32).min(MAX_BY_DEFAULT)))
     }
 
     /// Pays for some work, or says that there is too little left.

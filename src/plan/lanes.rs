@@ -37,7 +37,7 @@ fn serving(ranges: &[Range<usize>], pool: u16) -> usize {
 }
 
 /// No schedule on that many lanes is shorter.
-pub(super) fn least_makespan_us(problem: &Problem, lanes: usize) -> f64 {
+pub(super) fn min_makespan_us(problem: &Problem, lanes: usize) -> f64 {
     let ranges = lanes_by_pool(problem, lanes);
     let mut work = vec![0.0; ranges.len()];
     for (&pool, cost) in problem.pools.iter().zip(&problem.costs) {
@@ -145,7 +145,7 @@ impl Lister<'_> {
         let mut best = None;
         for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
             let drawbacks = self.drawbacks(lane, &needs);
-            if best.is_none_or(|(least, _)| drawbacks < least) {
+            if best.is_none_or(|(min, _)| drawbacks < min) {
                 best = Some((drawbacks, lane));
             }
             if drawbacks == Default::default() {

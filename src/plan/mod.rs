@@ -35,7 +35,7 @@ pub(crate) use resident::layout;
 use crate::base::bytes::Bytes;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::usage::{self, Usage};
-use crate::graph::{ALIGN, Body, Dag, Graph, Home, MOST_BYTES, Shape, Stage, Topology};
+use crate::graph::{ALIGN, Body, Dag, Graph, GraphData, MAX_BYTES, Stage, Storage, Topology};
 use crate::schedule::{Schedule, Step};
 
 /// Where and when each op of a graph runs, and which bytes each buffer has. Cheap to clone.
@@ -44,7 +44,7 @@ pub struct Plan(pub(crate) Arc<Planned>);
 
 #[derive(Clone)]
 pub(crate) struct Planned {
-    pub shape: Arc<Shape>,
+    pub graph: Arc<GraphData>,
     pub schedule: Schedule,
     pub usage: Vec<Usage>,
     pub options: PlanOptions,
@@ -82,8 +82,8 @@ impl Graph {
 
     /// Plans the graph. The same graph and options always give the same plan.
     pub fn plan_with(&self, options: PlanOptions) -> Result<Plan> {
-        let _span = tracing::info_span!("plan", graph = self.shape.name()).entered();
-        let plan = Plan(Arc::new(plan(self.shape.clone(), options)?));
+        let _span = tracing::info_span!("plan", graph = self.data.name()).entered();
+        let plan = Plan(Arc::new(plan(self.data.clone(), options)?));
         if plan.0.options.check {
             plan.check()?;
         }
@@ -91,43 +91,43 @@ impl Graph {
     }
 }
 
-fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
+fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     options.validate()?;
-    spread::check(&shape, options.devices)?;
-    let (mut topology, own_ops) = (Topology::new(&shape.dag)?, shape.dag.node_count());
-    let mut usage = usage::analyse(&shape, &topology.order)?;
-    if shape.chain_collectives(&topology.order) {
-        topology = Topology::new(&shape.dag)?;
+    spread::check(&graph, options.devices)?;
+    let (mut topology, own_ops) = (Topology::new(&graph.dag)?, graph.dag.node_count());
+    let mut usage = usage::analyse(&graph, &topology.order)?;
+    if graph.chain_collectives(&topology.order) {
+        topology = Topology::new(&graph.dag)?;
     }
     if options.devices > 1 {
-        shape = Arc::new(spread::spread(&shape, &topology, &options)?);
-        topology = Topology::new(&shape.dag)?;
-        usage.resize(shape.buffers.list.len(), Usage { used: true, ..Usage::default() });
+        graph = Arc::new(spread::spread(&graph, &topology, &options)?);
+        topology = Topology::new(&graph.dag)?;
+        usage.resize(graph.buffers.list.len(), Usage { used: true, ..Usage::default() });
     }
-    let transfers = shape.dag.node_count() - own_ops;
-    let all = shape.buffers.list.iter().map(|info| u128::from(info.padded())).sum();
-    ErrorKind::limit("the size of all buffers in bytes", all, MOST_BYTES << 5)?;
+    let transfers = graph.dag.node_count() - own_ops;
+    let all = graph.buffers.list.iter().map(|info| u128::from(info.padded())).sum();
+    ErrorKind::limit("the size of all buffers in bytes", all, MAX_BYTES << 5)?;
 
-    let problem = Problem::new(&shape, topology)?;
-    let (mut draft, unbounded, critical_path_us) = choose(&shape, &problem, &options)?;
+    let problem = Problem::new(&graph, topology)?;
+    let (mut draft, unbounded, critical_path_us) = choose(&graph, &problem, &options)?;
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
-    for (info, offset) in draft.shape.buffers.list.iter().zip(&mut draft.packing.offsets) {
-        if info.home == Home::Frame {
+    for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
+        if info.home == Storage::Frame {
             *offset = frame_bytes;
             frame_bytes += info.padded();
-        } else if info.home == Home::Spill {
+        } else if info.home == Storage::Spill {
             spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
-    let is_loop = |&op: &u32| matches!(draft.shape.op(op).body, Body::Loop(..));
-    let loops = Vec::from_iter((0..draft.shape.dag.node_count() as u32).filter(is_loop));
-    let has_status = shape.can_fail() || !draft.table.regions.is_empty() || !loops.is_empty();
+    let is_loop = |&op: &u32| matches!(draft.graph.op(op).body, Body::Loop(..));
+    let loops = Vec::from_iter((0..draft.graph.dag.node_count() as u32).filter(is_loop));
+    let has_status = graph.can_fail() || !draft.table.regions.is_empty() || !loops.is_empty();
     let status_bytes =
         if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
     let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
-    let Draft { shape, spills, mut table, packing, list_bytes } = draft;
-    usage.resize(shape.buffers.list.len(), Usage::default());
+    let Draft { graph, spills, mut table, packing, list_bytes } = draft;
+    usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();
     table.close_ranks();
     let schedule = Schedule {
@@ -145,7 +145,7 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
         spills,
     };
     let mut bodies = BTreeMap::new();
-    for (index, op) in (0..).zip(shape.dag.node_weights()) {
+    for (index, op) in (0..).zip(graph.dag.node_weights()) {
         if let Body::Loop(looped, _) = &op.body {
             let options = PlanOptions {
                 budget: None,
@@ -158,7 +158,7 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
         }
     }
     Ok(Planned {
-        shape,
+        graph,
         schedule,
         usage,
         options,
@@ -173,29 +173,29 @@ fn plan(mut shape: Arc<Shape>, options: PlanOptions) -> Result<Planned> {
 
 /// The best draft that the options allow, what it would be with no budget, and its critical path.
 fn choose(
-    shape: &Arc<Shape>,
+    graph: &Arc<GraphData>,
     problem: &Problem,
     options: &PlanOptions,
 ) -> Result<(Draft, Unbounded, f64)> {
     let mut effort = Effort::new(options.effort, problem.costs.len());
     let room = options.budget.map_or(u64::MAX, |budget| budget::room(budget, options));
-    if let Some(laid) = effort.share(2, |effort| resident::lay(shape, problem, options, effort)) {
-        let draft = Draft::packed(shape, problem, laid.table, 0, &mut effort);
+    if let Some(laid) = effort.share(2, |effort| resident::lay(graph, problem, options, effort)) {
+        let draft = Draft::packed(graph, problem, laid.table, 0, &mut effort);
         if draft.bytes() <= room {
             let unbounded = Unbounded::of(&draft);
             return Ok((draft, unbounded, laid.critical_path_us));
         }
         if options.resident == Resident::Always {
-            let least = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
+            let min = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
             return Err(Error::invalid(format!(
-                "resident kernels need a budget of {} bytes ({least}) here; raise it, lower `blocks`, or use `Resident::Auto`",
-                least.get()
+                "resident kernels need a budget of {} bytes ({min}) here; raise it, lower `blocks`, or use `Resident::Auto`",
+                min.get()
             )));
         }
     }
     let parts = if options.budget.is_some() { 2 } else { 1 };
     let mut draft =
-        effort.share(parts, |effort| Draft::unbounded(shape, problem, options.lanes, effort));
+        effort.share(parts, |effort| Draft::unbounded(graph, problem, options.lanes, effort));
     let unbounded = Unbounded::of(&draft);
     if let Some(budget) = options.budget {
         draft = budget::keep(budget, draft, problem, options, effort)?;
@@ -210,7 +210,7 @@ impl Planned {
     }
 
     fn check(&self) -> Result<()> {
-        crate::schedule::check::check(&self.shape, &self.schedule)?;
+        crate::schedule::check::check(&self.graph, &self.schedule)?;
         self.bodies.values().try_for_each(Self::check)
     }
 }
@@ -237,15 +237,15 @@ impl Plan {
 
     /// The graph's ops under their own indices, and after them any copies that the planner added.
     pub fn dag(&self) -> &Dag {
-        &self.0.shape.dag
+        &self.0.graph.dag
     }
 
     /// Every arena buffer, in the order of declaring, and then each further place of one that is
     /// on several devices or is spilled.
     /// One that no op uses takes no room, and has offset 0.
     pub fn placements(&self) -> Vec<Placement> {
-        let buffers = self.0.shape.buffers.list.iter().zip(&self.0.schedule.offsets);
-        (buffers.filter(|(info, _)| info.home == Home::Arena))
+        let buffers = self.0.graph.buffers.list.iter().zip(&self.0.schedule.offsets);
+        (buffers.filter(|(info, _)| info.home == Storage::Arena))
             .map(|(info, &offset)| Placement {
                 buffer: info.name.to_string(),
                 device: info.device(),
@@ -258,10 +258,10 @@ impl Plan {
     /// The ops of each lane, in order: first the streams, and then any blocks of resident kernels.
     /// Host tasks and gates take no lane.
     pub fn lanes(&self) -> Vec<Vec<NodeIndex>> {
-        let Planned { shape, schedule, .. } = &*self.0;
+        let Planned { graph, schedule, .. } = &*self.0;
         let mut lanes = vec![Vec::new(); schedule.lanes];
         for step in schedule.steps.iter().filter(|step| {
-            !shape.op(step.op).is_on_host() && shape.op(step.op).stage == Stage::Main
+            !graph.op(step.op).is_on_host() && graph.op(step.op).stage == Stage::Main
         }) {
             lanes[step.lane as usize].push(step.op.into());
         }
@@ -293,7 +293,7 @@ impl Plan {
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Plan")
-            .field("graph", &self.0.shape.name())
+            .field("graph", &self.0.graph.name())
             .field("lanes", &self.0.schedule.lanes)
             .field("memory", self.memory())
             .finish_non_exhaustive()

@@ -155,14 +155,14 @@ impl PlanOptions {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        for (name, value, most) in [
+        for (name, value, max) in [
             ("lanes", self.lanes, 64),
             ("in_flight", self.in_flight, 4096),
             ("blocks", self.blocks, 1024),
             ("devices", self.devices, 64),
         ] {
-            if !(1..=most).contains(&value) {
-                return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {most}")));
+            if !(1..=max).contains(&value) {
+                return Err(Error::invalid(format!("`{name}` is {value}; use 1 to {max}")));
             }
         }
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.stall_limit) {

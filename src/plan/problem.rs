@@ -3,7 +3,7 @@
 use super::cost::{self, Class};
 use super::segments::Segments;
 use crate::base::error::Result;
-use crate::graph::{Op, Shape, Topology};
+use crate::graph::{GraphData, Op, Topology};
 
 /// The kinds of lane of each device: for compute, copies in, copies out and collectives.
 pub(super) const POOLS: usize = 4;
@@ -19,9 +19,9 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(shape: &Shape, topology: Topology) -> Result<Self> {
+    pub fn new(graph: &GraphData, topology: Topology) -> Result<Self> {
         let describe = |op: &Op| {
-            let class = cost::class(shape, op);
+            let class = cost::class(graph, op);
             let kind = match class {
                 Class::Compute => 0,
                 Class::Upload | Class::Peer => 1,
@@ -30,8 +30,8 @@ impl Problem {
             };
             ((op.device() * POOLS + kind) as u16, cost::cost_us(op, class))
         };
-        let (pools, costs) = shape.dag.node_weights().map(describe).unzip();
-        let segments = Segments::new(shape, &topology)?;
+        let (pools, costs) = graph.dag.node_weights().map(describe).unzip();
+        let segments = Segments::new(graph, &topology)?;
         Ok(Self::of(topology, segments, pools, costs))
     }
 

@@ -10,7 +10,7 @@ use super::duration;
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;
 use crate::base::error::{Holder, Holders};
-use crate::graph::{BufferInfo, Home, Shape, Stage};
+use crate::graph::{BufferInfo, GraphData, Stage, Storage};
 
 /// The memory that a [`Plan`](crate::Plan) needs, known before anything is allocated.
 #[derive(Clone, Debug, PartialEq)]
@@ -94,8 +94,11 @@ impl Unbounded {
     }
 }
 
-pub(super) fn largest_first(shape: &Shape, buffers: impl Iterator<Item = usize>) -> Vec<Holder> {
-    let infos = buffers.map(|buffer| &shape.buffers.list[buffer]);
+pub(super) fn largest_first(
+    graph: &GraphData,
+    buffers: impl Iterator<Item = usize>,
+) -> Vec<Holder> {
+    let infos = buffers.map(|buffer| &graph.buffers.list[buffer]);
     let holder =
         |info: &BufferInfo| Holder { name: info.name.to_string(), bytes: Bytes(info.padded()) };
     let mut holders: Vec<_> = infos.map(holder).collect();
@@ -111,11 +114,11 @@ impl MemoryReport {
         areas: [u64; 2],
         free: Unbounded,
     ) -> Self {
-        let Draft { shape, packing, .. } = draft;
+        let Draft { graph, packing, .. } = draft;
         let in_all = |bytes: u64| Bytes(bytes.saturating_mul(options.in_flight as u64));
-        let placed = || shape.buffers.list.iter().zip(&packing.offsets);
+        let placed = || graph.buffers.list.iter().zip(&packing.offsets);
         let workspaces =
-            placed().filter(|(info, _)| info.is_workspace() && info.home == Home::Arena);
+            placed().filter(|(info, _)| info.is_workspace() && info.home == Storage::Arena);
         let place = |(info, &at): (&BufferInfo, &u64)| {
             (info.device(), at)..(info.device(), at + info.padded())
         };
@@ -131,16 +134,16 @@ impl MemoryReport {
         let arena = devices.iter().map(|it| it.arena.0).sum();
         let fullest =
             packing.arenas.iter().rev().max_by_key(|it| it.bytes).unwrap_or(&packing.arenas[0]);
-        let slots = shape.buffers.list.iter().filter(|info| info.home == Home::Slot);
+        let slots = graph.buffers.list.iter().filter(|info| info.home == Storage::Slot);
 
-        let first_copy = shape.dag.node_count() - draft.spills.copies;
+        let first_copy = graph.dag.node_count() - draft.spills.copies;
         let moved = |from: Space| {
             let copies =
-                shape.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
-            let is_out = |home: Home| (home == Home::Arena) == (from == Space::Device);
+                graph.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
+            let is_out = |home: Storage| (home == Storage::Arena) == (from == Space::Device);
             let sources = copies.map(|op| &op.accesses[0]);
-            let sources = sources.filter(|source| is_out(shape.buffers.list[source.buffer()].home));
-            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.region.total())))
+            let sources = sources.filter(|source| is_out(graph.buffers.list[source.buffer()].home));
+            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.rect.total())))
         };
         Self {
             arena: Bytes(arena),
@@ -153,8 +156,8 @@ impl MemoryReport {
             spill: in_all(areas[1]),
             frame: Bytes(areas[0]),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
-            peak_op: fullest.peak_op.map(|op| shape.op(op).name().to_owned()),
-            live_at_peak: largest_first(shape, fullest.live_at_peak.iter().copied()),
+            peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
+            live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),
             devices,
             budget: options.budget.map(|limit| BudgetReport {
                 limit,

@@ -10,10 +10,10 @@ use std::collections::{BTreeSet, HashMap};
 use fixedbitset::FixedBitSet;
 
 use crate::base::error::{ErrorKind, Result};
-use crate::graph::{Body, Lists, Shape, Stage, Topology};
+use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 
-const MOST_CUTS: u64 = 4096;
-const MOST_SEGMENTS: u64 = 1 << 15;
+const MAX_CUTS: u64 = 4096;
+const MAX_SEGMENTS: u64 = 1 << 15;
 
 /// Segments are numbered so that each comes after those that it waits for.
 #[derive(Clone)]
@@ -25,18 +25,18 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    pub fn new(shape: &Shape, topology: &Topology) -> Result<Self> {
+    pub fn new(graph: &GraphData, topology: &Topology) -> Result<Self> {
         let is_cut =
-            |op: &u32| shape.op(*op).is_on_host() || matches!(shape.op(*op).body, Body::Checkpoint);
+            |op: &u32| graph.op(*op).is_on_host() || matches!(graph.op(*op).body, Body::Checkpoint);
         let cuts: HashMap<u32, usize> =
             topology.order.iter().copied().filter(is_cut).zip(0..).collect();
         ErrorKind::limit(
             "the number of host tasks, gates and checkpoints",
             cuts.len() as u128,
-            MOST_CUTS,
+            MAX_CUTS,
         )?;
         let ops = topology.order.len();
-        let stage = |op: usize| shape.op(op as u32).stage;
+        let stage = |op: usize| graph.op(op as u32).stage;
         if cuts.is_empty() && (0..ops).all(|op| stage(op) == Stage::Main) {
             return Ok(Self::single(topology));
         }
@@ -53,7 +53,7 @@ impl Segments {
         ErrorKind::limit(
             "the number of segments between host tasks",
             keys.len() as u128,
-            MOST_SEGMENTS,
+            MAX_SEGMENTS,
         )?;
         let of_op =
             (0..ops).map(|op| keys.partition_point(|other| *other < key(op)) as u32).collect();

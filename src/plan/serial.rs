@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::effort::Effort;
 use super::uses::Uses;
-use crate::graph::{Body, Lists, Shape, Stage, Topology};
+use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 
 /// What making and weighing one order takes, for each op and each edge.
 const NANOSECONDS: [usize; 2] = [150, 25];
@@ -21,12 +21,12 @@ pub(super) struct Orders<'a> {
 }
 
 impl<'a> Orders<'a> {
-    pub fn new(shape: &Shape, topology: &'a Topology, uses: &'a Uses) -> Self {
+    pub fn new(graph: &GraphData, topology: &'a Topology, uses: &'a Uses) -> Self {
         let mut tiers = vec![(Stage::Main, 0); topology.order.len()];
         for (rank, &op) in (1..).zip(&topology.order) {
             let gates = topology.before.of(op).iter().map(|&earlier| tiers[earlier as usize].1);
-            let own = if matches!(shape.op(op).body, Body::Gate) { rank } else { 0 };
-            tiers[op as usize] = (shape.op(op).stage, gates.fold(own, u32::max));
+            let own = if matches!(graph.op(op).body, Body::Gate) { rank } else { 0 };
+            tiers[op as usize] = (graph.op(op).stage, gates.fold(own, u32::max));
         }
         let users = uses.positions(&Vec::from_iter(0..tiers.len() as u32));
         Self { topology, uses, users, tiers }

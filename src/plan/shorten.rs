@@ -9,7 +9,7 @@ use super::{lanes, serial};
 /// What laying out one op, and following one edge, take.
 const NANOSECONDS: [usize; 2] = [330, 12];
 /// Costs are estimates, so a gain below this share is not worth the waits that it may add.
-const LEAST_GAIN: f64 = 0.001;
+const MIN_GAIN: f64 = 0.001;
 /// Kernels that share the chip take longer than their costs say, and then the critical-path rule does
 /// better than they predict. So only a clear gain is worth leaving it altogether.
 const CLEAR_GAIN: f64 = 0.05;
@@ -20,9 +20,9 @@ const PATIENCE: usize = 25;
 
 pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> Timetable {
     let mut best = lanes::assign(problem, lanes, &problem.levels);
-    let (ops, bound) = (problem.costs.len(), lanes::least_makespan_us(problem, lanes));
+    let (ops, bound) = (problem.costs.len(), lanes::min_makespan_us(problem, lanes));
     let price = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
-    let is_short = |table: &Timetable| table.makespan_us() <= bound * (1.0 + LEAST_GAIN);
+    let is_short = |table: &Timetable| table.makespan_us() <= bound * (1.0 + MIN_GAIN);
     if is_short(&best) {
         return best;
     }
@@ -54,7 +54,7 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
         if new_score <= score || is_fresh {
             (urgency, score) = (varied, new_score);
         }
-        keep_shorter(&mut best, table, LEAST_GAIN);
+        keep_shorter(&mut best, table, MIN_GAIN);
     }
     best
 }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::graph::{Access, Home, Lists, Shape};
+use crate::graph::{Access, GraphData, Lists, Storage};
 use crate::kernel::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,26 +23,30 @@ pub(super) struct Uses {
 }
 
 /// Whether the access names every byte of its buffer, whatever a run's lengths.
-pub(super) fn is_whole(shape: &Shape, access: &Access) -> bool {
-    access.follows.is_none() && access.region.total() == shape.buffers.list[access.buffer()].bytes()
+pub(super) fn is_whole(graph: &GraphData, access: &Access) -> bool {
+    access.follows.is_none() && access.rect.total() == graph.buffers.list[access.buffer()].bytes()
 }
 
 impl Uses {
-    pub fn new(shape: &Shape, device: usize) -> Self {
-        let buffers = shape.buffers.list.iter();
+    pub fn new(graph: &GraphData, device: usize) -> Self {
+        let buffers = graph.buffers.list.iter();
         let sizes: Vec<_> = buffers
             .map(|info| {
-                if info.home == Home::Arena && info.device() == device { info.padded() } else { 0 }
+                if info.home == Storage::Arena && info.device() == device {
+                    info.padded()
+                } else {
+                    0
+                }
             })
             .collect();
         let mut pairs = Vec::new();
         let has_arena = sizes.iter().any(|&size| size > 0);
-        for (index, op) in (0..).zip(shape.dag.node_weights()).take_while(|_| has_arena) {
+        for (index, op) in (0..).zip(graph.dag.node_weights()).take_while(|_| has_arena) {
             let used = op.accesses.iter().filter(|access| sizes[access.buffer()] > 0);
             let mut codes: SmallVec<[u32; 8]> = (used.map(|access| {
                 let effect = match access.mode {
                     Mode::Read => Effect::Reads,
-                    Mode::Write if is_whole(shape, access) => Effect::Replaces,
+                    Mode::Write if is_whole(graph, access) => Effect::Replaces,
                     _ => Effect::Changes,
                 };
                 (access.buffer() as u32) << 2 | effect as u32
@@ -52,7 +56,7 @@ impl Uses {
             codes.dedup_by_key(|code| *code >> 2);
             pairs.extend(codes.into_iter().rev().map(|code| (index, code)));
         }
-        Self { device, by_op: Lists::new(shape.dag.node_count(), pairs.into_iter()), sizes }
+        Self { device, by_op: Lists::new(graph.dag.node_count(), pairs.into_iter()), sizes }
     }
 
     /// Each of the op's arena buffers once, by index.

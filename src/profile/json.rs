@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Profile;
 use super::outline::Outline;
 use super::text::{cut, name};
-use super::times::{MOST_US, RunTimes, Span};
+use super::times::{MAX_US, RunTimes, Span};
 use crate::base::error::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "overlane-profile";
@@ -191,8 +191,8 @@ fn check_spans(spans: &[Option<Span>], needed: usize, place: &str) -> Result<()>
 }
 
 fn check_span((start, end): Span, place: impl Display) -> Result<()> {
-    match [start, end].into_iter().find(|at| at.abs() > MOST_US) {
-        Some(at) => Err(wrong(place, format_args!("{at:e} µs is further from 0 than {MOST_US:e}"))),
+    match [start, end].into_iter().find(|at| at.abs() > MAX_US) {
+        Some(at) => Err(wrong(place, format_args!("{at:e} µs is further from 0 than {MAX_US:e}"))),
         None if end < start => {
             Err(wrong(place, format_args!("it ends at {end:?} µs, before its start at {start:?}")))
         }

@@ -14,9 +14,9 @@ impl Graph {
     /// It takes the profile's runs whose graph has this one's name, its arena buffers, and ops of the
     /// same names in the same order. So a profile that was saved serves too. With no such run, it fails.
     pub fn learn(&mut self, profile: &Profile) -> Result<usize> {
-        let (name, ops) = (self.shape.name(), self.dag().node_count());
+        let (name, ops) = (self.data.name(), self.dag().node_count());
         let buffers = HashSet::<_>::from_iter(
-            self.shape.buffers.list.iter().map(|it| (&*it.name, it.padded())),
+            self.data.buffers.list.iter().map(|it| (&*it.name, it.padded())),
         );
         let is_ours = |run: &&RunTimes| {
             let Some((own, spills)) = run.outline.ops.split_at_checked(ops) else { return false };
@@ -38,7 +38,7 @@ impl Graph {
             all.sort_unstable_by(f64::total_cmp);
             Some((all.get(all.len() / 2)? + all[(all.len() - 1) / 2]) / 2.0)
         };
-        let ops = Arc::make_mut(&mut self.shape).dag.node_weights_mut().enumerate();
+        let ops = Arc::make_mut(&mut self.data).dag.node_weights_mut().enumerate();
         Ok(ops.filter_map(|(at, op)| median(at).map(|us| op.cost_us = Some(us))).count())
     }
 }

@@ -22,7 +22,7 @@ pub use analysis::Bound;
 use digest::Digest;
 pub(crate) use outline::Outline;
 pub use outline::{Cause, OpKind};
-use times::MOST_US;
+use times::MAX_US;
 pub use times::RunMode;
 
 pub(crate) use times::{HostTimes, RunTimes};
@@ -74,14 +74,14 @@ impl Profile {
     /// The runs may come in any order and their clock may start anywhere. Nothing is analysed
     /// until it is asked for.
     pub(crate) fn new(device: &str, mut runs: Vec<RunTimes>, dropped: u64) -> Self {
-        let mut first = MOST_US;
+        let mut first = MAX_US;
         for run in &mut runs {
             run.cut_hidden();
             run.spans_mut().for_each(|(start, end)| *end = end.max(*start));
             run.each_moment(|at| first = first.min(*at));
         }
         for run in &mut runs {
-            run.each_moment(|at| *at = (*at - first).min(MOST_US));
+            run.each_moment(|at| *at = (*at - first).min(MAX_US));
         }
         runs.sort_by(|a, b| a.called().total_cmp(&b.called()));
         let (device, runs) = (device.to_owned(), runs.into());
@@ -152,8 +152,8 @@ impl Profile {
     }
 
     /// One sentence on what bounds the run. Its wording may change.
-    pub fn verdict(&self) -> String {
-        digest::verdict(self.analysis())
+    pub fn first_error(&self) -> String {
+        digest::first_error(self.analysis())
     }
 
     /// Each stretch in which a lane stood idle before an op, lane by lane.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::base::error::Name;
-use crate::graph::{Body, Home, Op, Shape, Stage, Topology};
+use crate::graph::{Body, GraphData, Op, Stage, Storage, Topology};
 use crate::plan::Planned;
 use crate::plan::cost::{self, Class};
 
@@ -149,18 +149,18 @@ impl OpOutline {
 
 impl Outline {
     pub fn new(plan: &Planned) -> Self {
-        let Planned { shape, schedule, .. } = plan;
+        let Planned { graph, schedule, .. } = plan;
         let mut sources = HashMap::new();
-        let mut ops: Vec<_> = (shape.dag.node_weights())
+        let mut ops: Vec<_> = (graph.dag.node_weights())
             .map(|op| {
                 let source = op.label.location.map(|at| {
                     let text = || Arc::from(format!("{}:{}", at.file(), at.line()));
                     Arc::clone(sources.entry(std::ptr::from_ref(at)).or_insert_with(text))
                 });
-                describe(shape, op, source)
+                describe(graph, op, source)
             })
             .collect();
-        for edge in shape.dag.raw_edges() {
+        for edge in graph.dag.raw_edges() {
             ops[edge.target().index()]
                 .waits
                 .push((edge.source().index() as u32, Cause::Dependency));
@@ -173,7 +173,7 @@ impl Outline {
                 // A wait that is an edge too loses this cause below.
                 let waits = step.waits.iter().map(|&wait| schedule.steps[wait as usize].op);
                 op.waits.extend(waits.map(|other| (other, Cause::ArenaReuse)));
-                if op.hidden || shape.op(step.op).is_on_host() {
+                if op.hidden || graph.op(step.op).is_on_host() {
                     continue;
                 }
                 (op.lane, op.block) =
@@ -187,13 +187,13 @@ impl Outline {
         let lanes = Vec::from_iter(BTreeSet::from_iter(ops.iter().filter_map(|op| op.lane)));
         for op in &mut ops {
             op.lane = op.lane.map(|lane| lanes.partition_point(|&other| other < lane) as u32);
-            op.waits.retain(|&mut (other, _)| shape.op(other).stage == Stage::Main);
+            op.waits.retain(|&mut (other, _)| graph.op(other).stage == Stage::Main);
             op.waits.sort_unstable();
             op.waits.dedup_by_key(|&mut (other, _)| other);
         }
         Self {
-            graph: shape.name().into(),
-            more_devices: shape.more_devices,
+            graph: graph.name().into(),
+            more_devices: graph.more_devices,
             arena_bytes: schedule.arenas.iter().sum(),
             ops,
             segments: schedule.segments.iter().map(|segment| segment.after.clone()).collect(),
@@ -217,9 +217,9 @@ fn shared(name: &Name) -> Arc<str> {
 }
 
 /// All of an op that does not depend on the schedule.
-fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
-    let named = || op.accesses.iter().map(|access| access.region.total()).sum::<u64>();
-    let (kind, bytes) = match (cost::class(shape, op), &op.body) {
+fn describe(graph: &GraphData, op: &Op, source: Option<Arc<str>>) -> OpOutline {
+    let named = || op.accesses.iter().map(|access| access.rect.total()).sum::<u64>();
+    let (kind, bytes) = match (cost::class(graph, op), &op.body) {
         // Both ends of a copy are among its accesses.
         (Class::Upload, _) => (OpKind::Upload, named() / 2),
         (Class::Download, _) => (OpKind::Download, named() / 2),
@@ -248,10 +248,10 @@ fn describe(shape: &Shape, op: &Op, source: Option<Arc<str>>) -> OpOutline {
 /// Whether a buffer of one op and another buffer of the other overlap in the arena.
 fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
     let placed = |op: u32| {
-        plan.shape.op(op).accesses.iter().filter_map(|access| {
-            let (buffer, info) = (access.buffer(), &plan.shape.buffers.list[access.buffer()]);
+        plan.graph.op(op).accesses.iter().filter_map(|access| {
+            let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
             let start = plan.schedule.offsets[buffer];
-            (info.home == Home::Arena && info.bytes() > 0)
+            (info.home == Storage::Arena && info.bytes() > 0)
                 .then(|| (buffer, start..start + info.bytes()))
         })
     };
@@ -260,10 +260,10 @@ fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
     })
 }
 
-fn buffers(Planned { shape, schedule, usage, .. }: &Planned) -> Vec<BufferOutline> {
-    let mut found: Vec<_> = (shape.buffers.list.iter().zip(&schedule.offsets).zip(usage))
+fn buffers(Planned { graph, schedule, usage, .. }: &Planned) -> Vec<BufferOutline> {
+    let mut found: Vec<_> = (graph.buffers.list.iter().zip(&schedule.offsets).zip(usage))
         .map(|((info, &offset), usage)| {
-            (info.home == Home::Arena && info.bytes() > 0 && usage.used).then(|| BufferOutline {
+            (info.home == Storage::Arena && info.bytes() > 0 && usage.used).then(|| BufferOutline {
                 name: shared(&info.name),
                 offset: offset + schedule.arenas[..info.device()].iter().sum::<u64>(),
                 bytes: info.padded(),
@@ -273,7 +273,7 @@ fn buffers(Planned { shape, schedule, usage, .. }: &Planned) -> Vec<BufferOutlin
             })
         })
         .collect();
-    for (index, op) in (0..).zip(shape.dag.node_weights()) {
+    for (index, op) in (0..).zip(graph.dag.node_weights()) {
         for access in &op.accesses {
             let Some(buffer) = &mut found[access.buffer()] else { continue };
             match op.stage {

@@ -41,9 +41,9 @@ pub(super) fn count(count: impl TryInto<u64>, noun: &str) -> String {
 }
 
 /// Printable, and cut to `most` characters.
-pub(super) fn cut(text: &str, most: usize) -> String {
+pub(super) fn cut(text: &str, max: usize) -> String {
     let mut shown = printable(text);
-    let mut rest = shown.char_indices().skip(most.saturating_sub(1));
+    let mut rest = shown.char_indices().skip(max.saturating_sub(1));
     if let (Some((at, _)), Some(_)) = (rest.next(), rest.next()) {
         shown.replace_range(at.., "…");
     }

@@ -12,7 +12,7 @@ use crate::plan::Planned;
 pub(crate) type Span = (f64, f64);
 
 /// No moment is further from 0, so that sums of times stay finite.
-pub(super) const MOST_US: f64 = 1e100;
+pub(super) const MAX_US: f64 = 1e100;
 
 /// How a run's times came about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub(crate) struct HostTimes {
 
 impl RunTimes {
     pub fn predicted(plan: &Planned) -> Self {
-        let mut ops = vec![None; plan.shape.dag.node_count()];
+        let mut ops = vec![None; plan.graph.dag.node_count()];
         for step in &plan.schedule.steps {
             ops[step.op as usize] = Some((step.time_us.start, step.time_us.end));
         }

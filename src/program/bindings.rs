@@ -11,7 +11,7 @@ use crate::kernel::Mode;
 use crate::plan::Planned;
 use crate::program::ranks::Ranks;
 use crate::runtime::Runtime;
-use crate::runtime::lasting::{Claim, LastingBuffer, Part};
+use crate::runtime::lasting::{BufferRange, Claim, LastingBuffer};
 
 /// Lasting buffers for [`Executor::load_with`](crate::Executor::load_with). The program keeps them
 /// alive. [`Frame::bind`](crate::Frame::bind) overrides one for a frame.
@@ -25,7 +25,7 @@ pub struct Bindings {
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub slot: Key,
-    pub part: Part,
+    pub part: BufferRange,
 }
 
 impl Bindings {
@@ -50,7 +50,7 @@ impl Bindings {
 }
 
 pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
-    ErrorKind::Binding { slot: plan.shape.buffers.list[slot].name.to_string(), problem }.into()
+    ErrorKind::Binding { slot: plan.graph.buffers.list[slot].name.to_string(), problem }.into()
 }
 
 impl Bound {
@@ -59,14 +59,14 @@ impl Bound {
     }
 
     pub fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Self> {
-        let (info, Part { memory, region, .. }) =
-            (plan.shape.buffers.buffer(self.slot)?, &self.part);
+        let (info, BufferRange { memory, rect, .. }) =
+            (plan.graph.buffers.buffer(self.slot)?, &self.part);
         devices[info.device()].ensure_owns(&memory.runtime, "buffer")?;
-        let (name, len) = (&memory.name, region.bytes / info.element.size);
+        let (name, len) = (&memory.name, rect.bytes / info.element.size);
         let problem = if memory.space != info.space() {
             format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
-        } else if region.bytes != info.bytes() {
-            format!("has {} elements, but `{name}` has {len}", info.len.most)
+        } else if rect.bytes != info.bytes() {
+            format!("has {} elements, but `{name}` has {len}", info.len.max)
         } else {
             return Ok(self);
         };
@@ -85,16 +85,15 @@ impl Bound {
 
 /// The plan took its slots for separate memory, so one that it writes must overlap no other.
 pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
-    bound.sort_unstable_by_key(|bound| bound.part.region.start);
+    bound.sort_unstable_by_key(|bound| bound.part.rect.start);
     let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;
     for (at, first) in bound.iter().enumerate() {
-        let mut near = bound[at + 1..]
-            .iter()
-            .take_while(|next| next.part.region.start < first.part.region.end());
-        if let Some(second) = near
-            .find(|next| !next.part.region.is_empty() && (is_written(first) || is_written(next)))
+        let mut near =
+            bound[at + 1..].iter().take_while(|next| next.part.rect.start < first.part.rect.end());
+        if let Some(second) =
+            near.find(|next| !next.part.rect.is_empty() && (is_written(first) || is_written(next)))
         {
-            let other = &*plan.shape.buffers.list[second.slot.index()].name;
+            let other = &*plan.graph.buffers.list[second.slot.index()].name;
             let problem = format!(
                 "shares `{}` with slot `{other}`, and one of them is written",
                 first.part.memory.name

@@ -2,17 +2,17 @@
 
 use smallvec::SmallVec;
 
-use super::resident::Region;
-use crate::backend::{MOST_BYTES_BY_KERNEL, MOST_COPIES};
+use super::resident::LoadedRegion;
+use crate::backend::{MAX_BYTES_BY_KERNEL, MAX_COPIES};
 use crate::base::device::Space;
-use crate::graph::{Access, Body, Home, Op};
+use crate::graph::{Access, Body, Op, Storage};
 use crate::plan::Planned;
 use crate::schedule::{ResidentSteps, Segment, Step};
 
 /// Merged copies end together, so this bounds how much later the first is there: by about 25 µs.
-const MOST_MERGED_BYTES: u64 = 1 << 20;
+const MAX_MERGED_BYTES: u64 = 1 << 20;
 /// Priorities are worth having only if an op off the critical path lasts this long.
-const LEAST_OBSTACLE_US: f64 = 20.0;
+const MIN_OBSTACLE_US: f64 = 20.0;
 /// A device with no resident kernels runs the lanes of their blocks on this many streams.
 const STREAMS_FOR_BLOCKS: usize = 8;
 
@@ -28,7 +28,7 @@ pub(super) struct Dispatch {
     pub priority: u8,
     /// Those of a loop's body, or one for each task of a region.
     pub body: Box<[Dispatch]>,
-    pub region: Option<Box<Region>>,
+    pub region: Option<Box<LoadedRegion>>,
     /// Whether it is a loop with an op that can fail on the device.
     pub can_fail: bool,
 }
@@ -71,26 +71,26 @@ struct Batch {
 /// card, and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
 pub(super) fn suits_kernel(plan: &Planned, op: &Op, ends: [&Access; 2]) -> bool {
     ends.iter().all(|end| {
-        let info = &plan.shape.buffers.list[end.buffer()];
+        let info = &plan.graph.buffers.list[end.buffer()];
         let is_near = info.space() != Space::Device || info.device() == op.device();
-        is_near && end.region.is_contiguous() && end.region.total() <= MOST_BYTES_BY_KERNEL
+        is_near && end.rect.is_contiguous() && end.rect.total() <= MAX_BYTES_BY_KERNEL
     })
 }
 
 fn small_copy_bytes(plan: &Planned, op: &Op) -> Option<u64> {
     let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
-    suits_kernel(plan, op, [from, to]).then(|| to.region.total())
+    suits_kernel(plan, op, [from, to]).then(|| to.rect.total())
 }
 
 /// By physical bytes, as two buffers may share them.
 fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
     let place = |access: &Access| {
-        let (buffer, info) = (access.buffer(), &plan.shape.buffers.list[access.buffer()]);
-        let start = plan.schedule.offsets[buffer] + access.region.start;
-        let slot = matches!(info.home, Home::Slot | Home::HostSlot).then_some(buffer);
+        let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
+        let start = plan.schedule.offsets[buffer] + access.rect.start;
+        let slot = matches!(info.home, Storage::Slot | Storage::HostSlot).then_some(buffer);
         (
-            (info.home, (info.home == Home::Arena).then(|| info.device()), slot),
-            start..start + access.region.total(),
+            (info.home, (info.home == Storage::Arena).then(|| info.device()), slot),
+            start..start + access.rect.total(),
         )
     };
     let clash = |a: &Access, b: &Access| {
@@ -111,7 +111,7 @@ fn merge(
     regions: &[ResidentSteps],
 ) -> Vec<SmallVec<[usize; 2]>> {
     let (mut is_waited_for, op) =
-        (vec![false; steps.len()], |at: usize| plan.shape.op(steps[at].op));
+        (vec![false; steps.len()], |at: usize| plan.graph.op(steps[at].op));
     steps
         .iter()
         .flat_map(|step| &step.waits)
@@ -137,7 +137,7 @@ fn merge(
             placed[at].push(at);
             continue;
         };
-        let is_full = batch.steps.len() == MOST_COPIES || batch.bytes + bytes > MOST_MERGED_BYTES;
+        let is_full = batch.steps.len() == MAX_COPIES || batch.bytes + bytes > MAX_MERGED_BYTES;
         if is_full
             || (batch.is_waited_for && !step.waits.is_empty())
             || batch.steps.iter().any(|&earlier| conflict(plan, op(earlier), op(at)))
@@ -172,8 +172,8 @@ fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
     let is_critical = |at: usize| steps[at].time_us.end - start + rest[at] >= longest * 0.99;
     let is_obstacle = |at: usize| {
         !is_critical(at)
-            && length(&steps[at]) >= LEAST_OBSTACLE_US
-            && !matches!(plan.shape.op(steps[at].op).body, Body::Copy)
+            && length(&steps[at]) >= MIN_OBSTACLE_US
+            && !matches!(plan.graph.op(steps[at].op).body, Body::Copy)
     };
     let is_worth_it = (0..steps.len()).any(is_obstacle);
     (0..steps.len()).map(|at| is_worth_it && is_critical(at)).collect()
@@ -183,7 +183,7 @@ fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
 pub(super) fn lower(
     plan: &Planned,
     segment: &Segment,
-    regions: &mut std::vec::IntoIter<Region>,
+    regions: &mut std::vec::IntoIter<LoadedRegion>,
 ) -> Box<[Dispatch]> {
     let (schedule, first) = (&plan.schedule, segment.steps.start);
     let left = &schedule.regions[schedule.regions.len() - regions.len()..];
@@ -199,7 +199,7 @@ pub(super) fn lower(
         let mut this = Dispatch {
             ops: batch.iter().map(|&at| steps[at].op).collect(),
             lane: *lane,
-            device: plan.shape.op(*op).device(),
+            device: plan.graph.op(*op).device(),
             ..Dispatch::alone(*op, priority)
         };
         for &at in &batch {
@@ -221,7 +221,7 @@ pub(super) fn lower(
                 .first()
                 .map(|only| lower(body, only, &mut Default::default()));
             this.body = lowered.unwrap_or_default();
-            this.can_fail = body.shape.can_fail();
+            this.can_fail = body.graph.can_fail();
         }
         // Of several on one lane, the last implies the rest.
         this.waits.retain(|wait| dispatches[*wait as usize].lane != this.lane);
@@ -275,15 +275,15 @@ mod tests {
         let crosses = |op: &Op| {
             op.accesses
                 .iter()
-                .any(|it| plan.shape.buffers.list[it.buffer()].device() != op.device())
+                .any(|it| plan.graph.buffers.list[it.buffer()].device() != op.device())
         };
         let all = lower(plan, &plan.schedule.segments[0], &mut Default::default());
         let crossing = Vec::from_iter(
-            all.iter().filter(|it| it.ops.iter().any(|&op| crosses(plan.shape.op(op)))),
+            all.iter().filter(|it| it.ops.iter().any(|&op| crosses(plan.graph.op(op)))),
         );
         assert_eq!(crossing.len(), 4);
         for dispatch in crossing {
-            let op = plan.shape.op(dispatch.ops[0]);
+            let op = plan.graph.op(dispatch.ops[0]);
             assert!(dispatch.ops.len() == 1 && small_copy_bytes(plan, op).is_none());
         }
     }

@@ -11,17 +11,17 @@ use crate::base::device::Space;
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
-use crate::graph::{Buffer, Home, Key, Length, ParameterInfo, Scalar, Slot};
+use crate::graph::{Buffer, Key, Length, ParameterInfo, Scalar, Slot, Storage};
 use crate::plan::Planned;
 use crate::profile::Profile;
 use crate::program::bindings::Bound;
 use crate::runtime::Runtime;
 use crate::runtime::lasting::LastingBuffer;
 use crate::runtime::measure::{self, Reading};
-use crate::runtime::memory::{Block, Request};
+use crate::runtime::memory::{PoolAlloc, Request};
 
 /// Zeroing more than this is left to a worker.
-const MOST_BYTES_ZEROED_INLINE: u64 = 256 << 10;
+const MAX_BYTES_ZEROED_INLINE: u64 = 256 << 10;
 /// So is looking for the results among more ops than this.
 const MAX_OPS_SEARCHED_INLINE: usize = 1000;
 
@@ -40,7 +40,7 @@ pub(crate) struct Inner {
     pub plan: Arc<Planned>,
     /// Those of its program. The first has its memory.
     pub devices: Arc<[Arc<Runtime>]>,
-    pub block: Block,
+    pub block: PoolAlloc,
     pub parameters: SmallVec<[u64; 4]>,
     pub is_set: SmallVec<[bool; 8]>,
     pub bound: Vec<Bound>,
@@ -57,11 +57,11 @@ impl Frame {
         owner: &Arc<str>,
     ) -> Pending<Self> {
         let (runtime, devices) = (&devices[0], devices.clone());
-        if let Err(error) = runtime.driver.admit() {
+        if let Err(error) = runtime.reactor.admit() {
             return Pending::ready(Err(error));
         }
         let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
-        let (plan, is_small) = (plan.clone(), request.bytes <= MOST_BYTES_ZEROED_INLINE);
+        let (plan, is_small) = (plan.clone(), request.bytes <= MAX_BYTES_ZEROED_INLINE);
         if let Some(block) = is_small.then(|| runtime.memory.reuse(&request)).flatten() {
             return Pending::ready(Ok(Self::new(devices, plan, block)));
         }
@@ -70,10 +70,10 @@ impl Frame {
         )
     }
 
-    fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: Block) -> Self {
+    fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: PoolAlloc) -> Self {
         // SAFETY: the block has just come from the pool, so it is ours alone.
         unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
-        let defaults = || plan.shape.buffers.parameters.iter().map(|parameter| parameter.default);
+        let defaults = || plan.graph.buffers.parameters.iter().map(|parameter| parameter.default);
         let parameters = defaults().map(Option::unwrap_or_default).collect();
         let is_set = defaults().map(|default| default.is_some()).collect();
         Self(Box::new(Inner {
@@ -126,9 +126,9 @@ impl Frame {
     /// # Errors
     /// If `op` is not a loop or a branch of its graph. One within a body does not count.
     pub fn turns(&self, op: NodeIndex) -> Result<u64> {
-        self.0.plan.shape.ensure_has(op)?;
+        self.0.plan.graph.ensure_has(op)?;
         let number = self.0.plan.loop_number(op.index() as u32).ok_or_else(|| {
-            let name = self.0.plan.shape.dag[op].name();
+            let name = self.0.plan.graph.dag[op].name();
             Error::invalid(format!("op `{name}` is not a loop or a branch"))
         })?;
         Ok(self.0.turns.get(number).copied().unwrap_or(0))
@@ -152,16 +152,16 @@ impl Frame {
     }
 
     fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {
-        self.0.plan.shape.buffers.parameter(key)?.check(Some(bits))?;
+        self.0.plan.graph.buffers.parameter(key)?.check(Some(bits))?;
         (self.0.parameters[key.index()], self.0.is_set[key.index()]) = (bits, true);
         Ok(())
     }
 
     fn place<T>(&self, buffer: Buffer<T>) -> Result<Range<usize>> {
         // A forked child does not have pinned memory.
-        self.0.devices[0].driver.process.ensure_current()?;
-        let info = self.0.plan.shape.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
-        if info.home != Home::Frame {
+        self.0.devices[0].reactor.process.ensure_current()?;
+        let info = self.0.plan.graph.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
+        if info.home != Storage::Frame {
             return Err(ErrorKind::WrongSpace {
                 buffer: info.name.to_string(),
                 needed: Space::Pinned,
@@ -185,10 +185,10 @@ impl Frame {
     /// Zeroes what a run could have written, but for its inputs.
     pub(crate) fn without_results(mut self) -> Pending<Self> {
         let runtime = self.0.devices[0].clone();
-        if !runtime.driver.process.is_current() {
+        if !runtime.reactor.process.is_current() {
             return Pending::ready(Ok(self));
         }
-        let is_small = self.0.block.bytes <= MOST_BYTES_ZEROED_INLINE
+        let is_small = self.0.block.bytes <= MAX_BYTES_ZEROED_INLINE
             && self.0.plan.schedule.steps.len() <= MAX_OPS_SEARCHED_INLINE;
         let zero = move |_: &Arc<Runtime>| {
             for run in self.results() {
@@ -199,17 +199,17 @@ impl Frame {
         if is_small {
             return Pending::ready(zero(&runtime));
         }
-        Pending::new(runtime.spawn(&runtime.driver.allocators, zero))
+        Pending::new(runtime.spawn(&runtime.reactor.allocators, zero))
     }
 
     /// The offsets that a run may write without having read them.
     fn results(&self) -> Vec<Range<u64>> {
-        let Planned { shape, schedule, .. } = &*self.0.plan;
+        let Planned { graph, schedule, .. } = &*self.0.plan;
         let ops = schedule.steps.iter().map(|step| step.op);
-        let is_here = |buffer: usize| shape.buffers.list[buffer].home == Home::Frame;
+        let is_here = |buffer: usize| graph.buffers.list[buffer].home == Storage::Frame;
         let mut results = Vec::new();
-        for (buffer, mut footprint) in shape.footprints(ops, &self.0.parameters, &is_here) {
-            let (info, offset) = (&shape.buffers.list[buffer], schedule.offsets[buffer]);
+        for (buffer, mut footprint) in graph.footprints(ops, &self.0.parameters, &is_here) {
+            let (info, offset) = (&graph.buffers.list[buffer], schedule.offsets[buffer]);
             // Raising the length of a result would show an earlier run's elements.
             let visible = info.len.at(&self.0.parameters) * info.element.size;
             let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
@@ -244,7 +244,7 @@ impl<T: Element> IndexMut<Buffer<T>> for Frame {
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Frame")
-            .field("graph", &self.0.plan.shape.name())
+            .field("graph", &self.0.plan.graph.name())
             .field("bytes", &self.0.block.bytes)
             .finish()
     }

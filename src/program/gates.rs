@@ -12,11 +12,11 @@ use fixedbitset::FixedBitSet;
 use futures::FutureExt;
 use futures_timer::Delay;
 
-use super::flight::Flight;
 use super::loaded::Loaded;
+use super::run_state::RunState;
 use crate::base::error::{Error, ErrorKind};
 use crate::graph::Body;
-use crate::runtime::driver::Latch;
+use crate::runtime::reactor::Latch;
 
 /// For a gate that only a budget has put in the way. Opening gates out of order is a mistake then.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ const BUDGET_PATIENCE: Duration = Duration::from_secs(1);
 #[must_use = "dropping a gate cancels its run"]
 pub struct Gate {
     pub(super) latch: Arc<Latch>,
-    pub(super) flight: Weak<Flight>,
+    pub(super) run_state: Weak<RunState>,
 }
 
 impl Gate {
@@ -37,10 +37,13 @@ impl Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        if self.latch.task().is_some() {
+        if self.latch.submission().is_some() {
             self.latch
                 .fail(|| ErrorKind::Cancelled { reason: "a gate was dropped unopened" }.into());
-            self.flight.upgrade().filter(|it| it.verdict.has_failed()).inspect(|it| it.interrupt());
+            self.run_state
+                .upgrade()
+                .filter(|it| it.first_error.has_failed())
+                .inspect(|it| it.interrupt());
         }
     }
 }
@@ -63,24 +66,34 @@ pub(super) struct GateWatch {
 }
 
 impl GateWatch {
-    /// Resolves if the run waits for a seat, and every seat stays with a run at a shut gate.
-    pub fn poll_seat(&mut self, flight: &Arc<Flight>, context: &mut Context<'_>) -> Poll<Error> {
-        if !flight.program.has_gates || flight.is_seated() {
+    /// Resolves if the run waits for an instance, and every instance stays with a run at a shut gate.
+    pub fn poll_instance(
+        &mut self,
+        run_state: &Arc<RunState>,
+        context: &mut Context<'_>,
+    ) -> Poll<Error> {
+        if !run_state.program.has_gates || run_state.has_instance() {
             return Poll::Pending;
         }
         let find = || {
             let at_gate =
-                |holder: Arc<Flight>| holder.gates().into_iter().find(|it| it.1.is_reached());
-            flight.program.seats.ahead_of(flight)?.into_iter().map(at_gate).collect()
+                |holder: Arc<RunState>| holder.gates().into_iter().find(|it| it.1.is_reached());
+            run_state.program.instances.ahead_of(run_state)?.into_iter().map(at_gate).collect()
         };
         let why = "at which an earlier run holds the arena; open that gate, or raise `in_flight` or `stall_limit`";
-        self.poll(&flight.program, flight.program.plan.0.options.stall_limit, why, find, context)
+        self.poll(
+            &run_state.program,
+            run_state.program.plan.0.options.stall_limit,
+            why,
+            find,
+            context,
+        )
     }
 
     /// Resolves if a checkpoint's own gates are open, and one that the budget has added stays shut.
     pub fn poll_budget(
         &mut self,
-        flight: &Flight,
+        run_state: &RunState,
         gates: &CheckpointGates,
         context: &mut Context<'_>,
     ) -> Poll<Error> {
@@ -88,14 +101,14 @@ impl GateWatch {
             return Poll::Pending;
         }
         let find = || {
-            let mut shut = flight.gates();
-            shut.retain(|gate| gate.1.task().is_some());
+            let mut shut = run_state.gates();
+            shut.retain(|gate| gate.1.submission().is_some());
             let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.0));
             shut.retain(|gate| gates.imposed.contains(&gate.0));
             (!waits_by_right).then_some(shut)
         };
         let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
-        self.poll(&flight.program, BUDGET_PATIENCE, why, find, context)
+        self.poll(&run_state.program, BUDGET_PATIENCE, why, find, context)
     }
 
     fn poll(
@@ -115,7 +128,7 @@ impl GateWatch {
             self.looks = if is_same { self.looks + 1 } else { 1 };
             self.suspects = found;
             if let (Some((op, _)), 3..) = (self.suspects.first(), self.looks) {
-                let gate = program.plan.0.shape.op(*op).name().to_owned();
+                let gate = program.plan.0.graph.op(*op).name().to_owned();
                 return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
             }
         }
@@ -137,7 +150,7 @@ impl CheckpointGates {
         if !program.has_gates || plan.options.budget.is_none() {
             return Self::default();
         }
-        let (dag, schedule) = (&plan.shape.dag, &plan.schedule);
+        let (dag, schedule) = (&plan.graph.dag, &plan.schedule);
         let own_ops = dag.node_count() - schedule.transfers - schedule.spills.copies;
         let in_graph = ancestors(program.steps(segment)[0].op as usize, own_ops, |op| {
             let before = dag.neighbors_directed((op as u32).into(), petgraph::Incoming);

@@ -5,43 +5,48 @@ use std::sync::Arc;
 use futures::channel::oneshot;
 use smallvec::SmallVec;
 
-use super::flight::{self, Flight};
 use super::loaded::{Loaded, Owned};
 use super::on_device::OnDevice;
 use super::on_host::{Junction, OnHost, Role};
 use super::options::RunOptions;
 use super::run::{Run, Stop};
+use super::run_state::{self, RunState};
 use super::snapshot::TakeSnapshot;
 use crate::graph::Body;
 use crate::program::frame::Frame;
-use crate::runtime::driver::{Latch, Ready, Task, Work};
 use crate::runtime::lasting::Claims;
+use crate::runtime::reactor::{Latch, Ready, Submission, Work};
 
 pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;
     frame.0.turns.clear();
-    let (inputs, claims) = match flight::prepare(program, &frame) {
+    let (inputs, claims) = match run_state::prepare(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => {
             program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
             return Run::refused(error, frame);
         }
     };
-    let flight = Flight::new(program, frame, inputs, &options);
+    let run_state = RunState::new(program, frame, inputs, &options);
     let is_one_task =
         program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
     let (first, last, stops) = if is_one_task {
-        let only = task(
-            &flight,
+        let only = submission(
+            &run_state,
             true,
-            OnDevice { flight: flight.clone(), segment: 0, is_whole_run: true, vigil: None },
+            OnDevice {
+                run_state: run_state.clone(),
+                segment: 0,
+                is_whole_run: true,
+                watchdog: None,
+            },
         );
         (only.clone(), only, Vec::new())
     } else {
-        segments(&flight)
+        segments(&run_state)
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
-    // The seat is asked for under the same lock, or a later run could hold it and wait for this one.
+    // The instance is asked for under the same lock, or a later run could hold it and wait for this one.
     let mut devices = SmallVec::<[_; 1]>::from_iter(
         program.devices.iter().filter(|_| !claims.is_empty() || program.ranks.is_some()),
     );
@@ -49,85 +54,100 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     devices.sort_unstable_by_key(|device| Arc::as_ptr(device));
     let order = SmallVec::<[_; 1]>::from_iter(devices.iter().map(|device| device.order.lock()));
     match Claims::admit(claims) {
-        Ok(_) if flight.inputs.slots.is_empty() => {}
+        Ok(_) if run_state.inputs.slots.is_empty() => {}
         Ok(claims) => {
             claims.enlist(&first, &last);
-            flight.hold_claims(claims);
+            run_state.hold_claims(claims);
         }
-        Err(refusal) => flight.verdict.fail(refusal),
+        Err(refusal) => run_state.first_error.fail(refusal),
     }
     program.ranks.iter().for_each(|ranks| drop(ranks.enlist(&first, &last)));
     if !program.has_gates {
-        program.seats.request(&flight, &first);
+        program.instances.request(&run_state, &first);
     }
     drop(order);
     // The other devices are not idle before it has ended.
     for device in &program.devices[1..] {
-        let stand_in = Task::new(&device.driver, Arc::default(), false, ());
+        let stand_in = Submission::new(&device.reactor, Arc::default(), false, ());
         stand_in.follow_finish(&last);
         stand_in.go();
     }
     first.go();
-    Run::new(flight, last, stops)
+    Run::new(run_state, last, stops)
 }
 
 fn is_checkpoint(program: &Loaded, segment: usize) -> bool {
     matches!(program.first_op(segment).body, Body::Checkpoint)
 }
 
-fn task(flight: &Flight, is_on_device: bool, work: impl Work + 'static) -> Arc<Task> {
-    Task::new(&flight.program.runtime.driver, flight.verdict.clone(), is_on_device, work)
+fn submission(
+    run_state: &RunState,
+    is_on_device: bool,
+    work: impl Work + 'static,
+) -> Arc<Submission> {
+    Submission::new(
+        &run_state.program.runtime.reactor,
+        run_state.first_error.clone(),
+        is_on_device,
+        work,
+    )
 }
 
-/// A task for each segment, between a first task that is still held and a last one.
-fn segments(flight: &Arc<Flight>) -> (Arc<Task>, Arc<Task>, Vec<(u32, Stop)>) {
-    let (program, tokio) = (&flight.program, tokio::runtime::Handle::try_current().ok());
-    let junction = |role| task(flight, false, Junction { flight: flight.clone(), role });
+/// A submission for each segment, between a first submission that is still held and a last one.
+fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec<(u32, Stop)>) {
+    let (program, tokio) = (&run_state.program, tokio::runtime::Handle::try_current().ok());
+    let junction =
+        |role| submission(run_state, false, Junction { run_state: run_state.clone(), role });
     let segments = &program.plan.0.schedule.segments;
     let is_gate = |segment| matches!(program.first_op(segment).body, Body::Gate);
     let has_work = (0..segments.len()).any(|at| segments[at].after.is_empty() && !is_gate(at));
     let (first, last) = (junction(Role::Start { has_work }), junction(Role::End));
     last.follow(&first);
-    // A run that only waits at its gates keeps no other from the seat.
-    let seated = program.has_gates.then(|| junction(Role::Seated));
-    if let Some(seated) = &seated {
-        last.follow(seated);
-        flight.seat_later(seated.clone());
+    // A run that only waits at its gates keeps no other from the instance.
+    let held = program.has_gates.then(|| junction(Role::HeldInstance));
+    if let Some(held) = &held {
+        last.follow(held);
+        run_state.instance_later(held.clone());
     }
     let (mut tasks, mut stops, mut none_ready) =
-        (Vec::<Arc<Task>>::new(), Vec::new(), Ready::default());
+        (Vec::<Arc<Submission>>::new(), Vec::new(), Ready::default());
     for (segment, planned) in segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
         let this = match program.first_op(segment).body {
             Body::Gate => junction(Role::Gate { segment }),
-            Body::Host(..) | Body::AsyncHost(..) => task(
-                flight,
+            Body::Host(..) | Body::AsyncHost(..) => submission(
+                run_state,
                 false,
-                OnHost { flight: flight.clone(), segment, tokio: tokio.clone() },
+                OnHost { run_state: run_state.clone(), segment, tokio: tokio.clone() },
             ),
-            _ => task(
-                flight,
+            _ => submission(
+                run_state,
                 true,
-                OnDevice { flight: flight.clone(), segment, is_whole_run: false, vigil: None },
+                OnDevice {
+                    run_state: run_state.clone(),
+                    segment,
+                    is_whole_run: false,
+                    watchdog: None,
+                },
             ),
         };
         if planned.after.is_empty() {
             this.follow_finish(&first);
         }
-        seated.iter().filter(|_| !is_gate(segment)).for_each(|seated| this.follow_finish(seated));
+        held.iter().filter(|_| !is_gate(segment)).for_each(|held| this.follow_finish(held));
         planned.after.iter().for_each(|&earlier| this.follow(&tasks[earlier as usize]));
         last.follow(&this);
         if is_gate(segment) {
             let latch = Latch::new(&this);
-            program.devices[1..].iter().for_each(|device| latch.yield_to(&device.driver));
-            flight.add_gate(op, latch.clone());
+            program.devices[1..].iter().for_each(|device| latch.yield_to(&device.reactor));
+            run_state.add_gate(op, latch.clone());
             stops.push((op, Stop::Gate(latch)));
         } else if is_checkpoint(program, segment) {
             let (sender, receiver) = oneshot::channel();
-            let taker = task(
-                flight,
+            let taker = submission(
+                run_state,
                 false,
-                TakeSnapshot { flight: flight.clone(), segment, sender: Some(sender) },
+                TakeSnapshot { run_state: run_state.clone(), segment, sender: Some(sender) },
             );
             taker.follow(&this);
             last.follow(&taker);

@@ -4,17 +4,17 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::dispatch::Dispatch;
-use super::part::Part;
+use super::instances::InstancePool;
 use super::prepare::{Functions, prepare};
 use super::private_loops::private_loops;
 use super::resident;
 use super::resolve::{Inputs, Resolver};
-use super::seats::Seats;
+use super::segment::LoadedSegment;
 use super::status::STOPPED;
 
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::{Body, Home, Op};
+use crate::graph::{Body, Op, Storage};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
 use crate::program::ranks::agreement::Turn;
@@ -22,7 +22,7 @@ use crate::program::ranks::agreement::Turn;
 use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Block, Grant, Need, Request, make_room};
+use crate::runtime::memory::{Grant, Need, PoolAlloc, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
 /// What a program's handles share, and its runs do not.
@@ -43,19 +43,19 @@ pub(super) struct Loaded {
     pub frame_owner: Arc<str>,
     /// The indices of the scalars and lengths that an op uses.
     pub parameters: Vec<usize>,
-    pub seats: Seats,
-    pub parts: Vec<Part>,
+    pub instances: InstancePool,
+    pub parts: Vec<LoadedSegment>,
     pub functions: Functions,
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
 }
 
 fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
-    Request::untyped(&format!("{what} of {}", plan.shape.name()).into(), space, bytes)
+    Request::untyped(&format!("{what} of {}", plan.graph.name()).into(), space, bytes)
 }
 
 /// The first device's arena and the spill area, for one run in flight.
-fn seat_requests(plan: &Planned) -> [Request; 2] {
+fn instance_requests(plan: &Planned) -> [Request; 2] {
     let Schedule { arenas, list_bytes, spill_bytes, .. } = &plan.schedule;
     [
         request(plan, "arena", Space::Device, arenas[0] + list_bytes),
@@ -65,12 +65,16 @@ fn seat_requests(plan: &Planned) -> [Request; 2] {
 
 /// All that loading the plan allocates from the first device's pools.
 pub(super) fn need(plan: &Plan) -> Need {
-    Need::of(&seat_requests(&plan.0), plan.0.options.in_flight)
+    Need::of(&instance_requests(&plan.0), plan.0.options.in_flight)
 }
 
 /// The arena of each device, and then the spill area. Blocks.
-fn seat_blocks(devices: &[Arc<Runtime>], plan: &Planned, grant: &Grant) -> Result<Vec<Block>> {
-    let [arena, spill] = seat_requests(plan);
+fn instance_memory(
+    devices: &[Arc<Runtime>],
+    plan: &Planned,
+    grant: &Grant,
+) -> Result<Vec<PoolAlloc>> {
+    let [arena, spill] = instance_requests(plan);
     let others = devices.iter().zip(&plan.schedule.arenas).skip(1).map(|(device, &bytes)| {
         block_on(
             device.allocating(Ok(request(plan, "arena", Space::Device, bytes)), |_, block| block),
@@ -84,9 +88,9 @@ fn used_slots(
     bindings: Bindings,
     devices: &[Arc<Runtime>],
 ) -> Result<Vec<(usize, Option<Bound>)>> {
-    let buffers = plan.shape.buffers.list.iter().zip(&plan.usage).enumerate();
+    let buffers = plan.graph.buffers.list.iter().zip(&plan.usage).enumerate();
     let used = buffers.filter(|(_, (info, usage))| {
-        matches!(info.home, Home::Slot | Home::HostSlot) && usage.used
+        matches!(info.home, Storage::Slot | Storage::HostSlot) && usage.used
     });
     let mut slots = Vec::from_iter(used.map(|(index, _)| (index, None)));
     for bound in bindings.checked(plan, devices)? {
@@ -104,7 +108,7 @@ fn ranks_for(
     devices: &[Arc<Runtime>],
 ) -> Result<Option<Arc<Ranks>>> {
     let mut found = None;
-    for op in plan.shape.dag.node_weights().filter(|op| matches!(op.body, Body::Collective(_))) {
+    for op in plan.graph.dag.node_weights().filter(|op| matches!(op.body, Body::Collective(_))) {
         let unbound = || Error::invalid("a collective needs `Bindings::communicator`");
         let ranks = bindings.ranks.as_ref().ok_or_else(unbound);
         let owned = ranks.and_then(|it| {
@@ -151,7 +155,7 @@ impl Deref for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        self.seats.close();
+        self.instances.close();
     }
 }
 
@@ -163,8 +167,8 @@ impl Loaded {
         grant: Grant,
     ) -> Result<Self> {
         let (planned, runtime) = (&*plan.0, devices[0].clone());
-        let (buffers, ranks) = (&planned.shape.buffers, ranks_for(planned, bindings, &devices)?);
-        let ops = planned.shape.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
+        let (buffers, ranks) = (&planned.graph.buffers, ranks_for(planned, bindings, &devices)?);
+        let ops = planned.graph.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
         let mut parameters = Vec::from_iter(ops.flat_map(Op::parameters).map(|key| key.index()));
         parameters.sort_unstable();
         parameters.dedup();
@@ -172,33 +176,34 @@ impl Loaded {
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
         let (none_yet, mut functions) = (Functions::default(), Functions::default());
-        let resolver = Resolver::unseated(planned, inputs, &none_yet);
+        let resolver = Resolver::has_no_instance(planned, inputs, &none_yet);
         devices.iter().try_for_each(|device| make_room(device.backend()))?;
         prepare(&devices, resolver, &mut functions)?;
         let cooperative = runtime.backend().cooperative();
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
         let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
-        let parts = Vec::from_iter(segments.map(|segment| Part::new(resolver, segment, regions)));
+        let parts =
+            Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
 
         let blocks = (0..planned.options.in_flight)
-            .map(|_| seat_blocks(&devices, planned, &grant))
+            .map(|_| instance_memory(&devices, planned, &grant))
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
-            let queue = runtime.driver.queue()?;
-            for (seat, (offset, bytes)) in
-                blocks.iter().flat_map(|seat| lists.iter().map(move |it| (seat, it)))
+            let queue = runtime.reactor.queue()?;
+            for (instance, (offset, bytes)) in
+                blocks.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {
                 // SAFETY: the arena has room for the lists, and nothing else has it yet.
-                unsafe { device.write(queue.id, seat[0].address + offset, bytes) }?;
+                unsafe { device.write(queue.id, instance[0].address + offset, bytes) }?;
             }
         }
-        let seats = Seats::new(blocks, planned);
+        let instances = InstancePool::new(blocks, planned);
         let first_ops =
             planned.schedule.segments.iter().map(|it| planned.schedule.steps[it.steps.start].op);
         let has_gates =
-            first_ops.map(|op| planned.shape.op(op)).any(|op| matches!(op.body, Body::Gate));
-        let frame_owner = format!("frames of {}", planned.shape.name()).into();
+            first_ops.map(|op| planned.graph.op(op)).any(|op| matches!(op.body, Body::Gate));
+        let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,
             devices: devices.into(),
@@ -206,7 +211,7 @@ impl Loaded {
             plan: plan.clone(),
             frame_owner,
             parameters,
-            seats,
+            instances,
             parts,
             functions,
             private_loops: private_loops(planned),
@@ -219,11 +224,11 @@ impl Loaded {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// The error that a library call, a loop or a region has left in a seat's status.
+    /// The error that a library call, a loop or a region has left in an instance's status.
     pub fn failure(&self, status: u64) -> Result<()> {
         fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
             dispatches.iter().try_for_each(|dispatch| {
-                let op = plan.shape.op(dispatch.ops[0]);
+                let op = plan.graph.op(dispatch.ops[0]);
                 let is_it = dispatch.tag() == (status >> 32) as u32;
                 match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
                     _ if is_it && dispatch.region.is_some() => {
@@ -253,6 +258,6 @@ impl Loaded {
     }
 
     pub fn first_op(&self, segment: usize) -> &Op {
-        self.plan.0.shape.op(self.steps(segment)[0].op)
+        self.plan.0.graph.op(self.steps(segment)[0].op)
     }
 }

@@ -82,12 +82,12 @@ impl Measured {
         &self,
         program: &Loaded,
         segment: usize,
-        seat: impl FnOnce() -> (Resolver<'a>, Option<Status>),
+        instance: impl FnOnce() -> (Resolver<'a>, Option<Status>),
     ) {
         let mut state = self.state.lock();
         let Some(at) = state.running.iter().position(|it| it.segment == segment) else { return };
         let (Running { probe, is_replayed, .. }, (resolver, status)) =
-            (state.running.swap_remove(at), seat());
+            (state.running.swap_remove(at), instance());
         let mut times = self.reading.times();
         let (seen, mut last) = (now_us(), None::<f64>);
         if is_replayed && times.mode == RunMode::Streams {
@@ -116,7 +116,7 @@ impl Measured {
                     last = Some(last.map_or(end, |last| last.max(end)));
                 }
                 times.ops[index as usize] = span;
-                let op = resolver.plan.shape.op(index);
+                let op = resolver.plan.graph.op(index);
                 let written = op.accesses.iter().filter(|access| access.mode.writes());
                 match op.body {
                     Body::Loop(..) => {
@@ -137,7 +137,7 @@ impl Measured {
         self.reading.ends.lock().extend(last.map(|last| (last, seen)));
     }
 
-    pub fn land(&self) {
+    pub fn finish(&self) {
         self.reading.times().host.get_or_insert_default().seen = now_us();
         self.captures.iter().for_each(|capture| capture.keep(&self.reading));
         self.state.lock().has_landed = true;

@@ -2,26 +2,26 @@
 
 pub(crate) mod bindings;
 mod dispatch;
-mod flight;
 pub(crate) mod frame;
 mod gates;
+mod graph_cache;
+mod instances;
 mod launch;
 mod loaded;
 mod measured;
 mod on_device;
 mod on_host;
 mod options;
-mod part;
 mod prepare;
 mod private_loops;
 mod probe;
 pub(crate) mod ranks;
 mod replay;
-mod replays;
 mod resident;
 mod resolve;
 mod run;
-mod seats;
+mod run_state;
+mod segment;
 mod snapshot;
 mod status;
 mod streams;
@@ -65,7 +65,7 @@ impl Program {
         plan: Plan,
         bindings: Bindings,
     ) -> Pending<Self> {
-        let _span = tracing::info_span!("load", graph = plan.0.shape.name()).entered();
+        let _span = tracing::info_span!("load", graph = plan.0.graph.name()).entered();
         let (turn, wanted) = (bindings.ranks.clone().map(Turn::take), plan.0.options.devices);
         let problem = format!(
             "the plan is for {wanted} devices, and there are {}; load it on a `DeviceGroup` of that many",
@@ -78,15 +78,15 @@ impl Program {
         };
         devices.truncate(wanted);
         Pending::new(devices[0].clone().admitted(
-            |driver| &driver.workers,
+            |reactor| &reactor.workers,
             need,
             |_, grant| {
-                let _range = nvtx::Range::start("load", plan.0.shape.name());
+                let _range = nvtx::Range::start("load", plan.0.graph.name());
                 match (grant, turn) {
                     (Err(refusal), Some(turn)) => {
                         // This may be the caller's thread, and the other ranks have still to be told.
                         let told = Err(refusal.clone());
-                        devices[0].driver.workers.spawn(move || drop(turn.agree(&plan.0, told)));
+                        devices[0].reactor.workers.spawn(move || drop(turn.agree(&plan.0, told)));
                         Err(refusal)
                     }
                     (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),

@@ -43,7 +43,7 @@ pub(super) fn prepare(
     functions: &mut Functions,
 ) -> Result<()> {
     let mut checked = None;
-    for (index, op) in (0..).zip(resolver.plan.shape.dag.node_weights()) {
+    for (index, op) in (0..).zip(resolver.plan.graph.dag.node_weights()) {
         let (alone, device) = (|| Dispatch::alone(index, 0), resolver.device(op));
         let backend = devices[device].backend();
         match &op.body {

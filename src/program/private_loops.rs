@@ -1,7 +1,7 @@
 //! Finds the loops whose results show only in their run's frame and checkpoints. Once the run has been
 //! dropped nobody can see those, so such a loop may end early.
 
-use crate::graph::{Body, Home, Op, Shape};
+use crate::graph::{Body, GraphData, Op, Storage};
 use crate::plan::Planned;
 
 /// In order.
@@ -9,20 +9,21 @@ pub(super) fn private_loops(plan: &Planned) -> Vec<u32> {
     if plan.loops.is_empty() {
         return Vec::new();
     }
-    let shape = &plan.shape;
-    let mut leads_outside = vec![false; shape.dag.node_count()];
+    let graph = &plan.graph;
+    let mut leads_outside = vec![false; graph.dag.node_count()];
     for step in plan.schedule.steps.iter().rev() {
-        let mut later = shape.dag.neighbors(step.op.into());
+        let mut later = graph.dag.neighbors(step.op.into());
         leads_outside[step.op as usize] = later.any(|next| leads_outside[next.index()])
-            || writes_a_slot(shape, shape.op(step.op))
-            || runs_outside_code(shape.op(step.op));
+            || writes_a_slot(graph, graph.op(step.op))
+            || runs_outside_code(graph.op(step.op));
     }
     plan.loops.iter().copied().filter(|&op| !leads_outside[op as usize]).collect()
 }
 
-fn writes_a_slot(shape: &Shape, op: &Op) -> bool {
+fn writes_a_slot(graph: &GraphData, op: &Op) -> bool {
     let mut written = op.accesses.iter().filter(|access| access.mode.writes());
-    written.any(|it| matches!(shape.buffers.list[it.buffer()].home, Home::Slot | Home::HostSlot))
+    written
+        .any(|it| matches!(graph.buffers.list[it.buffer()].home, Storage::Slot | Storage::HostSlot))
 }
 
 /// Whether it may have effects beyond its accesses.

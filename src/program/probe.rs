@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::dispatch::Dispatch;
 use super::loaded::Loaded;
-use crate::backend::{Command, MOST_BYTES_BY_KERNEL, StreamId, Timer};
+use crate::backend::{Command, MAX_BYTES_BY_KERNEL, StreamId, Timer};
 use crate::base::error::{Label, Name, Result};
 use crate::graph::Body;
-use crate::runtime::driver::Start;
 use crate::runtime::measure::{Cells, Clock};
+use crate::runtime::reactor::Start;
 
 /// The words that each dispatch has, and after them the anchor. Each task of a region then has two.
 #[derive(Clone, Copy)]
@@ -40,12 +40,12 @@ fn index(at: usize, cell: Cell) -> usize {
 impl Probe {
     /// Blocks.
     pub fn new(program: &Loaded, dispatches: &[Dispatch]) -> Result<Self> {
-        let (runtime, shape) = (&program.runtime, &program.plan.0.shape);
+        let (runtime, graph) = (&program.runtime, &program.plan.0.graph);
         let timer = || runtime.backend().timer();
         let timers = dispatches.iter().map(|dispatch| {
-            let op = shape.op(dispatch.ops[0]);
+            let op = graph.op(dispatch.ops[0]);
             let is_large_copy = matches!(op.body, Body::Copy | Body::Checkpoint)
-                && op.accesses.iter().any(|access| access.region.total() > MOST_BYTES_BY_KERNEL);
+                && op.accesses.iter().any(|access| access.rect.total() > MAX_BYTES_BY_KERNEL);
             // Timers compare only within a device.
             (is_large_copy && runtime.backend().info().is_gpu() && program.devices.len() == 1)
                 .then(|| Ok([timer()?, timer()?]))
@@ -56,7 +56,7 @@ impl Probe {
         let regions = dispatches.iter().filter(|it| it.region.is_some());
         let cells = Cells::new(
             runtime,
-            &format!("profiles of {}", shape.name()),
+            &format!("profiles of {}", graph.name()),
             3 * (dispatches.len() + 1) + 2 * regions.map(|it| it.ops.len()).sum::<usize>(),
         )?;
         let clocks = dispatches

@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 use super::dispatch::Dispatch;
 use super::probe::Probe;
 use super::resolve::{self, Inputs, Resolver};
-use crate::backend::{Backend, Command, Node, Recording};
+use crate::backend::{Backend, Command, GraphExec, Node};
 use crate::base::error::Result;
 
-pub(super) struct Recorded {
-    pub recording: Box<dyn Recording>,
+pub(super) struct SegmentGraph {
+    pub recording: Box<dyn GraphExec>,
     varying: Vec<Varying>,
     /// What the nodes were last made from.
     inputs: Inputs,
@@ -33,7 +33,7 @@ struct Varying {
     inner: Vec<Varying>,
 }
 
-impl Recorded {
+impl SegmentGraph {
     /// `None` if the back end declines. Blocks.
     pub fn new(
         backend: &dyn Backend,
@@ -132,7 +132,7 @@ fn add_nodes(
     varying
 }
 
-impl Recorded {
+impl SegmentGraph {
     pub fn is_current(&self, inputs: &Inputs) -> bool {
         self.inputs == *inputs
     }
@@ -156,7 +156,7 @@ impl Recorded {
 }
 
 fn update(
-    recording: &mut dyn Recording,
+    recording: &mut dyn GraphExec,
     varying: &mut [Varying],
     resolver: Resolver<'_>,
     dispatches: &[Dispatch],

@@ -9,8 +9,8 @@ use super::prepare::Functions;
 use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
-use crate::base::region::Region;
-use crate::graph::{Access, Body, Home, Op, Operand, body_parameters};
+use crate::base::byte_rect::ByteRect;
+use crate::graph::{Access, Body, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 
@@ -50,12 +50,12 @@ pub(super) enum Level<'a> {
 /// Whether its commands depend on [`Inputs`].
 pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
     let is_outside = |access: &Access| {
-        !matches!(plan.shape.buffers.list[access.buffer()].home, Home::Arena | Home::Spill)
+        !matches!(plan.graph.buffers.list[access.buffer()].home, Storage::Arena | Storage::Spill)
     };
-    let mut ops = dispatch.ops.iter().map(|&op| plan.shape.op(op));
+    let mut ops = dispatch.ops.iter().map(|&op| plan.graph.op(op));
     ops.any(|op| {
         op.accesses.iter().any(is_outside)
-            || (!plan.shape.buffers.parameters.is_empty() && op.parameters().next().is_some())
+            || (!plan.graph.buffers.parameters.is_empty() && op.parameters().next().is_some())
     })
 }
 
@@ -71,7 +71,11 @@ pub(super) fn command_count(op: &Op) -> usize {
 
 impl<'a> Resolver<'a> {
     /// With no memory but that of its slots.
-    pub fn unseated(plan: &'a Planned, inputs: &'a Inputs, functions: &'a Functions) -> Self {
+    pub fn has_no_instance(
+        plan: &'a Planned,
+        inputs: &'a Inputs,
+        functions: &'a Functions,
+    ) -> Self {
         let level = Level::Top { private_loops: &[] };
         Self {
             plan,
@@ -108,7 +112,7 @@ impl<'a> Resolver<'a> {
 
     /// The dispatch's op, or the first of its copies.
     pub fn op(&self, dispatch: &Dispatch) -> &'a Op {
-        self.plan.shape.op(dispatch.ops[0])
+        self.plan.graph.op(dispatch.ops[0])
     }
 
     /// The addresses and values that the body of a loop has.
@@ -138,28 +142,28 @@ impl<'a> Resolver<'a> {
                 device: self.device(self.op(dispatch)),
                 stops_on: self.stops_on(dispatch),
             },
-            ..Resolver::unseated(&self.plan.bodies[&dispatch.ops[0]], inputs, self.functions)
+            ..Resolver::has_no_instance(&self.plan.bodies[&dispatch.ops[0]], inputs, self.functions)
         }
     }
 
     /// The address of the arena, frame, spill area or lasting buffer that a buffer is in.
     pub fn base(&self, buffer: usize) -> u64 {
         let slots = &self.inputs.slots;
-        let info = &self.plan.shape.buffers.list[buffer];
+        let info = &self.plan.graph.buffers.list[buffer];
         match info.home {
-            Home::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
-            Home::Spill => self.spill,
-            Home::Frame => self.inputs.frame,
-            Home::Slot | Home::HostSlot => {
+            Storage::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
+            Storage::Spill => self.spill,
+            Storage::Frame => self.inputs.frame,
+            Storage::Slot | Storage::HostSlot => {
                 slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
             }
         }
     }
 
-    pub fn region(&self, access: &Access) -> Region {
+    pub fn region(&self, access: &Access) -> ByteRect {
         let buffer = access.buffer();
-        let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.region.start;
-        Region { start, ..access.region_at(&self.inputs.parameters) }
+        let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.rect.start;
+        ByteRect { start, ..access.region_at(&self.inputs.parameters) }
     }
 
     pub fn values(&self, op: &Op, operands: &[Operand]) -> Values {
@@ -172,7 +176,7 @@ impl<'a> Resolver<'a> {
             Operand::Value(value) => value.clone(),
             Operand::Scalar(key) => Value::from_bits(
                 parameters[key.index()],
-                self.plan.shape.buffers.parameters[key.index()].element,
+                self.plan.graph.buffers.parameters[key.index()].element,
             ),
             Operand::Count(count) => Value::Count(count.at(parameters)),
         };
@@ -187,13 +191,13 @@ impl<'a> Resolver<'a> {
         if dispatch.ops.len() > 1 {
             let copy = |&op: &u32| {
                 let [from, to] =
-                    [0, 1].map(|end| self.region(&self.plan.shape.op(op).accesses[end]));
+                    [0, 1].map(|end| self.region(&self.plan.graph.op(op).accesses[end]));
                 SmallCopy { from: from.start, to: to.start, bytes: to.total() }
             };
             return Command::Copies(dispatch.ops.iter().map(copy).collect());
         }
         let op = self.op(dispatch);
-        let copy = |from: &Access, to: &Access| match to.extent().most {
+        let copy = |from: &Access, to: &Access| match to.extent().max {
             0 => Command::Nothing,
             _ => Command::copy(
                 self.region(from),
@@ -206,7 +210,7 @@ impl<'a> Resolver<'a> {
             (Body::Checkpoint, views @ [_, ..]) => {
                 copy(&views[index], &views[views.len() / 2 + index])
             }
-            (&Body::Fill(pattern), [to]) if !to.region.is_empty() => {
+            (&Body::Fill(pattern), [to]) if !to.rect.is_empty() => {
                 Command::Fill { to: self.region(to).flat(), pattern, unit: to.element.size.min(4) }
             }
             (Body::Launch { launches, .. }, _) => {
@@ -231,7 +235,7 @@ impl<'a> Resolver<'a> {
                 }
                 Command::Raw { code: code.clone(), values }
             }
-            (&Body::Collective(collective), all @ [first, ..]) if !first.region.is_empty() => {
+            (&Body::Collective(collective), all @ [first, ..]) if !first.rect.is_empty() => {
                 let [from, to] =
                     [first, &all[all.len() - 1]].map(|access| self.region(access).flat());
                 let exchange = Exchange { collective, from, to, element_bytes: first.element.size };
@@ -243,7 +247,7 @@ impl<'a> Resolver<'a> {
                     .flag
                     .map(|(slot, offset)| self.anchored(op, looped.anchors[slot]) + offset),
                 state: self.region(state).start,
-                most: looped.most_turns,
+                max: looped.max_turns,
                 status: self.status,
                 stops_on: self.stops_on(dispatch),
                 can_fail: dispatch.can_fail,

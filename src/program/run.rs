@@ -10,15 +10,15 @@ use futures::channel::{mpsc, oneshot};
 use futures::{FutureExt, Stream};
 use petgraph::graph::NodeIndex;
 
-use super::flight::Flight;
 use super::gates::{CheckpointGates, Gate, GateWatch};
 use super::measured::Progress;
+use super::run_state::RunState;
 use super::snapshot::Snapshot;
 use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::pending::{Pending, block_on};
 use crate::program::frame::Frame;
-use crate::runtime::driver::{Latch, Task};
 use crate::runtime::marker::Marker;
+use crate::runtime::reactor::{Latch, Submission};
 
 /// One run in flight. It resolves to its frame, and gives the frame back on error too.
 ///
@@ -30,13 +30,13 @@ pub struct Run {
     state: State,
     /// Gates and checkpoints that have not been taken, by op.
     stops: Vec<(u32, Stop)>,
-    last: Option<Arc<Task>>,
+    last: Option<Arc<Submission>>,
     audience: Option<Arc<Audience>>,
     watch: GateWatch,
 }
 
 enum State {
-    Flying(Arc<Flight>),
+    Flying(Arc<RunState>),
     Failing(Error, Pending<Frame>),
     Done,
 }
@@ -48,20 +48,24 @@ pub(super) enum Stop {
 }
 
 /// Held by all through which a run's frame or checkpoints can still be seen, if it has private loops.
-struct Audience(Weak<Flight>);
+struct Audience(Weak<RunState>);
 
 impl Drop for Audience {
     fn drop(&mut self) {
-        self.0.upgrade().inspect(|flight| flight.end_private_loops());
+        self.0.upgrade().inspect(|run_state| run_state.end_private_loops());
     }
 }
 
 impl Run {
-    pub(super) fn new(flight: Arc<Flight>, last: Arc<Task>, stops: Vec<(u32, Stop)>) -> Self {
-        let has_private_loops = !flight.program.private_loops.is_empty();
-        let audience = has_private_loops.then(|| Arc::new(Audience(Arc::downgrade(&flight))));
+    pub(super) fn new(
+        run_state: Arc<RunState>,
+        last: Arc<Submission>,
+        stops: Vec<(u32, Stop)>,
+    ) -> Self {
+        let has_private_loops = !run_state.program.private_loops.is_empty();
+        let audience = has_private_loops.then(|| Arc::new(Audience(Arc::downgrade(&run_state))));
         let watch = GateWatch::default();
-        Self { state: State::Flying(flight), stops, last: Some(last), audience, watch }
+        Self { state: State::Flying(run_state), stops, last: Some(last), audience, watch }
     }
 
     pub(super) fn refused(error: Error, frame: Frame) -> Self {
@@ -78,7 +82,7 @@ impl Run {
     /// that is left could never be opened, so it cancels the run.
     pub fn gate(&mut self, op: NodeIndex) -> Result<Gate> {
         match self.take(op, |stop| matches!(stop, Stop::Gate(_))) {
-            Some(Stop::Gate(latch)) => Ok(Gate { latch, flight: self.flight() }),
+            Some(Stop::Gate(latch)) => Ok(Gate { latch, run_state: self.run_state() }),
             _ => Err(self.not_there(op, "gate")),
         }
     }
@@ -90,20 +94,20 @@ impl Run {
         else {
             return Pending::ready(Err(self.not_there(op, "checkpoint")));
         };
-        let (flight, audience) = (self.flight(), self.audience.clone());
-        let gates = flight.upgrade().map(|it| CheckpointGates::of(&it.program, segment));
+        let (run_state, audience) = (self.run_state(), self.audience.clone());
+        let gates = run_state.upgrade().map(|it| CheckpointGates::of(&it.program, segment));
         let gates = gates.unwrap_or_default();
-        let [mut for_seat, mut for_budget] = <[GateWatch; 2]>::default();
+        let [mut for_instance, mut for_budget] = <[GateWatch; 2]>::default();
         Pending::new(poll_fn(move |context| {
             let _audience = &audience;
             if let Poll::Ready(sent) = receiver.poll_unpin(context) {
                 return Poll::Ready(sent.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())));
             }
-            let Some(flight) = flight.upgrade() else { return Poll::Pending };
-            flight.program.runtime.driver.process.ensure_current()?;
-            match for_seat.poll_seat(&flight, context) {
+            let Some(run_state) = run_state.upgrade() else { return Poll::Pending };
+            run_state.program.runtime.reactor.process.ensure_current()?;
+            match for_instance.poll_instance(&run_state, context) {
                 Poll::Ready(error) => Poll::Ready(Err(error)),
-                Poll::Pending => for_budget.poll_budget(&flight, &gates, context).map(Err),
+                Poll::Pending => for_budget.poll_budget(&run_state, &gates, context).map(Err),
             }
         }))
     }
@@ -112,16 +116,16 @@ impl Run {
     /// run. The run must have been started with [`RunOptions::progress`](crate::RunOptions::progress).
     pub fn progress(&self) -> Result<impl Stream<Item = Progress> + Send + Unpin + use<>> {
         let (program, measured) = match &self.state {
-            State::Flying(flight) => (flight.program.clone(), flight.measured.clone()),
+            State::Flying(run_state) => (run_state.program.clone(), run_state.measured.clone()),
             State::Failing(error, _) => return Err(error.clone()),
             State::Done => return Err(Error::invalid("the run has been awaited")),
         };
         let measured = measured.ok_or_else(|| {
             Error::invalid("start the run with `RunOptions::progress` to follow it")
         })?;
-        program.runtime.driver.process.ensure_current()?;
-        let ((sender, receiver), driver) = (mpsc::unbounded(), program.runtime.driver.clone());
-        driver.workers.spawn(move || measured.report(&program, &sender));
+        program.runtime.reactor.process.ensure_current()?;
+        let ((sender, receiver), reactor) = (mpsc::unbounded(), program.runtime.reactor.clone());
+        reactor.workers.spawn(move || measured.report(&program, &sender));
         Ok(receiver)
     }
 
@@ -149,9 +153,9 @@ impl Run {
         block_on(self)
     }
 
-    fn flight(&self) -> Weak<Flight> {
+    fn run_state(&self) -> Weak<RunState> {
         match &self.state {
-            State::Flying(flight) => Arc::downgrade(flight),
+            State::Flying(run_state) => Arc::downgrade(run_state),
             _ => Weak::new(),
         }
     }
@@ -163,8 +167,8 @@ impl Run {
     }
 
     fn not_there(&self, op: NodeIndex, kind: &str) -> Error {
-        let flight = self.flight().upgrade();
-        if let Some(Err(foreign)) = flight.map(|it| it.program.plan.0.shape.ensure_has(op)) {
+        let run_state = self.run_state().upgrade();
+        if let Some(Err(foreign)) = run_state.map(|it| it.program.plan.0.graph.ensure_has(op)) {
             return foreign;
         }
         match &self.state {
@@ -181,8 +185,8 @@ impl Run {
     }
 
     fn fail(&mut self, error: Error) {
-        let State::Flying(flight) = &self.state else { return };
-        if let Some((error, frame)) = flight.cancel(error) {
+        let State::Flying(run_state) = &self.state else { return };
+        if let Some((error, frame)) = run_state.cancel(error) {
             self.state = State::Failing(error, frame.without_results());
         }
     }
@@ -199,15 +203,15 @@ impl Future for Run {
         if self.has_untaken_gate() {
             self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
         }
-        if let Self { state: State::Flying(flight), watch, .. } = &mut *self
-            && let Poll::Ready(error) = watch.poll_seat(flight, context)
+        if let Self { state: State::Flying(run_state), watch, .. } = &mut *self
+            && let Poll::Ready(error) = watch.poll_instance(run_state, context)
         {
             self.fail(error);
         }
-        if let (State::Flying(flight), Some(last)) = (&self.state, &self.last) {
-            let result = ready!(flight.span.in_scope(|| last.poll(context)));
-            flight.measured.iter().for_each(|measured| measured.reading.woke());
-            let frame = flight.take_frame();
+        if let (State::Flying(run_state), Some(last)) = (&self.state, &self.last) {
+            let result = ready!(run_state.span.in_scope(|| last.poll(context)));
+            run_state.measured.iter().for_each(|measured| measured.reading.woke());
+            let frame = run_state.take_frame();
             self.state = State::Done;
             match (result, frame) {
                 (Ok(()), Some(frame)) => return Poll::Ready(Ok(frame)),
@@ -230,13 +234,13 @@ impl Future for Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let State::Flying(flight) = &self.state else { return };
+        let State::Flying(run_state) = &self.state else { return };
         if self.has_untaken_gate() {
-            flight.cancel(
+            run_state.cancel(
                 ErrorKind::Cancelled { reason: "the run was dropped with a gate shut" }.into(),
             );
         }
-        flight.abandon();
+        run_state.abandon();
     }
 }
 

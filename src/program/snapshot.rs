@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use futures::channel::oneshot;
 
-use super::flight::Flight;
+use super::run_state::RunState;
 use crate::base::element::Element;
 use crate::base::error::{Error, Result};
 use crate::graph::{Access, View};
 use crate::runtime::HostVec;
-use crate::runtime::driver::{Ending, Pace, Start, Work};
+use crate::runtime::reactor::{Ending, Pace, Start, Work};
 
 /// Copies of the views that a checkpoint names, as they were at that point of a run.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ impl Snapshot {
         let found = self
             .0
             .iter()
-            .find(|(access, _)| access.names_same_bytes(&wanted) && wanted.flaw.is_none());
+            .find(|(access, _)| access.names_same_bytes(&wanted) && wanted.error.is_none());
         let (_, bytes) =
             found.ok_or_else(|| Error::invalid("the checkpoint does not name this view"))?;
         Ok(bytemuck::pod_collect_to_vec(&bytes.elements))
@@ -30,7 +30,7 @@ impl Snapshot {
 }
 
 pub(super) struct TakeSnapshot {
-    pub flight: Arc<Flight>,
+    pub run_state: Arc<RunState>,
     pub segment: usize,
     pub sender: Option<oneshot::Sender<Result<Snapshot>>>,
 }
@@ -44,16 +44,16 @@ impl Work for TakeSnapshot {
         let Some(sender) = self.sender.take_if(|sender| !sender.is_canceled()) else {
             return Ok(());
         };
-        let accesses = &self.flight.program.first_op(self.segment).accesses;
+        let accesses = &self.run_state.program.first_op(self.segment).accesses;
         let (views, copies) = accesses.split_at(accesses.len() / 2);
-        let program = &self.flight.program;
-        let owner = format!("checkpoints of {}", program.plan.0.shape.name()).into();
+        let program = &self.run_state.program;
+        let owner = format!("checkpoints of {}", program.plan.0.graph.name()).into();
         let take = |(view, copy): (&Access, &Access)| {
-            let region = self.flight.resolver().region(copy);
-            let start = std::ptr::with_exposed_provenance::<u8>(region.start as usize);
+            let rect = self.run_state.resolver().region(copy);
+            let start = std::ptr::with_exposed_provenance::<u8>(rect.start as usize);
             // SAFETY: the checkpoint's downloads have ended, no other op names this hidden buffer,
             // and the flight holds the frame.
-            let bytes = unsafe { std::slice::from_raw_parts(start, region.bytes as usize) };
+            let bytes = unsafe { std::slice::from_raw_parts(start, rect.bytes as usize) };
             let mut taken = program.runtime.host_vec(&owner, bytes.len())?;
             taken.elements.copy_from_slice(bytes);
             Ok((view.clone(), taken))
@@ -63,9 +63,9 @@ impl Work for TakeSnapshot {
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        if let (Some(sender), Err(error)) = (self.sender, ending.verdict.result()) {
+        if let (Some(sender), Err(error)) = (self.sender, ending.first_error.result()) {
             _ = sender.send(Err(error));
         }
-        self.flight.part_ended(&mut ending);
+        self.run_state.part_ended(&mut ending);
     }
 }

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::dispatch::Dispatch;
 use super::submitter::Submitter;
 use crate::backend::{Backend, Event, StreamId};
-use crate::base::error::{Error, Result, Verdict};
-use crate::runtime::driver::{Start, cores};
+use crate::base::error::{Error, FirstError, Result};
+use crate::runtime::reactor::{Start, cores};
 
 /// A launch takes its thread about 4 µs, and starting a thread about twenty times that.
 const DISPATCHES_PER_THREAD: usize = 128;
@@ -24,7 +24,7 @@ struct Lanes<'a> {
     /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
     events: Vec<Mutex<(u32, Option<Event>)>>,
     /// The first error of any thread.
-    outcome: Verdict,
+    outcome: FirstError,
 }
 
 impl Drop for Lanes<'_> {
@@ -59,7 +59,7 @@ pub(super) unsafe fn submit(
             dispatches.iter().map(|it| it.lane as usize + 1).max().unwrap_or(0),
         ),
         events: dispatches.iter().map(|dispatch| Mutex::new((dispatch.waiters, None))).collect(),
-        outcome: Verdict::default(),
+        outcome: FirstError::default(),
     };
     // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
     for (at, dispatch) in dispatches.iter().enumerate() {
@@ -68,7 +68,7 @@ pub(super) unsafe fn submit(
             let stream = if is_main {
                 main
             } else {
-                start.side_stream(&submitter.flight.program.devices[device].driver)?
+                start.side_stream(&submitter.run_state.program.devices[device].reactor)?
             };
             if !is_main && dispatch.waits.is_empty() && start.follows_others() {
                 backend(device).join(stream, (backend(0), main))?;

@@ -4,13 +4,13 @@
 use std::time::{Duration, Instant};
 
 use super::dispatch::Dispatch;
-use super::flight::Flight;
 use super::probe::Probe;
 use super::resolve::{self, Level, Resolver};
+use super::run_state::RunState;
 use crate::backend::{ABANDONED, Backend, Command, Origin, StreamId, Turns};
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::Result;
-use crate::base::region::Region;
 use crate::graph::Op;
 use crate::kernel::Mode;
 use crate::nvidia::nvtx;
@@ -21,7 +21,7 @@ const MAX_TURNS_AHEAD: u64 = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Submitter<'a> {
-    pub flight: &'a Flight,
+    pub run_state: &'a RunState,
     pub resolver: Resolver<'a>,
     pub probe: Option<&'a Probe>,
     pub segment: usize,
@@ -30,13 +30,13 @@ pub(super) struct Submitter<'a> {
 }
 
 /// All ones: a NaN in every floating-point type.
-pub(super) fn poison(to: Region) -> Command {
+pub(super) fn poison(to: ByteRect) -> Command {
     Command::Fill { to, pattern: u32::MAX, unit: 1 }
 }
 
 impl<'a> Submitter<'a> {
     pub fn backend(self) -> &'a dyn Backend {
-        self.flight.program.devices[self.device].backend()
+        self.run_state.program.devices[self.device].backend()
     }
 
     pub fn on(self, device: usize) -> Self {
@@ -51,17 +51,21 @@ impl<'a> Submitter<'a> {
     /// been loaded.
     pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
         if let Level::Top { .. } = self.resolver.level {
-            self.flight.proceed()?;
-            self.flight.note_started(self.segment, at + 1);
+            self.run_state.proceed()?;
+            self.run_state.note_started(self.segment, at + 1);
         }
-        if self.flight.is_debugged && dispatch.region.is_some() {
+        if self.run_state.is_debugged && dispatch.region.is_some() {
             // SAFETY: passed on from the caller.
             return unsafe { self.task_by_task(stream, at, dispatch) };
         }
         let op = self.resolver.op(dispatch);
         let enqueue = |command: Command, priority, is_early| {
-            let origin =
-                Origin { verdict: &self.flight.verdict, op: &op.label, priority, is_early };
+            let origin = Origin {
+                first_error: &self.run_state.first_error,
+                op: &op.label,
+                priority,
+                is_early,
+            };
             // SAFETY: passed on from the caller. Loading checked the command.
             unsafe { self.backend().enqueue(stream, command, origin) }
                 .map_err(|error| error.in_op(&op.label))
@@ -70,7 +74,7 @@ impl<'a> Submitter<'a> {
         let is_timed_launch =
             self.probe.is_some() && dispatch.region.is_none() && !op.launches().is_empty();
         let work = || {
-            if self.flight.is_debugged {
+            if self.run_state.is_debugged {
                 self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0, false))?;
             }
             self.probe.map_or(Ok(()), |probe| {
@@ -92,7 +96,7 @@ impl<'a> Submitter<'a> {
             })
         };
         let submitted = nvtx::within(op.name(), work);
-        if !self.flight.is_debugged {
+        if !self.run_state.is_debugged {
             return submitted;
         }
         submitted
@@ -102,8 +106,8 @@ impl<'a> Submitter<'a> {
 
     /// Runs each task of a region as a kernel, so that a fault names it.
     unsafe fn task_by_task(self, stream: StreamId, at: usize, region: &Dispatch) -> Result<()> {
-        let (op, verdict) = (&self.resolver.op(region).label, &self.flight.verdict);
-        let origin = Origin { verdict, op, priority: 0, is_early: false };
+        let (op, first_error) = (&self.resolver.op(region).label, &self.run_state.first_error);
+        let origin = Origin { first_error, op, priority: 0, is_early: false };
         let mark = |nth, is_end| {
             self.probe.map_or(Ok(()), |probe| {
                 // SAFETY: passed on from the caller.
@@ -112,24 +116,24 @@ impl<'a> Submitter<'a> {
                 }
             })
         };
-        for (nth, task) in region.body.iter().enumerate() {
+        for (nth, submission) in region.body.iter().enumerate() {
             mark(nth, false)?;
             // SAFETY: passed on from the caller.
-            unsafe { Self { probe: None, ..self }.submit(stream, at, task) }?;
+            unsafe { Self { probe: None, ..self }.submit(stream, at, submission) }?;
             mark(nth, true)?;
         }
         Ok(())
     }
 
     /// The device memory that an op has promised to overwrite.
-    fn overwritten(self, op: &'a Op) -> impl Iterator<Item = Region> {
-        let buffers = &self.resolver.plan.shape.buffers.list;
+    fn overwritten(self, op: &'a Op) -> impl Iterator<Item = ByteRect> {
+        let buffers = &self.resolver.plan.graph.buffers.list;
         let writes = op
             .accesses
             .iter()
             .filter(|it| it.mode == Mode::Write && buffers[it.buffer()].space() == Space::Device);
         let runs = writes.flat_map(move |access| self.resolver.region(access).runs());
-        runs.map(|run| Region::line(run.start, run.end - run.start))
+        runs.map(|run| ByteRect::line(run.start, run.end - run.start))
     }
 
     /// Runs a loop from the host, with all of its body on one stream. Blocks.
@@ -137,11 +141,11 @@ impl<'a> Submitter<'a> {
         let inputs = self.resolver.body_inputs(dispatch);
         let inside =
             Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };
-        let status = self.flight.status().expect("a plan with a loop has a status");
+        let status = self.run_state.status().expect("a plan with a loop has a status");
         // Any twin can fail, and no turn may be counted after a failure.
         let can_fail = turns.can_fail || !self.backend().info().is_gpu();
         let mut lookahead = Lookahead::new(if can_fail { 1 } else { MAX_TURNS_AHEAD });
-        for done in 0..turns.most {
+        for done in 0..turns.max {
             match turns.flag {
                 // SAFETY: the flag is among the loop's accesses.
                 Some(flag) if unsafe { self.backend().read_flag(stream, flag) }? == 0 => break,
@@ -152,8 +156,8 @@ impl<'a> Submitter<'a> {
             if done > 0 && status.requests() & turns.stops_on & ABANDONED != 0 {
                 break;
             }
-            self.flight.proceed()?;
-            self.flight.device_failure()?;
+            self.run_state.proceed()?;
+            self.run_state.device_failure()?;
             turns.count.inspect(|&count| status.set_turns(count, done + 1));
             for inner in &dispatch.body {
                 // SAFETY: the body's accesses are within the loop's.

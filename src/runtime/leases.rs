@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::base::error::{ErrorKind, Result};
 
-const MOST_LEASES: usize = 1024;
+const MAX_LEASES: usize = 1024;
 
 /// How many leases are held, by the source line that took them.
 #[derive(Default)]
@@ -16,12 +16,12 @@ pub(crate) struct Leases(Mutex<BTreeMap<&'static Location<'static>, usize>>);
 impl Leases {
     pub fn take(&self, at: &'static Location<'static>) -> Result<()> {
         let mut held = self.0.lock();
-        if held.values().sum::<usize>() == MOST_LEASES {
+        if held.values().sum::<usize>() == MAX_LEASES {
             let holders = held.iter().filter(|(_, count)| **count > 0);
             let holders = holders
                 .map(|(at, count)| format!("{}:{} ({count})", at.file(), at.line()))
                 .collect();
-            return Err(ErrorKind::LeasesHeld { most: MOST_LEASES, holders }.into());
+            return Err(ErrorKind::LeasesHeld { most: MAX_LEASES, holders }.into());
         }
         *held.entry(at).or_default() += 1;
         Ok(())

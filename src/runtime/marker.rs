@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::runtime::driver::Task;
+use crate::runtime::reactor::Submission;
 
 /// The end of a [`Run`](crate::Run), or of what a [`Stream`](crate::Stream) has been given so far.
 /// Made with `Marker::from(&run)` or `Marker::from(&stream)`.
@@ -12,7 +12,7 @@ use crate::runtime::driver::Task;
 /// executor or to a run in which the host takes part. It only orders work: a failure does not
 /// travel through it.
 #[derive(Clone)]
-pub struct Marker(pub(crate) Option<Arc<Task>>);
+pub struct Marker(pub(crate) Option<Arc<Submission>>);
 
 impl fmt::Debug for Marker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,12 +1,12 @@
 //! What the public types of one executor share.
 
-pub(crate) mod driver;
 pub(crate) mod enqueue;
 pub(crate) mod lasting;
 pub(crate) mod leases;
 pub(crate) mod marker;
 pub(crate) mod measure;
 pub(crate) mod memory;
+pub(crate) mod reactor;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -22,13 +22,13 @@ use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::threads;
 use crate::nvidia::nvtx;
-use crate::runtime::driver::{Driver, Stalled, Workers};
 use crate::runtime::leases::Leases;
 use crate::runtime::measure::{Captures, Clock};
-use crate::runtime::memory::{Block, Booking, Grant, Memory, Need, Request};
+use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
+use crate::runtime::reactor::{Reactor, Stalled, Workers};
 
 pub(crate) struct Runtime {
-    pub driver: Arc<Driver>,
+    pub reactor: Arc<Reactor>,
     pub memory: Arc<Memory>,
     pub leases: Leases,
     /// Held while work takes its place on lasting buffers, so that all of them agree on one order.
@@ -68,14 +68,14 @@ impl<T: Element> HostVec<T> {
 
 impl Runtime {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
-        let driver = Driver::new(backend.clone());
-        Stalled::watch(&driver);
+        let reactor = Reactor::new(backend.clone());
+        Stalled::watch(&reactor);
         nvtx::load();
         let free = backend.info().is_gpu().then(|| backend.free_bytes(Space::Device));
         Arc::new(Self {
             free_at_start: free.and_then(Result::ok).flatten(),
             memory: Memory::new(backend),
-            driver,
+            reactor,
             leases: Leases::default(),
             order: Mutex::new(()),
             on_streams: AtomicU64::new(0),
@@ -89,7 +89,7 @@ impl Runtime {
     }
 
     pub fn backend(&self) -> &dyn Backend {
-        &*self.driver.backend
+        &*self.reactor.backend
     }
 
     /// `len` elements of zero.
@@ -116,9 +116,9 @@ impl Runtime {
             (self.clone(), Span::current(), oneshot::channel());
         let call = move |argument| {
             let result = span.in_scope(|| contain(|| job(&runtime, argument)));
-            _ = sender.send(runtime.driver.noting(result));
+            _ = sender.send(runtime.reactor.noting(result));
         };
-        let received = self.driver.process.awaits(receiver);
+        let received = self.reactor.process.awaits(receiver);
         (call, async { received.await?.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())) })
     }
 
@@ -131,7 +131,7 @@ impl Runtime {
         T: Send + 'static,
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
-        self.spawn(&self.driver.workers, job)
+        self.spawn(&self.reactor.workers, job)
     }
 
     /// Starts `job` on one of `workers` now.
@@ -145,7 +145,7 @@ impl Runtime {
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
         let (call, result) = self.deferred(|runtime, ()| job(runtime));
-        if self.driver.process.is_current() {
+        if self.reactor.process.is_current() {
             workers.spawn(|| call(()));
         }
         result
@@ -155,7 +155,7 @@ impl Runtime {
     /// that. A refusal is given to `job` too, on any thread, so that it can give back what it owns.
     pub fn admitted<T, F>(
         self: &Arc<Self>,
-        workers: fn(&Driver) -> &Workers,
+        workers: fn(&Reactor) -> &Workers,
         need: Result<Need>,
         job: F,
     ) -> impl Future<Output = Result<T>> + Send + use<T, F>
@@ -166,19 +166,19 @@ impl Runtime {
         let ((call, result), runtime) = (self.deferred(job), self.clone());
         let answer = move |grant: Result<Grant>| match grant {
             Ok(_) => {
-                let driver = runtime.driver.clone();
-                workers(&runtime.driver).spawn(move || call(driver.admit().and(grant)));
+                let reactor = runtime.reactor.clone();
+                workers(&runtime.reactor).spawn(move || call(reactor.admit().and(grant)));
             }
             Err(_) => call(grant),
         };
-        let place = match self.driver.admit().and(need) {
+        let place = match self.reactor.admit().and(need) {
             Ok(need) => self.memory.request(need, Stalled::memory, Box::new(answer)),
             Err(error) => {
                 answer(Err(error));
                 None
             }
         };
-        let waiting = place.map(|place| (place, self.driver.idle(), self.clone()));
+        let waiting = place.map(|place| (place, self.reactor.idle(), self.clone()));
         if waiting.is_some() {
             self.refuse_waiters_if_stopped();
         }
@@ -203,23 +203,23 @@ impl Runtime {
     ) -> impl Future<Output = Result<T>> + Send + use<T, F>
     where
         T: Send + 'static,
-        F: FnOnce(&Arc<Self>, Result<Block>) -> Result<T> + Send + 'static,
+        F: FnOnce(&Arc<Self>, Result<PoolAlloc>) -> Result<T> + Send + 'static,
     {
         let need = request.clone().map(|request| Need::of(&[request], 1));
         self.admitted(
-            |driver| &driver.allocators,
+            |reactor| &reactor.allocators,
             need,
             |runtime, grant| {
                 job(
                     runtime,
-                    runtime.driver.noting(grant.and_then(|grant| grant.allocate(&request?))),
+                    runtime.reactor.noting(grant.and_then(|grant| grant.allocate(&request?))),
                 )
             },
         )
     }
 
     pub fn refuse_waiters_if_stopped(&self) {
-        if let Err(error) = self.driver.admit() {
+        if let Err(error) = self.reactor.admit() {
             self.memory.refuse_waiters(&error);
         }
     }

@@ -11,9 +11,9 @@ use crate::base::device::{HandleState, Library};
 use crate::base::error::{Error, ErrorKind, Label, Name, Result};
 use crate::base::pending::Pending;
 use crate::graph::{ArgList, RawCall};
-use crate::runtime::driver::{Pace, Start};
-use crate::runtime::enqueue::route::Job;
+use crate::runtime::enqueue::destination::Job;
 use crate::runtime::memory::make_room;
+use crate::runtime::reactor::{Pace, Start};
 
 struct Change(Library, HandleChange);
 
@@ -81,14 +81,16 @@ impl Stream {
         }
         let (values, claims) = arg::resolve(args).map_err(|error| error.in_op(&op))?;
         // SAFETY: the caller promises that the closure keeps to its claims.
-        unsafe { self.route().command(Command::Raw { code: Arc::new(call.0), values }, claims, op) }
-            .map(drop)
+        unsafe {
+            self.destination().command(Command::Raw { code: Arc::new(call.0), values }, claims, op)
+        }
+        .map(drop)
     }
 
     fn change(&self, library: Library, change: HandleChange) -> Pending<()> {
-        let task = cuda(self.runtime.backend())
-            .and_then(|_| self.route().submit(Change(library, change), Vec::new()));
-        Pending::new(async { task?.ended().await })
+        let submission = cuda(self.runtime.backend())
+            .and_then(|_| self.destination().submit(Change(library, change), Vec::new()));
+        Pending::new(async { submission?.ended().await })
     }
 
     /// The stream's next user must not get them.

@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::buffer::arg::{self, StreamArg};
+use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::lease::Lease;
-use crate::runtime::enqueue::route::Route;
 use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};
@@ -25,8 +25,8 @@ use crate::buffer::device_buffer::DeviceBuffer;
 use crate::graph::{ArgList, Grid};
 use crate::kernel::{Kernel, Mode};
 use crate::runtime::Runtime;
-use crate::runtime::driver::Task;
 use crate::runtime::marker::Marker;
+use crate::runtime::reactor::Submission;
 
 const SIGNAL_LAG: Duration = Duration::from_micros(50);
 
@@ -47,8 +47,8 @@ pub struct Stream {
 impl Stream {
     #[track_caller]
     pub(crate) fn lease(runtime: &Arc<Runtime>) -> Result<Self> {
-        runtime.driver.admit()?;
-        let (queue, taken_at) = (runtime.driver.queue()?, Location::caller());
+        runtime.reactor.admit()?;
+        let (queue, taken_at) = (runtime.reactor.queue()?, Location::caller());
         runtime.leases.take(taken_at)?;
         Ok(Self {
             runtime: runtime.clone(),
@@ -58,8 +58,8 @@ impl Stream {
         })
     }
 
-    fn route(&self) -> Route<'_> {
-        Route { runtime: &self.runtime, lease: Some(&self.lease) }
+    fn destination(&self) -> Destination<'_> {
+        Destination { runtime: &self.runtime, lease: Some(&self.lease) }
     }
 
     /// The stream's device: its id and its properties.
@@ -73,12 +73,12 @@ impl Stream {
         data: Vec<T>,
         to: &DeviceBuffer<T>,
     ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-        transfer::upload(self.route(), data, to)
+        transfer::upload(self.destination(), data, to)
     }
 
     /// Copies `from` to the host.
     pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
-        transfer::download(self.route(), from, from.claim(Mode::Read))
+        transfer::download(self.destination(), from, from.claim(Mode::Read))
     }
 
     /// Copies between buffers with equally many elements.
@@ -91,7 +91,7 @@ impl Stream {
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
         // SAFETY: the claims are for these two regions.
-        unsafe { self.route().command(Command::copy(from, to, false), claims, op) }.map(drop)
+        unsafe { self.destination().command(Command::copy(from, to, false), claims, op) }.map(drop)
     }
 
     /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
@@ -122,33 +122,34 @@ impl Stream {
         let command = Command::Launch {
             kernel: kernel.clone(),
             function: Function::default(),
-            geometry: grid.geometry(|items| items.most),
+            geometry: grid.geometry(|items| items.max),
             values,
         };
         // SAFETY: the caller promises that the kernel keeps to its claims.
-        unsafe { self.route().command(command, claims, op) }.map(drop)
+        unsafe { self.destination().command(command, claims, op) }.map(drop)
     }
 
     /// A timer that keeps the moment at which the work so far ends, and its task.
-    pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Task>)> {
-        let timer = self.runtime.driver.noting(self.runtime.backend().timer())?;
+    pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Submission>)> {
+        let timer = self.runtime.reactor.noting(self.runtime.backend().timer())?;
         let op = Label { name: Name::Fixed("stopwatch"), location: None };
         // SAFETY: it touches no memory.
-        let task = unsafe { self.route().command(Command::Time(timer.clone()), Vec::new(), op) }?;
-        Ok((timer, task))
+        let submission =
+            unsafe { self.destination().command(Command::Time(timer.clone()), Vec::new(), op) }?;
+        Ok((timer, submission))
     }
 
     /// Makes later work on this stream wait for a run, or for another stream's work so far.
     pub fn wait_for(&self, earlier: impl Into<Marker>) -> Result<()> {
-        self.runtime.driver.admit()?;
-        self.route().mark(earlier.into().0.as_ref());
+        self.runtime.reactor.admit()?;
+        self.destination().mark(earlier.into().0.as_ref());
         Ok(())
     }
 
     /// Resolves when all that was enqueued before this call has ended, with the stream's first
     /// error since one was last reported.
     pub fn idle(&self) -> Pending<()> {
-        let (mark, errors) = (self.route().mark(None), self.lease.line.lock().errors.clone());
+        let (mark, errors) = (self.destination().mark(None), self.lease.line.lock().errors.clone());
         Pending::new(async move {
             let result = mark.ended().await;
             std::mem::take(&mut *errors.lock()).first.map_or(result, Err)
@@ -162,8 +163,8 @@ impl Stream {
 
     /// Whether all that was enqueued has ended. It does not wait, and fails if the device has.
     pub fn is_idle(&self) -> Result<bool> {
-        let driver = &self.runtime.driver;
-        driver.check()?;
+        let reactor = &self.runtime.reactor;
+        reactor.check()?;
         let last = self.lease.line.lock().last();
         if !last.is_none_or(|last| last.hasten()) {
             return Ok(false);
@@ -173,7 +174,7 @@ impl Stream {
         }
         // The driver learns of the end of our last signal a moment after the host has seen it.
         let start = Instant::now();
-        while !driver.noting(self.runtime.backend().query(self.lease.queue.id))? {
+        while !reactor.noting(self.runtime.backend().query(self.lease.queue.id))? {
             if start.elapsed() > SIGNAL_LAG {
                 return Ok(false);
             }
@@ -196,7 +197,7 @@ impl Stream {
 
 impl From<&Stream> for Marker {
     fn from(stream: &Stream) -> Self {
-        Self(Some(stream.route().mark(None)))
+        Self(Some(stream.destination().mark(None)))
     }
 }
 
@@ -204,7 +205,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         self.return_borrowed();
         // The mark keeps the stream out of the pool until raw work on it has ended too.
-        self.route().mark(None);
+        self.destination().mark(None);
         self.runtime.leases.give_back(self.lease.taken_at);
     }
 }

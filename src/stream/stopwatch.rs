@@ -10,7 +10,7 @@ use crate::backend::Timer;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
 use crate::plan::duration;
-use crate::runtime::driver::Task;
+use crate::runtime::reactor::Submission;
 
 /// Times laps on the device, between two points of streams. No call blocks.
 ///
@@ -51,7 +51,7 @@ pub struct Laps {
 #[derive(Clone)]
 struct Point {
     timer: Arc<dyn Timer>,
-    task: Arc<Task>,
+    submission: Arc<Submission>,
 }
 
 impl Laps {
@@ -67,7 +67,7 @@ impl Laps {
     }
 
     fn with(self, [start, end]: &[Point; 2]) -> Result<Self> {
-        start.task.verdict.result().and(end.task.verdict.result())?;
+        start.submission.first_error.result().and(end.submission.first_error.result())?;
         let lap = duration(end.timer.micros_since(&*start.timer)?.max(0.0));
         Ok(Self { elapsed: self.elapsed + lap, count: self.count + 1 })
     }
@@ -75,7 +75,7 @@ impl Laps {
 
 impl Point {
     fn on(stream: &Stream) -> Result<Self> {
-        stream.time().map(|(timer, task)| Self { timer, task })
+        stream.time().map(|(timer, submission)| Self { timer, submission })
     }
 }
 
@@ -91,7 +91,7 @@ impl Stopwatch {
             return Err(Error::invalid("the stopwatch is running; stop it first"));
         }
         while let Some(lap) =
-            self.unread.front().filter(|lap| lap.iter().all(|it| it.task.is_finished()))
+            self.unread.front().filter(|lap| lap.iter().all(|it| it.submission.is_finished()))
         {
             self.laps = self.laps.with(lap)?;
             self.unread.pop_front();
@@ -108,7 +108,7 @@ impl Stopwatch {
             .clone()
             .ok_or_else(|| Error::invalid("the stopwatch is not running; start it first"))?;
         let end = Point::on(stream)?;
-        if !Arc::ptr_eq(&start.task.driver, &end.task.driver) {
+        if !Arc::ptr_eq(&start.submission.reactor, &end.submission.reactor) {
             return Err(ErrorKind::Foreign { what: "stream", owner: "executor" }.into());
         }
         self.started = None;
@@ -120,7 +120,8 @@ impl Stopwatch {
     pub fn laps(&self) -> Pending<Laps> {
         let (mut laps, unread) = (self.laps, self.unread.clone());
         // A task takes one future, so each point is awaited through a task of its own.
-        let ends = Vec::from_iter(unread.iter().flatten().map(|point| point.task.afterwards()));
+        let ends =
+            Vec::from_iter(unread.iter().flatten().map(|point| point.submission.afterwards()));
         Pending::new(async move {
             for end in ends {
                 end.ended().await?;

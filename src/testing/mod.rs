@@ -11,7 +11,7 @@ use crate::backend::cuda::nvrtc::Compiled;
 pub use crate::backend::sim::Simulator;
 use crate::base::error::{Error, Result};
 use crate::executor::Executor;
-use crate::graph::{Graph, Home};
+use crate::graph::{Graph, Storage};
 use crate::kernel::{Code, Kernel};
 use crate::plan::Plan;
 
@@ -65,22 +65,22 @@ pub fn with_a_deadlock(plan: &Plan) -> Plan {
 /// The plan with every arena buffer at offset 0.
 pub fn with_one_offset(plan: &Plan) -> Plan {
     let mut mutant = (*plan.0).clone();
-    let buffers = plan.0.shape.buffers.list.iter().zip(&mut mutant.schedule.offsets);
-    buffers.filter(|(info, _)| info.home == Home::Arena).for_each(|(_, offset)| *offset = 0);
+    let buffers = plan.0.graph.buffers.list.iter().zip(&mut mutant.schedule.offsets);
+    buffers.filter(|(info, _)| info.home == Storage::Arena).for_each(|(_, offset)| *offset = 0);
     Plan(Arc::new(mutant))
 }
 
 /// The plan with each fetch in turn reading the copy that its buffer had spilled before the right one.
 pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
-    let (shape, buffers) = (&plan.0.shape, &plan.0.shape.buffers.list);
-    shape.dag.node_indices().filter_map(move |op| {
-        let source = &buffers[shape.dag[op].accesses.first()?.buffer()];
+    let (graph, buffers) = (&plan.0.graph, &plan.0.graph.buffers.list);
+    graph.dag.node_indices().filter_map(move |op| {
+        let source = &buffers[graph.dag[op].accesses.first()?.buffer()];
         let mut earlier =
-            buffers[..source.key.index()].iter().rev().filter(|info| info.home == Home::Spill);
-        let older =
-            earlier.find(|info| source.home == Home::Spill && info.key.stands_for(source.key))?;
+            buffers[..source.key.index()].iter().rev().filter(|info| info.home == Storage::Spill);
+        let older = earlier
+            .find(|info| source.home == Storage::Spill && info.key.stands_for(source.key))?;
         let mut mutant = (*plan.0).clone();
-        Arc::make_mut(&mut mutant.shape).dag[op].accesses[0].key = older.key;
+        Arc::make_mut(&mut mutant.graph).dag[op].accesses[0].key = older.key;
         Some(Plan(Arc::new(mutant)))
     })
 }
@@ -90,10 +90,10 @@ pub fn reading_stale_replicas(plan: &Plan) -> impl Iterator<Item = Plan> {
     let moves = plan.dag().node_indices().filter(|&op| plan.dag()[op].name().starts_with("move "));
     moves.map(|op| {
         let mut mutant = (*plan.0).clone();
-        Arc::make_mut(&mut mutant.shape).dag[op]
+        Arc::make_mut(&mut mutant.graph).dag[op]
             .accesses
             .iter_mut()
-            .for_each(|it| it.region.bytes = 0);
+            .for_each(|it| it.rect.bytes = 0);
         Plan(Arc::new(mutant))
     })
 }

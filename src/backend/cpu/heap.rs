@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 use crate::graph::ALIGN;
 
 /// The start and the layout of each allocation, by the address that was handed out.
@@ -23,17 +23,17 @@ impl Heap {
         self.live.lock().values().map(|(_, layout)| layout.size() as u64 - ALIGN).sum()
     }
 
-    pub fn holds(&self, region: Region) -> bool {
+    pub fn holds(&self, rect: ByteRect) -> bool {
         let end = |(address, (_, layout)): (&u64, &(usize, Layout))| {
             address + layout.size() as u64 - ALIGN
         };
-        region.is_empty()
+        rect.is_empty()
             || self
                 .live
                 .lock()
-                .range(..=region.start)
+                .range(..=rect.start)
                 .next_back()
-                .is_some_and(|it| region.end() <= end(it))
+                .is_some_and(|it| rect.end() <= end(it))
     }
 
     /// The system overcommits, so what could never be backed is refused here.

@@ -8,7 +8,7 @@ use crossbeam_utils::sync::Unparker;
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::{Command, StreamId, Timer, host_nanos};
-use crate::base::error::{Error, ErrorKind, Label, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, FirstError, Label, Result};
 use crate::kernel::{HostCode, Kernel};
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Timer for Moment {
 
 #[expect(clippy::large_enum_variant, reason = "most items are commands")]
 pub(crate) enum Item {
-    Run(Command, Label, Arc<Verdict>),
+    Run(Command, Label, Arc<FirstError>),
     Set(Arc<Flag>),
     Wait(Arc<Flag>),
     Signal(Arc<AtomicU64>, u64, Option<Unparker>),
@@ -64,13 +64,13 @@ impl Item {
     pub fn perform(self) {
         match self {
             // The other ranks would take the next collective for this one.
-            Self::Run(Command::Collective(link, _), _, verdict) if verdict.has_failed() => {
-                link.abort_after(verdict.result())
+            Self::Run(Command::Collective(link, _), _, first_error) if first_error.has_failed() => {
+                link.abort_after(first_error.result())
             }
-            Self::Run(_, _, verdict) if verdict.has_failed() => {}
-            Self::Run(command, op, verdict) => {
+            Self::Run(_, _, first_error) if first_error.has_failed() => {}
+            Self::Run(command, op, first_error) => {
                 // SAFETY: rule 1, as the caller of `enqueue` promised.
-                verdict.note(unsafe { execute(&command) }.map_err(|error| error.in_op(&op)));
+                first_error.note(unsafe { execute(&command) }.map_err(|error| error.in_op(&op)));
             }
             Self::Set(flag) => {
                 *flag.0.lock() = true;

@@ -17,7 +17,9 @@ use item::{Flag, Moment};
 use parking_lot::Mutex;
 
 use super::link::{ID_BYTES, Link, Membership};
-use super::{Backend, Command, Event, Function, Node, Origin, Recording, StreamId, Timer, Word};
+use super::{
+    Backend, Command, Event, Function, GraphExec, Node, Origin, PinnedCounter, StreamId, Timer,
+};
 use crate::base::bytes::Bytes;
 use crate::base::device::{Device, DeviceInfo, Space};
 use crate::base::error::{Error, Result};
@@ -42,7 +44,7 @@ pub(crate) trait Engine: Send + Sync + 'static {
         None
     }
 
-    fn recording(&self, _nodes: &[Node]) -> Option<Box<dyn Recording>> {
+    fn recording(&self, _nodes: &[Node]) -> Option<Box<dyn GraphExec>> {
         None
     }
 }
@@ -119,10 +121,10 @@ impl<E: Engine> Backend for Cpu<E> {
         self.engine.call("free")
     }
 
-    fn stream(&self) -> Result<(StreamId, Word)> {
+    fn stream(&self) -> Result<(StreamId, PinnedCounter)> {
         self.engine.call("stream")?;
         let word = Arc::<AtomicU64>::default();
-        let (stream, shared) = (self.engine.stream(), Word(NonNull::from(&*word)));
+        let (stream, shared) = (self.engine.stream(), PinnedCounter(NonNull::from(&*word)));
         self.words.lock().insert(stream.0, word);
         Ok((stream, shared))
     }
@@ -152,11 +154,11 @@ impl<E: Engine> Backend for Cpu<E> {
             && E::IS_STRICT
             && values
                 .iter()
-                .any(|it| matches!(it, Value::Memory(region, ..) if !self.heap.holds(*region)))
+                .any(|it| matches!(it, Value::Memory(rect, ..) if !self.heap.holds(*rect)))
         {
             return Err(Error::invalid("it names memory that is not its device's"));
         }
-        self.engine.push(stream, Item::Run(command, origin.op.clone(), origin.verdict.clone()))
+        self.engine.push(stream, Item::Run(command, origin.op.clone(), origin.first_error.clone()))
     }
 
     fn record(&self, stream: StreamId) -> Result<Event> {
@@ -182,7 +184,7 @@ impl<E: Engine> Backend for Cpu<E> {
         drop(unsafe { Arc::from_raw(std::ptr::with_exposed_provenance::<Flag>(event.0)) });
     }
 
-    fn signal(&self, stream: StreamId, _: Word, value: u64) -> Result<()> {
+    fn signal(&self, stream: StreamId, _: PinnedCounter, value: u64) -> Result<()> {
         self.engine.call("signal")?;
         let word = self.words.lock()[&stream.0].clone();
         let watcher = self.watcher.lock().clone();
@@ -209,7 +211,7 @@ impl<E: Engine> Backend for Cpu<E> {
         Ok(Arc::<Moment>::default())
     }
 
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>> {
         self.engine.call("recording")?;
         Ok(self.engine.recording(nodes))
     }

@@ -8,8 +8,8 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
-use crate::base::error::{Error, Result, Verdict};
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
+use crate::base::error::{Error, FirstError, Result};
 use crate::graph::{Pattern, Reduction};
 
 static WORLDS: Mutex<BTreeMap<[u8; ID_BYTES], Weak<World>>> = Mutex::new(BTreeMap::new());
@@ -32,7 +32,7 @@ struct State {
 struct Rank {
     world: Arc<World>,
     rank: usize,
-    failure: Verdict,
+    failure: FirstError,
 }
 
 pub(super) fn new_id() -> [u8; ID_BYTES] {
@@ -76,7 +76,7 @@ pub(super) fn join(member: Membership) -> Result<Arc<dyn Link>> {
         return Err(member.nobody_came());
     }
     drop(state);
-    Ok(Arc::new(Rank { world, rank, failure: Verdict::default() }))
+    Ok(Arc::new(Rank { world, rank, failure: FirstError::default() }))
 }
 
 impl Rank {
@@ -129,7 +129,7 @@ impl Rank {
 
     unsafe fn exchange(&self, exchange: &Exchange) -> Result<()> {
         self.failure.result()?;
-        let bytes = |it: Region| {
+        let bytes = |it: ByteRect| {
             slice_from_raw_parts_mut(
                 with_exposed_provenance_mut::<u8>(it.start as usize),
                 it.bytes as usize,
@@ -177,7 +177,7 @@ impl Link for Rank {
         unsafe { self.exchange(exchange) }.inspect_err(|error| self.abort(error.clone()))
     }
 
-    fn failure(&self) -> &Verdict {
+    fn failure(&self) -> &FirstError {
         &self.failure
     }
 

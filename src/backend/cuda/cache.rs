@@ -10,9 +10,9 @@ use std::{env, fs, io};
 
 use hmac_sha256::Hash as Sha256;
 
-use super::chaining;
 use super::headers::Headers;
 use super::nvrtc::{Compiled, Nvrtc};
+use super::pdl;
 use crate::base::error::Result;
 use crate::kernel::Kernel;
 
@@ -41,10 +41,9 @@ pub(crate) fn compile(
         return Ok(compiled);
     }
     // An error's log must be about the source as it was given.
-    let chained =
-        to_chain.then(|| nvrtc.compile(kernel, &chaining::with_waits(source), capability));
+    let chained = to_chain.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), capability));
     let compiled = match chained {
-        Some(Ok((compiled, ptx))) if !chaining::has_stray_wait(&ptx) => compiled,
+        Some(Ok((compiled, ptx))) if !pdl::has_stray_wait(&ptx) => compiled,
         _ => nvrtc.compile(kernel, source, capability)?.0,
     };
     // A header may have been edited meanwhile.

@@ -8,8 +8,8 @@ use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
 use super::handles::Handles;
-use super::{discover, janitor};
-use crate::backend::Word;
+use super::{cleanup, discover};
+use crate::backend::PinnedCounter;
 use crate::backend::stalls::SlowCall;
 use crate::base::device::Space;
 use crate::base::error::{Error, Result};
@@ -76,7 +76,7 @@ pub(super) struct Owned {
     pub spare_events: Vec<Handle<sys::CUevent>>,
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
-    pub spare_words: Vec<Word>,
+    pub spare_words: Vec<PinnedCounter>,
     pub handles: Handles,
     /// Where calls are captured, once one has been.
     pub green: Option<Handle<sys::CUgreenCtx>>,
@@ -179,7 +179,7 @@ impl Context {
     }
 
     /// A word at 0. With unified addressing, the device reaches it at the same address.
-    pub fn word(&self) -> Result<Word> {
+    pub fn word(&self) -> Result<PinnedCounter> {
         loop {
             if let Some(word) = self.owned.lock().spare_words.pop() {
                 word.set(0);
@@ -191,7 +191,7 @@ impl Context {
             let addresses = (page..page + WORD_PAGE).step_by(WORD_STRIDE as usize);
             let words = addresses
                 .filter_map(|at| NonNull::new(std::ptr::with_exposed_provenance_mut(at as usize)));
-            self.owned.lock().spare_words.extend(words.map(Word));
+            self.owned.lock().spare_words.extend(words.map(PinnedCounter));
         }
     }
 }
@@ -212,7 +212,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         let (raw, owned) = (self.raw, std::mem::take(self.owned.get_mut()));
         owned.handles.guard_exit();
-        janitor::defer(move || owned.release(raw));
+        cleanup::defer(move || owned.release(raw));
     }
 }
 

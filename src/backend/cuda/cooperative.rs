@@ -9,7 +9,7 @@ use crate::kernel::Kernel;
 use crate::nvidia::call::{cu, cu_get};
 
 impl Cooperative for Cuda {
-    fn most_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {
+    fn max_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {
         let function = self.prepare(kernel)?;
         let (_current, raw) = (self.0.context.enter()?, Loaded::of(&function)?.raw);
         let (threads, shared) = (geometry.threads[0], geometry.shared_bytes);

@@ -23,8 +23,8 @@ pub(super) struct Loaded {
     /// Whether it may be launched ahead of the kernel before it.
     pub waits_itself: bool,
     parameter_sizes: Vec<usize>,
-    most_threads: u64,
-    most_shared_bytes: u64,
+    max_threads: u64,
+    max_shared_bytes: u64,
 }
 
 impl Loaded {
@@ -92,12 +92,12 @@ impl Loaded {
             let get =
                 |attribute| cu_get!(cuFuncGetAttribute(attribute, raw.0)).map(|value| value as u64);
             let all_shared = device.shared_memory_per_block.unwrap_or_default().get();
-            let most_shared_bytes =
+            let max_shared_bytes =
                 all_shared.saturating_sub(get(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?);
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            cu!(cuFuncSetAttribute(raw.0, dynamic, most_shared_bytes as i32))?;
-            let most_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { module, raw, waits_itself, parameter_sizes, most_threads, most_shared_bytes })
+            cu!(cuFuncSetAttribute(raw.0, dynamic, max_shared_bytes as i32))?;
+            let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+            Ok(Self { module, raw, waits_itself, parameter_sizes, max_threads, max_shared_bytes })
         }
     }
 
@@ -106,12 +106,12 @@ impl Loaded {
         ErrorKind::limit(
             "the number of threads in a block of this kernel",
             threads,
-            self.most_threads,
+            self.max_threads,
         )?;
         ErrorKind::limit(
             "the dynamic shared memory in bytes",
             geometry.shared_bytes.into(),
-            self.most_shared_bytes,
+            self.max_shared_bytes,
         )?;
         if geometry.cluster != [1; 3] && device.compute_capability < Some((9, 0)) {
             let what = format!("{} has no clusters", device.name);

@@ -2,7 +2,7 @@
 
 pub(crate) mod cache;
 mod capture;
-mod chaining;
+pub(crate) mod cleanup;
 mod context;
 mod cooperative;
 pub(crate) mod discover;
@@ -10,12 +10,12 @@ mod functions;
 mod handles;
 pub(crate) mod headers;
 mod image;
-pub(crate) mod janitor;
 mod modules;
 pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;
 mod params;
+mod pdl;
 mod recording;
 mod support;
 mod timer;
@@ -34,7 +34,8 @@ use support::Support;
 use super::link::{ID_BYTES, Link, Membership};
 use super::stalls::SlowCall;
 use super::{
-    Backend, Command, Cooperative, Event, Function, Node, Origin, Recording, StreamId, Timer, Word,
+    Backend, Command, Cooperative, Event, Function, GraphExec, Node, Origin, PinnedCounter,
+    StreamId, Timer,
 };
 use crate::base::device::{DeviceInfo, HandleState, Library, Space};
 use crate::base::error::{Error, Result, contain};
@@ -195,7 +196,7 @@ impl Backend for Cuda {
         unsafe { self.0.context.free(space, address) }
     }
 
-    fn stream(&self) -> Result<(StreamId, Word)> {
+    fn stream(&self) -> Result<(StreamId, PinnedCounter)> {
         let _current = self.0.context.enter()?;
         // SAFETY: a context is current.
         let stream =
@@ -214,7 +215,7 @@ impl Backend for Cuda {
 
     fn unload_unused(&self) -> Result<()> {
         // The recordings of dropped programs hold their kernels until they have been destroyed.
-        janitor::flush();
+        cleanup::flush();
         self.0.modules.unload(&self.0.context, 0)
     }
 
@@ -241,9 +242,8 @@ impl Backend for Cuda {
         if let Some(call) = self.0.call(&command, false)? {
             let mut attributes =
                 params::attributes(&call.geometry, origin.priority.min(self.0.top_priority));
-            attributes.extend(
-                (origin.is_early && chaining::is_supported(&self.0.info)).then(params::early),
-            );
+            attributes
+                .extend((origin.is_early && pdl::is_supported(&self.0.info)).then(params::early));
             let config = params::launch(&call.geometry, stream, &mut attributes);
             let mut pointers = params::pointers(&call.values);
             // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.
@@ -305,7 +305,7 @@ impl Backend for Cuda {
         self.0.context.owned.lock().spare_events.push(Handle(with_exposed_provenance_mut(event.0)));
     }
 
-    fn signal(&self, stream: StreamId, word: Word, value: u64) -> Result<()> {
+    fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()> {
         let _current = self.0.context.enter()?;
         // SAFETY: the word is pinned, and lives as long as the context.
         unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.address(), value, 0)) }
@@ -346,7 +346,7 @@ impl Backend for Cuda {
         Ok(Arc::new(timer::TimingEvent::new(&self.0)?))
     }
 
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn Recording>>> {
+    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>> {
         let _slow = SlowCall::begin();
         Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
     }

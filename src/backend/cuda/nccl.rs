@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Gpu, janitor, raw_stream};
+use super::{Gpu, cleanup, raw_stream};
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
-use crate::base::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::graph::{Pattern, Reduction};
 use crate::nvidia::call::Handle;
 use crate::nvidia::catalog::NCCL;
@@ -86,7 +86,7 @@ struct Rank {
     gpu: Arc<Gpu>,
     /// Locked for each call, and taken by whoever ends it.
     comm: Arc<Mutex<Option<Handle<Comm>>>>,
-    failure: Verdict,
+    failure: FirstError,
     /// How long an abort may hold up the end of the process.
     exit_limit: Duration,
 }
@@ -116,7 +116,7 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
     let mut this = Rank {
         gpu: gpu.clone(),
         comm: Arc::new(Mutex::new(Some(Handle(comm)))),
-        failure: Verdict::default(),
+        failure: FirstError::default(),
         exit_limit: LOADING,
     };
     let in_time =
@@ -213,7 +213,7 @@ impl Link for Rank {
         })
     }
 
-    fn failure(&self) -> &Verdict {
+    fn failure(&self) -> &FirstError {
         &self.failure
     }
 
@@ -242,7 +242,7 @@ impl Drop for Rank {
         exit::register_handler();
         let (gpu, slot, busy) =
             (self.gpu.clone(), self.comm.clone(), ExitDelay::new(ExitDelay::BRIEF));
-        janitor::defer(move || {
+        cleanup::defer(move || {
             let _busy = busy;
             let (Some(Handle(comm)), start, _current) =
                 (*slot.lock(), Instant::now(), gpu.context.enter())

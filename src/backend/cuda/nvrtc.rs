@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::{chaining, discover};
+use super::{discover, pdl};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
 use crate::nvidia::{exit, libraries};
@@ -186,7 +186,7 @@ impl Nvrtc {
                     let symbol = CStr::from_ptr(symbol).to_owned();
                     let ptx =
                         String::from_utf8_lossy(&fetch(self.ptx).unwrap_or_default()).into_owned();
-                    let waits_itself = chaining::waits_first(&ptx, &symbol.to_string_lossy());
+                    let waits_itself = pdl::waits_first(&ptx, &symbol.to_string_lossy());
                     Ok((Compiled { symbol, image, waits_itself }, ptx))
                 }
                 None => {

@@ -6,7 +6,7 @@ use std::ptr::{from_ref, null, null_mut};
 use cudarc::driver::sys::{self, CUlaunchAttributeID, CUmemorytype};
 use smallvec::SmallVec;
 
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 use crate::graph::Geometry;
 use crate::kernel::Value;
 
@@ -14,7 +14,7 @@ use crate::kernel::Value;
 /// as every CUDA host is little-endian.
 pub(super) fn pointers(values: &[Value]) -> SmallVec<[*mut c_void; 16]> {
     let pointer = |value: &Value| match value {
-        Value::Memory(Region { start: number, .. }, ..) | Value::Count(number) => {
+        Value::Memory(ByteRect { start: number, .. }, ..) | Value::Count(number) => {
             from_ref(number).cast_mut().cast()
         }
         Value::Bytes(bytes, _) => bytes.as_ptr().cast_mut().cast(),
@@ -99,9 +99,9 @@ pub(super) fn kernel_node(
     }
 }
 
-pub(super) fn copy(from: &Region, to: &Region) -> sys::CUDA_MEMCPY3D {
+pub(super) fn copy(from: &ByteRect, to: &ByteRect) -> sys::CUDA_MEMCPY3D {
     let (width, height) = (to.bytes as usize, to.rows as usize);
-    let pitch = |region: &Region| if height > 1 { region.pitch as usize } else { 0 };
+    let pitch = |rect: &ByteRect| if height > 1 { rect.pitch as usize } else { 0 };
     sys::CUDA_MEMCPY3D {
         srcXInBytes: 0,
         srcY: 0,
@@ -131,7 +131,7 @@ pub(super) fn copy(from: &Region, to: &Region) -> sys::CUDA_MEMCPY3D {
     }
 }
 
-pub(super) fn fill(to: &Region, pattern: u32, unit: u64) -> sys::CUDA_MEMSET_NODE_PARAMS {
+pub(super) fn fill(to: &ByteRect, pattern: u32, unit: u64) -> sys::CUDA_MEMSET_NODE_PARAMS {
     sys::CUDA_MEMSET_NODE_PARAMS {
         dst: to.start,
         pitch: 0,

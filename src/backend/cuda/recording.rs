@@ -16,10 +16,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::nodes::{Builder, Conditional};
 use super::support::Call;
-use super::{Gpu, janitor, params, raw_stream};
+use super::{Gpu, cleanup, params, raw_stream};
 use crate::backend::link::Link;
-use crate::backend::{Command, Function, Node, Recording, StreamId, Word};
-use crate::base::error::{Result, Verdict};
+use crate::backend::{Command, Function, GraphExec, Node, PinnedCounter, StreamId};
+use crate::base::error::{FirstError, Result};
 use crate::nvidia::call::{Handle, cu, cu_get};
 use crate::nvidia::exit::ExitDelay;
 
@@ -57,7 +57,7 @@ pub(super) struct CudaGraph {
     /// By node.
     loops: HashMap<usize, Conditional>,
     /// Set if the recording has kernels.
-    word: Option<Word>,
+    word: Option<PinnedCounter>,
     /// What its collectives go over, which NCCL cannot end before this has gone.
     link: Option<Arc<dyn Link>>,
 }
@@ -263,7 +263,7 @@ fn always_runs_after_one_kernel(node: &Node, all: &[Node]) -> bool {
     node.is_never_empty && matches!(node.after[..], [only] if always_launches(&all[only as usize]))
 }
 
-impl Recording for CudaGraph {
+impl GraphExec for CudaGraph {
     fn update(&mut self, index: usize, command: &Command) -> Result<bool> {
         let _current = self.gpu.context.enter()?;
         let is_updated = match (self.nodes[index].1, command.is_empty()) {
@@ -278,7 +278,11 @@ impl Recording for CudaGraph {
         self.nodes[index].1 == Kind::Other
     }
 
-    unsafe fn launch(&mut self, stream: StreamId, _: &Arc<Verdict>) -> Result<Option<Word>> {
+    unsafe fn launch(
+        &mut self,
+        stream: StreamId,
+        _: &Arc<FirstError>,
+    ) -> Result<Option<PinnedCounter>> {
         let _current = self.gpu.context.enter()?;
         self.word.inspect(|word| word.set(0));
         // SAFETY: rule 1, as the caller promised.
@@ -292,7 +296,7 @@ impl Drop for CudaGraph {
         // The process does not end between this chore and the one that it may leave for the link.
         let link = self.link.take().map(|link| (link, ExitDelay::new(ExitDelay::BRIEF)));
         let functions = std::mem::take(&mut self.functions);
-        janitor::defer(move || {
+        cleanup::defer(move || {
             let (graph, instance, _current) = (graph, instance, gpu.context.enter());
             // SAFETY: both are ours, and the last launch has ended.
             unsafe {

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::functions::Loaded;
-use super::{Gpu, chaining, functions};
-use crate::backend::command::MOST_COPIES;
-use crate::backend::{Command, Turns, Word};
+use super::{Gpu, functions, pdl};
+use crate::backend::command::MAX_COPIES;
+use crate::backend::{Command, PinnedCounter, Turns};
 use crate::base::device::DeviceInfo;
 use crate::base::element::ElementType;
 use crate::base::error::Result;
@@ -62,7 +62,7 @@ impl Support {
     pub fn load(context: &Context, device: &DeviceInfo) -> Result<Self> {
         let finish = functions::load_entry(
             context,
-            chaining::for_device(SUPPORT_PTX, device).as_bytes(),
+            pdl::for_device(SUPPORT_PTX, device).as_bytes(),
             c"finish",
         );
         let (module, finish) = finish.map_err(|failure| failure.0)?;
@@ -103,7 +103,7 @@ impl Gpu {
                 Call::new(self.support.copy, [blocks(to.bytes), 1], COPY_THREADS, values.into())
             }
             Command::Copies(copies) => {
-                let mut table = [[0; 3]; MOST_COPIES];
+                let mut table = [[0; 3]; MAX_COPIES];
                 table
                     .iter_mut()
                     .zip(copies)
@@ -133,7 +133,7 @@ impl Gpu {
         Call::single(self.support.copy, &[0; 3])
     }
 
-    pub fn finish(&self, word: Word) -> Call<'static> {
+    pub fn finish(&self, word: PinnedCounter) -> Call<'static> {
         Call::single(self.support.finish, &[word.address()])
     }
 
@@ -149,11 +149,10 @@ impl Gpu {
                 *loaded.insert(entry.map_err(|failure| failure.0)?.1)
             }
         };
-        let Turns { flag, state, most, status, stops_on, can_fail, count } = turns;
+        let Turns { flag, state, max, status, stops_on, can_fail, count } = turns;
         let quiet = if can_fail { 0 } else { NANOSECONDS_BETWEEN_ASKING };
         let [flag, count] = [flag, count].map(Option::unwrap_or_default);
-        let values =
-            [condition, flag, state, most, is_first.into(), status, stops_on, quiet, count];
+        let values = [condition, flag, state, max, is_first.into(), status, stops_on, quiet, count];
         Ok(Call::single(function, &values))
     }
 }

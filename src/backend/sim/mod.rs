@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::cpu::{Cpu, Engine, Item};
-use super::{Backend, Command, Node, Recording, StreamId};
+use super::{Backend, Command, GraphExec, Node, StreamId};
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// The controls of a simulated device.
@@ -190,7 +190,7 @@ impl Engine for Simulator {
         Some(self.0.state.lock().random.u8(1..))
     }
 
-    fn recording(&self, nodes: &[Node]) -> Option<Box<dyn Recording>> {
+    fn recording(&self, nodes: &[Node]) -> Option<Box<dyn GraphExec>> {
         if nodes.iter().any(|node| matches!(node.command, Command::Loop(_))) {
             return None;
         }

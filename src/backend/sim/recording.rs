@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Simulator;
 use crate::backend::cpu::{Engine, Item};
-use crate::backend::{Command, Node, Recording, StreamId, Word};
-use crate::base::error::{Label, Result, Verdict};
+use crate::backend::{Command, GraphExec, Node, PinnedCounter, StreamId};
+use crate::base::error::{FirstError, Label, Result};
 use crate::graph::Topology;
 
 pub(super) struct Shuffled {
@@ -24,7 +24,7 @@ impl Shuffled {
     }
 }
 
-impl Recording for Shuffled {
+impl GraphExec for Shuffled {
     fn update(&mut self, node: usize, command: &Command) -> Result<bool> {
         self.device.call("update")?;
         // The same nodes are frozen as on a GPU.
@@ -33,7 +33,7 @@ impl Recording for Shuffled {
             || matches!(
                 command,
                 Command::Raw { .. }
-                    | Command::Copy { to: crate::base::region::Region { rows: 2.., .. }, .. }
+                    | Command::Copy { to: crate::base::byte_rect::ByteRect { rows: 2.., .. }, .. }
             );
         if !is_frozen {
             self.commands[node].0 = command.clone();
@@ -48,7 +48,11 @@ impl Recording for Shuffled {
         )
     }
 
-    unsafe fn launch(&mut self, stream: StreamId, verdict: &Arc<Verdict>) -> Result<Option<Word>> {
+    unsafe fn launch(
+        &mut self,
+        stream: StreamId,
+        first_error: &Arc<FirstError>,
+    ) -> Result<Option<PinnedCounter>> {
         self.device.call("launch")?;
         let nodes = 0..self.commands.len() as u32;
         let mut missing: Vec<_> =
@@ -58,7 +62,7 @@ impl Recording for Shuffled {
             let node = ready.swap_remove(self.random.usize(..ready.len()));
             let (command, op) = self.commands[node as usize].clone();
             if !command.is_empty() {
-                self.device.push(stream, Item::Run(command, op, verdict.clone()))?;
+                self.device.push(stream, Item::Run(command, op, first_error.clone()))?;
             }
             for &next in self.edges.after.of(node) {
                 missing[next as usize] -= 1;

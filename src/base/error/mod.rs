@@ -1,8 +1,8 @@
 //! The one error type, and where an error came from.
 
 mod failed;
+mod first_error;
 mod kind;
-mod verdict;
 
 use std::any::Any;
 use std::backtrace::{Backtrace, BacktraceStatus};
@@ -11,9 +11,9 @@ use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::Arc;
 
 pub use failed::Failed;
+pub(crate) use first_error::FirstError;
 pub(crate) use kind::Holders;
 pub use kind::{ErrorKind, Holder};
-pub(crate) use verdict::Verdict;
 
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;

@@ -11,17 +11,17 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 pub use slice::{HostSlice, HostSliceMut};
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::{Element, Number};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::pending::Pending;
-use crate::base::region::Region;
 use crate::kernel::Mode;
 use crate::runtime::Runtime;
+use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::poisoned::poisoned;
-use crate::runtime::enqueue::route::Route;
 use crate::runtime::enqueue::transfer;
-use crate::runtime::lasting::{HasPart, LastingBuffer, Newer, Part, Sides, request};
+use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Sides, request};
 
 /// Pinned host memory that can grow, and that the device copies to and from directly. Clones name
 /// the same buffer, whose memory goes back to the pool once the last clone and the last work on it
@@ -46,7 +46,7 @@ use crate::runtime::lasting::{HasPart, LastingBuffer, Newer, Part, Sides, reques
 pub struct HostBuffer<T> {
     name: Arc<str>,
     /// Its region is the length, and its memory the capacity.
-    part: Arc<Mutex<Part>>,
+    part: Arc<Mutex<BufferRange>>,
     element: PhantomData<fn() -> T>,
 }
 
@@ -64,13 +64,14 @@ impl<T: Element> HostBuffer<T> {
                 let block = block?;
                 // SAFETY: the block has just come from the pool, so it is ours alone.
                 unsafe { &mut *block.host_bytes() }.fill(0);
-                let part = Arc::new(Mutex::new(Part::new(runtime, name.clone(), block, newer)));
+                let part =
+                    Arc::new(Mutex::new(BufferRange::new(runtime, name.clone(), block, newer)));
                 Ok(Self { name, part, element: PhantomData })
             },
         ))
     }
 
-    pub(crate) fn whole(&self) -> Part {
+    pub(crate) fn whole(&self) -> BufferRange {
         self.part.lock().clone()
     }
 
@@ -81,7 +82,7 @@ impl<T: Element> HostBuffer<T> {
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.part.lock().region.bytes as usize / size_of::<T>()
+        self.part.lock().rect.bytes as usize / size_of::<T>()
     }
 
     /// Whether it has no elements.
@@ -122,14 +123,14 @@ impl<T: Element> HostBuffer<T> {
     /// The pointer must not be used after the buffer has grown or been freed, nor in conflict with
     /// a slice or with work in flight.
     pub unsafe fn raw(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.part.lock().region.start as usize)
+        std::ptr::with_exposed_provenance_mut(self.part.lock().rect.start as usize)
     }
 
     /// Resolves when all work on it that was started before this call has ended. It fails only if
     /// the device has.
     pub fn idle(&self) -> Pending<()> {
         let memory = self.whole().memory;
-        Pending::new(Route::pool(&memory.runtime).mark(&memory.last_tasks()).ended())
+        Pending::new(Destination::pool(&memory.runtime).mark(&memory.last_tasks()).ended())
     }
 
     /// Overwrites `to`, which is on the device and has as many elements.
@@ -155,11 +156,11 @@ impl<T: Element> HostBuffer<T> {
     /// `mode` is what the copy does to `device`.
     fn copy(
         &self,
-        device: &dyn HasPart<Element = T>,
+        device: &dyn HasRange<Element = T>,
         mode: Mode,
         len: Option<usize>,
     ) -> Pending<()> {
-        let task = device.part().and_then(|device| {
+        let submission = device.part().and_then(|device| {
             if device.memory.space != Space::Device {
                 let buffer = device.memory.name.to_string();
                 return Err(ErrorKind::WrongSpace { buffer, needed: Space::Device }.into());
@@ -168,7 +169,7 @@ impl<T: Element> HostBuffer<T> {
             let (from, to) = if mode.writes() { (host, device) } else { (device, host) };
             transfer::direct::<T>(&from, &to, Sides::Diverge)
         });
-        Pending::new(async { task?.ended().await })
+        Pending::new(async { submission?.ended().await })
     }
 }
 
@@ -189,23 +190,23 @@ impl<T: Number> HostBuffer<T> {
 }
 
 /// The first `len` elements, or all.
-fn first<T>(part: Part, len: Option<usize>) -> Result<Part> {
-    let all = part.region.bytes / size_of::<T>() as u64;
+fn first<T>(part: BufferRange, len: Option<usize>) -> Result<BufferRange> {
+    let all = part.rect.bytes / size_of::<T>() as u64;
     let end = len.map_or(all, |len| len as u64);
     if end > all {
         let buffer = part.memory.name.to_string();
         return Err(ErrorKind::OutOfRange { buffer, start: 0, end, len: all }.into());
     }
-    let region = Region::line(part.region.start, end * size_of::<T>() as u64);
-    Ok(Part { region, is_whole: part.is_whole && end == all, ..part })
+    let rect = ByteRect::line(part.rect.start, end * size_of::<T>() as u64);
+    Ok(BufferRange { rect, is_whole: part.is_whole && end == all, ..part })
 }
 
 impl<T: Element> LastingBuffer<T> for HostBuffer<T> {}
 
-impl<T: Element> HasPart for HostBuffer<T> {
+impl<T: Element> HasRange for HostBuffer<T> {
     type Element = T;
 
-    fn part(&self) -> Result<Part> {
+    fn part(&self) -> Result<BufferRange> {
         Ok(self.whole())
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{HostBuffer, HostSliceMut};
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::Element;
 use crate::base::error::Result;
 use crate::base::pending::Pending;
-use crate::base::region::Region;
 use crate::kernel::Mode;
-use crate::runtime::lasting::{Loan, Part, request};
-use crate::runtime::memory::Block;
+use crate::runtime::lasting::{BufferRange, HostBorrow, request};
+use crate::runtime::memory::PoolAlloc;
 
 /// The length and the capacity cannot change while work in flight, a slice, or a program or a frame
 /// that it is bound to holds the buffer. A call that fails leaves it as it was.
@@ -23,88 +23,92 @@ impl<T: Element> HostBuffer<T> {
         if capacity <= self.capacity() {
             return Pending::ready(Ok(()));
         }
-        self.with_loan(Mode::Update, |loan| {
-            let len = loan.elements::<T>().len();
-            self.grow(loan, capacity, len, copy_old)
+        self.with_loan(Mode::Update, |borrow| {
+            let len = borrow.elements::<T>().len();
+            self.grow(borrow, capacity, len, copy_old)
         })
     }
 
     /// Changes the length. New elements are zero.
     pub fn resize(&self, len: usize) -> Pending<()> {
-        self.with_loan(Mode::Update, |loan| {
-            let old = loan.elements::<T>().len();
+        self.with_loan(Mode::Update, |borrow| {
+            let old = borrow.elements::<T>().len();
             if len > self.capacity() {
-                return self.grow(loan, len, len, copy_old);
+                return self.grow(borrow, len, len, copy_old);
             }
-            self.relength(loan, len)?[old.min(len)..].fill(T::zeroed());
+            self.relength(borrow, len)?[old.min(len)..].fill(T::zeroed());
             Ok(Pending::ready(Ok(())))
         })
     }
 
     /// Makes it a copy of `data`, which is read before this returns. That ends any poison.
     pub fn set(&self, data: &[T]) -> Pending<()> {
-        self.with_loan(Mode::Write, |loan| {
+        self.with_loan(Mode::Write, |borrow| {
             if data.len() <= self.capacity() {
-                self.relength(loan, data.len())?.copy_from_slice(data);
+                self.relength(borrow, data.len())?.copy_from_slice(data);
                 return Ok(Pending::ready(Ok(())));
             }
-            let mut copy = loan.part.memory.runtime.host_vec(&self.name, data.len())?;
+            let mut copy = borrow.part.memory.runtime.host_vec(&self.name, data.len())?;
             copy.elements.copy_from_slice(data);
-            self.grow(loan, data.len(), data.len(), move |_, new| copy.copy_to(new))
+            self.grow(borrow, data.len(), data.len(), move |_, new| copy.copy_to(new))
         })
     }
 
     /// Gives its memory back to the pool now. It is then empty, and can grow again.
     pub fn free(&self) -> Result<()> {
-        let loan = self.whole().lend(Mode::Write)?;
-        let runtime = &loan.part.memory.runtime;
-        let nothing = Block::empty(&runtime.memory, Space::Pinned);
-        self.replace(&loan, Part::new(runtime, self.name.clone(), nothing, None))
+        let borrow = self.whole().lend(Mode::Write)?;
+        let runtime = &borrow.part.memory.runtime;
+        let nothing = PoolAlloc::empty(&runtime.memory, Space::Pinned);
+        self.replace(&borrow, BufferRange::new(runtime, self.name.clone(), nothing, None))
     }
 
-    fn with_loan(&self, mode: Mode, call: impl FnOnce(Loan) -> Result<Pending<()>>) -> Pending<()> {
+    fn with_loan(
+        &self,
+        mode: Mode,
+        call: impl FnOnce(HostBorrow) -> Result<Pending<()>>,
+    ) -> Pending<()> {
         self.whole().lend(mode).and_then(call).unwrap_or_else(|error| Pending::ready(Err(error)))
     }
 
     /// Under the lock, so that nobody takes the old memory between the check and the change.
-    fn replace(&self, loan: &Loan, new: Part) -> Result<()> {
+    fn replace(&self, borrow: &HostBorrow, new: BufferRange) -> Result<()> {
         let mut part = self.part.lock();
-        loan.ensure_unshared()?;
+        borrow.ensure_unshared()?;
         *part = new;
         Ok(())
     }
 
     /// `len` is within the capacity.
-    fn relength(&self, mut loan: Loan, len: usize) -> Result<HostSliceMut<T>> {
-        let region = Region::line(loan.part.region.start, (len * size_of::<T>()) as u64);
-        if region != loan.part.region {
+    fn relength(&self, mut borrow: HostBorrow, len: usize) -> Result<HostSliceMut<T>> {
+        let rect = ByteRect::line(borrow.part.rect.start, (len * size_of::<T>()) as u64);
+        if rect != borrow.part.rect {
             let mut part = self.part.lock();
-            loan.ensure_unshared()?;
-            (part.region, loan.part.region) = (region, region);
+            borrow.ensure_unshared()?;
+            (part.rect, borrow.part.rect) = (rect, rect);
         }
-        Ok(HostSliceMut::new(loan))
+        Ok(HostSliceMut::new(borrow))
     }
 
     /// `fill` gets the old elements and the new ones, which are zero.
     fn grow(
         &self,
-        loan: Loan,
+        borrow: HostBorrow,
         capacity: usize,
         len: usize,
         fill: impl FnOnce(&[T], &mut [T]) + Send + 'static,
     ) -> Result<Pending<()>> {
-        loan.ensure_unshared()?;
-        let (this, runtime) = (self.clone(), Arc::clone(&loan.part.memory.runtime));
+        borrow.ensure_unshared()?;
+        let (this, runtime) = (self.clone(), Arc::clone(&borrow.part.memory.runtime));
         let request = request::<T>(&self.name, Space::Pinned, capacity);
         Ok(Pending::new(runtime.allocating(request, move |runtime, block| {
             let block = block?;
             // SAFETY: the block has just come from the pool, and the loan keeps work off the old one.
-            let (old, new) = unsafe { (&*loan.elements(), &mut *block.host_bytes()) };
+            let (old, new) = unsafe { (&*borrow.elements(), &mut *block.host_bytes()) };
             new.fill(0);
             fill(old, &mut bytemuck::cast_slice_mut(new)[..len]);
-            let mut part = Part::new(runtime, this.name.clone(), block, None);
-            part.region = Region::line(part.region.start, (len * size_of::<T>()) as u64);
-            this.replace(&loan, part)
+            let mut part = BufferRange::new(runtime, this.name.clone(), block, None);
+            part.rect = ByteRect::line(part.rect.start, (len * size_of::<T>()) as u64);
+            this.replace(&borrow, part)
         })))
     }
 }

@@ -5,26 +5,26 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use crate::base::element::Element;
-use crate::runtime::lasting::Loan;
+use crate::runtime::lasting::HostBorrow;
 
 /// Elements on the host, to read. Work that would write them is refused until this is dropped.
-pub struct HostSlice<T>(Loan, PhantomData<T>);
+pub struct HostSlice<T>(HostBorrow, PhantomData<T>);
 
 /// Elements on the host, to write. All other use of them is refused until this is dropped.
 pub struct HostSliceMut<T>(HostSlice<T>);
 
 impl<T: Element> HostSlice<T> {
     /// `loan` is of pinned memory with elements of this type.
-    pub(super) fn new(loan: Loan) -> Self {
-        Self(loan, PhantomData)
+    pub(super) fn new(borrow: HostBorrow) -> Self {
+        Self(borrow, PhantomData)
     }
 }
 
 impl<T: Element> HostSliceMut<T> {
     /// `loan` was made to write pinned memory with elements of this type.
-    pub(crate) fn new(loan: Loan) -> Self {
-        loan.note_write();
-        Self(HostSlice(loan, PhantomData))
+    pub(crate) fn new(borrow: HostBorrow) -> Self {
+        borrow.note_write();
+        Self(HostSlice(borrow, PhantomData))
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 
 use crate::base::device::Space;
 use crate::base::element::Element;
-use crate::base::error::{Error, Failed, Result, Verdict};
+use crate::base::error::{Error, Failed, FirstError, Result};
 use crate::base::pending::Pending;
 use crate::executor::Executor;
 use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
@@ -22,13 +22,13 @@ use crate::plan::PlanOptions;
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::frame::Frame;
 use crate::program::{Program, Run};
-use crate::runtime::driver::cores;
 use crate::runtime::lasting::LastingBuffer;
+use crate::runtime::reactor::cores;
 
 const FRAMES_PER_THREAD: usize = 2;
-const MOST_THREADS: usize = 16;
+const MAX_THREADS: usize = 16;
 /// Each run in flight would record the graph anew, which pays only for more ops than this.
-const MOST_OPS_ON_STREAMS: usize = 8;
+const MAX_OPS_ON_STREAMS: usize = 8;
 /// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
 /// frames fall out of the CPU's caches.
 const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
@@ -53,7 +53,7 @@ impl<In, Out> Chunk<In, Out> {
     /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
         let part = buffer.part()?;
-        let (name, len) = (&part.memory.name, part.region.bytes as usize / size_of::<T>());
+        let (name, len) = (&part.memory.name, part.rect.bytes as usize / size_of::<T>());
         let slot = match part.memory.space {
             Space::Device => self.graph.slot(name, len),
             _ => self.graph.host_slot(name, len),
@@ -95,19 +95,19 @@ impl Executor {
         let job = Job::fitting(self, [input.len(), output.len()], items, build);
         let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
         let both = Arc::new(Mutex::new((input, output)));
-        let task = job.and_then(|mut job| {
+        let submission = job.and_then(|mut job| {
             let both = both.clone();
             let shared = std::mem::take(&mut job.chunk.shared);
-            let (shape, items) = (job.chunk.graph.shape.clone(), job.chunk.items);
+            let (graph, items) = (job.chunk.graph.data.clone(), job.chunk.items);
             // With no chunk, nothing is used.
             let shared = if job.items == 0 { Vec::new() } else { shared };
-            turn::take(&self.0, shape, items, shared, move |bindings, has_started| {
+            turn::take(&self.0, graph, items, shared, move |bindings, has_started| {
                 let (input, output) = &mut *both.lock();
                 job.run(&gpu, tokio, (bindings, has_started), input, output)
             })
         });
         Pending::new(async move {
-            let result = async { task?.ended().await }.await;
+            let result = async { submission?.ended().await }.await;
             Failed::take_back(result, &both, std::mem::take)
         })
     }
@@ -129,20 +129,20 @@ impl<In: Element, Out: Element> Job<In, Out> {
         items: usize,
         mut build: impl FnMut(&mut Chunk<In, Out>) -> Result<T>,
     ) -> Result<Self> {
-        let mut most_items = items;
+        let mut max_items = items;
         loop {
-            let mut job = Self::new(lens, items, most_items)?;
+            let mut job = Self::new(lens, items, max_items)?;
             build(&mut job.chunk)?;
             if job.items_per_chunk == 1
                 || job.room(gpu)?.is_none_or(|runs| runs >= FRAMES_PER_THREAD)
             {
                 return Ok(job);
             }
-            most_items = job.items_per_chunk / 2;
+            max_items = job.items_per_chunk / 2;
         }
     }
 
-    fn new(lens: [usize; 2], items: usize, most_items: usize) -> Result<Self> {
+    fn new(lens: [usize; 2], items: usize, max_items: usize) -> Result<Self> {
         let widths = lens.map(|len| len.checked_div(items).unwrap_or(1));
         if widths.map(|width| width * items) != lens || widths.contains(&0) {
             let [input, output] = lens;
@@ -152,7 +152,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
         }
         let item_bytes = (widths[0] * size_of::<In>() + widths[1] * size_of::<Out>()).max(1);
         let wanted = (item_bytes * items / 64).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end());
-        let items_per_chunk = (wanted / item_bytes).min(most_items).max(1);
+        let items_per_chunk = (wanted / item_bytes).min(max_items).max(1);
 
         let mut graph = Graph::named("chunks");
         let (length, first_item) =
@@ -188,18 +188,18 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let wanted = self
             .items
             .div_ceil(self.items_per_chunk)
-            .min(cores().min(MOST_THREADS) * FRAMES_PER_THREAD);
+            .min(cores().min(MAX_THREADS) * FRAMES_PER_THREAD);
         let in_flight = wanted.min(self.room(gpu)?.unwrap_or(wanted)).max(1);
         let plan = self.chunk.graph.plan_with(
             PlanOptions::new()
                 .in_flight(in_flight)
-                .replay(self.chunk.graph.dag().node_count() > MOST_OPS_ON_STREAMS),
+                .replay(self.chunk.graph.dag().node_count() > MAX_OPS_ON_STREAMS),
         )?;
         let program = gpu.load_with(plan, bindings).wait()?;
         *has_started = true;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
         let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
-        let (outcome, threads) = (Verdict::default(), (in_flight / FRAMES_PER_THREAD).max(1));
+        let (outcome, threads) = (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
         let serve = || {
             let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
             let (_runtime, mut flying) = (tokio.as_ref().map(Handle::enter), VecDeque::new());

@@ -7,18 +7,18 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::base::error::{Result, Verdict};
-use crate::graph::{Footprint, Length, Shape, Topology, usage};
+use crate::base::error::{FirstError, Result};
+use crate::graph::{Footprint, GraphData, Length, Topology, usage};
 use crate::program::bindings::{Bindings, Bound};
 use crate::runtime::Runtime;
-use crate::runtime::driver::{Ending, Latch, Pace, Start, Task, Work};
-use crate::runtime::lasting::{Claims, Part, Scope};
+use crate::runtime::lasting::{BufferRange, Claims, Scope};
+use crate::runtime::reactor::{Ending, Latch, Pace, Start, Submission, Work};
 
 struct Turn<F> {
     /// Gets the aliases, and a flag to set before the first chunk starts.
     run_chunks: Option<F>,
     has_started: bool,
-    shape: Arc<Shape>,
+    graph: Arc<GraphData>,
     order: Vec<u32>,
     items: Length,
     shared: Vec<Bound>,
@@ -29,38 +29,38 @@ struct Turn<F> {
 /// Returns the task that ends after the last chunk.
 pub(super) fn take(
     runtime: &Arc<Runtime>,
-    shape: Arc<Shape>,
+    graph: Arc<GraphData>,
     items: Length,
     mut shared: Vec<Bound>,
     run_chunks: impl FnOnce(Bindings, &mut bool) -> Result<()> + Send + 'static,
-) -> Result<Arc<Task>> {
-    runtime.driver.admit()?;
-    let order = Topology::new(&shape.dag)?.order;
-    let usage = usage::analyse(&shape, &order)?;
+) -> Result<Arc<Submission>> {
+    runtime.reactor.admit()?;
+    let order = Topology::new(&graph.dag)?.order;
+    let usage = usage::analyse(&graph, &order)?;
     for bound in &shared {
-        shape.buffers.buffer(bound.slot)?;
+        graph.buffers.buffer(bound.slot)?;
         runtime.ensure_owns(&bound.part.memory.runtime, "buffer")?;
     }
     shared.retain(|bound| usage[bound.slot.index()].used);
 
     let in_order = runtime.order.lock();
     let claims = Arc::new(Claims::admit(shared.iter().map(|it| it.claim(&usage)).collect())?);
-    let verdict = Arc::<Verdict>::default();
-    let last = Task::new(&runtime.driver, verdict.clone(), false, ());
+    let first_error = Arc::<FirstError>::default();
+    let last = Submission::new(&runtime.reactor, first_error.clone(), false, ());
     // The chunks have yet to get their memory. Like a gate, this keeps a budget from counting on
     // memory that later work gives back.
     let end = Latch::new(&last);
     let turn = Turn {
         run_chunks: Some(run_chunks),
         has_started: false,
-        shape,
+        graph,
         order,
         items,
         shared,
         claims: claims.clone(),
         end,
     };
-    let first = Task::new(&runtime.driver, verdict, false, turn);
+    let first = Submission::new(&runtime.reactor, first_error, false, turn);
     last.follow(&first);
     claims.enlist(&first, &last);
     drop((in_order, claims));
@@ -74,14 +74,14 @@ impl<F> Turn<F> {
         let mut by_memory = HashMap::default();
         Bindings::of(self.shared.iter().map(|Bound { slot, part }| {
             let alias = by_memory.entry(Arc::as_ptr(&part.memory)).or_insert_with(|| part.alias());
-            let part = Part { region: part.region, is_whole: part.is_whole, ..alias.clone() };
+            let part = BufferRange { rect: part.rect, is_whole: part.is_whole, ..alias.clone() };
             Bound { slot: *slot, part }
         }))
     }
 
     /// A chunk needs and writes at most what the longest does, and overwrites what one item does.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
-        let parameters = &self.shape.buffers.parameters;
+        let parameters = &self.graph.buffers.parameters;
         let longest = Vec::from_iter(parameters.iter().map(|it| it.default.unwrap_or(0)));
         let mut shortest = longest.clone();
         shortest[self.items.key.index()] = 1;
@@ -89,7 +89,7 @@ impl<F> Turn<F> {
             let ops =
                 self.order.iter().copied().filter(|_| scope == Scope::All || self.has_started);
             let is_shared = |buffer| self.shared.iter().any(|it| it.slot.index() == buffer);
-            self.shape.footprints(ops, &parameters, &is_shared)
+            self.graph.footprints(ops, &parameters, &is_shared)
         });
         let footprint = |slot: usize| Footprint {
             overwrites: shortest.remove(&slot).unwrap_or_default().overwrites,
@@ -113,7 +113,7 @@ impl<F: FnOnce(Bindings, &mut bool) -> Result<()> + Send> Work for Turn<F> {
     }
 
     fn finish(self: Box<Self>, ending: Ending<'_>) {
-        self.claims.settle(ending.verdict, |scope| self.footprints(scope));
+        self.claims.settle(ending.first_error, |scope| self.footprints(scope));
         self.end.open_into(ending.ready);
     }
 }

@@ -9,7 +9,7 @@ use std::fmt;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::error::Category;
-pub(super) use value::{Cost, Count, List, MOST_COST_US, Text, Word};
+pub(super) use value::{Cost, Count, List, MAX_COST_US, Text, Word};
 
 use super::names::Quoted;
 use super::text::WHOLE_FILE;

@@ -9,10 +9,10 @@ use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
 use smallvec::SmallVec;
 
 use crate::file::names::{Quoted, guess};
-use crate::graph::MOST_BYTES;
+use crate::graph::MAX_BYTES;
 
 /// About 11 days. Sums of millions of such costs still fit a `Duration`.
-pub const MOST_COST_US: f64 = 1e12;
+pub const MAX_COST_US: f64 = 1e12;
 const LONGEST_LIST: usize = 4_000_000;
 
 /// A string, borrowed unless it has escapes.
@@ -68,7 +68,7 @@ pub fn not_among(what: &str, wrong: &str, known: &[&str]) -> String {
 }
 
 /// Every number up to a limit here is exact as an `f64`.
-fn number<'a, D: Deserializer<'a>>(from: D, most: f64) -> Result<f64, D::Error> {
+fn number<'a, D: Deserializer<'a>>(from: D, max: f64) -> Result<f64, D::Error> {
     struct Any;
     impl Visitor<'_> for Any {
         type Value = f64;
@@ -90,14 +90,14 @@ fn number<'a, D: Deserializer<'a>>(from: D, most: f64) -> Result<f64, D::Error> 
         }
     }
     let number = from.deserialize_f64(Any)?;
-    if (0.0..=most).contains(&number) {
+    if (0.0..=max).contains(&number) {
         // This turns -0 into 0.
         return Ok(number.abs());
     }
     let shown = if number.abs() < 1e15 { format!("{number}") } else { format!("{number:e}") };
     Err(Error::custom(match number < 0.0 {
         true => format!("{shown} is negative"),
-        false => format!("{shown} is above the limit of {most}"),
+        false => format!("{shown} is above the limit of {max}"),
     }))
 }
 
@@ -107,7 +107,7 @@ pub struct Count(pub u64);
 
 impl<'a> Deserialize<'a> for Count {
     fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
-        match number(from, MOST_BYTES as f64)? {
+        match number(from, MAX_BYTES as f64)? {
             whole if whole.fract() == 0.0 => Ok(Self(whole as u64)),
             other => Err(Error::custom(format_args!("{other:?} is not a whole number"))),
         }
@@ -120,7 +120,7 @@ pub struct Cost(pub f64);
 
 impl<'a> Deserialize<'a> for Cost {
     fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
-        number(from, MOST_COST_US).map(Self)
+        number(from, MAX_COST_US).map(Self)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::ops::RangeBounds;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::element::Element;
 use crate::base::error::{Error, Result};
-use crate::base::region::Region;
-use crate::graph::{Access, Extent, MOST_BYTES, View, bounds};
+use crate::graph::{Access, Extent, MAX_BYTES, View, bounds};
 use crate::kernel::{Mode, Value};
 use crate::ops::library::{Call, address, dimension};
 
@@ -26,7 +26,7 @@ pub struct Matrix<T> {
     is_column_major: bool,
     batch: Extent,
     stride: u64,
-    flaw: Option<&'static str>,
+    error: Option<&'static str>,
 }
 
 impl<T> Clone for Matrix<T> {
@@ -50,11 +50,11 @@ impl<T: Element> Matrix<T> {
             start: 0,
             lines,
             line,
-            pitch: line.most,
+            pitch: line.max,
             is_column_major: false,
             batch,
             stride: 0,
-            flaw: None,
+            error: None,
         }
     }
 
@@ -70,9 +70,10 @@ impl<T: Element> Matrix<T> {
     /// Sets the leading dimension: the elements from one row to the next, or from one column. Set it
     /// before taking a block.
     pub fn pitch(self, elements: usize) -> Self {
-        let flaw =
-            self.flaw.or((self.start > 0).then_some("was given its pitch after a block was taken"));
-        Self { pitch: elements as u64, flaw, ..self }
+        let error = self
+            .error
+            .or((self.start > 0).then_some("was given its pitch after a block was taken"));
+        Self { pitch: elements as u64, error, ..self }
     }
 
     /// Makes it the first of `count` matrices, `stride` elements apart. Only [`gemm`](super::gemm)
@@ -88,14 +89,14 @@ impl<T: Element> Matrix<T> {
 
     /// Some of its rows and columns. Blocks that share no element do not order each other.
     pub fn block(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {
-        let mut ranges = [bounds(rows, self.rows().most), bounds(columns, self.columns().most)];
+        let mut ranges = [bounds(rows, self.rows().max), bounds(columns, self.columns().max)];
         ranges.rotate_left(self.is_column_major.into());
         let [Ok((first_line, lines)), Ok((first, line))] = ranges else {
-            return Self { flaw: Some("has a block that reaches outside it"), ..self };
+            return Self { error: Some("has a block that reaches outside it"), ..self };
         };
         let start =
             first_line.saturating_mul(self.pitch).saturating_add(first).saturating_add(self.start);
-        let part = |whole: Extent, len| if len == whole.most { whole } else { Extent::fixed(len) };
+        let part = |whole: Extent, len| if len == whole.max { whole } else { Extent::fixed(len) };
         Self { start, lines: part(self.lines, lines), line: part(self.line, line), ..self }
     }
 
@@ -124,18 +125,18 @@ impl<T: Element> Matrix<T> {
     fn access(&self, mode: Mode) -> Result<Access> {
         let (whole, size) = (self.view.read(), size_of::<T>() as u64);
         let [lines, line, batch] =
-            [self.lines, self.line, self.batch].map(|it| u128::from(it.most.min(1 << 40)));
+            [self.lines, self.line, self.batch].map(|it| u128::from(it.max.min(1 << 40)));
         let [pitch, stride] = [self.pitch, self.stride].map(u128::from);
-        let refuse = |flaw: &str| Err(Error::invalid(format!("{self:?} {flaw}")));
-        if whole.flaw.is_some() {
+        let refuse = |error: &str| Err(Error::invalid(format!("{self:?} {error}")));
+        if whole.error.is_some() {
             return Ok(whole);
-        } else if let Some(flaw) = self.flaw {
-            return refuse(flaw);
-        } else if pitch < line || pitch > i32::MAX as u128 || !whole.region.is_contiguous() {
+        } else if let Some(error) = self.error {
+            return refuse(error);
+        } else if pitch < line || pitch > i32::MAX as u128 || !whole.rect.is_contiguous() {
             return refuse("needs a contiguous view, and a pitch from its line's length to 2³¹");
         } else if lines * line * batch == 0 {
             return Ok(Access {
-                region: Region::line(whole.region.start, 0),
+                rect: ByteRect::line(whole.rect.start, 0),
                 follows: None,
                 mode,
                 ..whole
@@ -143,7 +144,7 @@ impl<T: Element> Matrix<T> {
         }
         let (one, side_by_side) = ((lines - 1) * pitch + line, (batch - 1) * stride + line);
         let all = (batch - 1) * stride + one;
-        if u128::from(self.start) + all > u128::from(MOST_BYTES).min(self.view.len() as u128) {
+        if u128::from(self.start) + all > u128::from(MAX_BYTES).min(self.view.len() as u128) {
             return refuse(&format!("reaches past the {} elements of its view", self.view.len()));
         } else if mode.writes()
             && batch > 1
@@ -157,15 +158,15 @@ impl<T: Element> Matrix<T> {
             _ if stride == line && side_by_side <= pitch => (lines, side_by_side, true),
             _ => (1, all, false),
         };
-        let start = whole.region.start + self.start * size;
-        let region = Region {
+        let start = whole.rect.start + self.start * size;
+        let rect = ByteRect {
             start,
             bytes: width as u64 * size,
             rows: rows as u64,
             pitch: self.pitch * size,
         }
         .flat();
-        let is_dense = is_exact && region.rows == 1;
+        let is_dense = is_exact && rect.rows == 1;
         let follows = match [self.batch, self.lines, self.line].map(|it| it.follows.is_some()) {
             [false, false, false] => None,
             [true, false, false] if is_dense && stride == one => {
@@ -181,7 +182,7 @@ impl<T: Element> Matrix<T> {
             }
         };
         let mode = if mode == Mode::Write && !is_exact { Mode::Update } else { mode };
-        Ok(Access { region, follows, mode, ..whole })
+        Ok(Access { rect, follows, mode, ..whole })
     }
 
     /// Makes it an argument of a call.
@@ -261,7 +262,7 @@ impl Placed {
 impl<T: Element> fmt::Debug for Matrix<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show =
-            |it: Extent| format!("{}{}", if it.follows.is_some() { "up to " } else { "" }, it.most);
+            |it: Extent| format!("{}{}", if it.follows.is_some() { "up to " } else { "" }, it.max);
         match self.batch == Extent::fixed(1) {
             true => write!(f, "a matrix of {} × {}", show(self.rows()), show(self.columns())),
             false => write!(

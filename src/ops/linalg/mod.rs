@@ -77,7 +77,7 @@ impl Pivots {
 }
 
 fn volume(extents: &[Extent]) -> f64 {
-    extents.iter().map(|it| it.most as f64).product()
+    extents.iter().map(|it| it.max as f64).product()
 }
 
 fn matching<T: Float>(call: &mut Call, holds: bool, first: Matrix<T>, second: Matrix<T>) {
@@ -243,7 +243,7 @@ fn solver_workspace<T>(elements: f64) -> u64 {
 /// that is 0, negative or NaN.
 #[track_caller]
 pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
-    let n = a.rows().most as f64;
+    let n = a.rows().max as f64;
     let mut call = Call::new(
         "potrf",
         solver_workspace::<T>(n * if a.is_column_major() { n.min(256.0) } else { n }),
@@ -309,7 +309,7 @@ fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: 
 /// is exactly 0. A NaN is no error, and spreads through the factors.
 #[track_caller]
 pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
-    let n = a.rows().most as f64;
+    let n = a.rows().max as f64;
     let mut call = Call::new("getrf", solver_workspace::<T>(n * (n + 256.0)));
     call.failure = Some(|pivot| ErrorKind::Singular { pivot });
     call.kernels.extend(pivots::LU.map(Template::instance::<T>));

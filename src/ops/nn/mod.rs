@@ -120,7 +120,7 @@ impl<T: Float> Shaped<T> {
 
     fn pass(self, call: &mut Call, mode: Mode) {
         let (access, len) = (self.view.read(), self.shape.len());
-        let fits = access.region.is_contiguous()
+        let fits = access.rect.is_contiguous()
             && access.elements(access.extent()) == Extent::fixed(len as u64);
         call.ensure(fits, || {
             [

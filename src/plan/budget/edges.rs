@@ -3,20 +3,20 @@
 use rangemap::RangeMap;
 
 use crate::base::error::Result;
-use crate::graph::{Home, Lists, Shape, Topology};
+use crate::graph::{GraphData, Lists, Storage, Topology};
 
 /// A buffer with more first or last uses than this has them ordered around one of them, which
 /// bounds the edges between two buffers.
-const MOST_FIRST_USES: usize = 8;
-const MOST_LAST_USES: usize = 64;
+const MAX_FIRST_USES: usize = 8;
+const MAX_LAST_USES: usize = 64;
 
 /// The graph's edges, and from the last uses of each buffer to the first uses of the next on its bytes.
-pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Result<Topology> {
-    let (buffers, topology) = (&shape.buffers.list, Topology::new(&shape.dag)?);
+pub(super) fn with_reuse(graph: &GraphData, order: &[u32], offsets: &[u64]) -> Result<Topology> {
+    let (buffers, topology) = (&graph.buffers.list, Topology::new(&graph.dag)?);
     let used = |op: u32| {
-        let all = shape.op(op).accesses.iter().map(|access| access.buffer());
+        let all = graph.op(op).accesses.iter().map(|access| access.buffer());
         all.filter(|&at| {
-            matches!(buffers[at].home, Home::Arena | Home::Spill) && buffers[at].bytes() > 0
+            matches!(buffers[at].home, Storage::Arena | Storage::Spill) && buffers[at].bytes() > 0
         })
     };
     let pairs = order.iter().flat_map(|&op| used(op).map(move |buffer| (buffer as u32, op)));
@@ -29,7 +29,7 @@ pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Resul
     let mut last_uses = vec![Vec::new(); buffers.len()];
     let mut user_of = vec![usize::MAX; order.len()];
     // For each device's arena, and then for the spill area.
-    let mut owners = vec![RangeMap::<u64, usize>::new(); shape.devices() + 1];
+    let mut owners = vec![RangeMap::<u64, usize>::new(); graph.devices() + 1];
     for buffer in order.iter().flat_map(|&op| used(op)) {
         if !last_uses[buffer].is_empty() {
             continue;
@@ -43,8 +43,8 @@ pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Resul
             ops
         };
         let (mut firsts, mut lasts) = (outermost(&topology.before), outermost(&topology.after));
-        let owners = &mut owners[if buffers[buffer].home == Home::Spill {
-            shape.devices()
+        let owners = &mut owners[if buffers[buffer].home == Storage::Spill {
+            graph.devices()
         } else {
             buffers[buffer].device()
         }];
@@ -52,12 +52,12 @@ pub(super) fn with_reuse(shape: &Shape, order: &[u32], offsets: &[u64]) -> Resul
         for (_, &owner) in owners.overlapping(&place) {
             let earlier = &mut last_uses[owner];
             if let [rest @ .., last] = &earlier[..]
-                && rest.len() >= MOST_LAST_USES
+                && rest.len() >= MAX_LAST_USES
             {
                 edges.extend(rest.iter().map(|&op| (op, *last)));
                 *earlier = vec![*last];
             }
-            if firsts.len() > MOST_FIRST_USES {
+            if firsts.len() > MAX_FIRST_USES {
                 edges.extend(firsts.split_off(1).into_iter().map(|op| (users[0], op)));
             }
             edges.extend(earlier.iter().flat_map(|&from| firsts.iter().map(move |&to| (from, to))));

@@ -5,9 +5,9 @@
 //! on lanes again. So whatever does not share bytes still overlaps, and a fetch starts as soon as
 //! its place is free. Several orders and settings are tried, and the shortest run wins.
 
+mod arena_map;
 mod edges;
 mod gaps;
-mod shelf;
 mod spill;
 
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use super::uses::Uses;
 use super::{PlanOptions, lanes, pack, report};
 use crate::base::bytes::Bytes;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::{ALIGN, Shape};
+use crate::graph::{ALIGN, GraphData};
 use crate::schedule::Spills;
 
 /// Mixtures of the fastest order and the most frugal one: the weight of the fastest.
@@ -36,7 +36,7 @@ const OPS_FOR_FREE: usize = 100_000;
 const NANOSECONDS_PER_OP: usize = 4000;
 
 struct Search<'a> {
-    shape: &'a Arc<Shape>,
+    graph: &'a Arc<GraphData>,
     problem: &'a Problem,
 
     lanes: usize,
@@ -64,19 +64,19 @@ pub(super) fn keep(
     if fastest.packing.bytes() <= room {
         return Ok(fastest);
     }
-    let shape = &fastest.shape;
-    let each = Vec::from_iter((0..shape.devices()).map(|device| Uses::new(shape, device)));
+    let graph = &fastest.graph;
+    let each = Vec::from_iter((0..graph.devices()).map(|device| Uses::new(graph, device)));
     let fullest = each
         .iter()
         .rev()
         .max_by_key(|uses| (0..problem.costs.len() as u32).map(|op| uses.need(op)).max());
     // Orders are chosen for the device whose ops need most.
     let uses = fullest.unwrap_or(&each[0]);
-    ensure_possible(shape, uses, budget, options.in_flight)?;
+    ensure_possible(graph, uses, budget, options.in_flight)?;
     let lanes = options.lanes;
-    let mut search = Search { shape, problem, lanes, room, effort, ops_laid: 0, best: None };
+    let mut search = Search { graph, problem, lanes, room, effort, ops_laid: 0, best: None };
 
-    let orders = Orders::new(shape, &problem.topology, uses);
+    let orders = Orders::new(graph, &problem.topology, uses);
     let frugal = search.effort.share(4, |effort| orders.frugal(room - room / 8, effort));
     let quick: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
     let mut candidates =
@@ -84,7 +84,7 @@ pub(super) fn keep(
     candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
     let mut fitting = distinct(candidates);
     let others =
-        Vec::from_iter(each.iter().map(|uses| Orders::new(shape, &problem.topology, uses)));
+        Vec::from_iter(each.iter().map(|uses| Orders::new(graph, &problem.topology, uses)));
     fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= room));
     if !fitting.is_empty() {
         search.reorder(&frugal);
@@ -96,17 +96,17 @@ pub(super) fn keep(
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
 
-fn ensure_possible(shape: &Shape, uses: &Uses, budget: Bytes, in_flight: usize) -> Result<()> {
-    let Some(op) = (0..shape.dag.node_count() as u32).rev().max_by_key(|&op| uses.need(op)) else {
+fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usize) -> Result<()> {
+    let Some(op) = (0..graph.dag.node_count() as u32).rev().max_by_key(|&op| uses.need(op)) else {
         return Ok(());
     };
-    let least = Bytes(uses.need(op).saturating_mul(in_flight as u64));
-    if least <= budget {
+    let min = Bytes(uses.need(op).saturating_mul(in_flight as u64));
+    if min <= budget {
         return Ok(());
     }
-    let buffers = report::largest_first(shape, uses.of(op).map(|used| used.0 as usize));
-    let refusal = ErrorKind::Budget { budget, least, in_flight, buffers };
-    Err(Error::from(refusal).in_op(&shape.op(op).label))
+    let buffers = report::largest_first(graph, uses.of(op).map(|used| used.0 as usize));
+    let refusal = ErrorKind::Budget { budget, least: min, in_flight, buffers };
+    Err(Error::from(refusal).in_op(&graph.op(op).label))
 }
 
 /// An order between two. Each op comes after its predecessors in both, and so in the mixture.
@@ -150,9 +150,9 @@ impl Search<'_> {
 
     fn reorder(&mut self, order: &[u32]) {
         let table = lanes::assign_in_order(self.problem, self.lanes, order);
-        let (shape, problem, room) = (self.shape, self.problem, self.room);
+        let (graph, problem, room) = (self.graph, self.problem, self.room);
         let draft =
-            self.effort.share(4, |effort| Draft::packed(shape, problem, table, room, effort));
+            self.effort.share(4, |effort| Draft::packed(graph, problem, table, room, effort));
         self.offer(draft);
     }
 
@@ -171,15 +171,15 @@ impl Search<'_> {
     fn pack_tightly(&mut self, order: &[u32], orders_left: u32) -> Result<()> {
         let (table, segments) =
             (Timetable::serial(order), Segments::single(&self.problem.topology));
-        let (shape, room) = (self.shape, self.room);
+        let (graph, room) = (self.graph, self.room);
         let packing = self
             .effort
-            .share(orders_left, |effort| pack::pack(shape, &table, &segments, room, effort));
+            .share(orders_left, |effort| pack::pack(graph, &table, &segments, room, effort));
         if packing.bytes() > room {
             return Ok(());
         }
-        let (shape, order, spills) = (shape.clone(), order.to_vec(), Spills::default());
-        self.lay_out(Placed { shape, spills, order, offsets: packing.offsets })
+        let (graph, order, spills) = (graph.clone(), order.to_vec(), Spills::default());
+        self.lay_out(Placed { graph, spills, order, offsets: packing.offsets })
     }
 
     fn spill(&mut self, orders: &[Vec<u32>]) -> Result<()> {
@@ -192,15 +192,15 @@ impl Search<'_> {
     }
 
     fn place(&mut self, order: &[u32], rules: Rules) -> Result<()> {
-        let placed = self.may_try().then(|| spill::place(self.shape, order, rules));
+        let placed = self.may_try().then(|| spill::place(self.graph, order, rules));
         placed.flatten().map_or(Ok(()), |placed| self.lay_out(placed))
     }
 
-    fn lay_out(&mut self, Placed { shape, spills, order, offsets }: Placed) -> Result<()> {
-        let problem = Problem::new(&shape, edges::with_reuse(&shape, &order, &offsets)?)?;
+    fn lay_out(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
+        let problem = Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?)?;
         let table = lanes::assign(&problem, self.lanes, &problem.levels);
-        let packing = pack::given(&shape, &table, &problem.segments, offsets);
-        self.offer(Draft { shape, spills, table, packing, list_bytes: 0 });
+        let packing = pack::given(&graph, &table, &problem.segments, offsets);
+        self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });
         Ok(())
     }
 }

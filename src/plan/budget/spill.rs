@@ -8,18 +8,18 @@ use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 
+use super::arena_map::{ArenaMap, Cell, Request};
 use super::gaps::Gaps;
-use super::shelf::{Cell, Request, Shelf};
 
-use crate::base::region::Region;
-use crate::graph::{Access, Body, BufferInfo, Home, Lists, Op, Shape};
+use crate::base::byte_rect::ByteRect;
+use crate::graph::{Access, Body, BufferInfo, GraphData, Lists, Op, Storage};
 use crate::kernel::Mode;
 use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
 use crate::schedule::Spills;
 
 /// How many writes to a user's host buffer are looked through before a copy there is given up on.
-const MOST_WRITES_SEARCHED: usize = 4096;
+const MAX_WRITES_SEARCHED: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
@@ -32,7 +32,7 @@ pub(super) struct Rules {
 
 /// Offsets that hold if the ops are done one at a time, in `order`.
 pub(super) struct Placed {
-    pub shape: Arc<Shape>,
+    pub graph: Arc<GraphData>,
     pub spills: Spills,
     pub order: Vec<u32>,
     pub offsets: Vec<u64>,
@@ -52,7 +52,7 @@ struct State {
 }
 
 struct Walk<'a> {
-    original: &'a Shape,
+    original: &'a GraphData,
     uses: &'a Uses,
     order: &'a [u32],
     rules: Rules,
@@ -61,42 +61,42 @@ struct Walk<'a> {
     writes: Lists,
     now: u32,
     states: Vec<State>,
-    shelf: Shelf,
+    arena_map: ArenaMap,
     spill_area: Gaps,
     placed: Placed,
 }
 
 /// Fails only if the rules forbid spilling. Each op's own buffers fit the room.
-pub(super) fn place(shape: &Arc<Shape>, order: &[u32], rules: Rules) -> Option<Placed> {
-    let offsets = vec![0; shape.buffers.list.len()];
+pub(super) fn place(graph: &Arc<GraphData>, order: &[u32], rules: Rules) -> Option<Placed> {
+    let offsets = vec![0; graph.buffers.list.len()];
     let start =
-        Placed { shape: shape.clone(), spills: Spills::default(), order: order.to_vec(), offsets };
+        Placed { graph: graph.clone(), spills: Spills::default(), order: order.to_vec(), offsets };
     let mut placed =
-        (0..shape.devices()).try_fold(start, |placed, device| place_on(device, placed, rules))?;
+        (0..graph.devices()).try_fold(start, |placed, device| place_on(device, placed, rules))?;
     if placed.spills.copies > 0 {
-        Arc::make_mut(&mut placed.shape).order_added(order.len(), &placed.order);
+        Arc::make_mut(&mut placed.graph).order_added(order.len(), &placed.order);
     }
     Some(placed)
 }
 
 /// One device's arena. The copies of earlier devices are ops like any other here.
 fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
-    let (shape, order) = (&placed.shape.clone(), &std::mem::take(&mut placed.order)[..]);
-    let (uses, mut spill_area) = (&Uses::new(shape, device), Gaps::new(u64::MAX));
+    let (graph, order) = (&placed.graph.clone(), &std::mem::take(&mut placed.order)[..]);
+    let (uses, mut spill_area) = (&Uses::new(graph, device), Gaps::new(u64::MAX));
     let spilled =
-        shape.buffers.list.iter().zip(&placed.offsets).filter(|it| it.0.home == Home::Spill);
+        graph.buffers.list.iter().zip(&placed.offsets).filter(|it| it.0.home == Storage::Spill);
     spilled
         .map(|(info, offset)| offset + info.padded())
         .max()
         .inspect(|&end| spill_area.take(0..end));
-    let buffers = shape.buffers.list.len();
+    let buffers = graph.buffers.list.len();
     let writes = (0..).zip(order).flat_map(|(at, &op)| {
-        let written = shape.op(op).accesses.iter().filter(|access| access.mode.writes());
+        let written = graph.op(op).accesses.iter().filter(|access| access.mode.writes());
         let outside = written.filter(|access| uses.sizes[access.buffer()] == 0);
         outside.map(move |access| (access.buffer() as u32, at))
     });
     let mut walk = Walk {
-        original: shape,
+        original: graph,
         uses,
         order,
         rules,
@@ -104,7 +104,7 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
         writes: Lists::new(buffers, writes),
         now: 0,
         states: vec![State::default(); buffers],
-        shelf: Shelf::new(rules.room),
+        arena_map: ArenaMap::new(rules.room),
         spill_area,
         placed,
     };
@@ -134,7 +134,7 @@ impl Walk<'_> {
                 is_uploaded: is_upload || self.states[buffer as usize].mirror.is_some(),
                 may_evict: self.rules.may_spill,
             };
-            match self.shelf.choose(&request) {
+            match self.arena_map.choose(&request) {
                 Some(place) => self.put(buffer, place.start),
                 None if self.rules.may_spill => {
                     self.line_up(op);
@@ -162,12 +162,12 @@ impl Walk<'_> {
     fn put(&mut self, buffer: u32, offset: u64) {
         let place = offset..offset + self.uses.sizes[buffer as usize];
         let victims: Vec<_> =
-            self.shelf.under(place.clone()).filter_map(|cell| cell.1.owner).collect();
+            self.arena_map.under(place.clone()).filter_map(|cell| cell.1.owner).collect();
         victims.into_iter().for_each(|(victim, _)| self.evict(victim));
-        self.shelf.take(place, buffer, self.now);
+        self.arena_map.take(place, buffer, self.now);
         let resident =
             match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
-                true => self.placed.add_buffer(buffer, Home::Arena),
+                true => self.placed.add_buffer(buffer, Storage::Arena),
                 false => buffer,
             };
         self.placed.offsets[resident as usize] = offset;
@@ -181,19 +181,19 @@ impl Walk<'_> {
         let Some(resident) = self.states[buffer as usize].resident.take() else { return };
         if std::mem::take(&mut self.states[buffer as usize].is_dirty) {
             let (spilled, size) =
-                (self.placed.add_buffer(buffer, Home::Spill), self.uses.sizes[buffer as usize]);
+                (self.placed.add_buffer(buffer, Storage::Spill), self.uses.sizes[buffer as usize]);
             let offset = self.spill_area.fitting(size).next().map_or(0, |gap| gap.start);
             self.spill_area.take(offset..offset + size);
             self.placed.offsets[spilled as usize] = offset;
             self.add_copy("spill", buffer, self.placed.whole(resident), self.placed.whole(spilled));
             self.states[buffer as usize].mirror = Some(self.placed.whole(spilled));
         }
-        self.shelf.update(self.placed.offsets[resident as usize], |cell| cell.owner = None);
+        self.arena_map.update(self.placed.offsets[resident as usize], |cell| cell.owner = None);
     }
 
     fn forget_mirror(&mut self, buffer: u32) {
         let Some(mirror) = self.states[buffer as usize].mirror.take() else { return };
-        if self.placed.shape.buffers.list[mirror.buffer()].home == Home::Spill {
+        if self.placed.graph.buffers.list[mirror.buffer()].home == Storage::Spill {
             let offset = self.placed.offsets[mirror.buffer()];
             self.spill_area.give_back(offset..offset + self.uses.sizes[buffer as usize]);
         }
@@ -209,7 +209,7 @@ impl Walk<'_> {
         );
         let copy =
             Op { device: Some(self.uses.device as u32), ..Op::added_copy(name, accesses, stage) };
-        let node = Arc::make_mut(&mut self.placed.shape).dag.add_node(copy);
+        let node = Arc::make_mut(&mut self.placed.graph).dag.add_node(copy);
         self.placed.order.push(node.index() as u32);
     }
 
@@ -218,9 +218,9 @@ impl Walk<'_> {
         for (index, access) in original.accesses.iter().enumerate() {
             let resident = self.states[access.buffer()].resident.map(|resident| resident as usize);
             if let Some(resident) = resident.filter(|&resident| resident != access.buffer()) {
-                let shape = Arc::make_mut(&mut self.placed.shape);
-                shape.dag[NodeIndex::from(op)].accesses[index].key =
-                    shape.buffers.list[resident].key;
+                let graph = Arc::make_mut(&mut self.placed.graph);
+                graph.dag[NodeIndex::from(op)].accesses[index].key =
+                    graph.buffers.list[resident].key;
             }
         }
         self.placed.order.push(op);
@@ -244,7 +244,7 @@ impl Walk<'_> {
             let owner = next.filter(|_| !is_dead).map(|next| (buffer, next.0));
             let offset = self.placed.offsets[state.resident.unwrap_or(buffer) as usize];
             state.resident.take_if(|_| is_dead);
-            self.shelf.update(offset, |cell| {
+            self.arena_map.update(offset, |cell| {
                 *cell = Cell { size, quiet_from, needs_download, owner };
             });
         }
@@ -263,7 +263,7 @@ impl Walk<'_> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
         if !is_whole(self.original, ours)
-            || self.original.buffers.list[theirs.buffer()].home == Home::Arena
+            || self.original.buffers.list[theirs.buffer()].home == Storage::Arena
         {
             return None;
         }
@@ -274,11 +274,9 @@ impl Walk<'_> {
         let writes = &writes[writes.partition_point(|&at| at <= self.now)..];
         let writes = &writes[..writes.partition_point(|&at| at < until)];
         let spoils = |access: &Access| {
-            access.key == theirs.key
-                && access.mode.writes()
-                && access.region.overlaps(theirs.region)
+            access.key == theirs.key && access.mode.writes() && access.rect.overlaps(theirs.rect)
         };
-        let is_safe = writes.len() <= MOST_WRITES_SEARCHED
+        let is_safe = writes.len() <= MAX_WRITES_SEARCHED
             && !writes
                 .iter()
                 .any(|&at| self.original.op(self.order[at as usize]).accesses.iter().any(spoils));
@@ -287,8 +285,8 @@ impl Walk<'_> {
 }
 
 impl Placed {
-    fn add_buffer(&mut self, original: u32, home: Home) -> u32 {
-        let buffers = &mut Arc::make_mut(&mut self.shape).buffers.list;
+    fn add_buffer(&mut self, original: u32, home: Storage) -> u32 {
+        let buffers = &mut Arc::make_mut(&mut self.graph).buffers.list;
         let info = buffers[original as usize].clone();
         buffers.push(BufferInfo { key: info.key.moved_to(buffers.len()), home, ..info });
         self.spills.stands_for.push(original);
@@ -298,8 +296,8 @@ impl Placed {
 
     /// All of a buffer, up to the bound of any length.
     fn whole(&self, buffer: u32) -> Access {
-        let info = &self.shape.buffers.list[buffer as usize];
-        let (key, region, element) = (info.key, Region::line(0, info.bytes()), info.element);
-        Access { key, region, follows: None, mode: Mode::Read, element, flaw: None }
+        let info = &self.graph.buffers.list[buffer as usize];
+        let (key, region, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
+        Access { key, rect: region, follows: None, mode: Mode::Read, element, error: None }
     }
 }

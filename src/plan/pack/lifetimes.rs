@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::graph::{Lists, Shape};
+use crate::graph::{GraphData, Lists};
 use crate::plan::segments::Segments;
 use crate::plan::timetable::Timetable;
 use crate::plan::uses::Uses;
@@ -42,11 +42,16 @@ pub(super) struct Lifetimes<'a> {
 }
 
 impl<'a> Lifetimes<'a> {
-    pub fn new(shape: &Shape, device: usize, table: &'a Timetable, segments: &'a Segments) -> Self {
+    pub fn new(
+        graph: &GraphData,
+        device: usize,
+        table: &'a Timetable,
+        segments: &'a Segments,
+    ) -> Self {
         let mut this = Self { items: Vec::new(), table, segments, opens: Vec::new() };
         // The steps jump about the graph, so what they need of it is first gathered in one place.
-        let uses = Uses::new(shape, device);
-        let mut item_of = vec![None; shape.buffers.list.len()];
+        let uses = Uses::new(graph, device);
+        let mut item_of = vec![None; graph.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
             for buffer in uses.of(placed.op).map(|used| used.0 as usize) {
                 let item = *item_of[buffer].get_or_insert_with(|| {
@@ -98,8 +103,8 @@ impl<'a> Lifetimes<'a> {
     }
 
     /// For each item, those that it may not share bytes with; or `None` if finding them takes more
-    /// than `most_tests` comparisons.
-    pub fn conflicts(&self, mut most_tests: usize) -> Option<Lists> {
+    /// than `max_tests` comparisons.
+    pub fn conflicts(&self, mut max_tests: usize) -> Option<Lists> {
         let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
         // What has ended before this item, and before all later ones that start in its segment.
         let opens = |item: &Item| self.opens[item.parts[0].opens..][..width].iter().copied();
@@ -112,7 +117,7 @@ impl<'a> Lifetimes<'a> {
         }
         let (mut open, mut pairs) = (Vec::<u32>::new(), Vec::new());
         for item in 0..self.items.len() as u32 {
-            most_tests = most_tests.checked_sub(open.len())?;
+            max_tests = max_tests.checked_sub(open.len())?;
             let (segment, horizon) =
                 (self.items[item as usize].parts[0].segment, &horizons[item as usize * width..]);
             let is_over = |part: &Part| {

@@ -12,7 +12,7 @@ use lifetimes::Lifetimes;
 use super::effort::Effort;
 use super::segments::Segments;
 use super::timetable::Timetable;
-use crate::graph::Shape;
+use crate::graph::GraphData;
 
 /// Comparisons spent on listing conflicts, before one pass takes over: with no effort, for each
 /// second of it, and at most.
@@ -42,15 +42,15 @@ impl Packing {
 
 /// The search stops at `enough` bytes, and is not started if that is out of reach.
 pub(super) fn pack(
-    shape: &Shape,
+    graph: &GraphData,
     table: &Timetable,
     segments: &Segments,
     enough: u64,
     effort: &mut Effort,
 ) -> Packing {
-    let (mut offsets, devices) = (vec![0; shape.buffers.list.len()], shape.devices());
+    let (mut offsets, devices) = (vec![0; graph.buffers.list.len()], graph.devices());
     let arenas = Vec::from_iter((0..devices).map(|device| {
-        let lifetimes = Lifetimes::new(shape, device, table, segments);
+        let lifetimes = Lifetimes::new(graph, device, table, segments);
         effort.share((devices - device) as u32, |effort| {
             pack_one(&lifetimes, &mut offsets, enough, effort)
         })
@@ -73,9 +73,9 @@ fn pack_one(
         |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
 
     let mut best = online::pack(lifetimes);
-    let most_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
+    let max_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
     if let Some(conflicts) =
-        is_open(height(&best), lower_bound).then(|| lifetimes.conflicts(most_tests)).flatten()
+        is_open(height(&best), lower_bound).then(|| lifetimes.conflicts(max_tests)).flatten()
     {
         for fit in [Fit::Lowest, Fit::Tightest] {
             let offsets = greedy::pack(&sizes, &conflicts, fit, |item| items[item as usize].buffer);
@@ -94,13 +94,13 @@ fn pack_one(
 
 /// The figures of offsets that were chosen elsewhere.
 pub(super) fn given(
-    shape: &Shape,
+    graph: &GraphData,
     table: &Timetable,
     segments: &Segments,
     offsets: Vec<u64>,
 ) -> Packing {
-    let arena = |device| describe(&Lifetimes::new(shape, device, table, segments), &offsets);
-    Packing { arenas: (0..shape.devices()).map(arena).collect(), offsets }
+    let arena = |device| describe(&Lifetimes::new(graph, device, table, segments), &offsets);
+    Packing { arenas: (0..graph.devices()).map(arena).collect(), offsets }
 }
 
 fn describe(lifetimes: &Lifetimes<'_>, offsets: &[u64]) -> Arena {

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 
-use super::layout::{self, MOST_INPUTS, MOST_TASKS};
-use crate::graph::Shape;
+use super::layout::{self, MAX_INPUTS, MAX_TASKS};
+use crate::graph::GraphData;
 use crate::kernel::Family;
 use crate::plan::problem::Problem;
 
@@ -20,19 +20,19 @@ const FEWEST_KERNELS: usize = 4;
 /// Times below this count as equal, and above it those within a factor of two.
 const GRAIN_US: f64 = 50.0;
 /// A task's header has 16 bits for its function, and each adds to the time to compile.
-const MOST_FUNCTIONS: usize = 256;
+const MAX_FUNCTIONS: usize = 256;
 
 /// An op's family among those of the graph, if it is a task.
 type Kind = Option<u32>;
 
 /// A built-in op joins the family of a task before it, or else the most common one.
-fn kinds(shape: &Shape, problem: &Problem) -> Vec<Kind> {
+fn kinds(graph: &GraphData, problem: &Problem) -> Vec<Kind> {
     let (mut families, mut known) = (IndexSet::<_>::from([Family::default()]), HashMap::default());
     let (mut kinds, mut is_free) =
         (vec![None; problem.costs.len()], vec![false; problem.costs.len()]);
     let mut counts = HashMap::<u32, usize>::default();
     for op in 0..kinds.len() {
-        let Some(task) = shape.task(op as u32) else { continue };
+        let Some(task) = graph.task(op as u32) else { continue };
         let own = *known.entry(Arc::as_ptr(task.code)).or_insert_with(|| {
             task.code.family().map(|family| families.insert_full(family).0 as u32)
         });
@@ -40,10 +40,10 @@ fn kinds(shape: &Shape, problem: &Problem) -> Vec<Kind> {
         (kinds[op], is_free[op]) = (own, own.is_none());
     }
     let is_open = |family: &u32| families[*family as usize].options.is_empty();
-    let most_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
+    let max_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
     for &op in problem.topology.order.iter().filter(|&&op| is_free[op as usize]) {
         let before = problem.topology.before.of(op).iter().filter_map(|&it| kinds[it as usize]);
-        kinds[op as usize] = before.filter(is_open).max().or(most_common);
+        kinds[op as usize] = before.filter(is_open).max().or(max_common);
     }
     kinds
 }
@@ -53,15 +53,15 @@ fn roughly(us: f64) -> u32 {
 }
 
 /// Each region's tasks, in the graph's order.
-pub(super) fn regions(shape: &Shape, problem: &Problem, is_forced: bool) -> Vec<Vec<u32>> {
+pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> Vec<Vec<u32>> {
     let fewest = if is_forced { 1 } else { FEWEST_KERNELS };
-    let is_kernel = |op: &&u32| !shape.op(**op).launches().is_empty();
+    let is_kernel = |op: &&u32| !graph.op(**op).launches().is_empty();
     let Problem { topology, segments, costs, levels, .. } = problem;
     let kernels = topology.order.iter().filter(is_kernel);
-    if kernels.filter(|&&op| shape.task(op).is_some()).nth(fewest - 1).is_none() {
+    if kernels.filter(|&&op| graph.task(op).is_some()).nth(fewest - 1).is_none() {
         return Vec::new();
     }
-    let kinds = kinds(shape, problem);
+    let kinds = kinds(graph, problem);
     let (mut phases, mut ends) = (vec![0u32; kinds.len()], vec![0.0f64; kinds.len()]);
     let (mut releases, mut tails) = (ends.clone(), ends.clone());
     for op in topology.order.iter().map(|&op| op as usize) {
@@ -86,20 +86,20 @@ pub(super) fn regions(shape: &Shape, problem: &Problem, is_forced: bool) -> Vec<
             (segments.of_op[op], phases[op], roughly(releases[op]), roughly(tails[op]), kinds[op]);
         groups.entry(key).or_default().push(op as u32);
     }
-    let regions = groups.values().flat_map(|tasks| within_limits(shape, tasks));
+    let regions = groups.values().flat_map(|tasks| within_limits(graph, tasks));
     regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= fewest).collect()
 }
 
 /// Cuts along the order, which closes no cycle, wherever one launch would be too full.
-fn within_limits(shape: &Shape, tasks: &[u32]) -> Vec<Vec<u32>> {
+fn within_limits(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
     let (mut inputs, mut functions) = (HashSet::default(), HashSet::default());
     // Hashing a source is slow, and most tasks share theirs.
     let mut seen = HashSet::default();
     let mut parts = vec![Vec::new()];
-    for (&op, task) in tasks.iter().filter_map(|op| Some((op, shape.task(*op)?))) {
-        if inputs.len() + task.operands.len() >= MOST_INPUTS
-            || functions.len() == MOST_FUNCTIONS
-            || parts[parts.len() - 1].len() == MOST_TASKS
+    for (&op, task) in tasks.iter().filter_map(|op| Some((op, graph.task(*op)?))) {
+        if inputs.len() + task.operands.len() >= MAX_INPUTS
+            || functions.len() == MAX_FUNCTIONS
+            || parts[parts.len() - 1].len() == MAX_TASKS
         {
             inputs.clear();
             functions.clear();
@@ -107,9 +107,9 @@ fn within_limits(shape: &Shape, tasks: &[u32]) -> Vec<Vec<u32>> {
             parts.push(Vec::new());
         }
         // With more arguments than a launch has inputs, it stays a kernel.
-        if task.operands.len() < MOST_INPUTS {
+        if task.operands.len() < MAX_INPUTS {
             inputs.extend(
-                task.operands.iter().filter_map(|it| layout::input(shape, shape.op(op), it)),
+                task.operands.iter().filter_map(|it| layout::input(graph, graph.op(op), it)),
             );
             if seen.insert(Arc::as_ptr(task.code)) {
                 functions.insert((&task.code.name, &task.code.unit));

@@ -1,12 +1,12 @@
 //! The room that a region's lists take in the arena, and what a launch must be told each run.
 
-use crate::graph::{ALIGN, Extent, Home, Key, Op, Operand, Shape};
+use crate::graph::{ALIGN, Extent, GraphData, Key, Op, Operand, Storage};
 use crate::schedule::{ResidentSteps, Step};
 
 /// A task's header has 18 bits for its number.
-pub(super) const MOST_TASKS: usize = 1 << 18;
+pub(super) const MAX_TASKS: usize = 1 << 18;
 /// Kernel parameters hold 32,764 bytes.
-pub(super) const MOST_INPUTS: usize = 2048;
+pub(super) const MAX_INPUTS: usize = 2048;
 /// `FLAG_WORDS` in `resident.cu`.
 const FLAG_BYTES: u64 = 128;
 
@@ -20,11 +20,11 @@ pub(crate) enum Input {
     Count(Extent),
 }
 
-pub(crate) fn input(shape: &Shape, op: &Op, operand: &Operand) -> Option<Input> {
+pub(crate) fn input(graph: &GraphData, op: &Op, operand: &Operand) -> Option<Input> {
     match *operand {
         Operand::Access(access) => {
             let buffer = op.accesses[access].buffer();
-            Some(if shape.buffers.list[buffer].home == Home::Slot {
+            Some(if graph.buffers.list[buffer].home == Storage::Slot {
                 Input::Slot(buffer)
             } else {
                 Input::Arena
@@ -37,8 +37,8 @@ pub(crate) fn input(shape: &Shape, op: &Op, operand: &Operand) -> Option<Input> 
 }
 
 /// The most words that a task takes in its list: a header, its waits and its arguments.
-pub(crate) fn words(shape: &Shape, step: &Step) -> usize {
-    let operands = shape.task(step.op).map(|task| task.operands).unwrap_or_default();
+pub(crate) fn words(graph: &GraphData, step: &Step) -> usize {
+    let operands = graph.task(step.op).map(|task| task.operands).unwrap_or_default();
     1 + step.waits.len() + operands.iter().map(Operand::words).sum::<usize>()
 }
 
@@ -53,11 +53,11 @@ pub(crate) struct Layout {
 
 impl Layout {
     /// It also holds the same tasks on fewer blocks.
-    pub fn new(shape: &Shape, steps: &[Step], region: &ResidentSteps) -> Self {
+    pub fn new(graph: &GraphData, steps: &[Step], region: &ResidentSteps) -> Self {
         let own = &steps[region.steps.clone()];
         let lanes = || own.iter().map(|step| step.lane as usize);
         let blocks = lanes().max().zip(lanes().min()).map_or(0, |(last, first)| last - first + 1);
-        let count = (blocks + 1 + own.iter().map(|step| words(shape, step)).sum::<usize>()) as u64;
+        let count = (blocks + 1 + own.iter().map(|step| words(graph, step)).sum::<usize>()) as u64;
         let order = (blocks as u64 + 1) * FLAG_BYTES;
         let words = order + 8 * own.len() as u64;
         let sources = words + 8 * count;

@@ -12,7 +12,7 @@ use super::effort::Effort;
 use super::problem::Problem;
 use super::timetable::Timetable;
 use super::{PlanOptions, Resident, lanes, shorten};
-use crate::graph::{Shape, Topology};
+use crate::graph::{GraphData, Topology};
 use crate::schedule::{ResidentSteps, Step};
 
 /// The roll call, and the first loads of its lists, beyond what a kernel's launch takes.
@@ -24,7 +24,7 @@ const AS_A_TASK_US: [f64; 2] = [0.25, 0.5];
 /// A CUDA Graph starts no more than one kernel in this time.
 const KERNEL_RATE_US: f64 = 0.18;
 /// Clocks take four bytes for each op and lane, so very large graphs get fewer blocks.
-const MOST_CLOCKS: usize = 1 << 25;
+const MAX_CLOCKS: usize = 1 << 25;
 
 /// A timetable with regions, and the critical path by the costs that it was made with.
 pub(super) struct Laid {
@@ -34,7 +34,7 @@ pub(super) struct Laid {
 
 /// `None` if every op should be a command of its own.
 pub(super) fn lay(
-    shape: &Shape,
+    graph: &GraphData,
     problem: &Problem,
     options: &PlanOptions,
     effort: &mut Effort,
@@ -44,7 +44,7 @@ pub(super) fn lay(
         Resident::Auto if options.lanes == 1 || options.devices > 1 => return None,
         mode => mode == Resident::Always,
     };
-    let regions = find::regions(shape, problem, is_forced);
+    let regions = find::regions(graph, problem, is_forced);
     if regions.is_empty() {
         return None;
     }
@@ -52,12 +52,12 @@ pub(super) fn lay(
         let mut costs = problem.costs.clone();
         for &op in regions.iter().flatten() {
             let joins = problem.topology.before.of(op).len() > 1;
-            costs[op as usize] = cost::task_us(shape.op(op)) + gap_us + f64::from(joins) * wait_us;
+            costs[op as usize] = cost::task_us(graph.op(op)) + gap_us + f64::from(joins) * wait_us;
         }
         costs
     };
     let (ops, task_costs) = (problem.costs.len(), costs(AS_A_TASK_US));
-    let blocks = options.blocks.min((MOST_CLOCKS / ops).max(16));
+    let blocks = options.blocks.min((MAX_CLOCKS / ops).max(16));
     let inner = Vec::from_iter(regions.iter().map(|tasks| {
         let alone = within(problem, tasks, &task_costs);
         let mut table = lanes::assign(&alone, blocks, &alone.levels);
@@ -70,9 +70,9 @@ pub(super) fn lay(
     if !is_forced {
         let plain = problem.with_costs(costs(AS_A_KERNEL_US));
         let tasks = regions.iter().map(Vec::len).sum::<usize>() as f64;
-        let least_us = lanes::least_makespan_us(&plain, options.lanes).max(tasks * KERNEL_RATE_US);
+        let min_us = lanes::min_makespan_us(&plain, options.lanes).max(tasks * KERNEL_RATE_US);
         let plain_us = || lanes::assign(&plain, options.lanes, &plain.levels).makespan_us();
-        if outer.makespan_us() >= least_us && outer.makespan_us() >= plain_us() {
+        if outer.makespan_us() >= min_us && outer.makespan_us() >= plain_us() {
             return None;
         }
     }

@@ -15,49 +15,49 @@ use super::serial::Orders;
 use super::uses::Uses;
 use super::{PlanOptions, lanes};
 use crate::base::error::{Error, Result};
-use crate::graph::{Body, Shape, Topology};
+use crate::graph::{Body, GraphData, Topology};
 
 /// Placing looks one op ahead, and may go away with work that takes longer to bring back than to do.
 /// So that is weighed against leaving every op with its data, unless a budget needs the other devices.
 pub(super) fn spread(
-    shape: &Arc<Shape>,
+    graph: &Arc<GraphData>,
     topology: &Topology,
     options: &PlanOptions,
-) -> Result<Shape> {
+) -> Result<GraphData> {
     // Copies that share staging are ordered as their ops are here, which must not cross a gate.
-    let order = Orders::new(shape, topology, &Uses::new(shape, 0)).tiered(topology.order.clone());
+    let order = Orders::new(graph, topology, &Uses::new(graph, 0)).tiered(topology.order.clone());
     let [balanced, staying] = [Load::Heeded, Load::Ignored]
-        .map(|load| place::place(shape, topology, &order, options, load));
-    let first = transfers::add(shape, &order, &balanced, options);
+        .map(|load| place::place(graph, topology, &order, options, load));
+    let first = transfers::add(graph, &order, &balanced, options);
     if options.budget.is_some() || balanced == staying {
         return Ok(first);
     }
-    let second = transfers::add(shape, &order, &staying, options);
+    let second = transfers::add(graph, &order, &staying, options);
     Ok(if length_us(&second, options)? < length_us(&first, options)? { second } else { first })
 }
 
 /// Costs do not say whether a kernel fills its device, so this is the mean of the two extremes: that
 /// ops take turns on it, and that all its lanes run at full speed.
-fn length_us(shape: &Shape, options: &PlanOptions) -> Result<f64> {
-    let problem = Problem::new(shape, Topology::new(&shape.dag)?)?;
+fn length_us(graph: &GraphData, options: &PlanOptions) -> Result<f64> {
+    let problem = Problem::new(graph, Topology::new(&graph.dag)?)?;
     let on = |lanes| lanes::assign(&problem, lanes, &problem.levels).makespan_us();
     Ok(on(1).midpoint(on(options.lanes)))
 }
 
 /// Refuses a placement on a device that the plan does not have.
-pub(super) fn check(shape: &Shape, devices: usize) -> Result<()> {
+pub(super) fn check(graph: &GraphData, devices: usize) -> Result<()> {
     let beyond = |device: Option<u32>| {
         let device = device.filter(|&device| device as usize >= devices)?;
         Some(format!(
             "is placed on device {device}, but the plan has {devices}, counted from 0; set `devices`"
         ))
     };
-    for info in &shape.buffers.list {
+    for info in &graph.buffers.list {
         beyond(info.device).map_or(Ok(()), |problem| {
             Err(Error::invalid(format!("`{}` {problem}", &*info.name)))
         })?;
     }
-    for op in shape.dag.node_weights() {
+    for op in graph.dag.node_weights() {
         beyond(op.device).map_or(Ok(()), |problem| {
             Err(Error::invalid(format!("it {problem}")).in_op(&op.label))
         })?;

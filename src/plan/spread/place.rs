@@ -6,7 +6,7 @@
 use rangemap::RangeMap;
 
 use crate::base::device::Space;
-use crate::graph::{Access, Body, Home, Op, Shape, Topology};
+use crate::graph::{Access, Body, GraphData, Op, Storage, Topology};
 use crate::plan::PlanOptions;
 use crate::plan::cost::{self, Class};
 
@@ -27,7 +27,7 @@ pub(super) enum Load {
 }
 
 struct Placer<'a> {
-    shape: &'a Shape,
+    graph: &'a GraphData,
     options: &'a PlanOptions,
     devices: Vec<Option<u32>>,
     /// By buffer.
@@ -35,25 +35,25 @@ struct Placer<'a> {
 }
 
 pub(super) fn place(
-    shape: &Shape,
+    graph: &GraphData,
     topology: &Topology,
     order: &[u32],
     options: &PlanOptions,
     load: Load,
 ) -> Vec<u32> {
     let at_home = |info: &crate::graph::BufferInfo| {
-        let is_there = info.home == Home::Slot && info.bytes() > 0;
+        let is_there = info.home == Storage::Slot && info.bytes() > 0;
         RangeMap::from_iter(
             is_there.then(|| (0..info.bytes(), Holder::Devices(1 << info.device()))),
         )
     };
-    let holders = shape.buffers.list.iter().map(at_home).collect();
-    let mut placer = Placer { shape, options, devices: vec![None; order.len()], holders };
+    let holders = graph.buffers.list.iter().map(at_home).collect();
+    let mut placer = Placer { graph, options, devices: vec![None; order.len()], holders };
     // The work that each device has been given, and when each op is expected to end.
     let (mut loads, mut ends) = (vec![0.0; options.devices], vec![0.0; order.len()]);
     for &index in order {
-        let op = shape.op(index);
-        let (class, required) = (cost::class(shape, op), placer.required(op));
+        let op = graph.op(index);
+        let (class, required) = (cost::class(graph, op), placer.required(op));
         let ready =
             topology.before.of(index).iter().map(|&it| ends[it as usize]).fold(0.0, f64::max);
         let start = |device: u32| {
@@ -75,26 +75,26 @@ pub(super) fn place(
 }
 
 fn first_row(access: &Access) -> Option<std::ops::Range<u64>> {
-    access.region.runs().next()
+    access.rect.runs().next()
 }
 
 impl<'a> Placer<'a> {
     fn on_devices(&self, op: &'a Op) -> impl Iterator<Item = &'a Access> + use<'a> {
-        let buffers = &self.shape.buffers.list;
+        let buffers = &self.graph.buffers.list;
         op.accesses.iter().filter(|access| buffers[access.buffer()].space() == Space::Device)
     }
 
     fn required(&self, op: &'a Op) -> Option<u32> {
         let mut written = self.on_devices(op).filter(|access| access.mode.writes());
         let of_result =
-            || written.find_map(|access| self.shape.buffers.list[access.buffer()].device);
+            || written.find_map(|access| self.graph.buffers.list[access.buffer()].device);
         let is_collective = matches!(op.body, Body::Collective(_));
         op.device.or_else(of_result).or(is_collective.then_some(0))
     }
 
     fn can_wait(&self, op: &'a Op) -> bool {
         let is_fresh = |it: &Access| {
-            !it.mode.reads() && self.shape.buffers.list[it.buffer()].home == Home::Arena
+            !it.mode.reads() && self.graph.buffers.list[it.buffer()].home == Storage::Arena
         };
         matches!(op.body, Body::Copy | Body::Fill(_)) && self.on_devices(op).all(is_fresh)
     }
@@ -102,7 +102,7 @@ impl<'a> Placer<'a> {
     /// What it takes to bring the op's inputs to a device, and its results to their slots.
     fn moving_us(&self, op: &'a Op, device: u32) -> f64 {
         let moved = |access: &Access| {
-            let (info, row) = (&self.shape.buffers.list[access.buffer()], first_row(access)?);
+            let (info, row) = (&self.graph.buffers.list[access.buffer()], first_row(access)?);
             let parts =
                 self.holders[access.buffer()].overlapping(&row).filter(|_| access.mode.reads());
             let away = parts.filter(
@@ -110,10 +110,11 @@ impl<'a> Placer<'a> {
             );
             let bytes: u64 =
                 away.map(|(part, _)| part.end.min(row.end) - part.start.max(row.start)).sum();
-            let goes_back =
-                access.mode.writes() && info.home == Home::Slot && info.device() != device as usize;
+            let goes_back = access.mode.writes()
+                && info.home == Storage::Slot
+                && info.device() != device as usize;
             let bytes =
-                bytes * access.region.flat().rows + u64::from(goes_back) * access.region.total();
+                bytes * access.rect.flat().rows + u64::from(goes_back) * access.rect.total();
             (bytes > 0).then(|| cost::transfer_us(bytes, self.options.peer_to_peer))
         };
         self.on_devices(op).filter_map(moved).sum()
@@ -121,7 +122,7 @@ impl<'a> Placer<'a> {
 
     fn settle(&mut self, index: u32, device: Option<u32>) {
         self.devices[index as usize] = device;
-        for access in self.on_devices(self.shape.op(index)) {
+        for access in self.on_devices(self.graph.op(index)) {
             let (Some(row), holders) = (first_row(access), &mut self.holders[access.buffer()])
             else {
                 continue;

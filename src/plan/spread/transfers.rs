@@ -4,11 +4,11 @@ use foldhash::HashMap;
 use petgraph::graph::NodeIndex;
 use rangemap::RangeMap;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::ElementType;
 use crate::base::error::Name;
-use crate::base::region::Region;
-use crate::graph::{Access, Body, BufferInfo, Extent, Home, Key, Op, Shape, Stage};
+use crate::graph::{Access, Body, BufferInfo, Extent, GraphData, Key, Op, Stage, Storage};
 use crate::kernel::Mode;
 use crate::plan::PlanOptions;
 
@@ -24,7 +24,7 @@ struct Fresh {
 }
 
 struct Walk {
-    shape: Shape,
+    graph: GraphData,
     order: Vec<u32>,
     is_direct: bool,
     /// For each of the graph's own buffers.
@@ -35,27 +35,32 @@ struct Walk {
     staging: Vec<Vec<Key>>,
 }
 
-pub(super) fn add(shape: &Shape, order: &[u32], devices: &[u32], options: &PlanOptions) -> Shape {
+pub(super) fn add(
+    graph: &GraphData,
+    order: &[u32],
+    devices: &[u32],
+    options: &PlanOptions,
+) -> GraphData {
     let mut walk = Walk {
-        shape: Shape { more_devices: options.devices - 1, ..shape.clone() },
+        graph: GraphData { more_devices: options.devices - 1, ..graph.clone() },
         order: Vec::with_capacity(order.len()),
         is_direct: options.peer_to_peer,
-        fresh: vec![RangeMap::new(); shape.buffers.list.len()],
+        fresh: vec![RangeMap::new(); graph.buffers.list.len()],
         replicas: HashMap::default(),
         staging: vec![Vec::new(); options.devices],
     };
     let slots =
-        || shape.buffers.list.iter().enumerate().filter(|(_, info)| info.home == Home::Slot);
+        || graph.buffers.list.iter().enumerate().filter(|(_, info)| info.home == Storage::Slot);
     for (buffer, info) in slots() {
-        walk.shape.buffers.list[buffer].device = Some(info.device() as u32);
-        walk.wrote(buffer, Region::line(0, info.bytes()), info.device() as u32);
+        walk.graph.buffers.list[buffer].device = Some(info.device() as u32);
+        walk.wrote(buffer, ByteRect::line(0, info.bytes()), info.device() as u32);
     }
-    order.iter().for_each(|&op| walk.run(shape.op(op), op, devices[op as usize]));
+    order.iter().for_each(|&op| walk.run(graph.op(op), op, devices[op as usize]));
     for (buffer, info) in slots() {
-        walk.fetch(buffer, Region::line(0, info.bytes()), info.device() as u32, Stage::Main);
+        walk.fetch(buffer, ByteRect::line(0, info.bytes()), info.device() as u32, Stage::Main);
     }
-    walk.shape.order_added(order.len(), &walk.order);
-    walk.shape
+    walk.graph.order_added(order.len(), &walk.order);
+    walk.graph
 }
 
 /// One of a set of devices. Each asker prefers another, which spreads the sending.
@@ -66,7 +71,7 @@ fn pick(devices: u64, asker: u32) -> u32 {
 impl Walk {
     fn run(&mut self, op: &Op, index: u32, device: u32) {
         let is_on_a_device = |walk: &Self, it: &Access| {
-            walk.shape.buffers.list[it.buffer()].space() == Space::Device
+            walk.graph.buffers.list[it.buffer()].space() == Space::Device
         };
         let may_reach = self.is_direct
             && matches!(op.body, Body::Copy)
@@ -78,28 +83,28 @@ impl Walk {
             let (buffer, mut from) = (access.buffer(), device);
             // A write that follows a length may leave some of the old bytes in place.
             if access.mode.reads() || access.follows.is_some() {
-                match self.holders_of_all(buffer, access.region) {
+                match self.holders_of_all(buffer, access.rect) {
                     holders @ 1.. if may_reach && at == 0 => from = pick(holders, device),
-                    _ => self.fetch(buffer, access.region, device, op.stage),
+                    _ => self.fetch(buffer, access.rect, device, op.stage),
                 }
             }
-            self.shape.dag[NodeIndex::from(index)].accesses[at].key = self.replica(buffer, from);
+            self.graph.dag[NodeIndex::from(index)].accesses[at].key = self.replica(buffer, from);
         }
         for access in op.accesses.iter().filter(|access| access.mode.writes()) {
             if is_on_a_device(self, access) {
-                self.wrote(access.buffer(), access.region, device);
+                self.wrote(access.buffer(), access.rect, device);
             }
         }
-        self.shape.dag[NodeIndex::from(index)].device = Some(device);
+        self.graph.dag[NodeIndex::from(index)].device = Some(device);
         self.order.push(index);
     }
 
-    fn holders_of_all(&self, buffer: usize, region: Region) -> u64 {
+    fn holders_of_all(&self, buffer: usize, region: ByteRect) -> u64 {
         let parts = region.runs().flat_map(|run| self.fresh[buffer].overlapping(run));
         parts.map(|(_, fresh)| fresh.devices).reduce(|a, b| a & b).unwrap_or(0)
     }
 
-    fn wrote(&mut self, buffer: usize, region: Region, device: u32) {
+    fn wrote(&mut self, buffer: usize, region: ByteRect, device: u32) {
         let fresh = Fresh {
             devices: 1 << device,
             pitch: if region.is_contiguous() { 0 } else { region.pitch },
@@ -109,22 +114,23 @@ impl Walk {
 
     /// The buffer itself serves the device that it is placed on, or else the first to use it.
     fn replica(&mut self, buffer: usize, device: u32) -> Key {
-        let buffers = &mut self.shape.buffers.list;
+        let buffers = &mut self.graph.buffers.list;
         if *buffers[buffer].device.get_or_insert(device) == device {
             return buffers[buffer].key;
         }
         *self.replicas.entry((buffer, device)).or_insert_with(|| {
             let info = buffers[buffer].clone();
             let key = info.key.moved_to(buffers.len());
-            buffers.push(BufferInfo { key, home: Home::Arena, device: Some(device), ..info });
+            buffers.push(BufferInfo { key, home: Storage::Arena, device: Some(device), ..info });
             key
         })
     }
 
     /// Brings a region up to date on a device. Bytes that nothing has written are left alone.
-    fn fetch(&mut self, buffer: usize, region: Region, device: u32, stage: Stage) {
+    fn fetch(&mut self, buffer: usize, region: ByteRect, device: u32, stage: Stage) {
         // Each copy is known by its source and by the row that would come next.
-        let (mut copies, mut open) = (Vec::<(u32, Region)>::new(), HashMap::<_, usize>::default());
+        let (mut copies, mut open) =
+            (Vec::<(u32, ByteRect)>::new(), HashMap::<_, usize>::default());
         let (fresh, mut brought) = (&mut self.fresh[buffer], Vec::new());
         for run in region.runs() {
             for (part, known) in
@@ -137,7 +143,7 @@ impl Walk {
                 let at = match open.remove(&(source, start, bytes, pitch)) {
                     Some(at) => at,
                     None => {
-                        copies.push((source, Region { start, bytes, rows: 0, pitch }));
+                        copies.push((source, ByteRect { start, bytes, rows: 0, pitch }));
                         copies.len() - 1
                     }
                 };
@@ -156,21 +162,21 @@ impl Walk {
     fn transfer(
         &mut self,
         buffer: usize,
-        region: Region,
+        region: ByteRect,
         [source, target]: [u32; 2],
         stage: Stage,
     ) {
         let access = |key, region, mode| Access {
             key,
-            region,
+            rect: region,
             follows: None,
             mode,
             element: ElementType::of::<u8>(),
-            flaw: None,
+            error: None,
         };
         let from = access(self.replica(buffer, source), region, Mode::Read);
         let to = access(self.replica(buffer, target), region, Mode::Write);
-        let name = self.shape.buffers.list[buffer].name.to_string();
+        let name = self.graph.buffers.list[buffer].name.to_string();
         if self.is_direct {
             return self.copy(
                 format!("move {name} {source} to {target}"),
@@ -180,7 +186,7 @@ impl Walk {
             );
         }
         let (staging, all) =
-            (self.staging(source, region.total()), Region::line(0, region.total()));
+            (self.staging(source, region.total()), ByteRect::line(0, region.total()));
         self.copy(
             format!("stage {name} from {source}"),
             [from, access(staging, all, Mode::Write)],
@@ -196,25 +202,25 @@ impl Walk {
     }
 
     fn staging(&mut self, device: u32, bytes: u64) -> Key {
-        let (buffers, own) = (&mut self.shape.buffers, &mut self.staging[device as usize]);
+        let (buffers, own) = (&mut self.graph.buffers, &mut self.staging[device as usize]);
         let key = match own.len() {
             STAGES => own.remove(0),
             _ => buffers.push(
                 Name::Fixed("staging"),
-                Home::Frame,
+                Storage::Frame,
                 ElementType::of::<u8>(),
                 Extent::fixed(0),
             ),
         };
         own.push(key);
         let len = &mut buffers.list[key.index()].len;
-        len.most = len.most.max(bytes);
+        len.max = len.max.max(bytes);
         key
     }
 
     fn copy(&mut self, name: String, accesses: [Access; 2], device: u32, stage: Stage) {
-        let name = format!("{name} #{}", self.shape.dag.node_count());
+        let name = format!("{name} #{}", self.graph.dag.node_count());
         let copy = Op { device: Some(device), ..Op::added_copy(name, accesses, stage) };
-        self.order.push(self.shape.dag.add_node(copy).index() as u32);
+        self.order.push(self.graph.dag.add_node(copy).index() as u32);
     }
 }

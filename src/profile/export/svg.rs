@@ -16,7 +16,7 @@ const LEFT: f64 = 104.0;
 const PLOT: f64 = WIDTH - LEFT - MARGIN;
 const ROW: f64 = 24.0;
 const BAR: f64 = 18.0;
-const MOST_ROWS: usize = 40;
+const MAX_ROWS: usize = 40;
 /// A generous width of an ordinary character. The reader's font is not known.
 const CHARACTER: f64 = 7.6;
 
@@ -56,7 +56,11 @@ impl fmt::Display for Picture<'_> {
         let height = pen.y + MARGIN;
         let size = format!(r#"width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}""#);
         writeln!(f, r#"<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">"#)?;
-        writeln!(f, "<title>{}</title>\n<style>{PALETTE}{STYLE}", escape(&self.digest.verdict))?;
+        writeln!(
+            f,
+            "<title>{}</title>\n<style>{PALETTE}{STYLE}",
+            escape(&self.digest.first_error)
+        )?;
         KINDS.map(class).iter().try_for_each(|kind| write!(f, ".{kind}{{fill:var(--{kind})}}"))?;
         let paper = format!(r#"width="{}" height="{}""#, WIDTH - 1.0, height - 1.0);
         writeln!(f, "</style>\n<rect class=\"paper\" x=\".5\" y=\".5\" {paper} rx=\"6\"/>")?;
@@ -110,7 +114,7 @@ impl Pen<'_> {
         let title = format!("{}: {}", digest.title, digest.about);
         self.text("title", MARGIN, &fit(&title, (WIDTH - 2.0 * MARGIN) * 0.72))?;
         self.y += ROW;
-        self.paragraph("", digest.verdict.split(' '), " ")?;
+        self.paragraph("", digest.first_error.split(' '), " ")?;
         let figures =
             digest.figures.iter().map(|figure| format!("{} {}", figure.label, figure.value));
         self.paragraph("faint", Vec::from_iter(figures).iter().map(String::as_str), " · ")?;
@@ -136,7 +140,7 @@ impl Pen<'_> {
 
     fn lanes(&mut self) -> fmt::Result {
         let Analysis { timeline, path, .. } = self.analysis;
-        let rows = &timeline.rows[..timeline.rows.len().min(MOST_ROWS)];
+        let rows = &timeline.rows[..timeline.rows.len().min(MAX_ROWS)];
         let headings = Vec::from_iter((0..rows.len()).map(|row| row_heading(timeline, row)));
         self.axis(ROW * (rows.len() + headings.iter().flatten().count()) as f64)?;
         for ((number, row), heading) in (0..).zip(rows).zip(headings) {
@@ -147,10 +151,10 @@ impl Pen<'_> {
             self.text("faint", MARGIN, &row_name(timeline, row))?;
             let bars = || row.bars.iter().map(|&bar| timeline.bar(bar));
             for (kind, name) in KINDS.into_iter().enumerate() {
-                let least = if row.track == Track::Moments { 2.0 } else { 1.0 };
+                let min = if row.track == Track::Moments { 2.0 } else { 1.0 };
                 for (x, width) in self.blocks(bars().filter(|bar| bar_kind(timeline, bar) == kind))
                 {
-                    self.rect(&class(name), x, width.max(least), 0.0, BAR)?;
+                    self.rect(&class(name), x, width.max(min), 0.0, BAR)?;
                 }
             }
             let critical = path.bars.iter().map(|&bar| timeline.bar(bar));
@@ -203,7 +207,7 @@ impl Pen<'_> {
         for pair in memory.levels.windows(2) {
             let [from, to] = [pair[0].0, pair[1].0].map(|at| (self.x(at) - LEFT).round() as usize);
             let covered = columns.iter_mut().take(to.max(from + 1)).skip(from);
-            covered.for_each(|most| *most = pair[0].1.max(*most));
+            covered.for_each(|max| *max = pair[0].1.max(*max));
         }
         self.y += 6.0;
         self.rect("panel", LEFT, PLOT, 0.0, HEIGHT)?;

@@ -28,7 +28,7 @@ impl Profile {
             }));
         }
         let about = json!({
-            "device": self.device(), "dropped_runs": self.dropped_runs(), "verdict": self.verdict(),
+            "device": self.device(), "dropped_runs": self.dropped_runs(), "verdict": self.first_error(),
         });
         format!(
             "{{\"displayTimeUnit\":\"ns\",\"otherData\":{about},\"traceEvents\":[{events}\n]}}\n"

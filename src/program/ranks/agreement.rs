@@ -11,15 +11,15 @@ use crate::backend::{Command, Origin};
 
 use crate::base::error::{Error, ErrorKind, Label, Name, Result};
 use crate::graph::{Body, Collective, Op, Pattern};
-use crate::runtime::driver::Task;
+use crate::runtime::reactor::Submission;
 
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 use crate::plan::Planned;
 
 /// How much of its list each rank sends at a time.
 pub(super) const PIECE_BYTES: usize = 2048;
 /// No rank's list is longer. A length above it is another collective's data.
-const MOST_BYTES: u64 = 1 << 28;
+const MAX_BYTES: u64 = 1 << 28;
 
 #[derive(Serialize, Deserialize)]
 struct Call {
@@ -41,15 +41,15 @@ struct Proposal {
 /// A load's place in the order of a communicator's work.
 pub(crate) struct Turn {
     pub ranks: Arc<Ranks>,
-    earlier: Option<Arc<Task>>,
+    earlier: Option<Arc<Submission>>,
     /// Held until the turn is over.
-    own: Arc<Task>,
+    own: Arc<Submission>,
     has_met: bool,
 }
 
 impl Turn {
     pub fn take(ranks: Arc<Ranks>) -> Self {
-        let own = Task::new(&ranks.runtime.driver, Arc::default(), false, ());
+        let own = Submission::new(&ranks.runtime.reactor, Arc::default(), false, ());
         let earlier = {
             let _order = ranks.runtime.order.lock();
             ranks.enlist(&own, &own)
@@ -60,13 +60,13 @@ impl Turn {
     /// Meets the others, whether or not this rank could load. `loaded` and the result say whether
     /// collectives can be replayed, which NCCL wants of all ranks or of none. Blocks.
     pub fn agree(mut self, plan: &Planned, loaded: Result<bool>) -> Result<bool> {
-        let vigil = self.ranks.vigil();
+        let watchdog = self.ranks.watchdog();
         while self.earlier.as_ref().is_some_and(|earlier| !earlier.has_ended()) {
             self.ranks.link.failure().result()?;
             std::thread::sleep(Duration::from_millis(1));
         }
-        drop(vigil);
-        let ops = plan.schedule.steps.iter().map(|step| plan.shape.op(step.op));
+        drop(watchdog);
+        let ops = plan.schedule.steps.iter().map(|step| plan.graph.op(step.op));
         let calls = || {
             ops.filter_map(|op| self.call(op).map_err(|error| error.in_op(&op.label)).transpose())
         };
@@ -99,7 +99,7 @@ impl Turn {
         };
         let (rank, world) = (self.ranks.member.rank, self.ranks.member.world);
         let counts =
-            [first, &op.accesses[op.accesses.len() - 1]].map(|it| it.elements(it.extent()).most);
+            [first, &op.accesses[op.accesses.len() - 1]].map(|it| it.elements(it.extent()).max);
         let problem = match (*pattern, counts) {
             (Pattern::AllGather, [part, all]) | (Pattern::ReduceScatter(_), [all, part])
                 if part.checked_mul(world as u64) != Some(all) =>
@@ -143,7 +143,7 @@ impl Turn {
         let longest = lengths
             .into_iter()
             .max()
-            .filter(|&longest| longest <= MOST_BYTES)
+            .filter(|&longest| longest <= MAX_BYTES)
             .ok_or_else(out_of_step)?;
         text.resize(text.len().max(longest as usize), b' ');
         let mut all = vec![Vec::new(); self.ranks.member.world];
@@ -158,9 +158,9 @@ impl Turn {
     fn all_gather(&self, own: &[u8]) -> Result<Vec<u8>> {
         let (Ranks { runtime, link, member, scratch: [host, device], .. }, len) =
             (&*self.ranks, own.len() as u64);
-        let queue = runtime.driver.queue()?;
+        let queue = runtime.reactor.queue()?;
         let parts = |start: u64| {
-            [Region::line(start, len), Region::line(start + len, len * member.world as u64)]
+            [ByteRect::line(start, len), ByteRect::line(start + len, len * member.world as u64)]
         };
         let ([host_own, host_all], [from, to]) = (parts(host.address), parts(device.address));
         let exchange = Exchange {
@@ -169,10 +169,10 @@ impl Turn {
             to,
             element_bytes: 1,
         };
-        let (verdict, op) =
+        let (first_error, op) =
             (&Arc::default(), &Label { name: Name::Fixed("agreement"), location: None });
-        let (origin, _vigil) =
-            (Origin { verdict, op, priority: 0, is_early: false }, self.ranks.vigil());
+        let (origin, _watchdog) =
+            (Origin { first_error, op, priority: 0, is_early: false }, self.ranks.watchdog());
         let commands = [
             Command::copy(host_own, from, false),
             Command::Collective(link.clone(), exchange),
@@ -189,7 +189,7 @@ impl Turn {
             std::mem::forget(self.ranks.clone());
             return Err(error);
         }
-        link.failure().result().and(enqueued).and(verdict.result())?;
+        link.failure().result().and(enqueued).and(first_error.result())?;
         // SAFETY: the stream has ended.
         Ok(unsafe { &*host.host_bytes() }[own.len()..][..to.bytes as usize].to_vec())
     }

@@ -1,20 +1,20 @@
 //! What a communicator's programs share: its link, the order of its work, and its time limit.
 
 pub(crate) mod agreement;
-mod vigil;
+mod watchdog;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-pub(crate) use vigil::Vigil;
-use vigil::Watch;
+use watchdog::Watch;
+pub(crate) use watchdog::WatchdogGuard;
 
 use crate::backend::link::{Link, Membership};
 use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::runtime::Runtime;
-use crate::runtime::driver::Task;
-use crate::runtime::memory::{Block, Request};
+use crate::runtime::memory::{PoolAlloc, Request};
+use crate::runtime::reactor::Submission;
 
 pub(crate) struct Ranks {
     pub runtime: Arc<Runtime>,
@@ -22,9 +22,9 @@ pub(crate) struct Ranks {
     pub member: Membership,
     watch: Arc<Watch>,
     /// For agreeing, in pinned memory and on the device. A load needs no more than its plan says.
-    scratch: [Block; 2],
+    scratch: [PoolAlloc; 2],
     /// What the next run or load follows.
-    last: Mutex<Option<Arc<Task>>>,
+    last: Mutex<Option<Arc<Submission>>>,
 }
 
 impl Ranks {
@@ -46,7 +46,11 @@ impl Ranks {
     }
 
     /// Orders some work after all so far. The caller holds the runtime's order lock, and `first`.
-    pub fn enlist(&self, first: &Arc<Task>, last: &Arc<Task>) -> Option<Arc<Task>> {
+    pub fn enlist(
+        &self,
+        first: &Arc<Submission>,
+        last: &Arc<Submission>,
+    ) -> Option<Arc<Submission>> {
         self.last.lock().replace(last.clone()).inspect(|earlier| first.follow(earlier))
     }
 }

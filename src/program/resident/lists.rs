@@ -33,14 +33,14 @@ impl<'a> Needs<'a> {
     pub fn new(plan: &'a Planned, region: &ResidentSteps) -> Self {
         let (mut codes, mut inputs, mut longest) = (HashMap::default(), IndexSet::new(), 0);
         for step in &plan.schedule.steps[region.steps.clone()] {
-            let Some(task) = plan.shape.task(step.op) else { continue };
+            let Some(task) = plan.graph.task(step.op) else { continue };
             codes.insert(Arc::as_ptr(task.code), &**task.code);
             inputs.extend(
                 task.operands
                     .iter()
-                    .filter_map(|it| layout::input(&plan.shape, plan.shape.op(step.op), it)),
+                    .filter_map(|it| layout::input(&plan.graph, plan.graph.op(step.op), it)),
             );
-            longest = longest.max(layout::words(&plan.shape, step));
+            longest = longest.max(layout::words(&plan.graph, step));
         }
         let key = |code: &&'a TaskCode| (&code.name, &code.unit);
         let mut functions = Vec::from_iter(codes.values().copied());
@@ -62,18 +62,18 @@ impl<'a> Needs<'a> {
 
     /// Appends the words of an argument, each with the input that is added to it.
     fn argument(&self, plan: &Planned, op: &Op, operand: &Operand, list: &mut Vec<(u64, u16)>) {
-        let input = layout::input(&plan.shape, op, operand);
+        let input = layout::input(&plan.graph, op, operand);
         let source =
             input.and_then(|it| self.inputs.get_index_of(&it)).map_or(0, |at| at as u16 + 1);
         match operand {
             Operand::Access(access) => {
                 let access = &op.accesses[*access];
-                list.push((plan.schedule.offsets[access.buffer()] + access.region.start, source));
+                list.push((plan.schedule.offsets[access.buffer()] + access.rect.start, source));
             }
             Operand::Value(Value::Bytes(bytes, _)) => list.extend(bytes.chunks(8).map(|part| {
                 (part.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0)
             })),
-            Operand::Count(count) if source == 0 => list.push((count.most, 0)),
+            Operand::Count(count) if source == 0 => list.push((count.max, 0)),
             _ => list.push((0, source)),
         }
     }
@@ -127,7 +127,7 @@ pub(super) fn write(
     for ((number, step), place) in
         (0u64..).zip(&plan.schedule.steps[region.steps.clone()]).zip(&places)
     {
-        let Some(task) = plan.shape.task(step.op) else { continue };
+        let Some(task) = plan.graph.task(step.op) else { continue };
         let list = &mut lists[place.block];
         let header = list.len();
         headers.push((place, header as u64));
@@ -135,7 +135,7 @@ pub(super) fn write(
         list.extend(
             place.waits.iter().map(|&it| ((places[it].block as u64) << 32 | places[it].count, 0)),
         );
-        task.operands.iter().for_each(|it| needs.argument(plan, plan.shape.op(step.op), it, list));
+        task.operands.iter().for_each(|it| needs.argument(plan, plan.graph.op(step.op), it, list));
         list[header].0 = needs.numbers[&Arc::as_ptr(task.code)]
             | (place.waits.len() as u64) << 16
             | u64::from(place.is_waited_for) << 31

@@ -34,7 +34,7 @@ enum Looks {
     FirstToo,
 }
 
-pub(super) struct Region {
+pub(super) struct LoadedRegion {
     kernel: Kernel,
     function: Function,
     tasks: u64,
@@ -59,7 +59,7 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
 }
 
 /// All regions of a plan. Blocks.
-pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Region, Lists)>> {
+pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(LoadedRegion, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
     let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {
@@ -68,7 +68,7 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Regi
             first_task = 0;
         }
         let (needs, layout) =
-            (Needs::new(plan, region), Layout::new(&plan.shape, &schedule.steps, region));
+            (Needs::new(plan, region), Layout::new(&plan.graph, &schedule.steps, region));
         let window =
             [needs.shared_bytes.div_ceil(8), needs.longest.max(WINDOW)].map(|words| words as u64);
         let mut geometry = Geometry {
@@ -80,11 +80,10 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Regi
                 .unwrap_or(u32::MAX),
         };
         let kernel = needs.kernel();
-        let label = &plan.shape.op(schedule.steps[region.steps.start].op).label;
-        let (function, most) = device
-            .most_blocks(&kernel, &geometry)
-            .map_err(|error| explained(error).in_op(label))?;
-        let blocks = layout.blocks.min(most);
+        let label = &plan.graph.op(schedule.steps[region.steps.start].op).label;
+        let (function, max) =
+            device.max_blocks(&kernel, &geometry).map_err(|error| explained(error).in_op(label))?;
+        let blocks = layout.blocks.min(max);
         geometry.blocks[0] = blocks as u32;
         let lists = (offset, lists::write(plan, region, &needs, &layout, blocks));
         let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
@@ -94,7 +93,7 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Regi
         let (tasks, work_nanoseconds) =
             (steps.len() as u64, (work_us.min(MAX_WORK_US) * 1e3) as u64);
         loaded.push((
-            Region {
+            LoadedRegion {
                 kernel,
                 function,
                 tasks,
@@ -129,14 +128,14 @@ fn looks(plan: &Planned) -> Vec<Looks> {
     let (mut needs_inputs, mut looks) =
         (vec![false; steps.len()], vec![Looks::Never; regions.len()]);
     let is_needed = |needs_inputs: &[bool], at: usize| {
-        plan.shape.dag.neighbors(steps[at].op.into()).any(|next| needs_inputs[next.index()])
+        plan.graph.dag.neighbors(steps[at].op.into()).any(|next| needs_inputs[next.index()])
     };
     let (mut end, mut regions) = (steps.len(), regions.iter().enumerate().rev().peekable());
     while regions.peek().is_some() {
         if let Some((number, region)) = regions.next_if(|(_, region)| region.steps.end == end) {
             let runs_on = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
             region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = runs_on);
-            let may_follow_a_stop = number > 0 || plan.shape.can_fail();
+            let may_follow_a_stop = number > 0 || plan.graph.can_fail();
             looks[number] = match (runs_on, may_follow_a_stop) {
                 (true, _) => Looks::Never,
                 (false, false) => Looks::NowAndThen,
@@ -146,7 +145,7 @@ fn looks(plan: &Planned) -> Vec<Looks> {
             continue;
         }
         end -= 1;
-        let op = plan.shape.op(steps[end].op);
+        let op = plan.graph.op(steps[end].op);
         let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
             || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
         // A failed run starts no host task, and nothing after one.
@@ -156,7 +155,7 @@ fn looks(plan: &Planned) -> Vec<Looks> {
     looks
 }
 
-impl Region {
+impl LoadedRegion {
     /// The one argument is `Launch` of `resident.cu`.
     pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
         let start = resolver.arenas[0] + self.offset;
@@ -192,5 +191,5 @@ pub(super) fn failure(plan: &Planned, tasks: &[u32], code: u32) -> Error {
     tasks
         .get(code as usize - 1)
         .into_iter()
-        .fold(error, |error, &op| error.in_op(&plan.shape.op(op).label))
+        .fold(error, |error, &op| error.in_op(&plan.graph.op(op).label))
 }

@@ -1,4 +1,4 @@
-//! A leased stream's line of tasks.
+//! A leased stream's line of submissions.
 
 use std::collections::VecDeque;
 use std::panic::Location;
@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::route::Outcome;
-use crate::base::error::{Error, Verdict};
-use crate::runtime::driver::{Queue, Task};
+use super::destination::Outcome;
+use crate::base::error::{Error, FirstError};
+use crate::runtime::reactor::{PooledStream, Submission};
 
-/// A launch blocks when about a thousand commands are pending on its stream, and a task can add
-/// three. Later tasks wait on the host.
-const MOST_ON_DEVICE: usize = 256;
+/// A launch blocks when about a thousand commands are pending on its stream, and a submission can add
+/// three. Later submissions wait on the host.
+const MAX_ON_DEVICE: usize = 256;
 
 pub(crate) struct Lease {
-    pub queue: Arc<Queue>,
-    pub line: Mutex<Line>,
+    pub queue: Arc<PooledStream>,
+    pub line: Mutex<Fifo>,
     pub taken_at: &'static Location<'static>,
 }
 
@@ -30,11 +30,11 @@ pub(crate) struct Unreported {
 
 impl Unreported {
     /// Comes as each job ends.
-    pub fn note(&mut self, outcome: Outcome, verdict: &Verdict) {
+    pub fn note(&mut self, outcome: Outcome, first_error: &FirstError) {
         if let (Outcome::Data, Some(unseen)) = (outcome, &self.unseen) {
-            verdict.fail(unseen.clone());
+            first_error.fail(unseen.clone());
         }
-        let Err(error) = verdict.result() else { return };
+        let Err(error) = first_error.result() else { return };
         if outcome == Outcome::Unseen {
             self.unseen.get_or_insert_with(|| error.clone());
         }
@@ -43,25 +43,25 @@ impl Unreported {
 }
 
 #[derive(Default)]
-pub(crate) struct Line {
-    recent: VecDeque<Arc<Task>>,
+pub(crate) struct Fifo {
+    recent: VecDeque<Arc<Submission>>,
     pub errors: Arc<Mutex<Unreported>>,
 }
 
-impl Line {
-    /// Puts a task that is still held at the end.
-    pub fn join(&mut self, task: &Arc<Task>) {
+impl Fifo {
+    /// Puts a submission that is still held at the end.
+    pub fn join(&mut self, submission: &Arc<Submission>) {
         while self.recent.front().is_some_and(|oldest| oldest.is_finished()) {
             self.recent.pop_front();
         }
-        if self.recent.len() == MOST_ON_DEVICE {
-            self.recent.pop_front().inspect(|oldest| task.follow_finish(oldest));
+        if self.recent.len() == MAX_ON_DEVICE {
+            self.recent.pop_front().inspect(|oldest| submission.follow_finish(oldest));
         }
-        self.recent.back().inspect(|last| task.follow(last));
-        self.recent.push_back(task.clone());
+        self.recent.back().inspect(|last| submission.follow(last));
+        self.recent.push_back(submission.clone());
     }
 
-    pub fn last(&self) -> Option<Arc<Task>> {
+    pub fn last(&self) -> Option<Arc<Submission>> {
         self.recent.back().cloned()
     }
 }

@@ -1,7 +1,7 @@
 //! Work on lasting buffers that belongs to no graph: copies, launches and closures, on a stream of
 //! the pool or on one that the user has leased.
 
+pub(crate) mod destination;
 pub(crate) mod lease;
 pub(crate) mod poisoned;
-pub(crate) mod route;
 pub(crate) mod transfer;

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::route::{Job, Route};
+use super::destination::{Destination, Job};
 use crate::backend::StreamId;
 use crate::base::error::Result;
 use crate::base::pending::Pending;
 use crate::kernel::Mode;
-use crate::runtime::driver::{Pace, Start};
-use crate::runtime::lasting::Part;
+use crate::runtime::lasting::BufferRange;
+use crate::runtime::reactor::{Pace, Start};
 
-/// Looks when its task ends: earlier writers have ended by then, and later ones have not.
+/// Looks when its submission ends: earlier writers have ended by then, and later ones have not.
 struct Look<T> {
-    part: Part,
+    part: BufferRange,
     found: Arc<Mutex<Vec<Range<usize>>>>,
     element: std::marker::PhantomData<fn() -> T>,
 }
@@ -34,15 +34,15 @@ impl<T: 'static> Job for Look<T> {
     }
 }
 
-pub(crate) fn poisoned<T: 'static>(part: Result<Part>) -> Pending<Vec<Range<usize>>> {
+pub(crate) fn poisoned<T: 'static>(part: Result<BufferRange>) -> Pending<Vec<Range<usize>>> {
     let found = Arc::<Mutex<Vec<_>>>::default();
-    let task = part.and_then(|part| {
+    let submission = part.and_then(|part| {
         let (runtime, claim) = (part.memory.runtime.clone(), part.claim(Mode::Read));
         let look = Look::<T> { part, found: found.clone(), element: Default::default() };
-        Route::pool(&runtime).submit(look, vec![claim.tolerating_poison()])
+        Destination::pool(&runtime).submit(look, vec![claim.tolerating_poison()])
     });
     Pending::new(async move {
-        task?.ended().await?;
+        submission?.ended().await?;
         Ok(std::mem::take(&mut *found.lock()))
     })
 }

@@ -7,32 +7,32 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::route::{Job, Outcome, Route};
+use super::destination::{Destination, Job, Outcome};
 use crate::backend::{Command, StreamId};
 use crate::base::element::Element;
-use crate::base::error::{Error, ErrorKind, Failed, Label, Name, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, Failed, FirstError, Label, Name, Result};
 use crate::base::pending::Pending;
 use crate::buffer::device_buffer::DeviceBuffer;
 use crate::kernel::Mode;
-use crate::runtime::driver::{Pace, Start, Task, cores};
-use crate::runtime::lasting::{Claim, Part, Sides};
-use crate::runtime::memory::Block;
+use crate::runtime::lasting::{BufferRange, Claim, Sides};
+use crate::runtime::memory::PoolAlloc;
+use crate::runtime::reactor::{Pace, Start, Submission, cores};
 
-use crate::base::region::Region;
+use crate::base::byte_rect::ByteRect;
 use crate::runtime::{HostVec, Runtime};
 
 const SLOT_BYTES: u64 = 2 << 20;
-const MOST_THREADS: u64 = 8;
+const MAX_THREADS: u64 = 8;
 /// A thread is worth starting for this much.
-const LEAST_SHARE: u64 = 4 << 20;
+const MIN_SHARE: u64 = 4 << 20;
 
 struct Transfer<T> {
     runtime: Arc<Runtime>,
     data: Arc<Mutex<HostVec<T>>>,
-    device: Region,
+    device: ByteRect,
     is_upload: bool,
-    /// Kept until the task ends.
-    staging: Option<Block>,
+    /// Kept until the submission ends.
+    staging: Option<PoolAlloc>,
 }
 
 impl<T: Element> Job for Transfer<T> {
@@ -49,9 +49,9 @@ impl<T: Element> Job for Transfer<T> {
         if total == 0 {
             return Ok(());
         }
-        let wanted = 1 << (total / LEAST_SHARE).min(cores() as u64).clamp(1, MOST_THREADS).ilog2();
-        let most = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
-        let staging = self.runtime.memory.staging(most, || self.runtime.driver.check());
+        let wanted = 1 << (total / MIN_SHARE).min(cores() as u64).clamp(1, MAX_THREADS).ilog2();
+        let max = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
+        let staging = self.runtime.memory.staging(max, || self.runtime.reactor.check());
         let (staging, mut data) = (self.staging.insert(staging?), self.data.lock());
         if !self.is_upload {
             *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
@@ -60,11 +60,11 @@ impl<T: Element> Job for Transfer<T> {
         let (slot_bytes, share) = (staging.bytes / threads / 2, total.div_ceil(threads));
         let mut streams = vec![stream];
         for _ in 1..threads {
-            let side = start.side_stream(start.driver())?;
+            let side = start.side_stream(start.reactor())?;
             start.backend().join(side, (start.backend(), stream))?;
             streams.push(side);
         }
-        let (start, outcome) = (&*start, &Verdict::default());
+        let (start, outcome) = (&*start, &FirstError::default());
         let shares =
             bytemuck::cast_slice_mut::<T, u8>(&mut data.elements).chunks_mut(share as usize);
         std::thread::scope(|scope| {
@@ -75,7 +75,7 @@ impl<T: Element> Job for Transfer<T> {
                 );
                 let (ring, is_upload) =
                     (Ring { start, stream, slots, slot_bytes, device }, self.is_upload);
-                // SAFETY: rule 1: the task holds the staging block, and a claim on the buffer. Each
+                // SAFETY: rule 1: the submission holds the staging block, and a claim on the buffer. Each
                 // thread has its own part of both.
                 let mut copy = move || outcome.note(unsafe { ring.copy(host, is_upload) });
                 if nth == 0 {
@@ -117,7 +117,7 @@ impl Ring<'_> {
         let slot = |index: usize| self.slots + index as u64 % 2 * slot_bytes;
         let enqueue = |index: usize, len: usize| {
             let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]
-                .map(|at| Region::line(at, len as u64));
+                .map(|at| ByteRect::line(at, len as u64));
             let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
             // SAFETY: passed on from the caller.
             unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
@@ -147,41 +147,45 @@ impl Ring<'_> {
 }
 
 fn transfer<T: Element>(
-    route: Route<'_>,
+    destination: Destination<'_>,
     data: Vec<T>,
     buffer: &DeviceBuffer<T>,
-    claimed: Result<(Region, Claim)>,
+    claimed: Result<(ByteRect, Claim)>,
     is_upload: bool,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
     let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
-    let task = claimed.and_then(|(device, claim)| {
+    let submission = claimed.and_then(|(device, claim)| {
         if is_upload {
             ensure_same_len(len, buffer.len())?;
         }
         let job = Transfer {
-            runtime: route.runtime.clone(),
+            runtime: destination.runtime.clone(),
             data: data.clone(),
             device,
             is_upload,
             staging: None,
         };
-        route.submit(job, vec![claim])
+        destination.submit(job, vec![claim])
     });
     async move {
-        let result = async { task?.ended().await }.await;
+        let result = async { submission?.ended().await }.await;
         Failed::take_back(result, &data, |data| std::mem::replace(data, Vec::new().into()).elements)
     }
 }
 
 /// Copies between pinned memory and the device.
-pub(crate) fn direct<T>(from: &Part, to: &Part, sides: Sides) -> Result<Arc<Task>> {
-    let len = |part: &Part| part.region.bytes as usize / size_of::<T>();
+pub(crate) fn direct<T>(
+    from: &BufferRange,
+    to: &BufferRange,
+    sides: Sides,
+) -> Result<Arc<Submission>> {
+    let len = |part: &BufferRange| part.rect.bytes as usize / size_of::<T>();
     ensure_same_len(len(from), len(to))?;
     let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides(sides)];
-    let copy = Command::copy(from.region, to.region, false);
+    let copy = Command::copy(from.rect, to.rect, false);
     let op = Label { name: Name::Fixed("copy"), location: None };
     // SAFETY: the claims are for these two regions.
-    unsafe { Route::pool(&from.memory.runtime).command(copy, claims, op) }
+    unsafe { Destination::pool(&from.memory.runtime).command(copy, claims, op) }
 }
 
 pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
@@ -193,27 +197,27 @@ pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
 }
 
 pub(crate) fn upload<T: Element>(
-    route: Route<'_>,
+    destination: Destination<'_>,
     data: Vec<T>,
     to: &DeviceBuffer<T>,
 ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-    Pending::new(transfer(route, data, to, to.claim(Mode::Write), true))
+    Pending::new(transfer(destination, data, to, to.claim(Mode::Write), true))
 }
 
 pub(crate) fn download<T: Element>(
-    route: Route<'_>,
+    destination: Destination<'_>,
     from: &DeviceBuffer<T>,
-    claimed: Result<(Region, Claim)>,
+    claimed: Result<(ByteRect, Claim)>,
 ) -> Pending<Vec<T>> {
-    let transfer = transfer(route, Vec::new(), from, claimed, false);
+    let transfer = transfer(destination, Vec::new(), from, claimed, false);
     Pending::new(async { Ok(transfer.await?) })
 }
 
 /// Fills new device memory, which holds whatever its last owner left there.
-pub(crate) fn zero(part: &Part) -> Result<Arc<Task>> {
-    let fill = Command::Fill { to: part.region, pattern: 0, unit: 1 };
+pub(crate) fn zero(part: &BufferRange) -> Result<Arc<Submission>> {
+    let fill = Command::Fill { to: part.rect, pattern: 0, unit: 1 };
     let claim = part.claim(Mode::Write).with_sides(Sides::Stay);
     let op = Label { name: Name::Fixed("zero"), location: None };
     // SAFETY: the claim is for the region that it fills.
-    unsafe { Route::pool(&part.memory.runtime).command(fill, vec![claim], op) }
+    unsafe { Destination::pool(&part.memory.runtime).command(fill, vec![claim], op) }
 }

@@ -6,20 +6,20 @@ use std::sync::{Arc, Weak};
 
 use rangemap::RangeSet;
 
-use super::{Lasting, Part};
-use crate::base::error::{Result, Verdict};
-use crate::base::region::Region;
+use super::{BufferRange, Lasting};
+use crate::base::byte_rect::ByteRect;
+use crate::base::error::{FirstError, Result};
 use crate::graph::Footprint;
 use crate::kernel::Mode;
-use crate::runtime::driver::{Start, Task, push_pruned};
-use crate::runtime::memory::Keep;
+use crate::runtime::memory::UserRef;
+use crate::runtime::reactor::{Start, Submission, push_pruned};
 
 /// What some work does to one lasting buffer. Holding it keeps the memory alive.
 #[derive(Clone)]
 pub(crate) struct Claim {
     pub memory: Arc<Lasting>,
     /// Contiguous addresses.
-    region: Region,
+    rect: ByteRect,
     pub(super) mode: Mode,
     /// It reads what was there, or leaves some of that in place. So a tensor's side may not be stale.
     pub(super) needs_current: bool,
@@ -29,7 +29,7 @@ pub(crate) struct Claim {
     /// It overwrites a stale side, which counts as current from the call on.
     replaces_stale: bool,
     /// Set on a claim that a user can hold. Work in flight keeps only the memory.
-    keep: Option<Keep>,
+    keep: Option<UserRef>,
 }
 
 /// What a write does to the two sides of a tensor.
@@ -54,11 +54,11 @@ pub(crate) enum Scope {
 #[derive(Default)]
 pub(crate) struct Claims(Vec<Claim>);
 
-impl Part {
+impl BufferRange {
     pub(crate) fn claim(&self, mode: Mode) -> Claim {
         Claim {
             memory: self.memory.clone(),
-            region: self.region,
+            rect: self.rect,
             mode,
             needs_current: mode.reads() || !self.is_whole,
             sides: Sides::Diverge,
@@ -80,15 +80,15 @@ impl Claim {
 
     /// That of work which uses all of its bytes alike.
     pub fn footprint(&self) -> Footprint {
-        Footprint::of(Region::line(0, self.region.bytes), self.mode)
+        Footprint::of(ByteRect::line(0, self.rect.bytes), self.mode)
     }
 
     fn addresses(&self, offsets: &RangeSet<u64>) -> impl Iterator<Item = Range<u64>> {
-        offsets.iter().map(|run| self.region.start + run.start..self.region.start + run.end)
+        offsets.iter().map(|run| self.rect.start + run.start..self.rect.start + run.end)
     }
 
     fn meets_poison(&self) -> bool {
-        self.memory.poison.first_within(self.region.start..self.region.end()).is_some()
+        self.memory.poison.first_within(self.rect.start..self.rect.end()).is_some()
     }
 
     pub(super) fn ensure_unpoisoned(&self, footprint: &Footprint) -> Result<()> {
@@ -115,7 +115,7 @@ impl Claims {
 
     /// Rule 2: puts work that begins with `first`, which is still held, and ends with `last` behind
     /// all that conflicts with it.
-    pub fn enlist(&self, first: &Arc<Task>, last: &Arc<Task>) {
+    pub fn enlist(&self, first: &Arc<Submission>, last: &Arc<Submission>) {
         for Claim { memory, mode, .. } in &self.0 {
             let history = memory.history.lock();
             let readers = history.readers.iter().filter(|_| mode.writes());
@@ -179,15 +179,16 @@ impl Claims {
 
     /// Comes when the work has ended. It may have been on the device already when work before it
     /// failed, so it can still fail here.
-    pub fn settle(&self, verdict: &Verdict, footprints: impl Fn(Scope) -> Vec<Footprint>) {
-        if !verdict.has_failed() && self.meet_poison() {
+    pub fn settle(&self, first_error: &FirstError, footprints: impl Fn(Scope) -> Vec<Footprint>) {
+        if !first_error.has_failed() && self.meet_poison() {
             let all = footprints(Scope::All);
-            verdict.note(self.ensure_unpoisoned(&all));
-            for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !verdict.has_failed()) {
+            first_error.note(self.ensure_unpoisoned(&all));
+            for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !first_error.has_failed())
+            {
                 claim.memory.poison.cure(claim.addresses(&footprint.overwrites));
             }
         }
-        let Err(cause) = verdict.result() else { return };
+        let Err(cause) = first_error.result() else { return };
         if self.0.iter().any(|claim| claim.mode.writes()) {
             for (claim, started) in self.0.iter().zip(footprints(Scope::Started)) {
                 let spoiled = if claim.replaces_stale { claim.footprint() } else { started };

@@ -11,24 +11,24 @@ pub(crate) use claim::{Claim, Claims, Scope, Sides};
 use parking_lot::Mutex;
 use poison::Poison;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::region::Region;
 use crate::graph::checked_bytes;
 use crate::kernel::Mode;
 use crate::runtime::Runtime;
-use crate::runtime::driver::Task;
-use crate::runtime::memory::{Block, Keep, Liveness, Request};
+use crate::runtime::memory::{Liveness, PoolAlloc, Request, UserRef};
+use crate::runtime::reactor::Submission;
 
 /// What can be bound to a slot: a [`DeviceBuffer`](crate::DeviceBuffer), a
 /// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
-pub trait LastingBuffer<T>: HasPart<Element = T> {}
+pub trait LastingBuffer<T>: HasRange<Element = T> {}
 
-pub trait HasPart {
+pub trait HasRange {
     type Element;
     #[doc(hidden)]
-    fn part(&self) -> Result<Part>;
+    fn part(&self) -> Result<BufferRange>;
 }
 
 /// One of the two copies of a [`Tensor`](crate::Tensor)'s elements.
@@ -63,9 +63,9 @@ pub(crate) struct Lasting {
 
 #[derive(Default)]
 struct History {
-    writer: Option<Arc<Task>>,
+    writer: Option<Arc<Submission>>,
     /// Those since the writer.
-    readers: Vec<Arc<Task>>,
+    readers: Vec<Arc<Submission>>,
     loans: usize,
     /// Then there is only the one loan.
     is_lent_to_write: bool,
@@ -73,17 +73,17 @@ struct History {
 
 /// Bytes of a lasting buffer that a user holds.
 #[derive(Clone)]
-pub struct Part {
+pub struct BufferRange {
     pub(crate) memory: Arc<Lasting>,
-    pub(crate) keep: Keep,
-    pub(crate) region: Region,
+    pub(crate) keep: UserRef,
+    pub(crate) rect: ByteRect,
     /// Whether it is all that the buffer has in use.
     pub(crate) is_whole: bool,
 }
 
 /// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
-pub(crate) struct Loan {
-    pub part: Part,
+pub(crate) struct HostBorrow {
+    pub part: BufferRange,
     writes: bool,
 }
 
@@ -93,68 +93,67 @@ pub(crate) fn request<T: Element>(name: &Arc<str>, space: Space, len: usize) -> 
     Ok(Request { owner: name.clone(), space, bytes, items: len as u64 })
 }
 
-impl Part {
+impl BufferRange {
     /// The whole of a new buffer.
     pub(crate) fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
-        mut block: Block,
+        mut block: PoolAlloc,
         newer: Option<Newer>,
     ) -> Self {
-        let (keep, Block { space, address, bytes, .. }) = (block.keep(), &block);
-        let (space, region) = (*space, Region::line(*address, *bytes));
+        let (keep, PoolAlloc { space, address, bytes, .. }) = (block.keep(), &block);
+        let (space, rect) = (*space, ByteRect::line(*address, *bytes));
         let liveness = block.liveness.clone();
-        let memory =
-            Lasting { space, newer, liveness, ..Lasting::new(runtime, name, region, block) };
+        let memory = Lasting { space, newer, liveness, ..Lasting::new(runtime, name, rect, block) };
         Self { keep, ..Self::whole(memory) }
     }
 
     pub(crate) fn whole(memory: Lasting) -> Self {
-        let region = Region::line(memory.address, memory.bytes);
-        Self { memory: Arc::new(memory), keep: Keep::default(), region, is_whole: true }
+        let rect = ByteRect::line(memory.address, memory.bytes);
+        Self { memory: Arc::new(memory), keep: UserRef::default(), rect, is_whole: true }
     }
 
     /// The same bytes with a history of their own, for work that holds a claim on them and orders
     /// its parts by itself.
     pub(crate) fn alias(&self) -> Self {
         let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
-        let all = Region::line(*address, *bytes);
+        let all = ByteRect::line(*address, *bytes);
         let memory = Lasting {
             space: *space,
             liveness: self.memory.liveness.clone(),
             ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
         };
-        Self { memory: Arc::new(memory), keep: Keep::default(), ..*self }
+        Self { memory: Arc::new(memory), keep: UserRef::default(), ..*self }
     }
 
     /// Its poisoned elements, once all work on the buffer so far has ended.
     pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
-        let element = |address: u64| (address - self.region.start) as usize / size_of::<T>();
-        let runs = self.memory.poison.within(self.region).into_iter();
+        let element = |address: u64| (address - self.rect.start) as usize / size_of::<T>();
+        let runs = self.memory.poison.within(self.rect).into_iter();
         runs.map(|run| element(run.start)..element(run.end - 1) + 1).collect()
     }
 
     /// Gives the host its turn now, or says what is in the way.
-    pub(crate) fn lend(self, mode: Mode) -> Result<Loan> {
+    pub(crate) fn lend(self, mode: Mode) -> Result<HostBorrow> {
         let claim = self.claim(mode);
         self.lend_for(&claim)
     }
 
-    pub(crate) fn lend_for(self, claim: &Claim) -> Result<Loan> {
+    pub(crate) fn lend_for(self, claim: &Claim) -> Result<HostBorrow> {
         let (memory, writes) = (&*self.memory, claim.mode.writes());
-        memory.runtime.driver.process.ensure_current()?;
+        memory.runtime.reactor.process.ensure_current()?;
         let order = memory.runtime.order.lock();
         let mut history = memory.history.lock();
         memory.admit(&history, claim)?;
         let readers = history.readers.iter().filter(|_| writes);
-        if history.writer.iter().chain(readers).any(|task| !task.is_finished()) {
+        if history.writer.iter().chain(readers).any(|submission| !submission.is_finished()) {
             return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
         }
         claim.ensure_unpoisoned(&claim.footprint())?;
         history.loans += 1;
         history.is_lent_to_write = writes;
         drop((history, order));
-        Ok(Loan { part: self, writes })
+        Ok(HostBorrow { part: self, writes })
     }
 }
 
@@ -163,15 +162,15 @@ impl Lasting {
     pub fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
-        region: Region,
+        rect: ByteRect,
         owner: impl Any + Send + Sync,
     ) -> Self {
         Self {
             runtime: runtime.clone(),
             name,
             space: Space::Device,
-            address: region.start,
-            bytes: region.bytes,
+            address: rect.start,
+            bytes: rect.bytes,
             history: Mutex::default(),
             poison: Poison::default(),
             liveness: Liveness::default(),
@@ -180,8 +179,8 @@ impl Lasting {
         }
     }
 
-    /// The tasks that all work on it so far ends with.
-    pub fn last_tasks(&self) -> Vec<Arc<Task>> {
+    /// The submissions that all work on it so far ends with.
+    pub fn last_tasks(&self) -> Vec<Arc<Submission>> {
         let history = self.history.lock();
         history.writer.iter().chain(&history.readers).cloned().collect()
     }
@@ -211,7 +210,7 @@ impl Lasting {
         if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
-    fn note_write(&self, history: &mut History, writer: Option<Arc<Task>>, sides: Sides) {
+    fn note_write(&self, history: &mut History, writer: Option<Arc<Submission>>, sides: Sides) {
         (history.writer, history.readers) = (writer, Vec::new());
         match (&self.newer, sides) {
             (Some(newer), Sides::Diverge) => *newer.lock() = Some(self.side()),
@@ -221,7 +220,7 @@ impl Lasting {
     }
 }
 
-impl Loan {
+impl HostBorrow {
     /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
     pub fn note_write(&self) {
         let memory = &self.part.memory;
@@ -240,13 +239,13 @@ impl Loan {
 
     /// The elements of host memory, which may be written only if the loan was made for that.
     pub fn elements<T>(&self) -> *mut [T] {
-        let Region { start, bytes, .. } = self.part.region;
+        let ByteRect { start, bytes, .. } = self.part.rect;
         let start = std::ptr::with_exposed_provenance_mut(start as usize);
         std::ptr::slice_from_raw_parts_mut(start, bytes as usize / size_of::<T>())
     }
 }
 
-impl Drop for Loan {
+impl Drop for HostBorrow {
     fn drop(&mut self) {
         let mut history = self.part.memory.history.lock();
         history.loans -= 1;

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use rangemap::RangeMap;
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::error::Error;
-use crate::base::region::Region;
 
 /// It changes as work *ends*, and work that conflicts ends in the order of its calls. So it is exact
-/// for a task once all that the task follows has finished.
+/// for a submission once all that the submission follows has finished.
 #[derive(Default)]
 pub(super) struct Poison {
     /// By address.
@@ -43,13 +43,13 @@ impl Poison {
     }
 
     /// All poisoned addresses of a contiguous region, whatever their causes.
-    pub fn within(&self, region: Region) -> rangemap::RangeSet<u64> {
+    pub fn within(&self, rect: ByteRect) -> rangemap::RangeSet<u64> {
         let causes = self.causes.lock();
         let clipped = |run: Range<u64>| {
             let found = causes.overlapping(run.clone()).map(|(found, _)| found);
             found.map(move |found| found.start.max(run.start)..found.end.min(run.end))
         };
-        region.runs().flat_map(clipped).collect()
+        rect.runs().flat_map(clipped).collect()
     }
 
     /// Bytes that are poisoned already keep their first cause.

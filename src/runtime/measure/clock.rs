@@ -9,7 +9,7 @@ use crate::backend::{Command, Origin, StreamId, host_nanos};
 use crate::base::device::Space;
 use crate::base::error::{Label, Name, Result};
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Block, Request};
+use crate::runtime::memory::{PoolAlloc, Request};
 
 const TRIES: usize = 8;
 /// The host watches for a stamp this long, before it waits in a way that sleeps. Another
@@ -26,7 +26,7 @@ fn rows() -> impl Iterator<Item = usize> {
 }
 
 /// Pinned words that both the device and the host write.
-pub(crate) struct Cells(Block);
+pub(crate) struct Cells(PoolAlloc);
 
 impl Cells {
     /// Blocks.
@@ -94,12 +94,12 @@ impl Clock {
     }
 
     fn measure(runtime: &Runtime) -> Result<Self> {
-        let (cells, queue) = (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.driver.queue()?);
+        let (cells, queue) = (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.reactor.queue()?);
         // SAFETY: the cells are kept until the stream has ended, or for good.
         let measured = unsafe { Self::stamp(runtime, queue.id, &cells) };
         if let Err(error) = runtime.backend().synchronize(queue.id) {
             std::mem::forget(cells);
-            return runtime.driver.noting(Err(error));
+            return runtime.reactor.noting(Err(error));
         }
         let stamp = |at: usize| cells[at].load(Acquire);
         let mut gaps = Vec::from_iter(rows().map(|at| stamp(at + 2).saturating_sub(stamp(at)) / 2));
@@ -109,12 +109,14 @@ impl Clock {
 
     /// Watches single stamps come in, and then enqueues rows of three, as an op and its marks are.
     unsafe fn stamp(runtime: &Runtime, stream: StreamId, cells: &Cells) -> Result<Self> {
-        let (backend, verdict) = (runtime.backend(), &Arc::default());
+        let (backend, first_error) = (runtime.backend(), &Arc::default());
         let op = &Label { name: Name::Fixed("clock"), location: None };
         let enqueue = |at, hold, priority, is_early| {
             let stamp = Command::Stamp { at: cells.address(at), hold };
             // SAFETY: passed on from the caller.
-            unsafe { backend.enqueue(stream, stamp, Origin { verdict, op, priority, is_early }) }
+            unsafe {
+                backend.enqueue(stream, stamp, Origin { first_error, op, priority, is_early })
+            }
         };
         let mut best = None::<Self>;
         for at in 0..TRIES {

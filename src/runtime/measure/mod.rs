@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub use profiler::Profiler;
 pub(crate) use profiler::{Capture, Captures};
 
-use crate::base::error::Verdict;
+use crate::base::error::FirstError;
 use crate::base::pending::Pending;
 use crate::plan::Plan;
 use crate::profile::{HostTimes, Outline, Profile, RunMode, RunTimes};
@@ -23,7 +23,7 @@ pub(crate) struct Reading {
     /// A profiler keeps readings, and its executor keeps that.
     devices: Vec<Weak<Runtime>>,
     /// Fails if a part of the run could not be measured. The run itself goes on.
-    pub verdict: Verdict,
+    pub first_error: FirstError,
     /// For each segment, the last moment that the device timed, and when the host saw it end.
     pub ends: Mutex<Vec<(f64, f64)>>,
 }
@@ -45,7 +45,7 @@ impl Reading {
         Arc::new(Self {
             times,
             devices: devices.iter().map(Arc::downgrade).collect(),
-            verdict: Verdict::default(),
+            first_error: FirstError::default(),
             ends: Mutex::default(),
         })
     }
@@ -69,7 +69,7 @@ pub(crate) fn profile(
     dropped: u64,
 ) -> Pending<Profile> {
     Pending::new(runtime.blocking(move |runtime| {
-        readings.iter().try_for_each(|reading| reading.verdict.result())?;
+        readings.iter().try_for_each(|reading| reading.first_error.result())?;
         let (on_host_clock, mut outlines) = (Clock::correction(runtime), HashMap::new());
         // A busy device makes its clock seem late, but no segment ends after it was seen to.
         let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());

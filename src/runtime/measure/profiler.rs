@@ -31,7 +31,7 @@ struct Kept {
     /// The oldest first, each with its weight.
     readings: VecDeque<(Arc<Reading>, usize)>,
     weight: usize,
-    most_weight: usize,
+    max_weight: usize,
     started: u64,
 }
 
@@ -61,14 +61,14 @@ impl Captures {
 impl Capture {
     /// Takes a run that has ended, in place of the oldest if there is no room.
     pub fn keep(&self, reading: &Arc<Reading>) {
-        if reading.verdict.has_failed() {
+        if reading.first_error.has_failed() {
             return;
         }
         let weight = reading.times().ops.len().max(RUN_WEIGHT);
         let (mut dropped, mut kept) = (Vec::new(), self.0.lock());
         kept.readings.push_back((reading.clone(), weight));
         kept.weight += weight;
-        while kept.weight > kept.most_weight
+        while kept.weight > kept.max_weight
             && kept.readings.len() > 1
             && let Some((oldest, weight)) = kept.readings.pop_front()
         {
@@ -79,8 +79,8 @@ impl Capture {
 }
 
 impl Profiler {
-    pub(crate) fn start(runtime: &Arc<Runtime>, most_weight: usize) -> Self {
-        let capture = Arc::new(Capture(Mutex::new(Kept { most_weight, ..Kept::default() })));
+    pub(crate) fn start(runtime: &Arc<Runtime>, max_weight: usize) -> Self {
+        let capture = Arc::new(Capture(Mutex::new(Kept { max_weight, ..Kept::default() })));
         runtime.captures.edit(|all| all.push(capture.clone()));
         Self { runtime: runtime.clone(), capture }
     }

@@ -7,7 +7,7 @@ use crate::base::device::Space;
 use crate::graph::ALIGN;
 
 /// Memory that goes back to its pool when it is dropped. It holds whatever was last written there.
-pub(crate) struct Block {
+pub(crate) struct PoolAlloc {
     memory: Arc<Memory>,
     pub space: Space,
     pub address: u64,
@@ -22,7 +22,7 @@ pub(crate) struct Block {
 /// Held by everything through which a user can reach a block, and by no work in flight. Once the
 /// last clone has gone, the block comes back when that work ends.
 #[derive(Clone, Default)]
-pub(crate) struct Keep(Arc<()>);
+pub(crate) struct UserRef(Arc<()>);
 
 /// Lives from an allocation until it is freed, through all its stays in the pool. An address says
 /// nothing of that, as the next allocation may get the same.
@@ -35,13 +35,13 @@ impl Liveness {
     }
 }
 
-impl Keep {
+impl UserRef {
     pub fn clones(&self) -> usize {
         Arc::strong_count(&self.0)
     }
 }
 
-impl Block {
+impl PoolAlloc {
     pub(super) fn new(memory: &Arc<Memory>, request: &Request, piece: Piece) -> Self {
         let Piece { capacity, address, liveness } = piece;
         let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
@@ -70,8 +70,8 @@ impl Block {
     }
 
     /// From now on, only holders of the result and work in flight may hold the block.
-    pub fn keep(&mut self) -> Keep {
-        let keep = Keep::default();
+    pub fn keep(&mut self) -> UserRef {
+        let keep = UserRef::default();
         self.list(Arc::downgrade(&keep.0), false);
         keep
     }
@@ -90,7 +90,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for PoolAlloc {
     fn drop(&mut self) {
         // First, so that the tracker never shows this block and the next user of its room at once.
         let Some(booking) = self.booking.take() else { return };

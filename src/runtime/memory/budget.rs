@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use super::{Block, Memory, POOLED, Pool, Request, State, index, padded};
+use super::{Memory, POOLED, Pool, PoolAlloc, Request, State, index, padded};
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// A copy makes do with this much staging memory, if the budget has no more.
-const LEAST_STAGING: u64 = 4 << 10;
+const MIN_STAGING: u64 = 4 << 10;
 /// A block that leaks after a fault never comes back, so a wait for staging looks up this often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
 
@@ -42,7 +42,7 @@ pub(crate) struct Place {
 type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
 
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct WaitQueue {
     last_number: u64,
     waiting: BTreeMap<u64, (Need, Answer)>,
     /// What is left of each grant.
@@ -73,7 +73,7 @@ impl Need {
     }
 }
 
-impl Line {
+impl WaitQueue {
     fn next_number(&mut self) -> u64 {
         self.last_number += 1;
         self.last_number
@@ -188,24 +188,28 @@ impl Memory {
     ///
     /// Runs that the line waits for may follow the copy. So it goes ahead of the line, which it
     /// holds up only until it ends, and blocks only for other such copies.
-    pub fn staging(self: &Arc<Self>, most: u64, proceed: impl Fn() -> Result<()>) -> Result<Block> {
-        let (owner, least) = ("staging".into(), padded(most.min(LEAST_STAGING)));
+    pub fn staging(
+        self: &Arc<Self>,
+        max: u64,
+        proceed: impl Fn() -> Result<()>,
+    ) -> Result<PoolAlloc> {
+        let (owner, min) = ("staging".into(), padded(max.min(MIN_STAGING)));
         let mut state = self.state.lock();
         let room = loop {
             let pool = &state.pools[index(Space::Pinned)];
             let budget = pool.budget.unwrap_or(u64::MAX);
             let room = budget.saturating_sub(pool.taken);
-            if room >= least {
+            if room >= min {
                 break room;
             }
             let is_coming = state.line.granted.values().any(|need| need.owner == owner);
             if !is_coming && !state.line.listed.values().any(|block| block.is_staging) {
-                return Err(self.refusal(state, Space::Pinned, least, budget));
+                return Err(self.refusal(state, Space::Pinned, min, budget));
             }
             proceed()?;
             self.room_came.wait_for(&mut state, FAULT_CHECK);
         };
-        let request = [Request::untyped(&owner, Space::Pinned, most.min(1 << room.ilog2()))];
+        let request = [Request::untyped(&owner, Space::Pinned, max.min(1 << room.ilog2()))];
         let number = state.line.next_number();
         let grant = self.grant(&mut state, number, Need::of(&request, 1));
         drop(state);
@@ -215,7 +219,7 @@ impl Memory {
     }
 
     /// A block for work that has started. It never waits its turn, as the line may wait for that work.
-    pub fn at_once(self: &Arc<Self>, request: Request) -> Result<Block> {
+    pub fn at_once(self: &Arc<Self>, request: Request) -> Result<PoolAlloc> {
         let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
         if let Some(at) = state.shortage(&need, [0; 2]) {
             let budget = state.pools[at].budget.unwrap_or(0);
@@ -275,7 +279,7 @@ impl Memory {
 
 impl Grant {
     /// One of the requests that it was granted for. May block.
-    pub fn allocate(&self, request: &Request) -> Result<Block> {
+    pub fn allocate(&self, request: &Request) -> Result<PoolAlloc> {
         self.memory.allocate(self.number, request)
     }
 }

@@ -12,8 +12,8 @@ mod tracker;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use block::{Block, Keep, Liveness};
-use budget::Line;
+pub(crate) use block::{Liveness, PoolAlloc, UserRef};
+use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
 use parking_lot::{Condvar, Mutex};
@@ -43,7 +43,7 @@ pub(crate) struct Memory {
 #[derive(Default)]
 struct State {
     pools: [Pool; 2],
-    line: Line,
+    line: WaitQueue,
 }
 
 #[derive(Default)]
@@ -86,9 +86,9 @@ fn padded(bytes: u64) -> u64 {
 
 impl Pool {
     /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
-    fn take_spare(&mut self, least: u64) -> Option<Piece> {
-        let most = if self.budget.is_some() { least } else { least + least / 8 };
-        let (&(capacity, address), _) = self.spare.range((least, 0)..=(most, u64::MAX)).next()?;
+    fn take_spare(&mut self, min: u64) -> Option<Piece> {
+        let max = if self.budget.is_some() { min } else { min + min / 8 };
+        let (&(capacity, address), _) = self.spare.range((min, 0)..=(max, u64::MAX)).next()?;
         let liveness = self.spare.remove(&(capacity, address))?;
         self.counts.spare -= capacity;
         Some(Piece { capacity, address, liveness })
@@ -130,27 +130,27 @@ impl Memory {
     }
 
     /// A block from the pool, without blocking, if that holds up nobody who waits in line.
-    pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<Block> {
+    pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<PoolAlloc> {
         if request.bytes == 0 {
-            return Some(Block::empty(self, request.space));
+            return Some(PoolAlloc::empty(self, request.space));
         }
         let mut state = self.state.lock();
-        let (pool, least) = (&mut state.pools[index(request.space)], padded(request.bytes));
-        let piece = pool.has_room(least, 0).then(|| pool.take_spare(least))??;
+        let (pool, min) = (&mut state.pools[index(request.space)], padded(request.bytes));
+        let piece = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
         pool.lend(piece.capacity);
         drop(state);
-        Some(Block::new(self, request, piece))
+        Some(PoolAlloc::new(self, request, piece))
     }
 
     /// Turns a part of a grant into a block. May block.
-    fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<Block> {
-        let (space, least) = (request.space, padded(request.bytes));
-        if least == 0 {
-            return Ok(Block::empty(self, space));
+    fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<PoolAlloc> {
+        let (space, min) = (request.space, padded(request.bytes));
+        if min == 0 {
+            return Ok(PoolAlloc::empty(self, space));
         }
         let mut state = self.state.lock();
         let pool = &mut state.pools[index(space)];
-        let piece = match pool.take_spare(least) {
+        let piece = match pool.take_spare(min) {
             Some(spare) => spare,
             None => {
                 let must_trim = pool.has_too_much_spare();
@@ -158,13 +158,13 @@ impl Memory {
                 let address = self.allocate_fresh(request, must_trim)?;
                 state = self.state.lock();
                 state.pools[index(space)].counts.allocations += 1;
-                Piece { capacity: least, address, liveness: Liveness::default() }
+                Piece { capacity: min, address, liveness: Liveness::default() }
             }
         };
-        state.spend(grant, space, least);
+        state.spend(grant, space, min);
         state.pools[index(space)].lend(piece.capacity);
         drop(state);
-        Ok(Block::new(self, request, piece))
+        Ok(PoolAlloc::new(self, request, piece))
     }
 
     fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {

@@ -9,10 +9,10 @@ use super::order::Order;
 use super::{ensure, unsound};
 use crate::base::device::Space;
 use crate::base::error::Result;
-use crate::graph::{Access, Body, Home};
+use crate::graph::{Access, Body, Storage};
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
-    let (schedule, buffers) = (order.schedule, &order.shape.buffers.list);
+    let (schedule, buffers) = (order.schedule, &order.graph.buffers.list);
     let mut device_of_lane = vec![None; schedule.lanes];
     for (step, placed) in schedule.steps.iter().enumerate() {
         let op = order.op(step);
@@ -44,11 +44,14 @@ fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64
 
 /// The races have been ruled out, so the order of the steps stands for every interleaving.
 fn follow_transfers(order: &Order<'_>) -> Result<()> {
-    let (buffers, steps) = (&order.shape.buffers.list, &order.schedule.steps);
+    let (buffers, steps) = (&order.graph.buffers.list, &order.schedule.steps);
     // What each buffer holds, and what it and its replicas would hold on one device.
     let (mut held, mut meant) = (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
     let slots = || {
-        buffers.iter().enumerate().filter(|(_, info)| info.home == Home::Slot && info.bytes() > 0)
+        buffers
+            .iter()
+            .enumerate()
+            .filter(|(_, info)| info.home == Storage::Slot && info.bytes() > 0)
     };
     for (buffer, info) in slots() {
         held[buffer].insert(0..info.bytes(), (usize::MAX, 0));
@@ -59,10 +62,10 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
         if steps[step].op as usize >= steps.len() - order.schedule.transfers {
             let [from, to] = [&op.accesses[0], &op.accesses[1]];
             let rows = |it: &Access, other: &Access| {
-                let region = it.region.shaped_like(other.region);
-                (0..region.rows)
-                    .map(move |row| region.start + row * region.pitch)
-                    .map(move |at| at..at + region.bytes)
+                let rect = it.rect.shaped_like(other.rect);
+                (0..rect.rows)
+                    .map(move |row| rect.start + row * rect.pitch)
+                    .map(move |at| at..at + rect.bytes)
             };
             for (source, target) in rows(from, to).zip(rows(to, from)) {
                 let shift = target.start.wrapping_sub(source.start);
@@ -82,7 +85,7 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
         for access in &op.accesses {
             let (held, meant) =
                 (&mut held[access.buffer()], meant.entry(access.key.serial()).or_default());
-            for run in access.region.runs() {
+            for run in access.rect.runs() {
                 if access.mode.reads() && !within(held, run.clone()).eq(within(meant, run.clone()))
                 {
                     return Err(unsound(format!(

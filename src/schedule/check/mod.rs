@@ -10,12 +10,12 @@ mod spills;
 use order::Order;
 
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::Shape;
+use crate::graph::GraphData;
 use crate::schedule::Schedule;
 
-pub(crate) fn check(shape: &Shape, schedule: &Schedule) -> Result<()> {
-    let order = Order::new(shape, schedule)?;
-    for edge in shape.dag.raw_edges() {
+pub(crate) fn check(graph: &GraphData, schedule: &Schedule) -> Result<()> {
+    let order = Order::new(graph, schedule)?;
+    for edge in graph.dag.raw_edges() {
         let [first, second] = [edge.source(), edge.target()].map(|op| order.step_of[op.index()]);
         order.require(first, second, || "the graph has that edge".to_owned())?;
     }

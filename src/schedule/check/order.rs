@@ -5,14 +5,14 @@ use smallvec::SmallVec;
 
 use super::{ensure, unsound};
 use crate::base::error::Result;
-use crate::graph::{Op, Shape};
+use crate::graph::{GraphData, Op};
 use crate::schedule::Schedule;
 
 /// Some steps, of which only the last on each lane of each segment is kept.
 pub(super) type Latest = SmallVec<[usize; 2]>;
 
 pub(super) struct Order<'a> {
-    pub shape: &'a Shape,
+    pub graph: &'a GraphData,
     pub schedule: &'a Schedule,
     pub step_of: Vec<usize>,
     segment_of: Vec<usize>,
@@ -25,12 +25,12 @@ pub(super) struct Order<'a> {
 
 impl<'a> Order<'a> {
     /// Also proves that it cannot deadlock: every wait points backwards.
-    pub fn new(shape: &'a Shape, schedule: &'a Schedule) -> Result<Self> {
+    pub fn new(graph: &'a GraphData, schedule: &'a Schedule) -> Result<Self> {
         let (steps, lanes) = (&schedule.steps, schedule.lanes);
-        ensure(steps.len() == shape.dag.node_count(), "the steps are not one for each op")?;
-        ensure(schedule.offsets.len() == shape.buffers.list.len(), "a buffer has no offset")?;
+        ensure(steps.len() == graph.dag.node_count(), "the steps are not one for each op")?;
+        ensure(schedule.offsets.len() == graph.buffers.list.len(), "a buffer has no offset")?;
         let mut this = Self {
-            shape,
+            graph,
             schedule,
             step_of: vec![usize::MAX; steps.len()],
             segment_of: Vec::new(),
@@ -90,7 +90,7 @@ impl<'a> Order<'a> {
     }
 
     pub fn op(&self, step: usize) -> &'a Op {
-        self.shape.op(self.schedule.steps[step].op)
+        self.graph.op(self.schedule.steps[step].op)
     }
 
     fn track(&self, step: usize) -> (usize, usize) {

@@ -13,13 +13,13 @@ struct Touched {
 }
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
-    let buffers = &order.shape.buffers.list;
+    let buffers = &order.graph.buffers.list;
     let mut touched = vec![RangeMap::<u64, Touched>::new(); buffers.len()];
     for step in 0..order.schedule.steps.len() {
         for access in &order.op(step).accesses {
             let (info, map) = (&buffers[access.buffer()], &mut touched[access.buffer()]);
             let because = || format!("they conflict on `{}`", &*info.name);
-            for run in access.region.runs() {
+            for run in access.rect.runs() {
                 ensure(run.end <= info.bytes(), "an access leaves its buffer")?;
                 let known = map.overlapping(&run).map(|(part, state)| {
                     (part.start.max(run.start)..part.end.min(run.end), state.clone())

@@ -24,7 +24,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         ensure((region.stream as usize) < schedule.streams, "a region is launched on a block")?;
         let (mut seen, mut families, mut has_built_ins) = (HashSet::new(), HashSet::new(), false);
         for at in steps.clone() {
-            let task = order.shape.task(schedule.steps[at].op);
+            let task = order.graph.task(schedule.steps[at].op);
             ensure(
                 task.is_some() && is_on_a_block(&at),
                 "a region has a step that is no task on a block",

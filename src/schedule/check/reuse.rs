@@ -7,17 +7,17 @@ use rangemap::{RangeMap, RangeSet};
 use super::ensure;
 use super::order::{Latest, Order};
 use crate::base::error::Result;
-use crate::graph::{ALIGN, BufferInfo, Home};
+use crate::graph::{ALIGN, BufferInfo, Storage};
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
-    let (buffers, schedule) = (&order.shape.buffers.list, order.schedule);
+    let (buffers, schedule) = (&order.graph.buffers.list, order.schedule);
     let place = |buffer: usize| {
         schedule.offsets[buffer]..schedule.offsets[buffer] + buffers[buffer].bytes()
     };
     ensure(schedule.offsets.iter().all(|offset| offset % ALIGN == 0), "an offset is not aligned")?;
 
     let mut frame = RangeSet::new();
-    for bytes in (0..buffers.len()).filter(|&at| buffers[at].home == Home::Frame).map(place) {
+    for bytes in (0..buffers.len()).filter(|&at| buffers[at].home == Storage::Frame).map(place) {
         ensure(bytes.end <= schedule.frame_bytes, "a buffer leaves the frame")?;
         if !bytes.is_empty() {
             ensure(!frame.overlaps(&bytes), "two host buffers overlap")?;
@@ -28,12 +28,12 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     for (device, &bytes) in schedule.arenas.iter().enumerate() {
         check_area(
             order,
-            |info| info.home == Home::Arena && info.device() == device,
+            |info| info.home == Storage::Arena && info.device() == device,
             bytes,
             place,
         )?;
     }
-    check_area(order, |info| info.home == Home::Spill, schedule.spill_bytes, place)
+    check_area(order, |info| info.home == Storage::Spill, schedule.spill_bytes, place)
 }
 
 fn check_area(
@@ -42,7 +42,7 @@ fn check_area(
     bytes: u64,
     place: impl Fn(usize) -> Range<u64>,
 ) -> Result<()> {
-    let (buffers, schedule) = (&order.shape.buffers.list, order.schedule);
+    let (buffers, schedule) = (&order.graph.buffers.list, order.schedule);
     let buffers_of = |step: usize| {
         let used = order.op(step).accesses.iter().map(|access| access.buffer());
         used.filter(|&buffer| is_in_it(&buffers[buffer]) && buffers[buffer].bytes() > 0)

@@ -10,13 +10,13 @@ use rangemap::RangeMap;
 
 use super::order::Order;
 use super::unsound;
+use crate::base::byte_rect::ByteRect;
 use crate::base::error::Result;
-use crate::base::region::Region;
-use crate::graph::{Access, Body, Home};
+use crate::graph::{Access, Body, Storage};
 
 type Writers = RangeMap<u64, usize>;
 
-fn within(writers: &Writers, region: Region) -> Vec<(Range<u64>, usize)> {
+fn within(writers: &Writers, region: ByteRect) -> Vec<(Range<u64>, usize)> {
     let clipped = |run: Range<u64>| {
         let parts = writers.overlapping(run.clone());
         parts.map(move |(part, &step)| (part.start.max(run.start)..part.end.min(run.end), step))
@@ -25,7 +25,7 @@ fn within(writers: &Writers, region: Region) -> Vec<(Range<u64>, usize)> {
 }
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
-    let (buffers, spills) = (&order.shape.buffers.list, &order.schedule.spills);
+    let (buffers, spills) = (&order.graph.buffers.list, &order.schedule.spills);
     if spills.stands_for.is_empty() {
         return Ok(());
     }
@@ -34,7 +34,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         Some(added) => spills.stands_for[added] as usize,
         None => access.buffer(),
     };
-    let is_in_arena = |access: &Access| buffers[access.buffer()].home == Home::Arena;
+    let is_in_arena = |access: &Access| buffers[access.buffer()].home == Storage::Arena;
     // What each buffer would hold with no spills, and what it does hold.
     let (mut meant, mut held) =
         (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
@@ -42,7 +42,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     // equal the buffer, and what the buffer held.
     let mut mirrors = HashMap::new();
     let mirror = |ours: &Access, theirs: &Access| {
-        let Region { start, bytes, rows, pitch } = theirs.region;
+        let ByteRect { start, bytes, rows, pitch } = theirs.rect;
         (original(ours), theirs.buffer(), [start, bytes, rows, pitch])
     };
 
@@ -57,8 +57,8 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             ))
         };
         for access in op.accesses.iter().filter(|access| access.mode.reads() && !is_added) {
-            if within(&held[access.buffer()], access.region)
-                != within(&meant[original(access)], access.region)
+            if within(&held[access.buffer()], access.rect)
+                != within(&meant[original(access)], access.rect)
             {
                 return Err(stale(access));
             }
@@ -66,7 +66,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         let is_whole = |ours: &Access| {
             is_in_arena(ours)
                 && ours.follows.is_none()
-                && ours.region.total() == buffers[ours.buffer()].bytes()
+                && ours.rect.total() == buffers[ours.buffer()].bytes()
         };
         let whole_copy = match (&op.body, &op.accesses[..]) {
             (Body::Copy, [from, to])
@@ -79,13 +79,13 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         // A fetch may overtake the user's own copy from the same place, so both take their
         // contents from the place.
         if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
-            let now = within(&held[from.buffer()], from.region);
+            let now = within(&held[from.buffer()], from.rect);
             let key = mirror(to, from);
             if mirrors.get(&key).is_none_or(|(then, _): &(_, Writers)| *then != now) {
-                if buffers[from.buffer()].home == Home::Spill {
+                if buffers[from.buffer()].home == Storage::Spill {
                     return Err(stale(to));
                 }
-                mirrors.insert(key, (now, to.region.runs().map(|run| (run, step)).collect()));
+                mirrors.insert(key, (now, to.rect.runs().map(|run| (run, step)).collect()));
             }
             let contents = &mirrors[&key].1;
             held[to.buffer()] = contents.clone();
@@ -95,7 +95,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             continue;
         }
         for access in op.accesses.iter().filter(|access| access.mode.writes()) {
-            for run in access.region.runs() {
+            for run in access.rect.runs() {
                 held[access.buffer()].insert(run.clone(), step);
                 if !is_added {
                     meant[original(access)].insert(run, step);
@@ -103,7 +103,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             }
         }
         if let Some((ours, theirs)) = whole_copy {
-            let then = within(&held[theirs.buffer()], theirs.region);
+            let then = within(&held[theirs.buffer()], theirs.rect);
             mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
         }
     }

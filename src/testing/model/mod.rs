@@ -7,15 +7,15 @@
 
 mod device;
 #[allow(unused, clippy::duplicate_mod, reason = "the tests use a part of it")]
-#[path = "../../runtime/driver/mod.rs"]
-mod driver;
+#[path = "../../runtime/reactor/mod.rs"]
+mod reactor;
 mod threads;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use device::Device;
-use driver::{Driver, Ending, Latch, Pace, Start, Task, Work};
+use reactor::{Ending, Latch, Pace, Reactor, Start, Submission, Work};
 use shuttle::future::block_on;
 use shuttle::rand::{Rng, thread_rng};
 use shuttle::scheduler::RandomScheduler;
@@ -25,7 +25,7 @@ use crate::backend::Command;
 use crate::backend::cpu::Cpu;
 use crate::base::error::{ErrorKind, Label, Name, Result};
 
-/// When the device wrote to a task's memory, and when the task gave that up. 0 is not yet.
+/// When the device wrote to a submission's memory, and when the submission gave that up. 0 is not yet.
 #[derive(Default)]
 struct Record {
     written: AtomicU64,
@@ -34,7 +34,7 @@ struct Record {
 }
 
 impl Record {
-    /// Whether the device wrote. It must not have done so after the task let go.
+    /// Whether the device wrote. It must not have done so after the submission let go.
     fn has_run(&self) -> bool {
         assert_eq!(
             self.retired.load(SeqCst),
@@ -80,15 +80,15 @@ impl Work for Stamp {
 
 #[derive(Clone)]
 struct World {
-    driver: Arc<Driver>,
+    reactor: Arc<Reactor>,
     device: Device,
     records: Arc<parking_lot::Mutex<Vec<Arc<Record>>>>,
 }
 
 impl World {
-    /// A task that is still held. It may be the caller's to start or a worker's, and may leave its
+    /// A submission that is still held. It may be the caller's to start or a worker's, and may leave its
     /// signal to the watcher.
-    fn task(&self) -> (Arc<Task>, Arc<Record>) {
+    fn submission(&self) -> (Arc<Submission>, Arc<Record>) {
         let (record, mut random) = (Arc::<Record>::default(), thread_rng());
         self.records.lock().push(record.clone());
         let work = Stamp {
@@ -96,11 +96,11 @@ impl World {
             is_quick: random.gen_bool(0.6),
             is_lazy: random.gen_bool(0.3),
         };
-        (Task::new(&self.driver, Arc::default(), true, work), record)
+        (Submission::new(&self.reactor, Arc::default(), true, work), record)
     }
 
     fn idle(&self) {
-        _ = block_on(self.driver.idle());
+        _ = block_on(self.reactor.idle());
     }
 }
 
@@ -112,8 +112,8 @@ fn explore(scenario: fn(World)) {
     (config.stack_size, config.silence_warnings) = (1 << 20, true);
     shuttle::Runner::new(RandomScheduler::new_from_seed(1, 1000 * times), config).run(move || {
         let device = Device::default();
-        let driver = Driver::new(Arc::new(Cpu::new(device.clone(), "model", 0)));
-        scenario(World { driver, device, records: kept.clone() });
+        let reactor = Reactor::new(Arc::new(Cpu::new(device.clone(), "model", 0)));
+        scenario(World { reactor, device, records: kept.clone() });
     });
     // Every thread has ended, so a late write would show now.
     assert!(records.lock().iter().filter(|record| record.has_run()).count() > 100);
@@ -147,8 +147,8 @@ fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
 fn work_that_comes_as_the_watcher_ends_is_still_seen() {
     explore(|world| {
         for _ in 0..3 {
-            let (task, record) = world.task();
-            task.go();
+            let (submission, record) = world.task();
+            submission.go();
             // Nobody polls it, so only the watcher can end it.
             world.idle();
             assert!(record.has_run());
@@ -170,35 +170,36 @@ fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
 #[test]
 fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
     explore(|world| {
-        let ((task, record), closing) = (world.task(), world.clone());
-        let closer = spawn(move || closing.driver.close());
-        let gate = Latch::new(&task);
-        task.go();
+        let ((submission, record), closing) = (world.task(), world.clone());
+        let closer = spawn(move || closing.reactor.close());
+        let gate = Latch::new(&submission);
+        submission.go();
         if thread_rng().gen_bool(0.7) {
             gate.open();
         }
-        match block_on(task.ended()) {
+        match block_on(submission.ended()) {
             Ok(()) => assert!(record.has_run()),
             Err(error) => assert!(matches!(error.kind(), ErrorKind::ShutDown) && !record.has_run()),
         }
         closer.join().unwrap();
         world.idle();
-        assert!(world.driver.admit().is_err());
+        assert!(world.reactor.admit().is_err());
     });
 }
 
 #[test]
 fn a_fault_at_any_moment_ends_every_task_and_none_looks_like_success() {
     explore(|world| {
-        let (tasks, device) = ([world.task(), world.task(), world.task()], world.device.clone());
-        tasks[1].0.follow(&tasks[0].0);
+        let (submissions, device) =
+            ([world.task(), world.task(), world.task()], world.device.clone());
+        submissions[1].0.follow(&submissions[0].0);
         spawn(move || {
             (0..thread_rng().gen_range(0..60)).for_each(|_| shuttle::thread::yield_now());
             device.trap();
         });
-        tasks.iter().for_each(|(task, _)| task.go());
-        for (task, record) in tasks {
-            match block_on(task.ended()) {
+        submissions.iter().for_each(|(submission, _)| submission.go());
+        for (submission, record) in submissions {
+            match block_on(submission.ended()) {
                 Ok(()) => assert!(record.has_run()),
                 Err(error) => assert!(error.is_device_fault()),
             }

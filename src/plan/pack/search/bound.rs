@@ -8,7 +8,7 @@ use super::sections::Sections;
 use super::work::Work;
 
 /// The weight of that set, or the max live if `work` runs out before it is found.
-pub(super) fn least(instance: &Instance<'_>, sections: &Sections, work: &mut Work) -> u64 {
+pub(super) fn min(instance: &Instance<'_>, sections: &Sections, work: &mut Work) -> u64 {
     let clique = (!instance.is_serial(sections)).then(|| heaviest_clique(instance, work));
     clique.flatten().unwrap_or_else(|| sections.max_live())
 }

@@ -22,7 +22,7 @@ pub(super) struct Descent {
     pub offsets: Vec<u64>,
     pub height: u64,
     /// No packing is lower than this.
-    pub least: u64,
+    pub min: u64,
     part: Detached,
     /// `None` if there are conflicts that the spans do not show.
     exact: Option<Exact>,
@@ -40,7 +40,7 @@ impl Descent {
     pub fn new(part: Detached, offsets: Vec<u64>, work: &mut Work) -> Self {
         let instance = part.instance();
         let sections = Sections::new(&instance);
-        let least = work.share(4, |work| bound::least(&instance, &sections, work));
+        let min = work.share(4, |work| bound::min(&instance, &sections, work));
         let height = instance.height(&offsets);
         let can_finish = STEPS_PER_ITEM * offsets.len() as u64 <= work.left();
         let exact =
@@ -48,7 +48,7 @@ impl Descent {
         Self {
             offsets,
             height,
-            least,
+            min,
             part,
             exact,
             searches: Tally::default(),
@@ -79,7 +79,7 @@ impl Descent {
                 match work.share(shares, |work| exact.run(capacities.clone(), dead_ends, rng, work))
                 {
                     Outcome::Packed(offsets) => self.offsets = offsets,
-                    Outcome::Impossible => self.least = capacities.start() + GRAIN,
+                    Outcome::Impossible => self.min = capacities.start() + GRAIN,
                     Outcome::Unknown => {}
                 }
                 &mut self.searches

@@ -23,7 +23,7 @@ use fastrand::Rng;
 
 use crate::graph::Lists;
 use descent::Descent;
-use parts::{Detached, Part};
+use parts::{Component, Detached};
 use sections::Sections;
 use work::Work;
 
@@ -61,7 +61,7 @@ impl Instance<'_> {
 /// A height that no packing is below: the heaviest set of items that all conflict or, where that
 /// would take long to find, the largest sum of overlapping spans.
 pub(super) fn lower_bound(instance: &Instance<'_>) -> u64 {
-    bound::least(instance, &Sections::new(instance), &mut Work::new(BOUND_EFFORT))
+    bound::min(instance, &Sections::new(instance), &mut Work::new(BOUND_EFFORT))
 }
 
 /// Improves `offsets`, a valid packing, and never makes it higher. Stops when its height is at
@@ -86,7 +86,7 @@ pub(super) fn improve(
     // Only the highest part counts, and no part need go lower than another one can.
     let mut goal = enough / GRAIN * GRAIN;
     while let Some((_, index)) = highest.pop().filter(|top| top.0 > goal && !work.is_spent()) {
-        let Part { items, base } = &parts[index];
+        let Component { items, base } = &parts[index];
         let descent = match descents.entry(index) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -98,14 +98,14 @@ pub(super) fn improve(
                 entry.insert(Descent::new(part, offsets, work))
             }
         };
-        goal = goal.max(base + descent.least);
+        goal = goal.max(base + descent.min);
         if base + descent.height > goal {
             descent.attempt(goal - base, &mut rng, work);
         }
         highest.push((base + descent.height, index));
     }
     for (index, descent) in descents {
-        let Part { items, base } = &parts[index];
+        let Component { items, base } = &parts[index];
         for (&item, offset) in items.iter().zip(descent.offsets) {
             offsets[item as usize] = base + offset;
         }

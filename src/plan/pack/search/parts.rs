@@ -5,23 +5,27 @@ use super::work::Work;
 use crate::graph::Lists;
 
 /// Items that conflict with no others, apart from those that lie below `base`.
-pub(super) struct Part {
+pub(super) struct Component {
     pub items: Vec<u32>,
     pub base: u64,
 }
 
 /// An item that conflicts with all the rest may as well lie at the bottom, and without it the rest
 /// may fall apart. Moves such items down in `offsets`, which stays valid and gets no higher.
-pub(super) fn split(instance: &Instance<'_>, offsets: &mut [u64], work: &mut Work) -> Vec<Part> {
+pub(super) fn split(
+    instance: &Instance<'_>,
+    offsets: &mut [u64],
+    work: &mut Work,
+) -> Vec<Component> {
     let Instance { sizes, conflicts, .. } = *instance;
     let all: Vec<u32> = (0..sizes.len() as u32).collect();
     let mut is_down = vec![false; all.len()];
     let mut parts = Vec::new();
     // With each part goes the number of items below it, all of which conflict with all of it.
-    let mut pending = vec![(Part { items: all, base: 0 }, 0)];
-    while let Some((Part { items, base }, below)) = pending.pop() {
+    let mut pending = vec![(Component { items: all, base: 0 }, 0)];
+    while let Some((Component { items, base }, below)) = pending.pop() {
         if !work.afford(60 + 8 * items.len() + instance.degrees(&items)) {
-            parts.push(Part { items, base });
+            parts.push(Component { items, base });
             continue;
         }
         // Conflicts are the complement of an order that the items follow, so groups are runs.
@@ -38,7 +42,7 @@ pub(super) fn split(instance: &Instance<'_>, offsets: &mut [u64], work: &mut Wor
                 .iter()
                 .partition(|&&item| conflicts.of(item).len() + 1 == below + group.len());
             if down.is_empty() {
-                parts.push(Part { items: rest, base });
+                parts.push(Component { items: rest, base });
                 continue;
             }
             down.sort_unstable_by_key(|&item| offsets[item as usize]);
@@ -57,7 +61,7 @@ pub(super) fn split(instance: &Instance<'_>, offsets: &mut [u64], work: &mut Wor
                 (offsets[item as usize], is_down[item as usize]) = (offset, true);
             }
             if !rest.is_empty() {
-                pending.push((Part { items: rest, base: top }, below + down.len()));
+                pending.push((Component { items: rest, base: top }, below + down.len()));
             }
         }
     }

@@ -9,7 +9,7 @@ use super::work::Work;
 use super::{GRAIN, Instance};
 
 /// Valleys compared for one move. It keeps the cost of a move level on long instances.
-const MOST_VALLEYS: usize = 32;
+const MAX_VALLEYS: usize = 32;
 
 pub(super) enum Move {
     /// Put the item on the floor; failing that, ban it there.
@@ -110,7 +110,7 @@ impl Chooser {
         work.spend(20 + packed);
         let mut best = (f32::INFINITY, Move::Done);
         let (mut end, mut valleys) = (self.open, 0);
-        while end < count && valleys < MOST_VALLEYS {
+        while end < count && valleys < MAX_VALLEYS {
             let (start, floor) = (end, sky.floors[end]);
             end += 1;
             while end < count && sky.floors[end] == floor && sky.links[end] > 0 {

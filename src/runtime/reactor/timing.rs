@@ -1,4 +1,4 @@
-//! When to look for a task's end.
+//! When to look for a submission's end.
 //!
 //! A hop between threads costs 20 µs or more. So a future checks the word itself, and yields, while
 //! the end is near. Before that it is parked, and the watcher wakes it just ahead of the predicted

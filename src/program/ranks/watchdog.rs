@@ -15,26 +15,27 @@ pub(super) struct Watch(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    vigils: usize,
+    watchdog_guards: usize,
     /// When work last ended, or began after a pause. It is set while a worker watches.
     since: Option<Instant>,
 }
 
 /// Held for as long as some work may wait for the other ranks.
-pub(crate) struct Vigil(Arc<Watch>);
+pub(crate) struct WatchdogGuard(Arc<Watch>);
 
 impl Ranks {
-    pub fn vigil(&self) -> Vigil {
+    pub fn watchdog(&self) -> WatchdogGuard {
         let mut state = self.watch.0.lock();
-        state.vigils += 1;
-        let is_unwatched = state.vigils == 1 && state.since.replace(Instant::now()).is_none();
+        state.watchdog_guards += 1;
+        let is_unwatched =
+            state.watchdog_guards == 1 && state.since.replace(Instant::now()).is_none();
         drop(state);
         if is_unwatched {
             let (watch, link, limit) =
                 (self.watch.clone(), Arc::downgrade(&self.link), self.member.limit);
-            self.runtime.driver.workers.spawn(move || watch.keep(&link, limit));
+            self.runtime.reactor.workers.spawn(move || watch.keep(&link, limit));
         }
-        Vigil(self.watch.clone())
+        WatchdogGuard(self.watch.clone())
     }
 }
 
@@ -43,7 +44,9 @@ impl Watch {
         loop {
             std::thread::sleep(TICK.min(limit));
             let mut state = self.0.lock();
-            let (Some(link), Some(since), 1..) = (link.upgrade(), state.since, state.vigils) else {
+            let (Some(link), Some(since), 1..) =
+                (link.upgrade(), state.since, state.watchdog_guards)
+            else {
                 state.since = None;
                 return;
             };
@@ -59,10 +62,10 @@ impl Watch {
     }
 }
 
-impl Drop for Vigil {
+impl Drop for WatchdogGuard {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
-        state.vigils -= 1;
+        state.watchdog_guards -= 1;
         state.since = Some(Instant::now());
     }
 }

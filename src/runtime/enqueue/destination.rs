@@ -6,15 +6,15 @@ use parking_lot::Mutex;
 
 use super::lease::{Lease, Unreported};
 use crate::backend::{Command, StreamId};
-use crate::base::error::{Error, Label, Result, Verdict};
+use crate::base::error::{Error, FirstError, Label, Result};
 use crate::graph::Footprint;
 use crate::runtime::Runtime;
-use crate::runtime::driver::{Ending, Pace, Queue, Stalled, Start, Task, Work};
 use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::memory::make_room;
+use crate::runtime::reactor::{Ending, Pace, PooledStream, Stalled, Start, Submission, Work};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Route<'a> {
+pub(crate) struct Destination<'a> {
     pub runtime: &'a Arc<Runtime>,
     pub(crate) lease: Option<&'a Lease>,
 }
@@ -87,21 +87,21 @@ impl Job for Single {
         if !self.is_awaited {
             start.signal_lazily();
         }
-        // SAFETY: it has been checked, and the claims that `Route::command` was given are held. So is
+        // SAFETY: it has been checked, and the claims that `Destination::command` was given are held. So is
         // the command, which keeps its kernel loaded.
         unsafe { start.enqueue(stream, self.command.clone(), &self.op) }
     }
 }
 
-struct Routed<J> {
+struct Enqueued<J> {
     job: J,
     claims: Arc<Claims>,
     has_started: bool,
-    queue: Option<Arc<Queue>>,
+    queue: Option<Arc<PooledStream>>,
     errors: Option<Arc<Mutex<Unreported>>>,
 }
 
-impl<J> Routed<J> {
+impl<J> Enqueued<J> {
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let mut footprints = self.claims.footprints();
         if scope == Scope::Started && !self.has_started {
@@ -111,7 +111,7 @@ impl<J> Routed<J> {
     }
 }
 
-impl<J: Job> Work for Routed<J> {
+impl<J: Job> Work for Enqueued<J> {
     fn pace(&self) -> Pace {
         self.job.pace()
     }
@@ -127,10 +127,10 @@ impl<J: Job> Work for Routed<J> {
     }
 
     fn finish(self: Box<Self>, ending: Ending<'_>) {
-        self.claims.settle(ending.verdict, |scope| self.footprints(scope));
+        self.claims.settle(ending.first_error, |scope| self.footprints(scope));
         self.job.finish();
         if let Some(errors) = &self.errors {
-            errors.lock().note(self.job.outcome(), ending.verdict);
+            errors.lock().note(self.job.outcome(), ending.first_error);
         }
         if !ending.is_proven {
             std::mem::forget(self);
@@ -142,14 +142,14 @@ impl<J: Job> Work for Routed<J> {
     }
 }
 
-impl<'a> Route<'a> {
+impl<'a> Destination<'a> {
     pub fn pool(runtime: &'a Arc<Runtime>) -> Self {
         Self { runtime, lease: None }
     }
 
     /// Starts a job behind the lease's earlier ones and all that its claims conflict with.
-    pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Task>> {
-        self.runtime.driver.admit()?;
+    pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Submission>> {
+        self.runtime.reactor.admit()?;
         claims
             .iter()
             .try_for_each(|claim| self.runtime.ensure_owns(&claim.memory.runtime, "buffer"))?;
@@ -157,7 +157,7 @@ impl<'a> Route<'a> {
     }
 
     /// A mark is no new work, so it is taken after a shutdown too.
-    pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Task>>) -> Arc<Task> {
+    pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Submission>>) -> Arc<Submission> {
         self.start(Mark, Vec::new(), after)
     }
 
@@ -165,11 +165,11 @@ impl<'a> Route<'a> {
         self,
         job: impl Job,
         claims: Vec<Claim>,
-        after: impl IntoIterator<Item = &'t Arc<Task>>,
-    ) -> Arc<Task> {
-        // In a forked child, a thread that is gone may have the lock of any earlier task.
-        if !self.runtime.driver.process.is_current() {
-            return Task::new(&self.runtime.driver, Arc::default(), false, ());
+        after: impl IntoIterator<Item = &'t Arc<Submission>>,
+    ) -> Arc<Submission> {
+        // In a forked child, a thread that is gone may have the lock of any earlier submission.
+        if !self.runtime.reactor.process.is_current() {
+            return Submission::new(&self.runtime.reactor, Arc::default(), false, ());
         }
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
         let mut line = self.lease.map(|lease| lease.line.lock());
@@ -177,20 +177,20 @@ impl<'a> Route<'a> {
             self.lease.map(|lease| lease.queue.clone()),
             line.as_ref().map(|line| line.errors.clone()),
         );
-        let verdict = Arc::<Verdict>::default();
+        let first_error = Arc::<FirstError>::default();
         let claims = Arc::new(Claims::admit(claims).unwrap_or_else(|refusal| {
-            verdict.fail(refusal);
+            first_error.fail(refusal);
             Claims::default()
         }));
-        let work = Routed { job, claims: claims.clone(), has_started: false, queue, errors };
-        let task = Task::new(&self.runtime.driver, verdict, true, work);
-        claims.enlist(&task, &task);
+        let work = Enqueued { job, claims: claims.clone(), has_started: false, queue, errors };
+        let submission = Submission::new(&self.runtime.reactor, first_error, true, work);
+        claims.enlist(&submission, &submission);
         drop(claims);
-        line.iter_mut().for_each(|line| line.join(&task));
-        after.into_iter().for_each(|earlier| task.follow(earlier));
+        line.iter_mut().for_each(|line| line.join(&submission));
+        after.into_iter().for_each(|earlier| submission.follow(earlier));
         drop((line, order));
-        task.go();
-        task
+        submission.go();
+        submission
     }
 
     /// A launch whose kernel is not loaded yet is checked later, on a worker.
@@ -202,7 +202,7 @@ impl<'a> Route<'a> {
         mut command: Command,
         claims: Vec<Claim>,
         op: Label,
-    ) -> Result<Arc<Task>> {
+    ) -> Result<Arc<Submission>> {
         let backend = self.runtime.backend();
         let is_checked = match &mut command {
             Command::Launch { kernel, function, .. } => {

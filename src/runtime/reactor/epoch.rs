@@ -1,4 +1,4 @@
-//! Tells when all tasks made before some moment have ended, without listing them.
+//! Tells when all submissions made before some moment have ended, without listing them.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::threads::Mutex;
 #[derive(Default)]
 pub(crate) struct Epochs(Mutex<Arc<Epoch>>);
 
-/// Held by each of its tasks, and by the epoch before it. So it is dropped after all of those.
+/// Held by each of its submissions, and by the epoch before it. So it is dropped after all of those.
 #[derive(Default)]
 pub(super) struct Epoch(Mutex<Option<(oneshot::Sender<()>, Arc<Epoch>)>>);
 
@@ -18,7 +18,7 @@ impl Epochs {
         self.0.lock().clone()
     }
 
-    /// Resolves when every task made so far has ended.
+    /// Resolves when every submission made so far has ended.
     pub fn end(&self) -> oneshot::Receiver<()> {
         let (next, (sender, receiver)) = (Arc::<Epoch>::default(), oneshot::channel());
         let ended = std::mem::replace(&mut *self.0.lock(), next.clone());

@@ -1,7 +1,7 @@
 //! One unit of work, from waiting for others, through the device, to its end.
 //!
-//! No lock of a task is held while work, a waker or another task's lock is called for, except that
-//! `fence` records an event under the lock of the task whose stream it records on.
+//! No lock of a submission is held while work, a waker or another submission's lock is called for, except that
+//! `fence` records an event under the lock of the submission whose stream it records on.
 
 mod end;
 mod ready;
@@ -16,17 +16,17 @@ pub(crate) use ready::Ready;
 use smallvec::SmallVec;
 pub(crate) use stalled::Stalled;
 
-use super::Driver;
+use super::Reactor;
 use super::epoch::Epoch;
-use super::queue::{Queue, Ticket};
+use super::queue::{Fence, PooledStream};
 use super::start::{Retry, Start};
 use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
 use super::timing::Timing;
 use crate::backend::StreamId;
 use crate::backend::stalls::QuickCalls;
-use crate::base::error::{Result, Verdict, contain};
+use crate::base::error::{FirstError, Result, contain};
 
-/// Which threads may start a task.
+/// Which threads may start a submission.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
     /// A worker, as `start` is long or may block.
@@ -44,17 +44,17 @@ impl Pace {
     }
 }
 
-/// What a task does, and the owner of what the device touches for it.
+/// What a submission does, and the owner of what the device touches for it.
 pub(crate) trait Work: Send {
     fn pace(&self) -> Pace;
 
-    /// Not called if the verdict has failed by then.
+    /// Not called if the first error has failed by then.
     fn start(&mut self, start: &mut Start<'_>) -> Result<()>;
 
-    /// Called once, after the tasks before it have finished. It may not block.
+    /// Called once, after the submissions before it have finished. It may not block.
     fn finish(self: Box<Self>, ending: Ending<'_>);
 
-    /// A shut gate holds it up: adds the memory that it keeps, and tasks that wait for that.
+    /// A shut gate holds it up: adds the memory that it keeps, and submissions that wait for that.
     fn stall(&self, _: &mut Stalled) {}
 }
 
@@ -75,14 +75,14 @@ pub(crate) struct Ending<'a> {
     pub is_proven: bool,
     /// From submission until the end was seen, if it went to the device.
     pub took: Option<Duration>,
-    pub verdict: &'a Verdict,
+    pub first_error: &'a FirstError,
     pub ready: &'a mut Ready,
 }
 
-pub(crate) struct Task {
-    pub driver: Arc<Driver>,
-    pub verdict: Arc<Verdict>,
-    /// Such a task starts once those before it are submitted, and waits for them on the device.
+pub(crate) struct Submission {
+    pub reactor: Arc<Reactor>,
+    pub first_error: Arc<FirstError>,
+    /// Such a submission starts once those before it are submitted, and waits for them on the device.
     is_on_device: bool,
     /// What it still waits for. Its maker holds one until `go`.
     holds: AtomicUsize,
@@ -94,25 +94,25 @@ pub(crate) struct Task {
 struct State {
     work: Option<Box<dyn Work>>,
     epoch: Option<Arc<Epoch>>,
-    /// Tasks that it follows on the device. They may be unfinished when it starts.
-    after: SmallVec<[Arc<Task>; 1]>,
+    /// Submissions that it follows on the device. They may be unfinished when it starts.
+    after: SmallVec<[Arc<Submission>; 1]>,
     /// Set from the end of its start until its end is seen.
     watched: Option<Watched>,
-    on_submit: SmallVec<[Arc<Task>; 1]>,
-    on_finish: SmallVec<[Arc<Task>; 1]>,
+    on_submit: SmallVec<[Arc<Submission>; 1]>,
+    on_finish: SmallVec<[Arc<Submission>; 1]>,
     wakers: SmallVec<[Waker; 1]>,
     looker: Looker,
 }
 
 struct Watched {
-    queues: SmallVec<[Arc<Queue>; 1]>,
+    queues: SmallVec<[Arc<PooledStream>; 1]>,
     /// `None` if it has nothing on the device.
-    ticket: Option<Ticket>,
+    fence: Option<Fence>,
     is_flushed: bool,
     timing: Timing,
 }
 
-/// What the task's future last did.
+/// What the submission's future last did.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Looker {
     #[default]
@@ -121,22 +121,22 @@ enum Looker {
     Parked,
 }
 
-impl Task {
-    /// The task is held until `go` is called.
+impl Submission {
+    /// The submission is held until `go` is called.
     pub fn new(
-        driver: &Arc<Driver>,
-        verdict: Arc<Verdict>,
+        reactor: &Arc<Reactor>,
+        first_error: Arc<FirstError>,
         is_on_device: bool,
         work: impl Work + 'static,
     ) -> Arc<Self> {
         let state = State {
             work: Some(Box::new(work)),
-            epoch: Some(driver.epochs.current()),
+            epoch: Some(reactor.epochs.current()),
             ..State::default()
         };
         Arc::new(Self {
-            driver: driver.clone(),
-            verdict,
+            reactor: reactor.clone(),
+            first_error,
             is_on_device,
             holds: AtomicUsize::new(1),
             is_finished: AtomicBool::new(false),
@@ -144,16 +144,16 @@ impl Task {
         })
     }
 
-    /// Orders this task, which is still held, after `earlier`: on the device where that can be.
-    pub fn follow(self: &Arc<Self>, earlier: &Arc<Task>) {
-        if !self.is_on_device || !Arc::ptr_eq(&self.driver, &earlier.driver) {
+    /// Orders this submission, which is still held, after `earlier`: on the device where that can be.
+    pub fn follow(self: &Arc<Self>, earlier: &Arc<Submission>) {
+        if !self.is_on_device || !Arc::ptr_eq(&self.reactor, &earlier.reactor) {
             return self.follow_finish(earlier);
         }
         let mut state = earlier.state.lock();
         if earlier.is_finished() {
             return;
         }
-        if state.watched.as_ref().is_none_or(|watched| watched.ticket.is_none()) {
+        if state.watched.as_ref().is_none_or(|watched| watched.fence.is_none()) {
             self.hold();
             state.on_submit.push(self.clone());
         }
@@ -161,8 +161,8 @@ impl Task {
         self.state.lock().after.push(earlier.clone());
     }
 
-    /// Starts this task, which is still held, only after `earlier` has finished.
-    pub fn follow_finish(self: &Arc<Self>, earlier: &Arc<Task>) {
+    /// Starts this submission, which is still held, only after `earlier` has finished.
+    pub fn follow_finish(self: &Arc<Self>, earlier: &Arc<Submission>) {
         let mut state = earlier.state.lock();
         if !earlier.is_finished() {
             self.hold();
@@ -170,9 +170,9 @@ impl Task {
         }
     }
 
-    /// A task that ends after this one, for a future of its own.
+    /// A submission that ends after this one, for a future of its own.
     pub fn afterwards(self: &Arc<Self>) -> Arc<Self> {
-        let next = Self::new(&self.driver, self.verdict.clone(), false, ());
+        let next = Self::new(&self.reactor, self.first_error.clone(), false, ());
         next.follow_finish(self);
         next.go();
         next
@@ -192,7 +192,7 @@ impl Task {
         }
     }
 
-    /// Releases one hold, and starts the task if that was the last.
+    /// Releases one hold, and starts the submission if that was the last.
     pub fn go(self: &Arc<Self>) {
         let mut ready = Ready::default();
         self.release(&mut ready);
@@ -205,7 +205,7 @@ impl Task {
 
     /// If a thread that must not block may start it now, what to hold meanwhile.
     fn quick_start(&self) -> Option<QuickCalls> {
-        let (pace, may_call_device) = match self.verdict.has_failed() {
+        let (pace, may_call_device) = match self.first_error.has_failed() {
             true => (Pace::Quick, false),
             false => {
                 let pace = self.state.lock().work.as_ref().map_or(Pace::Quick, |work| work.pace());
@@ -214,17 +214,17 @@ impl Task {
         };
         match pace {
             Pace::Slow => None,
-            Pace::Quick if may_call_device => self.driver.quick_calls(),
+            Pace::Quick if may_call_device => self.reactor.quick_calls(),
             Pace::Quick | Pace::Immediate => QuickCalls::begin(false),
         }
     }
 
-    /// Whether a task that it follows on the device has yet to finish.
+    /// Whether a submission that it follows on the device has yet to finish.
     pub(super) fn follows_unfinished(&self) -> bool {
         self.state.lock().after.iter().any(|earlier| !earlier.is_finished())
     }
 
-    /// Makes `stream` wait for the tasks that this one follows and that are still on the device,
+    /// Makes `stream` wait for the submissions that this one follows and that are still on the device,
     /// and says whether there were any.
     pub(super) fn fence(&self, stream: StreamId) -> Result<bool> {
         let (after, mut has_waited) = (self.state.lock().after.clone(), false);
@@ -232,7 +232,7 @@ impl Task {
             let state = earlier.state.lock();
             let queue = state.watched.as_ref().and_then(|watched| watched.queues.first());
             if let Some(queue) = queue.filter(|queue| queue.id != stream) {
-                self.driver.backend.join(stream, (queue.backend(), queue.id))?;
+                self.reactor.backend.join(stream, (queue.backend(), queue.id))?;
                 has_waited = true;
             }
         }
@@ -242,33 +242,33 @@ impl Task {
     fn start(self: &Arc<Self>, ready: &mut Ready, may_block: bool) {
         let mut state = self.state.lock();
         let Some(mut work) = state.work.take() else { return };
-        self.verdict.note(self.driver.failure());
+        self.first_error.note(self.reactor.failure());
         drop(state);
 
         let mut start = Start::new(self, may_block);
-        let started = match self.verdict.has_failed() {
+        let started = match self.first_error.has_failed() {
             true => Ok(None),
-            false => contain(|| work.start(&mut start)).and_then(|()| start.ticket()),
+            false => contain(|| work.start(&mut start)).and_then(|()| start.fence()),
         };
         let Start { queues, expected, is_lazy, is_deferred, retry, .. } = start;
         let mut state = self.state.lock();
         state.work = Some(work);
         let timing = Timing { submitted: threads::now(), expected };
         match started {
-            Ok(Some(ticket)) => {
+            Ok(Some(fence)) => {
                 state.watched =
-                    Some(Watched { queues, ticket: Some(ticket), is_flushed: !is_lazy, timing });
+                    Some(Watched { queues, fence: Some(fence), is_flushed: !is_lazy, timing });
                 let is_awaited = state.looker == Looker::Parked || !state.on_finish.is_empty();
                 // Watched before its successors are, so that one sweep can end them all in turn.
-                self.driver.watch.add(self);
+                self.reactor.watch.add(self);
                 let next = std::mem::take(&mut state.on_submit);
                 drop(state);
-                self.driver.look_by(is_awaited.then_some(timing.submitted), timing.submitted);
-                next.iter().for_each(|task| task.release(ready));
+                self.reactor.look_by(is_awaited.then_some(timing.submitted), timing.submitted);
+                next.iter().for_each(|submission| submission.release(ready));
             }
             unsubmitted => {
                 drop(state);
-                self.verdict.note(self.driver.noting(unsubmitted).map(drop));
+                self.first_error.note(self.reactor.noting(unsubmitted).map(drop));
                 if retry == Some(Retry::OnWorker) {
                     Ready::start_on_worker(self.clone());
                 } else if retry == Some(Retry::AfterEarlierTasks) {

@@ -5,14 +5,14 @@ use std::ops::Range;
 /// `rows` runs of `bytes` bytes each, `pitch` apart. `start` is an offset in a buffer while a graph
 /// is planned, and an address once it runs. Rows never overlap: `pitch >= bytes` if `rows > 1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Region {
+pub struct ByteRect {
     pub(crate) start: u64,
     pub(crate) bytes: u64,
     pub(crate) rows: u64,
     pub(crate) pitch: u64,
 }
 
-impl Region {
+impl ByteRect {
     pub(crate) fn line(start: u64, bytes: u64) -> Self {
         Self { start, bytes, rows: 1, pitch: bytes }
     }
@@ -106,8 +106,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut draw = || {
             let (start, bytes, rows) = (random.u64(0..24), random.u64(0..6), random.u64(0..5));
-            let region = Region { start, bytes, rows, pitch: bytes + random.u64(0..4) };
-            (region, region.runs().flatten().collect::<BTreeSet<_>>())
+            let rect = ByteRect { start, bytes, rows, pitch: bytes + random.u64(0..4) };
+            (rect, rect.runs().flatten().collect::<BTreeSet<_>>())
         };
         for _ in 0..30_000 {
             let ((a, in_a), (b, in_b)) = (draw(), draw());

@@ -1,4 +1,4 @@
-//! The recordings of one segment in one seat.
+//! The recordings of one segment in one instance.
 //!
 //! Captured library calls and 2-D copies cannot be updated, and a memset or a memcpy node cannot be
 //! switched off. So one CUDA Graph is cached for each set of values that those have, and is built when
@@ -8,20 +8,20 @@ use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use super::dispatch::Dispatch;
-use super::replay::{Allocations, Recorded};
+use super::replay::{Allocations, SegmentGraph};
 use super::resolve::{self, Resolver};
 use crate::backend::Command;
 use crate::base::error::Result;
 use crate::graph::{Access, Body};
 use crate::kernel::Value;
 
-const MOST_RECORDINGS: usize = 32;
-const MOST_REMEMBERED: usize = 4 * MOST_RECORDINGS;
+const MAX_CACHED_GRAPHS: usize = 32;
+const MAX_REMEMBERED: usize = 4 * MAX_CACHED_GRAPHS;
 
 #[derive(Default)]
-pub(super) struct Replays {
+pub(super) struct GraphCache {
     /// By key, the last used first.
-    kept: VecDeque<(u64, Recorded)>,
+    kept: VecDeque<(u64, SegmentGraph)>,
     /// The keys of runs that went on streams for want of a recording.
     missed: VecDeque<u64>,
     /// The back end runs this segment on streams.
@@ -29,7 +29,7 @@ pub(super) struct Replays {
 }
 
 pub(super) enum Found {
-    /// [`Replays::latest`] is ready for the run.
+    /// [`GraphCache::latest`] is ready for the run.
     Ready,
     /// A recording under this key is worth making.
     Wanted(u64),
@@ -38,7 +38,7 @@ pub(super) enum Found {
 }
 
 fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
-    let is_plain = |access: &Access| access.region.is_contiguous() && access.follows.is_none();
+    let is_plain = |access: &Access| access.rect.is_contiguous() && access.follows.is_none();
     for dispatch in dispatches {
         let op = resolver.op(dispatch);
         match op.body {
@@ -78,8 +78,8 @@ fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl 
     }
 }
 
-impl Replays {
-    pub fn latest(&mut self) -> Option<&mut Recorded> {
+impl GraphCache {
+    pub fn latest(&mut self) -> Option<&mut SegmentGraph> {
         self.kept.front_mut().map(|kept| &mut kept.1)
     }
 
@@ -112,14 +112,14 @@ impl Replays {
     }
 
     pub fn miss(&mut self, key: u64) {
-        self.missed.truncate(MOST_REMEMBERED - 1);
+        self.missed.truncate(MAX_REMEMBERED - 1);
         self.missed.push_front(key);
     }
 
-    pub fn keep(&mut self, key: u64, recorded: Option<Recorded>) {
+    pub fn keep(&mut self, key: u64, recorded: Option<SegmentGraph>) {
         self.is_declined = recorded.is_none();
         self.kept.retain(|kept| kept.0 != key);
-        self.kept.truncate(MOST_RECORDINGS - 1);
+        self.kept.truncate(MAX_CACHED_GRAPHS - 1);
         recorded.into_iter().for_each(|recorded| self.kept.push_front((key, recorded)));
     }
 }

@@ -1,4 +1,4 @@
-//! How a task's end is seen, by its future or by the watcher, and what follows from it.
+//! How a submission's end is seen, by its future or by the watcher, and what follows from it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::super::threads::{self, MutexGuard};
-use super::{Ending, Looker, Ready, State, Task, Watched};
+use super::{Ending, Looker, Ready, State, Submission, Watched};
 
-use super::super::queue::Queue;
+use super::super::queue::PooledStream;
 use super::super::timing::{SHORTEST_NAP, TICK, Timing};
 use crate::base::error::{Result, contain};
 
-/// What the watcher needs to know of a task that has not ended.
+/// What the watcher needs to know of a submission that has not ended.
 pub(crate) struct Outlook {
     pub next_look: Instant,
     /// Its main stream, and any others if those may be of other devices.
-    pub queues: SmallVec<[Arc<Queue>; 1]>,
+    pub queues: SmallVec<[Arc<PooledStream>; 1]>,
 }
 
 fn wake(wakers: impl IntoIterator<Item = Waker>) {
@@ -31,21 +31,21 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
     }
 }
 
-impl Task {
-    /// Ends a task that has nothing on the device, once those before it have ended.
+impl Submission {
+    /// Ends a submission that has nothing on the device, once those before it have ended.
     pub(super) fn settle(self: &Arc<Self>, ready: &mut Ready) {
         let timing = Timing { submitted: threads::now(), expected: Duration::ZERO };
         let mut state = self.state.lock();
         state.watched =
-            Some(Watched { queues: SmallVec::new(), ticket: None, is_flushed: true, timing });
+            Some(Watched { queues: SmallVec::new(), fence: None, is_flushed: true, timing });
         if let Some(state) = self.try_end(state, ready) {
             drop(state);
-            self.driver.watch.add(self);
-            self.driver.look_by(Some(timing.submitted), timing.submitted);
+            self.reactor.watch.add(self);
+            self.reactor.look_by(Some(timing.submitted), timing.submitted);
         }
     }
 
-    /// Called by `start` and by the `Deferred`. The later of the two ends the task.
+    /// Called by `start` and by the `Deferred`. The later of the two ends the submission.
     pub(crate) fn end_deferred(self: &Arc<Self>, ready: &mut Ready) {
         if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.settle(ready);
@@ -53,40 +53,40 @@ impl Task {
     }
 
     /// After a submission that failed part way, no signal will come, so a worker waits instead.
-    pub(super) fn drain(self: &Arc<Self>, queues: SmallVec<[Arc<Queue>; 1]>) {
-        let task = self.clone();
-        self.driver.workers.spawn(move || {
+    pub(super) fn drain(self: &Arc<Self>, queues: SmallVec<[Arc<PooledStream>; 1]>) {
+        let submission = self.clone();
+        self.reactor.workers.spawn(move || {
             let wait = || queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id));
-            task.driver.insist(wait);
+            submission.reactor.insist(wait);
             drop(queues);
             let mut ready = Ready::default();
-            task.settle(&mut ready);
+            submission.settle(&mut ready);
             ready.drive(None);
         });
     }
 
-    /// Finishes the task if it has ended. Otherwise it gives the lock back.
+    /// Finishes the submission if it has ended. Otherwise it gives the lock back.
     fn try_end<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
         ready: &mut Ready,
     ) -> Option<MutexGuard<'a, State>> {
         let Some(watched) = &state.watched else { return Some(state) };
-        let is_reached = watched.ticket.is_none_or(|ticket| ticket.is_reached());
-        if !(is_reached || self.driver.fault.has_failed())
-            || !state.after.iter().all(|task| task.is_finished())
+        let is_reached = watched.fence.is_none_or(|fence| fence.is_reached());
+        if !(is_reached || self.reactor.fault.has_failed())
+            || !state.after.iter().all(|submission| submission.is_finished())
         {
             return Some(state);
         }
-        let took = watched.ticket.map(|_| threads::now() - watched.timing.submitted);
-        let fault = self.driver.fault.result();
+        let took = watched.fence.map(|_| threads::now() - watched.timing.submitted);
+        let fault = self.reactor.fault.result();
         // A faulted device has stopped. After any other failure to ask it, nothing is known.
         let is_proven = (is_reached && took.is_some())
             || fault.as_ref().err().is_none_or(|error| {
-                error.is_device_fault() && !self.driver.has_peers.load(Ordering::SeqCst)
+                error.is_device_fault() && !self.reactor.has_peers.load(Ordering::SeqCst)
             });
         if !is_reached {
-            self.verdict.note(fault);
+            self.first_error.note(fault);
         }
         let (work, spent) =
             (state.work.take(), (state.watched.take(), std::mem::take(&mut state.after)));
@@ -94,7 +94,7 @@ impl Task {
         drop(spent);
         _ = contain(|| {
             work.into_iter().for_each(|work| {
-                work.finish(Ending { is_proven, took, verdict: &self.verdict, ready })
+                work.finish(Ending { is_proven, took, first_error: &self.first_error, ready })
             });
             Ok(())
         });
@@ -103,13 +103,13 @@ impl Task {
         self.is_finished.store(true, Ordering::Release);
         let State { on_submit, on_finish, wakers, epoch, .. } = std::mem::take(&mut *state);
         drop(state);
-        on_submit.iter().chain(&on_finish).for_each(|task| task.release(ready));
+        on_submit.iter().chain(&on_finish).for_each(|submission| submission.release(ready));
         drop(epoch);
         wake(wakers);
         None
     }
 
-    /// The watcher's look. `None` means that the task has ended.
+    /// The watcher's look. `None` means that the submission has ended.
     pub(crate) fn look(&self, now: Instant, ready: &mut Ready) -> Option<Outlook> {
         if self.is_finished() {
             return None;
@@ -117,13 +117,12 @@ impl Task {
         let mut state = self.try_end(self.state.lock(), ready)?;
         let looker = state.looker;
         let watched = state.watched.as_mut()?;
-        let asked = if self.driver.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
+        let asked = if self.reactor.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
         let (timing, queues) = (
             watched.timing,
             SmallVec::<[_; 1]>::from_iter(watched.queues.iter().take(asked).cloned()),
         );
-        let unflushed =
-            watched.ticket.filter(|_| !std::mem::replace(&mut watched.is_flushed, true));
+        let unflushed = watched.fence.filter(|_| !std::mem::replace(&mut watched.is_flushed, true));
         let is_roused = looker == Looker::Parked && timing.is_near(now);
         let wakers = if is_roused { state.wakers.clone() } else { SmallVec::new() };
         if is_roused {
@@ -135,16 +134,16 @@ impl Task {
         };
         drop(state);
         wake(wakers);
-        if let (Some(ticket), Some(queue)) = (unflushed, queues.first()) {
-            match self.driver.quick_calls() {
+        if let (Some(fence), Some(queue)) = (unflushed, queues.first()) {
+            match self.reactor.quick_calls() {
                 // A signal that cannot be enqueued is tried again at the next look.
-                Some(_quick) if self.driver.noting(queue.flush(ticket)).is_err() => {
+                Some(_quick) if self.reactor.noting(queue.flush(fence)).is_err() => {
                     self.state.lock().watched.iter_mut().for_each(|it| it.is_flushed = false);
                 }
                 Some(_) => {}
                 None => {
-                    let (driver, queue) = (self.driver.clone(), queue.clone());
-                    self.driver.workers.spawn(move || driver.insist(|| queue.flush(ticket)));
+                    let (reactor, queue) = (self.reactor.clone(), queue.clone());
+                    self.reactor.workers.spawn(move || reactor.insist(|| queue.flush(fence)));
                 }
             }
         }
@@ -153,7 +152,7 @@ impl Task {
 
     /// Whether it has ended, found out without waiting.
     pub fn has_ended(&self) -> bool {
-        if !self.driver.process.is_current() {
+        if !self.reactor.process.is_current() {
             return true;
         }
         let mut ready = Ready::default();
@@ -163,12 +162,12 @@ impl Task {
             let is_reached = state
                 .watched
                 .as_ref()
-                .and_then(|watched| watched.ticket)
-                .is_some_and(|ticket| ticket.is_reached());
+                .and_then(|watched| watched.fence)
+                .is_some_and(|fence| fence.is_reached());
             drop(state);
             if is_reached {
-                // Only tasks before it are in the way, and they have ended on the device too.
-                self.driver.watch.try_sweep(&mut ready);
+                // Only submissions before it are in the way, and they have ended on the device too.
+                self.reactor.watch.try_sweep(&mut ready);
             }
         }
         ready.drive_briefly();
@@ -186,17 +185,17 @@ impl Task {
     }
 
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.driver.process.ensure_current()?;
+        self.reactor.process.ensure_current()?;
         // Ending it here need not wake the future that is being polled.
         self.state.lock().wakers.retain(|waker| !waker.will_wake(context.waker()));
         if self.has_ended() {
-            return Poll::Ready(self.verdict.result());
+            return Poll::Ready(self.first_error.result());
         }
         let (now, mut state) = (threads::now(), self.state.lock());
         if self.is_finished() {
-            return Poll::Ready(self.verdict.result());
+            return Poll::Ready(self.first_error.result());
         }
-        // A task has one future, so an older waker is stale.
+        // A submission has one future, so an older waker is stale.
         let stale = std::mem::replace(&mut state.wakers, [context.waker().clone()].into());
         let timing = state.watched.as_ref().map(|watched| watched.timing);
         let is_near = timing.is_some_and(|timing| timing.is_near(now));
@@ -204,10 +203,10 @@ impl Task {
         drop(state);
         drop(stale);
         if is_near {
-            // On tokio this lets timers, I/O and other tasks run first. Elsewhere it wakes at once.
+            // On tokio this lets timers, I/O and other submissions run first. Elsewhere it wakes at once.
             _ = pin!(tokio::task::yield_now()).poll(context);
         } else {
-            self.driver.look_by(
+            self.reactor.look_by(
                 Some(timing.map_or(now + SHORTEST_NAP, |timing| timing.next_look(now))),
                 now,
             );

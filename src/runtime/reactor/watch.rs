@@ -1,4 +1,4 @@
-//! The one thread that looks for the ends of tasks and for faults. It ends when there are none.
+//! The one thread that looks for the ends of submissions and for faults. It ends when there are none.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,19 +10,19 @@ use smallvec::SmallVec;
 
 use super::threads::{self, AtomicBool, AtomicU64, Mutex};
 use super::timing::{LONGEST_NAP, TICK};
-use super::{Driver, Queue, Ready, Task};
+use super::{PooledStream, Reactor, Ready, Submission};
 use crate::base::error::Error;
 
 /// A word is never written after a fault, so the device is also asked this often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
-/// It keeps ticking for this long after the last task, so that a busy caller never has to wake it.
+/// It keeps ticking for this long after the last submission, so that a busy caller never has to wake it.
 const LINGER: Duration = Duration::from_millis(30);
 const STARTS_PER_SWEEP: usize = 64;
 
 pub(super) struct Watch {
-    incoming: SegQueue<Arc<Task>>,
+    incoming: SegQueue<Arc<Submission>>,
     /// In the order of submission.
-    tasks: Mutex<Vec<Arc<Task>>>,
+    submissions: Mutex<Vec<Arc<Submission>>>,
     /// Here while there is no thread. The thread takes it.
     parker: Mutex<Option<Parker>>,
     unparker: Unparker,
@@ -38,7 +38,7 @@ impl Watch {
         let parker = Parker::new();
         Self {
             incoming: SegQueue::new(),
-            tasks: Mutex::default(),
+            submissions: Mutex::default(),
             unparker: parker.unparker().clone(),
             parker: Mutex::new(Some(parker)),
             origin: threads::now(),
@@ -51,32 +51,32 @@ impl Watch {
         self.unparker.clone()
     }
 
-    /// The caller then calls `Driver::look_by`.
-    pub fn add(&self, task: &Arc<Task>) {
-        self.incoming.push(task.clone());
+    /// The caller then calls `Reactor::look_by`.
+    pub fn add(&self, submission: &Arc<Submission>) {
+        self.incoming.push(submission.clone());
     }
 
     fn nanos(&self, time: Instant) -> u64 {
         time.saturating_duration_since(self.origin).as_nanos() as u64
     }
 
-    /// Lets a future end the tasks before its own, unless the thread is doing so.
+    /// Lets a future end the submissions before its own, unless the thread is doing so.
     pub fn try_sweep(&self, ready: &mut Ready) {
-        if let Some(mut tasks) = self.tasks.try_lock() {
-            self.sweep(&mut tasks, ready);
+        if let Some(mut submissions) = self.submissions.try_lock() {
+            self.sweep(&mut submissions, ready);
         }
     }
 
-    /// Returns when to look next, and the streams of the oldest task that has any.
+    /// Returns when to look next, and the streams of the oldest submission that has any.
     fn sweep(
         &self,
-        tasks: &mut Vec<Arc<Task>>,
+        submissions: &mut Vec<Arc<Submission>>,
         ready: &mut Ready,
-    ) -> (Option<Instant>, SmallVec<[Arc<Queue>; 1]>) {
-        tasks.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
+    ) -> (Option<Instant>, SmallVec<[Arc<PooledStream>; 1]>) {
+        submissions.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
         let (now, mut next, mut queues) = (threads::now(), None::<Instant>, SmallVec::new());
-        tasks.retain(|task| {
-            let Some(outlook) = task.look(now, ready) else { return false };
+        submissions.retain(|submission| {
+            let Some(outlook) = submission.look(now, ready) else { return false };
             next = Some(next.map_or(outlook.next_look, |next| next.min(outlook.next_look)));
             if queues.is_empty() {
                 queues = outlook.queues;
@@ -87,7 +87,7 @@ impl Watch {
     }
 }
 
-impl Driver {
+impl Reactor {
     /// Makes the watcher sweep by `time`, or with `None`, at its own pace.
     pub(super) fn look_by(self: &Arc<Self>, time: Option<Instant>, now: Instant) {
         let watch = &self.watch;
@@ -96,8 +96,8 @@ impl Driver {
             return;
         }
         let Some(parker) = watch.parker.lock().take() else { return watch.unparker.unpark() };
-        let driver = self.clone();
-        if let Err(error) = threads::spawn("overlane-watcher", move || driver.keep_watch(parker)) {
+        let reactor = self.clone();
+        if let Err(error) = threads::spawn("overlane-watcher", move || reactor.keep_watch(parker)) {
             self.stop(Error::no_thread(error));
             let mut ready = Ready::default();
             watch.try_sweep(&mut ready);
@@ -108,17 +108,17 @@ impl Driver {
     /// While a query may block, one worker at a time makes it.
     fn look_for_fault(
         self: &Arc<Self>,
-        queues: SmallVec<[Arc<Queue>; 1]>,
+        queues: SmallVec<[Arc<PooledStream>; 1]>,
         failing_since: &mut Option<Instant>,
     ) {
         let query = move || queues.iter().try_for_each(|it| it.backend().query(it.id).map(drop));
         if let Some(_quick) = self.quick_calls() {
             self.must_ask_again(query(), failing_since);
         } else if !self.watch.is_asking.swap(true, SeqCst) {
-            let driver = self.clone();
+            let reactor = self.clone();
             self.workers.spawn(move || {
-                _ = driver.noting(query());
-                driver.watch.is_asking.store(false, SeqCst);
+                _ = reactor.noting(query());
+                reactor.watch.is_asking.store(false, SeqCst);
             });
         }
     }
@@ -131,7 +131,7 @@ impl Driver {
             // A request that comes during the sweep lowers this again, and is not lost.
             watch.alarm.store(watch.nanos(threads::now() + LONGEST_NAP), SeqCst);
             let (had_news, mut ready) = (!watch.incoming.is_empty(), Ready::default());
-            let (next, queues) = watch.sweep(&mut watch.tasks.lock(), &mut ready);
+            let (next, queues) = watch.sweep(&mut watch.submissions.lock(), &mut ready);
             ready.drive(Some(STARTS_PER_SWEEP));
             let now = threads::now();
             if had_news || next.is_some() {
@@ -147,7 +147,10 @@ impl Driver {
                 let mut home = watch.parker.lock();
                 watch.alarm.store(u64::MAX, SeqCst);
                 if watch.incoming.is_empty()
-                    && watch.tasks.try_lock().is_some_and(|tasks| tasks.is_empty())
+                    && watch
+                        .submissions
+                        .try_lock()
+                        .is_some_and(|submissions| submissions.is_empty())
                 {
                     *home = Some(parker);
                     return;

@@ -42,7 +42,7 @@ struct Drawbacks {
     recency: u32,
 }
 
-pub(super) struct Shelf {
+pub(super) struct ArenaMap {
     room: u64,
     /// They cover the arena. Free neighbours stay apart, as each has its own last use.
     cells: BTreeMap<u64, Cell>,
@@ -52,12 +52,12 @@ pub(super) struct Shelf {
     held: BTreeSet<(u32, u64)>,
 }
 
-impl Shelf {
+impl ArenaMap {
     pub fn new(room: u64) -> Self {
         let (cells, free, held) = Default::default();
-        let mut shelf = Self { room, cells, gaps: Gaps::new(room), free, held };
-        shelf.insert(0, Cell { size: room, quiet_from: 0, needs_download: false, owner: None });
-        shelf
+        let mut arena_map = Self { room, cells, gaps: Gaps::new(room), free, held };
+        arena_map.insert(0, Cell { size: room, quiet_from: 0, needs_download: false, owner: None });
+        arena_map
     }
 
     /// Where to put a buffer. It never displaces one whose next use is now.

@@ -1,21 +1,21 @@
 //! Submits work, watches for its completion, wakes futures and retires what has ended.
 //!
-//! Everything that runs is a [`Task`]: a segment of a run, a host task, an op on a leased stream.
+//! Everything that runs is a [`Submission`]: a segment of a run, a host task, an op on a leased stream.
 //! The ownership rules, which `unsafe` blocks cite by number:
 //!
-//! 1. What the device may touch belongs to a task until its completion is proven. If it cannot be
+//! 1. What the device may touch belongs to a submission until its completion is proven. If it cannot be
 //!    proven, that memory leaks.
-//! 2. A task takes its place in the order when it is made. Futures only receive.
-//! 3. A task whose verdict has failed is skipped, and still ends after those before it.
-//! 4. A fault ends every task, present and later, with that error.
-//! 5. A caller or the watcher starts only tasks that cannot block, and only a few. Workers do the rest.
-//! 6. A task waits only for tasks made before it, and for gates.
+//! 2. A submission takes its place in the order when it is made. Futures only receive.
+//! 3. A submission whose first error has failed is skipped, and still ends after those before it.
+//! 4. A fault ends every submission, present and later, with that error.
+//! 5. A caller or the watcher starts only submissions that cannot block, and only a few. Workers do the rest.
+//! 6. A submission waits only for submissions made before it, and for gates.
 
 mod epoch;
 mod latch;
 mod queue;
 mod start;
-mod task;
+mod submission;
 mod timing;
 mod watch;
 mod workers;
@@ -29,10 +29,10 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::Shared;
 pub(crate) use latch::Latch;
-pub(crate) use queue::Queue;
-use queue::Queues;
+pub(crate) use queue::PooledStream;
+use queue::StreamPool;
 pub(crate) use start::Start;
-pub(crate) use task::{Ending, Pace, Ready, Stalled, Task, Work};
+pub(crate) use submission::{Ending, Pace, Ready, Stalled, Submission, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
 pub(crate) use workers::{Workers, cores};
@@ -40,7 +40,7 @@ pub(crate) use workers::{Workers, cores};
 use super::threads::{self, AtomicBool, Mutex};
 use crate::backend::Backend;
 use crate::backend::stalls::QuickCalls;
-use crate::base::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::base::fork::Process;
 
 /// For how long every query of a stream may fail, with no fault, before the context counts as lost.
@@ -48,33 +48,33 @@ const QUERY_PATIENCE: Duration = Duration::from_secs(10);
 /// Allocations wait for nothing but the driver, which does one at a time.
 const ALLOCATOR_THREADS: usize = 8;
 
-pub(crate) struct Driver {
+pub(crate) struct Reactor {
     pub backend: Arc<dyn Backend>,
     pub workers: Workers,
     /// For jobs that wait for no other job.
     pub allocators: Workers,
     pub process: Process,
     epochs: Epochs,
-    queues: Arc<Queues>,
+    queues: Arc<StreamPool>,
     watch: Watch,
     /// Set once nothing more can run.
-    fault: Verdict,
+    fault: FirstError,
     /// Dropped at a fault, which resolves `faulted`.
     fault_sender: Mutex<Option<oneshot::Sender<()>>>,
     faulted: Shared<oneshot::Receiver<()>>,
     is_closed: AtomicBool,
-    /// Whether its tasks have used other devices, which go on when one of them faults.
+    /// Whether its submissions have used other devices, which go on when one of them faults.
     has_peers: AtomicBool,
     latches: Mutex<Vec<Weak<Latch>>>,
 }
 
-impl Driver {
+impl Reactor {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
         let watch = Watch::new();
         backend.wake_on_signal(watch.unparker());
         let (fault_sender, faulted) = oneshot::channel();
         Arc::new(Self {
-            queues: Queues::new(backend.clone()),
+            queues: StreamPool::new(backend.clone()),
             backend,
             workers: Workers::growing(),
             allocators: Workers::up_to(ALLOCATOR_THREADS),
@@ -83,7 +83,7 @@ impl Driver {
             faulted: faulted.shared(),
             epochs: Epochs::default(),
             watch,
-            fault: Verdict::default(),
+            fault: FirstError::default(),
             is_closed: AtomicBool::new(false),
             has_peers: AtomicBool::new(false),
             latches: Mutex::default(),
@@ -102,7 +102,7 @@ impl Driver {
         if self.is_closed.load(Ordering::SeqCst) { Err(ErrorKind::ShutDown.into()) } else { Ok(()) }
     }
 
-    pub fn queue(&self) -> Result<Arc<Queue>> {
+    pub fn queue(&self) -> Result<Arc<PooledStream>> {
         self.noting(self.queues.take())
     }
 
@@ -118,7 +118,7 @@ impl Driver {
         self.noting(self.backend.query(self.queue()?.id)).map(drop)
     }
 
-    /// Resolves when every task made so far has ended.
+    /// Resolves when every submission made so far has ended.
     pub fn idle(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.process.awaits(self.epochs.end().map(drop))
     }
@@ -161,7 +161,7 @@ impl Driver {
         result
     }
 
-    /// Rule 4. Tasks on the device end at the watcher's next sweep, and the rest follow them.
+    /// Rule 4. Submissions on the device end at the watcher's next sweep, and the rest follow them.
     fn stop(&self, error: Error) {
         self.fault.fail(error.clone());
         let sender = self.fault_sender.lock().take();

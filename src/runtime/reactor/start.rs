@@ -1,4 +1,4 @@
-//! What a task's work is given when it starts: streams, and ways to say how it ends.
+//! What a submission's work is given when it starts: streams, and ways to say how it ends.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Driver;
-use super::queue::{Queue, Ticket};
-use super::task::{Ready, Task};
-use crate::backend::{Backend, Command, Origin, StreamId, Word};
-use crate::base::error::{ErrorKind, Label, Result, Verdict};
+use super::Reactor;
+use super::queue::{Fence, PooledStream};
+use super::submission::{Ready, Submission};
+use crate::backend::{Backend, Command, Origin, PinnedCounter, StreamId};
+use crate::base::error::{ErrorKind, FirstError, Label, Result};
 
 pub(crate) struct Start<'a> {
-    pub(super) task: &'a Arc<Task>,
-    /// The first is the main one, whose end is the task's end.
-    pub(super) queues: SmallVec<[Arc<Queue>; 1]>,
-    pub(super) word: Option<Word>,
+    pub(super) submission: &'a Arc<Submission>,
+    /// The first is the main one, whose end is the submission's end.
+    pub(super) queues: SmallVec<[Arc<PooledStream>; 1]>,
+    pub(super) word: Option<PinnedCounter>,
     pub(super) expected: Duration,
     pub(super) is_lazy: bool,
     pub(super) is_deferred: bool,
@@ -33,16 +33,16 @@ pub(super) enum Retry {
     AfterEarlierTasks,
 }
 
-/// Ends a task whose work goes on after `start` has returned. Dropping it unfinished fails the task.
+/// Ends a submission whose work goes on after `start` has returned. Dropping it unfinished fails the submission.
 pub(crate) struct Deferred {
-    task: Arc<Task>,
+    submission: Arc<Submission>,
     result: Result<()>,
 }
 
 impl<'a> Start<'a> {
-    pub(super) fn new(task: &'a Arc<Task>, may_block: bool) -> Self {
+    pub(super) fn new(submission: &'a Arc<Submission>, may_block: bool) -> Self {
         Self {
-            task,
+            submission,
             queues: SmallVec::new(),
             word: None,
             expected: Duration::ZERO,
@@ -55,28 +55,28 @@ impl<'a> Start<'a> {
         }
     }
 
-    pub fn driver(&self) -> &'a Driver {
-        &self.task.driver
+    pub fn reactor(&self) -> &'a Reactor {
+        &self.submission.reactor
     }
 
     pub fn backend(&self) -> &'a dyn Backend {
-        &*self.task.driver.backend
+        &*self.submission.reactor.backend
     }
 
-    pub fn verdict(&self) -> &'a Arc<Verdict> {
-        &self.task.verdict
+    pub fn first_error(&self) -> &'a Arc<FirstError> {
+        &self.submission.first_error
     }
 
-    /// The task's main stream, `own` or one of the pool, made to wait for the tasks before it.
-    pub fn main_stream(&mut self, own: Option<&Arc<Queue>>) -> Result<StreamId> {
-        let queue = own.cloned().map_or_else(|| self.task.driver.queue(), Ok)?;
+    /// The submission's main stream, `own` or one of the pool, made to wait for the submissions before it.
+    pub fn main_stream(&mut self, own: Option<&Arc<PooledStream>>) -> Result<StreamId> {
+        let queue = own.cloned().map_or_else(|| self.submission.reactor.queue(), Ok)?;
         let stream = queue.id;
         self.queues.insert(0, queue);
-        self.follows_others = self.task.fence(stream)?;
+        self.follows_others = self.submission.fence(stream)?;
         Ok(stream)
     }
 
-    /// Whether the main stream has been made to wait for other tasks.
+    /// Whether the main stream has been made to wait for other submissions.
     pub fn follows_others(&self) -> bool {
         self.follows_others
     }
@@ -91,20 +91,20 @@ impl<'a> Start<'a> {
         self.retry = Some(Retry::OnWorker);
     }
 
-    /// Whether a task that it follows on the device has yet to finish.
+    /// Whether a submission that it follows on the device has yet to finish.
     pub fn follows_unfinished(&self) -> bool {
-        self.task.follows_unfinished()
+        self.submission.follows_unfinished()
     }
 
-    /// As [`retry_on_worker`](Self::retry_on_worker), once the tasks before it have finished.
+    /// As [`retry_on_worker`](Self::retry_on_worker), once the submissions before it have finished.
     pub fn retry_after_earlier_tasks(&mut self) {
         self.retry = Some(Retry::AfterEarlierTasks);
     }
 
     /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
-    pub fn side_stream(&mut self, device: &Driver) -> Result<StreamId> {
-        if !std::ptr::eq(device, &*self.task.driver) {
-            self.task.driver.has_peers.store(true, Ordering::SeqCst);
+    pub fn side_stream(&mut self, device: &Reactor) -> Result<StreamId> {
+        if !std::ptr::eq(device, &*self.submission.reactor) {
+            self.submission.reactor.has_peers.store(true, Ordering::SeqCst);
         }
         let queue = device.queue()?;
         let stream = queue.id;
@@ -121,7 +121,7 @@ impl<'a> Start<'a> {
             self.backend().enqueue(
                 stream,
                 command,
-                Origin { verdict: self.verdict(), op, priority: 0, is_early: false },
+                Origin { first_error: self.first_error(), op, priority: 0, is_early: false },
             )
         };
         enqueued.map_err(|error| error.in_op(op))
@@ -133,7 +133,7 @@ impl<'a> Start<'a> {
     }
 
     /// The work signals its own end by setting `word` to 1.
-    pub fn ends_with(&mut self, word: Option<Word>) {
+    pub fn ends_with(&mut self, word: Option<PinnedCounter>) {
         self.word = word;
     }
 
@@ -141,34 +141,37 @@ impl<'a> Start<'a> {
         self.expected = duration;
     }
 
-    /// Leaves the signal to a later task on the stream or to the watcher, as nobody awaits this one.
+    /// Leaves the signal to a later submission on the stream or to the watcher, as nobody awaits this one.
     pub fn signal_lazily(&mut self) {
         self.is_lazy = true;
     }
 
     pub fn defer(&mut self) -> Deferred {
         self.is_deferred = true;
-        self.task.hold();
-        self.task.hold();
+        self.submission.hold();
+        self.submission.hold();
         let reason = "the async runtime dropped its host task";
-        Deferred { task: self.task.clone(), result: Err(ErrorKind::Cancelled { reason }.into()) }
+        Deferred {
+            submission: self.submission.clone(),
+            result: Err(ErrorKind::Cancelled { reason }.into()),
+        }
     }
 
-    pub(super) fn ticket(&self) -> Result<Option<Ticket>> {
+    pub(super) fn fence(&self) -> Result<Option<Fence>> {
         let Some(queue) = self.queues.first() else { return Ok(None) };
         if let Some(word) = self.word {
-            return Ok(Some(Ticket { word, value: 1 }));
+            return Ok(Some(Fence { word, value: 1 }));
         }
-        let ticket = queue.ticket();
+        let fence = queue.fence();
         if !self.is_lazy {
-            queue.flush(ticket)?;
+            queue.flush(fence)?;
         }
-        Ok(Some(ticket))
+        Ok(Some(fence))
     }
 }
 
 impl Deferred {
-    /// The work must have let go of all that the task owns.
+    /// The work must have let go of all that the submission owns.
     pub fn finish(mut self, result: Result<()>) {
         self.result = result;
     }
@@ -176,9 +179,9 @@ impl Deferred {
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        self.task.verdict.note(self.result.clone());
+        self.submission.first_error.note(self.result.clone());
         let mut ready = Ready::default();
-        self.task.end_deferred(&mut ready);
+        self.submission.end_deferred(&mut ready);
         ready.drive_briefly();
     }
 }

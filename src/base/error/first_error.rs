@@ -6,9 +6,9 @@ use super::{Error, Result};
 
 /// Empty while nothing has gone wrong. The first error stays.
 #[derive(Debug, Default)]
-pub(crate) struct Verdict(OnceLock<Error>);
+pub(crate) struct FirstError(OnceLock<Error>);
 
-impl Verdict {
+impl FirstError {
     pub fn fail(&self, error: Error) {
         self.0.get_or_init(|| error);
     }

@@ -3,11 +3,11 @@
 use std::sync::atomic::AtomicBool;
 
 use super::dispatch::{self, Dispatch};
-use super::resident::Region;
+use super::resident::LoadedRegion;
 use super::resolve::{self, Resolver};
 use crate::graph::Body;
 use crate::plan::duration;
-use crate::runtime::driver::Estimate;
+use crate::runtime::reactor::Estimate;
 use crate::schedule::Segment;
 
 // Streams run a long pipeline of large copies 1 to 2% faster than a recording does, if the host has
@@ -15,7 +15,7 @@ use crate::schedule::Segment;
 const LONG_PIPELINE: usize = 64;
 const PIPELINE_US_PER_COMMAND: f64 = 40.0;
 
-pub(super) struct Part {
+pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
     /// With those of loops.
     pub commands: usize,
@@ -30,11 +30,11 @@ pub(super) struct Part {
     pub duration: Estimate,
 }
 
-impl Part {
+impl LoadedSegment {
     pub fn new(
         resolver: Resolver<'_>,
         segment: &Segment,
-        regions: &mut std::vec::IntoIter<Region>,
+        regions: &mut std::vec::IntoIter<LoadedRegion>,
     ) -> Self {
         let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
@@ -53,7 +53,7 @@ impl Part {
         };
         part.take_in(resolver, &dispatches);
         let copies =
-            steps.iter().filter(|step| matches!(resolver.plan.shape.op(step.op).body, Body::Copy));
+            steps.iter().filter(|step| matches!(resolver.plan.graph.op(step.op).body, Body::Copy));
         let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
         let is_long_pipeline = part.commands >= LONG_PIPELINE
             && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;

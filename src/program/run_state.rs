@@ -1,4 +1,4 @@
-//! What the tasks of one run share: its frame, its seat and its verdict.
+//! What the tasks of one run share: its frame, its instance and its first error.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,25 +10,25 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tracing::Span;
 
+use super::instances::Instance;
 use super::loaded::{Loaded, Owned};
 use super::measured::Measured;
 use super::options::RunOptions;
 use super::resolve::{Inputs, Level, Resolver};
-use super::seats::Seat;
 use super::status::Status;
 use crate::backend::{ABANDONED, CANCELLED};
-use crate::base::error::{Error, ErrorKind, Result, Verdict};
+use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::graph::Footprint;
 use crate::nvidia::nvtx;
 use crate::program::bindings::{self, Bound};
 use crate::program::frame::Frame;
-use crate::runtime::driver::{Ending, Latch, Ready, Stalled, Start, Task};
 use crate::runtime::lasting::{Claim, Claims, Scope};
+use crate::runtime::reactor::{Ending, Latch, Ready, Stalled, Start, Submission};
 
-pub(super) struct Flight {
+pub(super) struct RunState {
     pub program: Arc<Loaded>,
     pub inputs: Inputs,
-    pub verdict: Arc<Verdict>,
+    pub first_error: Arc<FirstError>,
     pub measured: Option<Arc<Measured>>,
     pub is_debugged: bool,
     /// Whether debug mode has filled the arena.
@@ -36,7 +36,7 @@ pub(super) struct Flight {
     pub span: Span,
     /// Set by `cancel`. With no communicator, it fails the run only if something is then skipped.
     cancelled: OnceLock<Error>,
-    seat: OnceLock<Arc<Seat>>,
+    instance: OnceLock<Arc<Instance>>,
     /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
     started: SmallVec<[AtomicUsize; 1]>,
     held: Mutex<Held>,
@@ -48,15 +48,15 @@ struct Held {
     claims: Option<Arc<Claims>>,
     /// By op.
     gates: Vec<(u32, Arc<Latch>)>,
-    /// The task that waits for the seat, in a run with gates that has not asked for one yet.
-    unseated: Option<Arc<Task>>,
+    /// The task that waits for the instance, in a run with gates that has not asked for one yet.
+    has_no_instance: Option<Arc<Submission>>,
     async_tasks: Vec<AbortHandle>,
     /// What has been asked of its loops and resident kernels.
     requests: u64,
     /// Whether any op has been started. Until then nothing but the run holds the frame.
     is_touched: bool,
     is_proven: bool,
-    /// Once it has, the seat may be another run's.
+    /// Once it has, the instance may be another run's.
     has_landed: bool,
     range: Option<nvtx::Range>,
 }
@@ -64,7 +64,7 @@ struct Held {
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
 pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
-    program.devices.iter().try_for_each(|device| device.driver.admit())?;
+    program.devices.iter().try_for_each(|device| device.reactor.admit())?;
     program
         .devices
         .iter()
@@ -75,7 +75,7 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
         return Err(ErrorKind::Foreign { what: "frame", owner: "plan" }.into());
     }
     if let Some(&unset) = program.parameters.iter().find(|&&index| !frame.is_set[index]) {
-        plan.shape.buffers.parameters[unset].check(None)?;
+        plan.graph.buffers.parameters[unset].check(None)?;
     }
     let mut inputs = Inputs {
         frame: frame.block.address,
@@ -90,21 +90,21 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push((*slot, bound.part.region.start));
+        inputs.slots.push((*slot, bound.part.rect.start));
         claims.push(bound.claim(&plan.usage));
         all.push(bound);
     }
     bindings::ensure_apart(plan, all).map(|()| (inputs, claims))
 }
 
-impl Flight {
+impl RunState {
     pub fn new(
         program: &Arc<Loaded>,
         mut frame: Frame,
         inputs: Inputs,
         options: &RunOptions,
     ) -> Arc<Self> {
-        let (graph, captures) = (program.plan.0.shape.name(), program.runtime.captures.join());
+        let (graph, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
         let is_measured = options.profile || options.progress || !captures.is_empty();
         let measured = is_measured.then(|| Measured::new(program, captures));
         frame.0.reading =
@@ -118,14 +118,14 @@ impl Flight {
             span: tracing::info_span!("run", graph),
             program: program.clone(),
             inputs,
-            verdict: Arc::default(),
+            first_error: Arc::default(),
             cancelled: OnceLock::new(),
-            seat: OnceLock::new(),
+            instance: OnceLock::new(),
             held: Mutex::new(Held {
                 frame: Some(frame),
                 claims: None,
                 gates: Vec::new(),
-                unseated: None,
+                has_no_instance: None,
                 async_tasks: Vec::new(),
                 requests: 0,
                 is_touched: false,
@@ -149,32 +149,32 @@ impl Flight {
         self.held.lock().gates.clone()
     }
 
-    /// Leaves asking for a seat to [`ask_for_seat`](Self::ask_for_seat), which releases `task`.
-    pub fn seat_later(&self, task: Arc<Task>) {
-        self.program.seats.expect();
-        self.held.lock().unseated = Some(task);
+    /// Leaves asking for an instance to [`request_instance`](Self::ask_for_seat), which releases `task`.
+    pub fn instance_later(&self, submission: Arc<Submission>) {
+        self.program.instances.expect();
+        self.held.lock().has_no_instance = Some(submission);
     }
 
-    pub fn ask_for_seat(self: &Arc<Self>, ready: &mut Ready) {
-        let unseated = self.held.lock().unseated.take();
-        if let Some(task) = unseated {
-            self.program.seats.arrive(self, &task);
-            task.release(ready);
+    pub fn request_instance(self: &Arc<Self>, ready: &mut Ready) {
+        let has_no_instance = self.held.lock().has_no_instance.take();
+        if let Some(submission) = has_no_instance {
+            self.program.instances.arrive(self, &submission);
+            submission.release(ready);
         }
     }
 
-    pub fn seat(&self, seat: Arc<Seat>) {
-        let status = self.seat.get_or_init(|| seat).status;
+    pub fn instance(&self, instance: Arc<Instance>) {
+        let status = self.instance.get_or_init(|| instance).status;
         status.inspect(|status| status.request(self.held.lock().requests));
     }
 
-    pub fn is_seated(&self) -> bool {
-        self.seat.get().is_some()
+    pub fn has_instance(&self) -> bool {
+        self.instance.get().is_some()
     }
 
-    /// That of its seat. It may be used until the run has landed.
+    /// That of its instance. It may be used until the run has landed.
     pub fn status(&self) -> Option<Status> {
-        self.seat.get()?.status
+        self.instance.get()?.status
     }
 
     /// What a library call, a loop or a resident kernel has reported from the device.
@@ -182,17 +182,17 @@ impl Flight {
         self.program.failure(self.status().map_or(0, |status| status.failure()))
     }
 
-    pub fn seated(&self) -> &Seat {
-        self.seat.get().expect("a run's first task is held until it has a seat")
+    pub fn held(&self) -> &Instance {
+        self.instance.get().expect("a run's first task is held until it has a seat")
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
         Resolver {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
-            arenas: &self.seated().arenas,
+            arenas: &self.held().arenas,
             link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
-            spill: self.seated().spill,
+            spill: self.held().spill,
             status: self.status().map_or(0, |status| status.address),
             stamps: None,
             functions: &self.program.functions,
@@ -207,12 +207,12 @@ impl Flight {
 
     /// Whether more of the run may be submitted.
     pub fn proceed(&self) -> Result<()> {
-        self.verdict.result()?;
+        self.first_error.result()?;
         self.cancelled.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Comes before an op is started. After it the frame stays here until the run has ended.
-    pub fn touch(&self) -> Result<()> {
+    pub fn mark_started(&self) -> Result<()> {
         let mut held = self.held.lock();
         self.proceed()?;
         held.is_touched = true;
@@ -234,7 +234,7 @@ impl Flight {
             Scope::Started => &part.dispatches[..started.load(Relaxed)],
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
-        let mut all = plan.shape.footprints(ops, parameters, &is_slot);
+        let mut all = plan.graph.footprints(ops, parameters, &is_slot);
         slots.iter().map(|slot| all.remove(&slot.0).unwrap_or_default()).collect()
     }
 
@@ -289,18 +289,18 @@ impl Flight {
         let mut held = self.held.lock();
         let (gates, mut early) = (std::mem::take(&mut held.gates), None);
         if !held.is_touched && !self.program.parts.is_empty() {
-            self.verdict.fail(error.clone());
-            early = self.verdict.result().err().zip(held.frame.take());
+            self.first_error.fail(error.clone());
+            early = self.first_error.result().err().zip(held.frame.take());
         } else if !held.has_landed {
             if let Some(ranks) = &self.program.ranks {
                 // Before the abort, which the run would otherwise take for the cause.
-                self.verdict.fail(error.clone());
+                self.first_error.fail(error.clone());
                 ranks.link.abort_after(Err(error.clone()));
             }
-            // With no resident kernel, tasks are commands that a failed verdict skips.
+            // With no resident kernel, tasks are commands that a failed first error skips.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
             if has_regions && self.program.runtime.backend().cooperative().is_none() {
-                self.verdict.fail(error.clone());
+                self.first_error.fail(error.clone());
             }
         }
         drop(held);
@@ -311,7 +311,7 @@ impl Flight {
 
     /// Notes the end of one of the run's tasks. A failed run does not wait for its gates.
     pub fn part_ended(&self, ending: &mut Ending<'_>) {
-        if ending.verdict.has_failed() || !ending.is_proven {
+        if ending.first_error.has_failed() || !ending.is_proven {
             let mut held = self.held.lock();
             held.is_proven &= ending.is_proven || !held.is_touched;
             let gates = std::mem::take(&mut held.gates);
@@ -322,33 +322,36 @@ impl Flight {
     }
 
     /// Ends the run, after all its tasks.
-    pub fn land(&self, ready: &mut Ready) {
+    pub fn finish(&self, ready: &mut Ready) {
         let claims = self.held.lock().claims.take();
-        claims.iter().for_each(|it| it.settle(&self.verdict, |scope| self.footprints(scope)));
-        self.program.ranks.iter().for_each(|ranks| ranks.link.abort_after(self.verdict.result()));
-        self.measured.iter().for_each(|measured| measured.land());
+        claims.iter().for_each(|it| it.settle(&self.first_error, |scope| self.footprints(scope)));
+        self.program
+            .ranks
+            .iter()
+            .for_each(|ranks| ranks.link.abort_after(self.first_error.result()));
+        self.measured.iter().for_each(|measured| measured.finish());
         let mut held = self.held.lock();
         (held.range, held.has_landed) = (None, true);
         if let (Some(frame), Some(status)) = (&mut held.frame, self.status()) {
             frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
         }
         if !held.is_proven {
-            // Rule 1. The driver has stopped, so the runs that get the seat next do not use it.
+            // Rule 1. The driver has stopped, so the runs that get the instance next do not use it.
             let program = self.program.clone();
             std::mem::forget((
                 held.frame.take(),
                 claims.clone(),
-                self.seat.get().cloned(),
+                self.instance.get().cloned(),
                 program,
             ));
             drop(held);
-            self.program.seats.leak();
+            self.program.instances.leak();
         } else {
             drop(held);
         }
-        self.seat
-            .get()
-            .inspect(|&seat| self.program.seats.give_back(seat.clone(), self.inputs.frame, ready));
+        self.instance.get().inspect(|&instance| {
+            self.program.instances.give_back(instance.clone(), self.inputs.frame, ready)
+        });
     }
 
     /// Nobody will take the frame.
@@ -358,10 +361,10 @@ impl Flight {
     }
 
     pub fn stall(&self, stalled: &mut Stalled) {
-        if stalled.is_new(&*self.verdict) {
+        if stalled.is_new(&*self.first_error) {
             stalled.memory.insert(self.inputs.frame);
             stalled.memory.extend(self.held.lock().claims.iter().flat_map(|it| it.addresses()));
-            self.program.seats.stall(stalled);
+            self.program.instances.stall(stalled);
         }
     }
 

@@ -1,14 +1,14 @@
 //! What is checked of one op before it joins a graph.
 
 use super::arg::Operand;
-use super::buffers::{BufferInfo, Buffers, Home};
+use super::buffers::{BufferInfo, Buffers, Storage};
 use super::loops::Loop;
 use super::op::{Access, Body, Op};
 use super::parameter::Extent;
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Name, Result};
-use crate::base::region::Region;
 use crate::kernel::{HostCode, Mode, Value, Values};
 
 const WORKSPACE: &str = "workspace";
@@ -21,7 +21,7 @@ impl BufferInfo {
 }
 
 /// Checks `op`, then gives it the hidden buffers that it needs. On error nothing has changed.
-pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
+pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
     // An op taken from another graph's DAG comes with that graph's hidden buffers.
     let is_hidden = |access: &Access| buffers.buffer(access.key).is_ok() && access.mode.writes();
     if matches!(op.body, Body::Checkpoint) {
@@ -31,23 +31,23 @@ pub(super) fn admit(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
     let mut hidden = |name, home, bytes: Extent| {
         let element = ElementType::of::<u8>();
         let key = buffers.push(Name::Fixed(name), home, element, bytes);
-        let region = Region::line(0, bytes.most);
-        Access { key, region, follows: bytes.follows, mode: Mode::Write, element, flaw: None }
+        let rect = ByteRect::line(0, bytes.max);
+        Access { key, rect, follows: bytes.follows, mode: Mode::Write, element, error: None }
     };
     match &mut op.body {
         Body::Launch { scratch, .. } if *scratch > 0 => {
             let bytes = Extent::fixed(std::mem::take(scratch));
-            op.accesses.push(hidden(WORKSPACE, Home::Arena, bytes));
+            op.accesses.push(hidden(WORKSPACE, Storage::Arena, bytes));
         }
         Body::Raw(code, _) if code.workspace > 0 => {
-            op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(code.workspace)));
+            op.accesses.push(hidden(WORKSPACE, Storage::Arena, Extent::fixed(code.workspace)));
         }
         Body::Loop(..) => {
-            op.accesses.push(hidden(WORKSPACE, Home::Arena, Extent::fixed(Loop::STATE_BYTES)));
+            op.accesses.push(hidden(WORKSPACE, Storage::Arena, Extent::fixed(Loop::STATE_BYTES)));
         }
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
-                let copy = hidden("checkpoint", Home::Frame, op.accesses[index].extent());
+                let copy = hidden("checkpoint", Storage::Frame, op.accesses[index].extent());
                 op.accesses.push(copy);
             }
         }
@@ -79,7 +79,7 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
         Body::Copy => check_copy(buffers, &op.accesses[0], &op.accesses[1]),
         Body::Host(code, operands) => check_code(Some(code), operands),
         Body::Raw(code, operands) => {
-            ErrorKind::limit("the workspace in bytes", code.workspace.into(), super::MOST_BYTES)?;
+            ErrorKind::limit("the workspace in bytes", code.workspace.into(), super::MAX_BYTES)?;
             check_code(code.twin.as_ref(), operands)
         }
         _ => op.launches().iter().try_for_each(|launch| {
@@ -96,8 +96,8 @@ pub(super) fn check_access(
 ) -> Result<()> {
     let info = buffers.buffer(access.key)?;
     buffers.check_declaration(info)?;
-    if let Some(flaw) = &access.flaw {
-        return Err(flaw.explain(&info.name).into());
+    if let Some(error) = &access.error {
+        return Err(error.explain(&info.name).into());
     }
     match needed.filter(|&needed| needed != info.space()) {
         Some(needed) => Err(ErrorKind::WrongSpace { buffer: info.name.to_string(), needed }.into()),
@@ -112,11 +112,11 @@ pub(super) fn self_overlap(accesses: &[Access]) -> Option<usize> {
     }
     let mut sorted: smallvec::SmallVec<[(usize, &Access); 8]> =
         accesses.iter().enumerate().collect();
-    sorted.sort_unstable_by_key(|(_, access)| (access.buffer(), access.region.start));
+    sorted.sort_unstable_by_key(|(_, access)| (access.buffer(), access.rect.start));
     sorted.iter().enumerate().find_map(|(at, &(position, a))| {
         let later = sorted[at + 1..].iter().map(|it| it.1);
-        let mut near = later.take_while(|b| b.key == a.key && b.region.start < a.region.end());
-        near.any(|b| (a.mode.writes() || b.mode.writes()) && a.region.overlaps(b.region))
+        let mut near = later.take_while(|b| b.key == a.key && b.rect.start < a.rect.end());
+        near.any(|b| (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect))
             .then_some(position)
     })
 }
@@ -135,15 +135,15 @@ fn check_copy(buffers: &Buffers, from: &Access, to: &Access) -> Result<()> {
 /// unless one of them is contiguous.
 pub(crate) fn check_same_shape(a: &Access, b: &Access) -> Result<()> {
     let count = |access: &Access| access.elements(access.extent());
-    let columns = |access: &Access| access.elements(Extent::fixed(access.region.bytes)).most;
-    let has_rows = |access: &Access| !access.region.is_contiguous();
+    let columns = |access: &Access| access.elements(Extent::fixed(access.rect.bytes)).max;
+    let has_rows = |access: &Access| !access.rect.is_contiguous();
     if count(a) == count(b) && (!has_rows(a) || !has_rows(b) || columns(a) == columns(b)) {
         return Ok(());
     }
     let describe = |access: &Access| match count(access) {
-        Extent { most, follows: Some(_) } => format!("a length of up to {most} elements"),
-        _ if has_rows(access) => format!("{} rows of {}", access.region.rows, columns(access)),
-        Extent { most, .. } => format!("{most} elements"),
+        Extent { max, follows: Some(_) } => format!("a length of up to {max} elements"),
+        _ if has_rows(access) => format!("{} rows of {}", access.rect.rows, columns(access)),
+        Extent { max, .. } => format!("{max} elements"),
     };
     Err(ErrorKind::ShapeMismatch { first: describe(a), second: describe(b) }.into())
 }
@@ -153,11 +153,11 @@ fn sample_values(buffers: &Buffers, op: &Op, operands: &[Operand]) -> Values {
     let sample = |operand: &Operand| match operand {
         Operand::Access(index) => {
             let access = &op.accesses[*index];
-            Value::Memory(access.region, access.mode, access.element)
+            Value::Memory(access.rect, access.mode, access.element)
         }
         Operand::Value(value) => value.clone(),
         Operand::Scalar(key) => Value::from_bits(0, buffers.parameters[key.index()].element),
-        Operand::Count(count) => Value::Count(count.most),
+        Operand::Count(count) => Value::Count(count.max),
     };
     operands.iter().map(sample).collect()
 }

@@ -1,0 +1,82 @@
+//! The pool of streams, and the fences by which a stream shows how far it has got.
+
+use std::sync::Arc;
+
+use super::threads::Mutex;
+use crate::backend::{Backend, PinnedCounter, StreamId};
+use crate::base::error::Result;
+
+/// It grows on demand, so no submission ever waits for a stream.
+pub(super) struct StreamPool {
+    backend: Arc<dyn Backend>,
+    spare: Mutex<Vec<(StreamId, PinnedCounter, u64)>>,
+}
+
+/// A stream that has one user. It goes back to the pool when the last submission on it has ended.
+pub(crate) struct PooledStream {
+    pub id: StreamId,
+    word: PinnedCounter,
+    /// The value of the last signal that was enqueued.
+    signalled: Mutex<u64>,
+    pool: Arc<StreamPool>,
+}
+
+/// Work has ended once `word` has reached `value`.
+#[derive(Clone, Copy)]
+pub(super) struct Fence {
+    pub word: PinnedCounter,
+    pub value: u64,
+}
+
+impl Fence {
+    pub fn is_reached(&self) -> bool {
+        self.word.get() >= self.value
+    }
+}
+
+impl StreamPool {
+    pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self { backend, spare: Mutex::default() })
+    }
+
+    pub fn take(self: &Arc<Self>) -> Result<Arc<PooledStream>> {
+        let spare = self.spare.lock().pop();
+        let (id, word, signalled) = match spare {
+            Some(spare) => spare,
+            None => self.backend.stream().map(|(id, word)| (id, word, 0))?,
+        };
+        Ok(Arc::new(PooledStream {
+            id,
+            word,
+            signalled: Mutex::new(signalled),
+            pool: self.clone(),
+        }))
+    }
+}
+
+impl PooledStream {
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.pool.backend
+    }
+
+    /// The next signal, which covers all that is enqueued now. One signal can serve many fences.
+    pub(super) fn fence(&self) -> Fence {
+        Fence { word: self.word, value: *self.signalled.lock() + 1 }
+    }
+
+    /// Enqueues the fence's signal, unless that has been done.
+    pub(super) fn flush(&self, fence: Fence) -> Result<()> {
+        let mut signalled = self.signalled.lock();
+        if *signalled < fence.value {
+            self.pool.backend.signal(self.id, self.word, fence.value)?;
+            *signalled = fence.value;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for PooledStream {
+    fn drop(&mut self) {
+        self.pool.spare.lock().push((self.id, self.word, *self.signalled.get_mut()));
+    }
+}

@@ -1,0 +1,52 @@
+//! Submissions that wait for nothing more, and the choice of the thread that starts each.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Submission;
+
+/// How many submissions a caller starts before it hands the rest to a worker.
+const BRIEFLY: usize = 4;
+
+/// A list rather than direct calls, so that a long line of submissions needs no deep stack.
+#[derive(Default)]
+pub(crate) struct Ready(SmallVec<[Arc<Submission>; 2]>);
+
+impl Ready {
+    pub(super) fn push(&mut self, submission: Arc<Submission>) {
+        self.0.push(submission);
+    }
+
+    /// Rule 5.
+    pub fn drive_briefly(self) {
+        self.drive(Some(BRIEFLY));
+    }
+
+    /// With no `allowance` this is a worker, which may block when nothing else waits for it.
+    pub(crate) fn drive(mut self, mut allowance: Option<usize>) {
+        while let Some(submission) = self.0.pop() {
+            if allowance == Some(0) {
+                self.push(submission);
+                return self.hand_over();
+            }
+            let may_block = allowance.is_none() && self.0.is_empty();
+            let quick = if may_block { None } else { submission.quick_start() };
+            if may_block || quick.is_some() {
+                allowance = allowance.map(|left| left - 1);
+                submission.start(&mut self, may_block);
+            } else {
+                Self::start_on_worker(submission);
+            }
+        }
+    }
+
+    pub(super) fn start_on_worker(submission: Arc<Submission>) {
+        Self(smallvec::smallvec![submission]).hand_over();
+    }
+
+    fn hand_over(self) {
+        let reactor = self.0[0].reactor.clone();
+        reactor.workers.spawn(move || self.drive(None));
+    }
+}

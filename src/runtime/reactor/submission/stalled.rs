@@ -1,0 +1,53 @@
+//! Finds the memory that cannot come back before a gate is opened.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::super::{Reactor, push_pruned};
+use super::Submission;
+
+/// A marker can put a submission behind a gate of another executor.
+static REACTORS: Mutex<Vec<Weak<Reactor>>> = Mutex::new(Vec::new());
+
+/// What shut gates hold up.
+#[derive(Default)]
+pub(crate) struct Stalled {
+    /// Those that are still to be visited.
+    pub submissions: Vec<Arc<Submission>>,
+    /// The addresses of blocks.
+    pub memory: HashSet<u64>,
+    visited: HashSet<usize>,
+}
+
+impl Stalled {
+    /// Makes a driver's gates count.
+    pub fn watch(reactor: &Arc<Reactor>) {
+        push_pruned(&mut REACTORS.lock(), Arc::downgrade(reactor), |it| it.strong_count() > 0);
+    }
+
+    /// The addresses of the blocks that are held by submissions behind shut gates.
+    pub fn memory() -> HashSet<u64> {
+        let (mut stalled, drivers) = (Self::default(), REACTORS.lock().clone());
+        for reactor in drivers.iter().filter_map(Weak::upgrade) {
+            let latches = reactor.latches.lock().clone();
+            stalled
+                .submissions
+                .extend(latches.iter().filter_map(|latch| latch.upgrade()?.submission()));
+        }
+        while let Some(submission) = stalled.submissions.pop() {
+            if stalled.is_new(&*submission) {
+                let state = submission.state.lock();
+                stalled.submissions.extend(state.on_submit.iter().chain(&state.on_finish).cloned());
+                state.work.iter().for_each(|work| work.stall(&mut stalled));
+            }
+        }
+        stalled.memory
+    }
+
+    /// Whether this is the first visit to `item`.
+    pub fn is_new<T>(&mut self, item: &T) -> bool {
+        self.visited.insert(std::ptr::from_ref(item).addr())
+    }
+}
