@@ -7,7 +7,8 @@ use std::path::PathBuf;
 
 use crate::backend::cuda::discover;
 use crate::base::bytes::Bytes;
-use crate::base::device::{DeviceInfo, Library};
+pub use crate::base::device::DeviceInfo;
+use crate::base::device::Library;
 use crate::base::error::Result;
 use crate::nvidia::catalog::NCCL;
 use crate::nvidia::libraries::{self, Found};

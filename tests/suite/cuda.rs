@@ -82,7 +82,7 @@ async fn kernels_come_as_source_ptx_or_cubin(gpu: Executor) -> Outcome {
 
 async fn launches_are_checked_against_the_real_kernel(gpu: Executor) -> Outcome {
     let (kernel, one) = (kernels::named("reverse"), Grid::new(1, 1));
-    let attempt = async |grid, rest: Vec<overlane::Arg>| {
+    let attempt = async |grid, rest: Vec<overlane::args::Arg>| {
         let mut graph = Graph::new();
         let args: Vec<_> =
             [graph.input::<u32>("x", 1).update().into()].into_iter().chain(rest).collect();

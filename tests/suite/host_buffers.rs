@@ -1,10 +1,10 @@
 //! Host buffers: their size, their copies, their slots, and what keeps the host from racing.
 
 use overlane::half::f16;
+use overlane::memory::{HostSlice, HostSliceMut};
 use overlane::testing::Simulator;
 use overlane::{
-    Bindings, Device, ErrorKind, Executor, Graph, HostBuffer, HostSlice, HostSliceMut, Op, Space,
-    Tensor, Tracker, ops,
+    Bindings, Device, ErrorKind, Executor, Graph, HostBuffer, Op, Space, Tensor, Tracker, ops,
 };
 
 use crate::harness::{Outcome, Suite, all_returned};

@@ -30,7 +30,7 @@ fn fail() -> Op {
 async fn spoil(
     program: &Program,
     slot: Slot<u32>,
-    buffer: &impl overlane::LastingBuffer<u32>,
+    buffer: &impl overlane::args::LastingBuffer<u32>,
 ) -> Outcome {
     let mut frame = program.frame().await?;
     frame.bind(slot, buffer)?;

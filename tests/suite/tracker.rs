@@ -4,7 +4,8 @@ use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 
 use overlane::half::{bf16, f16};
-use overlane::{Bytes, Device, ErrorKind, Executor, Graph, Op, Space, Tally, Tracker, ops};
+use overlane::memory::Tally;
+use overlane::{Bytes, Device, ErrorKind, Executor, Graph, Op, Space, Tracker, ops};
 use tracing::{Event, Metadata, Subscriber, field::Field, span};
 
 use crate::harness::{Outcome, Suite, all_returned, load, within_plan};

@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use overlane::{BoxError, Device, DeviceInfo, Executor, devices};
+use overlane::devices::DeviceInfo;
+use overlane::{BoxError, Device, Executor, devices};
 
 use crate::printable::printable;
 

@@ -15,7 +15,9 @@ use std::time::Duration;
 
 use arguments::{Command, Planning};
 use clap::Parser;
-use overlane::{BoxError, DeviceInfo, Executor, GraphFile, Plan, Profile, Rehearsal};
+use overlane::devices::DeviceInfo;
+use overlane::observe::Rehearsal;
+use overlane::{BoxError, Executor, GraphFile, Plan, Profile};
 
 /// What there is to print about a file.
 struct Outcome<'a> {

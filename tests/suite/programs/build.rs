@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use overlane::args::Arg;
 use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
-    Arg, Buffer, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall,
-    Result, Scalar, Slot, View, ops,
+    Buffer, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall, Result,
+    Scalar, Slot, View, ops,
 };
 
 use super::case::{

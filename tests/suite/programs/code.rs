@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use cudarc::driver::sys;
-use overlane::{Arg, BlockTask, Kernel, Op, RawCall, RawLane, RowsMut};
+use overlane::args::Arg;
+use overlane::{BlockTask, Kernel, Op, RawCall, RawLane, RowsMut};
 
 use crate::harness::Outcome;
 
