@@ -4,8 +4,8 @@
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 
+pub(crate) use crate::base::lock::{Condvar, Mutex, MutexGuard};
 use crossbeam_utils::sync::Parker;
-pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) fn now() -> Instant {
     Instant::now()

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use crate::base::device::Space;
 use crate::base::element::Element;

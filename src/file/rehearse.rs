@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::base::lock::Mutex;
 use futures::StreamExt;
 use hmac_sha256::Hash as Sha256;
-use parking_lot::Mutex;
 
 use super::{GraphFile, stand_in};
 use crate::base::bytes::Bytes;

@@ -9,8 +9,8 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use crate::base::lock::Mutex;
 use bytemuck::{Pod, Zeroable};
-use parking_lot::Mutex;
 
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Error, Result};

@@ -18,7 +18,7 @@ pub struct Buffer<T> {
     pub(crate) in_frame: Option<Key>,
 }
 
-/// A place in a graph for a [`LastingBuffer`](crate::LastingBuffer), which outlives runs.
+/// A place in a graph for a [`LastingBuffer`](crate::args::LastingBuffer), which outlives runs.
 pub struct Slot<T> {
     pub(crate) view: View<T>,
 }

@@ -18,8 +18,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::base::lock::Mutex;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
-use parking_lot::Mutex;
 
 use crate::backend::StreamId;
 use crate::backend::cuda::{Cuda, cleanup};
@@ -120,7 +120,7 @@ pub fn adopt<T: Element>(
     };
     let stream = slice.stream().clone();
     let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
-    let (rect, owner) = (ByteRect::line(address, bytes), Mutex::new(Adopted(Some(slice))));
+    let (rect, owner) = (ByteRect::line(address, bytes), Mutex::<_>::new(Adopted(Some(slice))));
     let whole = BufferRange::whole(Lasting::new(&gpu.0, name.into(), rect, owner));
     match follow(gpu, &stream, vec![whole.claim(Mode::Write)]) {
         Ok(_) => Ok(DeviceBuffer::new(whole)),

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use crate::base::lock::{Condvar, Mutex};
 
 use crate::base::error::{ErrorKind, Result};
 use crate::base::fork::Process;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 use smallvec::SmallVec;
 
 use super::twins::{self, Fold};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use crate::base::element::Number;
 use crate::base::error::Result;

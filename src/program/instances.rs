@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, MutexGuard};
+use crate::base::lock::{Mutex, MutexGuard};
 
 use super::graph_cache::GraphCache;
 use super::probe::Probe;

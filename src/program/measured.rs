@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::base::lock::{Condvar, Mutex};
 use futures::channel::mpsc;
-use parking_lot::{Condvar, Mutex};
 
 use super::loaded::Loaded;
 use super::probe::Probe;
@@ -156,7 +156,7 @@ impl Measured {
             let (done, has_landed) = (state.done + running.sum::<usize>(), state.has_landed);
             if last < Some(done) {
                 last = Some(done);
-                parking_lot::MutexGuard::unlocked(&mut state, || {
+                crate::base::lock::MutexGuard::unlocked(&mut state, || {
                     _ = sender.unbounded_send(Progress { done, total })
                 });
             }

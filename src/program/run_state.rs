@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
+use crate::base::lock::Mutex;
 use futures::future::{AbortHandle, AbortRegistration};
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tracing::Span;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use crate::base::lock::Mutex;
 use crossbeam_utils::Backoff;
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::dispatch::Dispatch;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::panic::Location;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use crate::base::error::{ErrorKind, Result};
 

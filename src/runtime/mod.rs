@@ -11,9 +11,9 @@ pub(crate) mod reactor;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use crate::base::lock::Mutex;
 use futures::channel::oneshot;
 use futures::future::{Either, select};
-use parking_lot::Mutex;
 use tracing::Span;
 
 use crate::backend::Backend;

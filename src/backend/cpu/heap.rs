@@ -3,7 +3,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::collections::BTreeMap;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use crate::base::byte_rect::ByteRect;
 use crate::graph::ALIGN;

@@ -4,8 +4,8 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::base::lock::{Condvar, Mutex};
 use crossbeam_utils::sync::Unparker;
-use parking_lot::{Condvar, Mutex};
 
 use crate::backend::{Command, StreamId, Timer, host_nanos};
 use crate::base::error::{Error, ErrorKind, FirstError, Label, Result};

@@ -10,11 +10,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use crate::base::lock::Mutex;
 use crossbeam_utils::sync::Unparker;
 use heap::Heap;
 pub(crate) use item::Item;
 use item::{Flag, Moment};
-use parking_lot::Mutex;
 
 use super::link::{ID_BYTES, Link, Membership};
 use super::{

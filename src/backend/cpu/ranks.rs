@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{slice_from_raw_parts_mut, with_exposed_provenance_mut};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Condvar, Mutex};
+use crate::base::lock::{Condvar, Mutex};
 
 use crate::backend::StreamId;
 use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use crate::base::lock::{Condvar, Mutex, MutexGuard};
+use parking_lot::RwLock;
 
 use super::{Engine, Item};
 use crate::backend::StreamId;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use crate::base::lock::Mutex;
 use crossbeam_channel::{Sender, bounded, unbounded};
-use parking_lot::Mutex;
 
 use crate::backend::stalls::SlowCall;
 use crate::nvidia::exit::ExitDelay;

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::ptr::NonNull;
 
+use crate::base::lock::Mutex;
 use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
-use parking_lot::Mutex;
 
 use super::handles::Handles;
 use super::{cleanup, discover};

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
+use crate::base::lock::Mutex;
 use foldhash::HashMap;
-use parking_lot::Mutex;
 
 use super::context::Context;
 use super::functions::Loaded;

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::{Gpu, cleanup, raw_stream};
 use crate::backend::StreamId;

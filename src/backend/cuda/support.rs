@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
 
+use crate::base::lock::Mutex;
 use cudarc::driver::sys;
-use parking_lot::Mutex;
 
 use super::context::Context;
 use super::functions::Loaded;

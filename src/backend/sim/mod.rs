@@ -6,7 +6,7 @@ mod recording;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use crate::base::lock::{Condvar, Mutex, MutexGuard};
 
 use super::cpu::{Cpu, Engine, Item};
 use super::{Backend, Command, GraphExec, Node, StreamId};

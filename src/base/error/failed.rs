@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::{Error, ErrorKind};
 

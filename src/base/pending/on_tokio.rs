@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use crate::base::lock::Mutex;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::runtime::{Handle, Id};
 
 use crate::base::error::{ErrorKind, Result};
@@ -79,8 +79,11 @@ pub(crate) fn spawn(
 ) {
     let state =
         State { work: Some((future.boxed(), Box::new(finish))), waker: Waker::noop().clone() };
-    let task =
-        Arc::new(HostTask { runtime: runtime.id(), spawned: Instant::now(), state: state.into() });
+    let task = Arc::new(HostTask {
+        runtime: runtime.id(),
+        spawned: Instant::now(),
+        state: Mutex::new(state),
+    });
     HOST_TASKS.lock().insert(Arc::as_ptr(&task).addr(), task.clone());
     let owner = Owner(task);
     runtime.spawn(poll_fn(move |context| {

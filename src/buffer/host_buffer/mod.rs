@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 pub use slice::{HostSlice, HostSliceMut};
 
 use crate::base::byte_rect::ByteRect;

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 use tokio::runtime::Handle;
 
 use crate::base::device::Space;
@@ -198,7 +198,8 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let program = gpu.load_with(plan, bindings).wait()?;
         *has_started = true;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
-        let left = Mutex::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
+        let left =
+            Mutex::<_>::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
         let (outcome, threads) = (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
         let serve = || {
             let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();

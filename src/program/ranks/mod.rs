@@ -5,7 +5,7 @@ mod watchdog;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 use watchdog::Watch;
 pub(crate) use watchdog::WatchdogGuard;
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::Ranks;
 use crate::backend::link::{Link, aborted};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::lease::{Lease, Unreported};
 use crate::backend::{Command, StreamId};

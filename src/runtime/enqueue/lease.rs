@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::destination::Outcome;
 use crate::base::error::{Error, FirstError};

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::destination::{Destination, Job, Outcome};
 use crate::backend::{Command, StreamId};

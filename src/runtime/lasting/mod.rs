@@ -7,8 +7,8 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::base::lock::Mutex;
 pub(crate) use claim::{Claim, Claims, Scope, Sides};
-use parking_lot::Mutex;
 use poison::Poison;
 
 use crate::base::byte_rect::ByteRect;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 use rangemap::RangeMap;
 
 use crate::base::byte_rect::ByteRect;

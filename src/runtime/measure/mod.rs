@@ -6,8 +6,8 @@ mod profiler;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use crate::base::lock::{Mutex, MutexGuard};
 pub(crate) use clock::{Cells, Clock, now_us};
-use parking_lot::{Mutex, MutexGuard};
 pub use profiler::Profiler;
 pub(crate) use profiler::{Capture, Captures};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::Reading;
 use crate::base::pending::Pending;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
+use crate::base::lock::MutexGuard;
 
 use super::{Memory, POOLED, Pool, PoolAlloc, Request, State, index, padded};
 use crate::base::bytes::Bytes;

@@ -12,11 +12,11 @@ mod tracker;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::base::lock::{Condvar, Mutex};
 pub(crate) use block::{Liveness, PoolAlloc, UserRef};
 use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
-use parking_lot::{Condvar, Mutex};
 pub(crate) use pressure::make_room;
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::Memory;
 use crate::backend::Backend;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use crate::base::lock::Mutex;
 
 use super::super::{Reactor, push_pruned};
 use super::Submission;
