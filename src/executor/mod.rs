@@ -65,7 +65,7 @@ pub struct Footprint {
     pub pooled: Bytes,
     /// The rest of the fall in a GPU's free memory: what its driver takes for modules, streams,
     /// handles, CUDA Graphs and whole pages. Whatever else has used the card meanwhile shows here too.
-    pub reactor: Bytes,
+    pub driver: Bytes,
     /// What the driver reports as free.
     pub free: Bytes,
 }
@@ -117,9 +117,9 @@ impl Executor {
     pub fn footprint(&self) -> Result<Footprint> {
         let (free, pool) = (self.free_memory()?, self.0.memory.counts(Space::Device));
         let (tracked, held) = (self.tracker().total(Space::Device).bytes, pool.live + pool.spare);
-        let reactor = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
+        let driver = self.0.free_at_start.map_or(0, |start| start.saturating_sub(free.0 + held));
         let pooled = Bytes(held.saturating_sub(tracked.0));
-        Ok(Footprint { tracked, pooled, reactor: Bytes(reactor), free })
+        Ok(Footprint { tracked, pooled, driver: Bytes(driver), free })
     }
 
     /// Its budget for a space, if it has one.

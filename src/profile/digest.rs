@@ -20,7 +20,7 @@ const NOTABLE: f64 = 0.2;
 pub(super) struct Digest {
     pub title: String,
     pub about: String,
-    pub first_error: String,
+    pub verdict: String,
     pub figures: Vec<Figure>,
     pub lists: Vec<List>,
 }
@@ -64,7 +64,7 @@ impl Digest {
         Self {
             title: if runs.is_empty() { "empty profile".to_owned() } else { graphs },
             about: about.join(", "),
-            first_error: first_error(analysis),
+            verdict: verdict(analysis),
             figures: figures(analysis),
             lists: lists.into_iter().filter(|list| !list.lines.is_empty()).collect(),
         }
@@ -84,7 +84,7 @@ fn first_few<T: PartialEq>(items: impl Iterator<Item = T>, show: impl Fn(T) -> S
     shown.collect::<Vec<_>>().join(" + ")
 }
 
-pub(super) fn first_error(Analysis { timeline, path, .. }: &Analysis) -> String {
+pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
     let Some(&(bound, us)) = path.parts.first() else {
         return "Nothing took any time.".to_owned();
     };
@@ -201,7 +201,7 @@ fn gaps(analysis: &Analysis) -> List {
 /// The terminal table. Names come last on their lines, so that no script upsets the columns.
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}\n{}\n", self.title, self.about, self.first_error)?;
+        write!(f, "{}: {}\n{}\n", self.title, self.about, self.verdict)?;
         for Figure { label, value, note } in &self.figures {
             write!(f, "\n{}", format!("{label:<16} {value:>11}  {note}").trim_end())?;
         }

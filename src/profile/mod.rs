@@ -152,8 +152,8 @@ impl Profile {
     }
 
     /// One sentence on what bounds the run. Its wording may change.
-    pub fn first_error(&self) -> String {
-        digest::first_error(self.analysis())
+    pub fn verdict(&self) -> String {
+        digest::verdict(self.analysis())
     }
 
     /// Each stretch in which a lane stood idle before an op, lane by lane.

@@ -56,11 +56,7 @@ impl fmt::Display for Picture<'_> {
         let height = pen.y + MARGIN;
         let size = format!(r#"width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}""#);
         writeln!(f, r#"<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">"#)?;
-        writeln!(
-            f,
-            "<title>{}</title>\n<style>{PALETTE}{STYLE}",
-            escape(&self.digest.first_error)
-        )?;
+        writeln!(f, "<title>{}</title>\n<style>{PALETTE}{STYLE}", escape(&self.digest.verdict))?;
         KINDS.map(class).iter().try_for_each(|kind| write!(f, ".{kind}{{fill:var(--{kind})}}"))?;
         let paper = format!(r#"width="{}" height="{}""#, WIDTH - 1.0, height - 1.0);
         writeln!(f, "</style>\n<rect class=\"paper\" x=\".5\" y=\".5\" {paper} rx=\"6\"/>")?;
@@ -114,7 +110,7 @@ impl Pen<'_> {
         let title = format!("{}: {}", digest.title, digest.about);
         self.text("title", MARGIN, &fit(&title, (WIDTH - 2.0 * MARGIN) * 0.72))?;
         self.y += ROW;
-        self.paragraph("", digest.first_error.split(' '), " ")?;
+        self.paragraph("", digest.verdict.split(' '), " ")?;
         let figures =
             digest.figures.iter().map(|figure| format!("{} {}", figure.label, figure.value));
         self.paragraph("faint", Vec::from_iter(figures).iter().map(String::as_str), " · ")?;

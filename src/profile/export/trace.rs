@@ -28,7 +28,7 @@ impl Profile {
             }));
         }
         let about = json!({
-            "device": self.device(), "dropped_runs": self.dropped_runs(), "verdict": self.first_error(),
+            "device": self.device(), "dropped_runs": self.dropped_runs(), "verdict": self.verdict(),
         });
         format!(
             "{{\"displayTimeUnit\":\"ns\",\"otherData\":{about},\"traceEvents\":[{events}\n]}}\n"
