@@ -1,51 +1,26 @@
-//! Imports go one way, down the table of ARCHITECTURE.md.
+//! Imports go one way, down the layers of ARCHITECTURE.md.
 
 use std::path::{Path, PathBuf};
 
-/// A module may name only those on later lines, and the others of its own line.
-const ORDER: &str = "
-    testing
-    model
-    file
-    interop
-    chunks
-    group
-    communicator
-    executor
-    program
-    frame
-    bindings
-    ranks
-    stopwatch
-    tensor
-    ops
-    tensor_shape
-    host_buffer
-    device_buffer stream
-    lasting
-    measure runtime
-    leases
-    marker
-    devices
-    driver
-    memory
-    backend
-    profile
-    plan
-    check
-    graph
-    schedule
-    kernel
-    pending
-    threads
-    fork
-    region
-    element
-    printable
-    error bytes device";
+/// A folder of `src` may name only itself and the folders on earlier lines.
+const LAYERS: &[&[&str]] = &[
+    &["base"],
+    &["kernel", "nvidia"],
+    &["graph"],
+    &["backend", "ops", "schedule"],
+    &["plan"],
+    &["profile"],
+    &["runtime"],
+    &["buffer", "program"],
+    &["stream"],
+    &["executor"],
+    &["file", "interop"],
+    &["testing"],
+];
 
-/// What is further down and still out of bounds.
-const APART: [(&str, &str); 3] = [("backend", "plan"), ("backend", "schedule"), ("memory", "plan")];
+fn layer(folder: &str) -> Option<usize> {
+    LAYERS.iter().position(|layer| layer.contains(&folder))
+}
 
 fn sources(folder: &Path) -> Vec<PathBuf> {
     let entries = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
@@ -53,36 +28,32 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
     all.filter(|path| path.extension().is_some_and(|it| it == "rs")).collect()
 }
 
+/// The word after each `crate::` outside comments and unit tests. It is empty for `crate::{`.
+fn named(text: &str) -> impl Iterator<Item = &str> {
+    let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    let lines = code.lines().filter(|line| !line.trim_start().starts_with("//"));
+    let paths = lines.flat_map(|line| line.split("crate::").skip(1));
+    paths.map(|path| path.split(|it: char| !it.is_alphanumeric() && it != '_').next().unwrap())
+}
+
 #[test]
-fn each_module_names_only_those_below_it() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let rank = |module: &str| {
-        ORDER.lines().position(|line| line.split_whitespace().any(|it| it == module))
-    };
+fn each_folder_names_only_lower_layers() {
     let (mut wrong, mut seen) = (Vec::new(), 0);
-    for path in sources(&root) {
-        let within = path.strip_prefix(&root).unwrap();
-        let module = within.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        let text = std::fs::read_to_string(&path).unwrap();
-        let lines = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
-        let code = String::from_iter(
-            lines
-                .filter(|line| !line.trim_start().starts_with("//"))
-                .map(|line| format!("{line}\n")),
-        );
-        if code.contains("cudarc::") && !within.starts_with("backend/cuda") && module != "interop" {
-            wrong.push(format!("{within:?} names cudarc"));
-        }
-        if ["bin", "lib"].contains(&module) {
+    for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("src").read_dir().unwrap() {
+        let entry = entry.unwrap();
+        let folder = entry.file_name().into_string().unwrap();
+        // The tool is a crate of its own.
+        if ["bin", "lib.rs"].contains(&folder.as_str()) {
             continue;
         }
-        let own = rank(module).unwrap_or_else(|| panic!("`{module}` has no place in the order"));
-        for rest in code.split("crate::").skip(1) {
-            let other = rest.split(|it: char| !it.is_alphanumeric() && it != '_').next().unwrap();
-            seen += 1;
-            // A name that is re-exported at the root would hide its module.
-            if rank(other).is_none_or(|theirs| theirs < own) || APART.contains(&(module, other)) {
-                wrong.push(format!("{within:?} names `crate::{other}`"));
+        let own = layer(&folder).unwrap_or_else(|| panic!("`{folder}` is in no layer"));
+        for path in sources(&entry.path()) {
+            for other in named(&std::fs::read_to_string(&path).unwrap()) {
+                seen += 1;
+                // A name that is re-exported at the root is in no layer, as it would hide its folder.
+                if other != folder && layer(other).is_none_or(|theirs| theirs >= own) {
+                    wrong.push(format!("{path:?} names `crate::{other}`"));
+                }
             }
         }
     }

@@ -7,9 +7,61 @@ use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use parking_lot::WaitTimeoutResult;
+use smallvec::SmallVec;
 
 /// The lock order, from the first to be taken to the last.
 pub(crate) mod rank {
+    /// The reactor's list of submissions on the device. Ending those calls wakers and starts other work.
+    pub const SWEEP: u8 = 1;
+    /// An async host task, held while its future is polled.
+    pub const HOST_TASK: u8 = 2;
+    /// Held through a whole rehearsal.
+    pub const REHEARSAL: u8 = 3;
+    /// The vectors of `map_chunks`, held while it runs.
+    pub const CHUNKS: u8 = 4;
+    /// A segment's CUDA Graphs in one instance, held while the segment is submitted.
+    pub const SEGMENT: u8 = 5;
+    /// Lets one run in debug mode use the device at a time.
+    pub const DEBUGGING: u8 = 6;
+    /// The vector of an upload or a download, held while it is staged.
+    pub const TRANSFER: u8 = 7;
+    /// The stream on which a closure is captured.
+    pub const CAPTURE: u8 = 8;
+    /// The offset between the host's clock and the device's, held while it is measured.
+    pub const CLOCK: u8 = 9;
+    /// The executors that watch cudarc's contexts, held while one is opened.
+    #[cfg(feature = "cudarc_0_19")]
+    pub const CONTEXTS: u8 = 10;
+    /// A tensor's device side.
+    pub const TENSOR: u8 = 11;
+    /// The memory that a host buffer has at present.
+    pub const HOST_BUFFER: u8 = 12;
+    /// Gives a call its place among the calls on an executor's lasting buffers.
+    pub const ORDER: u8 = 13;
+    /// The submissions that wait for a leased stream.
+    pub const LEASE: u8 = 14;
+    /// The last submission of a rank.
+    pub const COLLECTIVES: u8 = 15;
+    /// The last writer and the readers of a lasting buffer.
+    pub const HISTORY: u8 = 16;
+    /// One submission's state. No thread holds two.
+    pub const SUBMISSION: u8 = 17;
+    /// A program's free instances, and the runs that wait for one.
+    pub const INSTANCES: u8 = 18;
+    /// What a run in flight owns.
+    pub const RUN: u8 = 19;
+    /// The segments of a measured run that are on the device.
+    pub const MEASURED: u8 = 20;
+    /// The times that a measured run has so far.
+    pub const TIMES: u8 = 21;
+    /// Held while spare memory goes back to the driver.
+    pub const FREEING: u8 = 22;
+    /// An executor's pools and budgets.
+    pub const MEMORY: u8 = 23;
+    /// A stream's last signal, or an event between lanes, held across a call into the back end.
+    pub const STREAM: u8 = 24;
+    /// The simulator's state, or a support kernel that is being loaded.
+    pub const BACKEND: u8 = 25;
     /// Nothing is locked while such a lock is held. It is the default.
     pub const LEAF: u8 = u8::MAX;
 }
@@ -31,6 +83,18 @@ impl<T, const RANK: u8> Mutex<T, RANK> {
     pub fn lock(&self) -> MutexGuard<'_, T> {
         let held = Held::checked(RANK);
         MutexGuard { guard: self.0.lock(), held }
+    }
+
+    /// The one way to hold several locks of a rank: they are taken in the order of their addresses.
+    #[cfg_attr(debug_assertions, track_caller)]
+    pub fn lock_all<'a>(locks: impl Iterator<Item = &'a Self>) -> SmallVec<[MutexGuard<'a, T>; 1]> {
+        let mut locks = SmallVec::<[_; 1]>::from_iter(locks);
+        locks.sort_unstable_by_key(|&lock| std::ptr::from_ref(lock));
+        let _checked = (!locks.is_empty()).then(|| Held::checked(RANK));
+        locks
+            .iter()
+            .map(|lock| MutexGuard { guard: lock.0.lock(), held: Held::new(RANK) })
+            .collect()
     }
 
     #[cfg_attr(debug_assertions, track_caller)]

@@ -93,16 +93,16 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Overwrites it with `data`, which has as many elements, and gives `data` back.
     pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
-        transfer::upload(Destination::pool(&self.whole.memory.runtime), data, self)
+        transfer::upload(
+            Destination::pool(&self.whole.memory.runtime),
+            data,
+            self.claim(Mode::Write),
+        )
     }
 
     /// Its contents after all work on it that was started before this call.
     pub fn download(&self) -> Pending<Vec<T>> {
-        transfer::download(
-            Destination::pool(&self.whole.memory.runtime),
-            self,
-            self.claim(Mode::Read),
-        )
+        transfer::download(Destination::pool(&self.whole.memory.runtime), self.claim(Mode::Read))
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
@@ -113,7 +113,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
     pub fn download_poisoned(&self) -> Pending<Vec<T>> {
         let claimed = self.claim(Mode::Read).map(|(at, claim)| (at, claim.tolerating_poison()));
-        transfer::download(Destination::pool(&self.whole.memory.runtime), self, claimed)
+        transfer::download(Destination::pool(&self.whole.memory.runtime), claimed)
     }
 
     /// As an argument that a launch on a stream only reads.

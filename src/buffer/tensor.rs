@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 
 use crate::base::device::Space;
 use crate::base::element::Element;
@@ -57,7 +57,7 @@ struct Shared<T> {
     shape: TensorShape,
     host: HostBuffer<T>,
     /// While there is none, the host side is the newer.
-    device: Mutex<Option<BufferRange>>,
+    device: Mutex<Option<BufferRange>, { rank::TENSOR }>,
     newer: Newer,
     gradient: OnceLock<Tensor<T>>,
 }

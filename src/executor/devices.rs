@@ -5,12 +5,13 @@
 
 use std::path::PathBuf;
 
-use crate::backend::cuda::discover;
+use crate::backend::cuda::{discover, nvrtc};
 use crate::base::bytes::Bytes;
 pub use crate::base::device::DeviceInfo;
 use crate::base::device::Library;
 use crate::base::error::Result;
-use crate::nvidia::catalog::NCCL;
+use crate::nvidia::driver;
+use crate::nvidia::files::NCCL;
 use crate::nvidia::libraries::{self, Found};
 
 /// How many GPUs there are.
@@ -35,7 +36,7 @@ pub fn free_memory(index: usize) -> Result<Bytes> {
 
 /// The newest CUDA version that the driver supports, as major and minor, if there is a usable GPU.
 pub fn driver_version() -> Option<(u32, u32)> {
-    discover::driver_version()
+    driver::version()
 }
 
 /// One of NVIDIA's libraries, and whether this machine has it.
@@ -60,7 +61,7 @@ pub struct LibraryInfo {
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
     let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
-    let all = std::iter::once(("NVRTC", libraries::nvrtc(), "pip install nvidia-cuda-nvrtc"))
+    let all = std::iter::once(("NVRTC", nvrtc::found(), "pip install nvidia-cuda-nvrtc"))
         .chain(called.map(|it| (it.name, it.find(), it.remedy)))
         .chain([("NVTX", libraries::nvtx(), "pip install nvidia-nvtx")]);
     let describe = |(name, found, remedy): (_, Option<Found>, _)| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use futures::StreamExt;
 use hmac_sha256::Hash as Sha256;
 
@@ -73,7 +73,7 @@ impl GraphFile {
         watch: Option<&mut dyn FnMut(Progress)>,
     ) -> Result<Rehearsal> {
         // Stand-ins share one table.
-        static TURN: Mutex<()> = Mutex::new(());
+        static TURN: Mutex<(), { rank::REHEARSAL }> = Mutex::new(());
         let plan = self.plan(options)?;
         let program = executor.load(with_stand_ins(&plan)?).wait()?;
         let mut frame = program.frame().wait()?;

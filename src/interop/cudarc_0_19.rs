@@ -18,7 +18,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use crate::backend::StreamId;
@@ -57,7 +57,8 @@ impl CudaStreamExt for CudaStream {
 }
 
 fn watcher(context: &Arc<CudaContext>) -> Result<Executor> {
-    static BY_CONTEXT: Mutex<BTreeMap<usize, Executor>> = Mutex::new(BTreeMap::new());
+    static BY_CONTEXT: Mutex<BTreeMap<usize, Executor>, { rank::CONTEXTS }> =
+        Mutex::new(BTreeMap::new());
     let (mut known, key) = (BY_CONTEXT.lock(), context.cu_ctx().addr());
     let gpu = known.get(&key).cloned().map_or_else(|| executor(context), Ok)?;
     Ok(known.entry(key).or_insert(gpu).clone())

@@ -1,33 +1,38 @@
 //! Calls into the driver, with its status codes as errors.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_char, c_int};
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 
-use crate::base::error::{ErrorKind, Result};
+use super::driver;
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// Codes after which the context has stopped for good: ECC and NVLink errors, illegal addresses and
 /// instructions, time-outs, asserts and traps.
 const STICKY: [i32; 14] = [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911];
 
 pub(crate) fn status(call: &'static str, result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
+    if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(call, result as c_int)) }
+}
+
+/// The code is an integer, as cudarc's enum lacks the codes of a driver that is newer than its bindings.
+pub(super) fn error(call: &'static str, code: c_int) -> Error {
+    type GetErrorString = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
     let mut text = std::ptr::null();
-    // SAFETY: the driver is loaded, as it returned `result`. It gives a static string or null.
+    // SAFETY: that is the function's type. It takes any code, and gives a static string or null.
     let message = unsafe {
-        sys::cuGetErrorString(result, &mut text);
+        _ = driver::function::<GetErrorString>("cuGetErrorString").map(|get| get(code, &mut text));
         if text.is_null() {
             "an unknown error".into()
         } else {
             CStr::from_ptr(text).to_string_lossy().into_owned()
         }
     };
-    Err(match result as i32 {
-        code if STICKY.contains(&code) => ErrorKind::DeviceFault { code, message }.into(),
-        code => ErrorKind::Driver { call, code, message }.into(),
-    })
+    if STICKY.contains(&code) {
+        ErrorKind::DeviceFault { code, message }.into()
+    } else {
+        ErrorKind::Driver { call, code, message }.into()
+    }
 }
 
 /// Calls a driver function, within `unsafe`.
@@ -51,7 +56,7 @@ pub(crate) use {cu, cu_get};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Handle<T>(pub T);
 
-// SAFETY: see above. Graph handles, which take one thread at a time, are only used through `&mut`.
+// SAFETY: no driver object is tied to the thread that made it.
 unsafe impl<T> Send for Handle<*mut T> {}
-// SAFETY: as above.
+// SAFETY: driver calls are thread-safe, except on graph objects, which we use only through `&mut`.
 unsafe impl<T> Sync for Handle<*mut T> {}

@@ -1,37 +1,13 @@
-//! Describes each library that is called through [`ffi`]: its files, how to get it, and its handles.
+//! The table of the libraries that have a handle for each stream.
 
 use std::ffi::c_void;
 use std::fmt;
 
 use super::ffi::{self, cublasHandle_t, cudaStream_t, cudnnHandle_t, cusolverDnHandle_t};
-use super::vendor::{Major, SharedLibrary};
+use super::files::{CUBLAS, CUDNN, CUSOLVER};
+use super::vendor::SharedLibrary;
 use crate::base::device::Library;
 use crate::base::error::Result;
-
-pub(crate) static CUBLAS: SharedLibrary = SharedLibrary::new(
-    "cuBLAS",
-    "cublas",
-    &[Major { version: 13, cuda: 13 }, Major { version: 12, cuda: 12 }],
-    "pip install nvidia-cublas",
-);
-pub(crate) static CUSOLVER: SharedLibrary = SharedLibrary::new(
-    "cuSOLVER",
-    "cusolver",
-    &[Major { version: 12, cuda: 13 }, Major { version: 11, cuda: 12 }],
-    "pip install nvidia-cusolver",
-);
-pub(crate) static CUDNN: SharedLibrary = SharedLibrary::new(
-    "cuDNN",
-    "cudnn",
-    &[Major { version: 9, cuda: 12 }],
-    "pip install nvidia-cudnn-cu13",
-);
-pub(crate) static NCCL: SharedLibrary = SharedLibrary::new(
-    "NCCL",
-    "nccl",
-    &[Major { version: 2, cuda: 12 }],
-    "pip install nvidia-nccl-cu13",
-);
 
 type Raw = *mut c_void;
 /// Takes the address and the size of the call's workspace.
@@ -69,6 +45,11 @@ macro_rules! entry {
 }
 
 impl Library {
+    /// Blocks the first time.
+    pub(crate) fn load(self) -> Result<()> {
+        self.entry().shared.load().map(drop)
+    }
+
     pub(crate) fn entry(self) -> Entry {
         match self {
             Self::Blas => entry!(

@@ -6,18 +6,10 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use crate::backend::cuda::nvrtc::Nvrtc;
-
 /// A library that is installed.
 pub(crate) struct Found {
     pub path: Option<PathBuf>,
     pub version: Option<String>,
-}
-
-/// The NVRTC that compiles kernels.
-pub(crate) fn nvrtc() -> Option<Found> {
-    let (major, minor) = Nvrtc::get().ok()?.version;
-    Some(Found { path: loaded_from("libnvrtc.so"), version: Some(format!("{major}.{minor}")) })
 }
 
 /// CUDA 13 has it under a new name.
@@ -50,7 +42,7 @@ pub(crate) fn find(stem: &str, majors: &[u32]) -> Option<Found> {
 }
 
 /// The file of a loaded library whose name starts with `prefix`, where the system tells.
-fn loaded_from(prefix: &str) -> Option<PathBuf> {
+pub(crate) fn loaded_from(prefix: &str) -> Option<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let mut paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
     let is_it = |path: &&Path| path.file_name().is_some_and(|name| starts_with(name, prefix));

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use super::catalog::{CUBLAS, CUDNN, CUSOLVER};
-use super::ffi;
+use super::ffi::{self, Returned};
+use super::files::{CUBLAS, CUDNN, CUSOLVER};
 use super::vendor::SharedLibrary;
 use crate::base::error::{ErrorKind, Result};
 
@@ -11,12 +11,6 @@ const NO_MEMORY: &str = "could not allocate memory";
 const UNSUPPORTED: &str = "does not support this";
 const WRONG_VALUE: &str = "was given a wrong value";
 const OTHER: &str = "reported an error";
-
-/// What a C function returns.
-pub trait Returned {
-    type Checked;
-    fn check(self, call: &'static str) -> Result<Self::Checked>;
-}
 
 fn failure(library: &SharedLibrary, call: &'static str, code: c_int, meaning: &str) -> Result<()> {
     Err(ErrorKind::Driver { call, code, message: format!("{} {meaning}", library.name) }.into())

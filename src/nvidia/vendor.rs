@@ -3,12 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::call::cu;
+use super::driver;
 use super::libraries::{self, Found};
-use crate::backend::cuda::discover::driver_version;
-use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::RawLane;
 
 /// A major version of a library, and the oldest major version of CUDA whose driver can run it.
 pub(crate) struct Major {
@@ -41,7 +38,7 @@ impl SharedLibrary {
 
     /// The newest that is installed and that the driver can run. With no driver, any will do.
     pub fn find(&self) -> Option<Found> {
-        let driver = driver_version();
+        let driver = driver::version();
         let usable = self.majors.iter().filter(|it| driver.is_none_or(|(cuda, _)| cuda >= it.cuda));
         libraries::find(self.stem, &Vec::from_iter(usable.map(|it| it.version)))
     }
@@ -76,15 +73,4 @@ impl SharedLibrary {
     pub fn unavailable(&self, what: String) -> Error {
         ErrorKind::Unavailable { what, remedy: self.remedy }.into()
     }
-}
-
-/// Blocks the first time.
-pub(crate) fn load(library: Library) -> Result<&'static libloading::Library> {
-    Ok(library.entry().shared.load()?.0)
-}
-
-/// Blocks until the work on the lane's stream has ended.
-pub(crate) fn synchronize(lane: &RawLane<'_>) -> Result<()> {
-    // SAFETY: a lane's stream is valid, and its context current, for as long as it is lent.
-    unsafe { cu!(cuStreamSynchronize(lane.stream().cast())) }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use crate::base::lock::{Mutex, MutexGuard};
+use crate::base::lock::{Mutex, MutexGuard, rank};
 
 use super::graph_cache::GraphCache;
 use super::probe::Probe;
@@ -16,7 +16,7 @@ use crate::runtime::reactor::{Ready, Stalled, Submission};
 /// The arenas, a spill area, and for each segment what holds their addresses.
 pub(super) struct Instance {
     pub number: u32,
-    pub segments: Vec<Mutex<HeldInstance>>,
+    pub segments: Vec<Mutex<HeldInstance, { rank::SEGMENT }>>,
     /// By device.
     pub arenas: Vec<u64>,
     pub spill: u64,
@@ -31,7 +31,7 @@ pub(super) struct HeldInstance {
     pub probe: Option<Arc<Probe>>,
 }
 
-pub(super) struct InstancePool(Mutex<State>);
+pub(super) struct InstancePool(Mutex<State, { rank::INSTANCES }>);
 
 struct State {
     /// Each with the address of the frame that it last served.

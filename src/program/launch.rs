@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use smallvec::SmallVec;
 
 use super::loaded::{Loaded, Owned};
 use super::on_device::OnDevice;
@@ -12,6 +11,7 @@ use super::options::RunOptions;
 use super::run::{Run, Stop};
 use super::run_state::{self, RunState};
 use super::snapshot::TakeSnapshot;
+use crate::base::lock::Mutex;
 use crate::graph::Body;
 use crate::program::frame::Frame;
 use crate::runtime::lasting::Claims;
@@ -47,12 +47,9 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The instance is asked for under the same lock, or a later run could hold it and wait for this one.
-    let mut devices = SmallVec::<[_; 1]>::from_iter(
-        program.devices.iter().filter(|_| !claims.is_empty() || program.ranks.is_some()),
-    );
-    // Groups may share executors in any order.
-    devices.sort_unstable_by_key(|device| Arc::as_ptr(device));
-    let order = SmallVec::<[_; 1]>::from_iter(devices.iter().map(|device| device.order.lock()));
+    let needs_order = !claims.is_empty() || program.ranks.is_some();
+    let devices = program.devices.iter().filter(|_| needs_order);
+    let order = Mutex::lock_all(devices.map(|device| &device.order));
     match Claims::admit(claims) {
         Ok(_) if run_state.inputs.slots.is_empty() => {}
         Ok(claims) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::lock::{Condvar, Mutex};
+use crate::base::lock::{Condvar, Mutex, rank};
 use futures::channel::mpsc;
 
 use super::loaded::Loaded;
@@ -29,7 +29,7 @@ pub struct Progress {
 pub(super) struct Measured {
     pub reading: Arc<Reading>,
     captures: Vec<Arc<Capture>>,
-    state: Mutex<State>,
+    state: Mutex<State, { rank::MEASURED }>,
     landed: Condvar,
 }
 

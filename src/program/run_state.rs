@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use futures::future::{AbortHandle, AbortRegistration};
 use smallvec::SmallVec;
 use tracing::Span;
@@ -39,7 +39,7 @@ pub(super) struct RunState {
     instance: OnceLock<Arc<Instance>>,
     /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
     started: SmallVec<[AtomicUsize; 1]>,
-    held: Mutex<Held>,
+    held: Mutex<Held, { rank::RUN }>,
 }
 
 struct Held {

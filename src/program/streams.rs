@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use crossbeam_utils::Backoff;
 use smallvec::SmallVec;
 
@@ -22,7 +22,7 @@ struct Lanes<'a> {
     /// Each with its device.
     streams: SmallVec<[Option<(usize, StreamId)>; 8]>,
     /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
-    events: Vec<Mutex<(u32, Option<Event>)>>,
+    events: Vec<Mutex<(u32, Option<Event>), { rank::STREAM }>>,
     /// The first error of any thread.
     outcome: FirstError,
 }

@@ -11,7 +11,7 @@ pub(crate) mod reactor;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use futures::channel::oneshot;
 use futures::future::{Either, select};
 use tracing::Span;
@@ -32,18 +32,18 @@ pub(crate) struct Runtime {
     pub memory: Arc<Memory>,
     pub leases: Leases,
     /// Held while work takes its place on lasting buffers, so that all of them agree on one order.
-    pub order: Mutex<()>,
+    pub order: Mutex<(), { rank::ORDER }>,
     pub on_streams: AtomicU64,
     pub replayed: AtomicU64,
     /// A GPU's free memory before this executor took any.
     pub free_at_start: Option<u64>,
     pub captures: Captures,
     /// Set by the first run that is measured on a GPU.
-    pub clock: Mutex<Option<Clock>>,
+    pub clock: Mutex<Option<Clock>, { rank::CLOCK }>,
     /// Whether every run is in debug mode.
     pub debugs_all: bool,
     /// Held by the segment that runs in debug mode.
-    pub debugging: Mutex<()>,
+    pub debugging: Mutex<(), { rank::DEBUGGING }>,
 }
 
 /// Ordinary memory that the library holds for a user's data, and that is tracked meanwhile.

@@ -73,12 +73,12 @@ impl Stream {
         data: Vec<T>,
         to: &DeviceBuffer<T>,
     ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-        transfer::upload(self.destination(), data, to)
+        transfer::upload(self.destination(), data, to.claim(Mode::Write))
     }
 
     /// Copies `from` to the host.
     pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
-        transfer::download(self.destination(), from, from.claim(Mode::Read))
+        transfer::download(self.destination(), from.claim(Mode::Read))
     }
 
     /// Copies between buffers with equally many elements.

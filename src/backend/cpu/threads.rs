@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::lock::{Condvar, Mutex, MutexGuard};
-use parking_lot::RwLock;
 
 use super::{Engine, Item};
 use crate::backend::StreamId;
@@ -14,7 +13,7 @@ use crate::base::error::{Error, Result};
 const LINGER: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(crate) struct Threads(RwLock<Vec<Arc<Lane>>>);
+pub(crate) struct Threads(Mutex<Vec<Arc<Lane>>>);
 
 #[derive(Default)]
 struct Lane {
@@ -50,13 +49,13 @@ impl Lane {
 
 impl Threads {
     fn lane(&self, stream: StreamId) -> Arc<Lane> {
-        self.0.read()[stream.0].clone()
+        self.0.lock()[stream.0].clone()
     }
 }
 
 impl Engine for Threads {
     fn stream(&self) -> StreamId {
-        let mut lanes = self.0.write();
+        let mut lanes = self.0.lock();
         lanes.push(Arc::default());
         StreamId(lanes.len() - 1)
     }

@@ -7,13 +7,14 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUgraphNodeType as Kind};
+use cudarc::driver::sys;
 
 use super::context::Context;
 use super::discover;
 use crate::base::device::Library;
 use crate::base::error::Result;
 use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::newer;
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 
@@ -31,7 +32,7 @@ impl Context {
         }
         libraries
             .into_iter()
-            .try_for_each(|library| self.handle(stream, library, None).map(drop))?;
+            .try_for_each(|library| self.handles.get(stream, library, None).map(drop))?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the lock makes the stream ours, and the capture always ends.
         unsafe {
@@ -64,44 +65,25 @@ impl Context {
                 .then(|| cu!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)))
                 .transpose()?;
             for node in nodes {
-                let mut any: sys::CUgraphNodeParams = std::mem::zeroed();
-                cu!(cuGraphNodeGetType(node, &mut any.type_))?;
-                match any.type_ {
-                    Kind::CU_GRAPH_NODE_TYPE_KERNEL => {
+                let mut kind = 0;
+                newer::cuGraphNodeGetType(node, &mut kind)?;
+                let mut any = newer::NodeParams::new(kind);
+                match kind {
+                    newer::NODE_TYPE_KERNEL => {
                         let mut params = std::mem::zeroed();
                         cu!(cuGraphKernelNodeGetParams_v2(node, &mut params))?;
                         params.ctx = self.raw.0;
                         cu!(cuGraphKernelNodeSetParams_v2(node, &params))?;
                     }
-                    Kind::CU_GRAPH_NODE_TYPE_MEMSET => {
-                        let mut params = std::mem::zeroed();
-                        cu!(cuGraphMemsetNodeGetParams(node, &mut params))?;
-                        let sys::CUDA_MEMSET_NODE_PARAMS {
-                            dst,
-                            pitch,
-                            value,
-                            elementSize,
-                            width,
-                            height,
-                        } = params;
-                        any.__bindgen_anon_1.memset = sys::CUDA_MEMSET_NODE_PARAMS_v2 {
-                            dst,
-                            pitch,
-                            value,
-                            elementSize,
-                            width,
-                            height,
-                            ctx: self.raw.0,
-                        };
-                        cu!(cuGraphNodeSetParams(node, &mut any))?;
+                    newer::NODE_TYPE_MEMSET => {
+                        cu!(cuGraphMemsetNodeGetParams(node, &raw mut any.of.memset.fill))?;
+                        any.of.memset.context = self.raw.0;
+                        newer::cuGraphNodeSetParams(node, &mut any)?;
                     }
-                    Kind::CU_GRAPH_NODE_TYPE_MEMCPY => {
-                        cu!(cuGraphMemcpyNodeGetParams(
-                            node,
-                            &raw mut any.__bindgen_anon_1.memcpy.copyParams
-                        ))?;
-                        any.__bindgen_anon_1.memcpy.copyCtx = self.raw.0;
-                        cu!(cuGraphNodeSetParams(node, &mut any))?;
+                    newer::NODE_TYPE_MEMCPY => {
+                        cu!(cuGraphMemcpyNodeGetParams(node, &raw mut any.of.memcpy.copy))?;
+                        any.of.memcpy.context = self.raw.0;
+                        newer::cuGraphNodeSetParams(node, &mut any)?;
                     }
                     _ => {}
                 }
@@ -115,26 +97,28 @@ impl Context {
         // SAFETY: this context is current, and its green one lives as long as it does.
         unsafe {
             match green {
-                Ok(Some(green)) => cu_get!(cuGreenCtxStreamCreate(green, NON_BLOCKING, 0)),
+                Ok(Some(green)) => {
+                    let mut stream = null_mut();
+                    newer::cuGreenCtxStreamCreate(&mut stream, green, NON_BLOCKING, 0)?;
+                    Ok(stream)
+                }
                 _ => cu_get!(cuStreamCreate(NON_BLOCKING)),
             }
         }
     }
 
     /// Only the primary context has any.
-    fn green(&self) -> Result<Option<sys::CUgreenCtx>> {
+    fn green(&self) -> Result<Option<newer::CUgreenCtx>> {
         if !discover::is_primary(self.device, self.raw.0)? {
             return Ok(None);
         }
-        // SAFETY: each call writes only the value that it is given.
-        let green = unsafe {
-            let mut processors = std::mem::zeroed();
-            let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
-            cu!(cuDeviceGetDevResource(self.device, &mut processors, kind))?;
-            let all = cu_get!(cuDevResourceGenerateDesc(&mut processors, 1))?;
-            let flags = sys::CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as u32;
-            cu_get!(cuGreenCtxCreate(all, self.device, flags))?
-        };
+        let (mut processors, mut all, mut green) = (Default::default(), null_mut(), null_mut());
+        // SAFETY: the device is valid, and each call writes only the value that it is given.
+        unsafe {
+            newer::cuDeviceGetDevResource(self.device, &mut processors, newer::RESOURCE_TYPE_SM)?;
+            newer::cuDevResourceGenerateDesc(&mut all, &mut processors, 1)?;
+            newer::cuGreenCtxCreate(&mut green, all, self.device, newer::GREEN_CTX_DEFAULT_STREAM)?;
+        }
         self.owned.lock().green = Some(Handle(green));
         Ok(Some(green))
     }

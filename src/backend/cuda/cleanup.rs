@@ -45,7 +45,7 @@ fn send(chore: Chore) -> bool {
                 Err(_) => {}
             }
         };
-        let thread = std::thread::Builder::new().name("overlane-janitor".into());
+        let thread = std::thread::Builder::new().name("overlane-cleanup".into());
         *chores = thread.spawn(serve).ok().map(|_| sender);
     }
     match &*chores {

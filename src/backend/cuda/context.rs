@@ -4,9 +4,10 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::ptr::NonNull;
 
-use crate::base::lock::Mutex;
-use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
+use crate::base::lock::{Mutex, rank};
+use cudarc::driver::sys::{self, CUcontext, CUresult};
 
+use super::current::Current;
 use super::handles::Handles;
 use super::{cleanup, discover};
 use crate::backend::PinnedCounter;
@@ -14,51 +15,11 @@ use crate::backend::stalls::SlowCall;
 use crate::base::device::Space;
 use crate::base::error::{Error, Result};
 use crate::nvidia::call::{Handle, cu, cu_get, status};
-use crate::nvidia::exit;
+use crate::nvidia::{exit, newer};
 
 /// Each word has a cache line to itself.
 const WORD_STRIDE: u64 = 64;
 const WORD_PAGE: u64 = 256 << 10;
-
-/// Prepares a thread for calls into the driver, and puts its own settings back afterwards.
-///
-/// The context is made current. The capture mode is made relaxed: otherwise a query or an allocation
-/// of ours would fail, and break the capture, while other code captures a stream in global mode.
-pub(super) struct Current {
-    previous_context: Option<CUcontext>,
-    previous_mode: CUstreamCaptureMode,
-    _call: exit::Call,
-}
-
-impl Current {
-    /// A thread that had no context keeps ours, which saves two calls next time, unless `fleeting`.
-    pub fn enter(context: Handle<CUcontext>, fleeting: bool) -> Result<Self> {
-        discover::ensure_not_forked()?;
-        let call = exit::Call::begin()?;
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the caller keeps the context alive, and each call changes only this thread.
-        unsafe {
-            cu!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
-            let mut current = Self { previous_context: None, previous_mode: mode, _call: call };
-            let previous = cu_get!(cuCtxGetCurrent())?;
-            if previous != context.0 {
-                cu!(cuCtxSetCurrent(context.0))?;
-                current.previous_context = (fleeting || !previous.is_null()).then_some(previous);
-            }
-            Ok(current)
-        }
-    }
-}
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        // SAFETY: the thread had both a moment ago.
-        unsafe {
-            self.previous_context.inspect(|&previous| _ = sys::cuCtxSetCurrent(previous));
-            sys::cuThreadExchangeStreamCaptureMode(&mut self.previous_mode);
-        }
-    }
-}
 
 pub(super) struct Context {
     pub raw: Handle<CUcontext>,
@@ -66,8 +27,9 @@ pub(super) struct Context {
     is_lent: bool,
     pub device: sys::CUdevice,
     /// The stream on which calls are captured, one at a time.
-    pub capturing: Mutex<Option<Handle<sys::CUstream>>>,
+    pub capturing: Mutex<Option<Handle<sys::CUstream>>, { rank::CAPTURE }>,
     pub owned: Mutex<Owned>,
+    pub handles: Handles,
 }
 
 #[derive(Default)]
@@ -77,9 +39,8 @@ pub(super) struct Owned {
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
     pub spare_words: Vec<PinnedCounter>,
-    pub handles: Handles,
     /// Where calls are captured, once one has been.
-    pub green: Option<Handle<sys::CUgreenCtx>>,
+    pub green: Option<Handle<newer::CUgreenCtx>>,
     memory: HashMap<u64, Space>,
     lender: Option<Box<dyn Any + Send>>,
 }
@@ -103,6 +64,7 @@ impl Context {
             device,
             capturing: Mutex::new(None),
             owned: Mutex::default(),
+            handles: Handles::default(),
         })
     }
 
@@ -110,7 +72,14 @@ impl Context {
     #[cfg(feature = "cudarc_0_19")]
     pub fn lent(raw: CUcontext, device: sys::CUdevice, lender: Box<dyn Any + Send>) -> Self {
         let owned = Mutex::new(Owned { lender: Some(lender), ..Owned::default() });
-        Self { raw: Handle(raw), is_lent: true, device, capturing: Mutex::new(None), owned }
+        Self {
+            raw: Handle(raw),
+            is_lent: true,
+            device,
+            capturing: Mutex::new(None),
+            owned,
+            handles: Handles::default(),
+        }
     }
 
     pub fn enter(&self) -> Result<Current> {
@@ -211,18 +180,19 @@ unsafe fn free(space: Space, address: u64) -> Result<()> {
 impl Drop for Context {
     fn drop(&mut self) {
         let (raw, owned) = (self.raw, std::mem::take(self.owned.get_mut()));
-        owned.handles.guard_exit();
-        cleanup::defer(move || owned.release(raw));
+        let handles = std::mem::take(&mut self.handles);
+        handles.guard_exit();
+        cleanup::defer(move || owned.release(raw, handles));
     }
 }
 
 impl Owned {
     /// After a fault every call fails, and there is nobody left to tell.
-    fn release(self, context: Handle<CUcontext>) {
+    fn release(self, context: Handle<CUcontext>, handles: Handles) {
         if let Ok(_current) = Current::enter(context, true) {
             // SAFETY: every block, stream and recording in use kept the `Context` alive.
             unsafe {
-                self.handles.release();
+                handles.release();
                 self.streams.iter().for_each(|stream| _ = sys::cuStreamDestroy_v2(stream.0));
                 self.spare_events
                     .iter()
@@ -230,7 +200,7 @@ impl Owned {
                     .for_each(|event| _ = sys::cuEventDestroy_v2(event.0));
                 self.memory.iter().for_each(|(&address, &space)| _ = free(space, address));
                 self.modules.iter().for_each(|module| _ = sys::cuModuleUnload(module.0));
-                self.green.inspect(|green| _ = sys::cuGreenCtxDestroy(green.0));
+                self.green.inspect(|green| _ = newer::cuGreenCtxDestroy(green.0));
             }
         }
         drop(self.lender);

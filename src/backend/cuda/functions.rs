@@ -14,7 +14,8 @@ use crate::base::device::DeviceInfo;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::{Code, Kernel, Value};
-use crate::nvidia::call::{Handle, cu, cu_get, status};
+use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::newer;
 
 /// A module, and the one kernel of it that is used.
 pub(super) struct Loaded {
@@ -83,9 +84,9 @@ impl Loaded {
         unsafe {
             loop {
                 let mut size = 0;
-                match sys::cuFuncGetParamInfo(raw.0, parameter_sizes.len(), &mut 0, &mut size) {
-                    CUresult::CUDA_ERROR_INVALID_VALUE => break,
-                    result => status("cuFuncGetParamInfo", result)?,
+                match newer::cuFuncGetParamInfo(raw.0, parameter_sizes.len(), &mut 0, &mut size) {
+                    Err(error) if is_invalid_value(&error) => break,
+                    result => result?,
                 }
                 parameter_sizes.push(size);
             }
@@ -144,6 +145,12 @@ impl Loaded {
     }
 }
 
+/// The driver tells how many parameters a kernel has only by refusing the index after the last.
+fn is_invalid_value(error: &Error) -> bool {
+    const INVALID_VALUE: i32 = CUresult::CUDA_ERROR_INVALID_VALUE as i32;
+    matches!(error.kind(), ErrorKind::Driver { code: INVALID_VALUE, .. })
+}
+
 /// Loads a module in the current context and returns it with one entry, or an error and the driver's log.
 pub(super) fn load_entry(
     context: &Context,
@@ -167,7 +174,7 @@ pub(super) fn load_entry(
         // Left to the first launch, loading could block a caller until other kernels end.
         cu_get!(cuModuleGetFunction(module, symbol.as_ptr()))
             .and_then(|function| {
-                cu!(cuFuncLoad(function)).map(|()| (Handle(module), Handle(function)))
+                newer::cuFuncLoad(function).map(|()| (Handle(module), Handle(function)))
             })
             .inspect_err(|_| _ = context.unload(Handle(module)))
     };

@@ -1,4 +1,4 @@
-//! The library handles of each stream.
+//! The cuBLAS, cuSOLVER and cuDNN handles of each stream of a context.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -6,90 +6,94 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUstream;
 
-use super::context::Context;
 use crate::base::device::{HandleState, Library};
 use crate::base::error::Result;
+use crate::base::lock::Mutex;
 use crate::nvidia::call::Handle;
 use crate::nvidia::exit;
 use crate::nvidia::ffi::cudaStream_t;
 
 /// By the address of the stream, and the library.
 #[derive(Default)]
-pub(super) struct Handles(HashMap<(usize, Library), (Handle<*mut c_void>, HandleState)>);
+pub(super) struct Handles(Mutex<HashMap<(usize, Library), Entry>>);
+
+#[derive(Clone, Copy)]
+struct Entry {
+    raw: Handle<*mut c_void>,
+    state: HandleState,
+}
 
 impl Handles {
-    /// A library sets up more of itself as it is used, and tears that down first at exit.
+    /// A library adds exit handlers as it is used, and ours must run before those.
     pub fn guard_exit(&self) {
-        if !self.0.is_empty() {
+        if !self.0.lock().is_empty() {
             exit::register_handler();
         }
     }
 
+    /// Destroys the handles that are not borrowed.
+    ///
     /// # Safety
     /// Their context is current, and their work has ended.
     pub unsafe fn release(self) {
-        for ((_, library), (raw, _)) in
-            self.0.into_iter().filter(|(_, it)| it.1 == HandleState::Owned)
-        {
-            // SAFETY: the handle is ours, and the caller has waited for its work.
-            _ = unsafe { (library.entry().destroy)(raw.0) };
+        for ((_, library), entry) in self.0.into_inner() {
+            if entry.state == HandleState::Owned {
+                // SAFETY: the handle is ours, and the caller has waited for its work.
+                _ = unsafe { (library.entry().destroy)(entry.raw.0) };
+            }
         }
     }
-}
 
-impl Context {
-    pub fn handle_state(&self, stream: CUstream, library: Library) -> HandleState {
-        self.owned
-            .lock()
-            .handles
-            .0
-            .get(&(stream.addr(), library))
-            .map_or(HandleState::Absent, |it| it.1)
+    pub fn state(&self, stream: CUstream, library: Library) -> HandleState {
+        self.0.lock().get(&(stream.addr(), library)).map_or(HandleState::Absent, |it| it.state)
     }
 
-    /// The stream's handle, set to work on it and in a workspace. The caller has the stream, and this
-    /// context is current. Blocks to make one.
-    pub fn handle(
+    /// The stream's handle, set to that stream and to a workspace. Blocks if it has to make the handle.
+    /// The caller has the stream to itself, and the context is current.
+    pub fn get(
         &self,
         stream: CUstream,
         library: Library,
         workspace: Option<(u64, u64)>,
     ) -> Result<*mut c_void> {
-        let (key, entry) = ((stream.addr(), library), library.entry());
-        let known = self.owned.lock().handles.0.get(&key).map(|it| (it.0.0, it.1));
-        let (mut raw, state) = known.unwrap_or((null_mut(), HandleState::Owned));
+        let (key, calls) = ((stream.addr(), library), library.entry());
+        let known = self.0.lock().get(&key).copied();
+        let mut entry =
+            known.unwrap_or(Entry { raw: Handle(null_mut()), state: HandleState::Owned });
         // SAFETY: the context is current, and only the holder of the stream uses its handle.
         unsafe {
             if known.is_none() {
-                (entry.create)(&mut raw)?;
-                self.owned.lock().handles.0.insert(key, (Handle(raw), state));
+                (calls.create)(&mut entry.raw.0)?;
+                self.0.lock().insert(key, entry);
                 exit::register_handler();
             }
-            (entry.set_stream)(raw, cudaStream_t(stream.cast()))?;
-            if let (Some(reset), HandleState::Owned) = (entry.reset, state) {
-                reset(raw, workspace)?;
+            (calls.set_stream)(entry.raw.0, cudaStream_t(stream.cast()))?;
+            if let (Some(reset), HandleState::Owned) = (calls.reset, entry.state) {
+                reset(entry.raw.0, workspace)?;
             }
         }
-        Ok(raw)
+        Ok(entry.raw.0)
     }
 
     /// Puts a borrowed handle, or none, in the place of the stream's.
     ///
     /// # Safety
-    /// The caller has the stream, and the work of a handle that it owns has ended.
-    pub unsafe fn replace_handle(
+    /// The context is current, the caller has the stream to itself, and the stream's work has ended.
+    pub unsafe fn replace(
         &self,
         stream: CUstream,
         library: Library,
         borrowed: Option<*mut c_void>,
     ) -> Result<()> {
-        let (key, mut owned) = ((stream.addr(), library), self.owned.lock());
-        let old = owned.handles.0.remove(&key).filter(|old| old.1 == HandleState::Owned);
-        owned.handles.0.extend(borrowed.map(|raw| (key, (Handle(raw), HandleState::Borrowed))));
-        drop(owned);
-        let Some((raw, _)) = old else { return Ok(()) };
-        let _current = self.enter()?;
-        // SAFETY: the handle is ours and has left the map, and the caller has waited for its work.
-        unsafe { (library.entry().destroy)(raw.0) }
+        let key = (stream.addr(), library);
+        let old = match borrowed.map(Handle) {
+            Some(raw) => self.0.lock().insert(key, Entry { raw, state: HandleState::Borrowed }),
+            None => self.0.lock().remove(&key),
+        };
+        match old.filter(|old| old.state == HandleState::Owned) {
+            // SAFETY: the handle is ours and has left the map, and the caller has waited for its work.
+            Some(old) => unsafe { (library.entry().destroy)(old.raw.0) },
+            None => Ok(()),
+        }
     }
 }

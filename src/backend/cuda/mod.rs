@@ -5,6 +5,7 @@ mod capture;
 pub(crate) mod cleanup;
 mod context;
 mod cooperative;
+mod current;
 pub(crate) mod discover;
 mod functions;
 mod handles;
@@ -41,7 +42,7 @@ use crate::base::device::{DeviceInfo, HandleState, Library, Space};
 use crate::base::error::{Error, Result, contain};
 use crate::graph::{Geometry, Launcher, RawCode, RawLane};
 use crate::kernel::{Kernel, Value};
-use crate::nvidia::{exit, vendor};
+use crate::nvidia::exit;
 
 pub(crate) struct Cuda(Arc<Gpu>);
 
@@ -88,7 +89,7 @@ impl Gpu {
         // A library loads its kernels as it first needs them.
         let _slow = SlowCall::begin();
         let (values, workspace) = code.split(values);
-        let handles = &|library| self.context.handle(stream, library, workspace);
+        let handles = &|library| self.context.handles.get(stream, library, workspace);
         contain(|| {
             (code.enqueue)(&RawLane {
                 stream: stream.cast(),
@@ -122,7 +123,7 @@ impl Cuda {
     }
 
     pub fn handle_state(&self, stream: StreamId, library: Library) -> HandleState {
-        self.0.context.handle_state(raw_stream(stream), library)
+        self.0.context.handles.state(raw_stream(stream), library)
     }
 
     /// The caller has the stream. Blocks.
@@ -136,16 +137,16 @@ impl Cuda {
         let _slow = SlowCall::begin();
         let borrowed = match change {
             HandleChange::Create => {
-                return context.handle(raw_stream(stream), library, None).map(drop);
+                return context.handles.get(raw_stream(stream), library, None).map(drop);
             }
             HandleChange::Destroy => None,
             HandleChange::Borrow(raw) => {
-                vendor::load(library).map(|_| Some(with_exposed_provenance_mut(raw)))?
+                library.load().map(|()| Some(with_exposed_provenance_mut(raw)))?
             }
         };
         self.synchronize(stream)?;
-        // SAFETY: the stream's work has ended.
-        unsafe { context.replace_handle(raw_stream(stream), library, borrowed) }
+        // SAFETY: the context is current, the caller has the stream, and its work has just ended.
+        unsafe { context.handles.replace(raw_stream(stream), library, borrowed) }
     }
 
     fn on(context: Context, index: usize) -> Result<Arc<dyn Backend>> {
@@ -226,7 +227,7 @@ impl Backend for Cuda {
     fn prepare_library(&self, library: Library) -> Result<()> {
         let _call = exit::Call::begin_load()?;
         let _slow = SlowCall::begin();
-        vendor::load(library).map(drop)
+        library.load()
     }
 
     fn check(&self, command: &Command) -> Result<()> {

@@ -15,10 +15,11 @@ use crate::backend::link::{Exchange, ID_BYTES, Link, Membership, aborted};
 use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::graph::{Pattern, Reduction};
 use crate::nvidia::call::Handle;
-use crate::nvidia::catalog::NCCL;
 use crate::nvidia::exit::{self, ExitDelay};
+use crate::nvidia::ffi::Returned;
 use crate::nvidia::ffi::{self, ncclComm_t};
-use crate::nvidia::status::{Progress, Returned};
+use crate::nvidia::files::NCCL;
+use crate::nvidia::status::Progress;
 
 /// Versions before 2.28 may launch within a call, which can then block where no abort reaches it.
 const OLDEST: c_int = 22_800;

@@ -9,6 +9,7 @@ use super::{Gpu, params, timer};
 use crate::backend::{Command, StreamId, Turns};
 use crate::base::error::Result;
 use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::newer;
 
 /// A graph, or the body of a loop in one.
 #[derive(Clone, Copy)]
@@ -20,7 +21,7 @@ pub(super) struct Builder<'a> {
 /// A conditional node, between a kernel that decides on its first turn and a body that ends with one
 /// that decides on the next.
 pub(super) struct Conditional {
-    pub handle: sys::CUgraphConditionalHandle,
+    pub handle: u64,
     pub body: Handle<CUgraph>,
     /// The two kernels.
     pub deciders: [Handle<CUgraphNode>; 2],
@@ -53,12 +54,8 @@ impl Builder<'_> {
                 cu!(cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))?;
             }
             if is_chained {
-                let edge = sys::CUgraphEdgeData {
-                    from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
-                    type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
-                    ..std::mem::zeroed()
-                };
-                cu!(cuGraphAddDependencies_v2(self.graph, &after[0], &node, &edge, 1))?;
+                let edge = &newer::PROGRAMMATIC_EDGE;
+                newer::cuGraphAddDependencies_v2(self.graph, &after[0], &node, edge, 1)?;
             }
             Ok(node)
         }
@@ -123,26 +120,19 @@ impl Builder<'_> {
         after: &[CUgraphNode],
     ) -> Result<(CUgraphNode, Conditional)> {
         let context = self.gpu.context.raw.0;
-        // SAFETY: the graph is ours.
-        let handle = unsafe { cu_get!(cuGraphConditionalHandleCreate(self.graph, context, 0, 0)) }?;
-        let mut made =
-            Conditional { handle, body: Handle(null_mut()), deciders: [Handle(null_mut()); 2] };
+        let (mut handle, mut node) = (0, null_mut());
+        // SAFETY: the graph is ours, and the call writes one handle.
+        unsafe { newer::cuGraphConditionalHandleCreate(&mut handle, self.graph, context, 0, 0) }?;
         let first = self.kernel(&self.gpu.decide(handle, turns, true)?, priority, after, false)?;
-        made.deciders[0] = Handle(first);
-        // SAFETY: zero is valid for every parameter, and the driver points `phGraph_out` at one graph.
-        unsafe {
-            let mut params: sys::CUgraphNodeParams = std::mem::zeroed();
-            params.type_ = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL;
-            params.__bindgen_anon_1.conditional = sys::CUDA_CONDITIONAL_NODE_PARAMS {
-                handle,
-                type_: sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_WHILE,
-                size: 1,
-                phGraph_out: null_mut(),
-                ctx: context,
-            };
-            let node = cu_get!(cuGraphAddNode_v2(self.graph, &first, null(), 1, &mut params))?;
-            made.body = Handle(*params.__bindgen_anon_1.conditional.phGraph_out);
-            Ok((node, made))
-        }
+        let mut params = newer::NodeParams::new(newer::NODE_TYPE_CONDITIONAL);
+        let kind = newer::COND_TYPE_WHILE;
+        params.of.conditional =
+            newer::ConditionalParams { handle, kind, size: 1, bodies: null_mut(), context };
+        // SAFETY: `first` is a node of the graph, and the driver points `bodies` at one graph.
+        let body = unsafe {
+            newer::cuGraphAddNode_v2(&mut node, self.graph, &first, null(), 1, &mut params)?;
+            Handle(*params.of.conditional.bodies)
+        };
+        Ok((node, Conditional { handle, body, deciders: [Handle(first), Handle(null_mut())] }))
     }
 }

@@ -10,10 +10,10 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::{discover, pdl};
+use super::pdl;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
-use crate::nvidia::{exit, libraries};
+use crate::nvidia::{driver, exit, libraries};
 
 pub(crate) const GET_NVRTC: &str = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or name its folder in OVERLANE_LIBRARY_PATH";
 
@@ -52,6 +52,15 @@ pub(crate) struct Compiled {
     pub waits_itself: bool,
 }
 
+/// The NVRTC that compiles kernels.
+pub(crate) fn found() -> Option<libraries::Found> {
+    let (major, minor) = Nvrtc::get().ok()?.version;
+    Some(libraries::Found {
+        path: libraries::loaded_from("libnvrtc.so"),
+        version: Some(format!("{major}.{minor}")),
+    })
+}
+
 pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
     CString::new(text)
         .map_err(|_| failure(kernel, "its name, source or options hold a NUL byte".into()))
@@ -73,7 +82,7 @@ impl Nvrtc {
     /// A driver loads cubins of its own major version and older ones.
     fn find() -> Option<Self> {
         let _call = exit::Call::begin_load().ok()?;
-        let newest = discover::driver_version().map_or(13, |version| version.0);
+        let newest = driver::version().map_or(13, |version| version.0);
         let name = |major| {
             if cfg!(windows) {
                 format!("nvrtc64_{major}0_0.dll")

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::CStr;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use cudarc::driver::sys;
 
 use super::context::Context;
@@ -16,7 +16,8 @@ use crate::base::element::ElementType;
 use crate::base::error::Result;
 use crate::graph::Geometry;
 use crate::kernel::Value;
-use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::call::{Handle, cu_get};
+use crate::nvidia::newer;
 
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
@@ -33,7 +34,7 @@ pub(super) struct Support {
     stamp: Function,
     report: Function,
     /// Loaded for the first loop, as it links against the driver.
-    decide: Mutex<Option<Function>>,
+    decide: Mutex<Option<Function>, { rank::BACKEND }>,
 }
 
 /// A launch, of a user's kernel or of one of these.
@@ -69,7 +70,7 @@ impl Support {
         // SAFETY: the module has just been loaded.
         let beside = |name: &CStr| unsafe {
             let function = cu_get!(cuModuleGetFunction(module.0, name.as_ptr()))?;
-            cu!(cuFuncLoad(function)).map(|()| Handle(function))
+            newer::cuFuncLoad(function).map(|()| Handle(function))
         };
         let (copy, gather, stamp) = (beside(c"copy")?, beside(c"gather")?, beside(c"stamp")?);
         Ok(Self {

@@ -8,6 +8,7 @@ use super::Gpu;
 use crate::backend::Timer;
 use crate::base::error::Result;
 use crate::nvidia::call::{Handle, cu_get};
+use crate::nvidia::newer;
 
 pub(super) struct TimingEvent(Arc<Gpu>, Handle<sys::CUevent>);
 
@@ -39,8 +40,9 @@ impl Timer for TimingEvent {
 
     fn micros_since(&self, other: &dyn Timer) -> Result<f64> {
         let _current = self.0.context.enter()?;
+        let mut millis = 0.0;
         // SAFETY: both are events of this context.
-        let millis = unsafe { cu_get!(cuEventElapsedTime_v2(event(other), self.1.0)) }?;
+        unsafe { newer::cuEventElapsedTime_v2(&mut millis, event(other), self.1.0) }?;
         Ok(f64::from(millis) * 1e3)
     }
 }

@@ -6,7 +6,7 @@ mod recording;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::base::lock::{Condvar, Mutex, MutexGuard};
+use crate::base::lock::{Condvar, Mutex, MutexGuard, rank};
 
 use super::cpu::{Cpu, Engine, Item};
 use super::{Backend, Command, GraphExec, Node, StreamId};
@@ -17,7 +17,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 pub struct Simulator(Arc<Shared>);
 
 struct Shared {
-    state: Mutex<State>,
+    state: Mutex<State, { rank::BACKEND }>,
     changed: Condvar,
 }
 

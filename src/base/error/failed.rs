@@ -20,9 +20,9 @@ impl<T> Failed<T> {
     }
 
     /// Takes a value back from work that has ended with `result`.
-    pub(crate) fn take_back<U>(
+    pub(crate) fn take_back<U, const RANK: u8>(
         result: Result<(), Error>,
-        shared: &Mutex<U>,
+        shared: &Mutex<U, RANK>,
         take: impl FnOnce(&mut U) -> T,
     ) -> Result<T, Self> {
         // Only in a forked child can it still be locked, by a thread that is gone.

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::runtime::{Handle, Id};
@@ -32,7 +32,7 @@ static BLOCKED: Mutex<Vec<(Id, Instant)>> = Mutex::new(Vec::new());
 struct HostTask {
     runtime: Id,
     spawned: Instant,
-    state: Mutex<State>,
+    state: Mutex<State, { rank::HOST_TASK }>,
 }
 
 struct State {

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 pub use slice::{HostSlice, HostSliceMut};
 
 use crate::base::byte_rect::ByteRect;
@@ -46,7 +46,7 @@ use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Sides
 pub struct HostBuffer<T> {
     name: Arc<str>,
     /// Its region is the length, and its memory the capacity.
-    part: Arc<Mutex<BufferRange>>,
+    part: Arc<Mutex<BufferRange, { rank::HOST_BUFFER }>>,
     element: PhantomData<fn() -> T>,
 }
 

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use tokio::runtime::Handle;
 
 use crate::base::device::Space;
@@ -94,7 +94,7 @@ impl Executor {
     ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
         let job = Job::fitting(self, [input.len(), output.len()], items, build);
         let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
-        let both = Arc::new(Mutex::new((input, output)));
+        let both = Arc::new(Mutex::<_, { rank::CHUNKS }>::new((input, output)));
         let submission = job.and_then(|mut job| {
             let both = both.clone();
             let shared = std::mem::take(&mut job.chunk.shared);

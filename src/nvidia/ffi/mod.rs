@@ -14,9 +14,14 @@
 use std::ffi::{c_char, c_int, c_longlong, c_uint, c_void};
 use std::sync::OnceLock;
 
-use super::catalog;
-use super::status::Returned;
+use super::files;
 use crate::base::error::Result;
+
+/// What a C function returns. `status.rs` turns each library's codes into errors.
+pub trait Returned {
+    type Checked;
+    fn check(self, call: &'static str) -> Result<Self::Checked>;
+}
 
 /// Pointers to objects that only their library looks into.
 macro_rules! handles {
@@ -46,7 +51,7 @@ macro_rules! structs {
     )*};
 }
 
-/// Functions of a library of the [`catalog`]. Each is looked up at its first call, which may load
+/// Functions of a library of [`files`]. Each is looked up at its first call, which may load
 /// the library, and gives its status as a `Result`.
 macro_rules! functions {
     ($library:ident: $(fn $name:ident($($parameter:ident: $type:ty),* $(,)?) -> $returned:ty;)*) => {$(
@@ -56,7 +61,7 @@ macro_rules! functions {
         pub unsafe fn $name($($parameter: $type),*) -> Result<<$returned as Returned>::Checked> {
             static FOUND: OnceLock<Result<unsafe extern "C" fn($($type),*) -> $returned>> = OnceLock::new();
             // SAFETY: the type is the declared one, which `.ci/ffi` checks.
-            let found = FOUND.get_or_init(|| unsafe { catalog::$library.function(stringify!($name)) });
+            let found = FOUND.get_or_init(|| unsafe { files::$library.function(stringify!($name)) });
             let function = found.clone()?;
             // SAFETY: the caller vouches for the arguments.
             unsafe { function($($parameter),*) }.check(stringify!($name))

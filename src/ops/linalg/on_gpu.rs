@@ -12,8 +12,8 @@ use super::matrix::Placed;
 use super::pivots::{Room, around_cholesky, around_lu};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::RawLane;
+use crate::nvidia::call::cu;
 use crate::nvidia::ffi::{self, cublasHandle_t, cusolverDnHandle_t, device_pointer};
-use crate::nvidia::vendor::synchronize;
 use crate::ops::float::{Factor, is_double, is_zero_factor};
 use crate::ops::{Float, Real};
 
@@ -340,4 +340,10 @@ pub(super) unsafe fn getrs<T: Real>(
             device_pointer(Room::of(lane).status),
         )
     }
+}
+
+/// Blocks until the work on the lane's stream has ended.
+fn synchronize(lane: &RawLane<'_>) -> Result<()> {
+    // SAFETY: a lane's stream is valid, and its context current, for as long as it is lent.
+    unsafe { cu!(cuStreamSynchronize(lane.stream().cast())) }
 }

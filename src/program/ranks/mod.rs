@@ -5,7 +5,7 @@ mod watchdog;
 
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 use watchdog::Watch;
 pub(crate) use watchdog::WatchdogGuard;
 
@@ -24,7 +24,7 @@ pub(crate) struct Ranks {
     /// For agreeing, in pinned memory and on the device. A load needs no more than its plan says.
     scratch: [PoolAlloc; 2],
     /// What the next run or load follows.
-    last: Mutex<Option<Arc<Submission>>>,
+    last: Mutex<Option<Arc<Submission>>, { rank::COLLECTIVES }>,
 }
 
 impl Ranks {

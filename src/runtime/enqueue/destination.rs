@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::base::lock::Mutex;
 
-use super::lease::{Lease, Unreported};
+use super::lease::{Lease, Outcome, Unreported};
 use crate::backend::{Command, StreamId};
 use crate::base::error::{Error, FirstError, Label, Result};
 use crate::graph::Footprint;
@@ -30,18 +30,6 @@ pub(crate) trait Job: Send + 'static {
 
     /// Comes when it has ended, after all that it follows.
     fn finish(&self) {}
-}
-
-/// Who learns how a job on a leased stream has ended.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Outcome {
-    /// Its own future.
-    Awaited,
-    /// Its own future, which gets data. That may not look like the result of work that has failed
-    /// unseen, so such a failure fails this job too.
-    Data,
-    /// Only the stream's next `idle`.
-    Unseen,
 }
 
 /// A job that only marks a point on its stream.

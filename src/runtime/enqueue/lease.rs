@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 
-use super::destination::Outcome;
 use crate::base::error::{Error, FirstError};
 use crate::runtime::reactor::{PooledStream, Submission};
 
@@ -16,8 +15,20 @@ const MAX_ON_DEVICE: usize = 256;
 
 pub(crate) struct Lease {
     pub queue: Arc<PooledStream>,
-    pub line: Mutex<Fifo>,
+    pub line: Mutex<Fifo, { rank::LEASE }>,
     pub taken_at: &'static Location<'static>,
+}
+
+/// Who learns how a job on a leased stream has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outcome {
+    /// Its own future.
+    Awaited,
+    /// Its own future, which gets data. That may not look like the result of work that has failed
+    /// unseen, so such a failure fails this job too.
+    Data,
+    /// Only the stream's next `idle`.
+    Unseen,
 }
 
 /// The errors of a stream that `idle` has not reported yet.

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 
-use super::destination::{Destination, Job, Outcome};
+use super::destination::{Destination, Job};
+use super::lease::Outcome;
 use crate::backend::{Command, StreamId};
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, FirstError, Label, Name, Result};
 use crate::base::pending::Pending;
-use crate::buffer::device_buffer::DeviceBuffer;
 use crate::kernel::Mode;
 use crate::runtime::lasting::{BufferRange, Claim, Sides};
 use crate::runtime::memory::PoolAlloc;
@@ -28,7 +28,7 @@ const MIN_SHARE: u64 = 4 << 20;
 
 struct Transfer<T> {
     runtime: Arc<Runtime>,
-    data: Arc<Mutex<HostVec<T>>>,
+    data: Arc<Mutex<HostVec<T>, { rank::TRANSFER }>>,
     device: ByteRect,
     is_upload: bool,
     /// Kept until the submission ends.
@@ -149,14 +149,13 @@ impl Ring<'_> {
 fn transfer<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    buffer: &DeviceBuffer<T>,
     claimed: Result<(ByteRect, Claim)>,
     is_upload: bool,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
     let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
     let submission = claimed.and_then(|(device, claim)| {
         if is_upload {
-            ensure_same_len(len, buffer.len())?;
+            ensure_same_len(len, device.bytes as usize / size_of::<T>())?;
         }
         let job = Transfer {
             runtime: destination.runtime.clone(),
@@ -199,17 +198,16 @@ pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
 pub(crate) fn upload<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    to: &DeviceBuffer<T>,
+    claimed: Result<(ByteRect, Claim)>,
 ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-    Pending::new(transfer(destination, data, to, to.claim(Mode::Write), true))
+    Pending::new(transfer(destination, data, claimed, true))
 }
 
 pub(crate) fn download<T: Element>(
     destination: Destination<'_>,
-    from: &DeviceBuffer<T>,
     claimed: Result<(ByteRect, Claim)>,
 ) -> Pending<Vec<T>> {
-    let transfer = transfer(destination, Vec::new(), from, claimed, false);
+    let transfer = transfer(destination, Vec::new(), claimed, false);
     Pending::new(async { Ok(transfer.await?) })
 }
 

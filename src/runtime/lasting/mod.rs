@@ -7,7 +7,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
+use crate::base::lock::{Mutex, rank};
 pub(crate) use claim::{Claim, Claims, Scope, Sides};
 use poison::Poison;
 
@@ -51,7 +51,7 @@ pub(crate) struct Lasting {
     pub space: Space,
     pub address: u64,
     pub bytes: u64,
-    history: Mutex<History>,
+    history: Mutex<History, { rank::HISTORY }>,
     poison: Poison,
     liveness: Liveness,
     /// Set if this is a side of a tensor.

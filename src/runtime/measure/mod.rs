@@ -6,7 +6,7 @@ mod profiler;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use crate::base::lock::{Mutex, MutexGuard};
+use crate::base::lock::{Mutex, MutexGuard, rank};
 pub(crate) use clock::{Cells, Clock, now_us};
 pub use profiler::Profiler;
 pub(crate) use profiler::{Capture, Captures};
@@ -19,7 +19,7 @@ use crate::runtime::Runtime;
 
 /// The times of one run, while they come in. Those of the device are still on its own clock's rate.
 pub(crate) struct Reading {
-    times: Mutex<RunTimes<Plan>>,
+    times: Mutex<RunTimes<Plan>, { rank::TIMES }>,
     /// A profiler keeps readings, and its executor keeps that.
     devices: Vec<Weak<Runtime>>,
     /// Fails if a part of the run could not be measured. The run itself goes on.

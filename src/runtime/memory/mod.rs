@@ -12,7 +12,7 @@ mod tracker;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::base::lock::{Condvar, Mutex};
+use crate::base::lock::{Condvar, Mutex, rank};
 pub(crate) use block::{Liveness, PoolAlloc, UserRef};
 use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
@@ -34,9 +34,9 @@ const POOLED: [Space; 2] = [Space::Device, Space::Pinned];
 pub(crate) struct Memory {
     backend: Arc<dyn Backend>,
     pub tracker: Tracker,
-    state: Mutex<State>,
+    state: Mutex<State, { rank::MEMORY }>,
     /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
-    freeing: Mutex<()>,
+    freeing: Mutex<(), { rank::FREEING }>,
     room_came: Condvar,
 }
 

@@ -14,7 +14,6 @@
 mod epoch;
 mod latch;
 mod queue;
-mod start;
 mod submission;
 mod timing;
 mod watch;
@@ -31,8 +30,7 @@ use futures::future::Shared;
 pub(crate) use latch::Latch;
 pub(crate) use queue::PooledStream;
 use queue::StreamPool;
-pub(crate) use start::Start;
-pub(crate) use submission::{Ending, Pace, Ready, Stalled, Submission, Work};
+pub(crate) use submission::{Ending, Pace, Ready, Stalled, Start, Submission, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
 pub(crate) use workers::{Workers, cores};

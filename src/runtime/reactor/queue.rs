@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::threads::Mutex;
 use crate::backend::{Backend, PinnedCounter, StreamId};
 use crate::base::error::Result;
+use crate::base::lock::rank;
 
 /// It grows on demand, so no submission ever waits for a stream.
 pub(super) struct StreamPool {
@@ -17,7 +18,7 @@ pub(crate) struct PooledStream {
     pub id: StreamId,
     word: PinnedCounter,
     /// The value of the last signal that was enqueued.
-    signalled: Mutex<u64>,
+    signalled: Mutex<u64, { rank::STREAM }>,
     pool: Arc<StreamPool>,
 }
 

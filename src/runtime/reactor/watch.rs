@@ -12,6 +12,7 @@ use super::threads::{self, AtomicBool, AtomicU64, Mutex};
 use super::timing::{LONGEST_NAP, TICK};
 use super::{PooledStream, Reactor, Ready, Submission};
 use crate::base::error::Error;
+use crate::base::lock::rank;
 
 /// A word is never written after a fault, so the device is also asked this often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
@@ -22,7 +23,7 @@ const STARTS_PER_SWEEP: usize = 64;
 pub(super) struct Watch {
     incoming: SegQueue<Arc<Submission>>,
     /// In the order of submission.
-    submissions: Mutex<Vec<Arc<Submission>>>,
+    submissions: Mutex<Vec<Arc<Submission>>, { rank::SWEEP }>,
     /// Here while there is no thread. The thread takes it.
     parker: Mutex<Option<Parker>>,
     unparker: Unparker,

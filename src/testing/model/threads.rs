@@ -1,4 +1,4 @@
-//! `crate::threads` on shuttle, which chooses at every step which thread goes on.
+//! `base::threads` on shuttle, which chooses at every step which thread goes on.
 //!
 //! Time is a counter, and a timed wait may end at any moment.
 
@@ -31,21 +31,24 @@ pub(crate) fn park_until(_: &Parker, deadline: Instant) {
 }
 
 #[derive(Default)]
-pub(crate) struct Mutex<T>(shuttle::sync::Mutex<T>);
+pub(crate) struct Mutex<T, const RANK: u8 = 0>(shuttle::sync::Mutex<T>);
 
-pub(crate) struct MutexGuard<'a, T>(&'a Mutex<T>, Option<shuttle::sync::MutexGuard<'a, T>>);
+pub(crate) struct MutexGuard<'a, T>(
+    &'a shuttle::sync::Mutex<T>,
+    Option<shuttle::sync::MutexGuard<'a, T>>,
+);
 
-impl<T> Mutex<T> {
+impl<T, const RANK: u8> Mutex<T, RANK> {
     pub fn new(value: T) -> Self {
         Self(shuttle::sync::Mutex::new(value))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        MutexGuard(self, Some(self.0.lock().unwrap()))
+        MutexGuard(&self.0, Some(self.0.lock().unwrap()))
     }
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        Some(MutexGuard(self, Some(self.0.try_lock().ok()?)))
+        Some(MutexGuard(&self.0, Some(self.0.try_lock().ok()?)))
     }
 
     pub fn get_mut(&mut self) -> &mut T {
@@ -57,7 +60,7 @@ impl<T> MutexGuard<'_, T> {
     pub fn unlocked(guard: &mut Self, work: impl FnOnce()) {
         guard.1 = None;
         work();
-        *guard = guard.0.lock();
+        guard.1 = Some(guard.0.lock().unwrap());
     }
 }
 

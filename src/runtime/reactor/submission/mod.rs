@@ -1,11 +1,9 @@
 //! One unit of work, from waiting for others, through the device, to its end.
-//!
-//! No lock of a submission is held while work, a waker or another submission's lock is called for, except that
-//! `fence` records an event under the lock of the submission whose stream it records on.
 
 mod end;
 mod ready;
 mod stalled;
+mod start;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,16 +13,18 @@ use std::time::Duration;
 pub(crate) use ready::Ready;
 use smallvec::SmallVec;
 pub(crate) use stalled::Stalled;
+use start::Retry;
+pub(crate) use start::Start;
 
 use super::Reactor;
 use super::epoch::Epoch;
 use super::queue::{Fence, PooledStream};
-use super::start::{Retry, Start};
 use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
 use super::timing::Timing;
 use crate::backend::StreamId;
 use crate::backend::stalls::QuickCalls;
 use crate::base::error::{FirstError, Result, contain};
+use crate::base::lock::rank;
 
 /// Which threads may start a submission.
 #[derive(Clone, Copy, PartialEq)]
@@ -87,7 +87,7 @@ pub(crate) struct Submission {
     /// What it still waits for. Its maker holds one until `go`.
     holds: AtomicUsize,
     is_finished: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<State, { rank::SUBMISSION }>,
 }
 
 #[derive(Default)]
@@ -203,14 +203,19 @@ impl Submission {
         self.is_finished.load(Ordering::Acquire)
     }
 
+    /// The work is asked outside the submission's lock, as it takes locks that rank before that one.
+    fn pace(&self) -> Pace {
+        let Some(work) = self.state.lock().work.take() else { return Pace::Quick };
+        let pace = work.pace();
+        self.state.lock().work = Some(work);
+        pace
+    }
+
     /// If a thread that must not block may start it now, what to hold meanwhile.
     fn quick_start(&self) -> Option<QuickCalls> {
         let (pace, may_call_device) = match self.first_error.has_failed() {
             true => (Pace::Quick, false),
-            false => {
-                let pace = self.state.lock().work.as_ref().map_or(Pace::Quick, |work| work.pace());
-                (pace, self.is_on_device)
-            }
+            false => (self.pace(), self.is_on_device),
         };
         match pace {
             Pace::Slow => None,

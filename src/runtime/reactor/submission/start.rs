@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::Reactor;
-use super::queue::{Fence, PooledStream};
-use super::submission::{Ready, Submission};
+use super::super::Reactor;
+use super::super::queue::{Fence, PooledStream};
+use super::{Ready, Submission};
 use crate::backend::{Backend, Command, Origin, PinnedCounter, StreamId};
 use crate::base::error::{ErrorKind, FirstError, Label, Result};
 
