@@ -20,9 +20,10 @@ pub(crate) struct SmallCopy {
     pub bytes: u64,
 }
 
-/// The bits of the word through which the host asks a run to stop: it has been cancelled or has
-/// failed, or nobody holds it any more. `decide.ptx` and `resident.cu` know the first.
+/// Bits of the pinned word in which the host asks a run to stop. This one says that the run has been
+/// cancelled or has failed. `decide.ptx` and `resident.cu` have its value too.
 pub(crate) const CANCELLED: u64 = 1;
+/// The `Run` has been dropped.
 pub(crate) const ABANDONED: u64 = 2;
 
 /// What decides whether a loop makes another turn.
@@ -33,20 +34,20 @@ pub(crate) struct Turns {
     /// The address of its [state](crate::graph::Loop::STATE_BYTES).
     pub state: u64,
     pub max: u64,
-    /// The address of the run's pinned status, which the requests to stop follow.
+    /// The address of two pinned words: the run's first error, and the host's requests to stop.
     pub status: u64,
-    /// The requests that it obeys.
+    /// Which of [`CANCELLED`] and [`ABANDONED`] stop this loop.
     pub stops_on: u64,
     /// Whether an op of its body can fail on the device.
     pub can_fail: bool,
-    /// The address of the pinned `u64` that gets its number of turns. One within a body has none.
+    /// The address of the pinned `u64` that gets its number of turns. A nested loop has none.
     pub count: Option<u64>,
 }
 
 #[derive(Clone)]
 pub(crate) enum Command {
     Nothing,
-    /// Both regions have the same rows.
+    /// Both sides have the same number and length of rows.
     Copy {
         from: ByteRect,
         to: ByteRect,
@@ -55,7 +56,7 @@ pub(crate) enum Command {
     },
     /// Copies that may happen at once, in any order.
     Copies(Box<[SmallCopy]>),
-    /// Repeats the first `unit` bytes of `pattern` over a contiguous region.
+    /// Repeats the first `unit` bytes of `pattern` over contiguous bytes.
     Fill {
         to: ByteRect,
         pattern: u32,
@@ -78,7 +79,8 @@ pub(crate) enum Command {
         at: u64,
         hold: Option<u64>,
     },
-    /// If the `i32` at `from` is not 0 and the pinned `u64` at `to` is, writes it there below `tag`.
+    /// Publishes a library's `i32` status at `from` to the pinned `u64` at `to`, with `tag`, which names
+    /// the op, in the high half. A status of 0 is not published, and the first failure wins.
     /// The CPU's twins return their errors instead.
     Report {
         from: u64,
@@ -96,7 +98,7 @@ impl Command {
         Self::Copy { from, to, suits_kernel: suits_kernel && to.rows == 1 }
     }
 
-    /// An address in each range of memory that it names, if it is no kernel.
+    /// An address within each allocation that the command uses. Empty for a kernel.
     pub fn addresses(&self) -> Vec<u64> {
         let of_value = |value: &Value| match value {
             Value::Memory(rect, ..) => Some(rect.start),
@@ -112,7 +114,7 @@ impl Command {
         }
     }
 
-    /// Whether it has nothing to do with this run's lengths.
+    /// Whether this run's lengths make it a no-op.
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Nothing => true,

@@ -1,4 +1,4 @@
-//! One rank's connection to the others, and what goes over it.
+//! One rank's connection to the other ranks, as a back end provides it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::graph::Collective;
 
 pub(crate) const ID_BYTES: usize = 128;
 
-/// Who joins what.
+/// What a rank needs to join a communicator.
 #[derive(Clone, Copy)]
 pub(crate) struct Membership {
     pub id: [u8; ID_BYTES],
@@ -28,7 +28,7 @@ pub(crate) fn aborted(reason: String) -> Error {
     ErrorKind::Aborted { reason }.into()
 }
 
-/// A collective with its addresses. Both regions are contiguous.
+/// A collective with its addresses. Both sides are contiguous.
 #[derive(Clone, Copy)]
 pub(crate) struct Exchange {
     pub collective: Collective,
@@ -38,10 +38,11 @@ pub(crate) struct Exchange {
 }
 
 pub(crate) trait Link: Send + Sync {
-    /// A GPU enqueues it on the stream. The CPU does it, on the lane's thread. May block until an abort.
+    /// A GPU enqueues the collective on the stream; the CPU carries it out on the calling thread. May block
+    /// until the link is aborted.
     ///
     /// # Safety
-    /// The ranks have agreed on it, and its memory stays the device's until completion is proven.
+    /// All ranks issue this collective next, and its memory stays the device's until completion is proven.
     unsafe fn issue(&self, stream: StreamId, exchange: &Exchange) -> Result<()>;
     /// Why it has been aborted, if it has.
     fn failure(&self) -> &FirstError;
@@ -49,7 +50,7 @@ pub(crate) trait Link: Send + Sync {
     fn poll(&self) -> Result<()> {
         Ok(())
     }
-    /// Ends all that waits for another rank, now and later. The first cause stays. It does not block.
+    /// Fails every wait for another rank, now and later. The first cause is kept. It does not block.
     fn abort(&self, cause: Error);
 
     /// A run that ends early may have skipped a collective, and the ranks are then out of step.

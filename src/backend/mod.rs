@@ -1,4 +1,5 @@
-//! The small trait that a device implements, and its implementations.
+//! The `Backend` trait, which is all that the layers above know of a device, and its three
+//! implementations: CUDA, the CPU and the simulator.
 
 mod command;
 pub(crate) mod cpu;
@@ -28,7 +29,7 @@ use crate::kernel::Kernel;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StreamId(pub usize);
 
-/// A kernel on one device, which stays loaded while this is held. The CPU's is empty.
+/// A loaded kernel, like a `CUfunction`. Its module stays loaded while this is held. On the CPU it is empty.
 #[derive(Clone, Default)]
 pub(crate) struct Function(Option<Arc<dyn std::any::Any + Send + Sync>>);
 
@@ -38,23 +39,23 @@ impl Function {
     }
 }
 
-/// A point on a stream. It goes back through [`Backend::recycle`].
+/// A recorded event. Give it back to its pool with [`Backend::recycle`].
 #[derive(Debug)]
 pub(crate) struct Event(usize);
 
-/// A number in host memory that the device writes, so that completion is seen without a call.
+/// A `u64` in pinned memory that the device writes, so that the host sees completion with a plain load.
 /// It lives as long as its back end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PinnedCounter(NonNull<AtomicU64>);
 
-// SAFETY: it points at an atomic.
+// SAFETY: it points at an atomic that its back end owns, and frees nothing itself.
 unsafe impl Send for PinnedCounter {}
-// SAFETY: as above.
+// SAFETY: every access through it is atomic.
 unsafe impl Sync for PinnedCounter {}
 
 impl PinnedCounter {
     pub fn get(self) -> u64 {
-        // SAFETY: whoever holds a word keeps its back end alive.
+        // SAFETY: whoever holds a counter keeps its back end, and so the atomic, alive.
         unsafe { self.0.as_ref() }.load(Ordering::Acquire)
     }
 
@@ -63,7 +64,7 @@ impl PinnedCounter {
     }
 
     fn set(self, value: u64) {
-        // SAFETY: as in `get`.
+        // SAFETY: whoever holds a counter keeps its back end, and so the atomic, alive.
         unsafe { self.0.as_ref() }.store(value, Ordering::Release);
     }
 }
@@ -74,42 +75,41 @@ pub(crate) fn host_nanos() -> u64 {
     ORIGIN.elapsed().as_nanos() as u64 + 1
 }
 
-/// Keeps the moment at which a stream reaches it. Unlike a stamp, it needs no multiprocessor.
+/// An event with timing. Unlike a [`Command::Stamp`], which is a kernel, it needs no free multiprocessor.
 pub(crate) trait Timer: Send + Sync {
-    /// What its back end knows it by.
+    /// The back end's own handle, such as the `CUevent`.
     fn raw(&self) -> usize;
     /// Whether a stream has reached it, since it was last enqueued.
     fn is_reached(&self) -> bool;
-    /// Both have been reached, on one back end.
+    /// The time from `other` to this timer. Both belong to one back end, and have been reached.
     fn micros_since(&self, other: &dyn Timer) -> Result<f64>;
 }
 
-/// Whom to tell if a command fails after it was enqueued, as a CPU twin can.
+/// The op and the run that a command belongs to. A CPU twin that fails after it was enqueued reports there.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin<'a> {
     pub first_error: &'a Arc<FirstError>,
     pub op: &'a Label,
-    /// Of two kernels that wait for the device, the higher goes first.
+    /// Of two kernels that wait for room on the device, the one with the higher number starts first.
     pub priority: u8,
-    /// Whether a kernel may be launched while the one before it retires. That one is a stamp, or
-    /// this one is.
+    /// Whether to use a programmatic dependent launch. It is set only for a stamp and the kernel after one.
     pub is_early: bool,
 }
 
-/// A command of a recording, after earlier ones.
+/// A node of a recording: a command, and the indices of the earlier nodes that it depends on.
 pub(crate) struct Node {
     pub command: Command,
     pub op: Label,
     pub after: SmallVec<[u32; 2]>,
-    /// The loop that it is in. It follows only nodes of the same loop.
+    /// The index of the loop whose body holds it. It depends only on nodes of that body.
     pub parent: Option<u32>,
     pub priority: u8,
-    /// Whether no update can leave it with nothing to do.
+    /// True if its size is not 0 and follows no `Length`, so that no later run can make it a no-op.
     pub is_never_empty: bool,
 }
 
-/// Calls block only where they say so. Everything that a back end hands out stays valid until it
-/// is dropped, which never blocks and frees what is left.
+/// A device. A call blocks only if its comment says so. Whatever a back end hands out stays valid until
+/// the back end is dropped; that drop frees what is left, and never blocks.
 pub(crate) trait Backend: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
@@ -124,7 +124,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Nothing uses the allocation any more.
     unsafe fn free(&self, space: Space, address: u64) -> Result<()>;
 
-    /// A new stream, and the word that its signals write, at 0.
+    /// A new stream, and the counter that [`signal`](Self::signal) writes for it, which starts at 0.
     fn stream(&self) -> Result<(StreamId, PinnedCounter)>;
 
     /// The kernel, if it is loaded and that is known without reading a file.
@@ -138,7 +138,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Whether freeing memory there makes room here.
+    /// Whether memory that `other` frees in this space becomes available to this back end.
     fn shares_memory(&self, other: &dyn Backend, _: Space) -> bool {
         std::ptr::addr_eq(self, other)
     }
@@ -161,10 +161,10 @@ pub(crate) trait Backend: Send + Sync {
 
     fn wait(&self, stream: StreamId, event: &Event) -> Result<()>;
 
-    /// Waits that were enqueued on the event still hold.
+    /// Takes an event back for reuse. Waits that were already enqueued on it are unaffected.
     fn recycle(&self, event: Event);
 
-    /// Writes `value` to the stream's word after all that is enqueued. Never after a fault.
+    /// Enqueues a write of `value` to the stream's counter. After a device fault it is never written.
     fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()>;
 
     /// Whether all that is enqueued has ended. Reports a fault.
@@ -187,7 +187,7 @@ pub(crate) trait Backend: Send + Sync {
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
-    /// Lets copies on this device read the memory of another of its kind, and says whether they can.
+    /// Enables peer access to another device of the same back end, and says whether it is available.
     fn reach(&self, _other: &dyn Backend) -> Result<bool> {
         Ok(true)
     }
@@ -195,7 +195,7 @@ pub(crate) trait Backend: Send + Sync {
     fn new_id(&self) -> Result<[u8; ID_BYTES]>;
     /// Blocks until all ranks have joined, or the time limit has passed.
     fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>>;
-    /// A device that has none runs the tasks of a region as commands of their own.
+    /// `None` if the device has no resident kernels, and so runs each block task as a command of its own.
     fn cooperative(&self) -> Option<&dyn Cooperative> {
         None
     }
@@ -222,16 +222,17 @@ pub(crate) trait Cooperative {
     unsafe fn write(&self, stream: StreamId, address: u64, bytes: &[u8]) -> Result<()>;
 }
 
-/// Commands that launch as one. It is launched again only after its last launch has ended.
+/// A recording: an instantiated CUDA Graph, or the simulator's stand-in. It is launched again only
+/// after its last launch has ended.
 pub(crate) trait GraphExec: Send {
     /// Changes a node for later launches. Returns false, and changes nothing, if it cannot.
     fn update(&mut self, node: usize, command: &Command) -> Result<bool>;
 
-    /// Whether a node refers to the allocations at its addresses, as any but a kernel's does. The
-    /// recording is then of no use once one of them has been freed, even if its address comes back.
+    /// True for every node but a kernel's: the driver ties it to the allocations at its addresses. Once one
+    /// of those is freed the recording must not be launched, even if the same address is allocated again.
     fn binds_allocations(&self, node: usize) -> bool;
 
-    /// Returns a word that turns 1 at the end, if the recording signals for itself.
+    /// If its last kernel signals the end, returns the counter that the kernel sets to 1.
     ///
     /// # Safety
     /// As for [`Backend::enqueue`], for every node.

@@ -172,6 +172,7 @@ async fn a_hundred_thousand_queued_runs_can_be_cancelled(
     }
     device.pause(false);
     gpu.idle().await?;
-    assert_eq!(state.download().await?, [1], "only the first had been submitted");
+    let increments = state.download().await?[0];
+    assert!((1..=3).contains(&increments), "{increments} runs went ahead, with 3 arenas");
     Ok(())
 }

@@ -65,7 +65,7 @@ impl Heap {
 impl Drop for Heap {
     fn drop(&mut self) {
         for address in self.live.get_mut().keys().copied().collect::<Vec<_>>() {
-            // SAFETY: every block and every stream in use keeps the back end alive.
+            // SAFETY: every allocation and every stream in use keeps the back end alive.
             unsafe { self.free(address) };
         }
     }

@@ -1,4 +1,4 @@
-//! What a stream of the CPU or the simulator holds, and how each is carried out.
+//! The items in a stream of the CPU or the simulator, and how each is carried out.
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use crate::backend::{Command, StreamId, Timer, host_nanos};
 use crate::base::error::{Error, ErrorKind, FirstError, Label, Result};
 use crate::kernel::{HostCode, Kernel};
 
+/// The CPU's event: one stream sets it, and others wait for it.
 #[derive(Default)]
 pub(crate) struct Flag(Mutex<bool>, Condvar);
 
@@ -63,13 +64,14 @@ impl Item {
     /// Consumes the item, so that it holds nothing once a later signal is seen.
     pub fn perform(self) {
         match self {
-            // The other ranks would take the next collective for this one.
+            // If this rank only skipped it, the other ranks would pair it with this rank's next collective.
             Self::Run(Command::Collective(link, _), _, first_error) if first_error.has_failed() => {
                 link.abort_after(first_error.result())
             }
             Self::Run(_, _, first_error) if first_error.has_failed() => {}
             Self::Run(command, op, first_error) => {
-                // SAFETY: rule 1, as the caller of `enqueue` promised.
+                // SAFETY: the caller of `enqueue` keeps the command's memory for the device until a later
+                // signal, and the plan orders all other uses of it.
                 first_error.note(unsafe { execute(&command) }.map_err(|error| error.in_op(&op)));
             }
             Self::Set(flag) => {
@@ -98,7 +100,7 @@ pub(super) fn twin<'a>(
 }
 
 /// # Safety
-/// The command's memory is lent, and what it writes overlaps nothing else that it names.
+/// The command's memory is valid and no other thread uses it in conflict, and what it writes overlaps nothing else that it names.
 unsafe fn execute(command: &Command) -> Result<()> {
     let pointer = |address: u64| with_exposed_provenance_mut::<u8>(address as usize);
     match command {
@@ -106,7 +108,7 @@ unsafe fn execute(command: &Command) -> Result<()> {
         Command::Copy { from, to, .. } => {
             for row in 0..to.rows {
                 let (source, target) = (from.start + row * from.pitch, to.start + row * to.pitch);
-                // SAFETY: both rows are lent, and apart.
+                // SAFETY: the caller vouches that both rows are valid, and do not overlap.
                 unsafe {
                     pointer(target).copy_from_nonoverlapping(pointer(source), to.bytes as usize)
                 };
@@ -115,7 +117,7 @@ unsafe fn execute(command: &Command) -> Result<()> {
         Command::Copies(copies) => {
             // Backwards, so that tests notice copies that were merged although their order matters.
             for copy in copies.iter().rev() {
-                // SAFETY: both are lent, and apart.
+                // SAFETY: the caller vouches that both sides are valid, and do not overlap.
                 unsafe {
                     pointer(copy.to)
                         .copy_from_nonoverlapping(pointer(copy.from), copy.bytes as usize)
@@ -123,27 +125,27 @@ unsafe fn execute(command: &Command) -> Result<()> {
             }
         }
         Command::Stamp { at, .. } => {
-            // SAFETY: the word is lent, and only ever used as an atomic.
+            // SAFETY: the caller vouches for the address, which is only ever used as an atomic.
             unsafe { AtomicU64::from_ptr(pointer(*at).cast()) }
                 .store(host_nanos(), Ordering::Release);
         }
         Command::Time(timer) => Moment::of(&**timer).store(host_nanos(), Ordering::Release),
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches for both sides, and the ranks agreed on the order at load.
         Command::Collective(link, exchange) => unsafe { link.issue(StreamId(0), exchange) }?,
         Command::Loop(_) => return Err(Error::invalid("a stream cannot take a loop")),
         Command::Fill { to, pattern, .. } => {
-            // SAFETY: the region is lent.
+            // SAFETY: the caller vouches that these bytes are valid, and that only this command uses them.
             let bytes =
                 unsafe { std::slice::from_raw_parts_mut(pointer(to.start), to.bytes as usize) };
             let (words, rest) = bytes.as_chunks_mut::<4>();
             words.fill(pattern.to_ne_bytes());
             rest.copy_from_slice(&pattern.to_ne_bytes()[..rest.len()]);
         }
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches for the memory in `values`, from which the twin's slices are made.
         Command::Launch { kernel, values, .. } => unsafe {
             twin(kernel.host_code(), Some(kernel))?.call(values)?
         },
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches for the memory in `values`, from which the twin's slices are made.
         Command::Raw { code, values } => unsafe {
             twin(code.twin.as_ref(), None)?.call(code.split(values).0)?
         },

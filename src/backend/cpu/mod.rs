@@ -32,7 +32,7 @@ pub(crate) trait Engine: Send + Sync + 'static {
     fn query(&self, stream: StreamId) -> Result<bool>;
     fn synchronize(&self, stream: StreamId) -> Result<()>;
 
-    /// Comes before every call that can fail on a GPU.
+    /// Called before every call that can fail on a GPU, so that the simulator can make it fail.
     fn call(&self, _name: &'static str) -> Result<()> {
         Ok(())
     }
@@ -53,7 +53,7 @@ pub(crate) struct Cpu<E> {
     engine: E,
     info: DeviceInfo,
     heap: Heap,
-    /// By stream. A signal in a stream holds its own count, as it may outlive the back end.
+    /// Each stream's counter. A queued signal holds a clone of the `Arc`, as it may outlive the back end.
     words: Mutex<HashMap<usize, Arc<AtomicU64>>>,
     watcher: Mutex<Option<Unparker>>,
 }
@@ -116,7 +116,7 @@ impl<E: Engine> Backend for Cpu<E> {
     }
 
     unsafe fn free(&self, _: Space, address: u64) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller guarantees that nothing uses the allocation any more.
         unsafe { self.heap.free(address) };
         self.engine.call("free")
     }
@@ -180,7 +180,7 @@ impl<E: Engine> Backend for Cpu<E> {
     }
 
     fn recycle(&self, event: Event) {
-        // SAFETY: as in `wait`, and the event ends here.
+        // SAFETY: the event owns one count of this `Arc`, from `record`, and is consumed here.
         drop(unsafe { Arc::from_raw(std::ptr::with_exposed_provenance::<Flag>(event.0)) });
     }
 
@@ -202,7 +202,7 @@ impl<E: Engine> Backend for Cpu<E> {
     unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {
         self.engine.call("read_flag")?;
         self.engine.synchronize(stream)?;
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller owns the aligned `u32`, and the stream that wrote it is idle.
         Ok(unsafe { std::ptr::with_exposed_provenance::<u32>(address as usize).read() })
     }
 

@@ -1,4 +1,4 @@
-//! Ranks inside one process. Each leaves what it sends in a mailbox of the rank that is to get it.
+//! Ranks inside one process. Each pair of sender and receiver has a queue of messages.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{slice_from_raw_parts_mut, with_exposed_provenance_mut};
@@ -136,7 +136,7 @@ impl Rank {
             )
         };
         let (pattern, everyone) = (exchange.collective.pattern, 0..self.world.size);
-        // SAFETY: the caller lends it, and it is let go of before `to`, which may be the same, is written.
+        // SAFETY: the caller vouches for `from`. This slice ends before `to`, which may alias it, is borrowed.
         let sent = || unsafe { &*bytes(exchange.from) };
         match pattern {
             Pattern::Send { to } => {
@@ -154,7 +154,7 @@ impl Rank {
                 everyone.for_each(|to| self.send(to, shared.clone()));
             }
         }
-        // SAFETY: the caller lends it.
+        // SAFETY: the caller vouches for `to`, and no slice of `from` is left.
         let into = unsafe { &mut *bytes(exchange.to) };
         match pattern {
             Pattern::AllReduce(reduction) | Pattern::ReduceScatter(reduction) => {
@@ -173,7 +173,7 @@ impl Rank {
 
 impl Link for Rank {
     unsafe fn issue(&self, _: StreamId, exchange: &Exchange) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps both sides of the exchange valid until this call has returned.
         unsafe { self.exchange(exchange) }.inspect_err(|error| self.abort(error.clone()))
     }
 

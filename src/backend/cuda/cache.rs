@@ -1,7 +1,7 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
-//! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel waits for the one
-//! before it, the kernel's symbol, a NUL, and the cubin.
+//! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel starts with
+//! `griddepcontrol.wait`, the kernel's symbol, a NUL, and the cubin.
 
 use std::ffi::CStr;
 use std::io::{Read, Write};
@@ -22,7 +22,7 @@ const MAX_ENTRIES: usize = 4096;
 /// Raised whenever the same kernel would now compile to other code.
 const REVISION: u8 = 2;
 
-/// With `to_chain`, the kernel is made to wait for the one before it where that can be done.
+/// With `wants_pdl`, the source gets `griddepcontrol.wait` where that can be done: see [`pdl`].
 pub(crate) fn compile(
     kernel: &Kernel,
     source: &str,
@@ -84,7 +84,7 @@ fn prune(folder: &Path, max_bytes: u64, max_entries: usize) -> io::Result<()> {
     for (newer, (_, len, path)) in entries.into_iter().rev().enumerate() {
         bytes += len;
         if bytes > max_bytes || newer >= max_entries {
-            // Another process may have been first.
+            // Another process may have removed it already.
             _ = fs::remove_file(path);
         }
     }
@@ -138,7 +138,7 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
     Some(Compiled { symbol: symbol.to_owned(), image, waits_itself: flag == 1 })
 }
 
-/// Renaming a private temporary file means that no process sees half of one.
+/// Renaming a private temporary file means that no process sees half an entry.
 fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]

@@ -50,8 +50,8 @@ impl Context {
         }
     }
 
-    /// Moves captured nodes to this context. An edge between contexts takes microseconds, and the
-    /// body of a loop may have none.
+    /// Moves captured nodes to this context. An edge between contexts takes microseconds, and a
+    /// loop's body may not have one.
     ///
     /// # Safety
     /// The graph is the caller's.
@@ -107,7 +107,7 @@ impl Context {
         }
     }
 
-    /// Only the primary context has any.
+    /// A green context with all multiprocessors. Only a primary context can have one.
     fn green(&self) -> Result<Option<newer::CUgreenCtx>> {
         if !discover::is_primary(self.device, self.raw.0)? {
             return Ok(None);

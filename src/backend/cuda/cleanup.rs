@@ -30,7 +30,7 @@ pub(super) fn flush() {
     }
 }
 
-/// Says whether there is a thread to take it.
+/// Returns false if no thread could be started.
 fn send(chore: Chore) -> bool {
     let mut chores = CHORES.lock();
     if chores.is_none() {

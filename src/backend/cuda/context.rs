@@ -17,7 +17,7 @@ use crate::base::error::{Error, Result};
 use crate::nvidia::call::{Handle, cu, cu_get, status};
 use crate::nvidia::{exit, newer};
 
-/// Each word has a cache line to itself.
+/// Each pinned counter has a cache line to itself.
 const WORD_STRIDE: u64 = 64;
 const WORD_PAGE: u64 = 256 << 10;
 
@@ -39,7 +39,7 @@ pub(super) struct Owned {
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
     pub spare_words: Vec<PinnedCounter>,
-    /// Where calls are captured, once one has been.
+    /// The green context in which closures are captured. It is made for the first capture.
     pub green: Option<Handle<newer::CUgreenCtx>>,
     memory: HashMap<u64, Space>,
     lender: Option<Box<dyn Any + Send>>,
@@ -135,7 +135,7 @@ impl Context {
         let _current = self.enter()?;
         let _slow = SlowCall::begin();
         self.owned.lock().memory.remove(&address);
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller gives up the allocation, and the context is current.
         unsafe { free(space, address) }
     }
 
@@ -143,11 +143,11 @@ impl Context {
     /// This context is current, and nothing uses the module any more.
     pub unsafe fn unload(&self, module: Handle<sys::CUmodule>) -> Result<()> {
         self.owned.lock().modules.retain(|other| other.0 != module.0);
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller guarantees that no launch or recording uses the module.
         unsafe { cu!(cuModuleUnload(module.0)) }
     }
 
-    /// A word at 0. With unified addressing, the device reaches it at the same address.
+    /// A pinned counter, set to 0. With unified addressing, the device reaches it at the same address.
     pub fn word(&self) -> Result<PinnedCounter> {
         loop {
             if let Some(word) = self.owned.lock().spare_words.pop() {
@@ -190,7 +190,7 @@ impl Owned {
     /// After a fault every call fails, and there is nobody left to tell.
     fn release(self, context: Handle<CUcontext>, handles: Handles) {
         if let Ok(_current) = Current::enter(context, true) {
-            // SAFETY: every block, stream and recording in use kept the `Context` alive.
+            // SAFETY: whatever used these objects kept the `Context` alive, so nothing uses them now.
             unsafe {
                 handles.release();
                 self.streams.iter().for_each(|stream| _ = sys::cuStreamDestroy_v2(stream.0));

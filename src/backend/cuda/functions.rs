@@ -21,7 +21,7 @@ use crate::nvidia::newer;
 pub(super) struct Loaded {
     pub module: Handle<sys::CUmodule>,
     pub raw: Handle<sys::CUfunction>,
-    /// Whether it may be launched ahead of the kernel before it.
+    /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
     pub waits_itself: bool,
     parameter_sizes: Vec<usize>,
     max_threads: u64,

@@ -84,7 +84,7 @@ impl Launcher for Gpu {
 }
 
 impl Gpu {
-    /// The caller has the stream, and this context is current.
+    /// The caller has the stream to itself, and the context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         // A library loads its kernels as it first needs them.
         let _slow = SlowCall::begin();
@@ -126,7 +126,7 @@ impl Cuda {
         self.0.context.handles.state(raw_stream(stream), library)
     }
 
-    /// The caller has the stream. Blocks.
+    /// The caller has the stream to itself. Blocks.
     pub fn change_handle(
         &self,
         stream: StreamId,
@@ -157,7 +157,7 @@ impl Cuda {
         // SAFETY: a context is current.
         unsafe { cu!(cuCtxGetStreamPriorityRange(&mut 0, &mut greatest)) }?;
 
-        // Pinning blocks, so the first page of words is not left to the first run.
+        // Pinning blocks, so the first page of counters is allocated now and not in the first run.
         let word = context.word()?;
         context.owned.lock().spare_words.push(word);
         Ok(Arc::new(Self(Arc::new(Gpu {
@@ -193,7 +193,7 @@ impl Backend for Cuda {
     }
 
     unsafe fn free(&self, space: Space, address: u64) -> Result<()> {
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller guarantees that nothing uses the allocation any more.
         unsafe { self.0.context.free(space, address) }
     }
 
@@ -247,12 +247,13 @@ impl Backend for Cuda {
                 .extend((origin.is_early && pdl::is_supported(&self.0.info)).then(params::early));
             let config = params::launch(&call.geometry, stream, &mut attributes);
             let mut pointers = params::pointers(&call.values);
-            // SAFETY: rule 1 and `check`, as the caller promised. The driver copies all parameters.
+            // SAFETY: `check` has matched the values to the kernel's parameters, the caller keeps their
+            // memory until completion, and the driver copies them.
             return unsafe {
                 cu!(cuLaunchKernelEx(&config, call.function, pointers.as_mut_ptr(), null_mut()))
             };
         }
-        // SAFETY: as above.
+        // SAFETY: the context is current, and the caller keeps the command's memory until completion.
         unsafe {
             match &command {
                 Command::Copy { from, to, .. } if to.rows == 1 => {
@@ -308,7 +309,7 @@ impl Backend for Cuda {
 
     fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()> {
         let _current = self.0.context.enter()?;
-        // SAFETY: the word is pinned, and lives as long as the context.
+        // SAFETY: the counter is pinned, and lives as long as the context.
         unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.address(), value, 0)) }
     }
 
@@ -335,7 +336,7 @@ impl Backend for Cuda {
 
     unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {
         let (_current, word) = (self.0.context.enter()?, self.0.context.word()?);
-        // SAFETY: the caller owns the four bytes, and the word is ours until the copy has ended.
+        // SAFETY: the caller owns the four bytes, and the counter is ours until the copy has ended.
         unsafe { cu!(cuMemcpyAsync(word.address(), address, 4, raw_stream(stream))) }?;
         self.synchronize(stream)?;
         let flag = word.get() as u32;

@@ -1,6 +1,6 @@
 //! The kernels that are loaded on a device, and when they are unloaded.
 //!
-//! One stays while a program, a recording or a launch holds its function, or the user its `Kernel`.
+//! A module stays loaded while a program, a recording or a launch holds its function, or the user holds its `Kernel`.
 //! Unloading waits for the whole device, so it happens only beside a load, which does too, and in `trim`.
 
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::base::device::DeviceInfo;
 use crate::base::error::Result;
 use crate::kernel::{Kernel, WeakKernel};
 
-/// So many that nobody holds stay loaded, for programs that make the same kernels again.
+/// How many unused modules stay loaded, for programs that make the same kernels again.
 const MAX_UNUSED: usize = 64;
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ impl State {
         Some(Function(Some(entry.loaded.clone())))
     }
 
-    /// Takes out those that nobody holds, but for the `kept` that were used last.
+    /// Removes the unused modules, except the `kept` most recently used.
     fn take_unused(&mut self, kept: usize) -> Vec<Arc<Loaded>> {
         let is_unheld = |loaded: &Arc<Loaded>| Arc::strong_count(loaded) == 1;
         let unused =

@@ -85,7 +85,7 @@ unsafe fn settle(comm: Comm, proceed: impl Fn() -> Result<()>) -> Result<()> {
 
 struct Rank {
     gpu: Arc<Gpu>,
-    /// Locked for each call, and taken by whoever ends it.
+    /// Locked for each call. An abort or the drop takes the communicator out.
     comm: Arc<Mutex<Option<Handle<Comm>>>>,
     failure: FirstError,
     /// How long an abort may hold up the end of the process.
@@ -128,7 +128,8 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
     Ok(Arc::new(this))
 }
 
-/// NCCL stops its kernels at once, but may then wait for the recordings that hold them to go.
+/// Aborts on a thread of its own: NCCL stops its kernels at once, but then waits until every CUDA Graph
+/// that holds them is destroyed.
 fn abort_aside(gpu: Arc<Gpu>, comm: Arc<Mutex<Option<Handle<Comm>>>>, exit_limit: Duration) {
     exit::register_handler();
     let Some(busy) = ExitDelay::new(exit_limit) else { return };
@@ -178,7 +179,7 @@ impl Link for Rank {
         let (sent, byte) = (exchange.from.bytes as usize, ffi::ncclUint8);
         let count = (exchange.to.bytes / exchange.element_bytes) as usize;
         let number = exchange.collective.number.map_or(byte, |it| ffi::ncclDataType_t(it.0));
-        // SAFETY: the caller lends the stream and both regions, which hold the counts given. The
+        // SAFETY: the caller lends the stream and both sides, which hold the counts given. The
         // communicator is live: an abort sets the failure first, and takes it under this lock.
         let issued = unsafe {
             match exchange.collective.pattern {

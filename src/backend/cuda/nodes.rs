@@ -18,12 +18,12 @@ pub(super) struct Builder<'a> {
     pub graph: CUgraph,
 }
 
-/// A conditional node, between a kernel that decides on its first turn and a body that ends with one
-/// that decides on the next.
+/// A WHILE node. A decider kernel before it sets the condition for the first turn, and another at the
+/// end of its body sets it for each later turn.
 pub(super) struct Conditional {
     pub handle: u64,
     pub body: Handle<CUgraph>,
-    /// The two kernels.
+    /// The decider before the node, and the one in its body.
     pub deciders: [Handle<CUgraphNode>; 2],
 }
 
@@ -33,7 +33,7 @@ fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
 }
 
 impl Builder<'_> {
-    /// `follows_a_kernel` says that `after` is one kernel node that always runs, as this one does.
+    /// `may_overlap` allows a programmatic edge: `after` is then one kernel node, and neither is ever disabled.
     pub fn kernel(
         self,
         call: &Call<'_>,
@@ -61,7 +61,7 @@ impl Builder<'_> {
         }
     }
 
-    /// A command that no kernel stands for. `None` if it cannot be captured.
+    /// Adds a command that is not a kernel launch. `None` if it cannot be captured.
     pub fn other(self, command: &Command, after: &[CUgraphNode]) -> Result<Option<CUgraphNode>> {
         let (graph, context, count, after) =
             (self.graph, self.gpu.context.raw.0, after.len(), list(after));

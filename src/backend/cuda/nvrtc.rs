@@ -48,7 +48,7 @@ pub(crate) struct Nvrtc {
 pub(crate) struct Compiled {
     pub symbol: CString,
     pub image: Vec<u8>,
-    /// Whether it may be launched ahead of the kernel before it: see [`chaining`].
+    /// Whether it starts with `griddepcontrol.wait`: see [`chaining`].
     pub waits_itself: bool,
 }
 

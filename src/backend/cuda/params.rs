@@ -10,7 +10,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::graph::Geometry;
 use crate::kernel::Value;
 
-/// Pointers into `values`, which the driver only reads. A count serves a parameter of 4 bytes too,
+/// Pointers into `values`, which the driver only reads. A `u64` count also serves for a 4-byte parameter,
 /// as every CUDA host is little-endian.
 pub(super) fn pointers(values: &[Value]) -> SmallVec<[*mut c_void; 16]> {
     let pointer = |value: &Value| match value {
@@ -32,13 +32,13 @@ fn attribute(
     sys::CUlaunchAttribute { id, pad: [0; 4], value }
 }
 
-/// Lets a launch on a stream start while the kernel before it retires.
+/// Programmatic dependent launch: the kernel may start while the one before it retires.
 pub(super) fn early() -> sys::CUlaunchAttribute {
     let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attribute(id, |value| value.programmaticStreamSerializationAllowed = 1)
 }
 
-/// Those that differ from the defaults. The driver's priorities go down from 0, and it clamps them.
+/// The launch attributes that differ from the defaults. The driver's priorities go down from 0, and it clamps them.
 pub(super) fn attributes(
     geometry: &Geometry,
     priority: u8,
@@ -76,7 +76,7 @@ pub(super) fn launch(
     }
 }
 
-/// A node cannot have an empty grid, so such a one gets the least size. It is then disabled.
+/// A node cannot have an empty grid, so it gets the smallest valid one, and is then disabled.
 pub(super) fn kernel_node(
     function: sys::CUfunction,
     geometry: &Geometry,

@@ -1,9 +1,10 @@
-//! Lets a replay launch a kernel while the one before it is still retiring.
+//! Programmatic dependent launch (PDL): a kernel starts while the one before it is still retiring.
 //!
 //! A programmatic edge (compute capability 9.0 on) takes about 0.25 µs less than an ordinary one,
 //! but the later kernel must wait for the earlier before it touches memory. So each kernel of a
 //! CUDA source gets that wait as its first statement, which does nothing in any other launch.
-//! Editing text can miss, so nothing rests on it: a kernel is chained only if its PTX shows the wait.
+//! Editing text can miss, so nothing rests on it: a kernel gets such an edge only if its PTX
+//! shows the wait.
 
 use super::tokens::tokens;
 use crate::base::device::DeviceInfo;

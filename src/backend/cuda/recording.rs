@@ -1,7 +1,7 @@
 //! Replay as a CUDA Graph, built node by node.
 //!
 //! A graph of kernels alone launches several times faster than one that also has copy nodes, and a
-//! last kernel that writes the word is seen sooner than a write by the stream. So a recording that
+//! last kernel that writes a pinned counter is seen sooner than a write by the stream. So a recording that
 //! has kernels does its small copies and its signal with the kernels of `support.ptx`.
 //!
 //! Only kernel nodes are ever disabled. A disabled memset node can drop the order of the kernels
@@ -48,7 +48,7 @@ enum Kind {
 
 pub(super) struct CudaGraph {
     gpu: Arc<Gpu>,
-    /// Updates name nodes of the source graph, so it is kept.
+    /// Kept because the calls that update an instance take nodes of its source graph.
     graph: Handle<sys::CUgraph>,
     instance: Handle<sys::CUgraphExec>,
     nodes: Vec<(Handle<CUgraphNode>, Kind)>,
@@ -56,9 +56,9 @@ pub(super) struct CudaGraph {
     functions: Vec<Function>,
     /// By node.
     loops: HashMap<usize, Conditional>,
-    /// Set if the recording has kernels.
+    /// What its last kernel sets to 1. A recording without kernels has none.
     word: Option<PinnedCounter>,
-    /// What its collectives go over, which NCCL cannot end before this has gone.
+    /// The communicator of its collectives. NCCL cannot destroy that while a CUDA Graph holds it.
     link: Option<Arc<dyn Link>>,
 }
 
@@ -86,7 +86,7 @@ impl CudaGraph {
         let is_captured =
             |node: &Node| matches!(node.command, Command::Raw { .. } | Command::Collective(..));
         match this.build(nodes) {
-            // A child graph, and a loop's body even more, takes fewer kinds of node than a capture can hold.
+            // A capture may hold kinds of node that a child graph or a loop's body cannot.
             Err(error) if !error.is_device_fault() && nodes.iter().any(is_captured) => {
                 tracing::warn!(%error, "a recording cannot hold a raw call, so its segment runs on streams");
                 Ok(None)
@@ -285,7 +285,7 @@ impl GraphExec for CudaGraph {
     ) -> Result<Option<PinnedCounter>> {
         let _current = self.gpu.context.enter()?;
         self.word.inspect(|word| word.set(0));
-        // SAFETY: rule 1, as the caller promised.
+        // SAFETY: the instance is ours, and the caller keeps every node's memory until completion.
         unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }.map(|()| self.word)
     }
 }
@@ -293,7 +293,7 @@ impl GraphExec for CudaGraph {
 impl Drop for CudaGraph {
     fn drop(&mut self) {
         let (gpu, graph, instance, word) = (self.gpu.clone(), self.graph, self.instance, self.word);
-        // The process does not end between this chore and the one that it may leave for the link.
+        // Dropping the link defers more clean-up, and the process must not exit between the two.
         let link = self.link.take().map(|link| (link, ExitDelay::new(ExitDelay::BRIEF)));
         let functions = std::mem::take(&mut self.functions);
         cleanup::defer(move || {

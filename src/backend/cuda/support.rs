@@ -22,7 +22,7 @@ use crate::nvidia::newer;
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
 const COPY_THREADS: u32 = 128;
-/// A read of the host's memory takes a microsecond or more, so short turns share one.
+/// How often a decider reads the requests to stop. A read of pinned memory takes a microsecond or more.
 const NANOSECONDS_BETWEEN_ASKING: u64 = 200_000;
 
 type Function = Handle<sys::CUfunction>;
@@ -37,12 +37,12 @@ pub(super) struct Support {
     decide: Mutex<Option<Function>, { rank::BACKEND }>,
 }
 
-/// A launch, of a user's kernel or of one of these.
+/// A launch of a user's kernel or of a support kernel.
 pub(super) struct Call<'a> {
     pub function: sys::CUfunction,
     pub geometry: Geometry,
     pub values: Cow<'a, [Value]>,
-    /// Whether it may be launched ahead of the kernel before it.
+    /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
     pub waits_itself: bool,
 }
 
@@ -85,8 +85,8 @@ impl Support {
 }
 
 impl Gpu {
-    /// The launch that stands for a command, if one does. A single small copy is one only if
-    /// `copies_too`.
+    /// The kernel launch that carries out a command, if one does. A single small copy becomes a kernel
+    /// only with `copies_too`.
     pub fn call<'a>(&self, command: &'a Command, copies_too: bool) -> Result<Option<Call<'a>>> {
         let blocks = |bytes: u64| (bytes as u32).div_ceil(16 * COPY_THREADS).max(1);
         Ok(Some(match command {

@@ -1,4 +1,4 @@
-//! Pooled events that keep the time.
+//! Pooled CUDA events with timing.
 
 use std::sync::Arc;
 

@@ -82,7 +82,7 @@ impl Simulator {
         self.0.state.lock().failing_queries = count;
     }
 
-    /// How many of those are still to come.
+    /// How many queries are still to fail.
     pub fn failing_queries(&self) -> u64 {
         self.0.state.lock().failing_queries
     }
@@ -98,7 +98,7 @@ impl Simulator {
         state
     }
 
-    /// Work starts only once somebody could notice, so that there is as much as can be to reorder.
+    /// Starts the thread. That is left until a signal or a query, so that much work is queued to reorder.
     fn kick(&self, state: &mut State) -> Result<()> {
         if !state.has_thread && !state.is_paused {
             let this = self.clone();

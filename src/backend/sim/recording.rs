@@ -27,7 +27,7 @@ impl Shuffled {
 impl GraphExec for Shuffled {
     fn update(&mut self, node: usize, command: &Command) -> Result<bool> {
         self.device.call("update")?;
-        // The same nodes are frozen as on a GPU.
+        // It refuses the updates that a CUDA Graph refuses.
         let is_switched = command.is_empty() != self.commands[node].0.is_empty();
         let is_frozen = (is_switched && self.binds_allocations(node))
             || matches!(
