@@ -165,7 +165,7 @@ pub(crate) trait Backend: Send + Sync {
     fn recycle(&self, event: Event);
 
     /// Enqueues a write of `value` to the stream's counter. After a device fault it is never written.
-    fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()>;
+    fn signal(&self, stream: StreamId, counter: PinnedCounter, value: u64) -> Result<()>;
 
     /// Whether all that is enqueued has ended. Reports a fault.
     fn query(&self, stream: StreamId) -> Result<bool>;
@@ -188,7 +188,7 @@ pub(crate) trait Backend: Send + Sync {
     fn wake_on_signal(&self, _watcher: Unparker) {}
 
     /// Enables peer access to another device of the same back end, and says whether it is available.
-    fn reach(&self, _other: &dyn Backend) -> Result<bool> {
+    fn enable_peer_access(&self, _other: &dyn Backend) -> Result<bool> {
         Ok(true)
     }
     /// An id for ranks to join by. May block.
@@ -196,7 +196,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Blocks until all ranks have joined, or the time limit has passed.
     fn join_ranks(&self, member: Membership) -> Result<Arc<dyn Link>>;
     /// `None` if the device has no resident kernels, and so runs each block task as a command of its own.
-    fn cooperative(&self) -> Option<&dyn Cooperative> {
+    fn resident(&self) -> Option<&dyn ResidentDevice> {
         None
     }
     /// For interop and library handles, which need the concrete back end.
@@ -214,7 +214,7 @@ impl dyn Backend + '_ {
 }
 
 /// What a device needs to run resident kernels. Both calls block.
-pub(crate) trait Cooperative {
+pub(crate) trait ResidentDevice {
     /// Prepares a kernel, and says how many blocks of this shape an idle chip holds at once: 1 or more.
     fn max_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)>;
     /// # Safety

@@ -58,8 +58,8 @@ impl DeviceGroup {
                 if one.backend().info().is_gpu() != other.backend().info().is_gpu() {
                     return Err(Error::invalid("a group has both a GPU and the CPU; use one kind"));
                 }
-                are_peers &=
-                    one.backend().reach(other.backend())? & other.backend().reach(one.backend())?;
+                are_peers &= one.backend().enable_peer_access(other.backend())?
+                    & other.backend().enable_peer_access(one.backend())?;
             }
         }
         Ok(Self { executors, are_peers })

@@ -179,7 +179,7 @@ impl Loaded {
         let resolver = Resolver::has_no_instance(planned, inputs, &none_yet);
         devices.iter().try_for_each(|device| make_room(device.backend()))?;
         prepare(&devices, resolver, &mut functions)?;
-        let cooperative = runtime.backend().cooperative();
+        let cooperative = runtime.backend().resident();
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
         let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());

@@ -299,7 +299,7 @@ impl RunState {
             }
             // With no resident kernel, tasks are commands that a failed first error skips.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
-            if has_regions && self.program.runtime.backend().cooperative().is_none() {
+            if has_regions && self.program.runtime.backend().resident().is_none() {
                 self.first_error.fail(error.clone());
             }
         }

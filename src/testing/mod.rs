@@ -122,7 +122,7 @@ pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
 
 /// Whether a replay may launch the kernel ahead of the one before it.
 pub fn is_chained(kernel: &Kernel) -> Result<bool> {
-    compiled(kernel, true).map(|it| it.waits_itself)
+    compiled(kernel, true).map(|it| it.supports_pdl)
 }
 
 /// The kernel of each region.

@@ -23,16 +23,16 @@ impl Flag {
 
 /// The CPU's timer, which is enqueued only once.
 #[derive(Default)]
-pub(super) struct Moment(AtomicU64);
+pub(super) struct HostTimer(AtomicU64);
 
-impl Moment {
+impl HostTimer {
     fn of(timer: &dyn Timer) -> &AtomicU64 {
         // SAFETY: this back end has no other timers, and `raw` is the address of the atomic.
         unsafe { &*std::ptr::with_exposed_provenance(timer.raw()) }
     }
 }
 
-impl Timer for Moment {
+impl Timer for HostTimer {
     fn raw(&self) -> usize {
         std::ptr::from_ref(&self.0).expose_provenance()
     }
@@ -79,8 +79,8 @@ impl Item {
                 flag.1.notify_all();
             }
             Self::Wait(flag) => flag.wait(),
-            Self::Signal(word, value, watcher) => {
-                word.store(value, Ordering::Release);
+            Self::Signal(counter, value, watcher) => {
+                counter.store(value, Ordering::Release);
                 watcher.inspect(|watcher| watcher.unpark());
             }
         }
@@ -129,7 +129,7 @@ unsafe fn execute(command: &Command) -> Result<()> {
             unsafe { AtomicU64::from_ptr(pointer(*at).cast()) }
                 .store(host_nanos(), Ordering::Release);
         }
-        Command::Time(timer) => Moment::of(&**timer).store(host_nanos(), Ordering::Release),
+        Command::Time(timer) => HostTimer::of(&**timer).store(host_nanos(), Ordering::Release),
         // SAFETY: the caller vouches for both sides, and the ranks agreed on the order at load.
         Command::Collective(link, exchange) => unsafe { link.issue(StreamId(0), exchange) }?,
         Command::Loop(_) => return Err(Error::invalid("a stream cannot take a loop")),

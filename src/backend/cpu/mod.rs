@@ -14,7 +14,7 @@ use crate::base::lock::Mutex;
 use crossbeam_utils::sync::Unparker;
 use heap::Heap;
 pub(crate) use item::Item;
-use item::{Flag, Moment};
+use item::{Flag, HostTimer};
 
 use super::link::{ID_BYTES, Link, Membership};
 use super::{
@@ -54,7 +54,7 @@ pub(crate) struct Cpu<E> {
     info: DeviceInfo,
     heap: Heap,
     /// Each stream's counter. A queued signal holds a clone of the `Arc`, as it may outlive the back end.
-    words: Mutex<HashMap<usize, Arc<AtomicU64>>>,
+    counters: Mutex<HashMap<usize, Arc<AtomicU64>>>,
     watcher: Mutex<Option<Unparker>>,
 }
 
@@ -89,7 +89,7 @@ impl<E: Engine> Cpu<E> {
             engine,
             info,
             heap: Heap::new(capacity),
-            words: Mutex::default(),
+            counters: Mutex::default(),
             watcher: Mutex::new(None),
         }
     }
@@ -123,9 +123,9 @@ impl<E: Engine> Backend for Cpu<E> {
 
     fn stream(&self) -> Result<(StreamId, PinnedCounter)> {
         self.engine.call("stream")?;
-        let word = Arc::<AtomicU64>::default();
-        let (stream, shared) = (self.engine.stream(), PinnedCounter(NonNull::from(&*word)));
-        self.words.lock().insert(stream.0, word);
+        let counter = Arc::<AtomicU64>::default();
+        let (stream, shared) = (self.engine.stream(), PinnedCounter(NonNull::from(&*counter)));
+        self.counters.lock().insert(stream.0, counter);
         Ok((stream, shared))
     }
 
@@ -186,9 +186,9 @@ impl<E: Engine> Backend for Cpu<E> {
 
     fn signal(&self, stream: StreamId, _: PinnedCounter, value: u64) -> Result<()> {
         self.engine.call("signal")?;
-        let word = self.words.lock()[&stream.0].clone();
+        let counter = self.counters.lock()[&stream.0].clone();
         let watcher = self.watcher.lock().clone();
-        self.engine.push(stream, Item::Signal(word, value, watcher))
+        self.engine.push(stream, Item::Signal(counter, value, watcher))
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {
@@ -208,7 +208,7 @@ impl<E: Engine> Backend for Cpu<E> {
 
     fn timer(&self) -> Result<Arc<dyn Timer>> {
         self.engine.call("timer")?;
-        Ok(Arc::<Moment>::default())
+        Ok(Arc::<HostTimer>::default())
     }
 
     fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>> {

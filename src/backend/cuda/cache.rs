@@ -28,20 +28,20 @@ pub(crate) fn compile(
     source: &str,
     headers: &Headers,
     capability: (u32, u32),
-    to_chain: bool,
+    wants_pdl: bool,
 ) -> Result<Compiled> {
     let nvrtc = Nvrtc::get()?;
     let folder = folder().filter(|_| *headers != Headers::Unknown);
     let ((major, minor), (sm, sm_minor)) = (nvrtc.version, capability);
-    let to_chain = to_chain && capability >= (9, 0);
-    let form = if to_chain { "chained" } else { "plain" };
+    let wants_pdl = wants_pdl && capability >= (9, 0);
+    let form = if wants_pdl { "chained" } else { "plain" };
     let name =
         format!("{}-nvrtc{major}.{minor}-sm{sm}{sm_minor}-{form}", key(kernel, headers, nvrtc));
     if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
         return Ok(compiled);
     }
     // An error's log must be about the source as it was given.
-    let chained = to_chain.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), capability));
+    let chained = wants_pdl.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), capability));
     let compiled = match chained {
         Some(Ok((compiled, ptx))) if !pdl::has_stray_wait(&ptx) => compiled,
         _ => nvrtc.compile(kernel, source, capability)?.0,
@@ -135,7 +135,7 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
     // `prune` takes this for the time of the last use.
     _ = file.set_modified(std::time::SystemTime::now());
     let image = rest[symbol.count_bytes() + 1..].to_vec();
-    Some(Compiled { symbol: symbol.to_owned(), image, waits_itself: flag == 1 })
+    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1 })
 }
 
 /// Renaming a private temporary file means that no process sees half an entry.
@@ -145,7 +145,7 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(folder)?;
     let rest =
-        [&[compiled.waits_itself.into()], compiled.symbol.as_bytes_with_nul(), &compiled.image]
+        [&[compiled.supports_pdl.into()], compiled.symbol.as_bytes_with_nul(), &compiled.image]
             .concat();
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(&checksum(name, &rest))?;
@@ -163,7 +163,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let (folder, compiled) = (
             root.path().join("a/b"),
-            Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0], waits_itself: true },
+            Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0], supports_pdl: true },
         );
         write(&folder, "k", &compiled).unwrap();
         assert_eq!(read(&folder, "k"), Some(compiled));
@@ -178,7 +178,7 @@ mod tests {
     fn pruning_keeps_what_was_used_last_and_every_other_file() {
         let folder = tempfile::tempdir().unwrap();
         let name = |nth: u64| format!("{nth:064x}-nvrtc13.0-sm90-plain");
-        let compiled = Compiled { symbol: c"k".into(), image: vec![1; 65], waits_itself: false };
+        let compiled = Compiled { symbol: c"k".into(), image: vec![1; 65], supports_pdl: false };
         for nth in 0..5 {
             write(folder.path(), &name(nth), &compiled).unwrap();
             let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(nth);
@@ -202,7 +202,7 @@ mod tests {
         let (folder, mode) = (root.path().join("cache"), |path: &Path| {
             path.metadata().unwrap().permissions().mode() & 0o777
         });
-        let compiled = Compiled { symbol: c"k".into(), image: vec![1], waits_itself: false };
+        let compiled = Compiled { symbol: c"k".into(), image: vec![1], supports_pdl: false };
         ["k", "shared", "theirs"]
             .into_iter()
             .for_each(|name| write(&folder, name, &compiled).unwrap());

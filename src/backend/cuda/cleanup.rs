@@ -8,21 +8,21 @@ use crossbeam_channel::{Sender, bounded, unbounded};
 use crate::backend::stalls::SlowCall;
 use crate::nvidia::exit::ExitDelay;
 
-type Chore = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 const LINGER: Duration = Duration::from_secs(1);
 
-static CHORES: Mutex<Option<Sender<Chore>>> = Mutex::new(None);
+static JOBS: Mutex<Option<Sender<Job>>> = Mutex::new(None);
 
-/// Chores run in order. Without a thread to run it, a chore is leaked.
-pub(crate) fn defer(chore: impl FnOnce() + Send + 'static) {
+/// Jobs run in order. Without a thread to run it, a job is leaked.
+pub(crate) fn defer(job: impl FnOnce() + Send + 'static) {
     send(Box::new(|| {
         let _slow = SlowCall::begin();
-        chore();
+        job();
     }));
 }
 
-/// Blocks until the chores that have been deferred so far are done.
+/// Blocks until the jobs that have been deferred so far are done.
 pub(super) fn flush() {
     let (sender, receiver) = bounded::<()>(0);
     if send(Box::new(|| drop(sender))) {
@@ -31,27 +31,27 @@ pub(super) fn flush() {
 }
 
 /// Returns false if no thread could be started.
-fn send(chore: Chore) -> bool {
-    let mut chores = CHORES.lock();
-    if chores.is_none() {
-        let (sender, receiver) = unbounded::<Chore>();
+fn send(job: Job) -> bool {
+    let mut jobs = JOBS.lock();
+    if jobs.is_none() {
+        let (sender, receiver) = unbounded::<Job>();
         let serve = move || loop {
             match receiver.recv_timeout(LINGER) {
-                Ok(chore) => match ExitDelay::new(ExitDelay::BRIEF) {
-                    Some(_delay) => chore(),
-                    None => std::mem::forget(chore),
+                Ok(job) => match ExitDelay::new(ExitDelay::BRIEF) {
+                    Some(_delay) => job(),
+                    None => std::mem::forget(job),
                 },
-                Err(_) if CHORES.lock().take_if(|_| receiver.is_empty()).is_some() => return,
+                Err(_) if JOBS.lock().take_if(|_| receiver.is_empty()).is_some() => return,
                 Err(_) => {}
             }
         };
         let thread = std::thread::Builder::new().name("overlane-cleanup".into());
-        *chores = thread.spawn(serve).ok().map(|_| sender);
+        *jobs = thread.spawn(serve).ok().map(|_| sender);
     }
-    match &*chores {
-        Some(sender) => sender.send(chore).map_err(std::mem::forget).is_ok(),
+    match &*jobs {
+        Some(sender) => sender.send(job).map_err(std::mem::forget).is_ok(),
         None => {
-            std::mem::forget(chore);
+            std::mem::forget(job);
             false
         }
     }

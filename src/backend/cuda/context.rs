@@ -18,8 +18,8 @@ use crate::nvidia::call::{Handle, cu, cu_get, status};
 use crate::nvidia::{exit, newer};
 
 /// Each pinned counter has a cache line to itself.
-const WORD_STRIDE: u64 = 64;
-const WORD_PAGE: u64 = 256 << 10;
+const COUNTER_STRIDE: u64 = 64;
+const COUNTER_PAGE: u64 = 256 << 10;
 
 pub(super) struct Context {
     pub raw: Handle<CUcontext>,
@@ -38,7 +38,7 @@ pub(super) struct Owned {
     pub spare_events: Vec<Handle<sys::CUevent>>,
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
-    pub spare_words: Vec<PinnedCounter>,
+    pub spare_counters: Vec<PinnedCounter>,
     /// The green context in which closures are captured. It is made for the first capture.
     pub green: Option<Handle<newer::CUgreenCtx>>,
     memory: HashMap<u64, Space>,
@@ -87,7 +87,7 @@ impl Context {
     }
 
     /// Turns on access to another context's memory, and says whether there is any.
-    pub fn reach(&self, other: &Self) -> Result<bool> {
+    pub fn enable_peer_access(&self, other: &Self) -> Result<bool> {
         if self.device == other.device {
             return Ok(self.raw.0 == other.raw.0);
         }
@@ -148,19 +148,20 @@ impl Context {
     }
 
     /// A pinned counter, set to 0. With unified addressing, the device reaches it at the same address.
-    pub fn word(&self) -> Result<PinnedCounter> {
+    pub fn counter(&self) -> Result<PinnedCounter> {
         loop {
-            if let Some(word) = self.owned.lock().spare_words.pop() {
-                word.set(0);
-                return Ok(word);
+            if let Some(counter) = self.owned.lock().spare_counters.pop() {
+                counter.set(0);
+                return Ok(counter);
             }
-            let page = self.allocate(Space::Pinned, WORD_PAGE)?;
-            let page = page
-                .ok_or_else(|| Error::out_of_memory(Space::Pinned, WORD_PAGE, None, Vec::new()))?;
-            let addresses = (page..page + WORD_PAGE).step_by(WORD_STRIDE as usize);
-            let words = addresses
+            let page = self.allocate(Space::Pinned, COUNTER_PAGE)?;
+            let page = page.ok_or_else(|| {
+                Error::out_of_memory(Space::Pinned, COUNTER_PAGE, None, Vec::new())
+            })?;
+            let addresses = (page..page + COUNTER_PAGE).step_by(COUNTER_STRIDE as usize);
+            let counters = addresses
                 .filter_map(|at| NonNull::new(std::ptr::with_exposed_provenance_mut(at as usize)));
-            self.owned.lock().spare_words.extend(words.map(PinnedCounter));
+            self.owned.lock().spare_counters.extend(counters.map(PinnedCounter));
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Loaded {
     pub module: Handle<sys::CUmodule>,
     pub raw: Handle<sys::CUfunction>,
     /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
-    pub waits_itself: bool,
+    pub supports_pdl: bool,
     parameter_sizes: Vec<usize>,
     max_threads: u64,
     max_shared_bytes: u64,
@@ -45,10 +45,10 @@ impl Loaded {
             c_string(kernel, kernel.name()).map(|symbol| Compiled {
                 symbol,
                 image,
-                waits_itself: false,
+                supports_pdl: false,
             })
         };
-        let Compiled { symbol, image, waits_itself } = match kernel.code() {
+        let Compiled { symbol, image, supports_pdl } = match kernel.code() {
             Code::Source(source) => cache::compile(
                 kernel,
                 source,
@@ -98,7 +98,7 @@ impl Loaded {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, max_shared_bytes as i32))?;
             let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { module, raw, waits_itself, parameter_sizes, max_threads, max_shared_bytes })
+            Ok(Self { module, raw, supports_pdl, parameter_sizes, max_threads, max_shared_bytes })
         }
     }
 

@@ -4,7 +4,6 @@ pub(crate) mod cache;
 mod capture;
 pub(crate) mod cleanup;
 mod context;
-mod cooperative;
 mod current;
 pub(crate) mod discover;
 mod functions;
@@ -18,6 +17,7 @@ pub(crate) mod nvrtc;
 mod params;
 mod pdl;
 mod recording;
+mod resident;
 mod support;
 mod timer;
 mod tokens;
@@ -35,7 +35,7 @@ use support::Support;
 use super::link::{ID_BYTES, Link, Membership};
 use super::stalls::SlowCall;
 use super::{
-    Backend, Command, Cooperative, Event, Function, GraphExec, Node, Origin, PinnedCounter,
+    Backend, Command, Event, Function, GraphExec, Node, Origin, PinnedCounter, ResidentDevice,
     StreamId, Timer,
 };
 use crate::base::device::{DeviceInfo, HandleState, Library, Space};
@@ -158,8 +158,8 @@ impl Cuda {
         unsafe { cu!(cuCtxGetStreamPriorityRange(&mut 0, &mut greatest)) }?;
 
         // Pinning blocks, so the first page of counters is allocated now and not in the first run.
-        let word = context.word()?;
-        context.owned.lock().spare_words.push(word);
+        let counter = context.counter()?;
+        context.owned.lock().spare_counters.push(counter);
         Ok(Arc::new(Self(Arc::new(Gpu {
             context,
             info,
@@ -203,7 +203,7 @@ impl Backend for Cuda {
         let stream =
             unsafe { cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
         self.0.context.owned.lock().streams.push(Handle(stream));
-        Ok((StreamId(stream.expose_provenance()), self.0.context.word()?))
+        Ok((StreamId(stream.expose_provenance()), self.0.context.counter()?))
     }
 
     fn prepared(&self, kernel: &Kernel) -> Option<Function> {
@@ -307,10 +307,10 @@ impl Backend for Cuda {
         self.0.context.owned.lock().spare_events.push(Handle(with_exposed_provenance_mut(event.0)));
     }
 
-    fn signal(&self, stream: StreamId, word: PinnedCounter, value: u64) -> Result<()> {
+    fn signal(&self, stream: StreamId, counter: PinnedCounter, value: u64) -> Result<()> {
         let _current = self.0.context.enter()?;
         // SAFETY: the counter is pinned, and lives as long as the context.
-        unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), word.address(), value, 0)) }
+        unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), counter.address(), value, 0)) }
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {
@@ -335,12 +335,12 @@ impl Backend for Cuda {
     }
 
     unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {
-        let (_current, word) = (self.0.context.enter()?, self.0.context.word()?);
+        let (_current, counter) = (self.0.context.enter()?, self.0.context.counter()?);
         // SAFETY: the caller owns the four bytes, and the counter is ours until the copy has ended.
-        unsafe { cu!(cuMemcpyAsync(word.address(), address, 4, raw_stream(stream))) }?;
+        unsafe { cu!(cuMemcpyAsync(counter.address(), address, 4, raw_stream(stream))) }?;
         self.synchronize(stream)?;
-        let flag = word.get() as u32;
-        self.0.context.owned.lock().spare_words.push(word);
+        let flag = counter.get() as u32;
+        self.0.context.owned.lock().spare_counters.push(counter);
         Ok(flag)
     }
 
@@ -353,11 +353,11 @@ impl Backend for Cuda {
         Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
     }
 
-    fn reach(&self, other: &dyn Backend) -> Result<bool> {
+    fn enable_peer_access(&self, other: &dyn Backend) -> Result<bool> {
         other
             .as_any()
             .downcast_ref::<Self>()
-            .map_or(Ok(false), |other| self.0.context.reach(&other.0.context))
+            .map_or(Ok(false), |other| self.0.context.enable_peer_access(&other.0.context))
     }
 
     fn new_id(&self) -> Result<[u8; ID_BYTES]> {
@@ -370,7 +370,7 @@ impl Backend for Cuda {
         nccl::join(&self.0, member)
     }
 
-    fn cooperative(&self) -> Option<&dyn Cooperative> {
+    fn resident(&self) -> Option<&dyn ResidentDevice> {
         Some(self)
     }
 

@@ -30,10 +30,10 @@ const CONFIG_MAGIC: c_uint = 0xcafe_beef;
 /// `NCCL_CONFIG_UNDEF_INT`, which leaves a setting to NCCL.
 const UNDEFINED: c_int = c_int::MIN;
 /// How long a rank that is dropped may take to finish sending.
-const FAREWELL: Duration = Duration::from_secs(3);
+const FINALIZE_LIMIT: Duration = Duration::from_secs(3);
 /// How long the process waits at its end for a join that was given up. No abort stops NCCL while it
 /// loads its kernels, and the driver crashes if it is torn down meanwhile.
-const LOADING: Duration = Duration::from_secs(120);
+const LOADING_LIMIT: Duration = Duration::from_secs(120);
 
 /// What an [`ncclComm_t`] holds.
 type Comm = *mut c_void;
@@ -118,7 +118,7 @@ pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> 
         gpu: gpu.clone(),
         comm: Arc::new(Mutex::new(Some(Handle(comm)))),
         failure: FirstError::default(),
-        exit_limit: LOADING,
+        exit_limit: LOADING_LIMIT,
     };
     let in_time =
         || if start.elapsed() < member.limit { Ok(()) } else { Err(member.nobody_came()) };
@@ -208,7 +208,7 @@ impl Link for Rank {
             // NCCL's own thread may still launch it, until the abort has stopped that.
             let start = Instant::now();
             while self.comm.try_lock().is_none_or(|comm| comm.is_some())
-                && start.elapsed() < FAREWELL
+                && start.elapsed() < FINALIZE_LIMIT
             {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -252,7 +252,7 @@ impl Drop for Rank {
                 return;
             };
             let in_time = || {
-                if start.elapsed() < FAREWELL {
+                if start.elapsed() < FINALIZE_LIMIT {
                     Ok(())
                 } else {
                     Err(aborted("it did not end in time".into()))

@@ -39,12 +39,12 @@ impl Builder<'_> {
         call: &Call<'_>,
         priority: u8,
         after: &[CUgraphNode],
-        follows_a_kernel: bool,
+        may_overlap: bool,
     ) -> Result<CUgraphNode> {
         let mut pointers = params::pointers(&call.values);
         let params = params::kernel_node(call.function, &call.geometry, &mut pointers);
-        let is_chained = follows_a_kernel && call.waits_itself;
-        let plain = if is_chained { &[] } else { after };
+        let is_programmatic = may_overlap && call.supports_pdl;
+        let plain = if is_programmatic { &[] } else { after };
         // SAFETY: the values fit the function's parameters, and the driver copies them.
         unsafe {
             let node =
@@ -53,7 +53,7 @@ impl Builder<'_> {
             {
                 cu!(cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))?;
             }
-            if is_chained {
+            if is_programmatic {
                 let edge = &newer::PROGRAMMATIC_EDGE;
                 newer::cuGraphAddDependencies_v2(self.graph, &after[0], &node, edge, 1)?;
             }

@@ -49,7 +49,7 @@ pub(crate) struct Compiled {
     pub symbol: CString,
     pub image: Vec<u8>,
     /// Whether it starts with `griddepcontrol.wait`: see [`chaining`].
-    pub waits_itself: bool,
+    pub supports_pdl: bool,
 }
 
 /// The NVRTC that compiles kernels.
@@ -195,8 +195,8 @@ impl Nvrtc {
                     let symbol = CStr::from_ptr(symbol).to_owned();
                     let ptx =
                         String::from_utf8_lossy(&fetch(self.ptx).unwrap_or_default()).into_owned();
-                    let waits_itself = pdl::waits_first(&ptx, &symbol.to_string_lossy());
-                    Ok((Compiled { symbol, image, waits_itself }, ptx))
+                    let supports_pdl = pdl::waits_first(&ptx, &symbol.to_string_lossy());
+                    Ok((Compiled { symbol, image, supports_pdl }, ptx))
                 }
                 None => {
                     let log =

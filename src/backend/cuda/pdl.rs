@@ -74,12 +74,15 @@ pub(super) fn waits_first(ptx: &str, symbol: &str) -> bool {
     let body = entry.split_once('{').map_or("", |(_, body)| body);
     // The assembler takes these loads for constant, and may move them ahead of the wait. A function
     // that is called may be anywhere in the module.
-    let reach = if body.contains("call") { ptx } else { body };
-    if [".nc", "ldu.", "tex.", "tld4.", "suld."].iter().any(|load| reach.contains(load)) {
+    let enable_peer_access = if body.contains("call") { ptx } else { body };
+    if [".nc", "ldu.", "tex.", "tld4.", "suld."]
+        .iter()
+        .any(|load| enable_peer_access.contains(load))
+    {
         return false;
     }
     // A programmatic edge into a kernel that calls the device runtime faults the device now and then.
-    if ["cudaGraph", "__cudaCDP"].iter().any(|call| reach.contains(call)) {
+    if ["cudaGraph", "__cudaCDP"].iter().any(|call| enable_peer_access.contains(call)) {
         return false;
     }
     let is_harmless = |line: &&str| {

@@ -57,7 +57,7 @@ pub(super) struct CudaGraph {
     /// By node.
     loops: HashMap<usize, Conditional>,
     /// What its last kernel sets to 1. A recording without kernels has none.
-    word: Option<PinnedCounter>,
+    counter: Option<PinnedCounter>,
     /// The communicator of its collectives. NCCL cannot destroy that while a CUDA Graph holds it.
     link: Option<Arc<dyn Link>>,
 }
@@ -68,7 +68,7 @@ impl CudaGraph {
         let is_kernel = |node: &Node| {
             matches!(node.command, Command::Launch { .. } | Command::Copies(_) | Command::Loop(_))
         };
-        let word = nodes.iter().any(is_kernel).then(|| gpu.context.word()).transpose()?;
+        let counter = nodes.iter().any(is_kernel).then(|| gpu.context.counter()).transpose()?;
         // SAFETY: a context is current.
         let graph = Handle(unsafe { cu_get!(cuGraphCreate(0)) }?);
         let (instance, loops) = (Handle(null_mut()), HashMap::new());
@@ -82,7 +82,7 @@ impl CudaGraph {
         }));
         let gpu = gpu.clone();
         let mut this =
-            Self { gpu, graph, instance, nodes: Vec::new(), functions, loops, word, link };
+            Self { gpu, graph, instance, nodes: Vec::new(), functions, loops, counter, link };
         let is_captured =
             |node: &Node| matches!(node.command, Command::Raw { .. } | Command::Collective(..));
         match this.build(nodes) {
@@ -135,7 +135,7 @@ impl CudaGraph {
             self.loops.insert(self.nodes.len(), conditional);
             return Ok(Some((added, Kind::Loop)));
         }
-        if let Some(call) = self.gpu.call(&node.command, self.word.is_some())? {
+        if let Some(call) = self.gpu.call(&node.command, self.counter.is_some())? {
             let added = builder.kernel(&call, node.priority, &after, may_overlap)?;
             return Ok(Some((added, Kind::Kernel { is_enabled: true })));
         }
@@ -173,10 +173,10 @@ impl CudaGraph {
             let added = self.builder(parent).kernel(&call, node.priority, &last, false)?;
             self.loops.entry(index).and_modify(|it| it.deciders[1] = Handle(added));
         }
-        if let Some(word) = self.word {
+        if let Some(counter) = self.counter {
             let last = self.handles(&lasts.remove(&None).unwrap_or_default());
             let priority = nodes.iter().map(|node| node.priority).max().unwrap_or(0);
-            self.builder(None).kernel(&self.gpu.finish(word), priority, &last, false)?;
+            self.builder(None).kernel(&self.gpu.finish(counter), priority, &last, false)?;
         }
         Ok(())
     }
@@ -202,7 +202,7 @@ impl CudaGraph {
     fn set(&self, index: usize, command: &Command) -> Result<bool> {
         let (instance, node, context) =
             (self.instance.0, self.nodes[index].0, self.gpu.context.raw.0);
-        if let Some(call) = self.gpu.call(command, self.word.is_some())? {
+        if let Some(call) = self.gpu.call(command, self.counter.is_some())? {
             return self.set_kernel(node, &call).map(|()| true);
         }
         // SAFETY: the node is of the command's kind.
@@ -284,15 +284,16 @@ impl GraphExec for CudaGraph {
         _: &Arc<FirstError>,
     ) -> Result<Option<PinnedCounter>> {
         let _current = self.gpu.context.enter()?;
-        self.word.inspect(|word| word.set(0));
+        self.counter.inspect(|counter| counter.set(0));
         // SAFETY: the instance is ours, and the caller keeps every node's memory until completion.
-        unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }.map(|()| self.word)
+        unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }.map(|()| self.counter)
     }
 }
 
 impl Drop for CudaGraph {
     fn drop(&mut self) {
-        let (gpu, graph, instance, word) = (self.gpu.clone(), self.graph, self.instance, self.word);
+        let (gpu, graph, instance, counter) =
+            (self.gpu.clone(), self.graph, self.instance, self.counter);
         // Dropping the link defers more clean-up, and the process must not exit between the two.
         let link = self.link.take().map(|link| (link, ExitDelay::new(ExitDelay::BRIEF)));
         let functions = std::mem::take(&mut self.functions);
@@ -303,7 +304,7 @@ impl Drop for CudaGraph {
                 (!instance.0.is_null()).then(|| sys::cuGraphExecDestroy(instance.0));
                 sys::cuGraphDestroy(graph.0);
             }
-            gpu.context.owned.lock().spare_words.extend(word);
+            gpu.context.owned.lock().spare_counters.extend(counter);
             drop((functions, link));
         });
     }

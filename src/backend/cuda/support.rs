@@ -43,14 +43,14 @@ pub(super) struct Call<'a> {
     pub geometry: Geometry,
     pub values: Cow<'a, [Value]>,
     /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
-    pub waits_itself: bool,
+    pub supports_pdl: bool,
 }
 
 impl Call<'_> {
     fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
         let (blocks, threads) = ([blocks[0], blocks[1], 1], [threads, 1, 1]);
         let geometry = Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0 };
-        Self { function: function.0, geometry, values: values.into(), waits_itself: false }
+        Self { function: function.0, geometry, values: values.into(), supports_pdl: false }
     }
 
     fn single(function: Function, values: &[u64]) -> Self {
@@ -91,12 +91,12 @@ impl Gpu {
         let blocks = |bytes: u64| (bytes as u32).div_ceil(16 * COPY_THREADS).max(1);
         Ok(Some(match command {
             Command::Launch { function, geometry, values, .. } => {
-                let &Loaded { raw, waits_itself, .. } = Loaded::of(function)?;
+                let &Loaded { raw, supports_pdl, .. } = Loaded::of(function)?;
                 Call {
                     function: raw.0,
                     geometry: *geometry,
                     values: Cow::Borrowed(values),
-                    waits_itself,
+                    supports_pdl,
                 }
             }
             Command::Copy { from, to, suits_kernel: true } if copies_too => {
@@ -134,8 +134,8 @@ impl Gpu {
         Call::single(self.support.copy, &[0; 3])
     }
 
-    pub fn finish(&self, word: PinnedCounter) -> Call<'static> {
-        Call::single(self.support.finish, &[word.address()])
+    pub fn finish(&self, counter: PinnedCounter) -> Call<'static> {
+        Call::single(self.support.finish, &[counter.address()])
     }
 
     /// The kernel of `decide.ptx`, before a loop's first turn or after any. May block.

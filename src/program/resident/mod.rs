@@ -7,7 +7,7 @@ use std::time::Duration;
 use lists::{Needs, room_for};
 
 use super::resolve::Resolver;
-use crate::backend::{Command, Cooperative, Function};
+use crate::backend::{Command, Function, ResidentDevice};
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
@@ -59,7 +59,10 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
 }
 
 /// All regions of a plan. Blocks.
-pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(LoadedRegion, Lists)>> {
+pub(super) fn load(
+    device: &dyn ResidentDevice,
+    plan: &Planned,
+) -> Result<Vec<(LoadedRegion, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
     let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {

@@ -2,13 +2,13 @@
 
 use super::functions::Loaded;
 use super::{Cuda, raw_stream};
-use crate::backend::{Backend, Cooperative, Function, StreamId};
+use crate::backend::{Backend, Function, ResidentDevice, StreamId};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
 use crate::nvidia::call::{cu, cu_get};
 
-impl Cooperative for Cuda {
+impl ResidentDevice for Cuda {
     fn max_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {
         let function = self.prepare(kernel)?;
         let (_current, raw) = (self.0.context.enter()?, Loaded::of(&function)?.raw);
