@@ -7,7 +7,7 @@ use std::time::Duration;
 use overlane::Bytes;
 use overlane::petgraph::graph::NodeIndex;
 
-use crate::args::Outcome;
+use crate::Outcome;
 use crate::printable::steers;
 
 pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {

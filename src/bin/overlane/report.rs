@@ -6,7 +6,7 @@ use std::time::Duration;
 use overlane::Plan;
 use overlane::petgraph::graph::NodeIndex;
 
-use crate::args::Outcome;
+use crate::Outcome;
 use crate::printable::printable;
 
 const MOST_LANES_SHOWN: usize = 8;
