@@ -1,10 +1,8 @@
 //! Names and descriptions of devices, as plain data.
 
 use std::fmt;
-use std::str::FromStr;
 
 use crate::base::bytes::Bytes;
-use crate::base::error::Error;
 
 /// Which device an executor runs on. It parses from `auto`, `cpu`, `cuda` and `cuda:N`, as
 /// `OVERLANE_DEVICE` does.
@@ -20,23 +18,6 @@ pub enum Device {
     AnyCuda,
     /// The GPU with this index.
     Cuda(usize),
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::AnyCuda),
-            other => {
-                let index = other.strip_prefix("cuda:").and_then(|n| n.parse().ok());
-                let problem = format!("`{text}` is not a device; use cpu, cuda, cuda:N or auto");
-                index.map(Self::Cuda).ok_or_else(|| Error::invalid(problem))
-            }
-        }
-    }
 }
 
 impl fmt::Display for Device {

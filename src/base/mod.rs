@@ -7,6 +7,7 @@ pub(crate) mod element;
 pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod lock;
+mod parse;
 pub(crate) mod pending;
 pub(crate) mod printable;
 pub(crate) mod tensor_shape;
