@@ -1,7 +1,7 @@
 //! The arguments that an op is given.
 
+use super::access::Access;
 use super::handle::Key;
-use super::op::Access;
 use super::parameter::{Extent, Length, Scalar};
 use crate::base::element::{Element, Number};
 use crate::kernel::{Plain, Value};

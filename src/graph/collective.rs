@@ -1,11 +1,8 @@
 //! What an op does together with the other ranks of a communicator, as data.
 
 use std::fmt;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-
-use super::{Body, GraphData};
 
 /// How the ranks' elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -40,20 +37,6 @@ pub(crate) struct Collective {
     pub pattern: Pattern,
     /// NCCL's number for the type that is reduced, and the CPU's way to reduce it.
     pub number: Option<(i32, Fold)>,
-}
-
-impl GraphData {
-    /// Makes each collective follow the one before it in `order`, which no cost has a say in. So all
-    /// ranks that build their graphs alike issue them alike. Says whether that added an edge.
-    pub fn chain_collectives(self: &mut Arc<Self>, order: &[u32]) -> bool {
-        let all = Vec::from_iter(
-            order.iter().copied().filter(|&op| matches!(self.op(op).body, Body::Collective(_))),
-        );
-        for pair in all.windows(2) {
-            Arc::make_mut(self).dag.add_edge(pair[0].into(), pair[1].into(), ());
-        }
-        all.len() > 1
-    }
 }
 
 impl fmt::Display for Pattern {

@@ -8,7 +8,7 @@ use rangemap::RangeMap;
 use smallvec::SmallVec;
 
 use super::{
-    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Op, Operand, Storage, Topology, View,
+    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology, View,
     usage,
 };
 use crate::base::byte_rect::ByteRect;
@@ -16,31 +16,11 @@ use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Label, Name, Result};
 use crate::kernel::Mode;
 
-/// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
-/// last access is its hidden [state](Loop::STATE_BYTES).
-pub(crate) struct Loop {
-    /// Its buffers are all slots, which stand for buffers of the graph around it.
-    pub body: Arc<GraphData>,
-    /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
-    pub anchors: Vec<(usize, u64)>,
-    /// The slot and the offset of the flag.
-    pub flag: Option<(usize, u64)>,
-    pub max_turns: u64,
-    /// 1, and one more for each level of loops within it.
-    depth: usize,
-}
-
 /// Planning and recording recurse into bodies.
 const MAX_NESTING: u64 = 64;
 
 fn ensure_nesting(depth: usize) -> Result<()> {
     ErrorKind::limit("the nesting of loops and branches", depth as u128, MAX_NESTING).map(drop)
-}
-
-impl Loop {
-    /// A `u64` that counts the turns, and one with the time at which the device last asked the host
-    /// whether to stop.
-    pub const STATE_BYTES: u64 = 16;
 }
 
 /// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it

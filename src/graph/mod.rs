@@ -1,5 +1,6 @@
 //! What to do, as data: a DAG of ops over buffers, with edges inferred from reads and writes.
 
+mod access;
 mod arg;
 mod buffers;
 mod collective;
@@ -29,6 +30,7 @@ use foldhash::HashMap;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
+pub use access::Access;
 pub use arg::{Arg, ArgList};
 pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
@@ -41,10 +43,9 @@ pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MAX_BYTES};
 pub(crate) use hazards::Hazards;
 pub use inline::Links;
-pub(crate) use loops::Loop;
 use nodes::BodyNodes;
-pub use op::{Access, Op};
-pub(crate) use op::{AsyncCode, Body, Launch, Stage};
+pub use op::Op;
+pub(crate) use op::{AsyncCode, Body, Launch, Loop, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
 pub(crate) use raw::{Failure, Launcher, RawCode};
@@ -96,6 +97,18 @@ impl GraphData {
             });
         }
         self.dag.extend_with_edges(edges);
+    }
+
+    /// Makes each collective follow the one before it in `order`, which no cost has a say in. So all
+    /// ranks that build their graphs alike issue them alike. Says whether that added an edge.
+    pub fn chain_collectives(self: &mut Arc<Self>, order: &[u32]) -> bool {
+        let all = Vec::from_iter(
+            order.iter().copied().filter(|&op| matches!(self.op(op).body, Body::Collective(_))),
+        );
+        for pair in all.windows(2) {
+            Arc::make_mut(self).dag.add_edge(pair[0].into(), pair[1].into(), ());
+        }
+        all.len() > 1
     }
 
     /// Whether it has a library call that reports a failure from the device.

@@ -7,55 +7,17 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use smallvec::{SmallVec, smallvec};
 
+use super::GraphData;
+use super::access::Access;
 use super::arg::{Arg, ArgList, Given, Operand};
 use super::collective::Collective;
 use super::grid::Grid;
 use super::handle::Key;
-use super::loops::Loop;
-use super::parameter::Extent;
 use super::raw::{RawCall, RawCode};
-use super::view::{View, ViewError};
-use crate::base::byte_rect::ByteRect;
-use crate::base::element::{Element, ElementType};
+use super::view::View;
+use crate::base::element::Element;
 use crate::base::error::{BoxError, Error, Label, Name};
 use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
-
-/// A view together with what an op does to it, from [`View::read`], [`View::write`] or
-/// [`View::update`].
-#[derive(Clone, Debug)]
-pub struct Access {
-    pub(crate) key: Key,
-    /// The bytes at the bound of any length. Conflicts are judged on these.
-    pub(crate) rect: ByteRect,
-    /// The length that the bytes of its one row follow, and the bytes for each unit of it.
-    pub(crate) follows: Option<(Key, u64)>,
-    pub(crate) mode: Mode,
-    pub(crate) element: &'static ElementType,
-    pub(crate) error: Option<Box<ViewError>>,
-}
-
-impl Access {
-    pub(crate) fn buffer(&self) -> usize {
-        self.key.index()
-    }
-
-    /// The number of bytes, in all rows.
-    pub(crate) fn extent(&self) -> Extent {
-        let max = self.rect.bytes.saturating_mul(self.rect.rows);
-        Extent { max, follows: self.follows }
-    }
-
-    /// A number of bytes as a number of its elements.
-    pub(crate) fn elements(&self, bytes: Extent) -> Extent {
-        let size = self.element.size.max(1);
-        let follows = bytes.follows.map(|(key, factor)| (key, factor / size));
-        Extent { max: bytes.max / size, follows }
-    }
-
-    pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
-        self.key.stands_for(other.key) && (self.rect, self.follows) == (other.rect, other.follows)
-    }
-}
 
 /// A copy, a computation or a point of synchronisation. Built-in ones come from [`ops`](crate::ops).
 #[derive(Clone)]
@@ -111,6 +73,26 @@ pub(crate) struct Launch {
     pub kernel: Kernel,
     pub grid: Grid,
     pub operands: Vec<Operand>,
+}
+
+/// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
+/// last access is its hidden [state](Loop::STATE_BYTES).
+pub(crate) struct Loop {
+    /// Its buffers are all slots, which stand for buffers of the graph around it.
+    pub body: Arc<GraphData>,
+    /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
+    pub anchors: Vec<(usize, u64)>,
+    /// The slot and the offset of the flag.
+    pub flag: Option<(usize, u64)>,
+    pub max_turns: u64,
+    /// 1, and one more for each level of loops within it.
+    pub(super) depth: usize,
+}
+
+impl Loop {
+    /// A `u64` that counts the turns, and one with the time at which the device last asked the host
+    /// whether to stop.
+    pub const STATE_BYTES: u64 = 16;
 }
 
 impl Op {

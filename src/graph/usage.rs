@@ -3,9 +3,9 @@
 use rangemap::RangeSet;
 
 use super::GraphData;
+use super::access::Access;
 use super::buffers::Storage;
 use super::handle::Key;
-use super::op::Access;
 use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default)]

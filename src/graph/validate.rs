@@ -1,9 +1,9 @@
 //! What is checked of one op before it joins a graph.
 
+use super::access::Access;
 use super::arg::Operand;
 use super::buffers::{BufferInfo, Buffers, Storage};
-use super::loops::Loop;
-use super::op::{Access, Body, Op};
+use super::op::{Body, Loop, Op};
 use super::parameter::Extent;
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;

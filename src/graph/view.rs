@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
+use super::access::{Access, ViewError};
 use super::handle::{Key, typed_handle};
-use super::op::Access;
 use super::parameter::Extent;
 use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
-use crate::base::error::{ErrorKind, Result};
+use crate::base::error::Result;
 use crate::kernel::Mode;
 
 /// A buffer of a graph. It is only a name: memory comes when a program is loaded.
@@ -45,26 +45,6 @@ pub(crate) struct Window {
     rows: u64,
     pitch: u64,
     pub error: Option<ViewError>,
-}
-
-/// Why a view is no good.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum ViewError {
-    Outside { start: u64, end: u64, len: u64 },
-    OfRegion,
-}
-
-impl ViewError {
-    pub fn explain(self, buffer: &str) -> ErrorKind {
-        match self {
-            Self::Outside { start, end, len } => {
-                ErrorKind::OutOfRange { buffer: buffer.to_owned(), start, end, len }
-            }
-            Self::OfRegion => ErrorKind::Invalid {
-                problem: format!("a 2-D region of `{buffer}` cannot be cut again; cut the buffer"),
-            },
-        }
-    }
 }
 
 impl Window {
