@@ -4,6 +4,7 @@ mod host_fn;
 mod rows;
 pub(crate) mod stitch;
 mod task;
+mod task_code;
 mod value;
 
 use std::borrow::Cow;
@@ -16,7 +17,7 @@ pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
 pub use rows::{Rows, RowsMut};
 pub use task::BlockTask;
-pub(crate) use task::{Family, TaskCode, Unit};
+pub(crate) use task_code::{Family, TaskCode, Unit};
 pub use value::Plain;
 pub(crate) use value::{Mode, Value, Values};
 

@@ -8,7 +8,7 @@ use std::fmt::Write;
 use indexmap::IndexMap;
 
 use super::Kernel;
-use super::task::{TaskCode, Unit};
+use super::task_code::{TaskCode, Unit, directives, needs_global_scope};
 
 const TASK: &str = include_str!("task.cu");
 const RESIDENT: &str = include_str!("resident.cu");
@@ -25,18 +25,6 @@ fn define(text: &mut String, macros: &[(&str, &str)]) {
     macros
         .iter()
         .for_each(|(name, value)| _ = writeln!(text, "#undef {name}\n#define {name} {value}"));
-}
-
-/// Headers expect the global scope, and a namespace does not keep C names apart.
-pub(super) fn needs_global_scope(unit: &Unit) -> bool {
-    directives(&unit.source, "include").next().is_some() || unit.source.contains("extern \"C\"")
-}
-
-/// What follows each `#word`.
-fn directives<'a>(source: &'a str, word: &'a str) -> impl Iterator<Item = &'a str> {
-    let rest =
-        move |line: &'a str| line.trim_start().strip_prefix('#')?.trim_start().strip_prefix(word);
-    source.lines().filter_map(rest).map(str::trim_start)
 }
 
 /// Appends a source, and for each of its tasks a struct `overlane_task_N` that calls it.

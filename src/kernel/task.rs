@@ -4,10 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::task_code::{DEFAULT_THREADS, TaskCode, Unit};
 use super::{HostCode, HostFn, Kernel, stitch};
 use crate::base::error::{Error, Result};
-
-const DEFAULT_THREADS: usize = 128;
 
 /// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to clone.
 ///
@@ -32,49 +31,6 @@ pub struct BlockTask {
     code: Arc<TaskCode>,
     twin: Option<HostCode>,
     kernel: Arc<OnceLock<Kernel>>,
-}
-
-/// A device function, and what it needs of its block.
-#[derive(Clone)]
-pub(crate) struct TaskCode {
-    pub name: Arc<str>,
-    pub unit: Unit,
-    /// A built-in op has none, as it suits any block.
-    pub threads: Option<usize>,
-    pub shared_bytes: usize,
-}
-
-/// A source, and all that decides what it compiles to.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Unit {
-    pub source: Cow<'static, str>,
-    /// The `-D` options, which can differ within one module.
-    pub defines: Vec<String>,
-    pub options: Vec<String>,
-    pub headers: Vec<(String, String)>,
-}
-
-/// Tasks can share a kernel if these are equal.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Family<'a> {
-    pub threads: usize,
-    pub options: &'a [String],
-    /// A module has room for one source that needs the global scope.
-    global: Option<&'a Unit>,
-}
-
-impl Default for Family<'_> {
-    fn default() -> Self {
-        Self { threads: DEFAULT_THREADS, options: &[], global: None }
-    }
-}
-
-impl TaskCode {
-    /// A built-in op has none: it can join any family that has no options.
-    pub fn family(&self) -> Option<Family<'_>> {
-        let global = stitch::needs_global_scope(&self.unit).then_some(&self.unit);
-        Some(Family { threads: self.threads?, options: &self.unit.options, global })
-    }
 }
 
 impl BlockTask {

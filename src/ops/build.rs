@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use crate::base::lock::Mutex;
 use smallvec::SmallVec;
 
-use super::twins::{self, Fold};
+use super::twins::{self, Fold, THREADS};
 use crate::base::element::Number;
 use crate::base::error::{ErrorKind, Name};
 use crate::graph::{
@@ -15,8 +15,7 @@ use crate::graph::{
 };
 use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
 
-// These two are also in `builtin.cu`.
-pub(super) const THREADS: usize = 256;
+/// Must equal `PER_THREAD` in `builtin.cu`.
 const PER_THREAD: usize = 4;
 /// A reduction of no more than this takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MAX_TASK_ELEMENTS;

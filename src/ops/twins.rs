@@ -6,9 +6,11 @@
 use std::num::NonZeroUsize;
 use std::ptr::with_exposed_provenance_mut;
 
-use super::build::THREADS;
 use crate::base::element::{Arithmetic, Binary, Number, Wide};
 use crate::kernel::Value;
+
+/// Threads per block, which fixes the order of a reduction. Must equal `THREADS` in `builtin.cu`.
+pub(super) const THREADS: usize = 256;
 
 /// An operation on two numbers, named as in `builtin.cu`.
 pub(super) trait Function: 'static {

@@ -1,0 +1,61 @@
+//! The source of a block task, and which tasks can share a resident kernel.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+pub(super) const DEFAULT_THREADS: usize = 128;
+
+/// A device function, and what it needs of its block.
+#[derive(Clone)]
+pub(crate) struct TaskCode {
+    pub name: Arc<str>,
+    pub unit: Unit,
+    /// A built-in op has none, as it suits any block.
+    pub threads: Option<usize>,
+    pub shared_bytes: usize,
+}
+
+/// A source, and all that decides what it compiles to.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Unit {
+    pub source: Cow<'static, str>,
+    /// The `-D` options, which can differ within one module.
+    pub defines: Vec<String>,
+    pub options: Vec<String>,
+    pub headers: Vec<(String, String)>,
+}
+
+/// Tasks can share a kernel if these are equal.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Family<'a> {
+    pub threads: usize,
+    pub options: &'a [String],
+    /// A module has room for one source that needs the global scope.
+    global: Option<&'a Unit>,
+}
+
+impl Default for Family<'_> {
+    fn default() -> Self {
+        Self { threads: DEFAULT_THREADS, options: &[], global: None }
+    }
+}
+
+impl TaskCode {
+    /// A built-in op has none: it can join any family that has no options.
+    pub fn family(&self) -> Option<Family<'_>> {
+        let global = needs_global_scope(&self.unit).then_some(&self.unit);
+        Some(Family { threads: self.threads?, options: &self.unit.options, global })
+    }
+}
+
+/// Headers expect the global scope, and a namespace does not keep C names apart.
+pub(super) fn needs_global_scope(unit: &Unit) -> bool {
+    directives(&unit.source, "include").next().is_some() || unit.source.contains("extern \"C\"")
+}
+
+/// What follows each `#word`.
+pub(super) fn directives<'a>(source: &'a str, word: &'a str) -> impl Iterator<Item = &'a str> {
+    let rest =
+        move |line: &'a str| line.trim_start().strip_prefix('#')?.trim_start().strip_prefix(word);
+    source.lines().filter_map(rest).map(str::trim_start)
+}
