@@ -8,7 +8,7 @@ use petgraph::graph::NodeIndex;
 use super::{ArgList, Body, Extent, Graph, GraphData, Grid, Op, Operand};
 use crate::base::device::Space;
 use crate::base::error::Result;
-use crate::kernel::{BlockTask, TaskCode, Unit, Value};
+use crate::kernel::{BlockTask, TaskCode, Value};
 
 /// A built-in op on more elements than this is worth more blocks than one.
 pub(crate) const MAX_TASK_ELEMENTS: u64 = 4096;
@@ -60,14 +60,8 @@ impl Operand {
 impl GraphData {
     pub fn task(&self, op: u32) -> Option<TaskCall<'_>> {
         static PLAIN: LazyLock<[Arc<TaskCode>; 3]> = LazyLock::new(|| {
-            let unit = Unit { source: include_str!("plain_tasks.cu").into(), ..Unit::default() };
-            let code = |name: &str| TaskCode {
-                name: name.into(),
-                unit: unit.clone(),
-                threads: None,
-                shared_bytes: 0,
-            };
-            ["copy", "fill", "barrier"].map(|name| Arc::new(code(name)))
+            let source = include_str!("plain_tasks.cu");
+            ["copy", "fill", "barrier"].map(|name| Arc::new(TaskCode::built_in(name, source)))
         });
         let op = self.op(op);
         let is_plain = || {
@@ -82,7 +76,7 @@ impl GraphData {
                 let [launch] = &launches[..] else { return None };
                 let code = launch.kernel.task()?;
                 let mut sizes = op.accesses.iter().map(|it| it.elements(it.extent()).max);
-                let fits = code.threads.is_some() || sizes.all(|len| len <= MAX_TASK_ELEMENTS);
+                let fits = !code.is_built_in() || sizes.all(|len| len <= MAX_TASK_ELEMENTS);
                 return fits.then(|| TaskCall { code, operands: Cow::Borrowed(&launch.operands) });
             }
             Body::Copy if is_plain() => (&PLAIN[0], vec![target, Operand::Access(1), bytes()]),

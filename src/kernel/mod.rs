@@ -17,7 +17,7 @@ pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
 pub use rows::{Rows, RowsMut};
 pub use task::BlockTask;
-pub(crate) use task_code::{Family, TaskCode, Unit};
+pub(crate) use task_code::{Family, TaskCode};
 pub use value::Plain;
 pub(crate) use value::{Mode, Value, Values};
 
@@ -169,7 +169,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_built_in(&self) -> bool {
-        self.task().is_some_and(|task| task.threads.is_none())
+        self.task().is_some_and(|task| task.is_built_in())
     }
 
     pub(crate) fn code(&self) -> &Code {

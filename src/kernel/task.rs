@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::task_code::{DEFAULT_THREADS, TaskCode, Unit};
+use super::task_code::{DEFAULT_THREADS, TaskCode, TaskKind, Unit};
 use super::{HostCode, HostFn, Kernel, stitch};
 use crate::base::error::{Error, Result};
 
@@ -38,15 +38,15 @@ impl BlockTask {
     /// parameters are those that a kernel could have.
     pub fn cuda(name: &str, source: impl Into<Cow<'static, str>>) -> Self {
         let unit = Unit { source: source.into(), ..Unit::default() };
-        let code =
-            TaskCode { name: name.into(), unit, threads: Some(DEFAULT_THREADS), shared_bytes: 0 };
+        let kind = TaskKind::User { threads: DEFAULT_THREADS };
+        let code = TaskCode { name: name.into(), unit, kind, shared_bytes: 0 };
         Self { code: Arc::new(code), twin: None, kernel: Arc::default() }
     }
 
     /// The threads of its block: a multiple of 32, up to 1,024. The default is 128. Only tasks with
     /// equally many share a resident kernel.
     pub fn threads(mut self, threads: usize) -> Self {
-        self.edit().threads = Some(threads);
+        self.edit().kind = TaskKind::User { threads };
         self
     }
 
@@ -98,7 +98,7 @@ impl BlockTask {
 
     /// Its threads, and its dynamic shared memory.
     pub(crate) fn block(&self) -> (usize, usize) {
-        (self.code.threads.unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
+        (self.code.threads().unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

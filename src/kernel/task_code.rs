@@ -10,9 +10,17 @@ pub(super) const DEFAULT_THREADS: usize = 128;
 pub(crate) struct TaskCode {
     pub name: Arc<str>,
     pub unit: Unit,
-    /// A built-in op has none, as it suits any block.
-    pub threads: Option<usize>,
+    pub kind: TaskKind,
     pub shared_bytes: usize,
+}
+
+/// Who wrote a task, which decides the blocks that can run it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TaskKind {
+    /// A built-in op, which works with any block size.
+    BuiltIn,
+    /// A [`BlockTask`](crate::BlockTask), which needs exactly this block size.
+    User { threads: usize },
 }
 
 /// A source, and all that decides what it compiles to.
@@ -41,10 +49,28 @@ impl Default for Family<'_> {
 }
 
 impl TaskCode {
+    /// The function `name` in one of this crate's own sources.
+    pub fn built_in(name: &str, source: &'static str) -> Self {
+        let unit = Unit { source: source.into(), ..Unit::default() };
+        Self { name: name.into(), unit, kind: TaskKind::BuiltIn, shared_bytes: 0 }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        self.kind == TaskKind::BuiltIn
+    }
+
+    /// The block size that the task needs, or `None` if any will do.
+    pub fn threads(&self) -> Option<usize> {
+        match self.kind {
+            TaskKind::BuiltIn => None,
+            TaskKind::User { threads } => Some(threads),
+        }
+    }
+
     /// A built-in op has none: it can join any family that has no options.
     pub fn family(&self) -> Option<Family<'_>> {
         let global = needs_global_scope(&self.unit).then_some(&self.unit);
-        Some(Family { threads: self.threads?, options: &self.unit.options, global })
+        Some(Family { threads: self.threads()?, options: &self.unit.options, global })
     }
 }
 

@@ -13,7 +13,7 @@ use crate::graph::{
     Access, Arg, Body, Extent, Given, Grid, Launch, MAX_TASK_ELEMENTS, Op, Operand, View,
     check_same_shape,
 };
-use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
+use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Value};
 
 /// Must equal `PER_THREAD` in `builtin.cu`.
 const PER_THREAD: usize = 4;
@@ -45,8 +45,7 @@ fn kernel(instance: Instance, twin: Twin) -> Kernel {
     static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
         let name = format!("{}<{}>", instance.template, instance.arguments.join(", "));
-        let unit = Unit { source: AS_TASKS.as_str().into(), ..Unit::default() };
-        let task = TaskCode { name: name.as_str().into(), unit, threads: None, shared_bytes: 0 };
+        let task = TaskCode::built_in(&name, AS_TASKS.as_str());
         Kernel::cuda(&name, SOURCE)
             .with_task(Arc::new(task))
             .with_host_code(HostCode::unchecked(twin))

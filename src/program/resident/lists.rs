@@ -53,7 +53,7 @@ impl<'a> Needs<'a> {
     }
 
     pub fn threads(&self) -> usize {
-        self.functions.iter().find_map(|code| code.threads).unwrap_or(Family::default().threads)
+        self.functions.iter().find_map(|code| code.threads()).unwrap_or(Family::default().threads)
     }
 
     pub fn kernel(&self) -> Kernel {
