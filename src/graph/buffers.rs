@@ -30,17 +30,32 @@ pub(crate) enum Storage {
     Spill,
 }
 
+/// What a buffer is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Carries data between ops, or between the graph and its user.
+    Data,
+    /// Hidden scratch memory of one op.
+    Workspace,
+}
+
+/// A buffer's entry in the graph's table.
 #[derive(Clone, Debug)]
 pub(crate) struct BufferInfo {
     pub key: Key,
     pub name: Name,
     pub home: Storage,
+    pub role: Role,
     pub element: &'static ElementType,
     pub len: Extent,
     pub device: Option<u32>,
 }
 
 impl BufferInfo {
+    pub fn is_workspace(&self) -> bool {
+        self.role == Role::Workspace
+    }
+
     /// The size at the bound of its length.
     pub fn bytes(&self) -> u64 {
         self.len.max.saturating_mul(self.element.size)
@@ -144,7 +159,7 @@ impl Buffers {
         len: Extent,
     ) -> Key {
         let key = Key::new(self.list.len());
-        self.list.push(BufferInfo { key, name, home, element, len, device: None });
+        self.list.push(BufferInfo { key, name, home, role: Role::Data, element, len, device: None });
         key
     }
 

@@ -2,7 +2,7 @@
 
 use super::access::Access;
 use super::arg::Operand;
-use super::buffers::{BufferInfo, Buffers, Storage};
+use super::buffers::{Buffers, Role, Storage};
 use super::op::{Body, Loop, Op};
 use super::parameter::Extent;
 use crate::base::byte_rect::ByteRect;
@@ -10,15 +10,6 @@ use crate::base::device::Space;
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Name, Result};
 use crate::kernel::{HostCode, Mode, Value, Values};
-
-const WORKSPACE: &str = "workspace";
-
-impl BufferInfo {
-    /// Whether it is a hidden buffer that one op works in. Users' names are never fixed ones.
-    pub fn is_workspace(&self) -> bool {
-        matches!(self.name, Name::Fixed(WORKSPACE))
-    }
-}
 
 /// Checks `op`, then gives it the hidden buffers that it needs. On error nothing has changed.
 pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
@@ -28,32 +19,37 @@ pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
         op.accesses.retain(|access| !is_hidden(access));
     }
     check(buffers, op).map_err(|error| error.in_op(&op.label))?;
-    let mut hidden = |name, home, bytes: Extent| {
-        let element = ElementType::of::<u8>();
-        let key = buffers.push(Name::Fixed(name), home, element, bytes);
-        let rect = ByteRect::line(0, bytes.max);
-        Access { key, rect, follows: bytes.follows, mode: Mode::Write, element, error: None }
-    };
     match &mut op.body {
         Body::Launch { scratch, .. } if *scratch > 0 => {
-            let bytes = Extent::fixed(std::mem::take(scratch));
-            op.accesses.push(hidden(WORKSPACE, Storage::Arena, bytes));
+            op.accesses.push(add_workspace(buffers, std::mem::take(scratch)));
         }
         Body::Raw(code, _) if code.workspace > 0 => {
-            op.accesses.push(hidden(WORKSPACE, Storage::Arena, Extent::fixed(code.workspace)));
+            op.accesses.push(add_workspace(buffers, code.workspace));
         }
-        Body::Loop(..) => {
-            op.accesses.push(hidden(WORKSPACE, Storage::Arena, Extent::fixed(Loop::STATE_BYTES)));
-        }
+        Body::Loop(..) => op.accesses.push(add_workspace(buffers, Loop::STATE_BYTES)),
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
-                let copy = hidden("checkpoint", Storage::Frame, op.accesses[index].extent());
-                op.accesses.push(copy);
+                let bytes = op.accesses[index].extent();
+                op.accesses.push(add_hidden(buffers, "checkpoint", Storage::Frame, bytes));
             }
         }
         _ => {}
     }
     Ok(())
+}
+
+/// Declares a buffer that the user has no handle to, and returns a write of all of it.
+fn add_hidden(buffers: &mut Buffers, name: &'static str, storage: Storage, bytes: Extent) -> Access {
+    let element = ElementType::of::<u8>();
+    let key = buffers.push(Name::Fixed(name), storage, element, bytes);
+    let rect = ByteRect::line(0, bytes.max);
+    Access { key, rect, follows: bytes.follows, mode: Mode::Write, element, error: None }
+}
+
+fn add_workspace(buffers: &mut Buffers, bytes: u64) -> Access {
+    let access = add_hidden(buffers, "workspace", Storage::Arena, Extent::fixed(bytes));
+    buffers.list[access.buffer()].role = Role::Workspace;
+    access
 }
 
 fn check(buffers: &Buffers, op: &Op) -> Result<()> {
