@@ -53,6 +53,13 @@ struct Step {
     unused: u32,
 }
 
+/// A read or a write of one of the op's accesses. An update is one of each.
+#[derive(Clone, Copy)]
+struct Use {
+    access: usize,
+    is_write: bool,
+}
+
 static KERNEL: LazyLock<Kernel> = LazyLock::new(|| {
     Kernel::cuda("stand_in", include_str!("stand_in.cu")).with_host_code(HostCode::unchecked(twin))
 });
@@ -65,36 +72,36 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
         return Err(Error::invalid(problem).in_op(&op.label));
     }
     let accesses = || op.accesses.iter().enumerate();
-    let reads = accesses().filter(|(_, access)| access.mode.reads()).map(|(at, _)| (at, false));
-    let writes = accesses().filter(|(_, access)| access.mode.writes()).map(|(at, _)| (at, true));
-    let uses: Vec<(usize, bool)> = reads.chain(writes).collect();
+    let reads = accesses().filter(|(_, access)| access.mode.reads()).map(|(at, _)| Use { access: at, is_write: false });
+    let writes = accesses().filter(|(_, access)| access.mode.writes()).map(|(at, _)| Use { access: at, is_write: true });
+    let uses: Vec<Use> = reads.chain(writes).collect();
     let bytes = op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add);
     let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MAX_BLOCKS) as usize;
 
     // Blocks cannot wait for one another, so several of them write in later launches than they read.
-    let phases = uses.chunk_by(|a, b| blocks == 1 || a.1 == b.1);
+    let phases = uses.chunk_by(|a, b| blocks == 1 || a.is_write == b.is_write);
     let mut groups: Vec<_> = phases.flat_map(|phase| phase.chunks(SPANS)).collect();
     groups.resize(groups.len().max(1), &[]);
     let mut key = key_of(op.name());
-    let launch = |(nth, group): (usize, &&[(usize, bool)])| {
-        let writes = group.iter().filter(|(_, is_write)| *is_write).count();
+    let launch = |(nth, group): (usize, &&[Use])| {
+        let writes = group.iter().filter(|used| used.is_write).count();
         let mut step = Step {
             nanos: if nth + 1 == groups.len() { (cost_us * 1e3).ceil() as u64 } else { 0 },
             lane,
             reads: (group.len() - writes) as u32,
             writes: writes as u32,
             is_first: (nth == 0).into(),
-            has_sums: matches!(uses.first(), Some((_, false))).into(),
+            has_sums: uses.first().is_some_and(|used| !used.is_write).into(),
             ..Step::zeroed()
         };
-        for (span, &(at, _)) in step.spans.iter_mut().zip(*group) {
-            let Access { rect, .. } = op.accesses[at];
+        for (span, used) in step.spans.iter_mut().zip(*group) {
+            let Access { rect, .. } = op.accesses[used.access];
             let ByteRect { bytes, rows, pitch, .. } = rect.flat();
             key = mix(key.wrapping_add(STRIDE));
             *span = Span { bytes, rows, pitch, key };
         }
         let mut operands = vec![Operand::Value(Value::of(step))];
-        operands.extend(group.iter().map(|&(at, _)| Operand::Access(at)));
+        operands.extend(group.iter().map(|used| Operand::Access(used.access)));
         operands.resize(1 + SPANS, Operand::Count(Extent::fixed(0)));
         Launch { kernel: KERNEL.clone(), grid: Grid::new(blocks, THREADS), operands }
     };

@@ -28,15 +28,21 @@ pub(crate) enum Pattern {
     Receive { from: usize },
 }
 
-/// Folds the elements of the second slice into those of the first.
-pub(crate) type Fold = fn(Reduction, &mut [u8], &[u8]);
+/// How to reduce one element type.
+#[derive(Clone, Copy)]
+pub(crate) struct Reducer {
+    /// The type's `ncclDataType_t`.
+    pub nccl_type: i32,
+    /// For the CPU back end: folds the elements of the second slice into those of the first.
+    pub fold: fn(Reduction, &mut [u8], &[u8]),
+}
 
 /// The op's first access is what it sends, and its last what it receives. They may be one.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective {
     pub pattern: Pattern,
-    /// NCCL's number for the type that is reduced, and the CPU's way to reduce it.
-    pub number: Option<(i32, Fold)>,
+    /// `None` if the pattern only moves bytes.
+    pub reducer: Option<Reducer>,
 }
 
 impl fmt::Display for Pattern {

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use rangemap::RangeSet;
 
+use super::op::{Anchor, Flag};
 use super::{Access, Body, Extent, GraphData, Loop, Op, Operand, Topology};
 use crate::base::byte_rect::ByteRect;
 use crate::kernel::Mode;
@@ -108,11 +109,11 @@ fn add_loop(
 ) {
     // The buffer that a slot of the body stands for, and where the slot starts in it.
     let outer = |slot: usize| {
-        let (access, offset) = looped.anchors[slot];
+        let Anchor { access, offset } = looped.anchors[slot];
         let access = &op.accesses[access];
         (access.buffer(), access.rect.start - offset)
     };
-    if let Some((slot, offset)) = looped.flag.filter(|&(slot, _)| wanted(outer(slot).0)) {
+    if let Some(Flag { slot, offset }) = looped.flag.filter(|flag| wanted(outer(flag.slot).0)) {
         let (buffer, shift) = outer(slot);
         all.entry(buffer).or_default().add(ByteRect::line(shift + offset, 4), Mode::Read);
     }

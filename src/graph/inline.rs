@@ -6,7 +6,7 @@ use std::fmt;
 use petgraph::graph::NodeIndex;
 
 use super::{
-    Access, Body, Extent, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology, View,
+    Access, Body, Extent, Fencing, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology, View,
     validate,
 };
 use crate::base::element::{Element, Number};
@@ -91,7 +91,7 @@ impl Graph {
         let mut nodes = vec![None; ops.len()];
         for (&index, op) in topology.order.iter().zip(ops) {
             let Some(op) = op else { continue };
-            let node = self.insert_with(op, false);
+            let node = self.insert_with(op, Fencing::Off);
             let inferred =
                 HashSet::<_>::from_iter(self.dag().neighbors_directed(node, petgraph::Incoming));
             let before = topology.before.of(index).iter().filter_map(|&at| nodes[at as usize]);

@@ -7,6 +7,7 @@ use petgraph::graph::NodeIndex;
 use rangemap::RangeMap;
 use smallvec::SmallVec;
 
+use super::op::{Anchor, Flag};
 use super::{
     Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology, View,
     usage,
@@ -193,9 +194,11 @@ fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
             let rect = ByteRect::line(0, info.bytes());
             accesses.push(Access { rect, follows: None, mode: Mode::Write, ..uses[0].clone() });
         }
-        anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.rect.start)));
+        let offset = accesses.get(at).map_or(0, |access: &Access| access.rect.start);
+        anchors.push(Anchor { access: at, offset });
     }
-    let flag = flag.as_ref().map(|flag| (0, flag.rect.start));
+    // The flag's buffer went into `by_buffer` first.
+    let flag = flag.as_ref().map(|flag| Flag { slot: 0, offset: flag.rect.start });
     let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, max_turns, depth });
     Ok(Op::new(
         Name::Fixed("loop"),

@@ -36,7 +36,7 @@ pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
 pub(crate) use buffers::{BufferInfo, Storage, checked_bytes};
 pub use collective::Reduction;
-pub(crate) use collective::{Collective, Fold, Pattern};
+pub(crate) use collective::{Collective, Pattern, Reducer};
 pub(crate) use footprint::{Footprint, body_parameters};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
@@ -45,7 +45,7 @@ pub(crate) use hazards::Hazards;
 pub use inline::Links;
 use nodes::BodyNodes;
 pub use op::Op;
-pub(crate) use op::{AsyncCode, Body, Launch, Loop, Stage};
+pub(crate) use op::{Anchor, AsyncCode, Body, Launch, Loop, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
 pub(crate) use raw::{Failure, Launcher, RawCode};
@@ -147,6 +147,14 @@ pub struct Graph {
     has_successor: Vec<bool>,
 }
 
+/// Whether a barrier, a gate or a checkpoint also orders the ops that it does not conflict with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fencing {
+    On,
+    /// For inlined ops, which bring their own graph's edges.
+    Off,
+}
+
 impl Graph {
     /// An empty graph.
     pub fn new() -> Self {
@@ -246,11 +254,12 @@ impl Graph {
     }
 
     fn insert(&mut self, op: Op) -> NodeIndex {
-        self.insert_with(op, true)
+        self.insert_with(op, Fencing::On)
     }
 
-    /// Without `fences`, a barrier, a gate or a checkpoint orders no more than any other op.
-    fn insert_with(&mut self, op: Op, fences: bool) -> NodeIndex {
+    /// Adds a validated op, with the edges that its accesses imply.
+    fn insert_with(&mut self, op: Op, fencing: Fencing) -> NodeIndex {
+        let fences = fencing == Fencing::On;
         let node = NodeIndex::new(self.dag().node_count());
         let mut before = SmallVec::<[NodeIndex; 8]>::new();
         self.hazards.record(node, &op, |earlier, _| before.push(earlier));

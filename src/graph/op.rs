@@ -81,12 +81,29 @@ pub(crate) struct Loop {
     /// Its buffers are all slots, which stand for buffers of the graph around it.
     pub body: Arc<GraphData>,
     /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
-    pub anchors: Vec<(usize, u64)>,
-    /// The slot and the offset of the flag.
-    pub flag: Option<(usize, u64)>,
+    pub anchors: Vec<Anchor>,
+    /// `None` if the loop always takes `max_turns` turns.
+    pub flag: Option<Flag>,
     pub max_turns: u64,
     /// 1, and one more for each level of loops within it.
     pub(super) depth: usize,
+}
+
+/// Locates a slot of a loop's body: it starts `offset` bytes before one of the op's accesses.
+#[derive(Clone, Copy)]
+pub(crate) struct Anchor {
+    /// An index into the accesses of the loop's op.
+    pub access: usize,
+    pub offset: u64,
+}
+
+/// Where the `u32` is that a loop tests before each turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Flag {
+    /// An index into the buffers of the loop's body.
+    pub slot: usize,
+    /// In bytes, from the start of the slot.
+    pub offset: u64,
 }
 
 impl Loop {

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::base::element::{Binary, Element, Number};
 use crate::base::error::{Error, Name};
 pub use crate::graph::Reduction;
-use crate::graph::{Access, Body, Collective, Fold, Op, Pattern, View};
+use crate::graph::{Access, Body, Collective, Op, Pattern, Reducer, View};
 use crate::nvidia::ffi;
 
 fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
@@ -34,7 +34,7 @@ fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
 fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
     let is_plain = accesses.iter().all(|it| it.rect.is_contiguous() && it.follows.is_none());
     let problem = "a collective takes contiguous views of a fixed length, so that all ranks can agree on them at load";
-    let body = Body::Collective(Collective { pattern, number: None });
+    let body = Body::Collective(Collective { pattern, reducer: None });
     Op {
         defect: (!is_plain).then(|| Error::invalid(problem)),
         ..Op::new(Name::Fixed(name), SmallVec::from(accesses), body)
@@ -63,8 +63,8 @@ fn fold<T: Number>(reduction: Reduction, into: &mut [u8], other: &[u8]) {
 
 fn reducing<T: Number>(mut op: Op) -> Op {
     match (&mut op.body, nccl_type::<T>()) {
-        (Body::Collective(collective), Some(number)) => {
-            collective.number = Some((number.0, fold::<T> as Fold))
+        (Body::Collective(collective), Some(nccl_type)) => {
+            collective.reducer = Some(Reducer { nccl_type: nccl_type.0, fold: fold::<T> })
         }
         _ => {
             op.defect = Some(Error::invalid(format!(

@@ -10,7 +10,7 @@ use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
 use crate::base::byte_rect::ByteRect;
-use crate::graph::{Access, Body, Op, Operand, Storage, body_parameters};
+use crate::graph::{Anchor, Access, Body, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 
@@ -127,7 +127,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn anchored(&self, op: &Op, (access, offset): (usize, u64)) -> u64 {
+    fn anchored(&self, op: &Op, Anchor { access, offset }: Anchor) -> u64 {
         self.region(&op.accesses[access]).start - offset
     }
 
@@ -245,7 +245,7 @@ impl<'a> Resolver<'a> {
             (Body::Loop(looped, _), [.., state]) => Command::Loop(Turns {
                 flag: looped
                     .flag
-                    .map(|(slot, offset)| self.anchored(op, looped.anchors[slot]) + offset),
+                    .map(|flag| self.anchored(op, looped.anchors[flag.slot]) + flag.offset),
                 state: self.region(state).start,
                 max: looped.max_turns,
                 status: self.status,

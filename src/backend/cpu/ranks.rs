@@ -120,8 +120,8 @@ impl Rank {
     /// Every rank folds in the order of the ranks, so all get the same bits.
     fn reduce(&self, exchange: &Exchange, reduction: Reduction, into: &mut [u8]) -> Result<()> {
         (0..self.world.size).try_for_each(|from| {
-            self.receive(from, into, |into, bytes| match exchange.collective.number {
-                Some((_, fold)) if from > 0 => fold(reduction, into, bytes),
+            self.receive(from, into, |into, bytes| match exchange.collective.reducer {
+                Some(reducer) if from > 0 => (reducer.fold)(reduction, into, bytes),
                 _ => into.copy_from_slice(bytes),
             })
         })

@@ -164,7 +164,7 @@ impl Turn {
         };
         let ([host_own, host_all], [from, to]) = (parts(host.address), parts(device.address));
         let exchange = Exchange {
-            collective: Collective { pattern: Pattern::AllGather, number: None },
+            collective: Collective { pattern: Pattern::AllGather, reducer: None },
             from,
             to,
             element_bytes: 1,
