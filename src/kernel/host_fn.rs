@@ -1,7 +1,6 @@
 //! Rust closures as twins and host tasks: their signatures, checked, and their calls.
 
 use std::any::type_name;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use half::{bf16, f16};
@@ -167,8 +166,10 @@ memory_params! {
     &[T] => &'a [T], writes false, flat true, |rect| unsafe { &*row(rect.flat(), 0) };
     // SAFETY: the caller of `take` lends these bytes, and no other argument overlaps a write.
     &mut [T] => &'a mut [T], writes true, flat true, |rect| unsafe { &mut *row(rect.flat(), 0) };
-    Rows<'_, T> => Rows<'a, T>, writes false, flat false, |rect| Rows(rect, PhantomData);
-    RowsMut<'_, T> => RowsMut<'a, T>, writes true, flat false, |rect| RowsMut(rect, PhantomData);
+    // SAFETY: `accepts` checked the element type, and the caller of `take` lends the rows for reading.
+    Rows<'_, T> => Rows<'a, T>, writes false, flat false, |rect| unsafe { Rows::new(rect) };
+    // SAFETY: `accepts` checked for a write, and no other argument overlaps a write.
+    RowsMut<'_, T> => RowsMut<'a, T>, writes true, flat false, |rect| unsafe { RowsMut::new(rect) };
 }
 
 fn by_value<T: Element>(value: &Value, from_count: fn(u64) -> Option<T>) -> Option<T> {

@@ -7,11 +7,11 @@ use crate::base::byte_rect::ByteRect;
 
 /// A 2-D region that host code may read.
 #[derive(Debug)]
-pub struct Rows<'a, T>(pub(super) ByteRect, pub(super) PhantomData<&'a [T]>);
+pub struct Rows<'a, T>(ByteRect, PhantomData<&'a [T]>);
 
 /// A 2-D region that host code may write.
 #[derive(Debug)]
-pub struct RowsMut<'a, T>(pub(super) ByteRect, pub(super) PhantomData<&'a mut [T]>);
+pub struct RowsMut<'a, T>(ByteRect, PhantomData<&'a mut [T]>);
 
 /// One row of a region whose start is an address.
 pub(super) fn row<T>(rect: ByteRect, row: u64) -> *mut [T] {
@@ -24,19 +24,32 @@ pub(super) fn row<T>(rect: ByteRect, row: u64) -> *mut [T] {
 }
 
 impl<'a, T> Rows<'a, T> {
+    /// # Safety
+    /// `rect` is host memory that holds aligned `T`s, and nothing writes it during `'a`.
+    pub(super) unsafe fn new(rect: ByteRect) -> Self {
+        Self(rect, PhantomData)
+    }
+
     /// The rows, first to last.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &'a [T]> + use<'a, T> {
         let rect = self.0;
-        // SAFETY: `Param::take` made `self` from a region that nothing writes during `'a`.
+        // SAFETY: the row is in `rect`, which by the contract of `new` nothing writes during `'a`.
         (0..rect.rows as usize).map(move |index| unsafe { &*row(rect, index as u64) })
     }
 }
 
 impl<T> RowsMut<'_, T> {
+    /// # Safety
+    /// `rect` is host memory that holds aligned `T`s, and nothing else uses it during the result's
+    /// lifetime.
+    pub(super) unsafe fn new(rect: ByteRect) -> Self {
+        Self(rect, PhantomData)
+    }
+
     /// The rows, first to last.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = &mut [T]> {
         let rect = self.0;
-        // SAFETY: `Param::take` made `self` the region's only user, and rows do not overlap.
+        // SAFETY: by the contract of `new` only `self` uses `rect`, and rows do not overlap.
         (0..rect.rows as usize).map(move |index| unsafe { &mut *row(rect, index as u64) })
     }
 }
