@@ -82,6 +82,7 @@ pub enum Binary {
 ///
 /// A user's `T: Number` brings these items into scope, so none is named `add` or `max`: that would
 /// make the standard traits' methods ambiguous.
+#[doc(hidden)]
 pub trait Arithmetic: Copy {
     /// The type's name in `ops/number.cu`.
     const DEVICE_NAME: &'static str;

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// How the ranks' elements are combined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Their sum. Integers wrap.
@@ -18,11 +18,22 @@ pub enum Reduction {
     Min,
 }
 
+/// Serialises [`Reduction`] for the ranks' agreement, which keeps serde out of the public API.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Reduction")]
+enum SerdeReduction {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+/// Which of NCCL's operations a collective is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pattern {
-    AllReduce(Reduction),
+    AllReduce(#[serde(with = "SerdeReduction")] Reduction),
     AllGather,
-    ReduceScatter(Reduction),
+    ReduceScatter(#[serde(with = "SerdeReduction")] Reduction),
     Broadcast { root: usize },
     Send { to: usize },
     Receive { from: usize },
