@@ -6,10 +6,10 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::document::{
-    AccessEntry, BufferEntry, BufferKind, Count, Document, Location, OpEntry, OpKind, Part, Version,
+    AccessEntry, BufferEntry, BufferKind, Count, Document, BufferSpace, OpEntry, OpKind, RangeEntry, Version,
 };
 use super::names::{Distinct, Index, Quoted};
-use super::{GraphFile, fault};
+use super::{GraphFile, file_error};
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Name, Result};
@@ -52,7 +52,7 @@ pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
     Arc::make_mut(&mut builder.graph.data).dag.reserve_exact_nodes(nodes);
 
     for (at, buffer) in buffers.iter().enumerate() {
-        builder.declare(buffer).map_err(|why| fault(builder.buffers.place(at), why))?;
+        builder.declare(buffer).map_err(|why| file_error(builder.buffers.place(at), why))?;
     }
     builder.stage(buffers, BufferKind::Input)?;
     let first = builder.graph.dag().node_count();
@@ -80,17 +80,17 @@ fn no_code() -> RawCall {
 
 impl Builder<'_> {
     fn blame(&self, op: usize, list: &'static str, nth: usize) -> impl Fn(String) -> Error {
-        move |problem| fault(format_args!("{}.{list}[{nth}]", self.ops.place(op)), problem)
+        move |problem| file_error(format_args!("{}.{list}[{nth}]", self.ops.place(op)), problem)
     }
 
     fn declare(&mut self, buffer: &BufferEntry) -> Result<(), String> {
         let bytes = Extent::fixed(buffer.bytes.0);
         let handle = match buffer.space {
-            Location::Device => self.graph.buffer(&buffer.name, bytes),
-            Location::Host => self.graph.host(&buffer.name, bytes),
+            BufferSpace::Device => self.graph.buffer(&buffer.name, bytes),
+            BufferSpace::Host => self.graph.host(&buffer.name, bytes),
         };
         self.handles.push(handle);
-        self.on_host.extend((buffer.space == Location::Host).then_some(handle));
+        self.on_host.extend((buffer.space == BufferSpace::Host).then_some(handle));
         let placed =
             device(&buffer.device)?.map(|device| self.graph.place(handle, device as usize));
         placed.transpose().map(drop).map_err(|error| error.to_string())
@@ -99,7 +99,7 @@ impl Builder<'_> {
     /// Adds the uploads of inputs, or the downloads of outputs.
     fn stage(&mut self, buffers: &[BufferEntry], kind: BufferKind) -> Result<()> {
         for (buffer, &device) in buffers.iter().zip(&self.handles) {
-            if (buffer.kind, buffer.space) != (kind, Location::Device) {
+            if (buffer.kind, buffer.space) != (kind, BufferSpace::Device) {
                 continue;
             }
             let host = self.graph.host(&buffer.name, device.window.columns);
@@ -125,14 +125,14 @@ impl Builder<'_> {
                 accesses.push(self.access(access, mode).map_err(self.blame(at, key, nth))?);
             }
         }
-        let body = self.body(entry, &accesses).map_err(|why| fault(self.ops.place(at), why))?;
+        let body = self.body(entry, &accesses).map_err(|why| file_error(self.ops.place(at), why))?;
         if entry.kind != OpKind::Copy {
             merge_repeats(&mut accesses);
         }
         let op = from_file(Op::new(Name::Shared((*entry.name).into()), accesses, body));
-        let device = device(&entry.device).map_err(|why| fault(self.ops.place(at), why))?;
+        let device = device(&entry.device).map_err(|why| file_error(self.ops.place(at), why))?;
         let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), device, ..op });
-        let node = node.map_err(|error| fault(self.ops.place(at), in_terms_of_files(&error)))?;
+        let node = node.map_err(|error| file_error(self.ops.place(at), in_terms_of_files(&error)))?;
         // It got in as an op that may touch its buffers and orders nothing else. From here on a
         // host task takes a lane like any other op of the file, and a sync op is a barrier.
         let body = match (entry.kind, &self.graph.dag()[node].body) {
@@ -168,7 +168,7 @@ impl Builder<'_> {
     fn access(&mut self, entry: &AccessEntry, mode: Mode) -> Result<Access, String> {
         let (name, part) = match entry {
             AccessEntry::Whole(name) => (name, None),
-            AccessEntry::Part(part) => (&part.buffer, Some(part)),
+            AccessEntry::Range(part) => (&part.buffer, Some(part)),
         };
         let whole = self.handles[self.buffers.find(name)?].read();
         let rect = part.map_or(Ok(whole.rect), |part| region(part, whole.rect.bytes))?;
@@ -198,7 +198,7 @@ impl Builder<'_> {
                     "it waits for itself, in a cycle of length {len}: {} -> {end}",
                     names.join(" -> ")
                 );
-                place(&self.ops, &ops[0]).map(|place| fault(place, problem))
+                place(&self.ops, &ops[0]).map(|place| file_error(place, problem))
             }
             (ErrorKind::Unwritten { buffer, offset }, Some(op)) => {
                 let problem = format!(
@@ -206,10 +206,10 @@ impl Builder<'_> {
                      first, or make the buffer an input",
                     Quoted(buffer)
                 );
-                Some(fault(op, problem))
+                Some(file_error(op, problem))
             }
             (ErrorKind::Unwritten { buffer, offset }, None) => place(&self.buffers, buffer)
-                .map(|place| fault(place, format!("no op writes byte {offset} of this output"))),
+                .map(|place| file_error(place, format!("no op writes byte {offset} of this output"))),
             _ => None,
         };
         located.unwrap_or(error)
@@ -236,7 +236,7 @@ fn in_terms_of_files(error: &Error) -> String {
     }
 }
 
-fn region(part: &Part, size: u64) -> Result<ByteRect, String> {
+fn region(part: &RangeEntry, size: u64) -> Result<ByteRect, String> {
     let start = part.offset.0;
     let bytes = part.bytes.map_or(size.saturating_sub(start), |bytes| bytes.0);
     let (rows, pitch) = match (part.bytes, part.rows, part.pitch) {

@@ -73,6 +73,6 @@ impl fmt::Debug for GraphFile {
     }
 }
 
-fn fault(place: impl fmt::Display, problem: impl fmt::Display) -> Error {
+fn file_error(place: impl fmt::Display, problem: impl fmt::Display) -> Error {
     ErrorKind::File { place: place.to_string(), problem: problem.to_string() }.into()
 }

@@ -5,10 +5,10 @@ use std::fmt;
 
 use indexmap::IndexSet;
 
-use super::fault;
+use super::file_error;
 use crate::base::error::Result;
 
-const LONGEST_SHOWN: usize = 80;
+const MAX_CHARS_SHOWN: usize = 80;
 
 /// The names in one of a file's two lists, in order.
 pub(super) struct Index<'a> {
@@ -22,7 +22,7 @@ impl<'a> Index<'a> {
         for (at, name) in all.enumerate() {
             if let (first, false) = names.insert_full(name) {
                 let problem = format!("the name is repeated; {list}[{first}] has it already");
-                return Err(fault(place(list, at, name), problem));
+                return Err(file_error(place(list, at, name), problem));
             }
         }
         Ok(Self { list, names })
@@ -54,7 +54,7 @@ pub(super) struct Quoted<'a>(pub &'a str);
 
 impl fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.char_indices().nth(LONGEST_SHOWN) {
+        match self.0.char_indices().nth(MAX_CHARS_SHOWN) {
             Some((end, _)) => write!(f, "{:?}...", &self.0[..end]),
             None => write!(f, "{:?}", self.0),
         }
@@ -65,7 +65,7 @@ impl fmt::Display for Quoted<'_> {
 pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     // Comparing is quadratic in the length of a name, and a file may have millions.
     const MAX_COMPARED: usize = 200_000;
-    let wrong = Some(wrong).filter(|wrong| wrong.len() <= LONGEST_SHOWN)?.to_lowercase();
+    let wrong = Some(wrong).filter(|wrong| wrong.len() <= MAX_CHARS_SHOWN)?.to_lowercase();
     let slack = (wrong.len() / 3).clamp(1, 3);
     let distance = |name: &str| match name.starts_with(&wrong) && wrong.len() > 3 {
         true => 1,

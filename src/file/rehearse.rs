@@ -73,13 +73,13 @@ impl GraphFile {
         watch: Option<&mut dyn FnMut(Progress)>,
     ) -> Result<Rehearsal> {
         // Stand-ins share one table.
-        static TURN: Mutex<()> = Mutex::new(());
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let plan = self.plan(options)?;
         let program = executor.load(with_stand_ins(&plan)?).wait()?;
         let mut frame = program.frame().wait()?;
         self.seed(&mut frame)?;
         let (frame, elapsed) = {
-            let (_turn, start) = (TURN.lock(), Instant::now());
+            let (_guard, start) = (ONE_AT_A_TIME.lock(), Instant::now());
             let run = program.run_with(frame, RunOptions::new().progress(watch.is_some()));
             if let Some(watch) = watch {
                 block_on(run.progress()?.map(watch).collect::<()>());

@@ -6,8 +6,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 // These are also in `stand_in.rs`.
-const int THREADS = 512, MOST_BLOCKS = 128, MOST_LANES = 64, SPANS = 4;
-const u64 STRIDE = 0x9e3779b97f4a7c15ull, LONGEST_NANOS = 60000000000ull;
+const int THREADS = 512, MAX_BLOCKS = 128, MAX_LANES = 64, SPANS = 4;
+const u64 STRIDE = 0x9e3779b97f4a7c15ull, MAX_NANOS = 60000000000ull;
 
 struct Span { u64 bytes, rows, pitch, key; };
 
@@ -18,8 +18,8 @@ struct Step {
 };
 
 // What one launch of an op leaves for the next. A lane runs one op at a time.
-__device__ u64 starts[MOST_LANES];
-__device__ u64 sums[MOST_LANES][MOST_BLOCKS];
+__device__ u64 starts[MAX_LANES];
+__device__ u64 sums[MAX_LANES][MAX_BLOCKS];
 
 __device__ u64 now() {
     u64 nanoseconds;
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(THREADS) stand_in(Step step, u8* a, u8* b, u8*
     }
 
     if (is_leader) {
-        u64 start = starts[step.lane], nanos = min(step.nanos, LONGEST_NANOS);
+        u64 start = starts[step.lane], nanos = min(step.nanos, MAX_NANOS);
         while (now() - start < nanos) {}
     }
 }

@@ -23,7 +23,7 @@ const MAX_BLOCKS: u64 = 128;
 const MAX_LANES: usize = 64;
 const SPANS: usize = 4;
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
-const LONGEST: Duration = Duration::from_secs(60);
+const MAX_DURATION: Duration = Duration::from_secs(60);
 
 /// An op that touches no more than this takes one block, and so can take one launch.
 const BYTES_PER_BLOCK: u64 = 32 << 10;
@@ -67,8 +67,8 @@ static KERNEL: LazyLock<Kernel> = LazyLock::new(|| {
 /// The body that stands in for `op` on `lane`.
 pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
     let cost_us = op.cost_us.unwrap_or(0.0);
-    if cost_us > LONGEST.as_micros() as f64 {
-        let problem = format!("it costs {cost_us} µs, and a stand-in lasts {LONGEST:?} at most");
+    if cost_us > MAX_DURATION.as_micros() as f64 {
+        let problem = format!("it costs {cost_us} µs, and a stand-in lasts {MAX_DURATION:?} at most");
         return Err(Error::invalid(problem).in_op(&op.label));
     }
     let accesses = || op.accesses.iter().enumerate();

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::VERSION;
-use super::document::{BufferKind, Location, MAX_COST_US, OpKind, Word};
+use super::document::{BufferKind, BufferSpace, MAX_COST_US, OpKind, Word};
 use super::names::Distinct;
 use crate::base::device::Space;
 use crate::base::error::Result;
@@ -96,7 +96,7 @@ fn buffer(info: &BufferInfo, usage: Usage, name: &str) -> String {
         entry += &format!(r#", "kind": "{}""#, kind.word());
     }
     if info.space() != Space::Device {
-        entry += &format!(r#", "space": "{}""#, Location::Host.word());
+        entry += &format!(r#", "space": "{}""#, BufferSpace::Host.word());
     }
     entry + &placement(info.device) + "}"
 }

@@ -48,7 +48,7 @@ impl Access {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ViewError {
     Outside { start: u64, end: u64, len: u64 },
-    OfRegion,
+    SlicedRegion,
 }
 
 impl ViewError {
@@ -57,7 +57,7 @@ impl ViewError {
             Self::Outside { start, end, len } => {
                 ErrorKind::OutOfRange { buffer: buffer.to_owned(), start, end, len }
             }
-            Self::OfRegion => ErrorKind::Invalid {
+            Self::SlicedRegion => ErrorKind::Invalid {
                 problem: format!("a 2-D region of `{buffer}` cannot be cut again; cut the buffer"),
             },
         }

@@ -15,10 +15,10 @@ impl Graph {
     pub fn input<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
         let len = len.into();
         let (host, device) = (self.host::<T>(name, len), self.buffer(name, len));
-        if self.is_sound(device) {
+        if self.is_valid_declaration(device) {
             self.insert(Op::copy(host, device).named(format!("upload {name}")));
         }
-        self.pair(host, device)
+        self.link_sides(host, device)
     }
 
     /// A result of one run, downloaded after the last op that writes it. Ops use the device side;
@@ -27,11 +27,11 @@ impl Graph {
     pub fn output<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
         let len = len.into();
         let (host, device) = (self.host::<T>(name, len), self.buffer(name, len));
-        if self.is_sound(device) {
+        if self.is_valid_declaration(device) {
             let download = self.push(Op::copy(device, host).named(format!("download {name}")));
             self.downloads.insert(device.key.index(), download);
         }
-        self.pair(host, device)
+        self.link_sides(host, device)
     }
 
     /// A device buffer in the planned arena. It lives from its first op to its last.
@@ -74,12 +74,12 @@ impl Graph {
         self.edit().buffers.place(buffer, device)
     }
 
-    fn pair<T>(&mut self, host: Buffer<T>, device: Buffer<T>) -> Buffer<T> {
+    fn link_sides<T>(&mut self, host: Buffer<T>, device: Buffer<T>) -> Buffer<T> {
         self.host_sides.insert(device.key.index(), host.key.index());
         Buffer { in_frame: host.in_frame, ..device }
     }
 
-    fn is_sound<T>(&self, buffer: Buffer<T>) -> bool {
+    fn is_valid_declaration<T>(&self, buffer: Buffer<T>) -> bool {
         let buffers = &self.data.buffers;
         buffers.check_declaration(&buffers.list[buffer.key.index()]).is_ok()
     }

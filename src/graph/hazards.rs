@@ -39,11 +39,11 @@ enum History {
     Many {
         map: BTreeMap<(u32, ByteRect), Uses>,
         /// Whether no two have ever overlapped, as with chunks and tiles. A known one needs no search then.
-        are_apart: bool,
+        are_disjoint: bool,
     },
 }
 
-fn class(rect: ByteRect) -> u32 {
+fn size_class(rect: ByteRect) -> u32 {
     (rect.end() - rect.start).ilog2()
 }
 
@@ -72,24 +72,24 @@ impl History {
         match self {
             Self::Untouched => *self = Self::One(rect, Uses::default()),
             Self::One(only, uses) if *only != rect => {
-                let (are_apart, map) =
-                    (!only.overlaps(rect), [((class(*only), *only), std::mem::take(uses))].into());
-                *self = Self::Many { map, are_apart };
+                let (are_disjoint, map) =
+                    (!only.overlaps(rect), [((size_class(*only), *only), std::mem::take(uses))].into());
+                *self = Self::Many { map, are_disjoint };
             }
             _ => {}
         }
         match self {
             Self::One(_, uses) => uses,
-            Self::Many { map, .. } => map.entry((class(rect), rect)).or_default(),
+            Self::Many { map, .. } => map.entry((size_class(rect), rect)).or_default(),
             Self::Untouched => unreachable!("replaced above"),
         }
     }
 
     /// The uses of just this region, if they are all that can overlap it.
-    fn alone(&mut self, rect: ByteRect) -> Option<&mut Uses> {
+    fn sole_uses(&mut self, rect: ByteRect) -> Option<&mut Uses> {
         match self {
             Self::One(only, uses) if *only == rect => Some(uses),
-            Self::Many { map, are_apart: true } => map.get_mut(&(class(rect), rect)),
+            Self::Many { map, are_disjoint: true } => map.get_mut(&(size_class(rect), rect)),
             _ => None,
         }
     }
@@ -100,7 +100,7 @@ impl History {
             let others = self.overlapping(rect).into_iter().map(|(other, _)| other);
             let hidden: SmallVec<[_; 4]> = others.filter(|&o| rect.surely_contains(o)).collect();
             if let Self::Many { map, .. } = self {
-                hidden.into_iter().for_each(|other| drop(map.remove(&(class(other), other))));
+                hidden.into_iter().for_each(|other| drop(map.remove(&(size_class(other), other))));
             }
         }
     }
@@ -124,7 +124,7 @@ impl Hazards {
                 let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
                 recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
             };
-            if let Some(uses) = history.alone(rect) {
+            if let Some(uses) = history.sole_uses(rect) {
                 report(uses, 0);
                 uses.add(this, writes);
                 continue;
@@ -133,12 +133,12 @@ impl Hazards {
             // Whatever came before a write of all these bytes is already ordered before it.
             let covering = near.iter().filter(|(other, _)| other.surely_contains(rect));
             let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
-            let is_apart = near.is_empty();
+            let is_disjoint = near.is_empty();
             near.into_iter().for_each(|(_, uses)| report(uses, since));
-            if let History::Many { are_apart, .. } = history {
-                *are_apart &= is_apart;
+            if let History::Many { are_disjoint, .. } = history {
+                *are_disjoint &= is_disjoint;
             }
-            if writes && !is_apart {
+            if writes && !is_disjoint {
                 history.forget_within(rect);
             }
             history.entry(rect).add(this, writes);

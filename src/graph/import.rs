@@ -19,17 +19,17 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
         validate::validate(&mut data.buffers, op)?;
     }
     let topology = Topology::new(&data.dag)?;
-    let (mut hazards, mut open) = (Hazards::default(), Vec::new());
+    let (mut hazards, mut unproven) = (Hazards::default(), Vec::new());
     let mut precedes = vec![u32::MAX; topology.order.len()];
     for &second in &topology.order {
         topology.before.of(second).iter().for_each(|&first| precedes[first as usize] = second);
         hazards.record(NodeIndex::new(second as usize), data.op(second), |first, buffer| {
             if precedes[first.index()] != second {
-                open.push(Conflict { first: first.index() as u32, second, buffer });
+                unproven.push(Conflict { first: first.index() as u32, second, buffer });
             }
         });
     }
-    let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut open) else {
+    let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut unproven) else {
         return Ok(hazards);
     };
     let [first, second] = [first, second].map(|op| data.op(op).name().to_owned());
@@ -38,11 +38,11 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
 }
 
 /// Follows paths from 64 ops at a time, over only the stretch of the order that they span.
-fn first_unordered<'a>(topology: &Topology, open: &'a mut [Conflict]) -> Option<&'a Conflict> {
+fn first_unordered<'a>(topology: &Topology, unproven: &'a mut [Conflict]) -> Option<&'a Conflict> {
     let ranks = topology.ranks();
     let rank = |op: u32| ranks[op as usize] as usize;
-    open.sort_by_key(|conflict| rank(conflict.first));
-    let by_source: Vec<_> = open.chunk_by(|a, b| a.first == b.first).collect();
+    unproven.sort_by_key(|conflict| rank(conflict.first));
+    let by_source: Vec<_> = unproven.chunk_by(|a, b| a.first == b.first).collect();
     for batch in by_source.chunks(64) {
         let low = rank(batch[0][0].first);
         let high = batch.iter().copied().flatten().map(|conflict| rank(conflict.second)).max()?;

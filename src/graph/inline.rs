@@ -77,7 +77,7 @@ impl Graph {
     /// ```
     pub fn inline(&mut self, other: &Self, links: Links) -> Result<Vec<Option<NodeIndex>>> {
         let (theirs, topology) = (&*other.data, Topology::new(other.dag())?);
-        let mut map = Map::new(self, other, links)?;
+        let mut map = Remap::new(self, other, links)?;
         let ops =
             topology.order.iter().map(|&op| map.op(theirs, op)).collect::<Result<Vec<_>>>()?;
 
@@ -105,7 +105,7 @@ impl Graph {
 }
 
 /// From the inlined graph's table to ours.
-struct Map {
+struct Remap {
     /// By their index: our buffer, and the offset there.
     places: HashMap<usize, (Key, u64)>,
     parameters: HashMap<Key, Key>,
@@ -115,7 +115,7 @@ struct Map {
     first_added: usize,
 }
 
-impl Map {
+impl Remap {
     fn new(graph: &Graph, other: &Graph, links: Links) -> Result<Self> {
         let (ours, theirs) = (&graph.data.buffers, &other.data.buffers);
         let mut map = Self {
@@ -143,11 +143,11 @@ impl Map {
             HashSet::<_>::from_iter(accesses.filter(|it| it.mode.writes()).map(Access::buffer));
         let mut linked = Vec::new();
         for (from, to) in &links.views {
-            other.ensure_not_enclosed(std::slice::from_ref(from))?;
+            other.ensure_not_loop_local(std::slice::from_ref(from))?;
             validate::check_access(theirs, from, None)?;
             let info = theirs.buffer(from.key)?;
             validate::check_access(ours, to, Some(info.space()))?;
-            graph.ensure_not_enclosed(std::slice::from_ref(to))?;
+            graph.ensure_not_loop_local(std::slice::from_ref(to))?;
             if from.rect.total() != info.bytes() || !to.rect.is_contiguous() {
                 let name = &*info.name;
                 return Err(Error::invalid(format!(

@@ -100,7 +100,7 @@ impl Graph {
         };
         let mut inner = Self {
             data: Arc::new(data),
-            enclosed: self.enclosed.clone(),
+            loop_locals: self.loop_locals.clone(),
             nesting: self.nesting + 1,
             ..Self::default()
         };
@@ -112,20 +112,20 @@ impl Graph {
         let (GraphData { buffers, dag, .. }, outer) =
             (Arc::unwrap_or_clone(inner.data), &self.data.buffers);
         let own = outer.list.len()..buffers.list.len();
-        let keeps_ours = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
+        let extends_outer = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
             && outer.parameters.last().is_none_or(|info| buffers.parameter(info.key).is_ok());
-        if !keeps_ours {
+        if !extends_outer {
             return Err(
                 Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
             );
         }
         let body = GraphData { name: Some(name.into()), buffers, dag, more_devices: 0 };
         let mut op =
-            enclose(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
+            loop_op(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
         op.label = label;
         let mut buffers = body.buffers;
         super::validate::validate(&mut buffers, &mut op)?;
-        self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
+        self.loop_locals.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
         self.edit().buffers = buffers;
         let position = self.insert(op);
         Ok(self.hand_out(position))
@@ -133,7 +133,7 @@ impl Graph {
 
     fn flag(&self, flag: View<u32>) -> Result<Access> {
         let (read, buffers) = (flag.read(), &self.data.buffers);
-        self.ensure_not_enclosed(std::slice::from_ref(&read))?;
+        self.ensure_not_loop_local(std::slice::from_ref(&read))?;
         super::validate::check_access(buffers, &read, Some(Space::Device))?;
         if read.extent() != Extent::fixed(4) {
             let first = format!("a flag of {} elements", flag.len());
@@ -142,9 +142,9 @@ impl Graph {
         Ok(read)
     }
 
-    pub(super) fn ensure_not_enclosed(&self, accesses: &[Access]) -> Result<()> {
-        let is_enclosed = |access: &&Access| self.enclosed.contains(access.buffer());
-        accesses.iter().find(is_enclosed).map_or(Ok(()), |access| {
+    pub(super) fn ensure_not_loop_local(&self, accesses: &[Access]) -> Result<()> {
+        let is_loop_local = |access: &&Access| self.loop_locals.contains(access.buffer());
+        accesses.iter().find(is_loop_local).map_or(Ok(()), |access| {
             let name = &*self.data.buffers.buffer(access.key)?.name;
             Err(Error::invalid(format!(
                 "`{name}` was declared in a loop or a branch; declare it outside"
@@ -154,7 +154,7 @@ impl Graph {
 }
 
 /// The op for a body whose own buffers start at index `first_own`.
-fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
+fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
     if let Some(op) = body
         .dag
         .node_weights()
@@ -182,7 +182,7 @@ fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
         if buffer < first_own || info.home != Storage::Arena {
-            accesses.extend(summary(uses, flag.is_none() && max_turns > 0));
+            accesses.extend(merge_accesses(uses, flag.is_none() && max_turns > 0));
         } else if usage.reads_old {
             let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
             return Err(ErrorKind::Unwritten {
@@ -235,8 +235,8 @@ fn as_slots(
 
 /// What some accesses to one buffer, in order, amount to: at least one access, and no two that
 /// overlap. Old contents are needed unless a turn is sure to overwrite them first.
-fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
-    let at_first = |access: &Access, is_exact: bool| match access.mode {
+fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
+    let first_mode = |access: &Access, is_exact: bool| match access.mode {
         Mode::Write if !(has_a_turn && is_exact) => Mode::Update,
         mode => mode,
     };
@@ -253,7 +253,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
         let is_changed = uses.iter().any(|access| access.mode.writes() && !access.rect.is_empty());
         let mode = match first.mode {
             _ if !is_changed => Mode::Read,
-            Mode::Write => at_first(first, first.names_same_bytes(widest)),
+            Mode::Write => first_mode(first, first.names_same_bytes(widest)),
             _ => Mode::Update,
         };
         return vec![Access { mode, ..widest.clone() }];
@@ -261,7 +261,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
     for access in uses {
         for run in access.rect.runs() {
             let fresh =
-                modes.gaps(&run).map(|gap| (gap, at_first(access, access.follows.is_none())));
+                modes.gaps(&run).map(|gap| (gap, first_mode(access, access.follows.is_none())));
             let read = modes
                 .overlapping(&run)
                 .filter(|(_, mode)| **mode == Mode::Read && access.mode.writes());

@@ -136,12 +136,12 @@ pub struct Graph {
     /// The host side of each input and output, by the same index.
     host_sides: HashMap<usize, usize>,
     /// The buffers that were declared in the body of a loop.
-    enclosed: FixedBitSet,
+    loop_locals: FixedBitSet,
     /// How many loops it is the body of.
     nesting: usize,
     body_nodes: BodyNodes,
     /// The last barrier or gate, which every later op follows.
-    floor: Option<NodeIndex>,
+    last_fence: Option<NodeIndex>,
     /// Includes every op, downloads aside, that no inferred edge leaves.
     frontier: Vec<NodeIndex>,
     has_successor: Vec<bool>,
@@ -205,7 +205,7 @@ impl Graph {
     /// Three kinds of op order more. A barrier or a checkpoint follows every earlier op, and
     /// every later op follows a barrier or a gate.
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
-        self.ensure_not_enclosed(&op.accesses).map_err(|error| error.in_op(&op.label))?;
+        self.ensure_not_loop_local(&op.accesses).map_err(|error| error.in_op(&op.label))?;
         validate::validate(&mut self.edit().buffers, &mut op)?;
         let position = self.insert(op);
         Ok(self.hand_out(position))
@@ -268,13 +268,13 @@ impl Graph {
         }
         before.sort_unstable();
         before.dedup();
-        if let Some(floor) =
-            self.floor.filter(|&floor| before.last().is_none_or(|&last| last < floor))
+        if let Some(last_fence) =
+            self.last_fence.filter(|&last_fence| before.last().is_none_or(|&last| last < last_fence))
         {
-            before.push(floor);
+            before.push(last_fence);
         }
         if fences && matches!(op.body, Body::Barrier | Body::Gate) {
-            self.floor = Some(node);
+            self.last_fence = Some(node);
         }
         let mut after = SmallVec::<[NodeIndex; 2]>::new();
         for access in op.accesses.iter().filter(|access| access.mode.writes()) {

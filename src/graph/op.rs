@@ -289,10 +289,10 @@ impl Op {
         };
         self.accesses.iter_mut().for_each(|access| length(&mut access.follows));
         match &mut self.body {
-            Body::Raw(_, own)
-            | Body::Host(_, own)
-            | Body::AsyncHost(_, own)
-            | Body::Loop(_, own) => own.iter_mut().for_each(operand),
+            Body::Raw(_, operands)
+            | Body::Host(_, operands)
+            | Body::AsyncHost(_, operands)
+            | Body::Loop(_, operands) => operands.iter_mut().for_each(operand),
             Body::Launch { launches, .. } => {
                 for launch in launches {
                     launch.operands.iter_mut().for_each(operand);
@@ -308,11 +308,11 @@ impl Op {
         let mut keys = SmallVec::<[Key; 4]>::new();
         let mut note =
             |follows: Option<(Key, u64)>| follows.into_iter().for_each(|(key, _)| keys.push(key));
-        let own = match &self.body {
-            Body::Raw(_, own)
-            | Body::Host(_, own)
-            | Body::AsyncHost(_, own)
-            | Body::Loop(_, own) => own.as_slice(),
+        let operands = match &self.body {
+            Body::Raw(_, operands)
+            | Body::Host(_, operands)
+            | Body::AsyncHost(_, operands)
+            | Body::Loop(_, operands) => operands.as_slice(),
             _ => &[],
         };
         let of = |operand: &Operand| match operand {
@@ -320,7 +320,7 @@ impl Op {
             Operand::Count(count) => count.follows,
             _ => None,
         };
-        own.iter().for_each(|operand| note(of(operand)));
+        operands.iter().for_each(|operand| note(of(operand)));
         for launch in self.launches() {
             launch.operands.iter().for_each(|operand| note(of(operand)));
             launch.grid.items.iter().for_each(|items| note(items.follows));

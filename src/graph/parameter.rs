@@ -71,7 +71,7 @@ impl Mul<usize> for Length {
 }
 
 /// Says why a value, given as bits, is refused.
-type ValueError = dyn Fn(u64) -> Option<String> + Send + Sync;
+type RangeCheck = dyn Fn(u64) -> Option<String> + Send + Sync;
 
 /// A scalar or a length, as the graph keeps it. Values travel as the low bytes of a `u64`.
 #[derive(Clone)]
@@ -81,14 +81,14 @@ pub(crate) struct ParameterInfo {
     pub element: &'static ElementType,
     /// A length starts at its bound. A scalar has no default.
     pub default: Option<u64>,
-    objections: Vec<Arc<ValueError>>,
+    range_checks: Vec<Arc<RangeCheck>>,
 }
 
 impl ParameterInfo {
     pub fn new<T: Number>(key: Key, name: &str, range: impl RangeBounds<T>) -> Self {
         use std::ops::Bound::{Excluded, Included, Unbounded};
         let range = (range.start_bound().cloned(), range.end_bound().cloned());
-        let objection = move |bits: u64| {
+        let range_check = move |bits: u64| {
             let value: T = bytemuck::pod_read_unaligned(&bits.to_ne_bytes()[..size_of::<T>()]);
             if range.contains(&value) {
                 return None;
@@ -104,14 +104,14 @@ impl ParameterInfo {
             })
         };
         let (name, element) = (name.into(), ElementType::of::<T>());
-        Self { key, name, element, default: None, objections: vec![Arc::new(objection)] }
+        Self { key, name, element, default: None, range_checks: vec![Arc::new(range_check)] }
     }
 
     /// Refuses, from now on, what `other` refuses too.
     pub fn narrow(&mut self, other: &Self) {
-        for theirs in &other.objections {
-            if !self.objections.iter().any(|ours| Arc::ptr_eq(ours, theirs)) {
-                self.objections.push(theirs.clone());
+        for theirs in &other.range_checks {
+            if !self.range_checks.iter().any(|ours| Arc::ptr_eq(ours, theirs)) {
+                self.range_checks.push(theirs.clone());
             }
         }
     }
@@ -124,7 +124,7 @@ impl ParameterInfo {
 
     pub fn check(&self, value: Option<u64>) -> Result<()> {
         let problem = match value {
-            Some(bits) => self.objections.iter().find_map(|objection| objection(bits)),
+            Some(bits) => self.range_checks.iter().find_map(|range_check| range_check(bits)),
             None => Some("is not set; set it on the frame before the run".to_owned()),
         };
         problem.map_or(Ok(()), |problem| {

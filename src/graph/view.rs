@@ -65,23 +65,23 @@ impl Window {
             }
         };
         if self.rows > 1 && self.pitch != self.columns.max {
-            self.flawed(ViewError::OfRegion)
+            self.with_error(ViewError::SlicedRegion)
         } else if end > self.len() {
-            self.flawed(ViewError::Outside { start, end, len: self.len() })
+            self.with_error(ViewError::Outside { start, end, len: self.len() })
         } else {
             let start = self.start + start.min(end);
             Self { start, columns, rows, pitch, error: self.error }
         }
     }
 
-    fn flawed(self, error: ViewError) -> Self {
+    fn with_error(self, error: ViewError) -> Self {
         Self { error: self.error.or(Some(error)), ..self }
     }
 
     pub fn range(self, range: impl RangeBounds<usize>) -> Self {
         match bounds(range, self.len()) {
             Ok((start, len)) => self.part(start, Extent::fixed(len), 1, len),
-            Err(error) => self.flawed(error),
+            Err(error) => self.with_error(error),
         }
     }
 
@@ -147,14 +147,14 @@ impl<T: Element> View<T> {
         let (whole, pitch) = (self.window, pitch as u64);
         let (row, rows) = match bounds(rows, whole.len().div_ceil(pitch.max(1))) {
             Ok(rows) => rows,
-            Err(error) => return Self::new(self.key, whole.flawed(error)),
+            Err(error) => return Self::new(self.key, whole.with_error(error)),
         };
         let window = match bounds(columns, pitch) {
             Ok((column, columns)) => {
                 let start = row.saturating_mul(pitch).saturating_add(column);
                 whole.part(start, Extent::fixed(columns), rows, pitch)
             }
-            Err(error) => whole.flawed(error),
+            Err(error) => whole.with_error(error),
         };
         Self::new(self.key, window)
     }

@@ -106,13 +106,13 @@ __device__ __forceinline__ u64 now() {
     return nanoseconds;
 }
 
-__device__ __forceinline__ u64 peek(const u64* flag) {
+__device__ __forceinline__ u64 load_relaxed(const u64* flag) {
     u64 value;
     asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
     return value;
 }
 
-__device__ __forceinline__ u64 acquire(const u64* flag) {
+__device__ __forceinline__ u64 load_acquire(const u64* flag) {
     u64 value;
     asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
     return value;
@@ -124,7 +124,7 @@ __device__ __forceinline__ void publish(u64* flag, u32 run, u32 count, bool rele
     else asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
-__device__ __forceinline__ void poke(u64* word, u64 value) {
+__device__ __forceinline__ void store_relaxed(u64* word, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
@@ -150,7 +150,7 @@ template <class Launch> __device__ __forceinline__ Roster roll_call(const Launch
         const u64 waited = now() - start;
         if (waited > SHORTEST_ROLL_CALL_NANOSECONDS && waited * present(seen) > launch.work_nanoseconds)
             atomicCAS(roll, seen, seen | (u64)present(seen) << shift);
-        seen = peek(roll);
+        seen = load_relaxed(roll);
     }
 }
 
@@ -183,7 +183,7 @@ template <class Launch> __device__ __forceinline__ bool ask_the_host(const Launc
 
 template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& launch, u32 run) {
     u64* common = launch.flags + gridDim.x * FLAG_WORDS;
-    const u64 state = peek(common), asked = peek(common + ASKED_AT), time = now();
+    const u64 state = load_relaxed(common), asked = load_relaxed(common + ASKED_AT), time = now();
     if (state == ((u64)run << 32 | STOPPED)) return true;
     if (time - asked < NANOSECONDS_BETWEEN_ASKING || atomicCAS(common + ASKED_AT, asked, time) != asked) return false;
     if (!ask_the_host(launch)) return false;
@@ -195,7 +195,7 @@ template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& 
 __device__ __forceinline__ u64 progress(const u64* flags) {
     u64 sum = 0;
 #pragma unroll 1
-    for (u32 block = threadIdx.x % 32; block < gridDim.x; block += 32) sum += peek(flags + block * FLAG_WORDS);
+    for (u32 block = threadIdx.x % 32; block < gridDim.x; block += 32) sum += load_relaxed(flags + block * FLAG_WORDS);
     return sum;
 }
 
@@ -206,7 +206,7 @@ template <class Launch> __device__ __forceinline__ bool is_any_at_work(const Lau
 #pragma unroll 1
     for (u32 block = threadIdx.x % 32; block < roster.blocks; block += 32) {
         const u64* line = launch.flags + block * FLAG_WORDS;
-        is_at_work |= peek(line + WAITED_AT) < since && peek(line + LEFT_RUN) != roster.run;
+        is_at_work |= load_relaxed(line + WAITED_AT) < since && load_relaxed(line + LEFT_RUN) != roster.run;
     }
     return is_at_work;
 }
@@ -221,11 +221,11 @@ template <class Launch> __device__ __forceinline__ u32 wait_for(const Launch& la
     u64 deadline = 0, seen = 0, value = (u64)run << 32;
     bool is_waiting = (u32)wait != 0;
     for (u32 polls = 1;; polls++) {
-        if (is_waiting) value = acquire(flag);
+        if (is_waiting) value = load_acquire(flag);
         is_waiting = (u32)(value >> 32) != run || (u32)value < (u32)wait;
         if (!__any_sync(~0u, is_waiting)) return value;
         if (polls % POLLS_BETWEEN_LOOKS != 0) continue;
-        poke(launch.flags + roster_of(launch)->number * FLAG_WORDS + WAITED_AT, now());
+        store_relaxed(launch.flags + roster_of(launch)->number * FLAG_WORDS + WAITED_AT, now());
         if (__any_sync(~0u, now() < deadline)) continue;
         u64 latest = progress(launch.flags);
         const bool is_at_work = is_any_at_work(launch, deadline - launch.stall_nanoseconds / 2);
@@ -294,7 +294,7 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     }
     const u64 go_ahead = is_publisher ? (u64)gridDim.x << 32 | 1 : 0;
     // Only whether it is STOPPED matters, but a number takes fewer instructions than a truth value.
-    u32 most_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
+    u32 max_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
 
     while (true) {
         if (at >= end) {
@@ -315,13 +315,13 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
         while (true) {
             auto wait = [&](u32 number) {
                 const u64 mine = number < header.waits() ? record[1 + number] : 0;
-                most_seen = max(most_seen, wait_for(launch, run, mine, header.task()));
+                max_seen = max(max_seen, wait_for(launch, run, mine, header.task()));
             };
 #pragma unroll 1
             for (u32 first = THREADS; first < header.waits(); first += THREADS)
-                if (__all_sync(~0u, most_seen != STOPPED)) wait(first + threadIdx.x);
+                if (__all_sync(~0u, max_seen != STOPPED)) wait(first + threadIdx.x);
             wait(threadIdx.x);
-            if (__any_sync(~0u, __syncthreads_or(most_seen == STOPPED))) {
+            if (__any_sync(~0u, __syncthreads_or(max_seen == STOPPED))) {
                 const Roster own = *roster_of(launch);
                 for (u32 list = own.number; is_publisher && list < gridDim.x; list += own.blocks)
                     publish(launch.flags + list * FLAG_WORDS, run, STOPPED, false);
@@ -342,7 +342,7 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
                     // After the last task there is nothing left to skip, unless another block waits.
                     const bool has_more = at < end || next < launch.tasks;
                     const bool matters = launch.looks != NEVER && (has_more || header.is_waited_for());
-                    if (is_publisher && matters && must_stop(launch, run)) most_seen = ended = STOPPED;
+                    if (is_publisher && matters && must_stop(launch, run)) max_seen = ended = STOPPED;
                 }
                 if (is_publisher) publish(flag, run, ended, header.is_waited_for());
                 if (is_publisher && launch.stamps) {
@@ -358,7 +358,7 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
             left -= header.words();
         }
     }
-    if (is_publisher) poke(launch.flags + roster_of(launch)->number * FLAG_WORDS + LEFT_RUN, run);
+    if (is_publisher) store_relaxed(launch.flags + roster_of(launch)->number * FLAG_WORDS + LEFT_RUN, run);
 }
 
 }

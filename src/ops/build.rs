@@ -27,30 +27,30 @@ static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__"
 
 pub(super) type Twin = unsafe fn(&[Value]);
 
-/// An instance of a kernel template.
+/// The name of an instance of a kernel template, such as `binary<f32, Add>`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Instance {
+pub(super) struct KernelName {
     template: &'static str,
     arguments: &'static [&'static str],
 }
 
-impl Instance {
+impl KernelName {
     pub fn new(template: &'static str, arguments: &'static [&'static str]) -> Self {
         Self { template, arguments }
     }
 }
 
 /// Kernels are kept, so that a graph of many ops hashes each source once.
-fn kernel(instance: Instance, twin: Twin) -> Kernel {
-    static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
+fn kernel(kernel_name: KernelName, twin: Twin) -> Kernel {
+    static KERNELS: Mutex<BTreeMap<KernelName, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
-        let name = format!("{}<{}>", instance.template, instance.arguments.join(", "));
+        let name = format!("{}<{}>", kernel_name.template, kernel_name.arguments.join(", "));
         let task = TaskCode::built_in(&name, AS_TASKS.as_str());
         Kernel::cuda(&name, SOURCE)
             .with_task(Arc::new(task))
             .with_host_code(HostCode::unchecked(twin))
     };
-    KERNELS.lock().entry(instance).or_insert_with(make).clone()
+    KERNELS.lock().entry(kernel_name).or_insert_with(make).clone()
 }
 
 /// Appends a kernel's arguments: the element count, the row length (0 if every view is contiguous),
@@ -85,7 +85,7 @@ fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent
 #[track_caller]
 pub(super) fn element_wise(
     name: &'static str,
-    (instance, twin): (Instance, Twin),
+    (kernel_name, twin): (KernelName, Twin),
     views: &[Access],
     scalar: Option<Arg>,
 ) -> Op {
@@ -96,7 +96,7 @@ pub(super) fn element_wise(
         operands.push(scalar);
     }
     let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
-    let launches = Box::new([Launch { kernel: kernel(instance, twin), grid, operands }]);
+    let launches = Box::new([Launch { kernel: kernel(kernel_name, twin), grid, operands }]);
     op.body = Body::Launch { launches, scratch: 0 };
     op
 }
@@ -105,7 +105,7 @@ pub(super) fn element_wise(
 #[track_caller]
 pub(super) fn reduction<T: Number, F: Fold>(
     name: &'static str,
-    (instance, twin): (Instance, Twin),
+    (kernel_name, twin): (KernelName, Twin),
     views: &[Access],
     out: View<T>,
 ) -> Op {
@@ -129,16 +129,16 @@ pub(super) fn reduction<T: Number, F: Fold>(
     op.body = if blocks == 1 {
         operands[0] = Operand::Access(result);
         Body::Launch {
-            launches: Box::new([launch(kernel(instance, twin), 1, operands)]),
+            launches: Box::new([launch(kernel(kernel_name, twin), 1, operands)]),
             scratch: 0,
         }
     } else {
         let partial = Operand::Access(result + 1);
         operands[0] = partial.clone();
         let combine =
-            kernel(Instance::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
+            kernel(KernelName::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
         let launches = Box::new([
-            launch(kernel(instance, twin), blocks, operands),
+            launch(kernel(kernel_name, twin), blocks, operands),
             launch(
                 combine,
                 1,

@@ -18,7 +18,7 @@ pub mod nn;
 mod template;
 mod twins;
 
-use build::{Instance, element_wise, reduction};
+use build::{KernelName, element_wise, reduction};
 pub use float::{Float, Real};
 use smallvec::smallvec;
 use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
@@ -75,7 +75,7 @@ pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> 
     }
     element_wise(
         "fill",
-        (Instance::new("fill", &[T::DEVICE_NAME]), twins::fill::<T>),
+        (KernelName::new("fill", &[T::DEVICE_NAME]), twins::fill::<T>),
         &[out],
         Some(value.arg()),
     )
@@ -84,10 +84,10 @@ pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> 
 /// `to[i] = from[i] as To`, with the meaning of Rust's `as`: floats saturate, and NaN gives 0.
 #[track_caller]
 pub fn cast<From: Number, To: Number>(from: impl Into<View<From>>, to: impl Into<View<To>>) -> Op {
-    let instance = Instance::new("cast", &[From::DEVICE_NAME, To::DEVICE_NAME]);
+    let kernel_name = KernelName::new("cast", &[From::DEVICE_NAME, To::DEVICE_NAME]);
     element_wise(
         "cast",
-        (instance, twins::cast::<From, To>),
+        (kernel_name, twins::cast::<From, To>),
         &[to.into().write(), from.into().read()],
         None,
     )
@@ -98,9 +98,9 @@ macro_rules! binary {
         $(#[$doc])*
         #[track_caller]
         pub fn $name<T: Number>(a: impl Into<View<T>>, b: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
-            let instance = Instance::new("binary", &[T::DEVICE_NAME, $function::NAME]);
+            let kernel_name = KernelName::new("binary", &[T::DEVICE_NAME, $function::NAME]);
             let views = [out.into().write(), a.into().read(), b.into().read()];
-            element_wise(stringify!($name), (instance, twins::binary::<T, $function>), &views, None)
+            element_wise(stringify!($name), (kernel_name, twins::binary::<T, $function>), &views, None)
         }
     )*};
 }
@@ -134,10 +134,10 @@ pub fn shift<T: Number>(x: impl Into<View<T>>, amount: impl Into<Amount<T>>) -> 
 
 #[track_caller]
 fn in_place<T: Number, F: Function>(name: &'static str, x: View<T>, k: Amount<T>) -> Op {
-    let instance = Instance::new("with_scalar", &[T::DEVICE_NAME, F::NAME]);
+    let kernel_name = KernelName::new("with_scalar", &[T::DEVICE_NAME, F::NAME]);
     element_wise(
         name,
-        (instance, twins::with_scalar::<T, F>),
+        (kernel_name, twins::with_scalar::<T, F>),
         &[x.write(), x.read()],
         Some(k.arg()),
     )
@@ -150,10 +150,10 @@ pub fn axpy<T: Number>(
     x: impl Into<View<T>>,
     y: impl Into<View<T>>,
 ) -> Op {
-    let (instance, y) = (Instance::new("axpy", &[T::DEVICE_NAME]), y.into());
+    let (kernel_name, y) = (KernelName::new("axpy", &[T::DEVICE_NAME]), y.into());
     element_wise(
         "axpy",
-        (instance, twins::axpy::<T>),
+        (kernel_name, twins::axpy::<T>),
         &[y.write(), x.into().read(), y.read()],
         Some(a.into().arg()),
     )
@@ -181,17 +181,17 @@ pub fn max<T: Number>(x: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
 
 #[track_caller]
 fn fold<T: Number, F: Fold>(name: &'static str, x: View<T>, out: View<T>) -> Op {
-    let instance = Instance::new("reduce", &[T::DEVICE_NAME, F::NAME]);
-    reduction::<T, F>(name, (instance, twins::reduce::<T, F>), &[x.read()], out)
+    let kernel_name = KernelName::new("reduce", &[T::DEVICE_NAME, F::NAME]);
+    reduction::<T, F>(name, (kernel_name, twins::reduce::<T, F>), &[x.read()], out)
 }
 
 /// The sum of `x[i] * y[i]`, into the one element of `out`.
 #[track_caller]
 pub fn dot<T: Number>(x: impl Into<View<T>>, y: impl Into<View<T>>, out: impl Into<View<T>>) -> Op {
-    let instance = Instance::new("dot", &[T::DEVICE_NAME]);
+    let kernel_name = KernelName::new("dot", &[T::DEVICE_NAME]);
     reduction::<T, Add>(
         "dot",
-        (instance, twins::dot::<T>),
+        (kernel_name, twins::dot::<T>),
         &[x.into().read(), y.into().read()],
         out.into(),
     )

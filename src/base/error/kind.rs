@@ -216,18 +216,18 @@ pub enum ErrorKind {
 }
 
 impl ErrorKind {
-    /// Refuses an `asked` above `most`.
+    /// Refuses an `asked` above `max`.
     #[inline]
-    pub(crate) fn limit(what: impl fmt::Display, asked: u128, most: u64) -> Result<u64, Error> {
-        if asked <= most.into() {
+    pub(crate) fn limit(what: impl fmt::Display, asked: u128, max: u64) -> Result<u64, Error> {
+        if asked <= max.into() {
             return Ok(asked as u64);
         }
-        Err(Self::above_limit(&what, asked, most))
+        Err(Self::above_limit(&what, asked, max))
     }
 
     #[cold]
-    fn above_limit(what: &dyn fmt::Display, asked: u128, most: u64) -> Error {
-        Self::Limit { what: what.to_string(), asked, most }.into()
+    fn above_limit(what: &dyn fmt::Display, asked: u128, max: u64) -> Error {
+        Self::Limit { what: what.to_string(), asked, most: max }.into()
     }
 }
 

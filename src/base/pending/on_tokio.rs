@@ -19,10 +19,10 @@ use tokio::runtime::{Handle, Id};
 use crate::base::error::{ErrorKind, Result};
 
 /// For how long every thread of a runtime may be blocked before its host tasks fail.
-const PATIENCE: Duration = Duration::from_secs(5);
+const BLOCKED_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a blocked thread polls them, and how often it looks whether there are any.
-const POLL_EVERY: Duration = Duration::from_millis(1);
-const LOOK_EVERY: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const IDLE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The host tasks that have not ended, by address.
 static HOST_TASKS: Mutex<BTreeMap<usize, Arc<HostTask>>> = Mutex::new(BTreeMap::new());
@@ -61,9 +61,9 @@ impl State {
 }
 
 /// Belongs to the tokio task, so that dropping the runtime drops the work.
-struct Owner(Arc<HostTask>);
+struct DropGuard(Arc<HostTask>);
 
-impl Drop for Owner {
+impl Drop for DropGuard {
     fn drop(&mut self) {
         HOST_TASKS.lock().remove(&Arc::as_ptr(&self.0).addr());
         let work = self.0.state.lock().work.take();
@@ -85,9 +85,9 @@ pub(crate) fn spawn(
         state: Mutex::new(state),
     });
     HOST_TASKS.lock().insert(Arc::as_ptr(&task).addr(), task.clone());
-    let owner = Owner(task);
+    let guard = DropGuard(task);
     runtime.spawn(poll_fn(move |context| {
-        let mut state = owner.0.state.lock();
+        let mut state = guard.0.state.lock();
         state.waker.clone_from(context.waker());
         state.poll();
         if state.work.is_some() { Poll::Pending } else { Poll::Ready(()) }
@@ -126,14 +126,14 @@ impl BlockedThread {
             let Some(mut state) = task.state.try_lock() else { continue };
             // The budget of the tokio task that is blocked here would never be refilled.
             tokio::task::unconstrained(async { state.poll() }).now_or_never();
-            if blocked_since.is_some_and(|since| since.max(task.spawned).elapsed() > PATIENCE) {
-                state.end(Err(ErrorKind::RuntimeBlocked { waited: PATIENCE }.into()));
+            if blocked_since.is_some_and(|since| since.max(task.spawned).elapsed() > BLOCKED_TIMEOUT) {
+                state.end(Err(ErrorKind::RuntimeBlocked { waited: BLOCKED_TIMEOUT }.into()));
             }
             if state.work.is_none() {
                 state.waker.wake_by_ref();
             }
         }
-        if tasks.is_empty() { LOOK_EVERY } else { POLL_EVERY }
+        if tasks.is_empty() { IDLE_INTERVAL } else { POLL_INTERVAL }
     }
 }
 

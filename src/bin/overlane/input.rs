@@ -18,12 +18,12 @@ pub fn read(path: &Path) -> Result<GraphFile, String> {
 
 fn from_path(path: &Path) -> Result<Vec<u8>, BoxError> {
     let metadata = path.metadata()?;
-    let (size, most) = (Bytes::new(metadata.len()), GraphFile::LARGEST);
+    let (size, max) = (Bytes::new(metadata.len()), GraphFile::LARGEST);
     if metadata.is_dir() {
         return Err("it is a folder; name a graph file".into());
     }
-    if size > most {
-        return Err(format!("it has {size}, and is larger than the limit of {most}").into());
+    if size > max {
+        return Err(format!("it has {size}, and is larger than the limit of {max}").into());
     }
     bounded(File::open(path)?, size.get() as usize)
 }

@@ -9,9 +9,9 @@ use overlane::petgraph::graph::NodeIndex;
 use crate::Outcome;
 use crate::printable::printable;
 
-const MOST_LANES_SHOWN: usize = 8;
-const MOST_NAMES_SHOWN: usize = 4;
-const LONGEST_NAME: usize = 24;
+const MAX_LANES_SHOWN: usize = 8;
+const MAX_NAMES_SHOWN: usize = 4;
+const MAX_NAME_CHARS: usize = 24;
 
 pub fn print(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
     let (plan, lanes) = (outcome.plan, outcome.plan.lanes());
@@ -27,7 +27,7 @@ pub fn print(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
         over => format!("{} over the critical path of {}", time(over), time(critical_path)),
     };
     writeln!(out, "makespan      {}, {against}", time(makespan))?;
-    for (index, lane) in lanes.iter().enumerate().take(MOST_LANES_SHOWN) {
+    for (index, lane) in lanes.iter().enumerate().take(MAX_LANES_SHOWN) {
         let device = match plan.memory().devices.len() {
             1 => String::new(),
             _ => format!("on device {}, ", plan.dag()[lane[0]].device()),
@@ -39,7 +39,7 @@ pub fn print(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
             names(plan, lane)
         )?;
     }
-    if let Some(more @ 1..) = lanes.len().checked_sub(MOST_LANES_SHOWN) {
+    if let Some(more @ 1..) = lanes.len().checked_sub(MAX_LANES_SHOWN) {
         writeln!(out, "  and {}", counted(more, "more lane"))?;
     }
     writeln!(out, "\n{}", plan.memory())?;
@@ -62,14 +62,14 @@ fn time(time: Duration) -> String {
 }
 
 fn short(name: &str) -> String {
-    match name.char_indices().nth(LONGEST_NAME) {
+    match name.char_indices().nth(MAX_NAME_CHARS) {
         Some((end, _)) => printable(&name[..end]) + "...",
         None => printable(name),
     }
 }
 
 fn names(plan: &Plan, ops: &[NodeIndex]) -> String {
-    let shown = ops.iter().take(MOST_NAMES_SHOWN).map(|&op| short(plan.dag()[op].name()));
-    let more = (ops.len() > MOST_NAMES_SHOWN).then(|| "...".to_owned());
+    let shown = ops.iter().take(MAX_NAMES_SHOWN).map(|&op| short(plan.dag()[op].name()));
+    let more = (ops.len() > MAX_NAMES_SHOWN).then(|| "...".to_owned());
     shown.chain(more).collect::<Vec<_>>().join(", ")
 }

@@ -13,11 +13,11 @@ pub(super) use value::{Cost, Count, List, MAX_COST_US, Text, Word};
 
 use super::names::Quoted;
 use super::text::WHOLE_FILE;
-use super::{VERSION, fault};
+use super::{VERSION, file_error};
 use crate::base::error::{Error, Result};
 
 words!(BufferKind { Temp "temp", Input "input", Output "output" });
-words!(Location { Device "device", Host "host" });
+words!(BufferSpace { Device "device", Host "host" });
 words!(OpKind { Compute "compute", Copy "copy", Sync "sync" });
 
 object!(Document<'a>, "a graph", needs {}, may have {
@@ -29,7 +29,7 @@ object!(Document<'a>, "a graph", needs {}, may have {
 
 object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Count }, may have {
     kind: BufferKind,
-    space: Location,
+    space: BufferSpace,
     device: Option<Count>,
 });
 
@@ -42,7 +42,7 @@ object!(OpEntry<'a>, "an op", needs { name: Text<'a> }, may have {
     after: List<Text<'a>, 1>,
 });
 
-object!(Part<'a>, "an access", needs { buffer: Text<'a> }, may have {
+object!(RangeEntry<'a>, "an access", needs { buffer: Text<'a> }, may have {
     offset: Count,
     bytes: Option<Count>,
     rows: Option<Count>,
@@ -51,7 +51,7 @@ object!(Part<'a>, "an access", needs { buffer: Text<'a> }, may have {
 
 pub(super) enum AccessEntry<'a> {
     Whole(Text<'a>),
-    Part(Box<Part<'a>>),
+    Range(Box<RangeEntry<'a>>),
 }
 
 impl<'a> Deserialize<'a> for AccessEntry<'a> {
@@ -73,7 +73,7 @@ impl<'a> Deserialize<'a> for AccessEntry<'a> {
             }
 
             fn visit_map<M: MapAccess<'a>>(self, map: M) -> Result<Self::Value, M::Error> {
-                Box::deserialize(MapAccessDeserializer::new(map)).map(AccessEntry::Part)
+                Box::deserialize(MapAccessDeserializer::new(map)).map(AccessEntry::Range)
             }
         }
         from.deserialize_any(Either)
@@ -99,7 +99,7 @@ impl<'a> Deserialize<'a> for Version {
 
 pub(super) fn parse(text: &str) -> Result<Document<'_>> {
     if text.trim_start().is_empty() {
-        return Err(fault(WHOLE_FILE, r#"it is empty; a graph is {"buffers": [], "ops": []}"#));
+        return Err(file_error(WHOLE_FILE, r#"it is empty; a graph is {"buffers": [], "ops": []}"#));
     }
     // Keeping track of the path costs time, so only a file that has failed is read that way.
     serde_json::from_str(text).map_err(|error| match wrong_version(text) {
@@ -139,7 +139,7 @@ fn wrong_version(text: &str) -> Option<serde_json::Error> {
 }
 
 fn explain(text: &str, path: &str, error: &serde_json::Error) -> Error {
-    const LONGEST: usize = 300;
+    const MAX_CHARS: usize = 300;
     let (line, column, message) = (error.line(), error.column(), error.to_string());
     let cause = message.trim_end_matches(&format!(" at line {line} column {column}"));
     let cause = cause.replace("type: sequence", "type: list").replace("type: map", "type: object");
@@ -151,9 +151,9 @@ fn explain(text: &str, path: &str, error: &serde_json::Error) -> Error {
             let near: String = rest.map(|(_, character)| character).take(16).collect();
             format!("this is not valid JSON: {cause}, at {}", Quoted(near.trim_end()))
         }
-        _ => cause.chars().take(LONGEST).collect(),
+        _ => cause.chars().take(MAX_CHARS).collect(),
     };
-    let path: String = path.escape_debug().take(LONGEST).collect();
+    let path: String = path.escape_debug().take(MAX_CHARS).collect();
     let within = if path.is_empty() { path } else { format!(", in {path}") };
-    fault(format_args!("line {line}, column {}{within}", column.max(1)), problem)
+    file_error(format_args!("line {line}, column {}{within}", column.max(1)), problem)
 }

@@ -13,7 +13,7 @@ use crate::graph::MAX_BYTES;
 
 /// About 11 days. Sums of millions of such costs still fit a `Duration`.
 pub const MAX_COST_US: f64 = 1e12;
-const LONGEST_LIST: usize = 4_000_000;
+const MAX_LIST_LEN: usize = 4_000_000;
 
 /// A string, borrowed unless it has escapes.
 pub struct Text<'a>(pub Cow<'a, str>);
@@ -151,9 +151,9 @@ impl<'a, T: Deserialize<'a>, const N: usize> Deserialize<'a> for List<T, N> {
             fn visit_seq<S: SeqAccess<'a>>(self, mut list: S) -> Result<Self::Value, S::Error> {
                 let mut items = SmallVec::new();
                 while let Some(item) = list.next_element()? {
-                    if items.len() == LONGEST_LIST {
+                    if items.len() == MAX_LIST_LEN {
                         let problem =
-                            format!("the list is above the limit of {LONGEST_LIST} entries");
+                            format!("the list is above the limit of {MAX_LIST_LEN} entries");
                         return Err(Error::custom(problem));
                     }
                     items.push(item);

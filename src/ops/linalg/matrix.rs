@@ -186,20 +186,20 @@ impl<T: Element> Matrix<T> {
     }
 
     /// Makes it an argument of a call.
-    pub(super) fn pass(&self, call: &mut Call, mode: Mode) -> Passed {
+    pub(super) fn pass(&self, call: &mut Call, mode: Mode) -> MatrixArg {
         let access = self.access(mode);
         call.note(access.clone().map(drop));
         let at = call.access(access.unwrap_or_else(|_| self.view.range(..0).read()));
         [self.rows(), self.columns(), self.batch].into_iter().for_each(|count| call.count(count));
         let stride = if self.batch == Extent::fixed(1) { 0 } else { self.stride };
-        Passed { at, pitch: self.pitch, stride, is_column_major: self.is_column_major }
+        MatrixArg { at, pitch: self.pitch, stride, is_column_major: self.is_column_major }
     }
 }
 
 /// A matrix as an argument: the position of its view among the call's values, which its rows, columns
 /// and batch follow, and the layout that is the same in every run.
 #[derive(Clone, Copy)]
-pub(super) struct Passed {
+pub(super) struct MatrixArg {
     at: usize,
     pitch: u64,
     stride: u64,
@@ -208,7 +208,7 @@ pub(super) struct Passed {
 
 /// A matrix with the address and the dimensions that it has in one run.
 #[derive(Clone, Copy)]
-pub(super) struct Placed {
+pub(super) struct RawMatrix {
     pub address: u64,
     pub rows: i32,
     pub columns: i32,
@@ -218,12 +218,12 @@ pub(super) struct Placed {
     pub is_column_major: bool,
 }
 
-impl Passed {
-    pub fn placed(self, values: &[Value]) -> Placed {
+impl MatrixArg {
+    pub fn resolve(self, values: &[Value]) -> RawMatrix {
         let [rows, columns, batch] = [1, 2, 3].map(|nth| dimension(values, self.at + nth));
         let (pitch, stride, is_column_major) =
             (self.pitch.max(1) as i32, self.stride as i64, self.is_column_major);
-        Placed {
+        RawMatrix {
             address: address(values, self.at),
             rows,
             columns,
@@ -235,7 +235,7 @@ impl Passed {
     }
 }
 
-impl Placed {
+impl RawMatrix {
     pub fn t(self) -> Self {
         Self {
             rows: self.columns,

@@ -25,7 +25,7 @@ mod on_gpu;
 mod pivots;
 
 pub use matrix::Matrix;
-use matrix::Passed;
+use matrix::MatrixArg;
 pub(super) use on_cpu::Strided;
 use on_gpu::Precision;
 
@@ -84,14 +84,14 @@ fn matching<T: Float>(call: &mut Call, holds: bool, first: Matrix<T>, second: Ma
     call.ensure(holds, || [format!("{first:?}"), format!("{second:?}")]);
 }
 
-fn single<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> Passed {
+fn single<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> MatrixArg {
     call.ensure(matrix.count() == Extent::fixed(1), || {
         [format!("{matrix:?}"), "one matrix".into()]
     });
     matrix.pass(call, mode)
 }
 
-fn square<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> Passed {
+fn square<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> MatrixArg {
     call.ensure(matrix.rows() == matrix.columns(), || {
         [format!("{matrix:?}"), "a square one".into()]
     });
@@ -123,12 +123,12 @@ fn product<T: Float>(
                 on_gpu::gemm::<T>(
                     cublasHandle_t(handle),
                     [alpha, beta],
-                    all.map(|it| it.placed(lane.values)),
+                    all.map(|it| it.resolve(lane.values)),
                     precision,
                 )
             },
             move |values| {
-                on_cpu::batched_gemm::<T>([alpha, beta], all.map(|it| it.placed(values)));
+                on_cpu::batched_gemm::<T>([alpha, beta], all.map(|it| it.resolve(values)));
                 Ok(())
             },
         )
@@ -187,11 +187,11 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
                 on_gpu::syrk::<T>(
                     cublasHandle_t(handle),
                     [alpha, beta],
-                    both.map(|it| it.placed(lane.values)),
+                    both.map(|it| it.resolve(lane.values)),
                 )
             },
             move |values| {
-                let [a, c] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                let [a, c] = both.map(|it| Strided::<T>::of(it.resolve(values)));
                 on_cpu::syrk([alpha, beta], a, c);
                 Ok(())
             },
@@ -217,11 +217,11 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
                     cublasHandle_t(handle),
                     alpha,
                     triangle,
-                    both.map(|it| it.placed(lane.values)),
+                    both.map(|it| it.resolve(lane.values)),
                 )
             },
             move |values| {
-                let [a, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                let [a, b] = both.map(|it| Strided::<T>::of(it.resolve(values)));
                 b.scale(alpha);
                 if !is_zero_factor::<T>(alpha) {
                     on_cpu::trsm(triangle, a, b);
@@ -258,9 +258,9 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
             Library::Solver,
             10.0 * n.powi(3) / 3.0,
             move |handle, lane| {
-                on_gpu::potrf::<T>(cusolverDnHandle_t(handle), a.placed(lane.values), lane)
+                on_gpu::potrf::<T>(cusolverDnHandle_t(handle), a.resolve(lane.values), lane)
             },
-            move |values| on_cpu::potrf(Strided::<T>::of(a.placed(values)), 0),
+            move |values| on_cpu::potrf(Strided::<T>::of(a.resolve(values)), 0),
         )
     }
 }
@@ -279,12 +279,12 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
             Library::Blas,
             flops,
             move |handle, lane| {
-                let [l, b] = both.map(|it| it.placed(lane.values));
+                let [l, b] = both.map(|it| it.resolve(lane.values));
                 on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Lower, [l, b])?;
                 on_gpu::trsm::<T>(cublasHandle_t(handle), 1.0, Triangle::Upper, [l.t(), b])
             },
             move |values| {
-                let [l, b] = both.map(|it| Strided::<T>::of(it.placed(values)));
+                let [l, b] = both.map(|it| Strided::<T>::of(it.resolve(values)));
                 on_cpu::trsm(Triangle::Lower, l, b);
                 on_cpu::trsm(Triangle::Upper, l.t(), b);
                 Ok(())
@@ -323,13 +323,13 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
             move |handle, lane| {
                 on_gpu::getrf::<T>(
                     cusolverDnHandle_t(handle),
-                    a.placed(lane.values),
+                    a.resolve(lane.values),
                     address(lane.values, pivots),
                     lane,
                 )
             },
             move |values| {
-                let a = Strided::<T>::of(a.placed(values));
+                let a = Strided::<T>::of(a.resolve(values));
                 on_cpu::getrf(
                     a,
                     std::slice::from_raw_parts_mut(
@@ -361,13 +361,13 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
             move |handle, lane| {
                 on_gpu::getrs::<T>(
                     cusolverDnHandle_t(handle),
-                    both.map(|it| it.placed(lane.values)),
+                    both.map(|it| it.resolve(lane.values)),
                     address(lane.values, pivots),
                     lane,
                 )
             },
             move |values| {
-                let [lu, b] = both.map(|it| it.placed(values));
+                let [lu, b] = both.map(|it| it.resolve(values));
                 let pivots = std::slice::from_raw_parts(
                     on_cpu::pointer(address(values, pivots)),
                     lu.rows as usize,

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::Triangle;
-use super::matrix::Placed;
+use super::matrix::RawMatrix;
 use crate::base::error::{ErrorKind, Result};
 use crate::ops::float::{from_f64, is_double, is_half, is_zero_factor, to_f64};
 use crate::ops::{Float, Real};
@@ -36,7 +36,7 @@ impl<T: Float> Strided<T> {
 
     /// # Safety
     /// As for `new`.
-    pub(super) unsafe fn of(it: Placed) -> Self {
+    pub(super) unsafe fn of(it: RawMatrix) -> Self {
         let steps = it.steps();
         // SAFETY: these are the address, the shape and the steps of the matrix that the caller lends.
         unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
@@ -174,14 +174,14 @@ impl<T: Float> Strided<T> {
 
 /// # Safety
 /// As for [`Strided::new`], for each matrix of each batch.
-pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [Placed; 3]) {
+pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [RawMatrix; 3]) {
     for nth in 0..if all[2].is_empty() { 0 } else { all[2].batch as u64 } {
-        let address = |it: Placed| {
+        let address = |it: RawMatrix| {
             it.address.wrapping_add((nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64))
         };
         // SAFETY: `nth` is within the batch, or the stride is 0, and the caller lends each matrix.
         let [a, b, c] =
-            all.map(|it| unsafe { Strided::<T>::of(Placed { address: address(it), ..it }) });
+            all.map(|it| unsafe { Strided::<T>::of(RawMatrix { address: address(it), ..it }) });
         c.gemm(factors, a, b);
     }
 }

@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use super::Triangle;
-use super::matrix::Placed;
-use super::pivots::{Room, around_cholesky, around_lu};
+use super::matrix::RawMatrix;
+use super::pivots::{Workspace, around_cholesky, around_lu};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::RawLane;
 use crate::nvidia::ffi::{self, cublasHandle_t, cusolverDnHandle_t, device_pointer};
@@ -34,11 +34,11 @@ macro_rules! by_type {
     };
 }
 
-fn operation(matrix: Placed) -> ffi::cublasOperation_t {
+fn operation(matrix: RawMatrix) -> ffi::cublasOperation_t {
     if matrix.is_column_major { ffi::CUBLAS_OP_N } else { ffi::CUBLAS_OP_T }
 }
 
-fn fill_mode(matrix: Placed, is_lower: bool) -> ffi::cublasFillMode_t {
+fn fill_mode(matrix: RawMatrix, is_lower: bool) -> ffi::cublasFillMode_t {
     if is_lower == matrix.is_column_major {
         ffi::CUBLAS_FILL_MODE_LOWER
     } else {
@@ -59,7 +59,7 @@ fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
 pub(super) unsafe fn gemm<T: Float>(
     handle: cublasHandle_t,
     factors: [f64; 2],
-    [a, b, c]: [Placed; 3],
+    [a, b, c]: [RawMatrix; 3],
     precision: Precision,
 ) -> Result<()> {
     if c.is_empty() {
@@ -132,7 +132,7 @@ pub(super) unsafe fn gemm<T: Float>(
 pub(super) unsafe fn syrk<T: Real>(
     handle: cublasHandle_t,
     factors: [f64; 2],
-    [a, c]: [Placed; 2],
+    [a, c]: [RawMatrix; 2],
 ) -> Result<()> {
     if c.is_empty() {
         return Ok(());
@@ -154,7 +154,7 @@ pub(super) unsafe fn trsm<T: Real>(
     handle: cublasHandle_t,
     alpha: f64,
     triangle: Triangle,
-    [a, b]: [Placed; 2],
+    [a, b]: [RawMatrix; 2],
 ) -> Result<()> {
     if b.is_empty() {
         return Ok(());
@@ -183,23 +183,23 @@ pub(super) unsafe fn trsm<T: Real>(
 
 /// The bytes of workspace that a call of cuSOLVER wants.
 #[derive(Clone, Copy, Default)]
-struct Wanted {
+struct WorkspaceSizes {
     device: usize,
     host: usize,
 }
 
-/// Runs `call` with the host's workspace, if the device's fits in `room`.
+/// Runs `call` with the host's workspace, if the device's fits in `workspace`.
 ///
 /// cuSOLVER may use the host's until its work has ended, so the stream is waited for if it wants any.
 /// The wait fails under stream capture, which keeps such a call out of recordings.
 fn with_workspaces(
     lane: &RawLane<'_>,
-    room: Room,
-    wanted: Wanted,
+    workspace: Workspace,
+    wanted: WorkspaceSizes,
     call: impl FnOnce(*mut c_void) -> Result<()>,
 ) -> Result<()> {
     let what = "the workspace that cuSOLVER wants, in bytes,";
-    ErrorKind::limit(what, wanted.device as u128, room.bytes)?;
+    ErrorKind::limit(what, wanted.device as u128, workspace.bytes)?;
     if wanted.host == 0 {
         return call(null_mut());
     }
@@ -212,12 +212,12 @@ fn with_workspaces(
 /// The handle is the lane's, whose call may update `a`, which is square.
 pub(super) unsafe fn potrf<T: Real>(
     handle: cusolverDnHandle_t,
-    a: Placed,
+    a: RawMatrix,
     lane: &RawLane<'_>,
 ) -> Result<()> {
     let (fill, n, pitch) = (fill_mode(a, true), a.rows.into(), a.pitch.into());
-    let factor = |room: Room| {
-        let mut wanted = Wanted::default();
+    let factor = |workspace: Workspace| {
+        let mut wanted = WorkspaceSizes::default();
         // SAFETY: it writes only the two sizes.
         unsafe {
             ffi::cusolverDnXpotrf_bufferSize(
@@ -235,7 +235,7 @@ pub(super) unsafe fn potrf<T: Real>(
         }?;
         // SAFETY: the caller lends `a`, the status is the op's, and both workspaces are as large as
         // cuSOLVER has asked.
-        with_workspaces(lane, room, wanted, |host| unsafe {
+        with_workspaces(lane, workspace, wanted, |host| unsafe {
             ffi::cusolverDnXpotrf(
                 handle,
                 DEFAULT_PARAMS,
@@ -245,11 +245,11 @@ pub(super) unsafe fn potrf<T: Real>(
                 a.first(),
                 pitch,
                 T::CUDA,
-                device_pointer(room.start),
+                device_pointer(workspace.start),
                 wanted.device,
                 host,
                 wanted.host,
-                device_pointer(room.status),
+                device_pointer(workspace.status),
             )
         })
     };
@@ -262,13 +262,13 @@ pub(super) unsafe fn potrf<T: Real>(
 /// an `i64` for each of its rows at `pivots`.
 pub(super) unsafe fn getrf<T: Real>(
     handle: cusolverDnHandle_t,
-    a: Placed,
+    a: RawMatrix,
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
     let (n, pitch) = (a.rows.into(), a.pitch.into());
-    let factor = |room: Room| {
-        let mut wanted = Wanted::default();
+    let factor = |workspace: Workspace| {
+        let mut wanted = WorkspaceSizes::default();
         // SAFETY: it writes only the two sizes.
         unsafe {
             ffi::cusolverDnXgetrf_bufferSize(
@@ -286,7 +286,7 @@ pub(super) unsafe fn getrf<T: Real>(
         }?;
         // SAFETY: the caller lends `a` and the pivots, the status is the op's, and both workspaces
         // are as large as cuSOLVER has asked.
-        with_workspaces(lane, room, wanted, |host| unsafe {
+        with_workspaces(lane, workspace, wanted, |host| unsafe {
             ffi::cusolverDnXgetrf(
                 handle,
                 DEFAULT_PARAMS,
@@ -297,11 +297,11 @@ pub(super) unsafe fn getrf<T: Real>(
                 pitch,
                 device_pointer(pivots),
                 T::CUDA,
-                device_pointer(room.start),
+                device_pointer(workspace.start),
                 wanted.device,
                 host,
                 wanted.host,
-                device_pointer(room.status),
+                device_pointer(workspace.status),
             )
         })
     };
@@ -314,7 +314,7 @@ pub(super) unsafe fn getrf<T: Real>(
 /// rows, and update `b`, which is column-major and has as many too.
 pub(super) unsafe fn getrs<T: Real>(
     handle: cusolverDnHandle_t,
-    [lu, b]: [Placed; 2],
+    [lu, b]: [RawMatrix; 2],
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
@@ -337,7 +337,7 @@ pub(super) unsafe fn getrs<T: Real>(
             T::CUDA,
             b.first(),
             b.pitch.into(),
-            device_pointer(Room::of(lane).status),
+            device_pointer(Workspace::of(lane).status),
         )
     }
 }

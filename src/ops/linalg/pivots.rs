@@ -1,6 +1,6 @@
 //! The launches of `pivots.cu`, which go around cuSOLVER's factorisations.
 
-use super::matrix::Placed;
+use super::matrix::RawMatrix;
 use crate::base::error::Result;
 use crate::graph::{ALIGN, RawLane};
 use crate::kernel::Value;
@@ -26,14 +26,14 @@ pub(super) const LU: [Template; 5] = [
 
 /// The part of an op's workspace that no one has taken yet.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Workspace {
     /// `Status` in `pivots.cu`, which starts with cuSOLVER's `info`.
     pub status: u64,
     pub start: u64,
     pub bytes: u64,
 }
 
-impl Room {
+impl Workspace {
     /// All of the workspace but the status.
     pub fn of(lane: &RawLane<'_>) -> Self {
         let (status, bytes) = lane.workspace.expect("an op of cuSOLVER has a workspace");
@@ -53,14 +53,14 @@ impl Room {
 /// The lane's call may update `a`, which is square.
 pub(super) unsafe fn around_cholesky<T: Real>(
     lane: &RawLane<'_>,
-    a: Placed,
-    factor: impl FnOnce(Room) -> Result<()>,
+    a: RawMatrix,
+    factor: impl FnOnce(Workspace) -> Result<()>,
 ) -> Result<()> {
-    let room = Room::of(lane);
+    let workspace = Workspace::of(lane);
     let n = a.rows as u64;
-    let rest = room.after(n);
+    let rest = workspace.after(n);
     let [row_step, column_step] = a.steps().map(|step| step as u64);
-    let values = [a.address, row_step, column_step, n, room.status, room.start].map(Value::Count);
+    let values = [a.address, row_step, column_step, n, workspace.status, workspace.start].map(Value::Count);
     // An empty matrix still needs its status cleared.
     let blocks = (n as usize).div_ceil(THREADS).max(1);
     // SAFETY: those are the parameters of both kernels, which touch the lower triangle of `a`, the
@@ -83,20 +83,20 @@ pub(super) unsafe fn around_cholesky<T: Real>(
 /// its rows at `pivots`.
 pub(super) unsafe fn around_lu<T: Real>(
     lane: &RawLane<'_>,
-    a: Placed,
+    a: RawMatrix,
     pivots: u64,
-    factor: impl FnOnce(Room) -> Result<()>,
+    factor: impl FnOnce(Workspace) -> Result<()>,
 ) -> Result<()> {
-    let room = Room::of(lane);
+    let workspace = Workspace::of(lane);
     let [clear, before, afterwards @ ..] = LU;
     // SAFETY: it takes the status, and writes nothing else.
-    unsafe { clear.launch::<T>(lane, 1, &[Value::Count(room.status)]) }?;
+    unsafe { clear.launch::<T>(lane, 1, &[Value::Count(workspace.status)]) }?;
     if a.is_empty() {
         return Ok(());
     }
     let n = a.rows as u64;
-    let rest = room.after(n * n * size_of::<T>() as u64);
-    let values = [a.address, a.pitch as u64, n, room.status, room.start, pivots].map(Value::Count);
+    let rest = workspace.after(n * n * size_of::<T>() as u64);
+    let values = [a.address, a.pitch as u64, n, workspace.status, workspace.start, pivots].map(Value::Count);
     let blocks = MAX_BLOCKS.min(n as usize);
     // SAFETY: those are the parameters of each kernel, which touches `a`, the pivots, the status,
     // and the n × n elements that `rest` leaves out.

@@ -9,20 +9,20 @@ use crate::ops::float::{from_f64, to_f64};
 use crate::ops::linalg::Strided;
 
 /// An address and a shape.
-type Given = (u64, TensorShape);
+type TensorArg = (u64, TensorShape);
 
 /// A tensor in memory that is lent for as long as this is used.
-struct Lent<T> {
+struct RawTensor<T> {
     address: usize,
     dims: [usize; 4],
     strides: [usize; 4],
     element: PhantomData<T>,
 }
 
-impl<T: Float> Lent<T> {
+impl<T: Float> RawTensor<T> {
     /// # Safety
     /// For as long as it is used, the tensor may be read, and written if `set` is called.
-    unsafe fn new((address, shape): Given) -> Self {
+    unsafe fn new((address, shape): TensorArg) -> Self {
         Self {
             address: address as usize,
             dims: shape.dims(),
@@ -72,12 +72,12 @@ fn pairs([first, second]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
 ///
 /// # Safety
 /// The tensors may be read, and the last, which is the result, written.
-pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
+pub(super) unsafe fn convolve<T: Float>(given: [TensorArg; 3], sliding: Sliding) {
     if given[2].1.is_empty() {
         return;
     }
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, filters, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, filters, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let ([batch, channels, height, width], [_, depth, size @ ..]) = (output.dims, filters.dims);
     let filters = &filters;
     let weights = pairs([channels, depth])
@@ -105,11 +105,11 @@ pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
 /// # Safety
 /// The tensors may be read, and the last, which is the result, written.
 pub(super) unsafe fn pool<T: Float>(
-    given: [Given; 2],
+    given: [TensorArg; 2],
     (pooling, size, sliding): (Pooling, [usize; 2], Sliding),
 ) {
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let [batch, channels, sides @ ..] = output.dims;
     for index in
         pairs([batch, channels]).flat_map(|[n, c]| pairs(sides).map(move |[y, x]| [n, c, y, x]))
@@ -133,9 +133,9 @@ pub(super) unsafe fn pool<T: Float>(
 
 /// # Safety
 /// The tensors may be read, and the last, which is the result, written.
-pub(super) unsafe fn softmax<T: Float>(given: [Given; 2]) {
+pub(super) unsafe fn softmax<T: Float>(given: [TensorArg; 2]) {
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let [batch, channels, sides @ ..] = input.dims;
     for (n, [y, x]) in (0..batch).flat_map(|n| pairs(sides).map(move |place| (n, place))) {
         let values = || (0..channels).map(|c| input.get([n, c, y, x]));

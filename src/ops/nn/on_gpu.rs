@@ -77,13 +77,13 @@ impl TensorDescriptor {
         let [n, c, h, w] = ints(shape.dims());
         // SAFETY: the functions are those of a tensor's descriptor, and cuDNN checks the numbers.
         unsafe {
-            let made = Descriptor::new(
+            let descriptor = Descriptor::new(
                 ffi::cudnnTensorDescriptor_t,
                 ffi::cudnnCreateTensorDescriptor,
                 ffi::cudnnDestroyTensorDescriptor,
             )?;
-            ffi::cudnnSetTensor4dDescriptor(made.raw, format(shape), T::CUDNN, n, c, h, w)?;
-            Ok(Self(made))
+            ffi::cudnnSetTensor4dDescriptor(descriptor.raw, format(shape), T::CUDNN, n, c, h, w)?;
+            Ok(Self(descriptor))
         }
     }
 
@@ -99,13 +99,13 @@ fn filter_descriptor<T: Float>(
     let [k, c, h, w] = ints(shape.dims());
     // SAFETY: the functions are those of a filter's descriptor, and cuDNN checks the numbers.
     unsafe {
-        let made = Descriptor::new(
+        let descriptor = Descriptor::new(
             ffi::cudnnFilterDescriptor_t,
             ffi::cudnnCreateFilterDescriptor,
             ffi::cudnnDestroyFilterDescriptor,
         )?;
-        ffi::cudnnSetFilter4dDescriptor(made.raw, T::CUDNN, format(shape), k, c, h, w)?;
-        Ok(made)
+        ffi::cudnnSetFilter4dDescriptor(descriptor.raw, T::CUDNN, format(shape), k, c, h, w)?;
+        Ok(descriptor)
     }
 }
 
@@ -119,13 +119,13 @@ fn convolution_descriptor<T: Float>(
     let math = if is_half::<T>() { ffi::CUDNN_TENSOR_OP_MATH } else { ffi::CUDNN_FMA_MATH };
     // SAFETY: the functions are those of a convolution's descriptor, and cuDNN checks the numbers.
     unsafe {
-        let made = Descriptor::new(
+        let descriptor = Descriptor::new(
             ffi::cudnnConvolutionDescriptor_t,
             ffi::cudnnCreateConvolutionDescriptor,
             ffi::cudnnDestroyConvolutionDescriptor,
         )?;
         ffi::cudnnSetConvolution2dDescriptor(
-            made.raw,
+            descriptor.raw,
             pad_h,
             pad_w,
             stride_h,
@@ -135,8 +135,8 @@ fn convolution_descriptor<T: Float>(
             ffi::CUDNN_CROSS_CORRELATION,
             compute,
         )?;
-        ffi::cudnnSetConvolutionMathType(made.raw, math)?;
-        Ok(made)
+        ffi::cudnnSetConvolutionMathType(descriptor.raw, math)?;
+        Ok(descriptor)
     }
 }
 
@@ -153,8 +153,8 @@ pub(super) unsafe fn convolve<T: Float>(
         return Ok(());
     }
     let (x, y) = (TensorDescriptor::new::<T>(x)?.0, TensorDescriptor::new::<T>(y)?.0);
-    let (filters, how) = (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
-    let (workspace, room) = lane.workspace.expect("a convolution has a workspace");
+    let (filters, convolution) = (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
+    let (workspace, workspace_bytes) = lane.workspace.expect("a convolution has a workspace");
 
     let (mut choices, mut count) = ([ffi::cudnnConvolutionFwdAlgoPerf_t::default(); 16], 0);
     // SAFETY: the descriptors are live, and it writes `count` and no more choices than there are.
@@ -163,7 +163,7 @@ pub(super) unsafe fn convolve<T: Float>(
             handle,
             x.raw,
             filters.raw,
-            how.raw,
+            convolution.raw,
             y.raw,
             choices.len() as c_int,
             &raw mut count,
@@ -178,13 +178,13 @@ pub(super) unsafe fn convolve<T: Float>(
                 handle,
                 x.raw,
                 filters.raw,
-                how.raw,
+                convolution.raw,
                 y.raw,
                 algorithm,
                 &raw mut bytes,
             )
         };
-        DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= room
+        DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= workspace_bytes
     };
     let advised =
         choices.iter().take(count as usize).filter(|it| it.status == ffi::CUDNN_STATUS_SUCCESS);
@@ -203,10 +203,10 @@ pub(super) unsafe fn convolve<T: Float>(
             image,
             filters.raw,
             weights,
-            how.raw,
+            convolution.raw,
             algorithm,
             device_pointer(workspace),
-            room as usize,
+            workspace_bytes as usize,
             zero.as_ptr(),
             y.raw,
             result,
