@@ -6,7 +6,8 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use super::document::{
-    AccessEntry, BufferEntry, BufferKind, Count, Document, BufferSpace, OpEntry, OpKind, RangeEntry, Version,
+    AccessEntry, BufferEntry, BufferKind, BufferSpace, Count, Document, OpEntry, OpKind,
+    RangeEntry, Version,
 };
 use super::names::{Distinct, Index, Quoted};
 use super::{GraphFile, file_error};
@@ -125,14 +126,16 @@ impl Builder<'_> {
                 accesses.push(self.access(access, mode).map_err(self.blame(at, key, nth))?);
             }
         }
-        let body = self.body(entry, &accesses).map_err(|why| file_error(self.ops.place(at), why))?;
+        let body =
+            self.body(entry, &accesses).map_err(|why| file_error(self.ops.place(at), why))?;
         if entry.kind != OpKind::Copy {
             merge_repeats(&mut accesses);
         }
         let op = from_file(Op::new(Name::Shared((*entry.name).into()), accesses, body));
         let device = device(&entry.device).map_err(|why| file_error(self.ops.place(at), why))?;
         let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), device, ..op });
-        let node = node.map_err(|error| file_error(self.ops.place(at), in_terms_of_files(&error)))?;
+        let node =
+            node.map_err(|error| file_error(self.ops.place(at), in_terms_of_files(&error)))?;
         // It got in as an op that may touch its buffers and orders nothing else. From here on a
         // host task takes a lane like any other op of the file, and a sync op is a barrier.
         let body = match (entry.kind, &self.graph.dag()[node].body) {
@@ -208,8 +211,11 @@ impl Builder<'_> {
                 );
                 Some(file_error(op, problem))
             }
-            (ErrorKind::Unwritten { buffer, offset }, None) => place(&self.buffers, buffer)
-                .map(|place| file_error(place, format!("no op writes byte {offset} of this output"))),
+            (ErrorKind::Unwritten { buffer, offset }, None) => {
+                place(&self.buffers, buffer).map(|place| {
+                    file_error(place, format!("no op writes byte {offset} of this output"))
+                })
+            }
             _ => None,
         };
         located.unwrap_or(error)

@@ -68,12 +68,17 @@ static KERNEL: LazyLock<Kernel> = LazyLock::new(|| {
 pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
     let cost_us = op.cost_us.unwrap_or(0.0);
     if cost_us > MAX_DURATION.as_micros() as f64 {
-        let problem = format!("it costs {cost_us} µs, and a stand-in lasts {MAX_DURATION:?} at most");
+        let problem =
+            format!("it costs {cost_us} µs, and a stand-in lasts {MAX_DURATION:?} at most");
         return Err(Error::invalid(problem).in_op(&op.label));
     }
     let accesses = || op.accesses.iter().enumerate();
-    let reads = accesses().filter(|(_, access)| access.mode.reads()).map(|(at, _)| Use { access: at, is_write: false });
-    let writes = accesses().filter(|(_, access)| access.mode.writes()).map(|(at, _)| Use { access: at, is_write: true });
+    let reads = accesses()
+        .filter(|(_, access)| access.mode.reads())
+        .map(|(at, _)| Use { access: at, is_write: false });
+    let writes = accesses()
+        .filter(|(_, access)| access.mode.writes())
+        .map(|(at, _)| Use { access: at, is_write: true });
     let uses: Vec<Use> = reads.chain(writes).collect();
     let bytes = op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add);
     let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MAX_BLOCKS) as usize;

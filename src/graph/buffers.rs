@@ -159,7 +159,15 @@ impl Buffers {
         len: Extent,
     ) -> Key {
         let key = Key::new(self.list.len());
-        self.list.push(BufferInfo { key, name, home, role: Role::Data, element, len, device: None });
+        self.list.push(BufferInfo {
+            key,
+            name,
+            home,
+            role: Role::Data,
+            element,
+            len,
+            device: None,
+        });
         key
     }
 

@@ -72,8 +72,10 @@ impl History {
         match self {
             Self::Untouched => *self = Self::One(rect, Uses::default()),
             Self::One(only, uses) if *only != rect => {
-                let (are_disjoint, map) =
-                    (!only.overlaps(rect), [((size_class(*only), *only), std::mem::take(uses))].into());
+                let (are_disjoint, map) = (
+                    !only.overlaps(rect),
+                    [((size_class(*only), *only), std::mem::take(uses))].into(),
+                );
                 *self = Self::Many { map, are_disjoint };
             }
             _ => {}

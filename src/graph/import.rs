@@ -29,7 +29,8 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
             }
         });
     }
-    let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut unproven) else {
+    let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut unproven)
+    else {
         return Ok(hazards);
     };
     let [first, second] = [first, second].map(|op| data.op(op).name().to_owned());

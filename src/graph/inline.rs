@@ -6,8 +6,8 @@ use std::fmt;
 use petgraph::graph::NodeIndex;
 
 use super::{
-    Access, Body, Extent, Fencing, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology, View,
-    validate,
+    Access, Body, Extent, Fencing, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology,
+    View, validate,
 };
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 
 use super::op::{Anchor, Flag};
 use super::{
-    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology, View,
-    usage,
+    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology,
+    View, usage,
 };
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;

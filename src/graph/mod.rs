@@ -268,8 +268,9 @@ impl Graph {
         }
         before.sort_unstable();
         before.dedup();
-        if let Some(last_fence) =
-            self.last_fence.filter(|&last_fence| before.last().is_none_or(|&last| last < last_fence))
+        if let Some(last_fence) = self
+            .last_fence
+            .filter(|&last_fence| before.last().is_none_or(|&last| last < last_fence))
         {
             before.push(last_fence);
         }

@@ -30,7 +30,7 @@ impl Op {
     pub unsafe fn task(task: &BlockTask, args: impl ArgList) -> Self {
         let (threads, shared_bytes) = task.block();
         let grid = Grid::new(1, threads).shared_memory(shared_bytes);
-        // SAFETY: the caller makes the same promise.
+        // SAFETY: the caller promises that the task touches only its views, as they are declared.
         Self { defect: task.check().err(), ..unsafe { Self::launch(task.kernel(), grid, args) } }
     }
 }
@@ -42,7 +42,7 @@ impl Graph {
     /// As for [`Op::task`].
     #[track_caller]
     pub unsafe fn task(&mut self, task: &BlockTask, args: impl ArgList) -> Result<NodeIndex> {
-        // SAFETY: the caller makes the same promise.
+        // SAFETY: the caller promises that the task keeps to its views and to the rules for a block.
         self.add(unsafe { Op::task(task, args) })
     }
 }

@@ -39,7 +39,12 @@ pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
 }
 
 /// Declares a buffer that the user has no handle to, and returns a write of all of it.
-fn add_hidden(buffers: &mut Buffers, name: &'static str, storage: Storage, bytes: Extent) -> Access {
+fn add_hidden(
+    buffers: &mut Buffers,
+    name: &'static str,
+    storage: Storage,
+    bytes: Extent,
+) -> Access {
     let element = ElementType::of::<u8>();
     let key = buffers.push(Name::Fixed(name), storage, element, bytes);
     let rect = ByteRect::line(0, bytes.max);

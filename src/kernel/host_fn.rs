@@ -248,7 +248,7 @@ macro_rules! signatures {
 
             unsafe fn take(values: &[Value]) -> Self {
                 let [$($P),*] = values else { unreachable!("the count was checked") };
-                // SAFETY: passed on from the caller.
+                // SAFETY: the caller has checked each value's type, and lends its memory for `'a`.
                 ($(unsafe { <$P as sealed::Param>::take($P) },)*)
             }
         }
@@ -269,7 +269,7 @@ macro_rules! signatures {
                     code($($P),*)
                 }
                 let [$($P),*] = values else { unreachable!("the count was checked") };
-                // SAFETY: passed on from the caller.
+                // SAFETY: the caller has checked each value's type, and lends its memory for the call.
                 let args = ($(unsafe { <$P as sealed::Param>::take($P) },)*);
                 apply::<Out, $($P::At<'_>),*>(self, args).into_result()
             }

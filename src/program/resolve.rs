@@ -10,7 +10,7 @@ use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
 use crate::base::byte_rect::ByteRect;
-use crate::graph::{Anchor, Access, Body, Op, Operand, Storage, body_parameters};
+use crate::graph::{Access, Anchor, Body, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 

@@ -176,7 +176,8 @@ impl Link for Rank {
         // What is not reduced goes as bytes.
         let (sent, byte) = (exchange.from.bytes as usize, ffi::ncclUint8);
         let count = (exchange.to.bytes / exchange.element_bytes) as usize;
-        let number = exchange.collective.reducer.map_or(byte, |it| ffi::ncclDataType_t(it.nccl_type));
+        let number =
+            exchange.collective.reducer.map_or(byte, |it| ffi::ncclDataType_t(it.nccl_type));
         // SAFETY: the caller lends the stream and both regions, which hold the counts given. The
         // communicator is live: an abort sets the failure first, and takes it under this lock.
         let issued = unsafe {

@@ -126,7 +126,9 @@ impl BlockedThread {
             let Some(mut state) = task.state.try_lock() else { continue };
             // The budget of the tokio task that is blocked here would never be refilled.
             tokio::task::unconstrained(async { state.poll() }).now_or_never();
-            if blocked_since.is_some_and(|since| since.max(task.spawned).elapsed() > BLOCKED_TIMEOUT) {
+            if blocked_since
+                .is_some_and(|since| since.max(task.spawned).elapsed() > BLOCKED_TIMEOUT)
+            {
                 state.end(Err(ErrorKind::RuntimeBlocked { waited: BLOCKED_TIMEOUT }.into()));
             }
             if state.work.is_none() {

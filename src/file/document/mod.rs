@@ -99,7 +99,10 @@ impl<'a> Deserialize<'a> for Version {
 
 pub(super) fn parse(text: &str) -> Result<Document<'_>> {
     if text.trim_start().is_empty() {
-        return Err(file_error(WHOLE_FILE, r#"it is empty; a graph is {"buffers": [], "ops": []}"#));
+        return Err(file_error(
+            WHOLE_FILE,
+            r#"it is empty; a graph is {"buffers": [], "ops": []}"#,
+        ));
     }
     // Keeping track of the path costs time, so only a file that has failed is read that way.
     serde_json::from_str(text).map_err(|error| match wrong_version(text) {

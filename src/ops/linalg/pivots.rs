@@ -60,7 +60,8 @@ pub(super) unsafe fn around_cholesky<T: Real>(
     let n = a.rows as u64;
     let rest = workspace.after(n);
     let [row_step, column_step] = a.steps().map(|step| step as u64);
-    let values = [a.address, row_step, column_step, n, workspace.status, workspace.start].map(Value::Count);
+    let values =
+        [a.address, row_step, column_step, n, workspace.status, workspace.start].map(Value::Count);
     // An empty matrix still needs its status cleared.
     let blocks = (n as usize).div_ceil(THREADS).max(1);
     // SAFETY: those are the parameters of both kernels, which touch the lower triangle of `a`, the
@@ -96,7 +97,8 @@ pub(super) unsafe fn around_lu<T: Real>(
     }
     let n = a.rows as u64;
     let rest = workspace.after(n * n * size_of::<T>() as u64);
-    let values = [a.address, a.pitch as u64, n, workspace.status, workspace.start, pivots].map(Value::Count);
+    let values =
+        [a.address, a.pitch as u64, n, workspace.status, workspace.start, pivots].map(Value::Count);
     let blocks = MAX_BLOCKS.min(n as usize);
     // SAFETY: those are the parameters of each kernel, which touches `a`, the pivots, the status,
     // and the n × n elements that `rest` leaves out.

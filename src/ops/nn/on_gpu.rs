@@ -153,7 +153,8 @@ pub(super) unsafe fn convolve<T: Float>(
         return Ok(());
     }
     let (x, y) = (TensorDescriptor::new::<T>(x)?.0, TensorDescriptor::new::<T>(y)?.0);
-    let (filters, convolution) = (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
+    let (filters, convolution) =
+        (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
     let (workspace, workspace_bytes) = lane.workspace.expect("a convolution has a workspace");
 
     let (mut choices, mut count) = ([ffi::cudnnConvolutionFwdAlgoPerf_t::default(); 16], 0);
