@@ -1,4 +1,4 @@
-//! Sets of bytes in rows, and exact tests between them.
+//! Pitched 2-D ranges of bytes, and tests for overlap and containment.
 
 use std::ops::Range;
 
@@ -13,6 +13,7 @@ pub struct ByteRect {
 }
 
 impl ByteRect {
+    /// One contiguous row.
     pub(crate) fn line(start: u64, bytes: u64) -> Self {
         Self { start, bytes, rows: 1, pitch: bytes }
     }
@@ -25,6 +26,7 @@ impl ByteRect {
         self.rows <= 1 || self.pitch == self.bytes || self.bytes == 0
     }
 
+    /// The number of bytes in all rows, without the gaps.
     pub(crate) fn total(&self) -> u64 {
         self.bytes * self.rows
     }
@@ -42,7 +44,8 @@ impl ByteRect {
         if self.is_contiguous() { Self::line(self.start, self.total()) } else { self }
     }
 
-    /// The same bytes in the rows of `other`, if they are contiguous and `other` is not.
+    /// The same bytes, split into rows as long as `other`'s if `self` is contiguous and `other` is
+    /// not. A 2-D copy needs equal rows on both sides.
     pub(crate) fn shaped_like(self, other: Self) -> Self {
         match self.is_contiguous() && !other.is_contiguous() {
             true => Self { start: self.start, pitch: other.bytes, ..other },
@@ -66,7 +69,7 @@ impl ByteRect {
             return false;
         }
         if a.pitch == b.pitch {
-            // The pattern repeats, so the first row of the later region decides.
+            // The pattern repeats, so the first row of the later rectangle decides.
             let (early, late) = if a.start <= b.start { (a, b) } else { (b, a) };
             return early.touches(late.start..late.start + late.bytes);
         }
@@ -83,7 +86,8 @@ impl ByteRect {
             && self.start + first_row_ending_after * self.pitch < run.end
     }
 
-    /// True only if every byte of `other` is in `self`. Regions of unequal pitch may get a false no.
+    /// True only if every byte of `other` is in `self`. May give a false negative if the pitches
+    /// differ.
     pub(crate) fn surely_contains(self, other: Self) -> bool {
         let (outer, inner) = (self.flat(), other.flat());
         if inner.start < outer.start || inner.end() > outer.end() {

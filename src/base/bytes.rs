@@ -20,12 +20,12 @@ use std::fmt;
 pub struct Bytes(pub(crate) u64);
 
 impl Bytes {
-    /// That many bytes.
+    /// A size of `bytes` bytes.
     pub const fn new(bytes: u64) -> Self {
         Self(bytes)
     }
 
-    /// The count.
+    /// The number of bytes.
     pub const fn get(self) -> u64 {
         self.0
     }

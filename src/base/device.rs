@@ -37,9 +37,9 @@ impl fmt::Display for Device {
 pub struct DeviceInfo {
     /// [`Device::Cpu`], or [`Device::Cuda`] with its index.
     pub id: Device,
-    /// The maker's name for it.
+    /// The product name, as its maker gives it.
     pub name: String,
-    /// All its memory.
+    /// The size of the device's memory, used and free.
     pub total_memory: Bytes,
     /// Multiprocessors on a GPU, hardware threads on the CPU.
     pub processors: usize,
@@ -87,7 +87,7 @@ impl fmt::Display for Space {
 /// Declares [`Library`] together with the list of its variants.
 macro_rules! libraries {
     ($($(#[$doc:meta])* $name:ident,)*) => {
-        /// One of NVIDIA's libraries, of which each stream can have a handle.
+        /// One of NVIDIA's libraries, for which each stream can have a handle.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Library { $($(#[$doc])* $name,)* }
@@ -99,7 +99,7 @@ macro_rules! libraries {
     };
 }
 
-// `backend/cuda/catalog.rs` describes each.
+// `nvidia/catalog.rs` says how to find and call each library.
 libraries! {
     /// cuBLAS.
     Blas,
@@ -113,10 +113,10 @@ libraries! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HandleState {
-    /// It has none. One is made on first use.
+    /// The stream has no handle yet. First use creates it.
     Absent,
-    /// It has one that the executor made, and will destroy.
+    /// The executor created the handle, and will destroy it.
     Owned,
-    /// It has one of the user's.
+    /// The user supplied the handle, and still owns it.
     Borrowed,
 }

@@ -18,7 +18,7 @@ impl<T: bytemuck::Pod + Send + Sync> Element for T {}
 )]
 pub trait Number: Element + PartialOrd + fmt::Debug + Arithmetic {}
 
-/// An element type, as a value.
+/// An element type at run time: its layout, `TypeId` and name.
 pub struct ElementType {
     pub(crate) size: u64,
     pub(crate) align: u64,
@@ -58,7 +58,7 @@ impl fmt::Debug for ElementType {
     }
 }
 
-/// Any number without loss: what casts go through and what reductions accumulate in.
+/// Holds any [`Number`] without loss. Casts go through this type, and reductions accumulate in it.
 #[derive(Clone, Copy)]
 pub enum Wide {
     Signed(i64),
@@ -77,8 +77,8 @@ pub enum Binary {
     Max,
 }
 
-/// The arithmetic of built-in ops on the CPU. `ops/number.cu` and `ops/builtin.cu` do the same on the
-/// device.
+/// The arithmetic of built-in ops on the CPU. `ops/number.cu` and `ops/builtin.cu` do the same on
+/// the device.
 ///
 /// A user's `T: Number` brings these items into scope, so none is named `add` or `max`: that would
 /// make the standard traits' methods ambiguous.
@@ -99,9 +99,10 @@ pub trait Arithmetic: Copy {
 }
 
 impl Wide {
-    /// Rounds to odd: of the two `f32` around an inexact value, takes the one whose last bit is set.
-    /// That is never a tie between two halves, so rounding it to a half gives what rounding the
-    /// value would. The `half` crate's `from_f64` rounds twice or drops low bits, by the processor.
+    /// Rounds to odd: of the two `f32` around an inexact value, takes the one whose last bit is
+    /// set. The result is never a tie between two `f16` or `bf16` values, so a second rounding to
+    /// those types is still correct. The `half` crate's `from_f64` rounds twice or drops low bits,
+    /// depending on the processor.
     fn round_to_odd(self) -> f32 {
         let nearest = f32::narrow(self);
         let side = match self {
@@ -197,7 +198,7 @@ floats!(f32, f64 => {
 floats!(f16, bf16 => {
     fn narrow(wide: Wide) -> Self { Self::from_f32(wide.round_to_odd()) }
     fn axpy(a: Self, x: Self, y: Self) -> Self {
-        // The product of two halves is exact in `f64`.
+        // The product of two half-precision values is exact in `f64`.
         Self::narrow(Wide::Float(add_to_odd(a.to_f64() * x.to_f64(), y.to_f64())))
     }
 });

@@ -11,7 +11,7 @@ use crate::base::error::{ErrorKind, Result};
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// The process in which something was made.
+/// Identifies the process that created an object, by its number of forks.
 #[derive(Clone, Copy)]
 pub(crate) struct Process(u32);
 
@@ -29,7 +29,7 @@ impl Process {
         if self.is_current() { Ok(()) } else { Err(ErrorKind::Forked.into()) }
     }
 
-    /// Awaits what only a thread of this process can complete.
+    /// Awaits a future that only this process's threads can complete. Fails in a forked child.
     pub async fn awaits<T>(self, future: impl Future<Output = T>) -> Result<T> {
         let mut future = pin!(future);
         poll_fn(|context| {

@@ -1,4 +1,4 @@
-//! The vocabulary of every other layer. Nothing here knows of graphs or of a device's driver.
+//! The vocabulary of every other layer. Nothing here knows of graphs or of the CUDA driver.
 
 pub(crate) mod byte_rect;
 pub(crate) mod bytes;

@@ -50,6 +50,7 @@ impl FromStr for Bytes {
     }
 }
 
+/// The number of bytes in a unit, given in lower case.
 fn unit(name: &str) -> Option<u128> {
     if matches!(name, "" | "b" | "byte" | "bytes") {
         return Some(1);

@@ -1,7 +1,7 @@
-//! Text from a user's file, made safe to show. The tool compiles this file too.
+//! Text from a user's file, made safe to show. The `overlane` binary includes this file too.
 
-/// True for a character that would steer a terminal, break a line, turn the text around it or be
-/// refused by XML.
+/// True for a character that would control a terminal, break a line, change the direction of text
+/// or be invalid in XML.
 pub(crate) fn steers(character: char) -> bool {
     let is_direction_mark = matches!(
         character,

@@ -57,7 +57,7 @@ impl TensorShape {
         Self { layout: Layout::Nhwc, dims: [n, c, h, w] }
     }
 
-    /// The order of its axes in memory.
+    /// The order of the axes in memory.
     pub fn layout(&self) -> Layout {
         self.layout
     }
@@ -67,7 +67,7 @@ impl TensorShape {
         self.dims
     }
 
-    /// The elements between neighbours along each of [`dims`](Self::dims).
+    /// The stride, in elements, of each of [`dims`](Self::dims).
     pub fn strides(&self) -> [usize; 4] {
         let (mut strides, mut stride) = ([1; 4], 1usize);
         for &axis in self.layout.axes().iter().rev() {
@@ -82,12 +82,12 @@ impl TensorShape {
         self.dims.into_iter().fold(1, usize::saturating_mul)
     }
 
-    /// Whether it has no elements.
+    /// Whether the shape has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Its dimensions in the order of its layout.
+    /// The dimensions in memory order, slowest first.
     pub(crate) fn in_memory(&self) -> Vec<usize> {
         self.layout.axes().iter().map(|&axis| self.dims[axis]).collect()
     }

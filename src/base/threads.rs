@@ -1,5 +1,5 @@
-//! All that the driver takes from the system: locks, atomics, threads and the time. `model` puts a
-//! model checker in its place.
+//! The reactor's locks, atomics, threads and clock. `testing/model` swaps in a model checker's
+//! versions.
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
@@ -11,7 +11,8 @@ pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
-/// Users' code runs on these threads, and is written for a main thread's stack.
+/// Spawns a detached thread with an 8 MiB stack, as users' code runs on it and expects a main
+/// thread's stack.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(work).map(drop)
 }

@@ -17,7 +17,7 @@ use crate::base::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Buffer, Extent, Graph, Op, RawCall, Stage, Topology, usage};
 use crate::kernel::{HostCode, Mode};
 
-/// Checking what is written takes time and memory for each row of a 2-D region.
+/// The check for unwritten reads takes time and memory for each row of a 2-D region.
 const MAX_ROWS: u64 = 50_000_000;
 
 struct Builder<'a> {
@@ -29,7 +29,9 @@ struct Builder<'a> {
     /// The host buffers of the file, and the host sides of its inputs and outputs.
     on_host: Vec<Buffer<u8>>,
     copy_names: Distinct,
+    /// The rows of all 2-D regions so far, to check against `MAX_ROWS`.
     rows: u64,
+    /// Placeholder bodies, shared by all device ops and by all host ops.
     no_code: Body,
     no_host_code: Body,
 }
@@ -136,8 +138,9 @@ impl Builder<'_> {
         let node = self.graph.add(Op { cost_us: Some(entry.cost_us.0), device, ..op });
         let node =
             node.map_err(|error| file_error(self.ops.place(at), in_terms_of_files(&error)))?;
-        // It got in as an op that may touch its buffers and orders nothing else. From here on a
-        // host task takes a lane like any other op of the file, and a sync op is a barrier.
+        // The placeholder body let the op pass validation with its buffers, and add no edges beyond
+        // its accesses. Now swap in the final body: a host task takes a lane like any other op of
+        // the file, and a sync op is a barrier.
         let body = match (entry.kind, &self.graph.dag()[node].body) {
             (OpKind::Sync, _) => Body::Barrier,
             (_, Body::Host(..)) => self.no_code.clone(),
@@ -182,7 +185,7 @@ impl Builder<'_> {
         Ok(Access { rect, mode, ..whole })
     }
 
-    /// Refuses here what planning would, while places in the file are known.
+    /// Runs the planner's checks for cycles and unwritten reads now, while errors can name a place.
     fn finish(self) -> Result<GraphFile> {
         let graph = self.graph.data.clone();
         let order = Topology::new(&graph.dag).map_err(|error| self.locate(error))?.order;
@@ -191,6 +194,7 @@ impl Builder<'_> {
         Ok(GraphFile { graph, results: results.collect() })
     }
 
+    /// Rewrites a graph's error as an error at a place in the file, where possible.
     fn locate(&self, error: Error) -> Error {
         let place = |index: &Index, name: &str| Some(index.place(index.position(name)?));
         let located = match (error.kind(), error.op().and_then(|op| place(&self.ops, op))) {
@@ -222,7 +226,7 @@ impl Builder<'_> {
     }
 }
 
-/// No line of the user's source made it.
+/// Clears the op's source location, which would point into this file.
 fn from_file(mut op: Op) -> Op {
     op.label.location = None;
     op

@@ -1,4 +1,4 @@
-//! Graph files: a graph's shape as JSON, with no code. `docs/formats.md` defines the format.
+//! Graph files: a graph's structure as JSON, with no code. `docs/formats.md` defines the format.
 
 mod build;
 mod document;
@@ -40,7 +40,7 @@ const VERSION: u64 = 1;
 #[derive(Clone)]
 pub struct GraphFile {
     graph: Arc<GraphData>,
-    /// The host buffers that a run writes, the host sides of outputs among them.
+    /// The host buffers that a run writes, including the host sides of outputs.
     results: Arc<[Buffer<u8>]>,
 }
 
@@ -48,8 +48,11 @@ impl GraphFile {
     /// The size of the largest file that is read. Later releases may raise it.
     pub const LARGEST: Bytes = Bytes(512 << 20);
 
-    /// Reads a file's contents, in UTF-8, or in UTF-16 with a byte-order mark. Whatever is wrong
-    /// with them is an [`ErrorKind::File`], which names the place and the cause.
+    /// Reads a file's contents, in UTF-8, or in UTF-16 with a byte-order mark.
+    ///
+    /// # Errors
+    /// [`ErrorKind::File`], with the place and the cause, for anything that is wrong with the
+    /// contents.
     pub fn parse(contents: &[u8]) -> Result<Self> {
         build::build(document::parse(&text::decode(contents)?)?)
     }
@@ -60,6 +63,9 @@ impl GraphFile {
     }
 
     /// Plans the graph. The plan's ops have no code: [`rehearse`](Self::rehearse) runs it.
+    ///
+    /// # Errors
+    /// As for [`Graph::plan_with`], such as [`ErrorKind::Budget`] if the budget is too small.
     pub fn plan(&self, options: PlanOptions) -> Result<Plan> {
         let mut graph = Graph::new();
         graph.data = self.graph.clone();

@@ -61,7 +61,7 @@ impl fmt::Display for Quoted<'_> {
     }
 }
 
-/// Asks whether the nearest of `known` was meant, if any is near.
+/// A "did you mean" hint with the name in `known` that is closest to `wrong`, if any is close.
 pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     // Comparing is quadratic in the length of a name, and a file may have millions.
     const MAX_COMPARED: usize = 200_000;
@@ -79,7 +79,7 @@ pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Op
 /// Hands out names, none of them twice.
 #[derive(Default)]
 pub(super) struct Distinct {
-    /// Each name that is out, and the last number that was tried after it.
+    /// Each name that has been handed out, and the last suffix that was tried for it.
     taken: HashMap<String, u32>,
 }
 

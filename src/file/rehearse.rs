@@ -18,7 +18,7 @@ use crate::plan::{Plan, PlanOptions};
 use crate::program::frame::Frame;
 use crate::program::{Progress, RunOptions};
 
-/// What came of [`GraphFile::rehearse`].
+/// The result of [`GraphFile::rehearse`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Rehearsal {
@@ -37,8 +37,7 @@ impl GraphFile {
     /// Plans the graph and runs it once, on seeded inputs. Copies are real. Every other op gets a
     /// stand-in, which mixes all that it reads into all that it writes and lasts at least its cost.
     ///
-    /// It blocks, as planning does, and the rehearsals of a process take turns. An op that costs
-    /// more than a minute is refused.
+    /// The call blocks, and only one rehearsal runs at a time in a process.
     ///
     /// ```
     /// use overlane::{Executor, GraphFile, PlanOptions};
@@ -51,12 +50,19 @@ impl GraphFile {
     /// assert_eq!(rehearsal.peak, rehearsal.plan.memory().device);
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid) if an op costs more than a minute, and any
+    /// error of planning, loading or running.
     pub fn rehearse(&self, executor: &Executor, options: PlanOptions) -> Result<Rehearsal> {
         self.rehearse_watched(executor, options, None)
     }
 
-    /// As [`rehearse`](Self::rehearse), and calls `watch` as the run goes on. Following a run makes
-    /// each op take some microseconds more.
+    /// Like [`rehearse`](Self::rehearse), but calls `watch` as ops complete. Reporting progress
+    /// adds a few microseconds to each op.
+    ///
+    /// # Errors
+    /// As for [`rehearse`](Self::rehearse).
     pub fn rehearse_with_progress(
         &self,
         executor: &Executor,
@@ -72,7 +78,7 @@ impl GraphFile {
         options: PlanOptions,
         watch: Option<&mut dyn FnMut(Progress)>,
     ) -> Result<Rehearsal> {
-        // Stand-ins share one table.
+        // All stand-ins keep their running sums in one global table.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let plan = self.plan(options)?;
         let program = executor.load(with_stand_ins(&plan)?).wait()?;
@@ -96,7 +102,7 @@ impl GraphFile {
         Ok(Rehearsal { plan, digest, peak, elapsed })
     }
 
-    /// Every host buffer starts with bytes that follow from its name.
+    /// Fills every host buffer with pseudo-random bytes, seeded by the buffer's name.
     fn seed(&self, frame: &mut Frame) -> Result<()> {
         for info in self.graph.buffers.list.iter().filter(|info| info.home == Storage::Frame) {
             let buffer =
@@ -107,7 +113,8 @@ impl GraphFile {
     }
 }
 
-/// The same schedule, with code for its ops. Planning alone is spared the cost of making that.
+/// A copy of the plan whose ops have stand-ins as code. Made only here, so that plain planning does
+/// not pay for it.
 fn with_stand_ins(plan: &Plan) -> Result<Plan> {
     let mut planned = (*plan.0).clone();
     let dag = &mut Arc::make_mut(&mut planned.graph).dag;

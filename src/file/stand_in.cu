@@ -5,7 +5,7 @@ typedef unsigned char u8;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// These are also in `stand_in.rs`.
+// These must match `stand_in.rs`.
 const int THREADS = 512, MAX_BLOCKS = 128, MAX_LANES = 64, SPANS = 4;
 const u64 STRIDE = 0x9e3779b97f4a7c15ull, MAX_NANOS = 60000000000ull;
 
@@ -17,7 +17,7 @@ struct Step {
     u32 lane, reads, writes, is_first, has_sums, unused;
 };
 
-// What one launch of an op leaves for the next. A lane runs one op at a time.
+// The start time and running sums that pass between an op's launches. A lane runs one op at a time.
 __device__ u64 starts[MAX_LANES];
 __device__ u64 sums[MAX_LANES][MAX_BLOCKS];
 
@@ -33,7 +33,7 @@ __device__ u64 mix(u64 x) {
     return x ^ (x >> 31);
 }
 
-// Every thread of the block calls it, and gets the total.
+// Sums `value` over the block. Every thread must call this, and gets the total.
 __device__ u64 block_sum(u64 value) {
     __shared__ u64 of_warp[THREADS / 32];
     for (int step = 16; step > 0; step /= 2) value += __shfl_down_sync(0xffffffffu, value, step);
@@ -64,8 +64,8 @@ template <class Visit> __device__ __forceinline__ void each_word(u8* base, Span 
     }
 }
 
-// The first `reads` spans are read and the next `writes` are written. Only a launch of one block
-// has both, and all launches of an op have equally many blocks.
+// The first `reads` spans are read and the next `writes` are written. Only a single-block launch
+// does both, and all launches of an op have the same number of blocks.
 __global__ void __launch_bounds__(THREADS) stand_in(Step step, u8* a, u8* b, u8* c, u8* d) {
     u8* bases[SPANS] = {a, b, c, d};
     bool is_leader = blockIdx.x == 0 && threadIdx.x == 0;

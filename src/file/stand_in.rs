@@ -1,9 +1,9 @@
 //! The code that a rehearsal runs in place of an op: launches of `stand_in.cu`, and its twin.
 //!
 //! Every word that is read is hashed with its position, the hashes are added up, and every word
-//! that is written comes from that sum. Addition commutes, so how the work is split does not show.
-//! The sum waits between launches in a table with an entry for each lane. That takes nothing from
-//! the arena, but allows only one rehearsal at a time.
+//! that is written comes from that sum. Addition commutes, so the split into threads and launches
+//! does not change the result. Between launches the sum is kept in a global table with an entry for
+//! each lane. That takes nothing from the arena, but allows only one rehearsal at a time.
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::LazyLock;
@@ -17,7 +17,7 @@ use crate::base::error::{Error, Result};
 use crate::graph::{Access, Body, Extent, Grid, Launch, Op, Operand};
 use crate::kernel::{HostCode, Kernel, Value};
 
-// These are also in `stand_in.cu`.
+// These must match `stand_in.cu`.
 const THREADS: usize = 512;
 const MAX_BLOCKS: u64 = 128;
 const MAX_LANES: usize = 64;
@@ -25,7 +25,7 @@ const SPANS: usize = 4;
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 const MAX_DURATION: Duration = Duration::from_secs(60);
 
-/// An op that touches no more than this takes one block, and so can take one launch.
+/// An op that touches at most this many bytes runs as one block, and so can be one launch.
 const BYTES_PER_BLOCK: u64 = 32 << 10;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,7 +34,7 @@ struct Span {
     bytes: u64,
     rows: u64,
     pitch: u64,
-    /// Sets it apart from the op's other spans, and from those of other ops.
+    /// A hash seed that differs for every span of every op.
     key: u64,
 }
 
@@ -42,7 +42,7 @@ struct Span {
 #[repr(C)]
 struct Step {
     spans: [Span; SPANS],
-    /// The least time from the start of the op's first launch to the end of this one.
+    /// The minimum time from the start of the op's first launch to the end of this one.
     nanos: u64,
     lane: u32,
     reads: u32,
@@ -83,7 +83,7 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
     let bytes = op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add);
     let blocks = bytes.div_ceil(BYTES_PER_BLOCK).clamp(1, MAX_BLOCKS) as usize;
 
-    // Blocks cannot wait for one another, so several of them write in later launches than they read.
+    // Blocks cannot wait for one another, so with several blocks the writes get later launches.
     let phases = uses.chunk_by(|a, b| blocks == 1 || a.is_write == b.is_write);
     let mut groups: Vec<_> = phases.flat_map(|phase| phase.chunks(SPANS)).collect();
     groups.resize(groups.len().max(1), &[]);
@@ -113,7 +113,7 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
     Ok(Body::Launch { launches: groups.iter().enumerate().map(launch).collect(), scratch: 0 })
 }
 
-/// The finaliser of SplitMix64. No two words give the same result.
+/// The finaliser of SplitMix64. It is a bijection.
 fn mix(x: u64) -> u64 {
     let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -124,7 +124,7 @@ pub(super) fn key_of(name: &str) -> u64 {
     hash(name.as_bytes(), &mut (name.len() as u64))
 }
 
-/// Moves `key` on past the words of `row`, as `fill` does.
+/// Hashes `row`, and advances `key` by one step for each word, as `fill` does.
 fn hash(row: &[u8], key: &mut u64) -> u64 {
     let (words, rest) = row.as_chunks::<8>();
     let mut last = [0; 8];
@@ -147,7 +147,8 @@ fn advance(key: &mut u64) -> u64 {
 }
 
 /// # Safety
-/// `values` are those of a launch from [`body`], and name host memory that is lent as they say.
+/// `values` are the arguments of a launch from [`body`], and their views are host memory that may
+/// be used as their modes say.
 unsafe fn twin(values: &[Value]) {
     static LANES: [Mutex<Option<(Instant, u64)>>; MAX_LANES] =
         [const { Mutex::new(None) }; MAX_LANES];
@@ -164,9 +165,9 @@ unsafe fn twin(values: &[Value]) {
             let first = with_exposed_provenance_mut(run.start as usize);
             let row = std::ptr::slice_from_raw_parts_mut(first, (run.end - run.start) as usize);
             match is_read {
-                // SAFETY: the row is lent for reading.
+                // SAFETY: the row is in a view that the caller lets us read.
                 true => *sum = sum.wrapping_add(hash(unsafe { &*row }, &mut key)),
-                // SAFETY: the row is lent for writing, and no other is borrowed now.
+                // SAFETY: `body` lists only writable views as writes, and no other row is borrowed.
                 false => fill(unsafe { &mut *row }, &mut key),
             }
         }

@@ -15,10 +15,10 @@ use crate::plan::cost;
 
 impl Graph {
     /// The graph as a graph file, which [`GraphFile`](crate::GraphFile) and the `overlane` tool
-    /// read. It fails if the graph has a cycle, or reads bytes that nothing wrote.
+    /// read.
     ///
-    /// The file has the shape and no code. Copies and default costs are spelt out, lengths are at
-    /// their bounds, and a name that is repeated gets a number.
+    /// The file has the structure and no code. Copies and default costs are spelt out, lengths are
+    /// at their bounds, and a name that is repeated gets a number.
     ///
     /// ```
     /// let mut graph = overlane::Graph::new();
@@ -27,6 +27,11 @@ impl Graph {
     /// let file = overlane::GraphFile::parse(graph.to_json()?.as_bytes())?;
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Cycle`](crate::ErrorKind::Cycle) if the graph has a cycle,
+    /// [`ErrorKind::Unwritten`](crate::ErrorKind::Unwritten) if an op reads bytes that nothing
+    /// wrote, and the error of any buffer whose declaration is invalid.
     pub fn to_json(&self) -> Result<String> {
         let graph = &*self.data;
         let topology = Topology::new(&graph.dag)?;
@@ -54,7 +59,7 @@ fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// Hands out quoted names. One that is made up is never one that some other entry wants.
+/// Hands out distinct, quoted names. A generated name never takes another entry's own name.
 struct Namer<'a> {
     wanted: HashSet<&'a str>,
     distinct: Distinct,
@@ -105,7 +110,8 @@ fn placement(device: Option<u32>) -> String {
     device.map(|device| format!(r#", "device": {device}"#)).unwrap_or_default()
 }
 
-/// The ops are listed in an order of the DAG, so every edge that a reader infers is one of its paths.
+/// The entries of all ops, in topological order. A reader infers edges in listed order, so each
+/// edge that it infers is a path of the DAG.
 fn ops(graph: &GraphData, topology: &Topology, buffers: &[String]) -> Vec<String> {
     let mut namer = Namer::new(graph.dag.node_weights().map(Op::name));
     // For each op, the name of its last entry.
@@ -166,7 +172,7 @@ fn pieces<'a>(graph: &GraphData, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
     vec![(kind, op.accesses.iter().collect())]
 }
 
-/// Whether a reader is sure to order the two by their accesses. A false no only adds to `after`.
+/// True if a reader will infer this edge from the accesses. A false negative only adds to `after`.
 fn is_inferred(first: &Op, second: &Op) -> bool {
     const MAX_COMPARED: usize = 32;
     let conflict = |a: &Access, b: &Access| {

@@ -14,14 +14,17 @@ pub struct Access {
     pub(crate) key: Key,
     /// The bytes at the bound of any length. Conflicts are judged on these.
     pub(crate) rect: ByteRect,
-    /// The length that the bytes of its one row follow, and the bytes for each unit of it.
+    /// Set if the size varies between runs: the `Length` that it follows, and the bytes for each
+    /// unit of that length. Such an access has one row.
     pub(crate) follows: Option<(Key, u64)>,
     pub(crate) mode: Mode,
     pub(crate) element: &'static ElementType,
+    /// Set if the view is invalid. Reported when the op is added.
     pub(crate) error: Option<Box<ViewError>>,
 }
 
 impl Access {
+    /// The buffer's index in the graph's table.
     pub(crate) fn buffer(&self) -> usize {
         self.key.index()
     }
@@ -32,22 +35,25 @@ impl Access {
         Extent { max, follows: self.follows }
     }
 
-    /// A number of bytes as a number of its elements.
+    /// Converts a number of bytes to a number of this access's elements.
     pub(crate) fn elements(&self, bytes: Extent) -> Extent {
         let size = self.element.size.max(1);
         let follows = bytes.follows.map(|(key, factor)| (key, factor / size));
         Extent { max: bytes.max / size, follows }
     }
 
+    /// True if both cover the same bytes in every run, of one buffer or of its stand-ins.
     pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
         self.key.stands_for(other.key) && (self.rect, self.follows) == (other.rect, other.follows)
     }
 }
 
-/// Why a view is no good.
+/// Why a view is invalid.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ViewError {
+    /// The range reaches outside what it was taken from.
     Outside { start: u64, end: u64, len: u64 },
+    /// A range or a region was taken from a 2-D region.
     SlicedRegion,
 }
 

@@ -14,13 +14,14 @@ use crate::kernel::{Plain, Value};
 #[derive(Clone, Debug)]
 pub struct Arg(pub(crate) Given);
 
+/// An argument before its op exists. The op moves each access into its list of accesses.
 #[derive(Clone, Debug)]
 pub(crate) enum Given {
     Access(Access),
     Other(Operand),
 }
 
-/// An argument as an op keeps it.
+/// An argument as an op stores it.
 #[derive(Clone, Debug)]
 pub(crate) enum Operand {
     /// An index into the op's accesses.

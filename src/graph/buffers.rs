@@ -22,9 +22,13 @@ pub struct Buffers {
 /// Who provides a buffer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Storage {
+    /// The device arena of a run.
     Arena,
+    /// The pinned memory of a frame.
     Frame,
+    /// A device buffer that the user binds.
     Slot,
+    /// A host buffer that the user binds.
     HostSlot,
     /// Pinned memory of a run in flight, for buffers that a budget keeps out of the arena.
     Spill,
@@ -56,12 +60,12 @@ impl BufferInfo {
         self.role == Role::Workspace
     }
 
-    /// The size at the bound of its length.
+    /// The size in bytes, with any `Length` at its maximum.
     pub fn bytes(&self) -> u64 {
         self.len.max.saturating_mul(self.element.size)
     }
 
-    /// The room that it takes in an arena or a frame.
+    /// The bytes that the buffer takes in an arena or a frame, with padding.
     pub fn padded(&self) -> u64 {
         self.bytes().next_multiple_of(ALIGN)
     }
@@ -78,7 +82,7 @@ impl BufferInfo {
     }
 }
 
-/// The size of `len` elements, if memory can hold such elements and that many.
+/// The bytes of `len` elements. Refuses an unsupported element type, and a size above `MAX_BYTES`.
 pub(crate) fn checked_bytes(name: &str, element: &ElementType, len: u64) -> Result<u64> {
     if element.size == 0 || element.align > ALIGN {
         let rule = format!("elements need a size above 0 and an alignment of at most {ALIGN}");
@@ -99,7 +103,7 @@ impl Buffers {
         Buffer { view: self.declare(name, Storage::Arena, len.into()), in_frame: None }
     }
 
-    /// A pinned host buffer, of which each [`Frame`](crate::Frame) has its own.
+    /// A pinned host buffer, allocated once for each [`Frame`](crate::Frame).
     pub fn host<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
         let view = self.declare(name, Storage::Frame, len.into());
         Buffer { view, in_frame: Some(view.key) }
@@ -123,7 +127,7 @@ impl Buffers {
         Scalar { key, element: PhantomData }
     }
 
-    /// A count from 0 to `most` that each run may set. It starts at `most`.
+    /// A count from 0 to `max` that each run may set. It starts at `max`.
     pub fn length(&mut self, name: &str, max: usize) -> Length {
         let (key, max) = (Key::new(self.parameters.len()), max as u64);
         let mut info = ParameterInfo::new(key, name, 0..=max);
@@ -133,6 +137,10 @@ impl Buffers {
     }
 
     /// As [`Graph::place`](crate::Graph::place).
+    ///
+    /// # Errors
+    /// [`ErrorKind::Foreign`] for a buffer of another table, and [`ErrorKind::Invalid`] for a host
+    /// buffer.
     pub fn place<T: Element>(&mut self, buffer: impl Into<View<T>>, device: usize) -> Result<()> {
         let key = buffer.into().key;
         let info = self.buffer(key)?;

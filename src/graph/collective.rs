@@ -1,4 +1,4 @@
-//! What an op does together with the other ranks of a communicator, as data.
+//! Describes a collective: an op that the ranks of a communicator run together.
 
 use std::fmt;
 
@@ -12,9 +12,9 @@ pub enum Reduction {
     Sum,
     /// Their product.
     Product,
-    /// The greatest.
+    /// Their maximum.
     Max,
-    /// The least.
+    /// Their minimum.
     Min,
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct Reducer {
     pub fold: fn(Reduction, &mut [u8], &[u8]),
 }
 
-/// The op's first access is what it sends, and its last what it receives. They may be one.
+/// The op sends from its first access and receives into its last, which may be the same access.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective {
     pub pattern: Pattern,

@@ -9,8 +9,8 @@ use crate::base::error::Result;
 /// Declaring never fails. A size that is too large is refused by the first op that uses the
 /// buffer, or by planning.
 impl Graph {
-    /// Host data of one run, with its upload. Ops use the device side; a frame holds the host side,
-    /// which their changes never reach.
+    /// An input of each run, with an op that uploads it. Ops use the device side, and a frame holds
+    /// the host side. Changes to the device side are never copied back.
     #[track_caller]
     pub fn input<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Buffer<T> {
         let len = len.into();
@@ -61,19 +61,24 @@ impl Graph {
         self.edit().buffers.scalar(name, range)
     }
 
-    /// A count from 0 to `most` that each run may set. It starts at `most`.
+    /// A count from 0 to `max` that each run may set. It starts at `max`.
     pub fn length(&mut self, name: &str, max: usize) -> Length {
         self.edit().buffers.length(name, max)
     }
 
-    /// Places a whole buffer or slot on one of the plan's [devices](crate::PlanOptions::devices), counted
-    /// from 0. Ops that write it then run there, unless they are placed themselves.
+    /// Places a whole buffer or slot on one of the plan's [devices](crate::PlanOptions::devices),
+    /// counted from 0. Ops that write it then run there, unless they are placed themselves.
     ///
-    /// A slot is bound to a lasting buffer of its device, which is the first unless it is placed.
+    /// A slot must be bound to a lasting buffer on the slot's device, which is device 0 by default.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Foreign`](crate::ErrorKind::Foreign) for a buffer of another graph, and
+    /// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid) for a host buffer.
     pub fn place<T: Element>(&mut self, buffer: impl Into<View<T>>, device: usize) -> Result<()> {
         self.edit().buffers.place(buffer, device)
     }
 
+    /// Records the two sides of an input or an output, and returns one handle to both.
     fn link_sides<T>(&mut self, host: Buffer<T>, device: Buffer<T>) -> Buffer<T> {
         self.host_sides.insert(device.key.index(), host.key.index());
         Buffer { in_frame: host.in_frame, ..device }

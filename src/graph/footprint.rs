@@ -11,15 +11,15 @@ use crate::kernel::Mode;
 /// Sets of offsets in one buffer.
 #[derive(Clone, Default)]
 pub(crate) struct Footprint {
-    /// Read before they are overwritten, so their old contents matter.
+    /// Bytes that are read before they are overwritten, so their old contents matter.
     pub needs: RangeSet<u64>,
-    /// May be written.
+    /// Bytes that may be written.
     pub writes: RangeSet<u64>,
-    /// Are sure to be written.
+    /// Bytes that are sure to be written.
     pub overwrites: RangeSet<u64>,
 }
 
-/// By buffer index. A buffer that is missing is not used.
+/// Footprints by buffer index. An unused buffer has no entry.
 pub(crate) type Footprints = HashMap<usize, Footprint>;
 
 impl Footprint {
@@ -57,7 +57,7 @@ impl Footprint {
 }
 
 impl Access {
-    /// Its bytes in a run with these parameters.
+    /// The bytes that this access covers in a run with these parameter values.
     pub(crate) fn region_at(&self, parameters: &[u64]) -> ByteRect {
         let bytes = Extent { max: self.rect.bytes, follows: self.follows }.at(parameters);
         ByteRect { bytes, ..self.rect }
@@ -65,7 +65,7 @@ impl Access {
 }
 
 impl GraphData {
-    /// The footprints of `ops`, which come in an order that they can run in, on the `wanted` buffers.
+    /// The footprints of `ops` on the `wanted` buffers. `ops` must be in topological order.
     pub fn footprints(
         &self,
         ops: impl Iterator<Item = u32>,
@@ -91,7 +91,7 @@ impl GraphData {
     }
 }
 
-/// The values of a body's own table of scalars and lengths.
+/// The values of a loop body's scalars and lengths, taken from the enclosing graph's values.
 pub(crate) fn body_parameters(operands: &[Operand], outer: &[u64]) -> impl Iterator<Item = u64> {
     operands.iter().map(|operand| match operand {
         Operand::Scalar(key) => outer[key.index()],
@@ -99,7 +99,8 @@ pub(crate) fn body_parameters(operands: &[Operand], outer: &[u64]) -> impl Itera
     })
 }
 
-/// A loop's own accesses count a write that may not happen as a read, so its body is looked into.
+/// Adds a loop's footprints from the ops of its body. The loop op's accesses are too coarse: they
+/// count a write that may not happen as a read too.
 fn add_loop(
     all: &mut Footprints,
     op: &Op,

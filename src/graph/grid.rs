@@ -46,11 +46,11 @@ pub struct Grid {
     threads: [u32; 3],
     cluster: [u32; 3],
     shared_bytes: u32,
-    /// Whether a size that must be fixed follows a length.
+    /// True if a block or cluster size was given as a `Length`, which `check` refuses.
     misplaced_length: bool,
 }
 
-/// A grid in one run.
+/// A launch configuration, with the lengths of one run filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub blocks: [u32; 3],
@@ -96,13 +96,13 @@ impl Grid {
     }
 
     /// Groups blocks into clusters of this size (compute capability 9.0 on). A fixed number of
-    /// blocks must be a multiple of it; one that follows a length is rounded up to one.
+    /// blocks must be a multiple of it; a number that follows a length is rounded up.
     pub fn cluster(mut self, blocks: impl Into<Dims>) -> Self {
         self.cluster = self.fixed(blocks.into());
         self
     }
 
-    /// Whether they differ at most in how many blocks they have.
+    /// True if both grids have the same block size, cluster size and shared memory.
     pub(crate) fn has_blocks_like(&self, other: &Self) -> bool {
         (self.threads, self.cluster, self.shared_bytes)
             == (other.threads, other.cluster, other.shared_bytes)

@@ -8,8 +8,8 @@ pub(crate) const ALIGN: u64 = 256;
 /// The largest buffer, 64 TiB. It keeps sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: u64 = 1 << 46;
 
-/// A position in a graph's table, and a number that no other entry of any graph has. The number
-/// tells a foreign handle from one of ours, also between clones of a graph that have diverged.
+/// An index into a graph's table, and a serial number that no other entry of any graph has. The
+/// serial detects a handle from another graph, even from a clone that has diverged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key {
     index: u32,
@@ -23,17 +23,18 @@ impl Key {
         Self { index: index as u32, serial }
     }
 
-    /// The key of an entry that stands for this one while it is spilled, or after.
+    /// The key of a stand-in for this entry at another index, such as a spilled copy, a replica on
+    /// another device or a slot of a loop's body. It keeps the serial.
     pub fn moved_to(self, index: usize) -> Self {
         Self { index: index as u32, ..self }
     }
 
-    /// Whether the two are the same, or stand for the same buffer.
+    /// True if both keys name the same buffer, directly or through a stand-in.
     pub fn stands_for(self, other: Self) -> bool {
         self.serial == other.serial
     }
 
-    /// What it shares with the entries that stand for it.
+    /// The number that an entry shares with its stand-ins.
     pub fn serial(self) -> u32 {
         self.serial
     }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::op::Op;
 use crate::base::byte_rect::ByteRect;
 
-/// What has been done to each buffer so far.
+/// The reads and writes of each buffer so far.
 #[derive(Clone, Default)]
 pub(crate) struct Hazards {
     buffers: Vec<History>,
@@ -22,7 +22,7 @@ struct Use {
     at: u32,
 }
 
-/// The last write of exactly one region, and the reads of it since.
+/// The last write of one exact `ByteRect`, and the reads of that rectangle since.
 #[derive(Clone, Default)]
 struct Uses {
     writer: Option<Use>,
@@ -33,16 +33,18 @@ struct Uses {
 enum History {
     #[default]
     Untouched,
-    /// Most buffers are only ever used through one region, and need no index.
+    /// Most buffers are only ever used through one rectangle, and need no index.
     One(ByteRect, Uses),
-    /// Keyed by the log of a region's span first, which bounds how far back an overlap can start.
+    /// Keyed by `size_class` first, which bounds how far back an overlapping rectangle can start.
     Many {
         map: BTreeMap<(u32, ByteRect), Uses>,
-        /// Whether no two have ever overlapped, as with chunks and tiles. A known one needs no search then.
+        /// True if no two rectangles have ever overlapped, as with chunks and tiles. A rectangle
+        /// that is already in the map then needs no search.
         are_disjoint: bool,
     },
 }
 
+/// The base-2 logarithm of the distance from the first byte to the end.
 fn size_class(rect: ByteRect) -> u32 {
     (rect.end() - rect.start).ilog2()
 }
@@ -87,7 +89,7 @@ impl History {
         }
     }
 
-    /// The uses of just this region, if they are all that can overlap it.
+    /// The uses of exactly `rect`, if no other recorded rectangle can overlap it.
     fn sole_uses(&mut self, rect: ByteRect) -> Option<&mut Uses> {
         match self {
             Self::One(only, uses) if *only == rect => Some(uses),
@@ -96,7 +98,8 @@ impl History {
         }
     }
 
-    /// Drops what a write of `region` hides from every later op.
+    /// Forgets the rectangles inside `rect`. After a write of `rect`, later ops need only that
+    /// write.
     fn forget_within(&mut self, rect: ByteRect) {
         if matches!(self, Self::Many { .. }) {
             let others = self.overlapping(rect).into_iter().map(|(other, _)| other);
@@ -132,7 +135,7 @@ impl Hazards {
                 continue;
             }
             let near = history.overlapping(rect);
-            // Whatever came before a write of all these bytes is already ordered before it.
+            // Uses older than a write that covers `rect` are already ordered before that write.
             let covering = near.iter().filter(|(other, _)| other.surely_contains(rect));
             let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
             let is_disjoint = near.is_empty();

@@ -13,7 +13,7 @@ struct Conflict {
     buffer: usize,
 }
 
-/// Admits every op, and returns the hazards that later builder calls go on from.
+/// Validates every op and checks for races. Returns the hazards, for ops that are added later.
 pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
     for op in data.dag.node_weights_mut() {
         validate::validate(&mut data.buffers, op)?;
@@ -38,7 +38,8 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
     Err(ErrorKind::Race { first, second, buffer }.into())
 }
 
-/// Follows paths from 64 ops at a time, over only the stretch of the order that they span.
+/// Finds a conflict that no path orders. Computes reachability from 64 source ops at a time, a bit
+/// for each, over only the part of the topological order that their conflicts span.
 fn first_unordered<'a>(topology: &Topology, unproven: &'a mut [Conflict]) -> Option<&'a Conflict> {
     let ranks = topology.ranks();
     let rank = |op: u32| ranks[op as usize] as usize;

@@ -13,8 +13,9 @@ use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Mode;
 
-/// What stands for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
-/// [inlined](Graph::inline). In each pair the first is the inlined graph's own.
+/// Replacements for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
+/// [inlined](Graph::inline). In each pair, `theirs` belongs to the inlined graph and `ours`
+/// replaces it.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Links {
@@ -55,11 +56,11 @@ impl Links {
 
 impl Graph {
     /// Adds a copy of each op of `other`, with its edges, and of each buffer that only it uses.
-    /// Whatever a frame or a binding would give `other` must be linked. Its barriers and gates order
-    /// only its own ops.
+    /// Whatever a frame or a binding would give `other` must be linked. Its barriers and gates
+    /// order only its own ops.
     ///
-    /// Returns the new node of each op of `other`, by index. Copies that a link made needless
-    /// have none. On any error this graph stays as it was.
+    /// Returns the new node of each op of `other`, by index, or `None` for an upload or a download
+    /// that a link has removed.
     ///
     /// ```
     /// use overlane::{Graph, Links, ops};
@@ -75,6 +76,11 @@ impl Graph {
     /// graph.inline(&square, Links::new().view(from, between).view(to, y))?;
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if a link is missing or breaks the rules of [`Links::view`],
+    /// [`ErrorKind::ShapeMismatch`] if linked sizes differ, and [`ErrorKind::Cycle`] if `other` has
+    /// a cycle. Linked views are checked as in [`add`](Self::add). This graph stays as it was.
     pub fn inline(&mut self, other: &Self, links: Links) -> Result<Vec<Option<NodeIndex>>> {
         let (theirs, topology) = (&*other.data, Topology::new(other.dag())?);
         let mut map = Remap::new(self, other, links)?;
@@ -104,9 +110,9 @@ impl Graph {
     }
 }
 
-/// From the inlined graph's table to ours.
+/// Maps the inlined graph's buffers and parameters to those of the receiving graph.
 struct Remap {
-    /// By their index: our buffer, and the offset there.
+    /// For each buffer index of the inlined graph: the receiving buffer, and the byte offset in it.
     places: HashMap<usize, (Key, u64)>,
     parameters: HashMap<Key, Key>,
     /// The host sides of linked inputs and outputs.
@@ -162,7 +168,7 @@ impl Remap {
             let (buffer, place) = (from.buffer(), (to.key, to.rect.start));
             let (host_side, is_written) =
                 (other.host_sides.get(&buffer), written.contains(&buffer));
-            // An input is the graph's own to change, so its upload becomes a copy on the device.
+            // A graph may overwrite its own input, so such an input's upload becomes a device copy.
             let copied = host_side.filter(|_| is_written && !other.downloads.contains_key(&buffer));
             map.places.insert(copied.copied().unwrap_or(buffer), place);
             map.dropped.extend(host_side.filter(|_| copied.is_none()));

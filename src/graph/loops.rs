@@ -1,4 +1,4 @@
-//! Loops and branches: a graph of its own that one op stands for.
+//! Loops and branches: a nested graph that is one op of the graph around it.
 
 use std::sync::Arc;
 
@@ -27,10 +27,10 @@ fn ensure_nesting(depth: usize) -> Result<()> {
 /// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it
 /// runs with no help from the host.
 ///
-/// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
-/// lasts for one turn, and cannot be used outside. The node indices that it returns serve its own
-/// [`order`](Self::order), and nothing else. Host tasks, gates, checkpoints, collectives, new inputs
-/// or outputs, and nesting past 64 levels are refused. On any error this graph stays as it was.
+/// `body` adds ops to a nested graph that shares this graph's buffers, scalars and lengths. A
+/// buffer declared there lasts for one turn, and cannot be used outside. Node indices from the
+/// nested graph are valid only for its own [`order`](Self::order). On any error this graph stays as
+/// it was.
 impl Graph {
     /// Runs a body `turns` times.
     ///
@@ -45,6 +45,12 @@ impl Graph {
     /// # assert_eq!(program.run(program.frame().wait()?).wait()?[x], [1024]);
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// Any error that `body` returns. [`ErrorKind::Invalid`] if the body has a host task, a gate, a
+    /// checkpoint, a collective or a new input or output. [`ErrorKind::Unwritten`] if it reads a
+    /// buffer of its own before writing it, [`ErrorKind::Cycle`] if it has a cycle, and
+    /// [`ErrorKind::Limit`] past 64 levels of nesting.
     #[track_caller]
     pub fn repeat<T>(
         &mut self,
@@ -55,10 +61,14 @@ impl Graph {
         self.add_loop(name, None, turns, body)
     }
 
-    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns` times
-    /// at most. The flag is read before each turn. Reaching the limit is no error.
+    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns`
+    /// times at most. The flag is read before each turn. Reaching the limit is no error.
     ///
     /// There may be no turn at all, so what the body writes must have been written before.
+    ///
+    /// # Errors
+    /// As for [`repeat`](Self::repeat). Also [`ErrorKind::ShapeMismatch`] unless `flag` is one
+    /// element, and [`ErrorKind::WrongSpace`] unless it is on the device.
     #[track_caller]
     pub fn repeat_while<T>(
         &mut self,
@@ -71,6 +81,9 @@ impl Graph {
     }
 
     /// Runs a body once if `flag` is not 0: [`repeat_while`](Self::repeat_while) with one turn.
+    ///
+    /// # Errors
+    /// As for [`repeat_while`](Self::repeat_while).
     #[track_caller]
     pub fn when<T>(
         &mut self,
@@ -153,7 +166,7 @@ impl Graph {
     }
 }
 
-/// The op for a body whose own buffers start at index `first_own`.
+/// Wraps a body in one op. Buffers from index `first_own` on were declared inside the body.
 fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
     if let Some(op) = body
         .dag
@@ -207,7 +220,8 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     ))
 }
 
-/// The body over a table of just what it uses, so that it can be planned by itself.
+/// A copy of the body whose table has only the buffers and parameters that it uses, with each
+/// buffer as a slot. The planner can then plan the body as a graph of its own.
 fn as_slots(
     body: &GraphData,
     buffers: &IndexMap<usize, Vec<&Access>>,
@@ -233,8 +247,9 @@ fn as_slots(
     slots
 }
 
-/// What some accesses to one buffer, in order, amount to: at least one access, and no two that
-/// overlap. Old contents are needed unless a turn is sure to overwrite them first.
+/// Merges a body's accesses to one buffer, given in order, into accesses of the loop op: at least
+/// one, and no two that overlap. Old contents count as read unless a turn is sure to overwrite them
+/// first.
 fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
     let first_mode = |access: &Access, is_exact: bool| match access.mode {
         Mode::Write if !(has_a_turn && is_exact) => Mode::Update,

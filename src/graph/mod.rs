@@ -63,13 +63,13 @@ use crate::kernel::Kernel;
 /// The petgraph type of a graph's ops and edges.
 pub type Dag = DiGraph<Op, ()>;
 
-/// The part of a graph that plans share with it. Every op in it has been admitted.
+/// The part of a graph that plans share with it. Every op in it has been validated.
 #[derive(Clone, Default)]
 pub(crate) struct GraphData {
     pub name: Option<Arc<str>>,
     pub buffers: Buffers,
     pub dag: Dag,
-    /// Beyond the first, once the planner has spread it over several.
+    /// The number of devices minus one. Above 0 once the planner has spread the graph.
     pub more_devices: usize,
 }
 
@@ -86,7 +86,8 @@ impl GraphData {
         self.name.as_deref().unwrap_or("graph")
     }
 
-    /// Gives the ops from index `first` on their edges, for `order`. The others are ordered already.
+    /// Infers edges for the ops from index `first` on, as if all ops ran in `order`. Older ops
+    /// already have their edges among themselves.
     pub fn order_added(&mut self, first: usize, order: &[u32]) {
         let (mut hazards, mut edges) = (Hazards::default(), Vec::new());
         for &op in order {
@@ -99,8 +100,9 @@ impl GraphData {
         self.dag.extend_with_edges(edges);
     }
 
-    /// Makes each collective follow the one before it in `order`, which no cost has a say in. So all
-    /// ranks that build their graphs alike issue them alike. Says whether that added an edge.
+    /// Adds an edge from each collective to the next in `order`. Costs do not affect that order, so
+    /// ranks that build the same graph issue collectives in the same order. Returns true if any
+    /// edge was added.
     pub fn chain_collectives(self: &mut Arc<Self>, order: &[u32]) -> bool {
         let all = Vec::from_iter(
             order.iter().copied().filter(|&op| matches!(self.op(op).body, Body::Collective(_))),
@@ -111,7 +113,8 @@ impl GraphData {
         all.len() > 1
     }
 
-    /// Whether it has a library call that reports a failure from the device.
+    /// True if any op, also inside a loop, is a library call that can report failure from the
+    /// device.
     pub fn can_fail(&self) -> bool {
         self.dag.node_weights().any(|op| match &op.body {
             Body::Raw(code, _) => code.failure.is_some(),
@@ -133,16 +136,17 @@ pub struct Graph {
     hazards: Hazards,
     /// The download of each output, by the index of its device side.
     downloads: HashMap<usize, NodeIndex>,
-    /// The host side of each input and output, by the same index.
+    /// The host side of each input and output, by the index of its device side.
     host_sides: HashMap<usize, usize>,
     /// The buffers that were declared in the body of a loop.
     loop_locals: FixedBitSet,
-    /// How many loops it is the body of.
+    /// How many loops enclose this graph. 0 unless it is a loop's body.
     nesting: usize,
     body_nodes: BodyNodes,
     /// The last barrier or gate, which every later op follows.
     last_fence: Option<NodeIndex>,
-    /// Includes every op, downloads aside, that no inferred edge leaves.
+    /// Candidates for the next barrier to follow: at least all ops with no successor, bar
+    /// downloads.
     frontier: Vec<NodeIndex>,
     has_successor: Vec<bool>,
 }
@@ -161,14 +165,13 @@ impl Graph {
         Self::default()
     }
 
-    /// An empty graph with a name, which reports and errors about memory use.
+    /// An empty graph with a name, which appears in reports and in errors about memory.
     pub fn named(name: &str) -> Self {
         let data = GraphData { name: Some(name.into()), ..GraphData::default() };
         Self { data: Arc::new(data), ..Self::default() }
     }
 
-    /// Takes a DAG that you built. Its edges stay as they are and its node indices stay valid. It
-    /// is refused if it has a cycle, or if two ops conflict and no path orders them.
+    /// Takes a DAG that you built. Its edges stay as they are and its node indices stay valid.
     ///
     /// ```
     /// use overlane::{Buffers, Dag, Graph, Op, ops};
@@ -183,6 +186,13 @@ impl Graph {
     /// let graph = Graph::from_dag(buffers, dag)?;
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Cycle`] if the DAG has a cycle, [`ErrorKind::Race`] if two ops conflict and no
+    /// path orders them, and the error of any op that [`add`](Self::add) would refuse.
+    ///
+    /// [`ErrorKind::Cycle`]: crate::ErrorKind::Cycle
+    /// [`ErrorKind::Race`]: crate::ErrorKind::Race
     pub fn from_dag(buffers: Buffers, dag: Dag) -> Result<Self> {
         let mut data = GraphData { buffers, dag, ..GraphData::default() };
         let hazards = import::import(&mut data)?;
@@ -202,8 +212,15 @@ impl Graph {
 
     /// Adds an op after those that it conflicts with.
     ///
-    /// Three kinds of op order more. A barrier or a checkpoint follows every earlier op, and
+    /// Three kinds of op get extra edges. A barrier or a checkpoint follows every earlier op, and
     /// every later op follows a barrier or a gate.
+    ///
+    /// # Errors
+    /// The error names the op, and has one of these [kinds](crate::ErrorKind):
+    /// - `Foreign` for a handle of another graph;
+    /// - `OutOfRange`, `WrongSpace`, `ShapeMismatch` or `SelfOverlap` for unsuitable views;
+    /// - `Arguments` for arguments that do not fit a twin or a host task;
+    /// - `Limit` or `Invalid` for a size, a grid or a request that is not supported.
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
         self.ensure_not_loop_local(&op.accesses).map_err(|error| error.in_op(&op.label))?;
         validate::validate(&mut self.edit().buffers, &mut op)?;
@@ -212,6 +229,9 @@ impl Graph {
     }
 
     /// Adds an [`Op::copy`].
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add).
     #[track_caller]
     pub fn copy<T: Element>(
         &mut self,
@@ -225,6 +245,9 @@ impl Graph {
     ///
     /// # Safety
     /// As for [`Op::launch`].
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add).
     #[track_caller]
     pub unsafe fn launch(
         &mut self,
@@ -232,11 +255,14 @@ impl Graph {
         grid: Grid,
         args: impl ArgList,
     ) -> Result<NodeIndex> {
-        // SAFETY: the caller makes the same promise.
+        // SAFETY: the caller promises that the kernel touches only its views, as they are declared.
         self.add(unsafe { Op::launch(kernel, grid, args) })
     }
 
     /// Makes `second` wait for `first`, whatever they access. A cycle is reported by planning.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Foreign`](crate::ErrorKind::Foreign) if either node is not an op of this graph.
     pub fn order(&mut self, first: NodeIndex, second: NodeIndex) -> Result<()> {
         let (first, second) = (self.position(first)?, self.position(second)?);
         self.edit().dag.add_edge(first, second, ());

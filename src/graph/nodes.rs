@@ -1,7 +1,8 @@
 //! The node indices that a loop's body hands out.
 //!
-//! A `NodeIndex` is a bare number, so one of a body would pass for some op of the graph around it. A
-//! body therefore hands out numbers that no graph and no other body has, and translates them back.
+//! A `NodeIndex` is a bare number, so an index into a body could be mistaken for an op of the
+//! enclosing graph. A body therefore hands out numbers that no graph and no other body has, and
+//! translates them back.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -18,7 +19,7 @@ const FIRST_OF_BODIES: u32 = 1 << 31;
 pub(super) type BodyNodes = HashMap<NodeIndex, NodeIndex>;
 
 impl Graph {
-    /// What the caller knows an op by.
+    /// The index that the user gets for the op at `position` in the DAG.
     pub(super) fn hand_out(&mut self, position: NodeIndex) -> NodeIndex {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         if self.nesting == 0 {

@@ -19,7 +19,8 @@ use crate::base::element::Element;
 use crate::base::error::{BoxError, Error, Label, Name};
 use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
 
-/// A copy, a computation or a point of synchronisation. Built-in ones come from [`ops`](crate::ops).
+/// A copy, a computation or a point of synchronisation. Built-in ones come from
+/// [`ops`](crate::ops).
 #[derive(Clone)]
 pub struct Op {
     pub(crate) label: Label,
@@ -28,12 +29,13 @@ pub struct Op {
     pub(crate) body: Body,
     pub(crate) stage: Stage,
     pub(crate) device: Option<u32>,
-    /// What is wrong with it, to be reported when it is added.
+    /// An error found while the op was built. `Graph::add` returns it.
     pub(crate) defect: Option<Error>,
 }
 
-/// A graph file's inputs are on the device from the start, and its outputs stay to the end. Copies
-/// in stages of their own, which take no time and are in no report, make that so.
+/// When an op runs, relative to all others. A graph file's inputs are on the device from the start,
+/// and its outputs stay to the end. Their copies therefore get stages of their own, which count as
+/// taking no time and appear in no report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Stage {
     /// The upload of a whole buffer, before every other op.
@@ -46,13 +48,14 @@ pub(crate) enum Stage {
 pub(crate) type AsyncCode =
     dyn for<'a> Fn(Args<'a>) -> BoxFuture<'a, Result<(), BoxError>> + Send + Sync;
 
+/// What an op does.
 #[derive(Clone)]
 pub(crate) enum Body {
-    /// From the first access to the second.
+    /// Copies the first access to the second.
     Copy,
     /// Sets the first access to a repeated pattern of four bytes.
     Fill(u32),
-    /// Kernels, one after another. With `scratch`, the graph appends an access of that many bytes.
+    /// Kernels, one after another. If `scratch > 0`, validation appends a workspace of that size.
     Launch {
         launches: Box<[Launch]>,
         scratch: u64,
@@ -64,7 +67,7 @@ pub(crate) enum Body {
     Collective(Collective),
     Barrier,
     Gate,
-    /// The graph appends a hidden host copy for each access, in the same order.
+    /// Validation appends a write to a hidden host buffer for each access, in the same order.
     Checkpoint,
 }
 
@@ -75,17 +78,17 @@ pub(crate) struct Launch {
     pub operands: Vec<Operand>,
 }
 
-/// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
-/// last access is its hidden [state](Loop::STATE_BYTES).
+/// The data of a loop op. The op's operands are the body's scalars and lengths, in order, and the
+/// op's last access is the loop's hidden [state](Loop::STATE_BYTES).
 pub(crate) struct Loop {
-    /// Its buffers are all slots, which stand for buffers of the graph around it.
+    /// The body's buffers are all slots, which stand for buffers of the enclosing graph.
     pub body: Arc<GraphData>,
-    /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
+    /// One for each slot of the body.
     pub anchors: Vec<Anchor>,
     /// `None` if the loop always takes `max_turns` turns.
     pub flag: Option<Flag>,
     pub max_turns: u64,
-    /// 1, and one more for each level of loops within it.
+    /// The depth of nesting: 1 if the body has no loops.
     pub(super) depth: usize,
 }
 
@@ -107,8 +110,8 @@ pub(crate) struct Flag {
 }
 
 impl Loop {
-    /// A `u64` that counts the turns, and one with the time at which the device last asked the host
-    /// whether to stop.
+    /// The size of a loop's state on the device: a `u64` count of turns, and a `u64` time of the
+    /// last check of the host's stop request.
     pub const STATE_BYTES: u64 = 16;
 }
 
@@ -157,9 +160,9 @@ impl Op {
     /// Launches a kernel on device buffers. Each access becomes a pointer.
     ///
     /// # Safety
-    /// For every value that its scalars and lengths may take, the kernel must touch only the
-    /// views that it is given, and only as they are declared. That must hold too if a loop before it
-    /// has been stopped after any of its turns.
+    /// For every value that its scalars and lengths may take, the kernel must touch only the views
+    /// that it is given, and only as they are declared. That must also hold if an earlier loop was
+    /// stopped early, after any of its turns.
     #[track_caller]
     pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
         Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
@@ -227,7 +230,7 @@ impl Op {
         Self::new(Name::Fixed("gate"), SmallVec::new(), Body::Gate)
     }
 
-    /// Can be awaited in mid-run for copies of the device views that it reads: see
+    /// Copies device views to the host, where they can be awaited while the run goes on: see
     /// [`Run::checkpoint`](crate::Run::checkpoint).
     #[track_caller]
     pub fn checkpoint(views: impl IntoIterator<Item = Access>) -> Self {
@@ -242,20 +245,22 @@ impl Op {
     }
 
     /// Tells the planner how long the op takes. A wrong estimate costs speed, never correctness.
-    /// The default goes by the bytes that it accesses, and is at least 5 µs for a kernel.
+    /// The default depends on the bytes that the op accesses, and is at least 5 µs for a kernel.
     pub fn cost(mut self, estimate: Duration) -> Self {
         self.cost_us = Some(estimate.as_secs_f64() * 1e6);
         self
     }
 
-    /// Places it on one of the plan's [devices](crate::PlanOptions::devices), counted from 0. An op that
-    /// is not placed goes where a buffer that it writes is, or else where its data and the load suggest.
+    /// Places the op on one of the plan's [devices](crate::PlanOptions::devices), counted from 0.
+    /// An op that is not placed runs on the device of a buffer that it writes. Failing that, the
+    /// planner chooses by where the op's data is and how busy the devices are.
     pub fn on(mut self, device: usize) -> Self {
         self.device = Some(device.try_into().unwrap_or(u32::MAX));
         self
     }
 
-    /// The device that it is placed on, or 0. In a [plan's DAG](crate::Plan::dag), the one that it runs on.
+    /// The device that the op is placed on, or 0. In a [plan's DAG](crate::Plan::dag), the device
+    /// that the op runs on.
     pub fn device(&self) -> usize {
         self.device.unwrap_or(0) as usize
     }
@@ -265,7 +270,7 @@ impl Op {
         &self.label.name
     }
 
-    /// Whether the host does it, rather than a lane.
+    /// True if the op runs on the host, and not on a lane.
     pub(crate) fn is_on_host(&self) -> bool {
         matches!(self.body, Body::Host(..) | Body::AsyncHost(..) | Body::Gate)
     }
@@ -303,7 +308,7 @@ impl Op {
         }
     }
 
-    /// Every scalar and length that it depends on.
+    /// Every scalar and length that the op depends on.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = Key> + use<> {
         let mut keys = SmallVec::<[Key; 4]>::new();
         let mut note =

@@ -27,9 +27,9 @@ pub struct Length {
 /// A number of elements: a `usize`, a [`Length`], or a `Length` times a `usize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Extent {
-    /// The value at the length's bound. Saturates, which every limit then refuses.
+    /// The value with any `Length` at its maximum. Saturates on overflow, so limits refuse it.
     pub(crate) max: u64,
-    /// The length that it follows, and its factor.
+    /// The `Length` that the value follows, and the factor that multiplies it. `None` if fixed.
     pub(crate) follows: Option<(Key, u64)>,
 }
 
@@ -70,7 +70,7 @@ impl Mul<usize> for Length {
     }
 }
 
-/// Says why a value, given as bits, is refused.
+/// Checks a value, given as bits. Returns the reason if the value is out of range.
 type RangeCheck = dyn Fn(u64) -> Option<String> + Send + Sync;
 
 /// A scalar or a length, as the graph keeps it. Values travel as the low bytes of a `u64`.
@@ -107,7 +107,7 @@ impl ParameterInfo {
         Self { key, name, element, default: None, range_checks: vec![Arc::new(range_check)] }
     }
 
-    /// Refuses, from now on, what `other` refuses too.
+    /// Intersects this parameter's range with that of `other`.
     pub fn narrow(&mut self, other: &Self) {
         for theirs in &other.range_checks {
             if !self.range_checks.iter().any(|ours| Arc::ptr_eq(ours, theirs)) {

@@ -14,21 +14,22 @@ pub struct RawCall(pub(crate) RawCode);
 
 type Enqueue = dyn Fn(&RawLane<'_>) -> Result<()> + Send + Sync;
 
-/// The error for a pivot.
+/// Makes the error for a factorisation that failed at this pivot, counted from 0.
 pub(crate) type Failure = fn(usize) -> ErrorKind;
 
 pub(crate) struct RawCode {
     pub enqueue: Box<Enqueue>,
     pub capturable: bool,
-    /// Whether it is one of our own calls into a library, which has no effect beyond its accesses.
+    /// True for this crate's own library calls, which have no effect beyond their accesses.
     pub is_library: bool,
     pub twin: Option<HostCode>,
-    /// If it has one, that is its op's last access and its command's last value.
+    /// The workspace's size in bytes. If above 0, the workspace is the op's last access and the
+    /// command's last value.
     pub workspace: u64,
-    /// By [`Library`].
+    /// Whether the call uses each library, indexed by [`Library`].
     libraries: [bool; Library::COUNT],
-    /// Set if the call always writes a status at the start of its workspace, even with nothing to do:
-    /// a pivot counted from 1, or 0.
+    /// Set if the call always writes LAPACK's `info` at the start of its workspace, even with
+    /// nothing to do: the failed pivot counted from 1, or 0.
     pub failure: Option<Failure>,
     /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program,
     /// and are instances of templates, which are never unloaded.
@@ -40,7 +41,7 @@ impl RawCode {
         Library::ALL.into_iter().filter(|&library| self.libraries[library as usize])
     }
 
-    /// A command's arguments, and the address and the size of its workspace.
+    /// Splits a command's values into the arguments, and the workspace's address and size.
     pub fn split<'a>(&self, values: &'a [Value]) -> (&'a [Value], Option<(u64, u64)>) {
         match values {
             [args @ .., Value::Memory(rect, ..)] if self.workspace > 0 => {
@@ -83,14 +84,15 @@ impl RawCall {
         self
     }
 
-    /// Declares that the closure asks for this library's [handle](RawLane::handle). A library that is
-    /// missing is then an error at load.
+    /// Declares that the closure asks for this library's [handle](RawLane::handle). A library that
+    /// is missing is then an error at load.
     pub fn uses(mut self, library: Library) -> Self {
         self.0.libraries[library as usize] = true;
         self
     }
 
-    /// What the CPU back end does in its place: see [`Kernel::twin`](crate::Kernel::twin).
+    /// What the CPU back end runs in place of the closure: see
+    /// [`Kernel::twin`](crate::Kernel::twin).
     pub fn twin<Signature>(mut self, twin: impl HostFn<Signature>) -> Self {
         self.0.twin = Some(HostCode::new(twin));
         self
@@ -115,8 +117,8 @@ pub struct RawLane<'a> {
 /// Launches the [kernels](RawCode::kernels) of a raw call.
 pub(crate) trait Launcher {
     /// # Safety
-    /// The caller has the stream, the values fit the kernel's parameters, and the kernel touches
-    /// only memory that the call may.
+    /// The caller has exclusive use of the stream, the values fit the kernel's parameters, and the
+    /// kernel touches only the raw call's views and workspace.
     unsafe fn launch(
         &self,
         stream: *mut c_void,
@@ -146,13 +148,20 @@ impl RawLane<'_> {
         self.workspace.map(|(address, _)| address)
     }
 
-    /// The lane's own handle of a library, for this call only. It is set to the lane's stream, and
-    /// cuBLAS to the call's workspace too.
+    /// The lane's handle for a library, valid during this call only. The handle is set to the
+    /// lane's stream, and a cuBLAS handle to the call's workspace too.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`] if the library is missing, and [`ErrorKind::Driver`] if it fails
+    /// to create or set up the handle.
     pub fn handle(&self, library: Library) -> Result<*mut c_void> {
         (self.handles)(library)
     }
 
     /// The device address of the view that is argument `index`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Arguments`] if there is no such argument, or it is not a view.
     pub fn address(&self, index: usize) -> Result<u64> {
         match self.values.get(index) {
             Some(Value::Memory(rect, ..)) => Ok(rect.start),
@@ -161,9 +170,13 @@ impl RawLane<'_> {
     }
 
     /// This run's value of the number, scalar or length that is argument `index`.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Arguments`] if there is no such argument, or it does not fit a `T`.
     pub fn value<T: for<'a> Param<At<'a> = T>>(&self, index: usize) -> Result<T> {
         match self.values.get(index) {
-            // SAFETY: it is accepted, and a type that is the same at every lifetime borrows nothing.
+            // SAFETY: `T::accepts` holds, and a type that is the same at every lifetime borrows no
+            // memory.
             Some(value) if T::accepts(value) => Ok(unsafe { T::take(value) }),
             _ => Err(self.wrong(index, std::any::type_name::<T>())),
         }

@@ -1,4 +1,5 @@
-//! Ops that one block can run: users' block tasks, and built-in ops, copies and fills that are small.
+//! Ops that one block can run: users' block tasks, and built-in ops, copies and fills that are
+//! small.
 
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
@@ -10,11 +11,11 @@ use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::kernel::{BlockTask, TaskCode, Value};
 
-/// A built-in op on more elements than this is worth more blocks than one.
+/// A built-in op on more elements than this gains from several blocks, so it is not run as a task.
 pub(crate) const MAX_TASK_ELEMENTS: u64 = 4096;
 const MAX_TASK_BYTES: u64 = 4 * MAX_TASK_ELEMENTS;
 
-/// An op as a block runs it.
+/// An op as a block task: the device function and its arguments.
 pub(crate) struct TaskCall<'a> {
     pub code: &'a Arc<TaskCode>,
     pub operands: Cow<'a, [Operand]>,
@@ -24,8 +25,9 @@ impl Op {
     /// Runs a block task on device buffers. Each access becomes a pointer.
     ///
     /// # Safety
-    /// As for [`Op::launch`]. Also, every thread must return from the function, none while others
-    /// still come to a `__syncthreads`, and inline PTX must have no non-coherent load (`ld.global.nc`).
+    /// As for [`Op::launch`]. Also, every thread must return from the function, no thread may
+    /// return while others will still reach a `__syncthreads`, and inline PTX must have no
+    /// non-coherent load (`ld.global.nc`).
     #[track_caller]
     pub unsafe fn task(task: &BlockTask, args: impl ArgList) -> Self {
         let (threads, shared_bytes) = task.block();
@@ -40,15 +42,19 @@ impl Graph {
     ///
     /// # Safety
     /// As for [`Op::task`].
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add).
     #[track_caller]
     pub unsafe fn task(&mut self, task: &BlockTask, args: impl ArgList) -> Result<NodeIndex> {
-        // SAFETY: the caller promises that the task keeps to its views and to the rules for a block.
+        // SAFETY: the caller promises that the task keeps to its views and to the rules for a
+        // block.
         self.add(unsafe { Op::task(task, args) })
     }
 }
 
 impl Operand {
-    /// How many words of 8 bytes it takes in a list of tasks.
+    /// How many 8-byte words the argument takes in a resident kernel's task list.
     pub fn words(&self) -> usize {
         match self {
             Self::Value(Value::Bytes(bytes, _)) => bytes.len().div_ceil(8),
@@ -58,6 +64,7 @@ impl Operand {
 }
 
 impl GraphData {
+    /// The op as a block task, or `None` if one block cannot or should not run it.
     pub fn task(&self, op: u32) -> Option<TaskCall<'_>> {
         static PLAIN: LazyLock<[Arc<TaskCode>; 3]> = LazyLock::new(|| {
             let source = include_str!("plain_tasks.cu");

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::Dag;
 use crate::base::error::{Error, ErrorKind, Result};
 
-/// A list of indices for each index.
+/// Adjacency lists in compressed sparse row form.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Lists {
     starts: Vec<u32>,
@@ -39,6 +39,7 @@ impl Lists {
     }
 }
 
+/// Each op's predecessors and successors, and a topological order.
 #[derive(Clone)]
 pub(crate) struct Topology {
     pub before: Lists,
@@ -87,7 +88,8 @@ impl Topology {
         ranks
     }
 
-    /// Walks back among the ops left out of the order until one repeats.
+    /// The error for a cycle, found by following predecessors among the unordered ops until an op
+    /// repeats.
     fn cycle(&self, dag: &Dag) -> Error {
         let mut stuck = vec![true; dag.node_count()];
         self.order.iter().for_each(|&op| stuck[op as usize] = false);

@@ -10,17 +10,17 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
-    /// Some op uses it.
+    /// Some op accesses the buffer.
     pub used: bool,
-    /// Some op writes it.
+    /// Some op writes the buffer.
     pub written: bool,
-    /// Some op reads what it held before the run.
+    /// Some op reads what the buffer held before the run.
     pub reads_old: bool,
-    /// The run writes every byte of it, whatever its lengths.
+    /// The run writes every byte of the buffer, whatever the run's lengths.
     pub covered: bool,
 }
 
-/// The bytes of one buffer that are sure to have been written, while that is not all of them.
+/// The bytes of one buffer that are sure to have been written, tracked until that is all of them.
 #[derive(Default)]
 struct Written {
     fixed: RangeSet<u64>,
@@ -50,7 +50,8 @@ impl Written {
     }
 }
 
-/// An arena holds what other runs left in it, so nothing may be read from there unwritten.
+/// The usage of each buffer when the ops run in `order`. Refuses a read of unwritten arena bytes,
+/// which would see what other runs left there.
 pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
     let buffers = &data.buffers.list;
     buffers.iter().try_for_each(|info| data.buffers.check_declaration(info))?;

@@ -1,4 +1,4 @@
-//! What is checked of one op before it joins a graph.
+//! Validates an op before it joins a graph, and adds the hidden buffers that it needs.
 
 use super::access::Access;
 use super::arg::Operand;

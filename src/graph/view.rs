@@ -14,7 +14,7 @@ use crate::kernel::Mode;
 /// A buffer of a graph. It is only a name: memory comes when a program is loaded.
 pub struct Buffer<T> {
     pub(crate) view: View<T>,
-    /// The side of it that a frame holds, if any.
+    /// The host buffer that a frame holds for this handle, if any.
     pub(crate) in_frame: Option<Key>,
 }
 
@@ -25,7 +25,7 @@ pub struct Slot<T> {
 
 /// A buffer, a range of one, or a 2-D region of one.
 ///
-/// Taking a view never fails. One that reaches outside its buffer is refused, with the numbers,
+/// Taking a view never fails. A view that reaches outside its buffer is refused, with the numbers,
 /// when an op that uses it is added.
 pub struct View<T> {
     pub(crate) key: Key,
@@ -56,7 +56,7 @@ impl Window {
         self.columns.max.saturating_mul(self.rows)
     }
 
-    /// A part that starts `start` elements in.
+    /// A window within this window, starting `start` elements in.
     fn part(self, start: u64, columns: Extent, rows: u64, pitch: u64) -> Self {
         let end = match rows.min(columns.max) {
             0 => start.min(self.len()),
@@ -120,7 +120,7 @@ impl<T: Element> View<T> {
         self.window.len() as usize
     }
 
-    /// Whether it has no elements.
+    /// Whether the view has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

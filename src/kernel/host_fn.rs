@@ -1,4 +1,4 @@
-//! Rust closures as twins and host tasks: their signatures, checked, and their calls.
+//! Rust closures as twins and host tasks: checks their signatures and calls them.
 
 use std::any::type_name;
 use std::sync::Arc;
@@ -81,9 +81,13 @@ impl<'a> Args<'a> {
     }
 
     /// The arguments as a tuple of [`Param`]s.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Arguments`] if the number or the types of the arguments do not match `P`.
     pub fn unpack<P: Params<'a>>(self) -> Result<P> {
         P::check(self.0)?;
-        // SAFETY: checked above and promised to `new`. Taking `self` hands each view out once.
+        // SAFETY: `P::check` passed, and the caller of `new` lent the memory for `'a`. Taking
+        // `self` hands each view out once.
         Ok(unsafe { P::take(self.0) })
     }
 }
@@ -102,16 +106,17 @@ impl HostCode {
     pub fn new<Signature, F: HostFn<Signature>>(code: F) -> Self {
         let call = move |values: &[Value]| {
             F::check(values)?;
-            // SAFETY: checked above, and only `HostCode::call` gets here.
+            // SAFETY: `F::check` passed. Only `HostCode::call` runs this, and its caller lends the
+            // memory.
             unsafe { code.call(values) }
         };
         Self { check: Some(F::check), call: Arc::new(call) }
     }
 
-    /// Code of this crate that reads the values itself.
+    /// A twin of this crate that decodes the values itself, so has no signature to check.
     pub fn unchecked(code: unsafe fn(&[Value])) -> Self {
         let call = move |values: &[Value]| {
-            // SAFETY: only `HostCode::call` gets here.
+            // SAFETY: only `HostCode::call` runs this, and its caller lends the memory.
             unsafe { code(values) };
             Ok(())
         };
@@ -166,7 +171,8 @@ memory_params! {
     &[T] => &'a [T], writes false, flat true, |rect| unsafe { &*row(rect.flat(), 0) };
     // SAFETY: the caller of `take` lends these bytes, and no other argument overlaps a write.
     &mut [T] => &'a mut [T], writes true, flat true, |rect| unsafe { &mut *row(rect.flat(), 0) };
-    // SAFETY: `accepts` checked the element type, and the caller of `take` lends the rows for reading.
+    // SAFETY: `accepts` checked the element type, and the caller of `take` lends the rows for
+    // reading.
     Rows<'_, T> => Rows<'a, T>, writes false, flat false, |rect| unsafe { Rows::new(rect) };
     // SAFETY: `accepts` checked for a write, and no other argument overlaps a write.
     RowsMut<'_, T> => RowsMut<'a, T>, writes true, flat false, |rect| unsafe { RowsMut::new(rect) };
@@ -269,7 +275,8 @@ macro_rules! signatures {
                     code($($P),*)
                 }
                 let [$($P),*] = values else { unreachable!("the count was checked") };
-                // SAFETY: the caller has checked each value's type, and lends its memory for the call.
+                // SAFETY: the caller has checked each value's type, and lends its memory for the
+                // call.
                 let args = ($(unsafe { <$P as sealed::Param>::take($P) },)*);
                 apply::<Out, $($P::At<'_>),*>(self, args).into_result()
             }

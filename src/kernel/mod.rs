@@ -38,7 +38,7 @@ pub(crate) use value::{Mode, Value, Values};
 #[derive(Clone)]
 pub struct Kernel(Arc<Inner>);
 
-/// Tells whether some clone of a kernel is still there.
+/// A weak reference, which tells whether any clone of a kernel is still alive.
 pub(crate) struct WeakKernel(Weak<Inner>);
 
 impl WeakKernel {
@@ -54,10 +54,10 @@ impl WeakKernel {
 #[derive(Clone)]
 struct Inner {
     name: Arc<str>,
-    /// What names the function to the compiler, if `name` does not.
+    /// The name expression for NVRTC, if that differs from `name`.
     entry: Option<String>,
     code: Code,
-    /// The same work for one block of a resident kernel.
+    /// The same code as a block task, for a resident kernel.
     task: Option<Arc<TaskCode>>,
 
     options: Vec<String>,
@@ -136,7 +136,7 @@ impl Kernel {
         self
     }
 
-    /// The name that it was made with.
+    /// The name that the kernel was made with.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -151,7 +151,7 @@ impl Kernel {
         WeakKernel(Arc::downgrade(&self.0))
     }
 
-    /// Whether one is a clone of the other.
+    /// True if the two kernels are clones of each other.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -15,14 +15,15 @@
 // extends through the waits that the planner left out as implied. Within one block, step 1 is enough.
 // Non-coherent loads are outside the model, so `stitch.rs` keeps the compiler from making any.
 //
-// WHY IT ENDS. It starts with a roll call, and only blocks that have answered take part, so all of
-// those are on the chip. Usually that is every block, and each walks its own list. If other kernels
-// keep some off the chip, the rest share all the lists. Either way a block takes its tasks in the
-// order of the plan's steps, and the checker proves that each wait is for an earlier step: the
-// earliest task that is left can always run. Whatever else goes wrong, `wait_for` gives up.
+// WHY THE KERNEL ENDS. It starts with a roll call, and only blocks that have answered take part, so
+// all participants are resident on the GPU. Usually that is every block, and each walks its own
+// list. If other kernels keep some blocks from being scheduled, the rest share all the lists.
+// Either way a block takes its tasks in the order of the plan's steps, and the checker proves that
+// each wait is for an earlier step: the earliest task that is left can always run. If anything else
+// goes wrong, `wait_for` times out.
 //
 // Each instruction between one task and the next is paid at every step of the critical path, at about
-// 3 ns. So whatever is rare hides behind one test.
+// 3 ns. So all rare cases share one branch.
 
 namespace overlane {
 
@@ -31,30 +32,31 @@ typedef unsigned int u32;
 // Each list has a cache line. Its first word is the flag: the high half is the number of the run, so
 // that nothing needs clearing, and the low half counts the list's tasks that have ended.
 constexpr u32 FLAG_WORDS = 16;
-// Two more are about the block of that number: when it was last seen waiting, and the last run that it left.
+// Two more words describe the block with the list's number: when it last waited, and the last run that it finished.
 constexpr u32 WAITED_AT = 1, LEFT_RUN = 2;
-// The line after those is common. It has 1 once the run may start, or STOPPED, and then these.
+// All blocks share the line after the lists'. Its flag is 1 once the run may start, or STOPPED. These words follow.
 constexpr u32 ASKED_AT = 1, ROLL = 2;
 // An idle chip starts all blocks within a few microseconds.
 constexpr u64 SHORTEST_ROLL_CALL_NANOSECONDS = 30000;
 // `CANCELLED` in `command.rs`.
 constexpr u64 CANCELLED = 1;
-// As a count: the block has stopped early. In the status: because it was asked to.
+// In a flag: the block has stopped early. In the status: the kernel stopped because the host asked.
 constexpr u32 STOPPED = ~0u;
-// Between tasks, about twice a millisecond, a block looks whether it should stop.
+// Between tasks, about twice a millisecond, a block "looks": it checks whether it should stop.
 constexpr u32 CYCLES_BETWEEN_LOOKS = 1 << 20;
-// Reads of the host's memory queue up, at half a microsecond each, so one block does it for all.
+// Reads of the host's memory queue up, at half a microsecond each, so one block reads for all.
 constexpr u64 NANOSECONDS_BETWEEN_ASKING = 500000;
 constexpr u32 POLLS_BETWEEN_LOOKS = 1024;
 
+// When blocks check for cancellation: never, periodically, or also before the first task.
 enum Looks : u64 { NEVER, NOW_AND_THEN, FIRST_TOO };
 
 template <int INPUTS> struct Launch {
-    // A line for each list, and then the common one.
+    // A line for each list, and then the common line.
     u64* flags;
     // Where each block's list starts and the last one ends, and then the lists.
     const u64* words;
-    // For each word, the input that is added to it. Input 0 is 0.
+    // For each word, the index of the element of `inputs` that is added to it. `inputs[0]` is 0.
     const unsigned short* sources;
     // For each task, in the order of the steps, where it is in the lists: see `Place`.
     const u64* order;
@@ -65,7 +67,7 @@ template <int INPUTS> struct Launch {
     volatile u64* status;
     u64 tag;
     Looks looks;
-    // Pinned, or null. A start and an end for each task.
+    // Pinned, or null. A start and an end timestamp for each task.
     volatile u64* stamps;
     u64 stall_nanoseconds;
     // The part of dynamic shared memory that holds a stretch of the list, in words. The `Roster` follows.
@@ -83,6 +85,7 @@ struct Header {
     __device__ u32 task() const { return bits >> 46; }
 };
 
+// Where a task is: its list, its first word, and how many tasks precede it in that list.
 struct Place {
     u64 bits;
     __device__ u32 first_word() const { return (u32)bits; }
@@ -128,8 +131,8 @@ __device__ __forceinline__ void store_relaxed(u64* word, u64 value) {
     asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
-// One thread of each block calls it. It waits for the other blocks about as long as the tasks would
-// take without them, and then closes the roll.
+// Finds which blocks are running. One thread of each block calls this. It waits for missing blocks
+// about as long as the tasks would take without them, and then closes the roll.
 //
 // The roll is one word. From the top: 28 bits count the runs, 12 the blocks that have come, and 12 for
 // odd runs and 12 for even ones say how many had come when the roll was closed, or are 0. Block 0 adds
@@ -154,7 +157,7 @@ template <class Launch> __device__ __forceinline__ Roster roll_call(const Launch
     }
 }
 
-// The next task, from `next` on, of the lists that fall to this block, or 0. The whole warp calls it.
+// The next task, from `next` on, of the lists that this block has taken over, or 0. The whole warp must call this.
 template <class Launch> __device__ __forceinline__ Place next_shared_task(const Launch& launch, u32& next) {
     const Roster roster = *roster_of(launch);
 #pragma unroll 1
@@ -191,7 +194,7 @@ template <class Launch> __device__ __forceinline__ bool must_stop(const Launch& 
     return true;
 }
 
-// Whenever any block ends a task, it changes for one thread of the warp.
+// A sum of flags. Whenever any block ends a task, the sum changes in one thread of the warp.
 __device__ __forceinline__ u64 progress(const u64* flags) {
     u64 sum = 0;
 #pragma unroll 1
@@ -199,7 +202,8 @@ __device__ __forceinline__ u64 progress(const u64* flags) {
     return sum;
 }
 
-// Whether a block of this thread's share has not been seen waiting since then, and has not left: it runs a task.
+// True if a block that this thread checks is running a task: it has not been seen waiting since
+// `since`, and has not finished the run.
 template <class Launch> __device__ __forceinline__ bool is_any_at_work(const Launch& launch, u64 since) {
     const Roster roster = *roster_of(launch);
     bool is_at_work = false;
@@ -211,11 +215,13 @@ template <class Launch> __device__ __forceinline__ bool is_any_at_work(const Lau
     return is_at_work;
 }
 
-// The whole warp calls it, and a thread with nothing to wait for passes 0. Gives the count that this thread
-// saw, or STOPPED if a whole time limit has passed in which no task ran.
+// Spins until a list's flag reaches a count. The whole warp must call this; a thread with nothing
+// to wait for passes 0. Returns the count that this thread saw, or STOPPED if no task ran for a
+// whole stall limit.
 //
-// Its branches, and those around it, go by votes, and a block of one warp has full barriers too. The
-// compiler then knows that a warp enters a task as one, and leaves out checks that slow its shuffles by a sixth.
+// The branches here and in the caller depend on warp votes, and even a block of one warp uses full
+// barriers. The compiler then knows that a warp enters a task converged, and leaves out checks that
+// slow the task's shuffles by a sixth.
 template <class Launch> __device__ __forceinline__ u32 wait_for(const Launch& launch, u32 run, u64 wait, u32 task) {
     const u64* flag = launch.flags + (u32)(wait >> 32) * FLAG_WORDS;
     u64 deadline = 0, seen = 0, value = (u64)run << 32;
@@ -270,7 +276,7 @@ template <class Task, class... Rest> __device__ __forceinline__ void call(u32 fu
 
 template <int THREADS, int INPUTS, class... Tasks>
 __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Launch<INPUTS> launch) {
-    // No task aligns its own more, so theirs starts no later, and ends before the window.
+    // No task aligns its dynamic shared memory more strictly, so a task's starts no later and ends before the window.
     extern __shared__ __align__(1024) u64 shared[];
     u64* const window = shared + launch.window_start;
     u64* flag = launch.flags + blockIdx.x * FLAG_WORDS;
@@ -282,18 +288,18 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     const Roster roster = *roster_of(launch);
     if (__any_sync(~0u, roster.number >= roster.blocks)) return;
     const u32 run = roster.run;
-    // With blocks missing, this one takes a task at a time from `order`.
+    // With blocks missing, this block takes one task at a time from `order`.
     u32 next = launch.tasks;
     if (__any_sync(~0u, roster.blocks < gridDim.x)) at = end = next = 0;
     u32 ended = 0, looked = clock64();
-    // For so long after a look, the end of a task needs no other look, and no stamp.
+    // For this many cycles after a look, a task's end takes the fast path: no look and no timestamp.
     const u32 quiet_cycles = launch.stamps ? 0 : CYCLES_BETWEEN_LOOKS;
     if (is_publisher && roster.number == 0) {
         const bool is_too_late = launch.looks == FIRST_TOO && ask_the_host(launch);
         publish(launch.flags + gridDim.x * FLAG_WORDS, run, is_too_late ? STOPPED : 1, false);
     }
     const u64 go_ahead = is_publisher ? (u64)gridDim.x << 32 | 1 : 0;
-    // Only whether it is STOPPED matters, but a number takes fewer instructions than a truth value.
+    // Only equality with STOPPED matters, but a running maximum takes fewer instructions than a bool.
     u32 max_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
 
     while (true) {

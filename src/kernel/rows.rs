@@ -13,7 +13,7 @@ pub struct Rows<'a, T>(ByteRect, PhantomData<&'a [T]>);
 #[derive(Debug)]
 pub struct RowsMut<'a, T>(ByteRect, PhantomData<&'a mut [T]>);
 
-/// One row of a region whose start is an address.
+/// A pointer to one row of `rect`, whose `start` is a host address.
 pub(super) fn row<T>(rect: ByteRect, row: u64) -> *mut [T] {
     if rect.is_empty() {
         return std::ptr::slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0);

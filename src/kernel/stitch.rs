@@ -13,12 +13,14 @@ use super::task_code::{TaskCode, Unit, directives, needs_global_scope};
 const TASK: &str = include_str!("task.cu");
 const RESIDENT: &str = include_str!("resident.cu");
 
+/// Makes a task see itself as the only block of its grid.
 const ONE_BLOCK: [(&str, &str); 2] =
     [("blockIdx", "(uint3{0, 0, 0})"), ("gridDim", "(dim3{1, 1, 1})")];
-/// These let the compiler take memory for constant until the kernel ends, not just the task.
+/// Disables non-coherent loads. With `__restrict__` or `__ldg` the compiler assumes that memory is
+/// constant until the kernel ends, not just the task.
 const COHERENT_LOADS: [(&str, &str); 3] =
     [("__restrict__", ""), ("__restrict", ""), ("__ldg", "overlane_plain_load")];
-/// They declare an `__ldg` of their own, so they come before it is renamed.
+/// These headers declare overloads of `__ldg`, so they are included before it is redefined.
 const EARLY_HEADERS: [&str; 2] = ["cuda_fp16.h", "cuda_bf16.h"];
 
 fn define(text: &mut String, macros: &[(&str, &str)]) {
@@ -48,7 +50,8 @@ fn append(text: &mut String, unit: &Unit, tasks: &[(usize, &str)]) {
     for define in directives(&unit.source, "define").chain(unit.defines.iter().map(String::as_str))
     {
         let mut words = define.split(|it: char| !it.is_alphanumeric() && it != '_');
-        // Sources define the compiler's own names for other compilers, in branches that are not taken.
+        // Sources define the compiler's own names for other compilers, in branches that are not
+        // taken.
         words
             .next()
             .filter(|name| !name.is_empty() && !name.starts_with("__"))
@@ -62,7 +65,7 @@ fn kernel<'a>(
     text: String,
     units: impl Iterator<Item = &'a Unit>,
 ) -> Kernel {
-    // The tasks are of one family, so those that have options have the same.
+    // The tasks are of one family, so all units that have options have the same options.
     let last = units.max_by_key(|unit| (needs_global_scope(unit), unit.options.len()));
     let (options, headers) =
         last.map(|it| (it.options.clone(), it.headers.clone())).unwrap_or_default();
@@ -71,6 +74,7 @@ fn kernel<'a>(
     headers.into_iter().fold(kernel, |kernel, (name, text)| kernel.header(name, text))
 }
 
+/// The kernel that runs one task as a grid of one block.
 pub(super) fn alone(task: &TaskCode) -> Kernel {
     let mut text = TASK.to_owned();
     define(&mut text, &ONE_BLOCK);
@@ -79,13 +83,14 @@ pub(super) fn alone(task: &TaskCode) -> Kernel {
     kernel(&task.name, entry, text, [&task.unit].into_iter())
 }
 
-/// The kernel that runs any of `tasks`, by its position. `inputs` is the length of `Launch::inputs`.
+/// The kernel that runs any of `tasks`, by its position. `inputs` is the length of
+/// `Launch::inputs`.
 pub(crate) fn resident(tasks: &[&TaskCode], threads: usize, inputs: usize) -> Kernel {
     let mut units = IndexMap::<&Unit, Vec<(usize, &str)>>::new();
     for (number, task) in tasks.iter().enumerate() {
         units.entry(&task.unit).or_default().push((number, &task.name));
     }
-    // The global names of the last can hide nothing from the others.
+    // The unit that needs the global scope goes last, where its names cannot affect the others.
     units.sort_by_cached_key(|unit, _| needs_global_scope(unit));
     let mut text = format!("{TASK}{RESIDENT}");
     let texts = || {

@@ -1,6 +1,6 @@
-// Calls a block task, whose parameter types only the compiler knows. `stitch.rs` puts it first.
+// Calls a block task, whose parameter types only the compiler knows. `stitch.rs` puts this file first.
 
-// The task's name is looked up inside the struct, whose own names must hide nothing.
+// The task's name is looked up inside the struct, so the struct's names are prefixed to avoid shadowing it.
 #define OVERLANE_TASK(Name, ...)                                                                     \
     struct Name {                                                                                    \
         typedef decltype(&__VA_ARGS__) OverlaneSignature;                                            \
@@ -29,7 +29,7 @@ template <class Task, class Result, class... Parameters> struct Alone<Task, Resu
     static constexpr auto kernel = &alone<Task, typename ByValue<Parameters>::Type...>;
 };
 
-// An argument is as many words as hold it.
+// Decodes an argument from the task list, where it takes a whole number of 8-byte words.
 template <class T> struct Argument {
     static constexpr int WORDS = (sizeof(T) + 7) / 8;
     static __device__ __forceinline__ T from(const u64* words) {

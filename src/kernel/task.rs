@@ -1,4 +1,4 @@
-//! Device functions that one block runs, alone as a kernel or with others in a resident one.
+//! Device functions that one block runs, alone as a kernel or with others in a resident kernel.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,13 +8,14 @@ use super::task_code::{DEFAULT_THREADS, TaskCode, TaskKind, Unit};
 use super::{HostCode, HostFn, Kernel, stitch};
 use crate::base::error::{Error, Result};
 
-/// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to clone.
+/// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to
+/// clone.
 ///
-/// [`Op::task`](crate::Op::task) makes an op of it. That runs as a kernel of one block, or with its
-/// neighbours inside one [resident](crate::Resident) kernel, with the same results.
+/// [`Op::task`](crate::Op::task) makes an op from a task. The op runs as a kernel of one block, or
+/// with its neighbours inside one [resident](crate::Resident) kernel, with the same results.
 ///
-/// It may use `threadIdx`, `__syncthreads` and shared memory, which holds nothing from one task to
-/// the next. It sees itself as the only block of its grid.
+/// A task may use `threadIdx`, `__syncthreads` and shared memory, which holds nothing from one task
+/// to the next. It sees itself as the only block of its grid.
 ///
 /// ```
 /// let twice = overlane::BlockTask::cuda(
@@ -43,14 +44,14 @@ impl BlockTask {
         Self { code: Arc::new(code), twin: None, kernel: Arc::default() }
     }
 
-    /// The threads of its block: a multiple of 32, up to 1,024. The default is 128. Only tasks with
-    /// equally many share a resident kernel.
+    /// Sets the block size: a multiple of 32, up to 1,024. The default is 128. Only tasks with the
+    /// same block size share a resident kernel.
     pub fn threads(mut self, threads: usize) -> Self {
         self.edit().kind = TaskKind::User { threads };
         self
     }
 
-    /// Gives it dynamic shared memory. A resident kernel has the most that any of its tasks asks
+    /// Gives the task dynamic shared memory. A resident kernel has the maximum that its tasks ask
     /// for, whereas their static shared memory adds up, to 48 KiB at most.
     pub fn shared_memory(mut self, bytes: usize) -> Self {
         self.edit().shared_bytes = bytes;
@@ -73,12 +74,12 @@ impl BlockTask {
         self
     }
 
-    /// Gives it a twin: see [`Kernel::twin`].
+    /// Gives the task a twin: see [`Kernel::twin`].
     pub fn twin<Signature>(self, twin: impl HostFn<Signature>) -> Self {
         Self { twin: Some(HostCode::new(twin)), kernel: Arc::default(), ..self }
     }
 
-    /// The name that it was made with.
+    /// The name that the task was made with.
     pub fn name(&self) -> &str {
         &self.code.name
     }
@@ -88,7 +89,7 @@ impl BlockTask {
         Arc::make_mut(&mut self.code)
     }
 
-    /// The kernel that runs it alone.
+    /// The kernel that runs this task alone.
     pub(crate) fn kernel(&self) -> &Kernel {
         self.kernel.get_or_init(|| {
             let kernel = stitch::alone(&self.code).with_task(self.code.clone());
@@ -96,7 +97,7 @@ impl BlockTask {
         })
     }
 
-    /// Its threads, and its dynamic shared memory.
+    /// The block size in threads, and the dynamic shared memory in bytes.
     pub(crate) fn block(&self) -> (usize, usize) {
         (self.code.threads().unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
     }

@@ -33,7 +33,7 @@ pub(crate) struct Unit {
     pub headers: Vec<(String, String)>,
 }
 
-/// Tasks can share a kernel if these are equal.
+/// Tasks can share a resident kernel if their families are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Family<'a> {
     pub threads: usize,
@@ -67,19 +67,20 @@ impl TaskCode {
         }
     }
 
-    /// A built-in op has none: it can join any family that has no options.
+    /// `None` for a built-in op, which can join any family that has no options.
     pub fn family(&self) -> Option<Family<'_>> {
         let global = needs_global_scope(&self.unit).then_some(&self.unit);
         Some(Family { threads: self.threads()?, options: &self.unit.options, global })
     }
 }
 
-/// Headers expect the global scope, and a namespace does not keep C names apart.
+/// True if the source cannot be wrapped in a namespace: headers expect the global scope, and a
+/// namespace does not keep `extern "C"` names apart.
 pub(super) fn needs_global_scope(unit: &Unit) -> bool {
     directives(&unit.source, "include").next().is_some() || unit.source.contains("extern \"C\"")
 }
 
-/// What follows each `#word`.
+/// The rest of each line that is the preprocessor directive `#word`.
 pub(super) fn directives<'a>(source: &'a str, word: &'a str) -> impl Iterator<Item = &'a str> {
     let rest =
         move |line: &'a str| line.trim_start().strip_prefix('#')?.trim_start().strip_prefix(word);

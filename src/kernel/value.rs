@@ -45,7 +45,7 @@ impl Value {
         Self::Bytes(bytemuck::bytes_of(&value).into(), ElementType::of::<T>())
     }
 
-    /// A scalar from the bits that a frame keeps for it.
+    /// A scalar's value, from the `u64` in which a frame stores it.
     pub(crate) fn from_bits(bits: u64, element: &'static ElementType) -> Self {
         Self::Bytes(bits.to_ne_bytes()[..element.size as usize].into(), element)
     }

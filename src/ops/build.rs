@@ -17,12 +17,13 @@ use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Value};
 
 /// Must equal `PER_THREAD` in `builtin.cu`.
 const PER_THREAD: usize = 4;
-/// A reduction of no more than this takes one block and one launch.
+/// A reduction of at most this many elements takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MAX_TASK_ELEMENTS;
 const MAX_REDUCING_BLOCKS: u64 = 1024;
 
 const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
-/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its work.
+/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its
+/// work.
 static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
 pub(super) type Twin = unsafe fn(&[Value]);
@@ -40,7 +41,7 @@ impl KernelName {
     }
 }
 
-/// Kernels are kept, so that a graph of many ops hashes each source once.
+/// Kernels are cached, so that a graph of many ops hashes each source once.
 fn kernel(kernel_name: KernelName, twin: Twin) -> Kernel {
     static KERNELS: Mutex<BTreeMap<KernelName, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
@@ -81,7 +82,7 @@ fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent
     len
 }
 
-/// `views` starts with the output.
+/// An element-wise op. `views` starts with the output.
 #[track_caller]
 pub(super) fn element_wise(
     name: &'static str,
@@ -101,7 +102,7 @@ pub(super) fn element_wise(
     op
 }
 
-/// One launch if one block is enough. Otherwise each block leaves a partial result for `combine`.
+/// A reduction: one launch if one block is enough, or else partial results and then `combine`.
 #[track_caller]
 pub(super) fn reduction<T: Number, F: Fold>(
     name: &'static str,

@@ -35,7 +35,7 @@ template <class F, class T> __device__ T apply(T a, T b) {
     return Traits<T>::store(F::of(Traits<T>::load(a), Traits<T>::load(b)));
 }
 
-// a * x + y. For halves the product is not rounded.
+// a * x + y. For f16 and bf16 the product is not rounded.
 template <class T> __device__ T mul_add(T a, T x, T y) { return apply<Add>(apply<Mul>(a, x), y); }
 template <class T> __device__ T fused_mul_add(T a, T x, T y) {
     f32 wide_a = Traits<T>::load(a), wide_x = Traits<T>::load(x), wide_y = Traits<T>::load(y);
@@ -112,7 +112,7 @@ template <class T, class F, class Value> __device__ typename Traits<T>::Wide fol
     return total;
 }
 
-// A lone block writes the result. Each of several writes a partial one, for `combine`.
+// A grid of one block writes the result. Otherwise each block writes a partial result, for `combine`.
 template <class T> __device__ void deliver(void* out, typename Traits<T>::Wide total) {
     if (threadIdx.x != 0) return;
     if (gridDim.x == 1) *(T*)out = Traits<T>::store(total);

@@ -1,8 +1,9 @@
 //! Ops that the ranks of a [`Communicator`](crate::Communicator) do together.
 //!
-//! They have a lane of their own, so compute goes on beside them. They run in the order of adding,
-//! whatever their costs, and loading checks that the ranks' graphs fit each other. Their views are
-//! contiguous, of a fixed length, and on the device: [`Graph::add`](crate::Graph::add) refuses others.
+//! Collectives have a lane of their own, so they overlap with compute. They run in the order of
+//! adding, whatever their costs, and loading checks that the ranks' graphs fit each other. Their
+//! views must be contiguous, of a fixed length, and on the device:
+//! [`Graph::add`](crate::Graph::add) refuses others.
 //!
 //! A maximum or a minimum over the ranks skips NaNs, as NCCL's does.
 
@@ -76,7 +77,8 @@ fn reducing<T: Number>(mut op: Op) -> Op {
     op
 }
 
-/// Replaces each element with its reduction over all ranks. It takes any number but `u16` and `i16`.
+/// Replaces each element with its reduction over all ranks. It takes any number but `u16` and
+/// `i16`.
 #[track_caller]
 pub fn all_reduce<T: Number>(x: impl Into<View<T>>, reduction: Reduction) -> Op {
     reducing::<T>(op("all-reduce", Pattern::AllReduce(reduction), &[x.into().update()]))
@@ -88,7 +90,7 @@ pub fn all_gather<T: Element>(part: impl Into<View<T>>, all: impl Into<View<T>>)
     op("all-gather", Pattern::AllGather, &[part.into().read(), all.into().write()])
 }
 
-/// Reduces `all` over the ranks, and gives each its own `part` of that, in the order of the ranks.
+/// Reduces `all` over the ranks, and gives each rank one `part` of the result, in rank order.
 #[track_caller]
 pub fn reduce_scatter<T: Number>(
     all: impl Into<View<T>>,
@@ -102,15 +104,15 @@ pub fn reduce_scatter<T: Number>(
     ))
 }
 
-/// Replaces `x` on every rank with that of `root`. A plan does not know its rank, so this counts as a
-/// read on all of them.
+/// Replaces `x` on every rank with the `x` of `root`. A plan does not know its rank, so every rank
+/// counts as reading `x` too.
 #[track_caller]
 pub fn broadcast<T: Element>(x: impl Into<View<T>>, root: usize) -> Op {
     op("broadcast", Pattern::Broadcast { root }, &[x.into().update()])
 }
 
-/// Sends `x` to another rank, and may wait for that one to [`receive`] it. Two ranks that both send
-/// first are refused at load.
+/// Sends `x` to another rank, and may wait for that rank to [`receive`] it. Two ranks that both
+/// send first are refused at load.
 #[track_caller]
 pub fn send<T: Element>(x: impl Into<View<T>>, to: usize) -> Op {
     op("send", Pattern::Send { to }, &[x.into().read()])

@@ -70,7 +70,7 @@ pub(super) enum Factor {
 }
 
 impl Factor {
-    /// For data of type `T`.
+    /// The factor for a call on elements of type `T`.
     pub fn new<T>(value: f64) -> Self {
         if is_double::<T>() { Self::Double(value) } else { Self::Single(value as f32) }
     }

@@ -11,13 +11,13 @@ use crate::base::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
 use crate::kernel::{HostCode, Kernel, Value};
 
-// What the planner assumes of a GPU until it has learned better.
+// What the planner assumes of a GPU until it has measured costs.
 const LAUNCH_US: f64 = 5.0;
 const FLOPS_PER_US: f64 = 50e6;
 const HALF_FLOPS_PER_US: f64 = 500e6;
 const BYTES_PER_US: f64 = 2e6;
 
-/// The arguments of a call, as they are gathered.
+/// Builds the op for a library call, one argument at a time.
 pub(super) struct Call {
     name: &'static str,
     accesses: SmallVec<[Access; 2]>,
@@ -70,11 +70,12 @@ impl Call {
         self.operands.push(Operand::Count(count));
     }
 
-    /// The first error is reported when the op is added.
+    /// Keeps the first error, which `Graph::add` returns.
     pub fn note(&mut self, result: Result<()>) {
         self.defect = self.defect.take().or(result.err());
     }
 
+    /// Notes a shape mismatch unless `holds`.
     pub fn ensure(&mut self, holds: bool, mismatch: impl FnOnce() -> [String; 2]) {
         if !holds {
             let [first, second] = mismatch();
@@ -89,7 +90,8 @@ impl Call {
         Op { defect: self.defect, ..Op::new(Name::Fixed(self.name), self.accesses, body) }
     }
 
-    /// `on_gpu` gets the library's handle. Both closures may use the memory that the values name.
+    /// The op for the call. `on_gpu` gets the library's handle. Both closures run only while the op
+    /// may use the memory that the values name, which is what their unsafe code relies on.
     #[track_caller]
     pub fn op<T>(
         self,

@@ -3,7 +3,8 @@
 //! Their views are of device buffers or slots. They may be ranges or 2-D regions, and may follow a
 //! [`Length`](crate::Length); all views of one op must have equally many elements. An output may
 //! be the very same view as an input. The functions here neither fail nor panic:
-//! [`Graph::add`](crate::Graph::add) refuses an op whose views break those rules, or overlap in part.
+//! [`Graph::add`](crate::Graph::add) refuses an op whose views break those rules, or overlap in
+//! part.
 //!
 //! Integers wrap, and an integer divided by 0 gives 0. A half-precision result is rounded once, to
 //! nearest even. Reductions accumulate in 64 bits, in a fixed order, and round to their type at the
@@ -27,7 +28,7 @@ use crate::base::element::Number;
 use crate::base::error::Name;
 use crate::graph::{Arg, Body, Op, Scalar, View};
 
-/// A number for a built-in op: a fixed one, or a [`Scalar`] that each run sets.
+/// A number for a built-in op: a constant, or a [`Scalar`] that each run sets.
 #[derive(Clone, Copy, Debug)]
 pub struct Amount<T>(Source<T>);
 

@@ -54,8 +54,9 @@ template <class T> struct Native : Float {
 template <> struct Traits<f32> : Native<f32> {};
 template <> struct Traits<f64> : Native<f64> {};
 
-// Rounds to odd: of the two f32 around an inexact value, takes the one whose last bit is set. That
-// is never a tie between two halves, so rounding it to a half gives what rounding the value would.
+// Rounds to odd: of the two f32 around an inexact value, takes the one whose last bit is set. The
+// result is never a tie between two f16 or bf16 values, so a second rounding to those types is
+// still correct.
 __device__ inline f32 odd_of(f32 below, f32 above) { return __float_as_uint(below) & 1 ? below : above; }
 __device__ inline f32 round_to_odd(f32 x) { return x; }
 __device__ inline f32 round_to_odd(f64 x) { return odd_of(__double2float_rd(x), __double2float_ru(x)); }

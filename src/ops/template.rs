@@ -20,17 +20,17 @@ pub(super) struct Template {
 }
 
 impl Template {
-    /// Instances are kept, so that each source is hashed once rather than at every launch.
+    /// Instances are cached, so that each source is hashed once rather than at every launch.
     pub fn instance<T: Number>(self) -> Kernel {
         static KERNELS: Mutex<BTreeMap<[&str; 2], Kernel>> = Mutex::new(BTreeMap::new());
         let make = || Kernel::cuda(&format!("{}<{}>", self.name, T::DEVICE_NAME), self.source);
         KERNELS.lock().entry([self.name, T::DEVICE_NAME]).or_insert_with(make).clone()
     }
 
-    /// Launches an instance on the lane's stream. It fails unless the lane's call lists it.
+    /// Launches an instance on the lane's stream. Fails unless the op's `RawCode::kernels` has it.
     ///
     /// # Safety
-    /// The values fit the kernel's parameters, and it touches only memory that the lane's call may.
+    /// The values fit the kernel's parameters, and the kernel touches only the op's own memory.
     pub unsafe fn launch<T: Number>(
         self,
         lane: &RawLane<'_>,

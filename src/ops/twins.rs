@@ -1,7 +1,8 @@
 //! The built-in ops on the CPU. They take the arguments of their kernels in `builtin.cu`.
 //!
-//! An output may be one of the inputs, so they go through raw pointers and never make a slice.
-//! Each is `unsafe` for one reason: the caller lends the memory that the values name.
+//! An output may be one of the inputs, so the twins use raw pointers and never make a slice. Each
+//! twin is `unsafe` with the same contract: the values are laid out as `build.rs` does, and their
+//! views are host memory that the twin may use as their modes say.
 
 use std::num::NonZeroUsize;
 use std::ptr::with_exposed_provenance_mut;
@@ -81,6 +82,7 @@ impl<'a> Reader<'a> {
         Self { values: values.iter(), len: 0, columns: None }
     }
 
+    /// Reads the element count and the row length.
     fn shaped(mut self) -> Self {
         self.len = self.count();
         self.columns = NonZeroUsize::new(self.count());
@@ -191,7 +193,8 @@ unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = W
             Wide::Unsigned(total) => total,
             Wide::Float(total) => total.to_bits(),
         };
-        // SAFETY: with several, it is the op's workspace, which has a `u64` for each block.
+        // SAFETY: with several blocks, `out` is the op's workspace, which has a `u64` for each
+        // block.
         unsafe { out.first.cast::<u64>().add(block).write(bits) }
     }
 }
@@ -224,6 +227,6 @@ pub(super) unsafe fn combine<T: Number, F: Fold>(values: &[Value]) {
         Wide::Unsigned(_) => Wide::Unsigned(bits),
         Wide::Float(_) => Wide::Float(f64::from_bits(bits)),
     };
-    // SAFETY: the caller lends both, and the first launch has written a `u64` for each block.
+    // SAFETY: the caller lends `out` and `partial`, where the first launch left a `u64` per block.
     unsafe { deliver::<T, F>(out, (0..blocks).map(|block| from_bits(*partial.add(block)))) }
 }

@@ -19,13 +19,15 @@ impl<T> Failed<T> {
         Self { error, value }
     }
 
-    /// Takes a value back from work that has ended with `result`.
+    /// Moves the caller's value out of `shared`, once the work that used it has ended with
+    /// `result`.
     pub(crate) fn take_back<U>(
         result: Result<(), Error>,
         shared: &Mutex<U>,
         take: impl FnOnce(&mut U) -> T,
     ) -> Result<T, Self> {
-        // Only in a forked child can it still be locked, by a thread that is gone.
+        // `shared` can still be locked only in a forked child, by a thread that did not survive the
+        // fork.
         match (result, shared.try_lock().map(|mut value| take(&mut value))) {
             (Ok(()), Some(value)) => Ok(value),
             (result, value) => {
@@ -39,8 +41,8 @@ impl<T> Failed<T> {
         &self.error
     }
 
-    /// What the call took. It is `None` only if the driver could not show that the device has
-    /// let go of it, in which case it is leaked.
+    /// The value that was moved into the call. `None` only if the executor could not prove that the
+    /// device has finished with the value, which is then leaked.
     pub fn into_inner(self) -> Option<T> {
         self.value.map(|value| *value)
     }

@@ -1,4 +1,4 @@
-//! The first error of a piece of work, shared by all who take part in it.
+//! The first error of a piece of work, shared by the threads that do the work.
 
 use std::sync::OnceLock;
 

@@ -97,7 +97,7 @@ pub enum ErrorKind {
     #[error("out of {space} memory: asked for {asked}{}{}", Free(*.free), HeldBy(.holders))]
     #[non_exhaustive]
     OutOfMemory { space: Space, asked: Bytes, free: Option<Bytes>, holders: Vec<Holder> },
-    /// An executor's budget has no room, and no work in flight is sure to make any.
+    /// An executor's budget has no room, and no work in flight is sure to free enough.
     #[error(
         "the executor's budget of {budget} of {space} memory has no room for {asked}{}; \
          drop something or raise the budget",
@@ -105,7 +105,7 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     OverBudget { space: Space, asked: Bytes, budget: Bytes, holders: Vec<Holder> },
-    /// Something holds a lasting buffer in a way that rules this use out.
+    /// A lasting buffer is borrowed or in use in a way that conflicts with this use.
     #[error("`{buffer}` is in use by {by}")]
     #[non_exhaustive]
     InUse { buffer: String, by: &'static str },
@@ -117,7 +117,7 @@ pub enum ErrorKind {
     #[error("`{tensor}` has no device side; await its `upload` or `allocate` first")]
     #[non_exhaustive]
     NotOnDevice { tensor: String },
-    /// A dry run freed a handle that is among the last 1,024 that it freed.
+    /// A dry run freed a handle twice. Only the last 1,024 freed handles are remembered.
     #[error("handle {handle} on {device} has already been freed")]
     #[non_exhaustive]
     DoubleFree { device: Device, handle: u64 },
@@ -156,7 +156,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Singular { pivot: usize },
 
-    /// Every block of a resident kernel waited for another, for the whole
+    /// Every block of a resident kernel waited for another block, for the whole
     /// [limit](crate::PlanOptions::stall_limit). The device stays usable.
     #[error(
         "it waited for {limit:?} while no block task ran; some kernel may have written outside its views"
@@ -167,7 +167,8 @@ pub enum ErrorKind {
     #[error("the ranks disagree: {problem}")]
     #[non_exhaustive]
     Disagreement { problem: String },
-    /// A communicator has been given up, as a rank has died, failed or never come. The device stays usable.
+    /// A communicator was aborted because a rank died, failed or never joined. The device stays
+    /// usable.
     #[error("the communicator has been aborted: {reason}")]
     #[non_exhaustive]
     Aborted { reason: String },
@@ -190,11 +191,13 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     Poisoned { buffer: String, bytes: std::ops::Range<u64>, cause: Error },
-    /// What was awaited does not follow a gate, and yet cannot go on while that gate stays shut.
+    /// The awaited work does not depend on a gate, but still cannot proceed while that gate is
+    /// shut.
     #[error("it has waited {waited:?} for the shut gate `{gate}`, {why}")]
     #[non_exhaustive]
     Gated { gate: String, waited: std::time::Duration, why: &'static str },
-    /// An async host task cannot go on, as `wait` blocks every thread of its tokio runtime.
+    /// An async host task cannot make progress, because `wait` blocks every thread of its tokio
+    /// runtime.
     #[error(
         "for {waited:?}, `wait` has blocked every thread of the tokio runtime that this host task \
          runs on; use `.await` in async code"
@@ -237,7 +240,7 @@ impl ErrorKind {
 pub struct Holder {
     /// The owner's name.
     pub name: String,
-    /// What it holds.
+    /// How much memory the owner holds.
     pub bytes: Bytes,
 }
 
@@ -257,7 +260,7 @@ impl fmt::Display for HeldBy<'_> {
     }
 }
 
-/// Shows the first few of a list.
+/// Displays the first eight holders, and a total for the rest.
 pub(crate) struct Holders<'a>(pub &'a [Holder]);
 
 impl fmt::Display for Holders<'_> {

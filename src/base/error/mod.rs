@@ -18,10 +18,10 @@ pub use kind::{ErrorKind, Holder};
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;
 
-/// A result whose error is an [`Error`] unless it says otherwise.
+/// A `Result` whose error type defaults to [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Any error of a user's own, as a host task returns it.
+/// Any error type, boxed, as a host task returns it.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What went wrong, and in which op.
@@ -35,7 +35,7 @@ struct Inner {
     backtrace: Arc<Backtrace>,
 }
 
-/// A name that costs no allocation when it is a default.
+/// The name of an op or a buffer. Default names are static, and need no allocation.
 #[derive(Clone, Debug)]
 pub(crate) enum Name {
     Fixed(&'static str),
@@ -53,7 +53,7 @@ impl std::ops::Deref for Name {
     }
 }
 
-/// How errors refer to an op.
+/// An op's name and the source line that made it, for error messages.
 #[derive(Clone, Debug)]
 pub(crate) struct Label {
     pub name: Name,
@@ -89,13 +89,13 @@ impl Error {
         &self.0.backtrace
     }
 
-    /// Blames an op, unless one is blamed already. A device fault surfaces in whichever call
-    /// comes next, so it is never blamed on that call's op.
+    /// Attributes the error to `op`, unless it names an op already. A device fault is reported by
+    /// whichever CUDA call comes next, so a fault is left without an op.
     pub(crate) fn in_op(self, op: &Label) -> Self {
         if self.is_device_fault() { self } else { self.surely_in_op(op) }
     }
 
-    /// For an op that had the device to itself.
+    /// Like `in_op`, but attributes a device fault too. For an op that ran alone on the device.
     pub(crate) fn surely_in_op(mut self, op: &Label) -> Self {
         if self.0.op.is_none() {
             Arc::make_mut(&mut self.0).op = Some(op.clone());
@@ -107,11 +107,11 @@ impl Error {
         matches!(self.kind(), ErrorKind::DeviceFault { .. })
     }
 
-    /// What work gets that needs bytes whose writer failed with this error.
+    /// The error for later work that needs `bytes` of `buffer`, whose writer failed with `self`.
     pub(crate) fn poisoning(self, buffer: &str, bytes: std::ops::Range<u64>) -> Self {
         let cause = match self.kind() {
             ErrorKind::DeviceFault { .. } => return self,
-            // Only the first cause is kept, or a long line of runs would nest errors without end.
+            // Only the first cause is kept, or a long chain of runs would nest errors without end.
             ErrorKind::Poisoned { cause, .. } => cause.clone(),
             _ => self,
         };
@@ -144,6 +144,7 @@ impl Error {
         ErrorKind::Panicked { message }.into()
     }
 
+    /// Wraps an error from a user's code. An Overlane error passes through unchanged.
     pub(crate) fn from_user(error: BoxError) -> Self {
         match error.downcast::<Self>() {
             Ok(ours) => *ours,

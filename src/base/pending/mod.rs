@@ -27,7 +27,10 @@ impl<T, E> Pending<T, E> {
         Self(Some(future.boxed()))
     }
 
-    /// Blocks the thread until the result is there. For code that is not async.
+    /// Blocks the thread until the work has ended. For code that is not async.
+    ///
+    /// # Errors
+    /// The work's error, exactly as `.await` would return it.
     pub fn wait(self) -> Result<T, E> {
         block_on(self)
     }
@@ -65,7 +68,8 @@ impl Wake for Unpark {
     }
 }
 
-/// Unlike the one in `futures`, it may be nested, as it is when a host task waits for other work.
+/// Blocks the thread on a future. Unlike `futures::executor::block_on`, calls may nest, as they do
+/// when a host task waits for other work.
 pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     let (mut future, parker) = (pin!(future), Parker::new());
     let waker = Waker::from(Arc::new(Unpark(parker.unparker().clone())));

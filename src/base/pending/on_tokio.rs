@@ -1,7 +1,7 @@
 //! Runs async host tasks on tokio, and keeps them going while `wait` blocks that runtime's threads.
 //!
-//! A blocked thread polls them itself. That serves every future but one that needs the runtime's
-//! timers, I/O or other tasks, and such a one fails after a while rather than hang.
+//! A blocked thread polls the host tasks itself. That is not enough for a future that needs the
+//! runtime's timers, I/O or other tasks, so such a future fails after a timeout instead of hanging.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -20,13 +20,14 @@ use crate::base::error::{ErrorKind, Result};
 
 /// For how long every thread of a runtime may be blocked before its host tasks fail.
 const BLOCKED_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often a blocked thread polls them, and how often it looks whether there are any.
+/// How often a blocked thread polls the runtime's host tasks.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// How often a blocked thread checks for new host tasks while there are none.
 const IDLE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The host tasks that have not ended, by address.
 static HOST_TASKS: Mutex<BTreeMap<usize, Arc<HostTask>>> = Mutex::new(BTreeMap::new());
-/// For each blocked thread, its runtime and since when.
+/// For each blocked thread, its runtime and the time at which it blocked.
 static BLOCKED: Mutex<Vec<(Id, Instant)>> = Mutex::new(Vec::new());
 
 struct HostTask {
@@ -36,9 +37,9 @@ struct HostTask {
 }
 
 struct State {
-    /// Dropped in this order: the future may use what `finish` gives up.
+    /// The future must be dropped first, as it may use memory that `Finish` releases.
     work: Option<(BoxFuture<'static, Result<()>>, Finish)>,
-    /// That of the tokio task.
+    /// The waker of the tokio task that drives this host task.
     waker: Waker,
 }
 
@@ -60,7 +61,7 @@ impl State {
     }
 }
 
-/// Belongs to the tokio task, so that dropping the runtime drops the work.
+/// Owned by the tokio task, so that dropping the runtime drops the work.
 struct DropGuard(Arc<HostTask>);
 
 impl Drop for DropGuard {
@@ -71,7 +72,8 @@ impl Drop for DropGuard {
     }
 }
 
-/// `finish` gets the future's result, or is dropped if the runtime is.
+/// Spawns a host task. `finish` gets the future's result, or is dropped uncalled if the runtime
+/// shuts down first.
 pub(crate) fn spawn(
     runtime: &Handle,
     future: impl Future<Output = Result<()>> + Send + 'static,
@@ -101,7 +103,8 @@ pub(super) struct BlockedThread {
 }
 
 impl BlockedThread {
-    /// `None` on any other thread, such as one of `spawn_blocking`.
+    /// Registers the current thread as blocked. `None` if the thread does not run tokio tasks, as
+    /// with a `spawn_blocking` thread.
     pub fn of_runtime() -> Option<Self> {
         let runtime = Handle::try_current().ok().filter(|_| runs_tokio_tasks())?;
         let since = Instant::now();
@@ -109,22 +112,22 @@ impl BlockedThread {
         Some(Self { runtime, since })
     }
 
-    /// Since when all of its runtime's threads have been blocked.
+    /// When the last of the runtime's workers blocked, or `None` if any is still free.
     fn all_blocked_since(&self) -> Option<Instant> {
         let blocked = BLOCKED.lock();
         let ours = blocked.iter().filter(|it| it.0 == self.runtime.id()).map(|it| it.1);
         ours.clone().max().filter(|_| ours.count() >= self.runtime.metrics().num_workers())
     }
 
-    /// Returns when to call it again.
+    /// Polls each host task of the runtime once. Returns how long to sleep before the next call.
     pub fn poll_host_tasks(&self) -> Duration {
         let is_ours = |task: &&Arc<HostTask>| task.runtime == self.runtime.id();
         let tasks = Vec::from_iter(HOST_TASKS.lock().values().filter(is_ours).cloned());
         let blocked_since = self.all_blocked_since();
         for task in &tasks {
-            // The task that holds its lock is being polled, perhaps by this very thread.
+            // A locked task is already being polled, perhaps by this very thread.
             let Some(mut state) = task.state.try_lock() else { continue };
-            // The budget of the tokio task that is blocked here would never be refilled.
+            // The blocked tokio task never yields, so its cooperative budget is never refilled.
             tokio::task::unconstrained(async { state.poll() }).now_or_never();
             if blocked_since
                 .is_some_and(|since| since.max(task.spawned).elapsed() > BLOCKED_TIMEOUT)
@@ -148,7 +151,8 @@ impl Drop for BlockedThread {
     }
 }
 
-/// On such a thread `yield_now` leaves its waker to the scheduler. Elsewhere it wakes at once.
+/// True if tokio's scheduler is running a task on this thread. There `yield_now` defers its wake-up
+/// to the scheduler; anywhere else it wakes at once.
 fn runs_tokio_tasks() -> bool {
     struct Woken(AtomicBool);
 

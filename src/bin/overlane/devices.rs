@@ -7,7 +7,7 @@ use overlane::{BoxError, Device, Executor, devices};
 
 use crate::printable::printable;
 
-/// A driver that is broken is an error, after all else has been printed.
+/// Prints the report. A broken driver is returned as an error, after the rest has been printed.
 pub fn print(out: &mut impl Write) -> Result<(), BoxError> {
     let gpus = devices::list();
     writeln!(out, "devices")?;
@@ -30,7 +30,7 @@ pub fn print(out: &mut impl Write) -> Result<(), BoxError> {
     writeln!(out, "\ndriver")?;
     match devices::driver_version() {
         Some((major, minor)) => writeln!(out, "  supports CUDA {major}.{minor}")?,
-        // Asking for a GPU by name is what says why there is none.
+        // Only the error from opening a GPU says why there is none.
         None => {
             let why = Executor::open(Device::AnyCuda).err().map(|error| error.to_string());
             writeln!(out, "  no GPU: {}", why.unwrap_or_default())?

@@ -40,7 +40,7 @@ pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     writeln!(out, r#"  "makespan_us": {:?},"#, micros(plan.makespan()))?;
     writeln!(out, r#"  "critical_path_us": {:?},"#, micros(plan.critical_path()))?;
 
-    // Lanes and waits jump about the graph, so its names are first gathered in one place.
+    // Lanes and waits visit ops in scattered order, so first pack the escaped names together.
     let (mut names, mut bounds) = (Vec::new(), vec![0]);
     for op in plan.dag().node_weights() {
         string(&mut names, op.name())?;
@@ -96,7 +96,7 @@ fn micros(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e3
 }
 
-/// A key whose value has an item on each line.
+/// Writes a key whose value is an array or an object, with one item on each line.
 fn lines<W: Write, T>(
     out: &mut W,
     (key, open, close): (&str, &str, &str),
@@ -112,7 +112,7 @@ fn lines<W: Write, T>(
     writeln!(out, "{}{close}", if is_empty { "" } else { "\n  " })
 }
 
-/// JSON allows some characters that a terminal obeys, so those are escaped too.
+/// Writes a JSON string. Terminal control characters are escaped even where JSON allows them.
 fn string(out: &mut impl Write, text: &str) -> io::Result<()> {
     out.write_all(b"\"")?;
     let mut start = 0;

@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     let Err(error) = result.and(out.flush().map_err(Into::into)) else {
         return ExitCode::SUCCESS;
     };
-    // Errors of reading come as text with the file's name, so these are of writing.
+    // Read errors arrive as strings with the file's name, so an `io::Error` is a write error.
     let message = match error.downcast_ref::<io::Error>() {
         Some(error) if error.kind() == io::ErrorKind::BrokenPipe => return ExitCode::SUCCESS,
         Some(error) => format!("the output could not be written: {error}"),
@@ -81,7 +81,7 @@ fn read(planning: &Planning) -> Result<GraphFile, BoxError> {
     Ok(terminal::while_busy("reading", |_| input::read(&planning.file))?)
 }
 
-/// Following a run slows it a little, so a short one gets no bar.
+/// Reporting progress slows a run a little, so only a long run gets a progress bar.
 fn is_long(file: &GraphFile, planning: &Planning) -> bool {
     let rough = file.plan(planning.options().effort(Duration::ZERO));
     rough.is_ok_and(|plan| plan.makespan() >= Duration::from_millis(500))

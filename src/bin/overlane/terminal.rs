@@ -1,4 +1,4 @@
-//! Signs of life on a terminal during long work.
+//! The spinner and the progress bar that a terminal shows during long work.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
@@ -10,8 +10,8 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).expect("the template is well formed")
 }
 
-/// Shows a spinner on standard error, if that is a terminal and the work is not over at once. The
-/// work is given it then.
+/// Runs `work`, with a spinner on standard error once 200 ms have passed. `work` gets the spinner,
+/// or `None` if standard error is not a terminal.
 pub fn while_busy<T>(doing: &'static str, work: impl FnOnce(Option<&ProgressBar>) -> T) -> T {
     let spinner =
         &ProgressBar::new_spinner().with_style(style(&format!("{{spinner}} {doing} {{elapsed}}")));

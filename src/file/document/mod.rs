@@ -80,7 +80,7 @@ impl<'a> Deserialize<'a> for AccessEntry<'a> {
     }
 }
 
-/// A version that this release reads.
+/// Proof that the file's version is one that this release reads.
 #[derive(Default)]
 pub(super) struct Version;
 
@@ -104,7 +104,8 @@ pub(super) fn parse(text: &str) -> Result<Document<'_>> {
             r#"it is empty; a graph is {"buffers": [], "ops": []}"#,
         ));
     }
-    // Keeping track of the path costs time, so only a file that has failed is read that way.
+    // Tracking the path to each entry is slow, so only a file that has failed is parsed again with
+    // it.
     serde_json::from_str(text).map_err(|error| match wrong_version(text) {
         Some(error) => explain(text, "version", &error),
         None => {
@@ -116,7 +117,8 @@ pub(super) fn parse(text: &str) -> Result<Document<'_>> {
     })
 }
 
-/// A newer file may have keys that are unknown here, and may give its version after them.
+/// Looks for an unsupported version. A newer file may fail on an unknown key before the parser
+/// reaches its version, and the version is the better error.
 fn wrong_version(text: &str) -> Option<serde_json::Error> {
     struct Search<'a>(&'a mut bool);
     impl<'a> Visitor<'a> for Search<'_> {

@@ -6,7 +6,7 @@ use serde::de::{Error, MapAccess};
 use super::value::{Text, not_among};
 use crate::file::names::Quoted;
 
-/// The keys of one object, as they come.
+/// Reads the keys of one object, and refuses unknown and repeated keys.
 pub(super) struct Keys {
     known: &'static [&'static str],
     seen: u32,
@@ -33,7 +33,7 @@ impl Keys {
     }
 }
 
-/// A struct that is read from an object with these keys. Those that it may have take defaults.
+/// Declares a struct that is read from an object. The keys under `may have` take defaults.
 macro_rules! object {
     ($name:ident<$a:lifetime>, $what:literal, needs { $($needed:ident: $Needed:ty),* },
      may have { $($optional:ident: $Optional:ty,)* }) => {

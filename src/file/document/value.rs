@@ -48,7 +48,7 @@ impl<'a> Deserialize<'a> for Text<'a> {
     }
 }
 
-/// One of a few words.
+/// An enum that a file spells as one of a fixed set of words.
 pub trait Word {
     const WORDS: &[&str];
 
@@ -67,7 +67,7 @@ pub fn not_among(what: &str, wrong: &str, known: &[&str]) -> String {
     format!("unknown {what} {}; {advice}", Quoted(wrong))
 }
 
-/// Every number up to a limit here is exact as an `f64`.
+/// Reads a number from 0 to `max`. Every `max` is small enough for whole numbers to be exact.
 fn number<'a, D: Deserializer<'a>>(from: D, max: f64) -> Result<f64, D::Error> {
     struct Any;
     impl Visitor<'_> for Any {
@@ -114,7 +114,7 @@ impl<'a> Deserialize<'a> for Count {
     }
 }
 
-/// Microseconds.
+/// An op's cost in microseconds.
 #[derive(Default)]
 pub struct Cost(pub f64);
 
@@ -125,7 +125,7 @@ impl<'a> Deserialize<'a> for Cost {
 }
 
 /// A list of bounded length, which needs no allocation up to `N` items. Some languages write an
-/// empty one as `null`.
+/// empty list as `null`.
 pub struct List<T, const N: usize>(pub SmallVec<[T; N]>);
 
 impl<T, const N: usize> Default for List<T, N> {

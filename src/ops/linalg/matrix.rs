@@ -10,17 +10,18 @@ use crate::graph::{Access, Extent, MAX_BYTES, View, bounds};
 use crate::kernel::{Mode, Value};
 use crate::ops::library::{Call, address, dimension};
 
-/// A contiguous view, taken as a matrix. Like a view it is only a name, and one that does not fit is
-/// refused when its op is added.
+/// A contiguous view, taken as a matrix. Like a view it is only a name. A matrix that does not fit
+/// its view is refused when its op is added.
 ///
-/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix has no gaps and that
-/// is its outermost dimension, an op accesses only the elements of that run. Otherwise it is planned
-/// as accessing the matrix at the length's bound.
+/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix has no gaps and
+/// that is its outermost dimension, an op accesses only the elements of that run. Otherwise it is
+/// planned as accessing the matrix at the length's bound.
 pub struct Matrix<T> {
     view: View<T>,
     start: u64,
-    /// Its lines, which are rows or columns, and the elements of each.
+    /// The number of lines: rows if row-major, and columns if column-major.
     lines: Extent,
+    /// The number of elements in each line.
     line: Extent,
     pitch: u64,
     is_column_major: bool,
@@ -67,8 +68,8 @@ impl<T: Element> Matrix<T> {
         Self::row_major(view, columns, rows).t()
     }
 
-    /// Sets the leading dimension: the elements from one row to the next, or from one column. Set it
-    /// before taking a block.
+    /// Sets the leading dimension: the stride in elements between rows if row-major, or between
+    /// columns if column-major. Set it before taking a block.
     pub fn pitch(self, elements: usize) -> Self {
         let error = self
             .error
@@ -76,18 +77,18 @@ impl<T: Element> Matrix<T> {
         Self { pitch: elements as u64, error, ..self }
     }
 
-    /// Makes it the first of `count` matrices, `stride` elements apart. Only [`gemm`](super::gemm)
-    /// takes a batch.
+    /// Makes this the first of `count` matrices, `stride` elements apart. Only
+    /// [`gemm`](super::gemm) takes a batch.
     pub fn batch(self, count: impl Into<Extent>, stride: usize) -> Self {
         Self { batch: count.into(), stride: stride as u64, ..self }
     }
 
-    /// Its transpose, in the same memory.
+    /// The transpose, in the same memory.
     pub fn t(self) -> Self {
         Self { is_column_major: !self.is_column_major, ..self }
     }
 
-    /// Some of its rows and columns. Blocks that share no element do not order each other.
+    /// A submatrix. Ops on blocks that share no element do not conflict.
     pub fn block(self, rows: impl RangeBounds<usize>, columns: impl RangeBounds<usize>) -> Self {
         let mut ranges = [bounds(rows, self.rows().max), bounds(columns, self.columns().max)];
         ranges.rotate_left(self.is_column_major.into());
@@ -122,6 +123,8 @@ impl<T: Element> Matrix<T> {
         Self::column_major(view, access.elements(access.extent()), 1)
     }
 
+    /// An access that covers the matrix. A write whose elements cannot be declared exactly becomes
+    /// an update.
     fn access(&self, mode: Mode) -> Result<Access> {
         let (whole, size) = (self.view.read(), size_of::<T>() as u64);
         let [lines, line, batch] =
@@ -185,7 +188,7 @@ impl<T: Element> Matrix<T> {
         Ok(Access { rect, follows, mode, ..whole })
     }
 
-    /// Makes it an argument of a call.
+    /// Appends the matrix to a call's arguments: its view, rows, columns and batch size.
     pub(super) fn pass(&self, call: &mut Call, mode: Mode) -> MatrixArg {
         let access = self.access(mode);
         call.note(access.clone().map(drop));
@@ -196,10 +199,10 @@ impl<T: Element> Matrix<T> {
     }
 }
 
-/// A matrix as an argument: the position of its view among the call's values, which its rows, columns
-/// and batch follow, and the layout that is the same in every run.
+/// A matrix among a call's arguments, with the part of its layout that is the same in every run.
 #[derive(Clone, Copy)]
 pub(super) struct MatrixArg {
+    /// The position of the view among the call's values. Rows, columns and batch size come next.
     at: usize,
     pitch: u64,
     stride: u64,
@@ -249,7 +252,7 @@ impl RawMatrix {
         std::ptr::with_exposed_provenance_mut(self.address as usize)
     }
 
-    /// The elements from one row to the next, and from one column.
+    /// The row stride and the column stride, in elements.
     pub fn steps(self) -> [usize; 2] {
         if self.is_column_major { [1, self.pitch as usize] } else { [self.pitch as usize, 1] }
     }

@@ -1,8 +1,8 @@
 //! Dense linear algebra: cuBLAS and cuSOLVER on a GPU, and twins on the CPU.
 //!
-//! The functions here neither fail nor panic: [`Graph::add`] refuses an op whose shapes do not match,
-//! or whose result overlaps an operand. Any matrix may be row-major or column-major unless an op
-//! says otherwise. For the other triangle, or to solve from the right, pass transposes.
+//! The functions here neither fail nor panic: [`Graph::add`] refuses an op whose shapes do not
+//! match, or whose result overlaps an operand. Any matrix may be row-major or column-major unless
+//! an op says otherwise. For the other triangle, or to solve from the right, pass transposes.
 //!
 //! ```
 //! use overlane::{Executor, Graph, ops::linalg::{self, Matrix}};
@@ -49,9 +49,9 @@ pub enum Triangle {
     Lower,
     /// The diagonal and what is above it.
     Upper,
-    /// What is below the diagonal, which is taken for ones.
+    /// What is below the diagonal, with ones assumed on the diagonal.
     UnitLower,
-    /// What is above the diagonal, which is taken for ones.
+    /// What is above the diagonal, with ones assumed on the diagonal.
     UnitUpper,
 }
 
@@ -135,14 +135,14 @@ fn product<T: Float>(
     }
 }
 
-/// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as large
-/// a batch or a single matrix.
+/// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as
+/// large a batch or a single matrix.
 ///
-/// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of 0,
-/// `c` is not read.
+/// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of
+/// 0, `c` is not read.
 ///
-/// The plan still wants `c` written before if its elements cannot be declared exactly: if it has gaps
-/// and follows a length, or is a batch with gaps.
+/// Even so, an earlier op must have written `c` if its elements cannot be declared exactly: if it
+/// has gaps and follows a length, or is a batch with gaps.
 #[track_caller]
 pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
     product("gemm", [alpha, beta], [a, b, c], Precision::Full)
@@ -154,7 +154,8 @@ pub fn gemm_tf32(alpha: f64, a: Matrix<f32>, b: Matrix<f32>, beta: f64, c: Matri
     product("gemm", [alpha, beta], [a, b, c], Precision::Tf32)
 }
 
-/// `y = alpha a x + beta y`, for contiguous vectors. For strided ones, give [`gemm`] single columns.
+/// `y = alpha a x + beta y`, for contiguous vectors. For strided vectors, give [`gemm`] single
+/// columns.
 #[track_caller]
 pub fn gemv<T: Float>(
     alpha: f64,
@@ -199,8 +200,8 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
     }
 }
 
-/// Solves `a x = alpha b` for a triangle of `a`, and leaves `x` in `b`. A zero on the diagonal gives
-/// infinities or NaNs, and no error.
+/// Solves `a x = alpha b` for a triangle of `a`, and leaves `x` in `b`. A zero on the diagonal
+/// gives infinities or NaNs, and no error.
 #[track_caller]
 pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>) -> Op {
     let mut call = Call::new("trsm", BLAS_WORKSPACE);
@@ -232,15 +233,16 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
     }
 }
 
-/// The bytes for so many elements, and 1 MiB for the status and for small matrices. A plan is made
-/// without a device, so cuSOLVER cannot be asked; each call checks that this is enough.
+/// A workspace size for cuSOLVER: `elements`, plus 1 MiB for the status and for small matrices. A
+/// plan is made without a device, so cuSOLVER cannot be asked; each call checks that this is
+/// enough.
 fn solver_workspace<T>(elements: f64) -> u64 {
     (elements * size_of::<T>() as f64).min(1e15) as u64 + (1 << 20)
 }
 
-/// Overwrites the lower triangle of a symmetric matrix with its Cholesky factor. The rest is neither
-/// used nor changed. The run fails with [`ErrorKind::NotPositiveDefinite`] at the first pivot
-/// that is 0, negative or NaN.
+/// Overwrites the lower triangle of a symmetric matrix with its Cholesky factor. The rest is
+/// neither used nor changed. The run fails with [`ErrorKind::NotPositiveDefinite`] at the first
+/// pivot that is 0, negative or NaN.
 #[track_caller]
 pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let n = a.rows().max as f64;
@@ -253,7 +255,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
     let a = square(&mut call, a, Mode::Update);
     // SAFETY: the op's accesses cover the matrix.
     unsafe {
-        // Its n³/3 operations count ten times, as it runs at a tenth of the speed of `gemm`.
+        // The n³/3 operations count ten times, as `potrf` runs at a tenth of the speed of `gemm`.
         call.op::<T>(
             Library::Solver,
             10.0 * n.powi(3) / 3.0,
@@ -268,7 +270,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
 /// Solves `a x = b`, given the factor that [`potrf`] left in `l`, and leaves `x` in `b`.
 #[track_caller]
 pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
-    // It is two triangular solves, and those take either layout.
+    // Two `trsm` calls, which take either layout.
     let mut call = Call::new("potrs", BLAS_WORKSPACE);
     matching(&mut call, l.rows() == b.rows(), l, b);
     let flops = 4.0 * volume(&[l.rows(), l.rows(), b.columns()]);
@@ -305,8 +307,8 @@ fn with_pivots<T: Real>(call: &mut Call, a: Matrix<T>, pivots: Pivots, written: 
 }
 
 /// Overwrites a square, column-major matrix with its LU factors, with partial pivoting. For a
-/// row-major one, factor `a.t()`. The run fails with [`ErrorKind::Singular`] at the first pivot that
-/// is exactly 0. A NaN is no error, and spreads through the factors.
+/// row-major one, factor `a.t()`. The run fails with [`ErrorKind::Singular`] at the first pivot
+/// that is exactly 0. A NaN is no error, and spreads through the factors.
 #[track_caller]
 pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     let n = a.rows().max as f64;
@@ -343,8 +345,8 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     }
 }
 
-/// Solves `a x = b`, given what [`getrf`] left in `lu`, and leaves `x` in `b`, which is column-major.
-/// With `lu.t()` it solves the transposed system.
+/// Solves `a x = b`, given what [`getrf`] left in `lu`, and leaves `x` in `b`, which is
+/// column-major. With `lu.t()` it solves the transposed system.
 #[track_caller]
 pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
     let mut call = Call::new("getrs", solver_workspace::<T>(0.0));
@@ -353,7 +355,8 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
     let flops = 4.0 * volume(&[lu.rows(), lu.rows(), b.columns()]);
     let both = [square(&mut call, lu, Mode::Read), single(&mut call, b, Mode::Update)];
     let pivots = call.access(pivots.0.read());
-    // SAFETY: the shapes match, the op's accesses cover both matrices, and `getrf` wrote the pivots.
+    // SAFETY: the shapes match, the op's accesses cover both matrices, and `getrf` wrote the
+    // pivots.
     unsafe {
         call.op::<T>(
             Library::Solver,

@@ -1,5 +1,5 @@
-//! The CPU's twins. Each halves its matrix again and again, so that nearly all its work is products,
-//! which `matrixmultiply` does.
+//! The CPU twins of the linear algebra ops. Each splits its matrix recursively, so that nearly all
+//! the work is in products, which `matrixmultiply` does.
 
 use std::ops::Range;
 
@@ -16,20 +16,20 @@ pub(super) fn pointer<T>(address: u64) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
 
-/// A matrix in memory that is lent for as long as this is used.
+/// A matrix in host memory, through a raw pointer that `new` requires to stay valid.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided<T> {
     first: *mut T,
     pub rows: usize,
     columns: usize,
-    /// The elements from one row to the next, and from one column.
+    /// The row stride and the column stride, in elements.
     steps: [isize; 2],
 }
 
 impl<T: Float> Strided<T> {
     /// # Safety
-    /// For as long as it or a block of it is used, its elements may be read, and written if a method
-    /// that changes them is called.
+    /// While the matrix or any block of it is in use, its elements must be valid for reads, and for
+    /// writes too if a method that changes them is called.
     pub unsafe fn new(first: *mut T, [rows, columns]: [usize; 2], steps: [usize; 2]) -> Self {
         Self { first, rows, columns, steps: steps.map(|step| step as isize) }
     }
@@ -38,7 +38,8 @@ impl<T: Float> Strided<T> {
     /// As for `new`.
     pub(super) unsafe fn of(it: RawMatrix) -> Self {
         let steps = it.steps();
-        // SAFETY: these are the address, the shape and the steps of the matrix that the caller lends.
+        // SAFETY: these are the address, the shape and the steps of the matrix that the caller
+        // lends.
         unsafe { Self::new(pointer(it.address), [it.rows as usize, it.columns as usize], steps) }
     }
 
@@ -77,12 +78,12 @@ impl<T: Float> Strided<T> {
         }
     }
 
-    /// Its upper rows, and the rest.
+    /// The upper half of the rows, and the rest.
     fn halves(self) -> [Self; 2] {
         [0..self.rows / 2, self.rows / 2..self.rows].map(|rows| self.block(rows, 0..self.columns))
     }
 
-    /// Of a square: the upper diagonal block, what is below it, and the lower diagonal block.
+    /// Splits a square matrix 2 × 2, and returns the top left, bottom left and bottom right blocks.
     fn lower_blocks(self) -> [Self; 3] {
         let ([upper, _], [below, lower]) =
             (self.halves()[0].t().halves(), self.halves()[1].t().halves());
@@ -126,7 +127,8 @@ impl<T: Float> Strided<T> {
         }
         macro_rules! multiply {
             ($function:ident, $type:ty) => {
-                // SAFETY: the elements are of that type, and the shapes match.
+                // SAFETY: `T` is `$type`, the shapes were asserted, and `new` requires valid
+                // memory.
                 unsafe {
                     matrixmultiply::$function(
                         a.rows,
@@ -155,7 +157,7 @@ impl<T: Float> Strided<T> {
             let mut memory = [a, b, self].map(|it| vec![0f32; it.rows * it.columns]);
             let [a, b, c] = std::array::from_fn(|nth| {
                 let narrow = [a, b, self][nth];
-                // SAFETY: the `Vec` has as many elements, and outlives it.
+                // SAFETY: the `Vec` has `rows * columns` elements, and outlives `wide`.
                 let wide = unsafe {
                     Strided::new(
                         memory[nth].as_mut_ptr(),
@@ -213,7 +215,7 @@ pub(super) fn trsm<T: Real>(triangle: Triangle, a: Strided<T>, b: Strided<T>) {
     }
 }
 
-/// `pivot` is the position of its first row in the whole matrix.
+/// `pivot` is the index of the first row of `a` in the whole matrix.
 pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
     match a.rows {
         0 => {}
@@ -230,7 +232,8 @@ pub(super) fn potrf<T: Real>(a: Strided<T>, pivot: usize) -> Result<()> {
     Ok(())
 }
 
-/// Factors `columns`, to which the earlier columns have already been applied. Pivots count from 1, as LAPACK's do.
+/// Factors `columns`, to which the earlier columns have already been applied. Pivots count from 1,
+/// as LAPACK's do.
 pub(super) fn getrf<T: Real>(
     a: Strided<T>,
     pivots: &mut [i64],

@@ -1,5 +1,5 @@
-//! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major one is the
-//! transpose of such a one.
+//! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major matrix is
+//! passed as the transpose of a column-major matrix.
 //!
 //! No library is called for an empty result. cuSOLVER's `getrf` would launch no blocks and report
 //! success, and a later call on that thread would fail with the error of that launch.
@@ -46,8 +46,8 @@ fn fill_mode(matrix: RawMatrix, is_lower: bool) -> ffi::cublasFillMode_t {
     }
 }
 
-/// The factors and the inner dimension of a product. One that is empty or has an `alpha` of 0 is
-/// passed as both, so that no kernel of cuBLAS can multiply a NaN or an infinity by 0.
+/// The factors and the inner dimension of a product. If `alpha` or the inner dimension is 0, both
+/// are passed as 0, so that no cuBLAS kernel can multiply a NaN or an infinity by 0.
 fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
     let (alpha, inner) =
         if inner == 0 || is_zero_factor::<T>(alpha) { (0.0, 0) } else { (alpha, inner) };
@@ -55,7 +55,8 @@ fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a` and `b` and update `c`, whose shapes match.
+/// Only the caller uses the handle, whose stream may read `a` and `b` and update `c`, whose shapes
+/// match.
 pub(super) unsafe fn gemm<T: Float>(
     handle: cublasHandle_t,
     factors: [f64; 2],
@@ -127,8 +128,8 @@ pub(super) unsafe fn gemm<T: Float>(
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a` and update `c`, which is square and has
-/// as many rows.
+/// Only the caller uses the handle, whose stream may read `a` and update `c`, which is square and
+/// has as many rows.
 pub(super) unsafe fn syrk<T: Real>(
     handle: cublasHandle_t,
     factors: [f64; 2],
@@ -148,8 +149,8 @@ pub(super) unsafe fn syrk<T: Real>(
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a`, which is square, and update `b`, which
-/// has as many rows.
+/// Only the caller uses the handle, whose stream may read `a`, which is square, and update `b`,
+/// which has as many rows.
 pub(super) unsafe fn trsm<T: Real>(
     handle: cublasHandle_t,
     alpha: f64,
@@ -188,10 +189,11 @@ struct WorkspaceSizes {
     host: usize,
 }
 
-/// Runs `call` with the host's workspace, if the device's fits in `workspace`.
+/// Checks that the device workspace is large enough, and runs `call` with a host workspace.
 ///
-/// cuSOLVER may use the host's until its work has ended, so the stream is waited for if it wants any.
-/// The wait fails under stream capture, which keeps such a call out of recordings.
+/// cuSOLVER may use the host workspace until its work has ended, so if it wants any, this
+/// synchronises the stream. That fails under stream capture, which keeps such a call out of CUDA
+/// Graphs.
 fn with_workspaces(
     lane: &RawLane<'_>,
     workspace: Workspace,
@@ -209,7 +211,7 @@ fn with_workspaces(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may update `a`, which is square.
+/// The handle is the lane's, and the op may update `a`, which is square.
 pub(super) unsafe fn potrf<T: Real>(
     handle: cusolverDnHandle_t,
     a: RawMatrix,
@@ -218,7 +220,7 @@ pub(super) unsafe fn potrf<T: Real>(
     let (fill, n, pitch) = (fill_mode(a, true), a.rows.into(), a.pitch.into());
     let factor = |workspace: Workspace| {
         let mut wanted = WorkspaceSizes::default();
-        // SAFETY: it writes only the two sizes.
+        // SAFETY: the handle is live, and the query writes only the two fields of `wanted`.
         unsafe {
             ffi::cusolverDnXpotrf_bufferSize(
                 handle,
@@ -258,7 +260,7 @@ pub(super) unsafe fn potrf<T: Real>(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may update `a`, which is square and column-major, and write
+/// The handle is the lane's, and the op may update `a`, which is square and column-major, and write
 /// an `i64` for each of its rows at `pivots`.
 pub(super) unsafe fn getrf<T: Real>(
     handle: cusolverDnHandle_t,
@@ -269,7 +271,7 @@ pub(super) unsafe fn getrf<T: Real>(
     let (n, pitch) = (a.rows.into(), a.pitch.into());
     let factor = |workspace: Workspace| {
         let mut wanted = WorkspaceSizes::default();
-        // SAFETY: it writes only the two sizes.
+        // SAFETY: the handle is live, and the query writes only the two fields of `wanted`.
         unsafe {
             ffi::cusolverDnXgetrf_bufferSize(
                 handle,
@@ -310,8 +312,8 @@ pub(super) unsafe fn getrf<T: Real>(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may read `lu` and the pivots that [`getrf`] wrote for as many
-/// rows, and update `b`, which is column-major and has as many too.
+/// The handle is the lane's, and the op may read `lu` and the pivots that [`getrf`] wrote for as
+/// many rows, and update `b`, which is column-major and has as many too.
 pub(super) unsafe fn getrs<T: Real>(
     handle: cusolverDnHandle_t,
     [lu, b]: [RawMatrix; 2],

@@ -4,7 +4,7 @@
 
 // The start of an op's workspace.
 struct Status {
-    // LAPACK's: the first pivot that has failed, counted from 1, or 0.
+    // As in LAPACK: the first pivot that has failed, counted from 1, or 0.
     u32 info;
     // For LU: whether the matrix or cuSOLVER's factors have a NaN or an infinity, and how many
     // columns `refactor_lu` has begun and ended.
@@ -86,8 +86,8 @@ template <class T> __device__ void exchange(T& a, T& b) {
     b = kept;
 }
 
-// Blocks take columns in order, so the one that is waited for is running. Only a fault can make that
-// take a minute, which is about so many cycles.
+// Blocks take columns in order, so the block that owns `column` is running. Only a fault can make
+// the wait reach 2^37 cycles, which is about a minute.
 __device__ inline void wait_for_column(volatile Status* status, u64 column) {
     for (i64 start = clock64(); status->ended <= column;)
         if (clock64() - start > 1ll << 37) __trap();

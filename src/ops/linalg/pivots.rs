@@ -1,4 +1,4 @@
-//! The launches of `pivots.cu`, which go around cuSOLVER's factorisations.
+//! The launches of `pivots.cu`, before and after cuSOLVER's factorisations.
 
 use super::matrix::RawMatrix;
 use crate::base::error::Result;
@@ -24,10 +24,10 @@ pub(super) const LU: [Template; 5] = [
     template("deliver_lu"),
 ];
 
-/// The part of an op's workspace that no one has taken yet.
+/// The part of an op's device workspace that is still free.
 #[derive(Clone, Copy)]
 pub(super) struct Workspace {
-    /// `Status` in `pivots.cu`, which starts with cuSOLVER's `info`.
+    /// The address of `Status` in `pivots.cu`, which starts with cuSOLVER's `info`.
     pub status: u64,
     pub start: u64,
     pub bytes: u64,
@@ -47,10 +47,11 @@ impl Workspace {
     }
 }
 
-/// Calls `factor`, unless the matrix is empty, and leaves the status and the factor that LAPACK would.
+/// Calls `factor`, unless the matrix is empty, and leaves the status and the factor that LAPACK
+/// would.
 ///
 /// # Safety
-/// The lane's call may update `a`, which is square.
+/// The op that runs on `lane` may update `a`, which is square.
 pub(super) unsafe fn around_cholesky<T: Real>(
     lane: &RawLane<'_>,
     a: RawMatrix,
@@ -64,8 +65,8 @@ pub(super) unsafe fn around_cholesky<T: Real>(
         [a.address, row_step, column_step, n, workspace.status, workspace.start].map(Value::Count);
     // An empty matrix still needs its status cleared.
     let blocks = (n as usize).div_ceil(THREADS).max(1);
-    // SAFETY: those are the parameters of both kernels, which touch the lower triangle of `a`, the
-    // status, and the `n` bytes that `rest` leaves out.
+    // SAFETY: `values` match the parameters of both kernels, which touch the lower triangle of `a`,
+    // the status, and the `n` bytes that `rest` leaves out.
     let launch = |template: Template| unsafe { template.launch::<T>(lane, blocks, &values) };
     let [before, after] = CHOLESKY;
     launch(before)?;
@@ -76,12 +77,12 @@ pub(super) unsafe fn around_cholesky<T: Real>(
     launch(after)
 }
 
-/// Calls `factor`, unless the matrix is empty, and leaves the status, the factors and the pivots that
-/// LAPACK would.
+/// Calls `factor`, unless the matrix is empty, and leaves the status, the factors and the pivots
+/// that LAPACK would.
 ///
 /// # Safety
-/// The lane's call may update `a`, which is square and column-major, and write an `i64` for each of
-/// its rows at `pivots`.
+/// The op that runs on `lane` may update `a`, which is square and column-major, and write an `i64`
+/// for each of its rows at `pivots`.
 pub(super) unsafe fn around_lu<T: Real>(
     lane: &RawLane<'_>,
     a: RawMatrix,
@@ -90,7 +91,7 @@ pub(super) unsafe fn around_lu<T: Real>(
 ) -> Result<()> {
     let workspace = Workspace::of(lane);
     let [clear, before, afterwards @ ..] = LU;
-    // SAFETY: it takes the status, and writes nothing else.
+    // SAFETY: the kernel's one parameter is the op's status, and it writes nothing else.
     unsafe { clear.launch::<T>(lane, 1, &[Value::Count(workspace.status)]) }?;
     if a.is_empty() {
         return Ok(());
@@ -100,8 +101,8 @@ pub(super) unsafe fn around_lu<T: Real>(
     let values =
         [a.address, a.pitch as u64, n, workspace.status, workspace.start, pivots].map(Value::Count);
     let blocks = MAX_BLOCKS.min(n as usize);
-    // SAFETY: those are the parameters of each kernel, which touches `a`, the pivots, the status,
-    // and the n × n elements that `rest` leaves out.
+    // SAFETY: `values` match the parameters of each kernel, which touches `a`, the pivots, the
+    // status, and the n × n elements that `rest` leaves out.
     let launch = |template: Template| unsafe { template.launch::<T>(lane, blocks, &values) };
     launch(before)?;
     factor(rest)?;

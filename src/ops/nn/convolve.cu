@@ -5,7 +5,7 @@
 
 #define THREADS 256
 
-// By [n, c, h, w]. A tensor has fewer than 2^31 elements, and a padded side fewer than 2^32.
+// Indexed as [n, c, h, w]. A tensor has fewer than 2^31 elements, and a padded side fewer than 2^32.
 struct Shape {
     u32 dims[4], strides[4];
     __device__ u32 len() const { return dims[0] * dims[1] * dims[2] * dims[3]; }
@@ -19,7 +19,7 @@ struct Convolution {
     u32 padding[2], stride[2], dilation[2];
 };
 
-// Both kernels have the same blocks, and `found` has an element for each.
+// Both kernels have the same grid, and `found` has an element for each block.
 #define PARAMETERS const T *x, const T *filters, T *y, bool *found, Convolution how
 #define EACH(index, len) for (u32 index = blockIdx.x * THREADS + threadIdx.x; index < (len); index += gridDim.x * THREADS)
 

@@ -19,7 +19,7 @@ pub(super) const KERNELS: [Template; 2] = [
     Template { name: "convolve_again", source: SOURCE },
 ];
 
-/// As in `convolve.cu`.
+/// Must match the struct in `convolve.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Shape {
@@ -27,7 +27,7 @@ struct Shape {
     strides: [u32; 4],
 }
 
-/// As in `convolve.cu`.
+/// Must match the struct in `convolve.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Convolution {
@@ -61,7 +61,7 @@ pub(super) unsafe fn again_if_not_finite<T: Float>(
     let values = [lane.values, &[Value::Count(found), Value::of(how)]].concat();
     let blocks =
         shapes.iter().fold(0, |len, it| it.len().max(len)).div_ceil(THREADS).min(MAX_BLOCKS);
-    // SAFETY: those are the parameters of both kernels. They touch the three tensors, and a byte of
-    // the workspace for each block.
+    // SAFETY: `values` match the parameters of both kernels. They touch the three tensors, and a
+    // byte of the workspace for each block.
     KERNELS.into_iter().try_for_each(|it| unsafe { it.launch::<T>(lane, blocks, &values) })
 }

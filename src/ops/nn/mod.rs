@@ -1,9 +1,9 @@
-//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU, convolution
-//! is cuDNN's, and the others are built-in kernels.
+//! The forward pass of convolution, pooling and softmax, with twins on the CPU. On a GPU,
+//! convolution is cuDNN's, and the others are built-in kernels.
 //!
-//! The functions that make ops neither fail nor panic: [`Graph::add`](crate::Graph::add) refuses an op
-//! whose shapes do not match, or which has a tensor of 2³¹ elements or more. All tensors of an op have one [`Layout`].
-//! `f32` is computed as `f32`, never as TF32.
+//! The functions that make ops neither fail nor panic: [`Graph::add`](crate::Graph::add) refuses an
+//! op whose shapes do not match, or which has a tensor of 2³¹ elements or more. All tensors of an
+//! op have one [`Layout`]. `f32` is computed as `f32`, never as TF32.
 
 mod convolve;
 mod on_cpu;
@@ -32,7 +32,7 @@ pub struct Shaped<T> {
     shape: TensorShape,
 }
 
-/// How a window moves over an image. Each pair is the height's, then the width's.
+/// How a window moves over an image. Each pair is `[height, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Sliding {
@@ -41,11 +41,11 @@ pub struct Sliding {
     dilation: [usize; 2],
 }
 
-/// What [`pool`] makes of a window. Padding takes no part.
+/// What [`pool`] makes of a window. Padding is ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pooling {
-    /// The greatest element, or NaN if there is one.
+    /// The greatest element, or NaN if any element is NaN.
     Max,
     /// The mean.
     Mean,
@@ -73,16 +73,16 @@ impl Sliding {
         Self { stride, ..self }
     }
 
-    /// The step from one tap of a filter to the next. Pooling takes none.
+    /// The step from one tap of a filter to the next. Pooling allows no dilation.
     pub fn dilation(self, dilation: [usize; 2]) -> Self {
         Self { dilation, ..self }
     }
 
-    /// The shape of the result, with so many channels, of moving a window of this size over `input`.
+    /// The shape of the result, with `channels` channels, of sliding `window` over `input`.
     ///
     /// # Errors
-    /// [`ErrorKind::Invalid`] if `input` is not an image, the window is empty or larger than the padded
-    /// image, a stride or a dilation is 0, or any of those sizes is 2³⁰ or more.
+    /// [`ErrorKind::Invalid`] if `input` is not an image, the window is empty or larger than the
+    /// padded image, a stride or a dilation is 0, or any of those sizes is 2³⁰ or more.
     pub fn output(
         &self,
         input: TensorShape,
@@ -113,7 +113,8 @@ impl Sliding {
 }
 
 impl<T: Float> Shaped<T> {
-    /// It is refused when its op is added, if the view does not suit the shape.
+    /// Pairs a view with a shape. If they do not match, the op that uses them is refused when
+    /// added.
     pub fn new(view: impl Into<View<T>>, shape: TensorShape) -> Self {
         Self { view: view.into(), shape }
     }
@@ -150,8 +151,8 @@ fn expect_output(call: &mut Call, expected: Result<TensorShape>, given: TensorSh
     }
 }
 
-/// Cross-correlates `x` with `filters`, as neural networks do. Their `n` is the result's channels,
-/// and their `c` is that of `x`.
+/// Cross-correlates `x` with `filters`, as neural networks do. In the shape of `filters`, `n` is
+/// the number of output channels and `c` the number of input channels.
 #[track_caller]
 pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y: Shaped<T>) -> Op {
     let (mut call, shapes) =
@@ -208,7 +209,7 @@ pub fn pool<T: Float>(
     call.launch(pool::launch::<T>(shapes, how, twin))
 }
 
-/// The softmax over the channels at each place, or over the features of a batch.
+/// The softmax over the channels at each pixel, or over the features of a batch.
 #[track_caller]
 pub fn softmax<T: Float>(x: Shaped<T>, y: Shaped<T>) -> Op {
     let (mut call, shape) = (Call::new("softmax", 0), x.shape);

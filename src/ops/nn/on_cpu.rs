@@ -1,4 +1,4 @@
-//! The CPU's twins, which compute in `f64`.
+//! The CPU twins of the neural network ops, which compute in `f64`.
 
 use std::marker::PhantomData;
 
@@ -11,7 +11,7 @@ use crate::ops::linalg::Strided;
 /// An address and a shape.
 type TensorArg = (u64, TensorShape);
 
-/// A tensor in memory that is lent for as long as this is used.
+/// A tensor in host memory, through an address that `new` requires to stay valid.
 struct RawTensor<T> {
     address: usize,
     dims: [usize; 4],
@@ -21,7 +21,8 @@ struct RawTensor<T> {
 
 impl<T: Float> RawTensor<T> {
     /// # Safety
-    /// For as long as it is used, the tensor may be read, and written if `set` is called.
+    /// While the result is in use, its memory must be valid for reads, and for writes if `set` is
+    /// called.
     unsafe fn new((address, shape): TensorArg) -> Self {
         Self {
             address: address as usize,
@@ -43,7 +44,8 @@ impl<T: Float> RawTensor<T> {
     }
 
     fn set(&self, index: [usize; 4], value: f64) {
-        // SAFETY: `at` checks the index, and `new` was promised that a tensor that is set may be written.
+        // SAFETY: `at` checks the index, and `new` was promised that a tensor that is set may be
+        // written.
         unsafe { self.at(index).write(from_f64(value)) }
     }
 
@@ -68,10 +70,10 @@ fn pairs([first, second]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
     (0..first).flat_map(move |a| (0..second).map(move |b| [a, b]))
 }
 
-/// A product of the filters with the windows of each row of the result.
+/// Convolution by im2col: one matrix product for each row of the result.
 ///
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
 pub(super) unsafe fn convolve<T: Float>(given: [TensorArg; 3], sliding: Sliding) {
     if given[2].1.is_empty() {
         return;
@@ -103,7 +105,7 @@ pub(super) unsafe fn convolve<T: Float>(given: [TensorArg; 3], sliding: Sliding)
 }
 
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
 pub(super) unsafe fn pool<T: Float>(
     given: [TensorArg; 2],
     (pooling, size, sliding): (Pooling, [usize; 2], Sliding),
@@ -132,7 +134,7 @@ pub(super) unsafe fn pool<T: Float>(
 }
 
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
 pub(super) unsafe fn softmax<T: Float>(given: [TensorArg; 2]) {
     // SAFETY: the caller lends each tensor, and only the last is written.
     let [input, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });

@@ -13,7 +13,8 @@ use crate::ops::Float;
 use crate::ops::float::{Factor, is_double, is_half};
 use crate::ops::library::address;
 
-/// The algorithms that multiply directly. Transforms lose precision. The first needs no workspace.
+/// The algorithms that multiply directly. FFT and Winograd lose precision. The first needs no
+/// workspace.
 const DIRECT: [ffi::cudnnConvolutionFwdAlgo_t; 3] = [
     ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM,
     ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
@@ -34,19 +35,20 @@ pub struct TensorDescriptor(Descriptor<ffi::cudnnTensorDescriptor_t>);
 
 // SAFETY: a descriptor is plain host memory, which any thread may destroy.
 unsafe impl Send for Descriptor<ffi::cudnnTensorDescriptor_t> {}
-// SAFETY: it is not changed once it is set, so threads only read it.
+// SAFETY: the descriptor is not changed once it is set, so threads only read it.
 unsafe impl Sync for Descriptor<ffi::cudnnTensorDescriptor_t> {}
 
 impl<Raw: Copy> Descriptor<Raw> {
     /// # Safety
-    /// The functions are cuDNN's for making and destroying a `Raw`, which `wrap` makes of a pointer.
+    /// The functions are cuDNN's for making and destroying a `Raw`, which `wrap` makes of a
+    /// pointer.
     unsafe fn new(
         wrap: fn(*mut c_void) -> Raw,
         create: unsafe fn(*mut Raw) -> Result<()>,
         destroy: unsafe fn(Raw) -> Result<()>,
     ) -> Result<Self> {
         let mut raw = wrap(null_mut());
-        // SAFETY: it writes only `raw`.
+        // SAFETY: the caller passes cuDNN's constructor, which writes only `raw`.
         unsafe { create(&raw mut raw) }?;
         Ok(Self { raw, destroy })
     }
@@ -87,7 +89,7 @@ impl TensorDescriptor {
         }
     }
 
-    /// The `cudnnTensorDescriptor_t`, valid as long as this is.
+    /// The `cudnnTensorDescriptor_t`, valid until `self` is dropped.
     pub fn raw(&self) -> *mut c_void {
         self.0.raw.0
     }
@@ -158,7 +160,7 @@ pub(super) unsafe fn convolve<T: Float>(
     let (workspace, workspace_bytes) = lane.workspace.expect("a convolution has a workspace");
 
     let (mut choices, mut count) = ([ffi::cudnnConvolutionFwdAlgoPerf_t::default(); 16], 0);
-    // SAFETY: the descriptors are live, and it writes `count` and no more choices than there are.
+    // SAFETY: the descriptors are live, and cuDNN writes only `count` and within `choices`.
     unsafe {
         ffi::cudnnGetConvolutionForwardAlgorithm_v7(
             handle,
@@ -173,7 +175,7 @@ pub(super) unsafe fn convolve<T: Float>(
     }?;
     let fits = |&algorithm: &ffi::cudnnConvolutionFwdAlgo_t| {
         let mut bytes = 0;
-        // SAFETY: the descriptors are live, and it writes only `bytes`.
+        // SAFETY: the descriptors are live, and the query writes only `bytes`.
         let asked = unsafe {
             ffi::cudnnGetConvolutionForwardWorkspaceSize(
                 handle,
@@ -194,8 +196,8 @@ pub(super) unsafe fn convolve<T: Float>(
     let [one, zero] = [1.0, 0.0].map(Factor::new::<T>);
     let [image, weights, result] =
         [0, 1, 2].map(|at| device_pointer::<c_void>(address(lane.values, at)));
-    // SAFETY: each tensor goes with the descriptor of its shape, the workspace with its size, and the
-    // factors have the compute type.
+    // SAFETY: each tensor goes with the descriptor of its shape, the workspace with its size, and
+    // the factors have the compute type.
     unsafe {
         ffi::cudnnConvolutionForward(
             handle,

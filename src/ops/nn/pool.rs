@@ -11,7 +11,7 @@ use crate::ops::Float;
 const SOURCE: &str = concat!(include_str!("../number.cu"), include_str!("pool.cu"));
 const THREADS: usize = 256;
 
-/// As in `pool.cu`.
+/// Must match the struct in `pool.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Axis {
@@ -22,7 +22,7 @@ struct Axis {
     stride: u32,
 }
 
-/// As in `pool.cu`.
+/// Must match the struct in `pool.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Geometry {

@@ -13,13 +13,13 @@ const SOFTMAX: Template = Template {
 const WARP: usize = 32;
 const CHANNELS_PER_THREAD: usize = 4;
 
-/// From the op's first access into its second.
+/// The launch that writes the softmax of the op's first access to its second.
 pub(super) fn launch<T: Float>(shape: TensorShape, twin: HostCode) -> Launch {
     let [_, channels, height, width] = shape.dims();
     let inner = if shape.layout() == Layout::Nchw { height.saturating_mul(width) } else { 1 };
     let places = shape.len().checked_div(channels).unwrap_or(0);
-    // A warp should read neighbouring elements: of many places if those lie side by side, and else
-    // of one.
+    // `lanes` threads share one place. For coalesced loads, a warp takes many places if those lie
+    // side by side in memory, and otherwise the channels of one place.
     let lanes = if inner >= WARP {
         1
     } else {
