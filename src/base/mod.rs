@@ -1,4 +1,4 @@
-//! The vocabulary of every other layer. Nothing here knows of graphs or of a device's driver.
+//! The vocabulary of every other layer. Nothing here knows of graphs or of the CUDA driver.
 
 pub(crate) mod byte_rect;
 pub(crate) mod bytes;
@@ -7,6 +7,7 @@ pub(crate) mod element;
 pub(crate) mod error;
 pub(crate) mod fork;
 pub(crate) mod lock;
+mod parse;
 pub(crate) mod pending;
 pub(crate) mod printable;
 pub(crate) mod tensor_shape;

@@ -5,10 +5,10 @@ use std::fmt;
 
 use indexmap::IndexSet;
 
-use super::fault;
+use super::file_error;
 use crate::base::error::Result;
 
-const LONGEST_SHOWN: usize = 80;
+const MAX_CHARS_SHOWN: usize = 80;
 
 /// The names in one of a file's two lists, in order.
 pub(super) struct Index<'a> {
@@ -22,7 +22,7 @@ impl<'a> Index<'a> {
         for (at, name) in all.enumerate() {
             if let (first, false) = names.insert_full(name) {
                 let problem = format!("the name is repeated; {list}[{first}] has it already");
-                return Err(fault(place(list, at, name), problem));
+                return Err(file_error(place(list, at, name), problem));
             }
         }
         Ok(Self { list, names })
@@ -54,18 +54,18 @@ pub(super) struct Quoted<'a>(pub &'a str);
 
 impl fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.char_indices().nth(LONGEST_SHOWN) {
+        match self.0.char_indices().nth(MAX_CHARS_SHOWN) {
             Some((end, _)) => write!(f, "{:?}...", &self.0[..end]),
             None => write!(f, "{:?}", self.0),
         }
     }
 }
 
-/// Asks whether the nearest of `known` was meant, if any is near.
+/// A "did you mean" hint with the name in `known` that is closest to `wrong`, if any is close.
 pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
     // Comparing is quadratic in the length of a name, and a file may have millions.
     const MAX_COMPARED: usize = 200_000;
-    let wrong = Some(wrong).filter(|wrong| wrong.len() <= LONGEST_SHOWN)?.to_lowercase();
+    let wrong = Some(wrong).filter(|wrong| wrong.len() <= MAX_CHARS_SHOWN)?.to_lowercase();
     let slack = (wrong.len() / 3).clamp(1, 3);
     let distance = |name: &str| match name.starts_with(&wrong) && wrong.len() > 3 {
         true => 1,
@@ -79,7 +79,7 @@ pub(super) fn guess<'a>(wrong: &str, known: impl Iterator<Item = &'a str>) -> Op
 /// Hands out names, none of them twice.
 #[derive(Default)]
 pub(super) struct Distinct {
-    /// Each name that is out, and the last number that was tried after it.
+    /// Each name that has been handed out, and the last suffix that was tried for it.
     taken: HashMap<String, u32>,
 }
 

@@ -1,59 +1,59 @@
-//! What an op does together with the other ranks of a communicator, as data.
+//! Describes a collective: an op that the ranks of a communicator run together.
 
 use std::fmt;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Body, GraphData};
-
 /// How the ranks' elements are combined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Their sum. Integers wrap.
     Sum,
     /// Their product.
     Product,
-    /// The greatest.
+    /// Their maximum.
     Max,
-    /// The least.
+    /// Their minimum.
     Min,
 }
 
+/// Serialises [`Reduction`] for the ranks' agreement, which keeps serde out of the public API.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Reduction")]
+enum SerdeReduction {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+/// Which of NCCL's operations a collective is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Pattern {
-    AllReduce(Reduction),
+    AllReduce(#[serde(with = "SerdeReduction")] Reduction),
     AllGather,
-    ReduceScatter(Reduction),
+    ReduceScatter(#[serde(with = "SerdeReduction")] Reduction),
     Broadcast { root: usize },
     Send { to: usize },
     Receive { from: usize },
 }
 
-/// Folds the elements of the second slice into those of the first.
-pub(crate) type Fold = fn(Reduction, &mut [u8], &[u8]);
+/// How to reduce one element type.
+#[derive(Clone, Copy)]
+pub(crate) struct Reducer {
+    /// The type's `ncclDataType_t`.
+    pub nccl_type: i32,
+    /// For the CPU back end: folds the elements of the second slice into those of the first.
+    pub fold: fn(Reduction, &mut [u8], &[u8]),
+}
 
-/// The op's first access is what it sends, and its last what it receives. They may be one.
+/// The op sends from its first access and receives into its last, which may be the same access.
 #[derive(Clone, Copy)]
 pub(crate) struct Collective {
     pub pattern: Pattern,
-    /// NCCL's number for the type that is reduced, and the CPU's way to reduce it.
-    pub number: Option<(i32, Fold)>,
-}
-
-impl GraphData {
-    /// Makes each collective follow the one before it in `order`, which no cost has a say in. So all
-    /// ranks that build their graphs alike issue them alike. Says whether that added an edge.
-    pub fn chain_collectives(self: &mut Arc<Self>, order: &[u32]) -> bool {
-        let all = Vec::from_iter(
-            order.iter().copied().filter(|&op| matches!(self.op(op).body, Body::Collective(_))),
-        );
-        for pair in all.windows(2) {
-            Arc::make_mut(self).dag.add_edge(pair[0].into(), pair[1].into(), ());
-        }
-        all.len() > 1
-    }
+    /// `None` if the pattern only moves bytes.
+    pub reducer: Option<Reducer>,
 }
 
 impl fmt::Display for Pattern {

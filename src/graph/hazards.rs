@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::op::Op;
 use crate::base::byte_rect::ByteRect;
 
-/// What has been done to each buffer so far.
+/// The reads and writes of each buffer so far.
 #[derive(Clone, Default)]
 pub(crate) struct Hazards {
     buffers: Vec<History>,
@@ -22,7 +22,7 @@ struct Use {
     at: u32,
 }
 
-/// The last write of exactly one region, and the reads of it since.
+/// The last write of one exact `ByteRect`, and the reads of that rectangle since.
 #[derive(Clone, Default)]
 struct Uses {
     writer: Option<Use>,
@@ -33,17 +33,19 @@ struct Uses {
 enum History {
     #[default]
     Untouched,
-    /// Most buffers are only ever used through one region, and need no index.
+    /// Most buffers are only ever used through one rectangle, and need no index.
     One(ByteRect, Uses),
-    /// Keyed by the log of a region's span first, which bounds how far back an overlap can start.
+    /// Keyed by `size_class` first, which bounds how far back an overlapping rectangle can start.
     Many {
         map: BTreeMap<(u32, ByteRect), Uses>,
-        /// Whether no two have ever overlapped, as with chunks and tiles. A known one needs no search then.
-        are_apart: bool,
+        /// True if no two rectangles have ever overlapped, as with chunks and tiles. A rectangle
+        /// that is already in the map then needs no search.
+        are_disjoint: bool,
     },
 }
 
-fn class(rect: ByteRect) -> u32 {
+/// The base-2 logarithm of the distance from the first byte to the end.
+fn size_class(rect: ByteRect) -> u32 {
     (rect.end() - rect.start).ilog2()
 }
 
@@ -72,35 +74,38 @@ impl History {
         match self {
             Self::Untouched => *self = Self::One(rect, Uses::default()),
             Self::One(only, uses) if *only != rect => {
-                let (are_apart, map) =
-                    (!only.overlaps(rect), [((class(*only), *only), std::mem::take(uses))].into());
-                *self = Self::Many { map, are_apart };
+                let (are_disjoint, map) = (
+                    !only.overlaps(rect),
+                    [((size_class(*only), *only), std::mem::take(uses))].into(),
+                );
+                *self = Self::Many { map, are_disjoint };
             }
             _ => {}
         }
         match self {
             Self::One(_, uses) => uses,
-            Self::Many { map, .. } => map.entry((class(rect), rect)).or_default(),
+            Self::Many { map, .. } => map.entry((size_class(rect), rect)).or_default(),
             Self::Untouched => unreachable!("replaced above"),
         }
     }
 
-    /// The uses of just this region, if they are all that can overlap it.
-    fn alone(&mut self, rect: ByteRect) -> Option<&mut Uses> {
+    /// The uses of exactly `rect`, if no other recorded rectangle can overlap it.
+    fn sole_uses(&mut self, rect: ByteRect) -> Option<&mut Uses> {
         match self {
             Self::One(only, uses) if *only == rect => Some(uses),
-            Self::Many { map, are_apart: true } => map.get_mut(&(class(rect), rect)),
+            Self::Many { map, are_disjoint: true } => map.get_mut(&(size_class(rect), rect)),
             _ => None,
         }
     }
 
-    /// Drops what a write of `region` hides from every later op.
+    /// Forgets the rectangles inside `rect`. After a write of `rect`, later ops need only that
+    /// write.
     fn forget_within(&mut self, rect: ByteRect) {
         if matches!(self, Self::Many { .. }) {
             let others = self.overlapping(rect).into_iter().map(|(other, _)| other);
             let hidden: SmallVec<[_; 4]> = others.filter(|&o| rect.surely_contains(o)).collect();
             if let Self::Many { map, .. } = self {
-                hidden.into_iter().for_each(|other| drop(map.remove(&(class(other), other))));
+                hidden.into_iter().for_each(|other| drop(map.remove(&(size_class(other), other))));
             }
         }
     }
@@ -124,21 +129,21 @@ impl Hazards {
                 let recent = readers.iter().rev().chain(&uses.writer).take_while(|u| u.at >= since);
                 recent.filter(|earlier| earlier.op != node).for_each(|u| conflict(u.op, buffer));
             };
-            if let Some(uses) = history.alone(rect) {
+            if let Some(uses) = history.sole_uses(rect) {
                 report(uses, 0);
                 uses.add(this, writes);
                 continue;
             }
             let near = history.overlapping(rect);
-            // Whatever came before a write of all these bytes is already ordered before it.
+            // Uses older than a write that covers `rect` are already ordered before that write.
             let covering = near.iter().filter(|(other, _)| other.surely_contains(rect));
             let since = covering.filter_map(|(_, uses)| Some(uses.writer?.at)).max().unwrap_or(0);
-            let is_apart = near.is_empty();
+            let is_disjoint = near.is_empty();
             near.into_iter().for_each(|(_, uses)| report(uses, since));
-            if let History::Many { are_apart, .. } = history {
-                *are_apart &= is_apart;
+            if let History::Many { are_disjoint, .. } = history {
+                *are_disjoint &= is_disjoint;
             }
-            if writes && !is_apart {
+            if writes && !is_disjoint {
                 history.forget_within(rect);
             }
             history.entry(rect).add(this, writes);

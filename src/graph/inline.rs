@@ -6,15 +6,16 @@ use std::fmt;
 use petgraph::graph::NodeIndex;
 
 use super::{
-    Access, Body, Extent, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology, View,
-    validate,
+    Access, Body, Extent, Fencing, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology,
+    View, validate,
 };
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Mode;
 
-/// What stands for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
-/// [inlined](Graph::inline). In each pair the first is the inlined graph's own.
+/// Replacements for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
+/// [inlined](Graph::inline). In each pair, `theirs` belongs to the inlined graph and `ours`
+/// replaces it.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Links {
@@ -55,11 +56,11 @@ impl Links {
 
 impl Graph {
     /// Adds a copy of each op of `other`, with its edges, and of each buffer that only it uses.
-    /// Whatever a frame or a binding would give `other` must be linked. Its barriers and gates order
-    /// only its own ops.
+    /// Whatever a frame or a binding would give `other` must be linked. Its barriers and gates
+    /// order only its own ops.
     ///
-    /// Returns the new node of each op of `other`, by index. Copies that a link made needless
-    /// have none. On any error this graph stays as it was.
+    /// Returns the new node of each op of `other`, by index, or `None` for an upload or a download
+    /// that a link has removed.
     ///
     /// ```
     /// use overlane::{Graph, Links, ops};
@@ -75,9 +76,14 @@ impl Graph {
     /// graph.inline(&square, Links::new().view(from, between).view(to, y))?;
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`ErrorKind::Invalid`] if a link is missing or breaks the rules of [`Links::view`],
+    /// [`ErrorKind::ShapeMismatch`] if linked sizes differ, and [`ErrorKind::Cycle`] if `other` has
+    /// a cycle. Linked views are checked as in [`add`](Self::add). This graph stays as it was.
     pub fn inline(&mut self, other: &Self, links: Links) -> Result<Vec<Option<NodeIndex>>> {
         let (theirs, topology) = (&*other.data, Topology::new(other.dag())?);
-        let mut map = Map::new(self, other, links)?;
+        let mut map = Remap::new(self, other, links)?;
         let ops =
             topology.order.iter().map(|&op| map.op(theirs, op)).collect::<Result<Vec<_>>>()?;
 
@@ -91,7 +97,7 @@ impl Graph {
         let mut nodes = vec![None; ops.len()];
         for (&index, op) in topology.order.iter().zip(ops) {
             let Some(op) = op else { continue };
-            let node = self.insert_with(op, false);
+            let node = self.insert_with(op, Fencing::Off);
             let inferred =
                 HashSet::<_>::from_iter(self.dag().neighbors_directed(node, petgraph::Incoming));
             let before = topology.before.of(index).iter().filter_map(|&at| nodes[at as usize]);
@@ -104,9 +110,9 @@ impl Graph {
     }
 }
 
-/// From the inlined graph's table to ours.
-struct Map {
-    /// By their index: our buffer, and the offset there.
+/// Maps the inlined graph's buffers and parameters to those of the receiving graph.
+struct Remap {
+    /// For each buffer index of the inlined graph: the receiving buffer, and the byte offset in it.
     places: HashMap<usize, (Key, u64)>,
     parameters: HashMap<Key, Key>,
     /// The host sides of linked inputs and outputs.
@@ -115,7 +121,7 @@ struct Map {
     first_added: usize,
 }
 
-impl Map {
+impl Remap {
     fn new(graph: &Graph, other: &Graph, links: Links) -> Result<Self> {
         let (ours, theirs) = (&graph.data.buffers, &other.data.buffers);
         let mut map = Self {
@@ -143,11 +149,11 @@ impl Map {
             HashSet::<_>::from_iter(accesses.filter(|it| it.mode.writes()).map(Access::buffer));
         let mut linked = Vec::new();
         for (from, to) in &links.views {
-            other.ensure_not_enclosed(std::slice::from_ref(from))?;
+            other.ensure_not_loop_local(std::slice::from_ref(from))?;
             validate::check_access(theirs, from, None)?;
             let info = theirs.buffer(from.key)?;
             validate::check_access(ours, to, Some(info.space()))?;
-            graph.ensure_not_enclosed(std::slice::from_ref(to))?;
+            graph.ensure_not_loop_local(std::slice::from_ref(to))?;
             if from.rect.total() != info.bytes() || !to.rect.is_contiguous() {
                 let name = &*info.name;
                 return Err(Error::invalid(format!(
@@ -162,7 +168,7 @@ impl Map {
             let (buffer, place) = (from.buffer(), (to.key, to.rect.start));
             let (host_side, is_written) =
                 (other.host_sides.get(&buffer), written.contains(&buffer));
-            // An input is the graph's own to change, so its upload becomes a copy on the device.
+            // A graph may overwrite its own input, so such an input's upload becomes a device copy.
             let copied = host_side.filter(|_| is_written && !other.downloads.contains_key(&buffer));
             map.places.insert(copied.copied().unwrap_or(buffer), place);
             map.dropped.extend(host_side.filter(|_| copied.is_none()));

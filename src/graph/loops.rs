@@ -1,4 +1,4 @@
-//! Loops and branches: a graph of its own that one op stands for.
+//! Loops and branches: a nested graph that is one op of the graph around it.
 
 use std::sync::Arc;
 
@@ -7,28 +7,15 @@ use petgraph::graph::NodeIndex;
 use rangemap::RangeMap;
 use smallvec::SmallVec;
 
+use super::op::{Anchor, Flag};
 use super::{
-    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Op, Operand, Storage, Topology, View,
-    usage,
+    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology,
+    View, usage,
 };
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Label, Name, Result};
 use crate::kernel::Mode;
-
-/// What a loop's op holds. The op's operands are the body's scalars and lengths, in order, and its
-/// last access is its hidden [state](Loop::STATE_BYTES).
-pub(crate) struct Loop {
-    /// Its buffers are all slots, which stand for buffers of the graph around it.
-    pub body: Arc<GraphData>,
-    /// For each of those, one of the op's accesses to it, and the offset that this has in the slot.
-    pub anchors: Vec<(usize, u64)>,
-    /// The slot and the offset of the flag.
-    pub flag: Option<(usize, u64)>,
-    pub max_turns: u64,
-    /// 1, and one more for each level of loops within it.
-    depth: usize,
-}
 
 /// Planning and recording recurse into bodies.
 const MAX_NESTING: u64 = 64;
@@ -37,19 +24,13 @@ fn ensure_nesting(depth: usize) -> Result<()> {
     ErrorKind::limit("the nesting of loops and branches", depth as u128, MAX_NESTING).map(drop)
 }
 
-impl Loop {
-    /// A `u64` that counts the turns, and one with the time at which the device last asked the host
-    /// whether to stop.
-    pub const STATE_BYTES: u64 = 16;
-}
-
 /// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it
 /// runs with no help from the host.
 ///
-/// `body` adds to a graph that has this one's buffers, scalars and lengths. A buffer that it declares
-/// lasts for one turn, and cannot be used outside. The node indices that it returns serve its own
-/// [`order`](Self::order), and nothing else. Host tasks, gates, checkpoints, collectives, new inputs
-/// or outputs, and nesting past 64 levels are refused. On any error this graph stays as it was.
+/// `body` adds ops to a nested graph that shares this graph's buffers, scalars and lengths. A
+/// buffer declared there lasts for one turn, and cannot be used outside. Node indices from the
+/// nested graph are valid only for its own [`order`](Self::order). On any error this graph stays as
+/// it was.
 impl Graph {
     /// Runs a body `turns` times.
     ///
@@ -64,6 +45,12 @@ impl Graph {
     /// # assert_eq!(program.run(program.frame().wait()?).wait()?[x], [1024]);
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// Any error that `body` returns. [`ErrorKind::Invalid`] if the body has a host task, a gate, a
+    /// checkpoint, a collective or a new input or output. [`ErrorKind::Unwritten`] if it reads a
+    /// buffer of its own before writing it, [`ErrorKind::Cycle`] if it has a cycle, and
+    /// [`ErrorKind::Limit`] past 64 levels of nesting.
     #[track_caller]
     pub fn repeat<T>(
         &mut self,
@@ -74,10 +61,14 @@ impl Graph {
         self.add_loop(name, None, turns, body)
     }
 
-    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns` times
-    /// at most. The flag is read before each turn. Reaching the limit is no error.
+    /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns`
+    /// times at most. The flag is read before each turn. Reaching the limit is no error.
     ///
     /// There may be no turn at all, so what the body writes must have been written before.
+    ///
+    /// # Errors
+    /// As for [`repeat`](Self::repeat). Also [`ErrorKind::ShapeMismatch`] unless `flag` is one
+    /// element, and [`ErrorKind::WrongSpace`] unless it is on the device.
     #[track_caller]
     pub fn repeat_while<T>(
         &mut self,
@@ -90,6 +81,9 @@ impl Graph {
     }
 
     /// Runs a body once if `flag` is not 0: [`repeat_while`](Self::repeat_while) with one turn.
+    ///
+    /// # Errors
+    /// As for [`repeat_while`](Self::repeat_while).
     #[track_caller]
     pub fn when<T>(
         &mut self,
@@ -119,7 +113,7 @@ impl Graph {
         };
         let mut inner = Self {
             data: Arc::new(data),
-            enclosed: self.enclosed.clone(),
+            loop_locals: self.loop_locals.clone(),
             nesting: self.nesting + 1,
             ..Self::default()
         };
@@ -131,20 +125,20 @@ impl Graph {
         let (GraphData { buffers, dag, .. }, outer) =
             (Arc::unwrap_or_clone(inner.data), &self.data.buffers);
         let own = outer.list.len()..buffers.list.len();
-        let keeps_ours = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
+        let extends_outer = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
             && outer.parameters.last().is_none_or(|info| buffers.parameter(info.key).is_ok());
-        if !keeps_ours {
+        if !extends_outer {
             return Err(
                 Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
             );
         }
         let body = GraphData { name: Some(name.into()), buffers, dag, more_devices: 0 };
         let mut op =
-            enclose(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
+            loop_op(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
         op.label = label;
         let mut buffers = body.buffers;
         super::validate::validate(&mut buffers, &mut op)?;
-        self.enclosed.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
+        self.loop_locals.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
         self.edit().buffers = buffers;
         let position = self.insert(op);
         Ok(self.hand_out(position))
@@ -152,7 +146,7 @@ impl Graph {
 
     fn flag(&self, flag: View<u32>) -> Result<Access> {
         let (read, buffers) = (flag.read(), &self.data.buffers);
-        self.ensure_not_enclosed(std::slice::from_ref(&read))?;
+        self.ensure_not_loop_local(std::slice::from_ref(&read))?;
         super::validate::check_access(buffers, &read, Some(Space::Device))?;
         if read.extent() != Extent::fixed(4) {
             let first = format!("a flag of {} elements", flag.len());
@@ -161,9 +155,9 @@ impl Graph {
         Ok(read)
     }
 
-    pub(super) fn ensure_not_enclosed(&self, accesses: &[Access]) -> Result<()> {
-        let is_enclosed = |access: &&Access| self.enclosed.contains(access.buffer());
-        accesses.iter().find(is_enclosed).map_or(Ok(()), |access| {
+    pub(super) fn ensure_not_loop_local(&self, accesses: &[Access]) -> Result<()> {
+        let is_loop_local = |access: &&Access| self.loop_locals.contains(access.buffer());
+        accesses.iter().find(is_loop_local).map_or(Ok(()), |access| {
             let name = &*self.data.buffers.buffer(access.key)?.name;
             Err(Error::invalid(format!(
                 "`{name}` was declared in a loop or a branch; declare it outside"
@@ -172,8 +166,8 @@ impl Graph {
     }
 }
 
-/// The op for a body whose own buffers start at index `first_own`.
-fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
+/// Wraps a body in one op. Buffers from index `first_own` on were declared inside the body.
+fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
     if let Some(op) = body
         .dag
         .node_weights()
@@ -201,7 +195,7 @@ fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
         if buffer < first_own || info.home != Storage::Arena {
-            accesses.extend(summary(uses, flag.is_none() && max_turns > 0));
+            accesses.extend(merge_accesses(uses, flag.is_none() && max_turns > 0));
         } else if usage.reads_old {
             let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
             return Err(ErrorKind::Unwritten {
@@ -213,9 +207,11 @@ fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
             let rect = ByteRect::line(0, info.bytes());
             accesses.push(Access { rect, follows: None, mode: Mode::Write, ..uses[0].clone() });
         }
-        anchors.push((at, accesses.get(at).map_or(0, |access: &Access| access.rect.start)));
+        let offset = accesses.get(at).map_or(0, |access: &Access| access.rect.start);
+        anchors.push(Anchor { access: at, offset });
     }
-    let flag = flag.as_ref().map(|flag| (0, flag.rect.start));
+    // The flag's buffer went into `by_buffer` first.
+    let flag = flag.as_ref().map(|flag| Flag { slot: 0, offset: flag.rect.start });
     let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, max_turns, depth });
     Ok(Op::new(
         Name::Fixed("loop"),
@@ -224,7 +220,8 @@ fn enclose(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     ))
 }
 
-/// The body over a table of just what it uses, so that it can be planned by itself.
+/// A copy of the body whose table has only the buffers and parameters that it uses, with each
+/// buffer as a slot. The planner can then plan the body as a graph of its own.
 fn as_slots(
     body: &GraphData,
     buffers: &IndexMap<usize, Vec<&Access>>,
@@ -250,10 +247,11 @@ fn as_slots(
     slots
 }
 
-/// What some accesses to one buffer, in order, amount to: at least one access, and no two that
-/// overlap. Old contents are needed unless a turn is sure to overwrite them first.
-fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
-    let at_first = |access: &Access, is_exact: bool| match access.mode {
+/// Merges a body's accesses to one buffer, given in order, into accesses of the loop op: at least
+/// one, and no two that overlap. Old contents count as read unless a turn is sure to overwrite them
+/// first.
+fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
+    let first_mode = |access: &Access, is_exact: bool| match access.mode {
         Mode::Write if !(has_a_turn && is_exact) => Mode::Update,
         mode => mode,
     };
@@ -270,7 +268,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
         let is_changed = uses.iter().any(|access| access.mode.writes() && !access.rect.is_empty());
         let mode = match first.mode {
             _ if !is_changed => Mode::Read,
-            Mode::Write => at_first(first, first.names_same_bytes(widest)),
+            Mode::Write => first_mode(first, first.names_same_bytes(widest)),
             _ => Mode::Update,
         };
         return vec![Access { mode, ..widest.clone() }];
@@ -278,7 +276,7 @@ fn summary(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
     for access in uses {
         for run in access.rect.runs() {
             let fresh =
-                modes.gaps(&run).map(|gap| (gap, at_first(access, access.follows.is_none())));
+                modes.gaps(&run).map(|gap| (gap, first_mode(access, access.follows.is_none())));
             let read = modes
                 .overlapping(&run)
                 .filter(|(_, mode)| **mode == Mode::Read && access.mode.writes());

@@ -3,18 +3,18 @@
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
+use super::access::{Access, ViewError};
 use super::handle::{Key, typed_handle};
-use super::op::Access;
 use super::parameter::Extent;
 use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType};
-use crate::base::error::{ErrorKind, Result};
+use crate::base::error::Result;
 use crate::kernel::Mode;
 
 /// A buffer of a graph. It is only a name: memory comes when a program is loaded.
 pub struct Buffer<T> {
     pub(crate) view: View<T>,
-    /// The side of it that a frame holds, if any.
+    /// The host buffer that a frame holds for this handle, if any.
     pub(crate) in_frame: Option<Key>,
 }
 
@@ -25,7 +25,7 @@ pub struct Slot<T> {
 
 /// A buffer, a range of one, or a 2-D region of one.
 ///
-/// Taking a view never fails. One that reaches outside its buffer is refused, with the numbers,
+/// Taking a view never fails. A view that reaches outside its buffer is refused, with the numbers,
 /// when an op that uses it is added.
 pub struct View<T> {
     pub(crate) key: Key,
@@ -47,26 +47,6 @@ pub(crate) struct Window {
     pub error: Option<ViewError>,
 }
 
-/// Why a view is no good.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum ViewError {
-    Outside { start: u64, end: u64, len: u64 },
-    OfRegion,
-}
-
-impl ViewError {
-    pub fn explain(self, buffer: &str) -> ErrorKind {
-        match self {
-            Self::Outside { start, end, len } => {
-                ErrorKind::OutOfRange { buffer: buffer.to_owned(), start, end, len }
-            }
-            Self::OfRegion => ErrorKind::Invalid {
-                problem: format!("a 2-D region of `{buffer}` cannot be cut again; cut the buffer"),
-            },
-        }
-    }
-}
-
 impl Window {
     pub fn whole(len: Extent) -> Self {
         Self { start: 0, columns: len, rows: 1, pitch: len.max, error: None }
@@ -76,7 +56,7 @@ impl Window {
         self.columns.max.saturating_mul(self.rows)
     }
 
-    /// A part that starts `start` elements in.
+    /// A window within this window, starting `start` elements in.
     fn part(self, start: u64, columns: Extent, rows: u64, pitch: u64) -> Self {
         let end = match rows.min(columns.max) {
             0 => start.min(self.len()),
@@ -85,23 +65,23 @@ impl Window {
             }
         };
         if self.rows > 1 && self.pitch != self.columns.max {
-            self.flawed(ViewError::OfRegion)
+            self.with_error(ViewError::SlicedRegion)
         } else if end > self.len() {
-            self.flawed(ViewError::Outside { start, end, len: self.len() })
+            self.with_error(ViewError::Outside { start, end, len: self.len() })
         } else {
             let start = self.start + start.min(end);
             Self { start, columns, rows, pitch, error: self.error }
         }
     }
 
-    fn flawed(self, error: ViewError) -> Self {
+    fn with_error(self, error: ViewError) -> Self {
         Self { error: self.error.or(Some(error)), ..self }
     }
 
     pub fn range(self, range: impl RangeBounds<usize>) -> Self {
         match bounds(range, self.len()) {
             Ok((start, len)) => self.part(start, Extent::fixed(len), 1, len),
-            Err(error) => self.flawed(error),
+            Err(error) => self.with_error(error),
         }
     }
 
@@ -140,7 +120,7 @@ impl<T: Element> View<T> {
         self.window.len() as usize
     }
 
-    /// Whether it has no elements.
+    /// Whether the view has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -167,14 +147,14 @@ impl<T: Element> View<T> {
         let (whole, pitch) = (self.window, pitch as u64);
         let (row, rows) = match bounds(rows, whole.len().div_ceil(pitch.max(1))) {
             Ok(rows) => rows,
-            Err(error) => return Self::new(self.key, whole.flawed(error)),
+            Err(error) => return Self::new(self.key, whole.with_error(error)),
         };
         let window = match bounds(columns, pitch) {
             Ok((column, columns)) => {
                 let start = row.saturating_mul(pitch).saturating_add(column);
                 whole.part(start, Extent::fixed(columns), rows, pitch)
             }
-            Err(error) => whole.flawed(error),
+            Err(error) => whole.with_error(error),
         };
         Self::new(self.key, window)
     }

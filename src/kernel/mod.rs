@@ -4,6 +4,7 @@ mod host_fn;
 mod rows;
 pub(crate) mod stitch;
 mod task;
+mod task_code;
 mod value;
 
 use std::borrow::Cow;
@@ -16,7 +17,7 @@ pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
 pub use rows::{Rows, RowsMut};
 pub use task::BlockTask;
-pub(crate) use task::{Family, TaskCode, Unit};
+pub(crate) use task_code::{Family, TaskCode};
 pub use value::Plain;
 pub(crate) use value::{Mode, Value, Values};
 
@@ -37,7 +38,7 @@ pub(crate) use value::{Mode, Value, Values};
 #[derive(Clone)]
 pub struct Kernel(Arc<Inner>);
 
-/// Tells whether some clone of a kernel is still there.
+/// A weak reference, which tells whether any clone of a kernel is still alive.
 pub(crate) struct WeakKernel(Weak<Inner>);
 
 impl WeakKernel {
@@ -53,10 +54,10 @@ impl WeakKernel {
 #[derive(Clone)]
 struct Inner {
     name: Arc<str>,
-    /// What names the function to the compiler, if `name` does not.
+    /// The name expression for NVRTC, if that differs from `name`.
     entry: Option<String>,
     code: Code,
-    /// The same work for one block of a resident kernel.
+    /// The same code as a block task, for a resident kernel.
     task: Option<Arc<TaskCode>>,
 
     options: Vec<String>,
@@ -135,7 +136,7 @@ impl Kernel {
         self
     }
 
-    /// The name that it was made with.
+    /// The name that the kernel was made with.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -150,7 +151,7 @@ impl Kernel {
         WeakKernel(Arc::downgrade(&self.0))
     }
 
-    /// Whether one is a clone of the other.
+    /// True if the two kernels are clones of each other.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -168,7 +169,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_built_in(&self) -> bool {
-        self.task().is_some_and(|task| task.threads.is_none())
+        self.task().is_some_and(|task| task.is_built_in())
     }
 
     pub(crate) fn code(&self) -> &Code {

@@ -1,21 +1,21 @@
-//! Device functions that one block runs, alone as a kernel or with others in a resident one.
+//! Device functions that one block runs, alone as a kernel or with others in a resident kernel.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use super::task_code::{DEFAULT_THREADS, TaskCode, TaskKind, Unit};
 use super::{HostCode, HostFn, Kernel, stitch};
 use crate::base::error::{Error, Result};
 
-const DEFAULT_THREADS: usize = 128;
-
-/// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to clone.
+/// A CUDA `__device__` function that one thread block runs, with an optional Rust twin. Cheap to
+/// clone.
 ///
-/// [`Op::task`](crate::Op::task) makes an op of it. That runs as a kernel of one block, or with its
-/// neighbours inside one [resident](crate::Resident) kernel, with the same results.
+/// [`Op::task`](crate::Op::task) makes an op from a task. The op runs as a kernel of one block, or
+/// with its neighbours inside one [resident](crate::Resident) kernel, with the same results.
 ///
-/// It may use `threadIdx`, `__syncthreads` and shared memory, which holds nothing from one task to
-/// the next. It sees itself as the only block of its grid.
+/// A task may use `threadIdx`, `__syncthreads` and shared memory, which holds nothing from one task
+/// to the next. It sees itself as the only block of its grid.
 ///
 /// ```
 /// let twice = overlane::BlockTask::cuda(
@@ -34,67 +34,24 @@ pub struct BlockTask {
     kernel: Arc<OnceLock<Kernel>>,
 }
 
-/// A device function, and what it needs of its block.
-#[derive(Clone)]
-pub(crate) struct TaskCode {
-    pub name: Arc<str>,
-    pub unit: Unit,
-    /// A built-in op has none, as it suits any block.
-    pub threads: Option<usize>,
-    pub shared_bytes: usize,
-}
-
-/// A source, and all that decides what it compiles to.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Unit {
-    pub source: Cow<'static, str>,
-    /// The `-D` options, which can differ within one module.
-    pub defines: Vec<String>,
-    pub options: Vec<String>,
-    pub headers: Vec<(String, String)>,
-}
-
-/// Tasks can share a kernel if these are equal.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Family<'a> {
-    pub threads: usize,
-    pub options: &'a [String],
-    /// A module has room for one source that needs the global scope.
-    global: Option<&'a Unit>,
-}
-
-impl Default for Family<'_> {
-    fn default() -> Self {
-        Self { threads: DEFAULT_THREADS, options: &[], global: None }
-    }
-}
-
-impl TaskCode {
-    /// A built-in op has none: it can join any family that has no options.
-    pub fn family(&self) -> Option<Family<'_>> {
-        let global = stitch::needs_global_scope(&self.unit).then_some(&self.unit);
-        Some(Family { threads: self.threads?, options: &self.unit.options, global })
-    }
-}
-
 impl BlockTask {
     /// The function `name` of a CUDA C++ source, or a template instance such as `tile<4>`. Its
     /// parameters are those that a kernel could have.
     pub fn cuda(name: &str, source: impl Into<Cow<'static, str>>) -> Self {
         let unit = Unit { source: source.into(), ..Unit::default() };
-        let code =
-            TaskCode { name: name.into(), unit, threads: Some(DEFAULT_THREADS), shared_bytes: 0 };
+        let kind = TaskKind::User { threads: DEFAULT_THREADS };
+        let code = TaskCode { name: name.into(), unit, kind, shared_bytes: 0 };
         Self { code: Arc::new(code), twin: None, kernel: Arc::default() }
     }
 
-    /// The threads of its block: a multiple of 32, up to 1,024. The default is 128. Only tasks with
-    /// equally many share a resident kernel.
+    /// Sets the block size: a multiple of 32, up to 1,024. The default is 128. Only tasks with the
+    /// same block size share a resident kernel.
     pub fn threads(mut self, threads: usize) -> Self {
-        self.edit().threads = Some(threads);
+        self.edit().kind = TaskKind::User { threads };
         self
     }
 
-    /// Gives it dynamic shared memory. A resident kernel has the most that any of its tasks asks
+    /// Gives the task dynamic shared memory. A resident kernel has the maximum that its tasks ask
     /// for, whereas their static shared memory adds up, to 48 KiB at most.
     pub fn shared_memory(mut self, bytes: usize) -> Self {
         self.edit().shared_bytes = bytes;
@@ -117,12 +74,12 @@ impl BlockTask {
         self
     }
 
-    /// Gives it a twin: see [`Kernel::twin`].
+    /// Gives the task a twin: see [`Kernel::twin`].
     pub fn twin<Signature>(self, twin: impl HostFn<Signature>) -> Self {
         Self { twin: Some(HostCode::new(twin)), kernel: Arc::default(), ..self }
     }
 
-    /// The name that it was made with.
+    /// The name that the task was made with.
     pub fn name(&self) -> &str {
         &self.code.name
     }
@@ -132,7 +89,7 @@ impl BlockTask {
         Arc::make_mut(&mut self.code)
     }
 
-    /// The kernel that runs it alone.
+    /// The kernel that runs this task alone.
     pub(crate) fn kernel(&self) -> &Kernel {
         self.kernel.get_or_init(|| {
             let kernel = stitch::alone(&self.code).with_task(self.code.clone());
@@ -140,9 +97,9 @@ impl BlockTask {
         })
     }
 
-    /// Its threads, and its dynamic shared memory.
+    /// The block size in threads, and the dynamic shared memory in bytes.
     pub(crate) fn block(&self) -> (usize, usize) {
-        (self.code.threads.unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
+        (self.code.threads().unwrap_or(DEFAULT_THREADS), self.code.shared_bytes)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

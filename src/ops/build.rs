@@ -6,53 +6,52 @@ use std::sync::{Arc, LazyLock};
 use crate::base::lock::Mutex;
 use smallvec::SmallVec;
 
-use super::twins::{self, Fold};
+use super::twins::{self, Fold, THREADS};
 use crate::base::element::Number;
 use crate::base::error::{ErrorKind, Name};
 use crate::graph::{
     Access, Arg, Body, Extent, Given, Grid, Launch, MAX_TASK_ELEMENTS, Op, Operand, View,
     check_same_shape,
 };
-use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Unit, Value};
+use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Value};
 
-// These two are also in `builtin.cu`.
-pub(super) const THREADS: usize = 256;
+/// Must equal `PER_THREAD` in `builtin.cu`.
 const PER_THREAD: usize = 4;
-/// A reduction of no more than this takes one block and one launch.
+/// A reduction of at most this many elements takes one block and one launch.
 const PER_REDUCING_BLOCK: u64 = MAX_TASK_ELEMENTS;
 const MAX_REDUCING_BLOCKS: u64 = 1024;
 
 const SOURCE: &str = concat!(include_str!("number.cu"), include_str!("builtin.cu"));
-/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its work.
+/// The same code as block tasks. Each kernel strides over its grid, so one block can do all its
+/// work.
 static AS_TASKS: LazyLock<String> = LazyLock::new(|| SOURCE.replace("__global__", "__device__"));
 
 pub(super) type Twin = unsafe fn(&[Value]);
 
-/// An instance of a kernel template.
+/// The name of an instance of a kernel template, such as `binary<f32, Add>`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Instance {
+pub(super) struct KernelName {
     template: &'static str,
     arguments: &'static [&'static str],
 }
 
-impl Instance {
+impl KernelName {
     pub fn new(template: &'static str, arguments: &'static [&'static str]) -> Self {
         Self { template, arguments }
     }
 }
 
-/// Kernels are kept, so that a graph of many ops hashes each source once.
-fn kernel(instance: Instance, twin: Twin) -> Kernel {
-    static KERNELS: Mutex<BTreeMap<Instance, Kernel>> = Mutex::new(BTreeMap::new());
+/// Kernels are cached, so that a graph of many ops hashes each source once.
+fn kernel(kernel_name: KernelName, twin: Twin) -> Kernel {
+    static KERNELS: Mutex<BTreeMap<KernelName, Kernel>> = Mutex::new(BTreeMap::new());
     let make = || {
-        let name = format!("{}<{}>", instance.template, instance.arguments.join(", "));
-        let unit = Unit { source: AS_TASKS.as_str().into(), ..Unit::default() };
-        let task = TaskCode { name: name.as_str().into(), unit, threads: None, shared_bytes: 0 };
+        let name = format!("{}<{}>", kernel_name.template, kernel_name.arguments.join(", "));
+        let task = TaskCode::built_in(&name, AS_TASKS.as_str());
         Kernel::cuda(&name, SOURCE)
             .with_task(Arc::new(task))
             .with_host_code(HostCode::unchecked(twin))
     };
-    KERNELS.lock().entry(instance).or_insert_with(make).clone()
+    KERNELS.lock().entry(kernel_name).or_insert_with(make).clone()
 }
 
 /// Appends a kernel's arguments: the element count, the row length (0 if every view is contiguous),
@@ -83,11 +82,11 @@ fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent
     len
 }
 
-/// `views` starts with the output.
+/// An element-wise op. `views` starts with the output.
 #[track_caller]
 pub(super) fn element_wise(
     name: &'static str,
-    (instance, twin): (Instance, Twin),
+    (kernel_name, twin): (KernelName, Twin),
     views: &[Access],
     scalar: Option<Arg>,
 ) -> Op {
@@ -98,16 +97,16 @@ pub(super) fn element_wise(
         operands.push(scalar);
     }
     let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
-    let launches = Box::new([Launch { kernel: kernel(instance, twin), grid, operands }]);
+    let launches = Box::new([Launch { kernel: kernel(kernel_name, twin), grid, operands }]);
     op.body = Body::Launch { launches, scratch: 0 };
     op
 }
 
-/// One launch if one block is enough. Otherwise each block leaves a partial result for `combine`.
+/// A reduction: one launch if one block is enough, or else partial results and then `combine`.
 #[track_caller]
 pub(super) fn reduction<T: Number, F: Fold>(
     name: &'static str,
-    (instance, twin): (Instance, Twin),
+    (kernel_name, twin): (KernelName, Twin),
     views: &[Access],
     out: View<T>,
 ) -> Op {
@@ -131,16 +130,16 @@ pub(super) fn reduction<T: Number, F: Fold>(
     op.body = if blocks == 1 {
         operands[0] = Operand::Access(result);
         Body::Launch {
-            launches: Box::new([launch(kernel(instance, twin), 1, operands)]),
+            launches: Box::new([launch(kernel(kernel_name, twin), 1, operands)]),
             scratch: 0,
         }
     } else {
         let partial = Operand::Access(result + 1);
         operands[0] = partial.clone();
         let combine =
-            kernel(Instance::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
+            kernel(KernelName::new("combine", &[T::DEVICE_NAME, F::NAME]), twins::combine::<T, F>);
         let launches = Box::new([
-            launch(kernel(instance, twin), blocks, operands),
+            launch(kernel(kernel_name, twin), blocks, operands),
             launch(
                 combine,
                 1,

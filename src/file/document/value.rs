@@ -13,7 +13,7 @@ use crate::graph::MAX_BYTES;
 
 /// About 11 days. Sums of millions of such costs still fit a `Duration`.
 pub const MAX_COST_US: f64 = 1e12;
-const LONGEST_LIST: usize = 4_000_000;
+const MAX_LIST_LEN: usize = 4_000_000;
 
 /// A string, borrowed unless it has escapes.
 pub struct Text<'a>(pub Cow<'a, str>);
@@ -48,7 +48,7 @@ impl<'a> Deserialize<'a> for Text<'a> {
     }
 }
 
-/// One of a few words.
+/// An enum that a file spells as one of a fixed set of words.
 pub trait Word {
     const WORDS: &[&str];
 
@@ -67,7 +67,7 @@ pub fn not_among(what: &str, wrong: &str, known: &[&str]) -> String {
     format!("unknown {what} {}; {advice}", Quoted(wrong))
 }
 
-/// Every number up to a limit here is exact as an `f64`.
+/// Reads a number from 0 to `max`. Every `max` is small enough for whole numbers to be exact.
 fn number<'a, D: Deserializer<'a>>(from: D, max: f64) -> Result<f64, D::Error> {
     struct Any;
     impl Visitor<'_> for Any {
@@ -114,7 +114,7 @@ impl<'a> Deserialize<'a> for Count {
     }
 }
 
-/// Microseconds.
+/// An op's cost in microseconds.
 #[derive(Default)]
 pub struct Cost(pub f64);
 
@@ -125,7 +125,7 @@ impl<'a> Deserialize<'a> for Cost {
 }
 
 /// A list of bounded length, which needs no allocation up to `N` items. Some languages write an
-/// empty one as `null`.
+/// empty list as `null`.
 pub struct List<T, const N: usize>(pub SmallVec<[T; N]>);
 
 impl<T, const N: usize> Default for List<T, N> {
@@ -151,9 +151,9 @@ impl<'a, T: Deserialize<'a>, const N: usize> Deserialize<'a> for List<T, N> {
             fn visit_seq<S: SeqAccess<'a>>(self, mut list: S) -> Result<Self::Value, S::Error> {
                 let mut items = SmallVec::new();
                 while let Some(item) = list.next_element()? {
-                    if items.len() == LONGEST_LIST {
+                    if items.len() == MAX_LIST_LEN {
                         let problem =
-                            format!("the list is above the limit of {LONGEST_LIST} entries");
+                            format!("the list is above the limit of {MAX_LIST_LEN} entries");
                         return Err(Error::custom(problem));
                     }
                     items.push(item);

@@ -1,5 +1,5 @@
-//! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major one is the
-//! transpose of such a one.
+//! The calls into cuBLAS and cuSOLVER, which know only column-major matrices. A row-major matrix is
+//! passed as the transpose of a column-major matrix.
 //!
 //! No library is called for an empty result. cuSOLVER's `getrf` would launch no blocks and report
 //! success, and a later call on that thread would fail with the error of that launch.
@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use super::Triangle;
-use super::matrix::Placed;
-use super::pivots::{Room, around_cholesky, around_lu};
+use super::matrix::RawMatrix;
+use super::pivots::{Workspace, around_cholesky, around_lu};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::RawLane;
 use crate::nvidia::call::cu;
@@ -34,11 +34,11 @@ macro_rules! by_type {
     };
 }
 
-fn operation(matrix: Placed) -> ffi::cublasOperation_t {
+fn operation(matrix: RawMatrix) -> ffi::cublasOperation_t {
     if matrix.is_column_major { ffi::CUBLAS_OP_N } else { ffi::CUBLAS_OP_T }
 }
 
-fn fill_mode(matrix: Placed, is_lower: bool) -> ffi::cublasFillMode_t {
+fn fill_mode(matrix: RawMatrix, is_lower: bool) -> ffi::cublasFillMode_t {
     if is_lower == matrix.is_column_major {
         ffi::CUBLAS_FILL_MODE_LOWER
     } else {
@@ -46,8 +46,8 @@ fn fill_mode(matrix: Placed, is_lower: bool) -> ffi::cublasFillMode_t {
     }
 }
 
-/// The factors and the inner dimension of a product. One that is empty or has an `alpha` of 0 is
-/// passed as both, so that no kernel of cuBLAS can multiply a NaN or an infinity by 0.
+/// The factors and the inner dimension of a product. If `alpha` or the inner dimension is 0, both
+/// are passed as 0, so that no cuBLAS kernel can multiply a NaN or an infinity by 0.
 fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
     let (alpha, inner) =
         if inner == 0 || is_zero_factor::<T>(alpha) { (0.0, 0) } else { (alpha, inner) };
@@ -55,11 +55,12 @@ fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a` and `b` and update `c`, whose shapes match.
+/// Only the caller uses the handle, whose stream may read `a` and `b` and update `c`, whose shapes
+/// match.
 pub(super) unsafe fn gemm<T: Float>(
     handle: cublasHandle_t,
     factors: [f64; 2],
-    [a, b, c]: [Placed; 3],
+    [a, b, c]: [RawMatrix; 3],
     precision: Precision,
 ) -> Result<()> {
     if c.is_empty() {
@@ -127,12 +128,12 @@ pub(super) unsafe fn gemm<T: Float>(
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a` and update `c`, which is square and has
-/// as many rows.
+/// Only the caller uses the handle, whose stream may read `a` and update `c`, which is square and
+/// has as many rows.
 pub(super) unsafe fn syrk<T: Real>(
     handle: cublasHandle_t,
     factors: [f64; 2],
-    [a, c]: [Placed; 2],
+    [a, c]: [RawMatrix; 2],
 ) -> Result<()> {
     if c.is_empty() {
         return Ok(());
@@ -148,13 +149,13 @@ pub(super) unsafe fn syrk<T: Real>(
 }
 
 /// # Safety
-/// The handle is the caller's, and its stream may read `a`, which is square, and update `b`, which
-/// has as many rows.
+/// Only the caller uses the handle, whose stream may read `a`, which is square, and update `b`,
+/// which has as many rows.
 pub(super) unsafe fn trsm<T: Real>(
     handle: cublasHandle_t,
     alpha: f64,
     triangle: Triangle,
-    [a, b]: [Placed; 2],
+    [a, b]: [RawMatrix; 2],
 ) -> Result<()> {
     if b.is_empty() {
         return Ok(());
@@ -183,23 +184,24 @@ pub(super) unsafe fn trsm<T: Real>(
 
 /// The bytes of workspace that a call of cuSOLVER wants.
 #[derive(Clone, Copy, Default)]
-struct Wanted {
+struct WorkspaceSizes {
     device: usize,
     host: usize,
 }
 
-/// Runs `call` with the host's workspace, if the device's fits in `room`.
+/// Checks that the device workspace is large enough, and runs `call` with a host workspace.
 ///
-/// cuSOLVER may use the host's until its work has ended, so the stream is waited for if it wants any.
-/// The wait fails under stream capture, which keeps such a call out of recordings.
+/// cuSOLVER may use the host workspace until its work has ended, so if it wants any, this
+/// synchronises the stream. That fails under stream capture, which keeps such a call out of CUDA
+/// Graphs.
 fn with_workspaces(
     lane: &RawLane<'_>,
-    room: Room,
-    wanted: Wanted,
+    workspace: Workspace,
+    wanted: WorkspaceSizes,
     call: impl FnOnce(*mut c_void) -> Result<()>,
 ) -> Result<()> {
     let what = "the workspace that cuSOLVER wants, in bytes,";
-    ErrorKind::limit(what, wanted.device as u128, room.bytes)?;
+    ErrorKind::limit(what, wanted.device as u128, workspace.bytes)?;
     if wanted.host == 0 {
         return call(null_mut());
     }
@@ -209,16 +211,16 @@ fn with_workspaces(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may update `a`, which is square.
+/// The handle is the lane's, and the op may update `a`, which is square.
 pub(super) unsafe fn potrf<T: Real>(
     handle: cusolverDnHandle_t,
-    a: Placed,
+    a: RawMatrix,
     lane: &RawLane<'_>,
 ) -> Result<()> {
     let (fill, n, pitch) = (fill_mode(a, true), a.rows.into(), a.pitch.into());
-    let factor = |room: Room| {
-        let mut wanted = Wanted::default();
-        // SAFETY: it writes only the two sizes.
+    let factor = |workspace: Workspace| {
+        let mut wanted = WorkspaceSizes::default();
+        // SAFETY: the handle is live, and the query writes only the two fields of `wanted`.
         unsafe {
             ffi::cusolverDnXpotrf_bufferSize(
                 handle,
@@ -235,7 +237,7 @@ pub(super) unsafe fn potrf<T: Real>(
         }?;
         // SAFETY: the caller lends `a`, the status is the op's, and both workspaces are as large as
         // cuSOLVER has asked.
-        with_workspaces(lane, room, wanted, |host| unsafe {
+        with_workspaces(lane, workspace, wanted, |host| unsafe {
             ffi::cusolverDnXpotrf(
                 handle,
                 DEFAULT_PARAMS,
@@ -245,11 +247,11 @@ pub(super) unsafe fn potrf<T: Real>(
                 a.first(),
                 pitch,
                 T::CUDA,
-                device_pointer(room.start),
+                device_pointer(workspace.start),
                 wanted.device,
                 host,
                 wanted.host,
-                device_pointer(room.status),
+                device_pointer(workspace.status),
             )
         })
     };
@@ -258,18 +260,18 @@ pub(super) unsafe fn potrf<T: Real>(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may update `a`, which is square and column-major, and write
+/// The handle is the lane's, and the op may update `a`, which is square and column-major, and write
 /// an `i64` for each of its rows at `pivots`.
 pub(super) unsafe fn getrf<T: Real>(
     handle: cusolverDnHandle_t,
-    a: Placed,
+    a: RawMatrix,
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
     let (n, pitch) = (a.rows.into(), a.pitch.into());
-    let factor = |room: Room| {
-        let mut wanted = Wanted::default();
-        // SAFETY: it writes only the two sizes.
+    let factor = |workspace: Workspace| {
+        let mut wanted = WorkspaceSizes::default();
+        // SAFETY: the handle is live, and the query writes only the two fields of `wanted`.
         unsafe {
             ffi::cusolverDnXgetrf_bufferSize(
                 handle,
@@ -286,7 +288,7 @@ pub(super) unsafe fn getrf<T: Real>(
         }?;
         // SAFETY: the caller lends `a` and the pivots, the status is the op's, and both workspaces
         // are as large as cuSOLVER has asked.
-        with_workspaces(lane, room, wanted, |host| unsafe {
+        with_workspaces(lane, workspace, wanted, |host| unsafe {
             ffi::cusolverDnXgetrf(
                 handle,
                 DEFAULT_PARAMS,
@@ -297,11 +299,11 @@ pub(super) unsafe fn getrf<T: Real>(
                 pitch,
                 device_pointer(pivots),
                 T::CUDA,
-                device_pointer(room.start),
+                device_pointer(workspace.start),
                 wanted.device,
                 host,
                 wanted.host,
-                device_pointer(room.status),
+                device_pointer(workspace.status),
             )
         })
     };
@@ -310,11 +312,11 @@ pub(super) unsafe fn getrf<T: Real>(
 }
 
 /// # Safety
-/// The handle is the lane's, whose call may read `lu` and the pivots that [`getrf`] wrote for as many
-/// rows, and update `b`, which is column-major and has as many too.
+/// The handle is the lane's, and the op may read `lu` and the pivots that [`getrf`] wrote for as
+/// many rows, and update `b`, which is column-major and has as many too.
 pub(super) unsafe fn getrs<T: Real>(
     handle: cusolverDnHandle_t,
-    [lu, b]: [Placed; 2],
+    [lu, b]: [RawMatrix; 2],
     pivots: u64,
     lane: &RawLane<'_>,
 ) -> Result<()> {
@@ -337,7 +339,7 @@ pub(super) unsafe fn getrs<T: Real>(
             T::CUDA,
             b.first(),
             b.pitch.into(),
-            device_pointer(Room::of(lane).status),
+            device_pointer(Workspace::of(lane).status),
         )
     }
 }

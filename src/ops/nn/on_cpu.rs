@@ -1,4 +1,4 @@
-//! The CPU's twins, which compute in `f64`.
+//! The CPU twins of the neural network ops, which compute in `f64`.
 
 use std::marker::PhantomData;
 
@@ -9,20 +9,21 @@ use crate::ops::float::{from_f64, to_f64};
 use crate::ops::linalg::Strided;
 
 /// An address and a shape.
-type Given = (u64, TensorShape);
+type TensorArg = (u64, TensorShape);
 
-/// A tensor in memory that is lent for as long as this is used.
-struct Lent<T> {
+/// A tensor in host memory, through an address that `new` requires to stay valid.
+struct RawTensor<T> {
     address: usize,
     dims: [usize; 4],
     strides: [usize; 4],
     element: PhantomData<T>,
 }
 
-impl<T: Float> Lent<T> {
+impl<T: Float> RawTensor<T> {
     /// # Safety
-    /// For as long as it is used, the tensor may be read, and written if `set` is called.
-    unsafe fn new((address, shape): Given) -> Self {
+    /// While the result is in use, its memory must be valid for reads, and for writes if `set` is
+    /// called.
+    unsafe fn new((address, shape): TensorArg) -> Self {
         Self {
             address: address as usize,
             dims: shape.dims(),
@@ -43,7 +44,8 @@ impl<T: Float> Lent<T> {
     }
 
     fn set(&self, index: [usize; 4], value: f64) {
-        // SAFETY: `at` checks the index, and `new` was promised that a tensor that is set may be written.
+        // SAFETY: `at` checks the index, and `new` was promised that a tensor that is set may be
+        // written.
         unsafe { self.at(index).write(from_f64(value)) }
     }
 
@@ -68,16 +70,16 @@ fn pairs([first, second]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
     (0..first).flat_map(move |a| (0..second).map(move |b| [a, b]))
 }
 
-/// A product of the filters with the windows of each row of the result.
+/// Convolution by im2col: one matrix product for each row of the result.
 ///
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
-pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
+pub(super) unsafe fn convolve<T: Float>(given: [TensorArg; 3], sliding: Sliding) {
     if given[2].1.is_empty() {
         return;
     }
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, filters, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, filters, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let ([batch, channels, height, width], [_, depth, size @ ..]) = (output.dims, filters.dims);
     let filters = &filters;
     let weights = pairs([channels, depth])
@@ -103,13 +105,13 @@ pub(super) unsafe fn convolve<T: Float>(given: [Given; 3], sliding: Sliding) {
 }
 
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
 pub(super) unsafe fn pool<T: Float>(
-    given: [Given; 2],
+    given: [TensorArg; 2],
     (pooling, size, sliding): (Pooling, [usize; 2], Sliding),
 ) {
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let [batch, channels, sides @ ..] = output.dims;
     for index in
         pairs([batch, channels]).flat_map(|[n, c]| pairs(sides).map(move |[y, x]| [n, c, y, x]))
@@ -132,10 +134,10 @@ pub(super) unsafe fn pool<T: Float>(
 }
 
 /// # Safety
-/// The tensors may be read, and the last, which is the result, written.
-pub(super) unsafe fn softmax<T: Float>(given: [Given; 2]) {
+/// All tensors must be valid for reads, and the last, which is the result, for writes too.
+pub(super) unsafe fn softmax<T: Float>(given: [TensorArg; 2]) {
     // SAFETY: the caller lends each tensor, and only the last is written.
-    let [input, output] = given.map(|it| unsafe { Lent::<T>::new(it) });
+    let [input, output] = given.map(|it| unsafe { RawTensor::<T>::new(it) });
     let [batch, channels, sides @ ..] = input.dims;
     for (n, [y, x]) in (0..batch).flat_map(|n| pairs(sides).map(move |place| (n, place))) {
         let values = || (0..channels).map(|c| input.get([n, c, y, x]));

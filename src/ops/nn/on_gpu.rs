@@ -13,7 +13,8 @@ use crate::ops::Float;
 use crate::ops::float::{Factor, is_double, is_half};
 use crate::ops::library::address;
 
-/// The algorithms that multiply directly. Transforms lose precision. The first needs no workspace.
+/// The algorithms that multiply directly. FFT and Winograd lose precision. The first needs no
+/// workspace.
 const DIRECT: [ffi::cudnnConvolutionFwdAlgo_t; 3] = [
     ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM,
     ffi::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM,
@@ -34,19 +35,20 @@ pub struct TensorDescriptor(Descriptor<ffi::cudnnTensorDescriptor_t>);
 
 // SAFETY: a descriptor is plain host memory, which any thread may destroy.
 unsafe impl Send for Descriptor<ffi::cudnnTensorDescriptor_t> {}
-// SAFETY: it is not changed once it is set, so threads only read it.
+// SAFETY: the descriptor is not changed once it is set, so threads only read it.
 unsafe impl Sync for Descriptor<ffi::cudnnTensorDescriptor_t> {}
 
 impl<Raw: Copy> Descriptor<Raw> {
     /// # Safety
-    /// The functions are cuDNN's for making and destroying a `Raw`, which `wrap` makes of a pointer.
+    /// The functions are cuDNN's for making and destroying a `Raw`, which `wrap` makes of a
+    /// pointer.
     unsafe fn new(
         wrap: fn(*mut c_void) -> Raw,
         create: unsafe fn(*mut Raw) -> Result<()>,
         destroy: unsafe fn(Raw) -> Result<()>,
     ) -> Result<Self> {
         let mut raw = wrap(null_mut());
-        // SAFETY: it writes only `raw`.
+        // SAFETY: the caller passes cuDNN's constructor, which writes only `raw`.
         unsafe { create(&raw mut raw) }?;
         Ok(Self { raw, destroy })
     }
@@ -77,17 +79,17 @@ impl TensorDescriptor {
         let [n, c, h, w] = ints(shape.dims());
         // SAFETY: the functions are those of a tensor's descriptor, and cuDNN checks the numbers.
         unsafe {
-            let made = Descriptor::new(
+            let descriptor = Descriptor::new(
                 ffi::cudnnTensorDescriptor_t,
                 ffi::cudnnCreateTensorDescriptor,
                 ffi::cudnnDestroyTensorDescriptor,
             )?;
-            ffi::cudnnSetTensor4dDescriptor(made.raw, format(shape), T::CUDNN, n, c, h, w)?;
-            Ok(Self(made))
+            ffi::cudnnSetTensor4dDescriptor(descriptor.raw, format(shape), T::CUDNN, n, c, h, w)?;
+            Ok(Self(descriptor))
         }
     }
 
-    /// The `cudnnTensorDescriptor_t`, valid as long as this is.
+    /// The `cudnnTensorDescriptor_t`, valid until `self` is dropped.
     pub fn raw(&self) -> *mut c_void {
         self.0.raw.0
     }
@@ -99,13 +101,13 @@ fn filter_descriptor<T: Float>(
     let [k, c, h, w] = ints(shape.dims());
     // SAFETY: the functions are those of a filter's descriptor, and cuDNN checks the numbers.
     unsafe {
-        let made = Descriptor::new(
+        let descriptor = Descriptor::new(
             ffi::cudnnFilterDescriptor_t,
             ffi::cudnnCreateFilterDescriptor,
             ffi::cudnnDestroyFilterDescriptor,
         )?;
-        ffi::cudnnSetFilter4dDescriptor(made.raw, T::CUDNN, format(shape), k, c, h, w)?;
-        Ok(made)
+        ffi::cudnnSetFilter4dDescriptor(descriptor.raw, T::CUDNN, format(shape), k, c, h, w)?;
+        Ok(descriptor)
     }
 }
 
@@ -119,13 +121,13 @@ fn convolution_descriptor<T: Float>(
     let math = if is_half::<T>() { ffi::CUDNN_TENSOR_OP_MATH } else { ffi::CUDNN_FMA_MATH };
     // SAFETY: the functions are those of a convolution's descriptor, and cuDNN checks the numbers.
     unsafe {
-        let made = Descriptor::new(
+        let descriptor = Descriptor::new(
             ffi::cudnnConvolutionDescriptor_t,
             ffi::cudnnCreateConvolutionDescriptor,
             ffi::cudnnDestroyConvolutionDescriptor,
         )?;
         ffi::cudnnSetConvolution2dDescriptor(
-            made.raw,
+            descriptor.raw,
             pad_h,
             pad_w,
             stride_h,
@@ -135,8 +137,8 @@ fn convolution_descriptor<T: Float>(
             ffi::CUDNN_CROSS_CORRELATION,
             compute,
         )?;
-        ffi::cudnnSetConvolutionMathType(made.raw, math)?;
-        Ok(made)
+        ffi::cudnnSetConvolutionMathType(descriptor.raw, math)?;
+        Ok(descriptor)
     }
 }
 
@@ -153,17 +155,18 @@ pub(super) unsafe fn convolve<T: Float>(
         return Ok(());
     }
     let (x, y) = (TensorDescriptor::new::<T>(x)?.0, TensorDescriptor::new::<T>(y)?.0);
-    let (filters, how) = (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
-    let (workspace, room) = lane.workspace.expect("a convolution has a workspace");
+    let (filters, convolution) =
+        (filter_descriptor::<T>(filters)?, convolution_descriptor::<T>(sliding)?);
+    let (workspace, workspace_bytes) = lane.workspace.expect("a convolution has a workspace");
 
     let (mut choices, mut count) = ([ffi::cudnnConvolutionFwdAlgoPerf_t::default(); 16], 0);
-    // SAFETY: the descriptors are live, and it writes `count` and no more choices than there are.
+    // SAFETY: the descriptors are live, and cuDNN writes only `count` and within `choices`.
     unsafe {
         ffi::cudnnGetConvolutionForwardAlgorithm_v7(
             handle,
             x.raw,
             filters.raw,
-            how.raw,
+            convolution.raw,
             y.raw,
             choices.len() as c_int,
             &raw mut count,
@@ -172,19 +175,19 @@ pub(super) unsafe fn convolve<T: Float>(
     }?;
     let fits = |&algorithm: &ffi::cudnnConvolutionFwdAlgo_t| {
         let mut bytes = 0;
-        // SAFETY: the descriptors are live, and it writes only `bytes`.
+        // SAFETY: the descriptors are live, and the query writes only `bytes`.
         let asked = unsafe {
             ffi::cudnnGetConvolutionForwardWorkspaceSize(
                 handle,
                 x.raw,
                 filters.raw,
-                how.raw,
+                convolution.raw,
                 y.raw,
                 algorithm,
                 &raw mut bytes,
             )
         };
-        DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= room
+        DIRECT.contains(&algorithm) && asked.is_ok() && bytes as u64 <= workspace_bytes
     };
     let advised =
         choices.iter().take(count as usize).filter(|it| it.status == ffi::CUDNN_STATUS_SUCCESS);
@@ -193,8 +196,8 @@ pub(super) unsafe fn convolve<T: Float>(
     let [one, zero] = [1.0, 0.0].map(Factor::new::<T>);
     let [image, weights, result] =
         [0, 1, 2].map(|at| device_pointer::<c_void>(address(lane.values, at)));
-    // SAFETY: each tensor goes with the descriptor of its shape, the workspace with its size, and the
-    // factors have the compute type.
+    // SAFETY: each tensor goes with the descriptor of its shape, the workspace with its size, and
+    // the factors have the compute type.
     unsafe {
         ffi::cudnnConvolutionForward(
             handle,
@@ -203,10 +206,10 @@ pub(super) unsafe fn convolve<T: Float>(
             image,
             filters.raw,
             weights,
-            how.raw,
+            convolution.raw,
             algorithm,
             device_pointer(workspace),
-            room as usize,
+            workspace_bytes as usize,
             zero.as_ptr(),
             y.raw,
             result,
