@@ -9,7 +9,7 @@ use super::Plan;
 use crate::base::printable::steers;
 use crate::graph::{Body, Stage};
 
-const LONGEST_LABEL: usize = 200;
+const MAX_LABEL_CHARS: usize = 200;
 
 /// Why one op follows another. Of two reasons for the same pair, the later one here is drawn.
 #[derive(Clone, Copy)]
@@ -96,7 +96,7 @@ impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (nth, character) in self.0.chars().enumerate() {
             match character {
-                _ if nth == LONGEST_LABEL => return f.write_str("..."),
+                _ if nth == MAX_LABEL_CHARS => return f.write_str("..."),
                 '"' | '\\' => write!(f, "\\{character}")?,
                 // Labels may hold HTML entities.
                 '&' => f.write_str("&amp;")?,

@@ -63,15 +63,15 @@ impl Draft {
         // One lane takes as long in any order, so memory decides.
         let uses = Uses::new(graph, 0);
         let orders = Orders::new(graph, &problem.topology, &uses);
-        let frugal = effort.share(8, |effort| orders.frugal(0, effort));
+        let min_peak_order = effort.share(8, |effort| orders.min_peak_order(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
             Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
         };
         let as_added = orders.tiered(problem.topology.order.clone());
-        if frugal == as_added {
-            return draft(&frugal, effort);
+        if min_peak_order == as_added {
+            return draft(&min_peak_order, effort);
         }
-        let best = effort.share(2, |effort| draft(&frugal, effort));
+        let best = effort.share(2, |effort| draft(&min_peak_order, effort));
         if best.packing.bytes() <= orders.peak(&as_added) {
             return best;
         }

@@ -31,7 +31,7 @@ fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
 }
 
 /// A pool with no lanes uses those that its device computes on.
-fn serving(ranges: &[Range<usize>], pool: u16) -> usize {
+fn serving_pool(ranges: &[Range<usize>], pool: u16) -> usize {
     let pool = pool as usize;
     if ranges[pool].is_empty() { pool - pool % POOLS } else { pool }
 }
@@ -41,7 +41,7 @@ pub(super) fn min_makespan_us(problem: &Problem, lanes: usize) -> f64 {
     let ranges = lanes_by_pool(problem, lanes);
     let mut work = vec![0.0; ranges.len()];
     for (&pool, cost) in problem.pools.iter().zip(&problem.costs) {
-        work[serving(&ranges, pool)] += cost;
+        work[serving_pool(&ranges, pool)] += cost;
     }
     let loads = work.iter().zip(&ranges).map(|(work, range)| work / range.len().max(1) as f64);
     let bound = loads.fold(problem.critical_path_us(), f64::max);
@@ -59,47 +59,47 @@ pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) ->
 /// Lays the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and then the order of adding.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
     let ranges = lanes_by_pool(problem, lanes);
-    let mut lister = Lister {
+    let mut scheduler = ListScheduler {
         problem,
         urgency,
         ranks: problem.topology.ranks(),
         table: Timetable::new(problem.costs.len(), ranges[ranges.len() - 1].end),
         ranges,
-        missing: vec![0; problem.costs.len()],
+        unplaced_before: vec![0; problem.costs.len()],
         unplaced_after: vec![0; problem.costs.len()],
         ready_at: vec![0.0; problem.costs.len()],
         pending: BinaryHeap::new(),
     };
     for segment in 0..problem.segments.count() {
-        lister.lay_segment(segment as u32);
+        scheduler.schedule_segment(segment as u32);
     }
-    lister.table
+    scheduler.table
 }
 
-struct Lister<'a> {
+struct ListScheduler<'a> {
     problem: &'a Problem,
     urgency: &'a [f64],
     ranks: Vec<u32>,
     ranges: Vec<Range<usize>>,
     table: Timetable,
     /// For each op, its predecessors and its successors in its segment that have no lane yet.
-    missing: Vec<u32>,
+    unplaced_before: Vec<u32>,
     unplaced_after: Vec<u32>,
     ready_at: Vec<f64>,
     /// Ops whose predecessors all have lanes, by the time at which the last of them ends.
     pending: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
-impl Lister<'_> {
-    fn lay_segment(&mut self, segment: u32) {
+impl ListScheduler<'_> {
+    fn schedule_segment(&mut self, segment: u32) {
         let Problem { topology, segments, pools, .. } = self.problem;
         let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
         for &op in segments.ops.of(segment) {
-            self.missing[op as usize] =
-                self.problem.within(op, topology.before.of(op)).count() as u32;
+            self.unplaced_before[op as usize] =
+                self.problem.in_same_segment(op, topology.before.of(op)).count() as u32;
             self.unplaced_after[op as usize] =
-                self.problem.within(op, topology.after.of(op)).count() as u32;
-            if self.missing[op as usize] == 0 {
+                self.problem.in_same_segment(op, topology.after.of(op)).count() as u32;
+            if self.unplaced_before[op as usize] == 0 {
                 self.pending.push(Reverse((sortable(now), op)));
             }
         }
@@ -109,7 +109,7 @@ impl Lister<'_> {
                 self.pending.peek().filter(|next| next.0.0 <= sortable(now))
             {
                 self.pending.pop();
-                ready[serving(&self.ranges, pools[op as usize])]
+                ready[serving_pool(&self.ranges, pools[op as usize])]
                     .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
             }
             let free_at = |pool: usize| {
@@ -138,28 +138,28 @@ impl Lister<'_> {
 
     fn place(&mut self, op: u32, pool: usize, now: f64) {
         let Problem { topology, costs, .. } = self.problem;
-        let needs = self.table.needs(self.problem.within(op, topology.before.of(op)));
-        for earlier in self.problem.within(op, topology.before.of(op)) {
+        let needs = self.table.needs(self.problem.in_same_segment(op, topology.before.of(op)));
+        for earlier in self.problem.in_same_segment(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
         let mut best = None;
         for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
-            let drawbacks = self.drawbacks(lane, &needs);
-            if best.is_none_or(|(min, _)| drawbacks < min) {
-                best = Some((drawbacks, lane));
+            let penalty = self.penalty(lane, &needs);
+            if best.is_none_or(|(min, _)| penalty < min) {
+                best = Some((penalty, lane));
             }
-            if drawbacks == Default::default() {
+            if penalty == Default::default() {
                 break;
             }
         }
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
-        for next in self.problem.within(op, topology.after.of(op)) {
+        for next in self.problem.in_same_segment(op, topology.after.of(op)) {
             let at = next as usize;
             self.ready_at[at] = self.ready_at[at].max(end);
-            self.missing[at] -= 1;
-            if self.missing[at] == 0 {
+            self.unplaced_before[at] -= 1;
+            if self.unplaced_before[at] == 0 {
                 self.pending.push(Reverse((sortable(self.ready_at[at]), next)));
             }
         }
@@ -168,11 +168,11 @@ impl Lister<'_> {
     /// What speaks against a lane, worst first: the waits that it needs; taking it from a
     /// successor of its last op; putting the op behind one that it does not depend on, which
     /// costs time if the estimates are wrong; and opening a lane that was not needed.
-    fn drawbacks(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
+    fn penalty(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
         let waits = self.table.unmet(lane, needs).count();
         let Some(last) = self.table.last_on(lane) else { return (waits, false, false, true) };
         let is_wanted = self.unplaced_after[self.table.steps[last as usize].op as usize] > 0;
-        let is_ancestor = needs.iter().any(|&need| self.table.knows(need, last));
+        let is_ancestor = needs.iter().any(|&need| self.table.has_seen(need, last));
         (waits, is_wanted, !is_ancestor, false)
     }
 }

@@ -129,7 +129,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();
-    table.close_ranks();
+    table.compact_lanes();
     let schedule = Schedule {
         lanes: table.width,
         streams: table.streams,
@@ -178,12 +178,14 @@ fn choose(
     options: &PlanOptions,
 ) -> Result<(Draft, Unbounded, f64)> {
     let mut effort = Effort::new(options.effort, problem.costs.len());
-    let room = options.budget.map_or(u64::MAX, |budget| budget::room(budget, options));
-    if let Some(laid) = effort.share(2, |effort| resident::lay(graph, problem, options, effort)) {
-        let draft = Draft::packed(graph, problem, laid.table, 0, &mut effort);
-        if draft.bytes() <= room {
+    let capacity = options.budget.map_or(u64::MAX, |budget| budget::capacity(budget, options));
+    if let Some(scheduled) =
+        effort.share(2, |effort| resident::schedule(graph, problem, options, effort))
+    {
+        let draft = Draft::packed(graph, problem, scheduled.table, 0, &mut effort);
+        if draft.bytes() <= capacity {
             let unbounded = Unbounded::of(&draft);
-            return Ok((draft, unbounded, laid.critical_path_us));
+            return Ok((draft, unbounded, scheduled.critical_path_us));
         }
         if options.resident == Resident::Always {
             let min = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
@@ -198,7 +200,7 @@ fn choose(
         effort.share(parts, |effort| Draft::unbounded(graph, problem, options.lanes, effort));
     let unbounded = Unbounded::of(&draft);
     if let Some(budget) = options.budget {
-        draft = budget::keep(budget, draft, problem, options, effort)?;
+        draft = budget::fit(budget, draft, problem, options, effort)?;
     }
     Ok((draft, unbounded, problem.critical_path_us()))
 }

@@ -55,7 +55,11 @@ impl Problem {
     }
 
     /// Those of `others` that are in the segment of `op`.
-    pub fn within<'a>(&'a self, op: u32, others: &'a [u32]) -> impl Iterator<Item = u32> + use<'a> {
+    pub fn in_same_segment<'a>(
+        &'a self,
+        op: u32,
+        others: &'a [u32],
+    ) -> impl Iterator<Item = u32> + use<'a> {
         let of_op = &self.segments.of_op;
         others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
     }

@@ -112,7 +112,7 @@ impl MemoryReport {
         draft: &Draft,
         options: &super::PlanOptions,
         areas: [u64; 2],
-        free: Unbounded,
+        no_budget: Unbounded,
     ) -> Self {
         let Draft { graph, packing, .. } = draft;
         let in_all = |bytes: u64| Bytes(bytes.saturating_mul(options.in_flight as u64));
@@ -149,7 +149,7 @@ impl MemoryReport {
             arena: Bytes(arena),
             task_lists: Bytes(draft.list_bytes),
             lower_bound: Bytes(devices.iter().map(|it| it.lower_bound.0).sum()),
-            without_reuse: Bytes(free.without_reuse + draft.list_bytes),
+            without_reuse: Bytes(no_budget.without_reuse + draft.list_bytes),
             workspace: Bytes(workspaces.iter().map(|range| range.end.1 - range.start.1).sum()),
             in_flight: options.in_flight,
             device: in_all(arena),
@@ -161,8 +161,8 @@ impl MemoryReport {
             devices,
             budget: options.budget.map(|limit| BudgetReport {
                 limit,
-                unbounded: in_all(free.arena),
-                delay: duration((draft.table.makespan_us() - free.makespan_us).max(0.0)),
+                unbounded: in_all(no_budget.arena),
+                delay: duration((draft.table.makespan_us() - no_budget.makespan_us).max(0.0)),
                 spilled: moved(Space::Device),
                 fetched: moved(Space::Pinned),
             }),

@@ -41,9 +41,9 @@ impl<'a> Orders<'a> {
 
     /// The most bytes that are live at once.
     pub fn peak(&self, order: &[u32]) -> u64 {
-        let mut ledger = Ledger::new(self);
-        order.iter().for_each(|&op| ledger.run(op));
-        ledger.peak
+        let mut liveness = Liveness::new(self);
+        order.iter().for_each(|&op| liveness.run(op));
+        liveness.peak
     }
 
     /// The order of adding, with each op that has no predecessor put off until it is needed.
@@ -54,11 +54,11 @@ impl<'a> Orders<'a> {
     }
 
     /// The order with the lowest peak that the effort finds. It stops at a peak of `enough`.
-    pub fn frugal(&self, enough: u64, effort: &mut Effort) -> Vec<u32> {
+    pub fn min_peak_order(&self, enough: u64, effort: &mut Effort) -> Vec<u32> {
         let Topology { after, order, .. } = self.topology;
         let enough = order.iter().map(|&op| self.uses.need(op)).fold(enough, u64::max);
-        let price = order.len() * NANOSECONDS[0] + after.total() * NANOSECONDS[1];
-        let mut ends: Vec<_> =
+        let try_ns = order.len() * NANOSECONDS[0] + after.total() * NANOSECONDS[1];
+        let mut sinks: Vec<_> =
             order.iter().copied().filter(|&op| after.of(op).is_empty()).collect();
         let mut best = self.tiered(order.clone());
         let (mut peak, mut random, mut stale) = (self.peak(&best), Rng::with_seed(1), 0);
@@ -66,12 +66,12 @@ impl<'a> Orders<'a> {
             let guide = match attempt {
                 _ if peak <= enough => break,
                 0 => self.as_added(),
-                1 => depth_first(self.topology, ends.iter().copied(), None),
-                _ if stale >= PATIENCE || !effort.spend(price) => break,
+                1 => depth_first(self.topology, sinks.iter().copied(), None),
+                _ if stale >= PATIENCE || !effort.spend(try_ns) => break,
                 _ if attempt % 2 == 0 => self.shifted(&best, &mut random),
                 _ => {
-                    random.shuffle(&mut ends);
-                    depth_first(self.topology, ends.iter().copied(), Some(&mut random))
+                    random.shuffle(&mut sinks);
+                    depth_first(self.topology, sinks.iter().copied(), Some(&mut random))
                 }
             };
             let order = self.tiered(self.releasing_early(&guide));
@@ -95,22 +95,23 @@ impl<'a> Orders<'a> {
     fn releasing_early(&self, guide: &[u32]) -> Vec<u32> {
         let Topology { before, after, .. } = self.topology;
         let mut missing: Vec<_> = (0..guide.len() as u32).map(|op| before.of(op).len()).collect();
-        let (mut ledger, mut is_done) = (Ledger::new(self), vec![false; guide.len()]);
-        let (mut order, mut offered) = (Vec::with_capacity(guide.len()), Vec::new());
+        let (mut liveness, mut is_done) = (Liveness::new(self), vec![false; guide.len()]);
+        let (mut order, mut candidates) = (Vec::with_capacity(guide.len()), Vec::new());
         for &due in guide {
-            offered.push(due);
-            while let Some(op) = offered.pop() {
-                let is_open = !is_done[op as usize] && missing[op as usize] == 0;
-                if !is_open || (op != due && !ledger.is_harmless(op)) {
+            candidates.push(due);
+            while let Some(op) = candidates.pop() {
+                let is_ready = !is_done[op as usize] && missing[op as usize] == 0;
+                if !is_ready || (op != due && !liveness.is_harmless(op)) {
                     continue;
                 }
                 is_done[op as usize] = true;
                 order.push(op);
-                ledger.run(op);
+                liveness.run(op);
                 after.of(op).iter().for_each(|&next| missing[next as usize] -= 1);
-                offered.extend(after.of(op).iter().rev());
-                let ending = self.uses.of(op).filter(|used| ledger.left[used.0 as usize] == 1);
-                offered.extend(ending.flat_map(|used| self.users.of(used.0)));
+                candidates.extend(after.of(op).iter().rev());
+                let ending =
+                    self.uses.of(op).filter(|used| liveness.uses_left[used.0 as usize] == 1);
+                candidates.extend(ending.flat_map(|used| self.users.of(used.0)));
             }
         }
         order
@@ -146,28 +147,28 @@ pub(super) fn depth_first(
 }
 
 /// The bytes that are live as ops are done one at a time.
-struct Ledger<'a> {
+struct Liveness<'a> {
     orders: &'a Orders<'a>,
     /// The uses of each buffer that are still to come.
-    left: Vec<u32>,
+    uses_left: Vec<u32>,
     live: u64,
     peak: u64,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Liveness<'a> {
     fn new(orders: &'a Orders<'a>) -> Self {
         let buffers = 0..orders.uses.sizes.len() as u32;
-        let left = buffers.map(|buffer| orders.users.of(buffer).len() as u32).collect();
-        Self { orders, left, live: 0, peak: 0 }
+        let uses_left = buffers.map(|buffer| orders.users.of(buffer).len() as u32).collect();
+        Self { orders, uses_left, live: 0, peak: 0 }
     }
 
     /// What the op takes, and what it frees when it ends.
     fn change(&self, op: u32) -> (u64, u64) {
         self.orders.uses.of(op).fold((0, 0), |(taken, freed), (buffer, _)| {
-            let (size, left) =
-                (self.orders.uses.sizes[buffer as usize], self.left[buffer as usize]);
-            let is_first = left as usize == self.orders.users.of(buffer).len();
-            (taken + size * u64::from(is_first), freed + size * u64::from(left == 1))
+            let (size, uses_left) =
+                (self.orders.uses.sizes[buffer as usize], self.uses_left[buffer as usize]);
+            let is_first = uses_left as usize == self.orders.users.of(buffer).len();
+            (taken + size * u64::from(is_first), freed + size * u64::from(uses_left == 1))
         })
     }
 
@@ -180,6 +181,6 @@ impl<'a> Ledger<'a> {
         let (taken, freed) = self.change(op);
         self.peak = self.peak.max(self.live + taken);
         self.live = self.live + taken - freed;
-        self.orders.uses.of(op).for_each(|(buffer, _)| self.left[buffer as usize] -= 1);
+        self.orders.uses.of(op).for_each(|(buffer, _)| self.uses_left[buffer as usize] -= 1);
     }
 }

@@ -14,29 +14,29 @@ const MIN_GAIN: f64 = 0.001;
 /// better than they predict. So only a clear gain is worth leaving it altogether.
 const CLEAR_GAIN: f64 = 0.05;
 /// With effort for fewer tries than this, none is made.
-const FEWEST_TRIES: usize = 8;
+const MIN_TRIES: usize = 8;
 /// How many tries without progress, for each op, before the search starts afresh.
 const PATIENCE: usize = 25;
 
 pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> Timetable {
     let mut best = lanes::assign(problem, lanes, &problem.levels);
     let (ops, bound) = (problem.costs.len(), lanes::min_makespan_us(problem, lanes));
-    let price = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
+    let try_ns = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
     let is_short = |table: &Timetable| table.makespan_us() <= bound * (1.0 + MIN_GAIN);
     if is_short(&best) {
         return best;
     }
     let mut score = lateness(problem, &best, bound);
-    if problem.pools.iter().any(|&pool| pool != 0) && effort.spend(price) {
-        keep_shorter(&mut best, end_by_end(problem, lanes), CLEAR_GAIN);
+    if problem.pools.iter().any(|&pool| pool != 0) && effort.spend(try_ns) {
+        keep_shorter(&mut best, result_by_result(problem, lanes), CLEAR_GAIN);
     }
-    if !effort.clone().spend(price * FEWEST_TRIES) {
+    if !effort.clone().spend(try_ns * MIN_TRIES) {
         return best;
     }
     let typical_cost = problem.costs.iter().sum::<f64>() / ops.max(1) as f64;
     let mut random = fastrand::Rng::with_seed(ops as u64);
     let (mut urgency, mut stale) = (problem.levels.clone(), 0);
-    while !is_short(&best) && effort.spend(price) {
+    while !is_short(&best) && effort.spend(try_ns) {
         let mut varied = urgency.clone();
         let changes =
             if stale == ops * PATIENCE { 3 * ops } else { random.usize(1..=3 + ops / 50) };
@@ -49,9 +49,9 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
         }
         let table = lanes::assign(problem, lanes, &varied);
         let new_score = lateness(problem, &table, bound);
-        let is_fresh = stale == ops * PATIENCE;
-        stale = if new_score < score || is_fresh { 0 } else { stale + 1 };
-        if new_score <= score || is_fresh {
+        let is_restart = stale == ops * PATIENCE;
+        stale = if new_score < score || is_restart { 0 } else { stale + 1 };
+        if new_score <= score || is_restart {
             (urgency, score) = (varied, new_score);
         }
         keep_shorter(&mut best, table, MIN_GAIN);
@@ -67,10 +67,10 @@ fn keep_shorter(best: &mut Timetable, other: Timetable, gain: f64) {
 
 /// Finishes one result before it starts the next. The critical-path rule runs the first kernel of
 /// every chunk of a pipeline before the last of any, and the downloads stand idle meanwhile.
-fn end_by_end(problem: &Problem, lanes: usize) -> Timetable {
+fn result_by_result(problem: &Problem, lanes: usize) -> Timetable {
     let topology = &problem.topology;
-    let ends = topology.order.iter().copied().filter(|&op| topology.after.of(op).is_empty());
-    lanes::assign_in_order(problem, lanes, &serial::depth_first(topology, ends, None))
+    let sinks = topology.order.iter().copied().filter(|&op| topology.after.of(op).is_empty());
+    lanes::assign_in_order(problem, lanes, &serial::depth_first(topology, sinks, None))
 }
 
 /// How far the ops start after the last moment that would meet `bound`. Unlike the makespan, it

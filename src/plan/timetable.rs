@@ -74,7 +74,7 @@ impl Timetable {
     }
 
     /// Whether `other`, of the same segment, has ended when `step` has.
-    pub fn knows(&self, step: u32, other: u32) -> bool {
+    pub fn has_seen(&self, step: u32, other: u32) -> bool {
         self.clock(step)[self.steps[other as usize].lane as usize] > other
     }
 
@@ -82,8 +82,8 @@ impl Timetable {
     pub fn needs(&self, ops: impl Iterator<Item = u32>) -> Needs {
         let mut needs = Needs::new();
         for step in ops.map(|op| self.step_of[op as usize]) {
-            if !needs.iter().any(|&need| self.knows(need, step)) {
-                needs.retain(|&mut need| !self.knows(step, need));
+            if !needs.iter().any(|&need| self.has_seen(need, step)) {
+                needs.retain(|&mut need| !self.has_seen(step, need));
                 needs.push(step);
             }
         }
@@ -93,7 +93,10 @@ impl Timetable {
     /// The needs that the next step on `lane` would have to wait for.
     pub fn unmet(&self, lane: usize, needs: &Needs) -> impl Iterator<Item = u32> {
         let last = self.last[lane];
-        needs.iter().copied().filter(move |&need| !last.is_some_and(|last| self.knows(last, need)))
+        needs
+            .iter()
+            .copied()
+            .filter(move |&need| !last.is_some_and(|last| self.has_seen(last, need)))
     }
 
     pub fn append(&mut self, op: u32, lane: usize, needs: &Needs, time_us: Range<f64>) {
@@ -123,7 +126,7 @@ impl Timetable {
     }
 
     /// Numbers the lanes in use from 0. Nothing can be appended or packed afterwards.
-    pub fn close_ranks(&mut self) {
+    pub fn compact_lanes(&mut self) {
         let mut in_use = vec![false; self.width];
         let lanes = self.steps.iter_mut().map(|step| &mut step.lane);
         let mut lanes =

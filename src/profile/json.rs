@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Profile;
 use super::outline::Outline;
-use super::text::{cut, name};
+use super::text::{name, truncate};
 use super::times::{MAX_US, RunTimes, Span};
 use crate::base::error::{Error, ErrorKind, Result};
 
@@ -87,8 +87,9 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
     let refuse = |path: String, error: &serde_json::Error| {
         let (line, column, message) = (error.line(), error.column(), error.to_string());
         let problem = message.trim_end_matches(&format!(" at line {line} column {column}"));
-        let path = if path.len() > 1 { format!(", {}", cut(&path, 100)) } else { String::new() };
-        wrong(format_args!("line {line}, column {column}{path}"), cut(problem, 300))
+        let path =
+            if path.len() > 1 { format!(", {}", truncate(&path, 100)) } else { String::new() };
+        file_error(format_args!("line {line}, column {column}{path}"), truncate(problem, 300))
     };
     let mut reader = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut reader)
@@ -97,14 +98,14 @@ fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
     Ok(value)
 }
 
-pub(super) fn wrong(place: impl Display, problem: impl Display) -> Error {
+pub(super) fn file_error(place: impl Display, problem: impl Display) -> Error {
     ErrorKind::File { place: place.to_string(), problem: problem.to_string() }.into()
 }
 
 fn check_header(Header { format, version }: Header) -> Result<()> {
     if format.as_deref() != Some(FORMAT) {
         let problem = format!("it is not \"{FORMAT}\"; only a profile saved as `.profile` loads");
-        return Err(wrong("format", problem));
+        return Err(file_error("format", problem));
     }
     let problem = match version {
         Some(VERSION) => return Ok(()),
@@ -113,13 +114,15 @@ fn check_header(Header { format, version }: Header) -> Result<()> {
         }
         _ => format!("it must be {VERSION}"),
     };
-    Err(wrong("version", problem))
+    Err(file_error("version", problem))
 }
 
 fn check_index(index: usize, len: usize, of: &str, place: impl Display) -> Result<()> {
     match index < len {
         true => Ok(()),
-        false => Err(wrong(place, format_args!("{index} is outside the {of}, which are 0..{len}"))),
+        false => {
+            Err(file_error(place, format_args!("{index} is outside the {of}, which are 0..{len}")))
+        }
     }
 }
 
@@ -153,14 +156,14 @@ fn check_outline(outline: &Outline, place: &str) -> Result<()> {
         let end = u128::from(buffer.offset) + u128::from(buffer.bytes);
         if end > u128::from(*arena_bytes) {
             let problem = format!("it ends at byte {end}, past the arena's {arena_bytes}");
-            return Err(wrong(format_args!("{place}.buffers[{at}]"), problem));
+            return Err(file_error(format_args!("{place}.buffers[{at}]"), problem));
         }
     }
     let mut stuck = vec![true; ops.len()];
     outline.topology().order.iter().for_each(|&op| stuck[op as usize] = false);
     stuck.iter().position(|&stuck| stuck).map_or(Ok(()), |at| {
         let problem = format!("the waits of `{}` lead round a cycle", name(&ops[at].name));
-        Err(wrong(format_args!("{place}.ops[{at}].waits"), problem))
+        Err(file_error(format_args!("{place}.ops[{at}].waits"), problem))
     })
 }
 
@@ -184,7 +187,7 @@ fn check_run(run: &RunTimes, place: &str) -> Result<()> {
 fn check_spans(spans: &[Option<Span>], needed: usize, place: &str) -> Result<()> {
     if spans.len() != needed {
         let problem = format!("its length is {}, and its program needs {needed}", spans.len());
-        return Err(wrong(place, problem));
+        return Err(file_error(place, problem));
     }
     let mut spans = spans.iter().enumerate().filter_map(|(at, span)| Some((at, (*span)?)));
     spans.try_for_each(|(at, span)| check_span(span, format_args!("{place}[{at}]")))
@@ -192,10 +195,13 @@ fn check_spans(spans: &[Option<Span>], needed: usize, place: &str) -> Result<()>
 
 fn check_span((start, end): Span, place: impl Display) -> Result<()> {
     match [start, end].into_iter().find(|at| at.abs() > MAX_US) {
-        Some(at) => Err(wrong(place, format_args!("{at:e} µs is further from 0 than {MAX_US:e}"))),
-        None if end < start => {
-            Err(wrong(place, format_args!("it ends at {end:?} µs, before its start at {start:?}")))
+        Some(at) => {
+            Err(file_error(place, format_args!("{at:e} µs is further from 0 than {MAX_US:e}")))
         }
+        None if end < start => Err(file_error(
+            place,
+            format_args!("it ends at {end:?} µs, before its start at {start:?}"),
+        )),
         None => Ok(()),
     }
 }

@@ -3,7 +3,7 @@
 mod analysis;
 mod digest;
 mod export;
-mod form;
+mod format;
 mod json;
 mod learn;
 mod outline;
@@ -76,7 +76,7 @@ impl Profile {
     pub(crate) fn new(device: &str, mut runs: Vec<RunTimes>, dropped: u64) -> Self {
         let mut first = MAX_US;
         for run in &mut runs {
-            run.cut_hidden();
+            run.trim_hidden();
             run.spans_mut().for_each(|(start, end)| *end = end.max(*start));
             run.each_moment(|at| first = first.min(*at));
         }

@@ -63,10 +63,10 @@ impl OpKind {
     ];
 
     pub(super) fn is_copy(self) -> bool {
-        self.crosses_the_link() || self == Self::DeviceCopy
+        self.is_host_transfer() || self == Self::DeviceCopy
     }
 
-    pub(super) fn crosses_the_link(self) -> bool {
+    pub(super) fn is_host_transfer(self) -> bool {
         matches!(self, Self::Upload | Self::Download)
     }
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 
 use super::Profile;
-use super::form::Form;
-use super::json::wrong;
+use super::format::Format;
+use super::json::file_error;
 use crate::base::error::{Error, ErrorKind, Result};
 
 impl Profile {
@@ -24,14 +24,14 @@ impl Profile {
     /// | `.profile` | what [`load`](Self::load) reads, [`to_json`](Self::to_json) |
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let form = Form::of(path)?;
+        let format = Format::of(path)?;
         let write = || {
-            let (mut draft, target) = draft(path, form)?;
-            draft.write_all((form.export)(self).as_bytes())?;
-            draft.as_file().sync_all()?;
-            draft.persist(target).map(drop).map_err(|refusal| refusal.error)
+            let (mut temp, target) = temp_file_for(path, format)?;
+            temp.write_all((format.export)(self).as_bytes())?;
+            temp.as_file().sync_all()?;
+            temp.persist(target).map(drop).map_err(|refusal| refusal.error)
         };
-        write().map_err(refused("write", path))
+        write().map_err(io_error("write", path))
     }
 
     /// Fails as [`save`](Self::save) would for an unknown extension, a file of another kind or a
@@ -42,35 +42,37 @@ impl Profile {
     /// ```
     pub fn check_path(path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        draft(path, Form::of(path)?).map(drop).map_err(refused("write", path))
+        temp_file_for(path, Format::of(path)?).map(drop).map_err(io_error("write", path))
     }
 
     /// Reads a file that was saved as `.profile`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = fs::read(path).map_err(refused("read", path))?;
+        let bytes = fs::read(path).map_err(io_error("read", path))?;
         let text = str::from_utf8(&bytes).map_err(|error| {
-            wrong(format_args!("byte {}", error.valid_up_to()), "it is not UTF-8")
+            file_error(format_args!("byte {}", error.valid_up_to()), "it is not UTF-8")
         });
         text.and_then(Self::from_json).map_err(|error| match error.kind() {
-            ErrorKind::File { place, problem } => wrong(format_args!("{path:?}, {place}"), problem),
+            ErrorKind::File { place, problem } => {
+                file_error(format_args!("{path:?}, {place}"), problem)
+            }
             _ => error,
         })
     }
 }
 
 /// An empty file that can take the place of `path`, and that place with links followed.
-fn draft(path: &Path, form: &Form) -> io::Result<(NamedTempFile, PathBuf)> {
+fn temp_file_for(path: &Path, format: &Format) -> io::Result<(NamedTempFile, PathBuf)> {
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = match fs::metadata(&target) {
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a plain file")),
         Ok(old) if old.permissions().readonly() => {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        Ok(old) if old.len() > 0 && !form.matches(&target)? => {
+        Ok(old) if old.len() > 0 && !format.matches(&target)? => {
             let problem = format!(
                 "a file is there that is not a {} saved by Overlane; move it, or choose another name",
-                form.noun
+                format.noun
             );
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, problem));
         }
@@ -80,13 +82,13 @@ fn draft(path: &Path, form: &Form) -> io::Result<(NamedTempFile, PathBuf)> {
     };
     // Made as any new file is, rather than for its owner alone.
     let folder = target.parent().unwrap_or(&target);
-    let draft = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    let temp = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
     if let Some(old) = old {
-        draft.as_file().set_permissions(old.permissions())?;
+        temp.as_file().set_permissions(old.permissions())?;
     }
-    Ok((draft, target))
+    Ok((temp, target))
 }
 
-fn refused(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+fn io_error(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| ErrorKind::Io { action, path: path.to_owned(), error: Arc::new(error) }.into()
 }

@@ -41,7 +41,7 @@ pub(super) fn count(count: impl TryInto<u64>, noun: &str) -> String {
 }
 
 /// Printable, and cut to `most` characters.
-pub(super) fn cut(text: &str, max: usize) -> String {
+pub(super) fn truncate(text: &str, max: usize) -> String {
     let mut shown = printable(text);
     let mut rest = shown.char_indices().skip(max.saturating_sub(1));
     if let (Some((at, _)), Some(_)) = (rest.next(), rest.next()) {
@@ -52,5 +52,5 @@ pub(super) fn cut(text: &str, max: usize) -> String {
 
 /// A name as it goes into a sentence or a table.
 pub(super) fn name(text: &str) -> String {
-    cut(text, 48)
+    truncate(text, 48)
 }

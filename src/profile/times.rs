@@ -83,7 +83,7 @@ impl RunTimes {
 
     /// Cuts off the hidden ops at either end, together with the host's time for them, which would
     /// otherwise look like a host that is slow to submit or to see the end.
-    pub(super) fn cut_hidden(&mut self) {
+    pub(super) fn trim_hidden(&mut self) {
         let (mut leads, mut trails) = (false, false);
         let shown = self.outline.ops.iter().filter(|op| !op.hidden);
         let first_shown = shown.map(|op| op.segment).min().unwrap_or(0);

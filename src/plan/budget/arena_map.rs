@@ -14,7 +14,7 @@ const PROBES: usize = 6;
 pub(super) struct Cell {
     pub size: u64,
     /// One past the last op that used these bytes. 0 if none has.
-    pub quiet_from: u32,
+    pub idle_from: u32,
     /// Whether a download must follow that op, or is that op, before the bytes can be reused.
     pub needs_download: bool,
     /// The buffer that is here, and its next use.
@@ -32,7 +32,7 @@ pub(super) struct Request {
 
 /// What speaks against a place, worst first.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Drawbacks {
+struct Penalty {
     /// How recent a use a copy would have to wait for.
     stall: u32,
     /// The next use of an evicted buffer. The later the better, and none is best.
@@ -43,29 +43,30 @@ struct Drawbacks {
 }
 
 pub(super) struct ArenaMap {
-    room: u64,
+    capacity: u64,
     /// They cover the arena. Free neighbours stay apart, as each has its own last use.
     cells: BTreeMap<u64, Cell>,
     gaps: Gaps,
     /// The offsets of free cells by last use, and of the others by next use.
     free: BTreeSet<(u32, u64)>,
-    held: BTreeSet<(u32, u64)>,
+    occupied: BTreeSet<(u32, u64)>,
 }
 
 impl ArenaMap {
-    pub fn new(room: u64) -> Self {
-        let (cells, free, held) = Default::default();
-        let mut arena_map = Self { room, cells, gaps: Gaps::new(room), free, held };
-        arena_map.insert(0, Cell { size: room, quiet_from: 0, needs_download: false, owner: None });
+    pub fn new(capacity: u64) -> Self {
+        let (cells, free, occupied) = Default::default();
+        let mut arena_map = Self { capacity, cells, gaps: Gaps::new(capacity), free, occupied };
+        arena_map
+            .insert(0, Cell { size: capacity, idle_from: 0, needs_download: false, owner: None });
         arena_map
     }
 
     /// Where to put a buffer. It never displaces one whose next use is now.
     pub fn choose(&self, request: &Request) -> Option<Range<u64>> {
         let cell = |&(_, offset): &(u32, u64)| offset..offset + self.cells[&offset].size;
-        let furthest = || self.held.iter().rev().take(if request.may_evict { 64 } else { 0 });
-        let is_quiet = |held: &&(u32, u64)| recency(&self.cells[&held.1], request) == 0;
-        let victims = furthest().take(PROBES).chain(furthest().filter(is_quiet).take(PROBES));
+        let furthest = || self.occupied.iter().rev().take(if request.may_evict { 64 } else { 0 });
+        let is_idle = |occupied: &&(u32, u64)| recency(&self.cells[&occupied.1], request) == 0;
+        let victims = furthest().take(PROBES).chain(furthest().filter(is_idle).take(PROBES));
         let seeds = self.free.iter().take(PROBES).chain(victims).map(cell);
         let everywhere = self.cells.iter().map(|(&offset, cell)| offset..offset + cell.size);
         self.best_near(self.gaps.fitting(request.size).take(PROBES).chain(seeds), request)
@@ -79,15 +80,15 @@ impl ArenaMap {
     ) -> Option<Range<u64>> {
         let size = request.size;
         let starts = seeds
-            .flat_map(|seed| [seed.start.min(self.room - size), seed.end.saturating_sub(size)]);
+            .flat_map(|seed| [seed.start.min(self.capacity - size), seed.end.saturating_sub(size)]);
         let weighed =
-            starts.filter_map(|start| Some((self.weigh(start..start + size, request)?, start)));
+            starts.filter_map(|start| Some((self.penalty(start..start + size, request)?, start)));
         weighed.min().map(|(_, start)| start..start + size)
     }
 
-    fn weigh(&self, place: Range<u64>, request: &Request) -> Option<Drawbacks> {
-        let mut sum = Drawbacks::default();
-        for (_, cell) in self.under(place) {
+    fn penalty(&self, place: Range<u64>, request: &Request) -> Option<Penalty> {
+        let mut sum = Penalty::default();
+        for (_, cell) in self.overlapping(place) {
             let recency = recency(&cell, request);
             sum.recency = sum.recency.max(recency);
             if request.is_uploaded || cell.needs_download {
@@ -105,14 +106,14 @@ impl ArenaMap {
     }
 
     /// The cells that overlap `place`, last first.
-    pub fn under(&self, place: Range<u64>) -> impl Iterator<Item = (u64, Cell)> {
+    pub fn overlapping(&self, place: Range<u64>) -> impl Iterator<Item = (u64, Cell)> {
         let cells = self.cells.range(..place.end).rev().map(|(&offset, &cell)| (offset, cell));
         cells.take_while(move |(offset, cell)| offset + cell.size > place.start)
     }
 
     /// Gives free bytes to a buffer that is used now.
     pub fn take(&mut self, place: Range<u64>, buffer: u32, now: u32) {
-        for (offset, cell) in self.under(place.clone()).collect::<Vec<_>>() {
+        for (offset, cell) in self.overlapping(place.clone()).collect::<Vec<_>>() {
             self.remove(offset);
             self.insert(offset, Cell { size: place.start.saturating_sub(offset), ..cell });
             self.insert(
@@ -121,7 +122,7 @@ impl ArenaMap {
             );
         }
         let (size, owner) = (place.end - place.start, Some((buffer, now)));
-        self.insert(place.start, Cell { size, quiet_from: now, needs_download: false, owner });
+        self.insert(place.start, Cell { size, idle_from: now, needs_download: false, owner });
         self.gaps.take(place);
     }
 
@@ -137,8 +138,8 @@ impl ArenaMap {
 
     fn index(&mut self, cell: &Cell) -> (&mut BTreeSet<(u32, u64)>, u32) {
         match cell.owner {
-            Some((_, next_use)) => (&mut self.held, next_use),
-            None => (&mut self.free, cell.quiet_from),
+            Some((_, next_use)) => (&mut self.occupied, next_use),
+            None => (&mut self.free, cell.idle_from),
         }
     }
 
@@ -160,5 +161,5 @@ impl ArenaMap {
 
 /// How far into the lookahead the cell's last use lies. 0 if it is before that.
 fn recency(cell: &Cell, request: &Request) -> u32 {
-    cell.quiet_from.saturating_sub(request.now.saturating_sub(request.lookahead))
+    cell.idle_from.saturating_sub(request.now.saturating_sub(request.lookahead))
 }

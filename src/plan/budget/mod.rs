@@ -32,7 +32,7 @@ const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
 /// For how many ops bytes are left alone after a use, so that the next user need not wait.
 const LOOKAHEADS: [u32; 6] = [0, 8, 2, 32, 4, 1];
 /// Once a draft fits, others are tried until this many ops have been laid out, whatever the effort.
-const OPS_FOR_FREE: usize = 100_000;
+const MIN_OPS_TRIED: usize = 100_000;
 const NANOSECONDS_PER_OP: usize = 4000;
 
 struct Search<'a> {
@@ -41,27 +41,27 @@ struct Search<'a> {
 
     lanes: usize,
     /// The most bytes for one arena.
-    room: u64,
+    capacity: u64,
     effort: Effort,
-    ops_laid: usize,
+    ops_tried: usize,
     best: Option<Draft>,
 }
 
 /// The most bytes for one arena.
-pub(super) fn room(budget: Bytes, options: &PlanOptions) -> u64 {
+pub(super) fn capacity(budget: Bytes, options: &PlanOptions) -> u64 {
     budget.get() / options.in_flight as u64 / ALIGN * ALIGN
 }
 
 /// `fastest` is the draft that no budget binds.
-pub(super) fn keep(
+pub(super) fn fit(
     budget: Bytes,
     fastest: Draft,
     problem: &Problem,
     options: &PlanOptions,
     effort: Effort,
 ) -> Result<Draft> {
-    let room = room(budget, options);
-    if fastest.packing.bytes() <= room {
+    let capacity = capacity(budget, options);
+    if fastest.packing.bytes() <= capacity {
         return Ok(fastest);
     }
     let graph = &fastest.graph;
@@ -74,24 +74,26 @@ pub(super) fn keep(
     let uses = fullest.unwrap_or(&each[0]);
     ensure_possible(graph, uses, budget, options.in_flight)?;
     let lanes = options.lanes;
-    let mut search = Search { graph, problem, lanes, room, effort, ops_laid: 0, best: None };
+    let mut search = Search { graph, problem, lanes, capacity, effort, ops_tried: 0, best: None };
 
     let orders = Orders::new(graph, &problem.topology, uses);
-    let frugal = search.effort.share(4, |effort| orders.frugal(room - room / 8, effort));
-    let quick: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
-    let mut candidates =
-        Vec::from(BLENDS.map(|weight| orders.tiered(blend(&quick, &frugal, weight))));
+    let min_peak_order =
+        search.effort.share(4, |effort| orders.min_peak_order(capacity - capacity / 8, effort));
+    let fastest_order: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
+    let mut candidates = Vec::from(
+        BLENDS.map(|weight| orders.tiered(blend(&fastest_order, &min_peak_order, weight))),
+    );
     candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
     let mut fitting = distinct(candidates);
     let others =
         Vec::from_iter(each.iter().map(|uses| Orders::new(graph, &problem.topology, uses)));
-    fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= room));
+    fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= capacity));
     if !fitting.is_empty() {
-        search.reorder(&frugal);
+        search.reorder(&min_peak_order);
         search.add_waits(&fitting)?;
     }
     if search.best.is_none() {
-        search.spill(&distinct(vec![orders.as_added(), frugal]))?;
+        search.spill(&distinct(vec![orders.as_added(), min_peak_order]))?;
     }
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
@@ -133,9 +135,9 @@ fn distinct(orders: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
 impl Search<'_> {
     fn may_try(&mut self) -> bool {
         let ops = self.problem.costs.len();
-        self.ops_laid += ops;
+        self.ops_tried += ops;
         self.best.is_none()
-            || self.ops_laid <= OPS_FOR_FREE
+            || self.ops_tried <= MIN_OPS_TRIED
             || self.effort.spend(ops * NANOSECONDS_PER_OP)
     }
 
@@ -143,23 +145,23 @@ impl Search<'_> {
     fn offer(&mut self, draft: Draft) {
         let is_shorter =
             |best: &Draft| draft.table.makespan_us() < best.table.makespan_us() * 0.999;
-        if draft.packing.bytes() <= self.room && self.best.as_ref().is_none_or(is_shorter) {
+        if draft.packing.bytes() <= self.capacity && self.best.as_ref().is_none_or(is_shorter) {
             self.best = Some(draft);
         }
     }
 
     fn reorder(&mut self, order: &[u32]) {
         let table = lanes::assign_in_order(self.problem, self.lanes, order);
-        let (graph, problem, room) = (self.graph, self.problem, self.room);
+        let (graph, problem, capacity) = (self.graph, self.problem, self.capacity);
         let draft =
-            self.effort.share(4, |effort| Draft::packed(graph, problem, table, room, effort));
+            self.effort.share(4, |effort| Draft::packed(graph, problem, table, capacity, effort));
         self.offer(draft);
     }
 
     fn add_waits(&mut self, orders: &[Vec<u32>]) -> Result<()> {
         for (index, order) in orders.iter().enumerate() {
             for lookahead in [u32::MAX, 8] {
-                self.place(order, Rules { room: self.room, lookahead, may_spill: false })?;
+                self.place(order, Rules { capacity: self.capacity, lookahead, may_spill: false })?;
             }
             if self.may_try() {
                 self.pack_tightly(order, (orders.len() - index) as u32)?;
@@ -171,21 +173,21 @@ impl Search<'_> {
     fn pack_tightly(&mut self, order: &[u32], orders_left: u32) -> Result<()> {
         let (table, segments) =
             (Timetable::serial(order), Segments::single(&self.problem.topology));
-        let (graph, room) = (self.graph, self.room);
+        let (graph, capacity) = (self.graph, self.capacity);
         let packing = self
             .effort
-            .share(orders_left, |effort| pack::pack(graph, &table, &segments, room, effort));
-        if packing.bytes() > room {
+            .share(orders_left, |effort| pack::pack(graph, &table, &segments, capacity, effort));
+        if packing.bytes() > capacity {
             return Ok(());
         }
         let (graph, order, spills) = (graph.clone(), order.to_vec(), Spills::default());
-        self.lay_out(Placed { graph, spills, order, offsets: packing.offsets })
+        self.schedule(Placed { graph, spills, order, offsets: packing.offsets })
     }
 
     fn spill(&mut self, orders: &[Vec<u32>]) -> Result<()> {
         for lookahead in LOOKAHEADS {
             for order in orders {
-                self.place(order, Rules { room: self.room, lookahead, may_spill: true })?;
+                self.place(order, Rules { capacity: self.capacity, lookahead, may_spill: true })?;
             }
         }
         Ok(())
@@ -193,13 +195,13 @@ impl Search<'_> {
 
     fn place(&mut self, order: &[u32], rules: Rules) -> Result<()> {
         let placed = self.may_try().then(|| spill::place(self.graph, order, rules));
-        placed.flatten().map_or(Ok(()), |placed| self.lay_out(placed))
+        placed.flatten().map_or(Ok(()), |placed| self.schedule(placed))
     }
 
-    fn lay_out(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
+    fn schedule(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
         let problem = Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?)?;
         let table = lanes::assign(&problem, self.lanes, &problem.levels);
-        let packing = pack::given(&graph, &table, &problem.segments, offsets);
+        let packing = pack::from_offsets(&graph, &table, &problem.segments, offsets);
         self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });
         Ok(())
     }

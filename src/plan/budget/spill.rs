@@ -23,7 +23,7 @@ const MAX_WRITES_SEARCHED: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
-    pub room: u64,
+    pub capacity: u64,
     /// Bytes that one of this many last ops used are reused last, and a buffer is evicted rather
     /// than have a copy wait for them. That is what lets copies hide behind compute.
     pub lookahead: u32,
@@ -42,7 +42,7 @@ pub(super) struct Placed {
 #[derive(Clone, Default)]
 struct State {
     /// The arena buffer that stands for it, while it is on the device.
-    resident: Option<u32>,
+    in_arena: Option<u32>,
     uses_past: usize,
     /// Where the same contents are outside the arena.
     mirror: Option<Access>,
@@ -51,7 +51,7 @@ struct State {
     has_been_placed: bool,
 }
 
-struct Walk<'a> {
+struct Spiller<'a> {
     original: &'a GraphData,
     uses: &'a Uses,
     order: &'a [u32],
@@ -95,7 +95,7 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
         let outside = written.filter(|access| uses.sizes[access.buffer()] == 0);
         outside.map(move |access| (access.buffer() as u32, at))
     });
-    let mut walk = Walk {
+    let mut spiller = Spiller {
         original: graph,
         uses,
         order,
@@ -104,26 +104,26 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
         writes: Lists::new(buffers, writes),
         now: 0,
         states: vec![State::default(); buffers],
-        arena_map: ArenaMap::new(rules.room),
+        arena_map: ArenaMap::new(rules.capacity),
         spill_area,
         placed,
     };
     for &op in order {
-        walk.bring_in(op)?;
-        walk.run(op);
-        walk.now += 1;
+        spiller.place_operands(op)?;
+        spiller.run(op);
+        spiller.now += 1;
     }
 
-    Some(walk.placed)
+    Some(spiller.placed)
 }
 
-impl Walk<'_> {
-    fn bring_in(&mut self, op: u32) -> Option<()> {
+impl Spiller<'_> {
+    fn place_operands(&mut self, op: u32) -> Option<()> {
         let is_upload = cost::class(self.original, self.original.op(op)) == Class::Upload;
         let mut missing: Vec<_> = self
             .uses
             .of(op)
-            .filter(|used| self.states[used.0 as usize].resident.is_none())
+            .filter(|used| self.states[used.0 as usize].in_arena.is_none())
             .collect();
         missing.sort_by_key(|used| std::cmp::Reverse(self.uses.sizes[used.0 as usize]));
         for (buffer, _) in missing {
@@ -137,7 +137,7 @@ impl Walk<'_> {
             match self.arena_map.choose(&request) {
                 Some(place) => self.put(buffer, place.start),
                 None if self.rules.may_spill => {
-                    self.line_up(op);
+                    self.compact(op);
                     break;
                 }
                 None => return None,
@@ -147,11 +147,11 @@ impl Walk<'_> {
     }
 
     /// The op's own buffers lie so that no room is left between them: they all move to the bottom.
-    fn line_up(&mut self, op: u32) {
+    fn compact(&mut self, op: u32) {
         let (uses, mut offset) = (self.uses, 0);
         for (buffer, _) in uses.of(op) {
-            let resident = self.states[buffer as usize].resident;
-            if resident.is_none_or(|resident| self.placed.offsets[resident as usize] != offset) {
+            let in_arena = self.states[buffer as usize].in_arena;
+            if in_arena.is_none_or(|in_arena| self.placed.offsets[in_arena as usize] != offset) {
                 self.evict(buffer);
                 self.put(buffer, offset);
             }
@@ -162,33 +162,33 @@ impl Walk<'_> {
     fn put(&mut self, buffer: u32, offset: u64) {
         let place = offset..offset + self.uses.sizes[buffer as usize];
         let victims: Vec<_> =
-            self.arena_map.under(place.clone()).filter_map(|cell| cell.1.owner).collect();
+            self.arena_map.overlapping(place.clone()).filter_map(|cell| cell.1.owner).collect();
         victims.into_iter().for_each(|(victim, _)| self.evict(victim));
         self.arena_map.take(place, buffer, self.now);
-        let resident =
+        let in_arena =
             match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
                 true => self.placed.add_buffer(buffer, Storage::Arena),
                 false => buffer,
             };
-        self.placed.offsets[resident as usize] = offset;
-        self.states[buffer as usize].resident = Some(resident);
+        self.placed.offsets[in_arena as usize] = offset;
+        self.states[buffer as usize].in_arena = Some(in_arena);
         if let Some(mirror) = self.states[buffer as usize].mirror.clone() {
-            self.add_copy("fetch", buffer, mirror, self.placed.whole(resident));
+            self.add_copy("fetch", buffer, mirror, self.placed.whole(in_arena));
         }
     }
 
     fn evict(&mut self, buffer: u32) {
-        let Some(resident) = self.states[buffer as usize].resident.take() else { return };
+        let Some(in_arena) = self.states[buffer as usize].in_arena.take() else { return };
         if std::mem::take(&mut self.states[buffer as usize].is_dirty) {
             let (spilled, size) =
                 (self.placed.add_buffer(buffer, Storage::Spill), self.uses.sizes[buffer as usize]);
             let offset = self.spill_area.fitting(size).next().map_or(0, |gap| gap.start);
             self.spill_area.take(offset..offset + size);
             self.placed.offsets[spilled as usize] = offset;
-            self.add_copy("spill", buffer, self.placed.whole(resident), self.placed.whole(spilled));
+            self.add_copy("spill", buffer, self.placed.whole(in_arena), self.placed.whole(spilled));
             self.states[buffer as usize].mirror = Some(self.placed.whole(spilled));
         }
-        self.arena_map.update(self.placed.offsets[resident as usize], |cell| cell.owner = None);
+        self.arena_map.update(self.placed.offsets[in_arena as usize], |cell| cell.owner = None);
     }
 
     fn forget_mirror(&mut self, buffer: u32) {
@@ -216,11 +216,11 @@ impl Walk<'_> {
     fn run(&mut self, op: u32) {
         let (original, uses) = (self.original.op(op), self.uses);
         for (index, access) in original.accesses.iter().enumerate() {
-            let resident = self.states[access.buffer()].resident.map(|resident| resident as usize);
-            if let Some(resident) = resident.filter(|&resident| resident != access.buffer()) {
+            let in_arena = self.states[access.buffer()].in_arena.map(|in_arena| in_arena as usize);
+            if let Some(in_arena) = in_arena.filter(|&in_arena| in_arena != access.buffer()) {
                 let graph = Arc::make_mut(&mut self.placed.graph);
                 graph.dag[NodeIndex::from(op)].accesses[index].key =
-                    graph.buffers.list[resident].key;
+                    graph.buffers.list[in_arena].key;
             }
         }
         self.placed.order.push(op);
@@ -239,13 +239,13 @@ impl Walk<'_> {
                 self.states[at].mirror = self.mirror_made_by(original, buffer);
                 self.states[at].is_dirty = self.states[at].mirror.is_none();
             }
-            let (state, quiet_from) = (&mut self.states[at], self.now + 1);
+            let (state, idle_from) = (&mut self.states[at], self.now + 1);
             let (size, needs_download) = (uses.sizes[at], is_download || state.is_dirty);
             let owner = next.filter(|_| !is_dead).map(|next| (buffer, next.0));
-            let offset = self.placed.offsets[state.resident.unwrap_or(buffer) as usize];
-            state.resident.take_if(|_| is_dead);
+            let offset = self.placed.offsets[state.in_arena.unwrap_or(buffer) as usize];
+            state.in_arena.take_if(|_| is_dead);
             self.arena_map.update(offset, |cell| {
-                *cell = Cell { size, quiet_from, needs_download, owner };
+                *cell = Cell { size, idle_from, needs_download, owner };
             });
         }
     }
@@ -273,13 +273,13 @@ impl Walk<'_> {
         let writes = self.writes.of(theirs.buffer() as u32);
         let writes = &writes[writes.partition_point(|&at| at <= self.now)..];
         let writes = &writes[..writes.partition_point(|&at| at < until)];
-        let spoils = |access: &Access| {
+        let overwrites = |access: &Access| {
             access.key == theirs.key && access.mode.writes() && access.rect.overlaps(theirs.rect)
         };
         let is_safe = writes.len() <= MAX_WRITES_SEARCHED
-            && !writes
-                .iter()
-                .any(|&at| self.original.op(self.order[at as usize]).accesses.iter().any(spoils));
+            && !writes.iter().any(|&at| {
+                self.original.op(self.order[at as usize]).accesses.iter().any(overwrites)
+            });
         is_safe.then(|| theirs.clone())
     }
 }
@@ -297,7 +297,7 @@ impl Placed {
     /// All of a buffer, up to the bound of any length.
     fn whole(&self, buffer: u32) -> Access {
         let info = &self.graph.buffers.list[buffer as usize];
-        let (key, region, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
-        Access { key, rect: region, follows: None, mode: Mode::Read, element, error: None }
+        let (key, rect, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
+        Access { key, rect, follows: None, mode: Mode::Read, element, error: None }
     }
 }

@@ -14,21 +14,21 @@ pub(super) struct Item {
     pub first_step: u32,
     pub last_step: u32,
     pub last_lane: u32,
-    parts: SmallVec<[Part; 1]>,
+    by_segment: SmallVec<[SegmentUses; 1]>,
 }
 
 /// The uses of an item in one segment.
-struct Part {
+struct SegmentUses {
     segment: u32,
-    /// Where its clock starts in `opens`.
-    opens: usize,
+    /// Where its clock starts in `ended_before`.
+    ended_before: usize,
     /// The lane and the step of each use that no other follows. There are few, however many the lanes.
-    lasts: SmallVec<[(u32, u32); 2]>,
+    last_uses: SmallVec<[(u32, u32); 2]>,
 }
 
-impl Part {
+impl SegmentUses {
     fn has_ended_by(&self, clock: &[u32]) -> bool {
-        self.lasts.iter().all(|&(lane, step)| clock[lane as usize] > step)
+        self.last_uses.iter().all(|&(lane, step)| clock[lane as usize] > step)
     }
 }
 
@@ -38,7 +38,7 @@ pub(super) struct Lifetimes<'a> {
     pub table: &'a Timetable,
     segments: &'a Segments,
     /// For each part, what has ended before all of its uses.
-    opens: Vec<u32>,
+    ended_before: Vec<u32>,
 }
 
 impl<'a> Lifetimes<'a> {
@@ -48,21 +48,21 @@ impl<'a> Lifetimes<'a> {
         table: &'a Timetable,
         segments: &'a Segments,
     ) -> Self {
-        let mut this = Self { items: Vec::new(), table, segments, opens: Vec::new() };
+        let mut this = Self { items: Vec::new(), table, segments, ended_before: Vec::new() };
         // The steps jump about the graph, so what they need of it is first gathered in one place.
         let uses = Uses::new(graph, device);
         let mut item_of = vec![None; graph.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
             for buffer in uses.of(placed.op).map(|used| used.0 as usize) {
                 let item = *item_of[buffer].get_or_insert_with(|| {
-                    let (size, parts) = (uses.sizes[buffer], SmallVec::new());
+                    let (size, by_segment) = (uses.sizes[buffer], SmallVec::new());
                     this.items.push(Item {
                         buffer,
                         size,
                         first_step: step,
                         last_step: step,
                         last_lane: 0,
-                        parts,
+                        by_segment,
                     });
                     this.items.len() - 1
                 });
@@ -76,27 +76,31 @@ impl<'a> Lifetimes<'a> {
         let (placed, width) = (&self.table.steps[step as usize], self.table.width);
         let (item, segment) = (&mut self.items[item], self.segments.of_op[placed.op as usize]);
         (item.last_step, item.last_lane) = (step, placed.lane);
-        if item.parts.last().is_none_or(|part| part.segment != segment) {
-            item.parts.push(Part { segment, opens: self.opens.len(), lasts: SmallVec::new() });
-            self.opens.resize(self.opens.len() + width, u32::MAX);
+        if item.by_segment.last().is_none_or(|uses| uses.segment != segment) {
+            item.by_segment.push(SegmentUses {
+                segment,
+                ended_before: self.ended_before.len(),
+                last_uses: SmallVec::new(),
+            });
+            self.ended_before.resize(self.ended_before.len() + width, u32::MAX);
         }
-        let (last, clock) = (item.parts.len() - 1, self.table.clock(step));
-        let part = &mut item.parts[last];
-        for (open, &known) in self.opens[part.opens..].iter_mut().zip(clock) {
+        let (last, clock) = (item.by_segment.len() - 1, self.table.clock(step));
+        let uses = &mut item.by_segment[last];
+        for (open, &known) in self.ended_before[uses.ended_before..].iter_mut().zip(clock) {
             // The cap takes the step itself out of its own clock.
             *open = known.min(step).min(*open);
         }
-        part.lasts.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
-        part.lasts.push((placed.lane, step));
+        uses.last_uses.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
+        uses.last_uses.push((placed.lane, step));
     }
 
     /// Whether every use of `first` ends before any use of `second` starts.
     pub fn precedes(&self, first: u32, second: u32) -> bool {
         let (first, second) = (&self.items[first as usize], &self.items[second as usize]);
         first.last_step < second.first_step
-            && first.parts.iter().all(|early| {
-                second.parts.iter().all(|late| match early.segment == late.segment {
-                    true => early.has_ended_by(&self.opens[late.opens..]),
+            && first.by_segment.iter().all(|early| {
+                second.by_segment.iter().all(|late| match early.segment == late.segment {
+                    true => early.has_ended_by(&self.ended_before[late.ended_before..]),
                     false => self.segments.precedes(early.segment, late.segment),
                 })
             })
@@ -107,10 +111,12 @@ impl<'a> Lifetimes<'a> {
     pub fn conflicts(&self, mut max_tests: usize) -> Option<Lists> {
         let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
         // What has ended before this item, and before all later ones that start in its segment.
-        let opens = |item: &Item| self.opens[item.parts[0].opens..][..width].iter().copied();
-        let mut horizons: Vec<_> = self.items.iter().flat_map(opens).collect();
+        let ended_before = |item: &Item| {
+            self.ended_before[item.by_segment[0].ended_before..][..width].iter().copied()
+        };
+        let mut horizons: Vec<_> = self.items.iter().flat_map(ended_before).collect();
         for (item, pair) in self.items.windows(2).enumerate().rev() {
-            if pair[0].parts[0].segment == pair[1].parts[0].segment {
+            if pair[0].by_segment[0].segment == pair[1].by_segment[0].segment {
                 (item * width..(item + 1) * width)
                     .for_each(|at| horizons[at] = horizons[at].min(horizons[at + width]));
             }
@@ -118,18 +124,20 @@ impl<'a> Lifetimes<'a> {
         let (mut open, mut pairs) = (Vec::<u32>::new(), Vec::new());
         for item in 0..self.items.len() as u32 {
             max_tests = max_tests.checked_sub(open.len())?;
-            let (segment, horizon) =
-                (self.items[item as usize].parts[0].segment, &horizons[item as usize * width..]);
-            let is_over = |part: &Part| {
-                is_bottleneck[part.segment as usize]
-                    && (part.segment < segment || part.has_ended_by(horizon))
+            let (segment, horizon) = (
+                self.items[item as usize].by_segment[0].segment,
+                &horizons[item as usize * width..],
+            );
+            let is_over = |uses: &SegmentUses| {
+                is_bottleneck[uses.segment as usize]
+                    && (uses.segment < segment || uses.has_ended_by(horizon))
             };
             open.retain(|&earlier| {
                 if !self.precedes(earlier, item) {
                     pairs.push((earlier, item));
                     return true;
                 }
-                !self.items[earlier as usize].parts.iter().all(is_over)
+                !self.items[earlier as usize].by_segment.iter().all(is_over)
             });
             open.push(item);
         }

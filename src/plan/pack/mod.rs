@@ -69,23 +69,24 @@ fn pack_one(
     let height =
         |offsets: &[u64]| offsets.iter().zip(&sizes).map(|(at, size)| at + size).max().unwrap_or(0);
     let mut lower_bound = lifetimes.peak().0;
-    let is_open =
+    let is_worth_improving =
         |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
 
     let mut best = online::pack(lifetimes);
     let max_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
-    if let Some(conflicts) =
-        is_open(height(&best), lower_bound).then(|| lifetimes.conflicts(max_tests)).flatten()
+    if let Some(conflicts) = is_worth_improving(height(&best), lower_bound)
+        .then(|| lifetimes.conflicts(max_tests))
+        .flatten()
     {
         for fit in [Fit::Lowest, Fit::Tightest] {
             let offsets = greedy::pack(&sizes, &conflicts, fit, |item| items[item as usize].buffer);
             best = std::cmp::min_by_key(best, offsets, |offsets| height(offsets));
         }
         let spans: Vec<_> = items.iter().map(|item| (item.first_step, item.last_step)).collect();
-        let instance = search::Instance { sizes: &sizes, spans: &spans, conflicts: &conflicts };
-        lower_bound = search::lower_bound(&instance);
-        if is_open(height(&best), lower_bound) {
-            effort.0 = search::improve(&instance, &mut best, lower_bound.max(enough), effort.0);
+        let problem = search::PackProblem { sizes: &sizes, spans: &spans, conflicts: &conflicts };
+        lower_bound = search::lower_bound(&problem);
+        if is_worth_improving(height(&best), lower_bound) {
+            effort.0 = search::improve(&problem, &mut best, lower_bound.max(enough), effort.0);
         }
     }
     items.iter().zip(&best).for_each(|(item, &offset)| offsets[item.buffer] = offset);
@@ -93,7 +94,7 @@ fn pack_one(
 }
 
 /// The figures of offsets that were chosen elsewhere.
-pub(super) fn given(
+pub(super) fn from_offsets(
     graph: &GraphData,
     table: &Timetable,
     segments: &Segments,

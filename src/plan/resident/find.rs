@@ -16,9 +16,9 @@ use crate::kernel::Family;
 use crate::plan::problem::Problem;
 
 /// Fewer kernels than this save too little to be worth compiling a resident one.
-const FEWEST_KERNELS: usize = 4;
+const MIN_KERNELS: usize = 4;
 /// Times below this count as equal, and above it those within a factor of two.
-const GRAIN_US: f64 = 50.0;
+const BUCKET_US: f64 = 50.0;
 /// A task's header has 16 bits for its function, and each adds to the time to compile.
 const MAX_FUNCTIONS: usize = 256;
 
@@ -40,25 +40,25 @@ fn kinds(graph: &GraphData, problem: &Problem) -> Vec<Kind> {
         (kinds[op], is_free[op]) = (own, own.is_none());
     }
     let is_open = |family: &u32| families[*family as usize].options.is_empty();
-    let max_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
+    let most_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
     for &op in problem.topology.order.iter().filter(|&&op| is_free[op as usize]) {
         let before = problem.topology.before.of(op).iter().filter_map(|&it| kinds[it as usize]);
-        kinds[op as usize] = before.filter(is_open).max().or(max_common);
+        kinds[op as usize] = before.filter(is_open).max().or(most_common);
     }
     kinds
 }
 
-fn roughly(us: f64) -> u32 {
-    ((us / GRAIN_US + 1.0) as u64).ilog2()
+fn time_bucket(us: f64) -> u32 {
+    ((us / BUCKET_US + 1.0) as u64).ilog2()
 }
 
 /// Each region's tasks, in the graph's order.
 pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> Vec<Vec<u32>> {
-    let fewest = if is_forced { 1 } else { FEWEST_KERNELS };
+    let min_kernels = if is_forced { 1 } else { MIN_KERNELS };
     let is_kernel = |op: &&u32| !graph.op(**op).launches().is_empty();
     let Problem { topology, segments, costs, levels, .. } = problem;
     let kernels = topology.order.iter().filter(is_kernel);
-    if kernels.filter(|&&op| graph.task(op).is_some()).nth(fewest - 1).is_none() {
+    if kernels.filter(|&&op| graph.task(op).is_some()).nth(min_kernels - 1).is_none() {
         return Vec::new();
     }
     let kinds = kinds(graph, problem);
@@ -82,16 +82,21 @@ pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> 
     }
     let mut groups = IndexMap::<_, Vec<u32>, foldhash::fast::FixedState>::default();
     for op in topology.order.iter().map(|&op| op as usize).filter(|&op| kinds[op].is_some()) {
-        let key =
-            (segments.of_op[op], phases[op], roughly(releases[op]), roughly(tails[op]), kinds[op]);
+        let key = (
+            segments.of_op[op],
+            phases[op],
+            time_bucket(releases[op]),
+            time_bucket(tails[op]),
+            kinds[op],
+        );
         groups.entry(key).or_default().push(op as u32);
     }
-    let regions = groups.values().flat_map(|tasks| within_limits(graph, tasks));
-    regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= fewest).collect()
+    let regions = groups.values().flat_map(|tasks| split_to_fit(graph, tasks));
+    regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= min_kernels).collect()
 }
 
 /// Cuts along the order, which closes no cycle, wherever one launch would be too full.
-fn within_limits(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
+fn split_to_fit(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
     let (mut inputs, mut functions) = (HashSet::default(), HashSet::default());
     // Hashing a source is slow, and most tasks share theirs.
     let mut seen = HashSet::default();

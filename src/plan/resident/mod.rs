@@ -22,23 +22,23 @@ const START_US: f64 = 1.0;
 const AS_A_KERNEL_US: [f64; 2] = [0.65, 1.0];
 const AS_A_TASK_US: [f64; 2] = [0.25, 0.5];
 /// A CUDA Graph starts no more than one kernel in this time.
-const KERNEL_RATE_US: f64 = 0.18;
+const MIN_LAUNCH_INTERVAL_US: f64 = 0.18;
 /// Clocks take four bytes for each op and lane, so very large graphs get fewer blocks.
 const MAX_CLOCKS: usize = 1 << 25;
 
 /// A timetable with regions, and the critical path by the costs that it was made with.
-pub(super) struct Laid {
+pub(super) struct Scheduled {
     pub table: Timetable,
     pub critical_path_us: f64,
 }
 
 /// `None` if every op should be a command of its own.
-pub(super) fn lay(
+pub(super) fn schedule(
     graph: &GraphData,
     problem: &Problem,
     options: &PlanOptions,
     effort: &mut Effort,
-) -> Option<Laid> {
+) -> Option<Scheduled> {
     let is_forced = match options.resident {
         Resident::Never => return None,
         Resident::Auto if options.lanes == 1 || options.devices > 1 => return None,
@@ -59,29 +59,35 @@ pub(super) fn lay(
     let (ops, task_costs) = (problem.costs.len(), costs(AS_A_TASK_US));
     let blocks = options.blocks.min((MAX_CLOCKS / ops).max(16));
     let inner = Vec::from_iter(regions.iter().map(|tasks| {
-        let alone = within(problem, tasks, &task_costs);
+        let alone = region_problem(problem, tasks, &task_costs);
         let mut table = lanes::assign(&alone, blocks, &alone.levels);
-        table.close_ranks();
-        Inner { tasks, blocks: table.width, makespan_us: table.makespan_us(), steps: table.steps }
+        table.compact_lanes();
+        RegionSchedule {
+            tasks,
+            blocks: table.width,
+            makespan_us: table.makespan_us(),
+            steps: table.steps,
+        }
     }));
-    let (members, around) = around(problem, &inner);
+    let (outer_ops, around) = outer_problem(problem, &inner);
     let outer = shorten::shortest(&around, options.lanes, effort);
 
     if !is_forced {
         let plain = problem.with_costs(costs(AS_A_KERNEL_US));
         let tasks = regions.iter().map(Vec::len).sum::<usize>() as f64;
-        let min_us = lanes::min_makespan_us(&plain, options.lanes).max(tasks * KERNEL_RATE_US);
+        let min_us =
+            lanes::min_makespan_us(&plain, options.lanes).max(tasks * MIN_LAUNCH_INTERVAL_US);
         let plain_us = || lanes::assign(&plain, options.lanes, &plain.levels).makespan_us();
         if outer.makespan_us() >= min_us && outer.makespan_us() >= plain_us() {
             return None;
         }
     }
     let critical_path_us = problem.with_costs(costs([0.0; 2])).critical_path_us();
-    Some(Laid { table: splice(problem, &outer, &members, &inner), critical_path_us })
+    Some(Scheduled { table: splice(problem, &outer, &outer_ops, &inner), critical_path_us })
 }
 
 /// A region on its blocks. The ops of its steps are positions in `tasks`.
-struct Inner<'a> {
+struct RegionSchedule<'a> {
     tasks: &'a [u32],
     steps: Vec<Step>,
     blocks: usize,
@@ -90,13 +96,13 @@ struct Inner<'a> {
 
 /// What an op of the graph around the regions stands for.
 #[derive(Clone, Copy)]
-enum Member {
+enum OuterOp {
     Op(u32),
     Region(usize),
 }
 
 /// The problem of a region alone.
-fn within(problem: &Problem, tasks: &[u32], costs: &[f64]) -> Problem {
+fn region_problem(problem: &Problem, tasks: &[u32], costs: &[f64]) -> Problem {
     let positions = foldhash::HashMap::from_iter(tasks.iter().copied().zip(0..));
     let edges = (0..).zip(tasks).flat_map(|(to, &task)| {
         let before = problem.topology.before.of(task).iter();
@@ -107,26 +113,28 @@ fn within(problem: &Problem, tasks: &[u32], costs: &[f64]) -> Problem {
 }
 
 /// The problem in which each region is one op.
-fn around(problem: &Problem, regions: &[Inner<'_>]) -> (Vec<Member>, Problem) {
+fn outer_problem(problem: &Problem, regions: &[RegionSchedule<'_>]) -> (Vec<OuterOp>, Problem) {
     let mut region_of = vec![None; problem.costs.len()];
     for (number, region) in regions.iter().enumerate() {
         region.tasks.iter().for_each(|&task| region_of[task as usize] = Some(number));
     }
-    let (mut members, mut node_of) = (Vec::new(), vec![0; region_of.len()]);
+    let (mut outer_ops, mut node_of) = (Vec::new(), vec![0; region_of.len()]);
     for &op in &problem.topology.order {
         match region_of[op as usize].map(|number| (number, regions[number].tasks[0])) {
             Some((_, first)) if first != op => node_of[op as usize] = node_of[first as usize],
             found => {
-                node_of[op as usize] = members.len() as u32;
-                members.push(found.map_or(Member::Op(op), |(number, _)| Member::Region(number)));
+                node_of[op as usize] = outer_ops.len() as u32;
+                outer_ops
+                    .push(found.map_or(OuterOp::Op(op), |(number, _)| OuterOp::Region(number)));
             }
         }
     }
-    let first_op = |member: &Member| match *member {
-        Member::Op(op) => op as usize,
-        Member::Region(number) => regions[number].tasks[0] as usize,
+    let first_op = |outer_op: &OuterOp| match *outer_op {
+        OuterOp::Op(op) => op as usize,
+        OuterOp::Region(number) => regions[number].tasks[0] as usize,
     };
-    let segment_of = Vec::from_iter(members.iter().map(|it| problem.segments.of_op[first_op(it)]));
+    let segment_of =
+        Vec::from_iter(outer_ops.iter().map(|it| problem.segments.of_op[first_op(it)]));
     let mut edges = Vec::new();
     for (op, &to) in (0..).zip(&node_of) {
         let before =
@@ -138,29 +146,29 @@ fn around(problem: &Problem, regions: &[Inner<'_>]) -> (Vec<Member>, Problem) {
 
     // Regions share their blocks, so those of a segment take turns.
     let mut last_in = vec![None; problem.segments.count()];
-    for node in Topology::from_edges(members.len(), edges.iter().copied()).order {
-        if let Member::Region(_) = members[node as usize] {
+    for node in Topology::from_edges(outer_ops.len(), edges.iter().copied()).order {
+        if let OuterOp::Region(_) = outer_ops[node as usize] {
             let last = last_in[segment_of[node as usize] as usize].replace(node);
             edges.extend(last.map(|last| (last, node)));
         }
     }
-    let topology = Topology::from_edges(members.len(), edges.into_iter());
-    let (pools, costs) = (members.iter())
-        .map(|member| match *member {
-            Member::Op(op) => (problem.pools[op as usize], problem.costs[op as usize]),
-            Member::Region(number) => (0, START_US + regions[number].makespan_us),
+    let topology = Topology::from_edges(outer_ops.len(), edges.into_iter());
+    let (pools, costs) = (outer_ops.iter())
+        .map(|outer_op| match *outer_op {
+            OuterOp::Op(op) => (problem.pools[op as usize], problem.costs[op as usize]),
+            OuterOp::Region(number) => (0, START_US + regions[number].makespan_us),
         })
         .unzip();
     let segments = problem.segments.regrouped(segment_of, &topology);
-    (members, Problem::of(topology, segments, pools, costs))
+    (outer_ops, Problem::of(topology, segments, pools, costs))
 }
 
 /// Every op keeps only the waits that its own edges ask for. Running a region as one op adds order.
 fn splice(
     problem: &Problem,
     outer: &Timetable,
-    members: &[Member],
-    regions: &[Inner<'_>],
+    outer_ops: &[OuterOp],
+    regions: &[RegionSchedule<'_>],
 ) -> Timetable {
     let blocks = regions.iter().map(|region| region.blocks).max().unwrap_or(0);
     let mut table = Timetable::new(problem.costs.len(), outer.width + blocks);
@@ -169,13 +177,14 @@ fn splice(
         table.begin_segment(segment.after.clone());
         for step in &outer.steps[segment.steps.clone()] {
             let mut append = |op: u32, lane: usize, time_us| {
-                let needs = table.needs(problem.within(op, problem.topology.before.of(op)));
+                let needs =
+                    table.needs(problem.in_same_segment(op, problem.topology.before.of(op)));
                 table.append(op, lane, &needs, time_us);
             };
-            match members[step.op as usize] {
-                Member::Op(op) => append(op, step.lane as usize, step.time_us.clone()),
-                Member::Region(number) => {
-                    let (Inner { tasks, steps, .. }, start) =
+            match outer_ops[step.op as usize] {
+                OuterOp::Op(op) => append(op, step.lane as usize, step.time_us.clone()),
+                OuterOp::Region(number) => {
+                    let (RegionSchedule { tasks, steps, .. }, start) =
                         (&regions[number], step.time_us.start + START_US);
                     for task in steps {
                         let time_us = start + task.time_us.start..start + task.time_us.end;

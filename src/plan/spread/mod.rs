@@ -26,19 +26,19 @@ pub(super) fn spread(
 ) -> Result<GraphData> {
     // Copies that share staging are ordered as their ops are here, which must not cross a gate.
     let order = Orders::new(graph, topology, &Uses::new(graph, 0)).tiered(topology.order.clone());
-    let [balanced, staying] = [Load::Heeded, Load::Ignored]
+    let [balanced, local] = [Load::Balanced, Load::Ignored]
         .map(|load| place::place(graph, topology, &order, options, load));
     let first = transfers::add(graph, &order, &balanced, options);
-    if options.budget.is_some() || balanced == staying {
+    if options.budget.is_some() || balanced == local {
         return Ok(first);
     }
-    let second = transfers::add(graph, &order, &staying, options);
-    Ok(if length_us(&second, options)? < length_us(&first, options)? { second } else { first })
+    let second = transfers::add(graph, &order, &local, options);
+    Ok(if makespan_us(&second, options)? < makespan_us(&first, options)? { second } else { first })
 }
 
 /// Costs do not say whether a kernel fills its device, so this is the mean of the two extremes: that
 /// ops take turns on it, and that all its lanes run at full speed.
-fn length_us(graph: &GraphData, options: &PlanOptions) -> Result<f64> {
+fn makespan_us(graph: &GraphData, options: &PlanOptions) -> Result<f64> {
     let problem = Problem::new(graph, Topology::new(&graph.dag)?)?;
     let on = |lanes| lanes::assign(&problem, lanes, &problem.levels).makespan_us();
     Ok(on(1).midpoint(on(options.lanes)))

@@ -22,7 +22,7 @@ enum Holder {
 /// Whether the work that a device has been given speaks against it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Load {
-    Heeded,
+    Balanced,
     Ignored,
 }
 
@@ -41,13 +41,13 @@ pub(super) fn place(
     options: &PlanOptions,
     load: Load,
 ) -> Vec<u32> {
-    let at_home = |info: &crate::graph::BufferInfo| {
+    let initial_holders = |info: &crate::graph::BufferInfo| {
         let is_there = info.home == Storage::Slot && info.bytes() > 0;
         RangeMap::from_iter(
             is_there.then(|| (0..info.bytes(), Holder::Devices(1 << info.device()))),
         )
     };
-    let holders = graph.buffers.list.iter().map(at_home).collect();
+    let holders = graph.buffers.list.iter().map(initial_holders).collect();
     let mut placer = Placer { graph, options, devices: vec![None; order.len()], holders };
     // The work that each device has been given, and when each op is expected to end.
     let (mut loads, mut ends) = (vec![0.0; options.devices], vec![0.0; order.len()]);
@@ -57,19 +57,19 @@ pub(super) fn place(
         let ready =
             topology.before.of(index).iter().map(|&it| ends[it as usize]).fold(0.0, f64::max);
         let start = |device: u32| {
-            let free = if class == Class::Compute && load == Load::Heeded {
+            let free = if class == Class::Compute && load == Load::Balanced {
                 loads[device as usize]
             } else {
                 0.0
             };
-            f64::max(ready, free) + placer.moving_us(op, device)
+            f64::max(ready, free) + placer.transfer_us(op, device)
         };
         let soonest = || (0..options.devices as u32).min_by(|&a, &b| start(a).total_cmp(&start(b)));
-        let device = required.or_else(|| soonest().filter(|_| !placer.can_wait(op)));
+        let device = required.or_else(|| soonest().filter(|_| !placer.can_defer(op)));
         let cost_us = cost::cost_us(op, class);
         ends[index as usize] = device.map_or(ready, start) + cost_us;
         device.filter(|_| class == Class::Compute).inspect(|&it| loads[it as usize] += cost_us);
-        placer.settle(index, device);
+        placer.record(index, device);
     }
     placer.devices.into_iter().map(Option::unwrap_or_default).collect()
 }
@@ -92,7 +92,7 @@ impl<'a> Placer<'a> {
         op.device.or_else(of_result).or(is_collective.then_some(0))
     }
 
-    fn can_wait(&self, op: &'a Op) -> bool {
+    fn can_defer(&self, op: &'a Op) -> bool {
         let is_fresh = |it: &Access| {
             !it.mode.reads() && self.graph.buffers.list[it.buffer()].home == Storage::Arena
         };
@@ -100,7 +100,7 @@ impl<'a> Placer<'a> {
     }
 
     /// What it takes to bring the op's inputs to a device, and its results to their slots.
-    fn moving_us(&self, op: &'a Op, device: u32) -> f64 {
+    fn transfer_us(&self, op: &'a Op, device: u32) -> f64 {
         let moved = |access: &Access| {
             let (info, row) = (&self.graph.buffers.list[access.buffer()], first_row(access)?);
             let parts =
@@ -120,7 +120,7 @@ impl<'a> Placer<'a> {
         self.on_devices(op).filter_map(moved).sum()
     }
 
-    fn settle(&mut self, index: u32, device: Option<u32>) {
+    fn record(&mut self, index: u32, device: Option<u32>) {
         self.devices[index as usize] = device;
         for access in self.on_devices(self.graph.op(index)) {
             let (Some(row), holders) = (first_row(access), &mut self.holders[access.buffer()])

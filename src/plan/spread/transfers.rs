@@ -13,7 +13,7 @@ use crate::kernel::Mode;
 use crate::plan::PlanOptions;
 
 /// Each device sends through this many pinned buffers in turn, so that one fills as another drains.
-const STAGES: usize = 2;
+const STAGING_BUFFERS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Fresh {
@@ -23,7 +23,7 @@ struct Fresh {
     pitch: u64,
 }
 
-struct Walk {
+struct Replicator {
     graph: GraphData,
     order: Vec<u32>,
     is_direct: bool,
@@ -41,7 +41,7 @@ pub(super) fn add(
     devices: &[u32],
     options: &PlanOptions,
 ) -> GraphData {
-    let mut walk = Walk {
+    let mut replicator = Replicator {
         graph: GraphData { more_devices: options.devices - 1, ..graph.clone() },
         order: Vec::with_capacity(order.len()),
         is_direct: options.peer_to_peer,
@@ -52,28 +52,33 @@ pub(super) fn add(
     let slots =
         || graph.buffers.list.iter().enumerate().filter(|(_, info)| info.home == Storage::Slot);
     for (buffer, info) in slots() {
-        walk.graph.buffers.list[buffer].device = Some(info.device() as u32);
-        walk.wrote(buffer, ByteRect::line(0, info.bytes()), info.device() as u32);
+        replicator.graph.buffers.list[buffer].device = Some(info.device() as u32);
+        replicator.wrote(buffer, ByteRect::line(0, info.bytes()), info.device() as u32);
     }
-    order.iter().for_each(|&op| walk.run(graph.op(op), op, devices[op as usize]));
+    order.iter().for_each(|&op| replicator.run(graph.op(op), op, devices[op as usize]));
     for (buffer, info) in slots() {
-        walk.fetch(buffer, ByteRect::line(0, info.bytes()), info.device() as u32, Stage::Main);
+        replicator.fetch(
+            buffer,
+            ByteRect::line(0, info.bytes()),
+            info.device() as u32,
+            Stage::Main,
+        );
     }
-    walk.graph.order_added(order.len(), &walk.order);
-    walk.graph
+    replicator.graph.order_added(order.len(), &replicator.order);
+    replicator.graph
 }
 
 /// One of a set of devices. Each asker prefers another, which spreads the sending.
-fn pick(devices: u64, asker: u32) -> u32 {
-    (devices.rotate_right(asker).trailing_zeros() + asker) % u64::BITS
+fn pick_source(devices: u64, receiver: u32) -> u32 {
+    (devices.rotate_right(receiver).trailing_zeros() + receiver) % u64::BITS
 }
 
-impl Walk {
+impl Replicator {
     fn run(&mut self, op: &Op, index: u32, device: u32) {
-        let is_on_a_device = |walk: &Self, it: &Access| {
-            walk.graph.buffers.list[it.buffer()].space() == Space::Device
+        let is_on_a_device = |replicator: &Self, it: &Access| {
+            replicator.graph.buffers.list[it.buffer()].space() == Space::Device
         };
-        let may_reach = self.is_direct
+        let may_read_peer = self.is_direct
             && matches!(op.body, Body::Copy)
             && is_on_a_device(self, &op.accesses[1]);
         for (at, access) in op.accesses.iter().enumerate() {
@@ -84,7 +89,9 @@ impl Walk {
             // A write that follows a length may leave some of the old bytes in place.
             if access.mode.reads() || access.follows.is_some() {
                 match self.holders_of_all(buffer, access.rect) {
-                    holders @ 1.. if may_reach && at == 0 => from = pick(holders, device),
+                    holders @ 1.. if may_read_peer && at == 0 => {
+                        from = pick_source(holders, device)
+                    }
                     _ => self.fetch(buffer, access.rect, device, op.stage),
                 }
             }
@@ -99,17 +106,17 @@ impl Walk {
         self.order.push(index);
     }
 
-    fn holders_of_all(&self, buffer: usize, region: ByteRect) -> u64 {
-        let parts = region.runs().flat_map(|run| self.fresh[buffer].overlapping(run));
+    fn holders_of_all(&self, buffer: usize, rect: ByteRect) -> u64 {
+        let parts = rect.runs().flat_map(|run| self.fresh[buffer].overlapping(run));
         parts.map(|(_, fresh)| fresh.devices).reduce(|a, b| a & b).unwrap_or(0)
     }
 
-    fn wrote(&mut self, buffer: usize, region: ByteRect, device: u32) {
+    fn wrote(&mut self, buffer: usize, rect: ByteRect, device: u32) {
         let fresh = Fresh {
             devices: 1 << device,
-            pitch: if region.is_contiguous() { 0 } else { region.pitch },
+            pitch: if rect.is_contiguous() { 0 } else { rect.pitch },
         };
-        region.runs().for_each(|run| self.fresh[buffer].insert(run, fresh));
+        rect.runs().for_each(|run| self.fresh[buffer].insert(run, fresh));
     }
 
     /// The buffer itself serves the device that it is placed on, or else the first to use it.
@@ -127,19 +134,18 @@ impl Walk {
     }
 
     /// Brings a region up to date on a device. Bytes that nothing has written are left alone.
-    fn fetch(&mut self, buffer: usize, region: ByteRect, device: u32, stage: Stage) {
+    fn fetch(&mut self, buffer: usize, rect: ByteRect, device: u32, stage: Stage) {
         // Each copy is known by its source and by the row that would come next.
         let (mut copies, mut open) =
             (Vec::<(u32, ByteRect)>::new(), HashMap::<_, usize>::default());
         let (fresh, mut brought) = (&mut self.fresh[buffer], Vec::new());
-        for run in region.runs() {
+        for run in rect.runs() {
             for (part, known) in
                 fresh.overlapping(&run).filter(|(_, it)| it.devices >> device & 1 == 0)
             {
                 let (start, end) = (part.start.max(run.start), part.end.min(run.end));
-                let (source, bytes) = (pick(known.devices, device), end - start);
-                let pitch =
-                    bytes.max(if region.is_contiguous() { known.pitch } else { region.pitch });
+                let (source, bytes) = (pick_source(known.devices, device), end - start);
+                let pitch = bytes.max(if rect.is_contiguous() { known.pitch } else { rect.pitch });
                 let at = match open.remove(&(source, start, bytes, pitch)) {
                     Some(at) => at,
                     None => {
@@ -154,28 +160,28 @@ impl Walk {
             }
         }
         fresh.extend(brought);
-        copies.into_iter().for_each(|(source, region)| {
-            self.transfer(buffer, region.flat(), [source, device], stage)
-        });
+        copies
+            .into_iter()
+            .for_each(|(source, rect)| self.transfer(buffer, rect.flat(), [source, device], stage));
     }
 
     fn transfer(
         &mut self,
         buffer: usize,
-        region: ByteRect,
+        rect: ByteRect,
         [source, target]: [u32; 2],
         stage: Stage,
     ) {
-        let access = |key, region, mode| Access {
+        let access = |key, rect, mode| Access {
             key,
-            rect: region,
+            rect,
             follows: None,
             mode,
             element: ElementType::of::<u8>(),
             error: None,
         };
-        let from = access(self.replica(buffer, source), region, Mode::Read);
-        let to = access(self.replica(buffer, target), region, Mode::Write);
+        let from = access(self.replica(buffer, source), rect, Mode::Read);
+        let to = access(self.replica(buffer, target), rect, Mode::Write);
         let name = self.graph.buffers.list[buffer].name.to_string();
         if self.is_direct {
             return self.copy(
@@ -185,8 +191,7 @@ impl Walk {
                 stage,
             );
         }
-        let (staging, all) =
-            (self.staging(source, region.total()), ByteRect::line(0, region.total()));
+        let (staging, all) = (self.staging(source, rect.total()), ByteRect::line(0, rect.total()));
         self.copy(
             format!("stage {name} from {source}"),
             [from, access(staging, all, Mode::Write)],
@@ -204,7 +209,7 @@ impl Walk {
     fn staging(&mut self, device: u32, bytes: u64) -> Key {
         let (buffers, own) = (&mut self.graph.buffers, &mut self.staging[device as usize]);
         let key = match own.len() {
-            STAGES => own.remove(0),
+            STAGING_BUFFERS => own.remove(0),
             _ => buffers.push(
                 Name::Fixed("staging"),
                 Storage::Frame,

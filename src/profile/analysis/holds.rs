@@ -43,7 +43,8 @@ impl Holds {
         let (ahead, previous) = (ahead_on_lane(timeline), previous_in_arena(timeline));
         let mut holds = Vec::with_capacity(timeline.ops().len());
         for (run, previous) in previous.into_iter().enumerate() {
-            let (stand_ins, floors) = (stand_ins(timeline, run), segment_floors(timeline, run));
+            let (stand_ins, predecessors) =
+                (stand_ins(timeline, run), segment_predecessors(timeline, run));
             let outline = &timeline.runs[run].outline;
             for number in timeline.ops_of[run].clone() {
                 let (bar, op) = (&timeline.bars[number], timeline.op(&timeline.bars[number]));
@@ -52,9 +53,10 @@ impl Holds {
                 // What holds a whole segment or run is said once, of the ops that open it.
                 let within = |&(other, _): &Wait| outline.ops[other as usize].segment == op.segment;
                 if !op.waits.iter().any(within) {
-                    let is_new = |floor: &u32| waits.iter().all(|(other, _)| other != floor);
-                    let floor = floors[op.segment as usize].filter(is_new);
-                    waits.extend(floor.map(|floor| (floor, Cause::Dependency)));
+                    let is_new =
+                        |predecessor: &u32| waits.iter().all(|(other, _)| other != predecessor);
+                    let predecessor = predecessors[op.segment as usize].filter(is_new);
+                    waits.extend(predecessor.map(|predecessor| (predecessor, Cause::Dependency)));
                 }
                 if waits.is_empty() {
                     waits.extend(previous.map(|last| (last, Cause::ArenaReuse)));
@@ -166,9 +168,9 @@ impl Hold {
 
     /// How the time passed from its being ready to its start.
     pub fn delays(&self, timeline: &Timeline, bar: &Bar) -> [(Cause, Span); 3] {
-        let holder = self.last.map_or(Cause::Dependency, |wait| seen_as(timeline, wait));
+        let blocker = self.last.map_or(Cause::Dependency, |wait| seen_as(timeline, wait));
         [
-            (holder, (self.ready, self.freed)),
+            (blocker, (self.ready, self.freed)),
             (Cause::Host, (self.freed, self.submitted)),
             (Cause::Device, (self.submitted, bar.start)),
         ]
@@ -196,19 +198,19 @@ fn stand_ins(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
 }
 
 /// For each segment of a run, the last op of the segments that come before it.
-fn segment_floors(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
+fn segment_predecessors(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
     let segments = &timeline.runs[run].outline.segments;
     let mut lasts = vec![None; segments.len()];
     for bar in timeline.ops_of[run].clone() {
         let last = &mut lasts[timeline.op(&timeline.bars[bar]).segment as usize];
         *last = timeline.latest(last.iter().copied().chain([bar as u32]));
     }
-    let floor = |(segment, after): (usize, &Vec<u32>)| {
-        let floor = timeline.latest(after.iter().filter_map(|&other| lasts[other as usize]));
-        lasts[segment] = lasts[segment].or(floor);
-        floor
+    let predecessor = |(segment, after): (usize, &Vec<u32>)| {
+        let predecessor = timeline.latest(after.iter().filter_map(|&other| lasts[other as usize]));
+        lasts[segment] = lasts[segment].or(predecessor);
+        predecessor
     };
-    segments.iter().enumerate().map(floor).collect()
+    segments.iter().enumerate().map(predecessor).collect()
 }
 
 /// For each op, the one before it on its lane if that is of another segment of its run. No plan

@@ -4,7 +4,7 @@ use super::timeline::{Bar, Timeline};
 use crate::profile::times::Span;
 
 /// One buffer in one run, from the start of its first op to the end of its last.
-pub(crate) struct Life {
+pub(crate) struct LiveRange {
     pub run: u32,
     pub buffer: u32,
     /// Its offset, with the arenas laid end to end.
@@ -13,7 +13,7 @@ pub(crate) struct Life {
 }
 
 pub(crate) struct Memory {
-    pub lives: Vec<Life>,
+    pub live_ranges: Vec<LiveRange>,
     /// Each moment at which the live bytes change, and what they become.
     pub levels: Vec<(f64, u64)>,
     pub peak: u64,
@@ -23,7 +23,7 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub fn new(timeline: &Timeline) -> Self {
-        let (mut lives, mut changes, mut planned) = (Vec::new(), Vec::new(), 0u64);
+        let (mut live_ranges, mut changes, mut planned) = (Vec::new(), Vec::new(), 0u64);
         for runs in &timeline.arenas {
             let outline = &timeline.runs[runs[0] as usize].outline;
             for &run in runs {
@@ -39,7 +39,7 @@ impl Memory {
                         continue;
                     };
                     let offset = planned.saturating_add(buffer.offset);
-                    lives.push(Life { run, buffer: index, offset, span });
+                    live_ranges.push(LiveRange { run, buffer: index, offset, span });
                     let bytes = i128::from(buffer.bytes);
                     changes.extend([(span.0, bytes), (span.1, -bytes)]);
                 }
@@ -54,7 +54,7 @@ impl Memory {
             (changes[0].0, live.clamp(0, planned.into()) as u64)
         }));
         let peak = levels.iter().map(|level| level.1).max().unwrap_or(0);
-        Self { lives, levels, peak, planned }
+        Self { live_ranges, levels, peak, planned }
     }
 }
 

@@ -89,7 +89,7 @@ fn held_by(cause: Cause, path: &[u32], timeline: &Timeline, holds: &Holds) -> f6
         let (other, why) = hold.last?;
         // Copies one way share the link, so more lanes would not part them.
         let queues =
-            why == Cause::BusyLane && kind(bar) == kind(other) && kind(bar).crosses_the_link();
+            why == Cause::BusyLane && kind(bar) == kind(other) && kind(bar).is_host_transfer();
         (why == cause && !queues).then_some((hold.ready, hold.freed))
     });
     Union::new(held).length()

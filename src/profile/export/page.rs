@@ -114,10 +114,10 @@ impl Data {
             moments: row.track == Track::Moments,
             bars: row.bars.clone(),
         });
-        let buffers = Vec::from_iter(memory.lives.iter().map(|life| {
-            let buffer = &timeline.runs[life.run as usize].outline.buffers[life.buffer as usize];
-            let (start, end) = life.span;
-            (texts.number(&*buffer.name), life.offset, buffer.bytes, rounded(start), rounded(end))
+        let buffers = Vec::from_iter(memory.live_ranges.iter().map(|range| {
+            let buffer = &timeline.runs[range.run as usize].outline.buffers[range.buffer as usize];
+            let (start, end) = range.span;
+            (texts.number(&*buffer.name), range.offset, buffer.bytes, rounded(start), rounded(end))
         }));
         let runs = timeline.runs.iter();
         Self {

@@ -7,7 +7,7 @@ use crate::base::bytes::Bytes;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Bar, Track};
 use crate::profile::digest::Digest;
-use crate::profile::text::{count, cut, time};
+use crate::profile::text::{count, time, truncate};
 
 const WIDTH: f64 = 900.0;
 const MARGIN: f64 = 16.0;
@@ -271,7 +271,7 @@ fn fit(text: &str, mut room: f64) -> String {
 
 /// Neighbours tend to differ in their last words, so a name that is too long loses its first.
 fn fit_name(name: &str, room: f64) -> String {
-    let name = cut(name, 256);
+    let name = truncate(name, 256);
     let tails = name.match_indices([' ', '/']).map(|(at, _)| format!("…{}", &name[at + 1..]));
     let fitting = [name.clone()].into_iter().chain(tails).find(|text| width(text) <= room);
     fitting.unwrap_or_else(|| if room > 5.0 * CHARACTER { fit(&name, room) } else { String::new() })

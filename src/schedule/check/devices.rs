@@ -46,7 +46,8 @@ fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64
 fn follow_transfers(order: &Order<'_>) -> Result<()> {
     let (buffers, steps) = (&order.graph.buffers.list, &order.schedule.steps);
     // What each buffer holds, and what it and its replicas would hold on one device.
-    let (mut held, mut meant) = (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
+    let (mut actual, mut expected) =
+        (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
     let slots = || {
         buffers
             .iter()
@@ -54,8 +55,8 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             .filter(|(_, info)| info.home == Storage::Slot && info.bytes() > 0)
     };
     for (buffer, info) in slots() {
-        held[buffer].insert(0..info.bytes(), (usize::MAX, 0));
-        meant.insert(info.key.serial(), held[buffer].clone());
+        actual[buffer].insert(0..info.bytes(), (usize::MAX, 0));
+        expected.insert(info.key.serial(), actual[buffer].clone());
     }
     for step in 0..steps.len() {
         let op = order.op(step);
@@ -69,7 +70,7 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             };
             for (source, target) in rows(from, to).zip(rows(to, from)) {
                 let shift = target.start.wrapping_sub(source.start);
-                let moved = Vec::from_iter(within(&held[from.buffer()], source).map(
+                let moved = Vec::from_iter(within(&actual[from.buffer()], source).map(
                     |(part, (step, away))| {
                         (
                             part.start.wrapping_add(shift)..part.end.wrapping_add(shift),
@@ -77,16 +78,17 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
                         )
                     },
                 ));
-                held[to.buffer()].remove(target);
-                held[to.buffer()].extend(moved);
+                actual[to.buffer()].remove(target);
+                actual[to.buffer()].extend(moved);
             }
             continue;
         }
         for access in &op.accesses {
-            let (held, meant) =
-                (&mut held[access.buffer()], meant.entry(access.key.serial()).or_default());
+            let (actual, expected) =
+                (&mut actual[access.buffer()], expected.entry(access.key.serial()).or_default());
             for run in access.rect.runs() {
-                if access.mode.reads() && !within(held, run.clone()).eq(within(meant, run.clone()))
+                if access.mode.reads()
+                    && !within(actual, run.clone()).eq(within(expected, run.clone()))
                 {
                     return Err(unsound(format!(
                         "`{op}` would read stale bytes of `{}`",
@@ -94,14 +96,14 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
                     )));
                 }
                 if access.mode.writes() {
-                    held.insert(run.clone(), (step, 0));
-                    meant.insert(run, (step, 0));
+                    actual.insert(run.clone(), (step, 0));
+                    expected.insert(run, (step, 0));
                 }
             }
         }
     }
     ensure(
-        slots().all(|(buffer, info)| held[buffer] == meant[&info.key.serial()]),
+        slots().all(|(buffer, info)| actual[buffer] == expected[&info.key.serial()]),
         "a slot is left stale",
     )
 }

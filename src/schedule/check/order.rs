@@ -18,7 +18,7 @@ pub(super) struct Order<'a> {
     segment_of: Vec<usize>,
     earlier_segments: Vec<FixedBitSet>,
     /// Each step's place on its lane, from 1.
-    place: Vec<u32>,
+    position: Vec<u32>,
     /// For each step and lane, how many of the lane's steps have ended when it starts.
     ended: Vec<u32>,
 }
@@ -35,11 +35,11 @@ impl<'a> Order<'a> {
             step_of: vec![usize::MAX; steps.len()],
             segment_of: Vec::new(),
             earlier_segments: Vec::new(),
-            place: Vec::new(),
+            position: Vec::new(),
             ended: vec![0; steps.len() * lanes],
         };
         for (index, segment) in schedule.segments.iter().enumerate() {
-            let follows_on = segment.steps.start == this.place.len();
+            let follows_on = segment.steps.start == this.position.len();
             ensure(
                 follows_on && segment.steps.end <= steps.len(),
                 "segments skip or repeat steps",
@@ -53,7 +53,7 @@ impl<'a> Order<'a> {
             this.earlier_segments.push(earlier);
             this.walk_segment(index)?;
         }
-        ensure(this.place.len() == steps.len(), "a step is in no segment")?;
+        ensure(this.position.len() == steps.len(), "a step is in no segment")?;
         Ok(this)
     }
 
@@ -71,13 +71,13 @@ impl<'a> Order<'a> {
             )?;
             self.step_of[op] = at;
             self.segment_of.push(segment);
-            self.place.push(previous[lane].map_or(1, |step| self.place[step] + 1));
+            self.position.push(previous[lane].map_or(1, |step| self.position[step] + 1));
             for other in steps[at].waits.iter().map(|&wait| wait as usize).chain(previous[lane]) {
                 ensure((range.start..at).contains(&other), "a wait is not for an earlier step")?;
                 for lane in 0..lanes {
                     let is_its_lane = lane == steps[other].lane as usize;
                     let known = if is_its_lane {
-                        self.place[other]
+                        self.position[other]
                     } else {
                         self.ended[other * lanes + lane]
                     };
@@ -108,7 +108,7 @@ impl<'a> Order<'a> {
     pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
         let (segment, lane) = self.track(first);
         let is_ordered = match segment == self.segment_of[second] {
-            true => self.ended[second * self.schedule.lanes + lane] >= self.place[first],
+            true => self.ended[second * self.schedule.lanes + lane] >= self.position[first],
             false => self.earlier_segments[self.segment_of[second]].contains(segment),
         };
         if is_ordered {

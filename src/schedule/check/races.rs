@@ -7,14 +7,14 @@ use super::order::{Latest, Order};
 use crate::base::error::Result;
 
 #[derive(Clone, Default, PartialEq, Eq)]
-struct Touched {
+struct LastAccesses {
     writer: Option<usize>,
     readers: Latest,
 }
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
     let buffers = &order.graph.buffers.list;
-    let mut touched = vec![RangeMap::<u64, Touched>::new(); buffers.len()];
+    let mut touched = vec![RangeMap::<u64, LastAccesses>::new(); buffers.len()];
     for step in 0..order.schedule.steps.len() {
         for access in &order.op(step).accesses {
             let (info, map) = (&buffers[access.buffer()], &mut touched[access.buffer()]);
@@ -25,14 +25,14 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
                     (part.start.max(run.start)..part.end.min(run.end), state.clone())
                 });
                 let parts: Vec<_> =
-                    known.chain(map.gaps(&run).map(|gap| (gap, Touched::default()))).collect();
+                    known.chain(map.gaps(&run).map(|gap| (gap, LastAccesses::default()))).collect();
                 for (part, mut state) in parts {
                     let readers = state.readers.iter().filter(|_| access.mode.writes());
                     for &earlier in state.writer.iter().chain(readers) {
                         order.require(earlier, step, because)?;
                     }
                     match access.mode.writes() {
-                        true => state = Touched { writer: Some(step), readers: Latest::new() },
+                        true => state = LastAccesses { writer: Some(step), readers: Latest::new() },
                         false => order.keep_latest(&mut state.readers, step),
                     }
                     map.insert(part, state);

@@ -38,14 +38,14 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
 
 fn check_area(
     order: &Order<'_>,
-    is_in_it: impl Fn(&BufferInfo) -> bool,
+    is_in_area: impl Fn(&BufferInfo) -> bool,
     bytes: u64,
     place: impl Fn(usize) -> Range<u64>,
 ) -> Result<()> {
     let (buffers, schedule) = (&order.graph.buffers.list, order.schedule);
     let buffers_of = |step: usize| {
         let used = order.op(step).accesses.iter().map(|access| access.buffer());
-        used.filter(|&buffer| is_in_it(&buffers[buffer]) && buffers[buffer].bytes() > 0)
+        used.filter(|&buffer| is_in_area(&buffers[buffer]) && buffers[buffer].bytes() > 0)
     };
     let mut last_uses = vec![Latest::new(); buffers.len()];
     for step in 0..schedule.steps.len() {

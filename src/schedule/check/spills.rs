@@ -16,12 +16,12 @@ use crate::graph::{Access, Body, Storage};
 
 type Writers = RangeMap<u64, usize>;
 
-fn within(writers: &Writers, region: ByteRect) -> Vec<(Range<u64>, usize)> {
+fn within(writers: &Writers, rect: ByteRect) -> Vec<(Range<u64>, usize)> {
     let clipped = |run: Range<u64>| {
         let parts = writers.overlapping(run.clone());
         parts.map(move |(part, &step)| (part.start.max(run.start)..part.end.min(run.end), step))
     };
-    region.runs().flat_map(clipped).collect()
+    rect.runs().flat_map(clipped).collect()
 }
 
 pub(super) fn check(order: &Order<'_>) -> Result<()> {
@@ -36,7 +36,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     };
     let is_in_arena = |access: &Access| buffers[access.buffer()].home == Storage::Arena;
     // What each buffer would hold with no spills, and what it does hold.
-    let (mut meant, mut held) =
+    let (mut expected, mut actual) =
         (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
     // For a buffer and a place outside the arena: what that place held when it was last known to
     // equal the buffer, and what the buffer held.
@@ -57,8 +57,8 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             ))
         };
         for access in op.accesses.iter().filter(|access| access.mode.reads() && !is_added) {
-            if within(&held[access.buffer()], access.rect)
-                != within(&meant[original(access)], access.rect)
+            if within(&actual[access.buffer()], access.rect)
+                != within(&expected[original(access)], access.rect)
             {
                 return Err(stale(access));
             }
@@ -79,7 +79,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         // A fetch may overtake the user's own copy from the same place, so both take their
         // contents from the place.
         if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
-            let now = within(&held[from.buffer()], from.rect);
+            let now = within(&actual[from.buffer()], from.rect);
             let key = mirror(to, from);
             if mirrors.get(&key).is_none_or(|(then, _): &(_, Writers)| *then != now) {
                 if buffers[from.buffer()].home == Storage::Spill {
@@ -88,23 +88,23 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
                 mirrors.insert(key, (now, to.rect.runs().map(|run| (run, step)).collect()));
             }
             let contents = &mirrors[&key].1;
-            held[to.buffer()] = contents.clone();
+            actual[to.buffer()] = contents.clone();
             if !is_added {
-                meant[original(to)] = contents.clone();
+                expected[original(to)] = contents.clone();
             }
             continue;
         }
         for access in op.accesses.iter().filter(|access| access.mode.writes()) {
             for run in access.rect.runs() {
-                held[access.buffer()].insert(run.clone(), step);
+                actual[access.buffer()].insert(run.clone(), step);
                 if !is_added {
-                    meant[original(access)].insert(run, step);
+                    expected[original(access)].insert(run, step);
                 }
             }
         }
         if let Some((ours, theirs)) = whole_copy {
-            let then = within(&held[theirs.buffer()], theirs.rect);
-            mirrors.insert(mirror(ours, theirs), (then, held[ours.buffer()].clone()));
+            let then = within(&actual[theirs.buffer()], theirs.rect);
+            mirrors.insert(mirror(ours, theirs), (then, actual[ours.buffer()].clone()));
         }
     }
     Ok(())

@@ -3,31 +3,31 @@
 //! An item can hand its bytes on to later items that it does not conflict with. By Dilworth's
 //! theorem, the set weighs as much as is still wanted after the largest flow of such gifts.
 
-use super::Instance;
+use super::PackProblem;
 use super::sections::Sections;
 use super::work::Work;
 
 /// The weight of that set, or the max live if `work` runs out before it is found.
-pub(super) fn min(instance: &Instance<'_>, sections: &Sections, work: &mut Work) -> u64 {
-    let clique = (!instance.is_serial(sections)).then(|| heaviest_clique(instance, work));
+pub(super) fn lower_bound(problem: &PackProblem<'_>, sections: &Sections, work: &mut Work) -> u64 {
+    let clique = (!problem.is_interval_graph(sections)).then(|| heaviest_clique(problem, work));
     clique.flatten().unwrap_or_else(|| sections.max_live())
 }
 
-fn heaviest_clique(instance: &Instance<'_>, work: &mut Work) -> Option<u64> {
-    let count = instance.sizes.len();
+fn heaviest_clique(problem: &PackProblem<'_>, work: &mut Work) -> Option<u64> {
+    let count = problem.sizes.len();
     if !work.afford(30 * count) {
         return None;
     }
     let mut flow = Flow {
-        instance,
-        spare: instance.sizes.to_vec(),
-        gifts: vec![Vec::new(); count],
+        problem,
+        spare: problem.sizes.to_vec(),
+        handovers: vec![Vec::new(); count],
         holders: Vec::new(),
         emptied: Vec::new(),
         barred: vec![usize::MAX; count],
     };
     let mut weight = 0;
-    for (taker, &size) in instance.sizes.iter().enumerate() {
+    for (taker, &size) in problem.sizes.iter().enumerate() {
         let mut wanted = size;
         while let Some(given) = (wanted > 0).then(|| flow.augment(taker, wanted, work)).flatten() {
             wanted -= given;
@@ -42,11 +42,11 @@ fn heaviest_clique(instance: &Instance<'_>, work: &mut Work) -> Option<u64> {
 }
 
 struct Flow<'a> {
-    instance: &'a Instance<'a>,
+    problem: &'a PackProblem<'a>,
     /// For each item, the bytes that it has not handed on.
     spare: Vec<u64>,
     /// For each item, who got how many of its bytes.
-    gifts: Vec<Vec<(usize, u64)>>,
+    handovers: Vec<Vec<(usize, u64)>>,
     /// The items so far that have bytes to spare.
     holders: Vec<usize>,
     /// The items that have none, but whose takers might be served by others.
@@ -74,7 +74,7 @@ impl Flow<'_> {
         let mut index = 0;
         while let Some(&Visit { taker, bytes, .. }) = visits.get(index).filter(|_| !work.is_spent())
         {
-            let others = self.instance.conflicts.of(taker as u32);
+            let others = self.problem.conflicts.of(taker as u32);
             others.iter().for_each(|&other| self.barred[other as usize] = taker);
             work.spend(30 + others.len() + self.holders.len());
             let may_give = |giver: usize| giver < taker && self.barred[giver] != taker;
@@ -87,12 +87,15 @@ impl Flow<'_> {
                 if may_give(giver) {
                     unseen -= 1;
                     self.emptied.swap(place, unseen);
-                    work.spend(5 + 5 * self.gifts[giver].len());
-                    let gifts = self.gifts[giver].iter().enumerate().filter(|(_, gift)| gift.1 > 0);
-                    visits.extend(gifts.map(|(gift, &(taker, given))| Visit {
+                    work.spend(5 + 5 * self.handovers[giver].len());
+                    let handovers = self.handovers[giver]
+                        .iter()
+                        .enumerate()
+                        .filter(|(_, handover)| handover.1 > 0);
+                    visits.extend(handovers.map(|(handover, &(taker, given))| Visit {
                         taker,
                         bytes: bytes.min(given),
-                        from: Some((index, giver, gift)),
+                        from: Some((index, giver, handover)),
                     }));
                 }
             }
@@ -110,11 +113,11 @@ impl Flow<'_> {
         if self.spare[giver] == 0 {
             self.emptied.push(self.holders.remove(holder));
         }
-        self.gifts[giver].push((visit.taker, bytes));
-        while let Some((earlier, giver, gift)) = visit.from {
+        self.handovers[giver].push((visit.taker, bytes));
+        while let Some((earlier, giver, handover)) = visit.from {
             visit = visits[earlier];
-            self.gifts[giver][gift].1 -= bytes;
-            self.gifts[giver].push((visit.taker, bytes));
+            self.handovers[giver][handover].1 -= bytes;
+            self.handovers[giver].push((visit.taker, bytes));
         }
         bytes
     }

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
+use super::components::Subproblem;
 use super::exact::{Exact, Outcome};
-use super::parts::Detached;
 use super::repair::repair;
 use super::sections::Sections;
 use super::work::Work;
@@ -12,7 +12,7 @@ use super::{GRAIN, bound};
 /// About the steps that the exact search takes to place an item.
 const STEPS_PER_ITEM: u64 = 2_000;
 /// Parts of about this many items suit the two searches equally. Smaller ones favour the exact one.
-const EVEN_ITEMS: u64 = 4_000;
+const BREAK_EVEN_ITEMS: u64 = 4_000;
 
 /// How long the shortest attempt of each search goes on without progress.
 const DEAD_ENDS: u64 = 20;
@@ -22,8 +22,8 @@ pub(super) struct Descent {
     pub offsets: Vec<u64>,
     pub height: u64,
     /// No packing is lower than this.
-    pub min: u64,
-    part: Detached,
+    pub lower_bound: u64,
+    component: Subproblem,
     /// `None` if there are conflicts that the spans do not show.
     exact: Option<Exact>,
     searches: Tally,
@@ -37,19 +37,19 @@ struct Tally {
 }
 
 impl Descent {
-    pub fn new(part: Detached, offsets: Vec<u64>, work: &mut Work) -> Self {
-        let instance = part.instance();
-        let sections = Sections::new(&instance);
-        let min = work.share(4, |work| bound::min(&instance, &sections, work));
-        let height = instance.height(&offsets);
+    pub fn new(component: Subproblem, offsets: Vec<u64>, work: &mut Work) -> Self {
+        let problem = component.problem();
+        let sections = Sections::new(&problem);
+        let lower_bound = work.share(4, |work| bound::lower_bound(&problem, &sections, work));
+        let height = problem.height(&offsets);
         let can_finish = STEPS_PER_ITEM * offsets.len() as u64 <= work.left();
-        let exact =
-            (can_finish && instance.is_serial(&sections)).then(|| Exact::new(&instance, sections));
+        let exact = (can_finish && problem.is_interval_graph(&sections))
+            .then(|| Exact::new(&problem, sections));
         Self {
             offsets,
             height,
-            min,
-            part,
+            lower_bound,
+            component,
             exact,
             searches: Tally::default(),
             repairs: Tally::default(),
@@ -58,12 +58,12 @@ impl Descent {
 
     /// Tries once to get closer to `goal`, which is below the height and not below the least.
     pub fn attempt(&mut self, goal: u64, rng: &mut Rng, work: &mut Work) {
-        let (instance, before) = (self.part.instance(), work.left());
+        let (problem, before) = (self.component.problem(), work.left());
         let gap = (self.height - goal) / GRAIN;
         let lower = self.height - (gap >> rng.u32(1..6)).max(1) * GRAIN;
         let items = self.offsets.len() as u64;
         let is_repair_due =
-            self.repairs.steps / items <= self.searches.steps / (items / 2 + EVEN_ITEMS);
+            self.repairs.steps / items <= self.searches.steps / (items / 2 + BREAK_EVEN_ITEMS);
         let tally = match self.exact.as_mut().filter(|_| !is_repair_due) {
             Some(exact) => {
                 let patience = luby(self.searches.attempts / 4 + 1);
@@ -74,12 +74,12 @@ impl Descent {
                     _ => (rng.u64(goal / GRAIN..=lower / GRAIN) * GRAIN..=lower, DEAD_ENDS),
                 };
                 // A long run that is cut short gives nothing, so it must leave work for repairs.
-                let shares = if items > EVEN_ITEMS { 2 } else { 1 };
+                let shares = if items > BREAK_EVEN_ITEMS { 2 } else { 1 };
                 let dead_ends = dead_ends * patience;
                 match work.share(shares, |work| exact.run(capacities.clone(), dead_ends, rng, work))
                 {
                     Outcome::Packed(offsets) => self.offsets = offsets,
-                    Outcome::Impossible => self.min = capacities.start() + GRAIN,
+                    Outcome::Impossible => self.lower_bound = capacities.start() + GRAIN,
                     Outcome::Unknown => {}
                 }
                 &mut self.searches
@@ -87,11 +87,11 @@ impl Descent {
             None => {
                 let capacity = if self.repairs.attempts.is_multiple_of(4) { goal } else { lower };
                 let moves = MOVES * luby(self.repairs.attempts / 4 + 1);
-                repair(&instance, &mut self.offsets, capacity, moves, rng, work);
+                repair(&problem, &mut self.offsets, capacity, moves, rng, work);
                 &mut self.repairs
             }
         };
-        self.height = instance.height(&self.offsets);
+        self.height = problem.height(&self.offsets);
         work.spend(100 + self.offsets.len());
         tally.attempts += 1;
         tally.steps += before - work.left();

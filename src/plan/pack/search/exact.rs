@@ -8,10 +8,10 @@ use super::sections::{Sections, Stretch};
 use super::skyline::Skyline;
 use super::valleys::{Chooser, Move};
 use super::work::Work;
-use super::{GRAIN, Instance};
+use super::{GRAIN, PackProblem};
 
 /// The steps from the tightest capacity of a run to the loosest.
-const EASINGS: u64 = 12;
+const RELAXATIONS: u64 = 12;
 
 pub(super) enum Outcome {
     Packed(Vec<u64>),
@@ -21,7 +21,7 @@ pub(super) enum Outcome {
 }
 
 /// A move on the path from the empty skyline.
-struct Step {
+struct PathEntry {
     mark: usize,
     /// The sections that it changed.
     changed: Stretch,
@@ -35,15 +35,15 @@ enum Kind {
 }
 
 pub(super) struct Exact {
-    sky: Skyline,
+    skyline: Skyline,
     chooser: Chooser,
-    path: Vec<Step>,
+    path: Vec<PathEntry>,
 }
 
 impl Exact {
-    pub fn new(instance: &Instance<'_>, sections: Sections) -> Self {
-        let chooser = Chooser::new(instance, &sections);
-        Self { sky: Skyline::new(instance, sections), chooser, path: Vec::new() }
+    pub fn new(problem: &PackProblem<'_>, sections: Sections) -> Self {
+        let chooser = Chooser::new(problem, &sections);
+        Self { skyline: Skyline::new(problem, sections), chooser, path: Vec::new() }
     }
 
     /// Searches afresh, at the first of `capacities`, which must be at least the max live.
@@ -58,58 +58,59 @@ impl Exact {
         work: &mut Work,
     ) -> Outcome {
         let (tightest, loosest) = capacities.into_inner();
-        let easing = (loosest - tightest).div_ceil(EASINGS).next_multiple_of(GRAIN);
+        let relaxation = (loosest - tightest).div_ceil(RELAXATIONS).next_multiple_of(GRAIN);
         self.path.clear();
-        self.sky.undo(0, work);
-        self.sky.capacity = tightest;
-        self.chooser.restart(&self.sky, rng);
-        work.spend(10 * self.sky.sizes.len());
+        self.skyline.undo(0, work);
+        self.skyline.capacity = tightest;
+        self.chooser.restart(&self.skyline, rng);
+        work.spend(10 * self.skyline.sizes.len());
         let (mut deepest, mut stalled) = (0, 0);
         while !work.is_spent() {
-            let mark = self.sky.mark();
-            let result = match self.chooser.next(&self.sky, work) {
-                Move::Done => return Outcome::Packed(self.sky.offsets.clone()),
+            let mark = self.skyline.mark();
+            let result = match self.chooser.next(&self.skyline, work) {
+                Move::Done => return Outcome::Packed(self.skyline.offsets.clone()),
                 Move::Stuck(valley) => Err(self.with_walls(valley)),
                 Move::Place(item) => {
-                    let changed = self.sky.sections.lives[item];
-                    self.path.push(Step { mark, changed, kind: Kind::Chosen(item) });
-                    self.sky.place(item, work)
+                    let changed = self.skyline.sections.lives[item];
+                    self.path.push(PathEntry { mark, changed, kind: Kind::Chosen(item) });
+                    self.skyline.place(item, work)
                 }
                 Move::Fill(valley, wall) => {
                     let kind = Kind::Forced(self.with_walls(valley));
-                    self.path.push(Step { mark, changed: valley, kind });
-                    self.sky.raise(valley, wall, work)
+                    self.path.push(PathEntry { mark, changed: valley, kind });
+                    self.skyline.raise(valley, wall, work)
                 }
             };
             let Err(blamed) = result else { continue };
-            stalled = if self.sky.placed > deepest { 0 } else { stalled + 1 };
-            deepest = deepest.max(self.sky.placed);
+            stalled = if self.skyline.placed > deepest { 0 } else { stalled + 1 };
+            deepest = deepest.max(self.skyline.placed);
             self.chooser.note_dead_end(blamed);
             work.spend(30 + blamed.len());
-            if !self.jump_back(blamed, work) {
+            if !self.backjump(blamed, work) {
                 return Outcome::Impossible;
             }
             if stalled >= dead_ends {
-                if self.sky.capacity == loosest {
+                if self.skyline.capacity == loosest {
                     break;
                 }
-                (self.sky.capacity, stalled) = (loosest.min(self.sky.capacity + easing), 0);
+                (self.skyline.capacity, stalled) =
+                    (loosest.min(self.skyline.capacity + relaxation), 0);
             }
         }
         Outcome::Unknown
     }
 
     /// Reverses the last choice that had a part in a dead end. False if none had.
-    fn jump_back(&mut self, mut blamed: Stretch, work: &mut Work) -> bool {
-        while let Some(Step { mark, changed, kind }) = self.path.pop() {
+    fn backjump(&mut self, mut blamed: Stretch, work: &mut Work) -> bool {
+        while let Some(PathEntry { mark, changed, kind }) = self.path.pop() {
             self.chooser.note_undone(changed);
             match kind {
                 _ if !changed.meets(blamed) => {}
                 Kind::Forced(cause) => blamed = blamed.hull(cause),
                 Kind::Chosen(item) => {
-                    self.sky.undo(mark, work);
-                    self.sky.ban(item, work);
-                    self.path.push(Step {
+                    self.skyline.undo(mark, work);
+                    self.skyline.ban(item, work);
+                    self.path.push(PathEntry {
                         mark,
                         changed,
                         kind: Kind::Forced(blamed.hull(changed)),
@@ -122,7 +123,7 @@ impl Exact {
     }
 
     fn with_walls(&self, valley: Stretch) -> Stretch {
-        let is_linked = |section| self.sky.links.get(section).is_some_and(|&links| links > 0);
+        let is_linked = |section| self.skyline.links.get(section).is_some_and(|&links| links > 0);
         Stretch {
             start: valley.start - usize::from(is_linked(valley.start)),
             end: valley.end + usize::from(is_linked(valley.end)),

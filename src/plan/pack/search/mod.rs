@@ -1,12 +1,12 @@
 //! Lowers a packing by search, within a counted amount of work.
 //!
-//! The instance is split into independent `parts`, and the highest one gets the next attempt of its
+//! The instance is split into independent `components`, and the highest one gets the next attempt of its
 //! `descent`: an `exact` search from the bottom up, or a local `repair` of the best packing so far.
 
 mod bound;
+mod components;
 mod descent;
 mod exact;
-mod parts;
 mod repair;
 mod sections;
 mod skyline;
@@ -22,8 +22,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::graph::Lists;
+use components::{Component, Subproblem};
 use descent::Descent;
-use parts::{Component, Detached};
 use sections::Sections;
 use work::Work;
 
@@ -31,7 +31,7 @@ use work::Work;
 const GRAIN: u64 = 256;
 const BOUND_EFFORT: Duration = Duration::from_millis(5);
 
-pub(super) struct Instance<'a> {
+pub(super) struct PackProblem<'a> {
     /// Multiples of 256, none 0.
     pub sizes: &'a [u64],
     /// First and last step (inclusive) of each item in one valid interleaving. Items are sorted by
@@ -42,7 +42,7 @@ pub(super) struct Instance<'a> {
     pub conflicts: &'a Lists,
 }
 
-impl Instance<'_> {
+impl PackProblem<'_> {
     fn height(&self, offsets: &[u64]) -> u64 {
         offsets.iter().zip(self.sizes).map(|(offset, size)| offset + size).max().unwrap_or(0)
     }
@@ -52,7 +52,7 @@ impl Instance<'_> {
     }
 
     /// Whether only items whose spans overlap conflict.
-    fn is_serial(&self, sections: &Sections) -> bool {
+    fn is_interval_graph(&self, sections: &Sections) -> bool {
         let degrees = (0..self.sizes.len() as u32).map(|item| self.conflicts.of(item).len());
         degrees.sum::<usize>() == 2 * sections.overlaps()
     }
@@ -60,25 +60,26 @@ impl Instance<'_> {
 
 /// A height that no packing is below: the heaviest set of items that all conflict or, where that
 /// would take long to find, the largest sum of overlapping spans.
-pub(super) fn lower_bound(instance: &Instance<'_>) -> u64 {
-    bound::min(instance, &Sections::new(instance), &mut Work::new(BOUND_EFFORT))
+pub(super) fn lower_bound(problem: &PackProblem<'_>) -> u64 {
+    bound::lower_bound(problem, &Sections::new(problem), &mut Work::new(BOUND_EFFORT))
 }
 
 /// Improves `offsets`, a valid packing, and never makes it higher. Stops when its height is at
 /// most `enough` or is proved the least, or when `effort` is spent. Returns what is left of that.
 pub(super) fn improve(
-    instance: &Instance<'_>,
+    problem: &PackProblem<'_>,
     offsets: &mut [u64],
     enough: u64,
     effort: Duration,
 ) -> Duration {
     let work = &mut Work::new(effort);
-    if instance.height(offsets) <= enough || !work.afford(10 * offsets.len()) {
+    if problem.height(offsets) <= enough || !work.afford(10 * offsets.len()) {
         return work.time_left();
     }
-    let parts = work.share(2, |work| parts::split(instance, offsets, work));
-    let top = |item: &u32| offsets[*item as usize] + instance.sizes[*item as usize];
-    let heights = parts.iter().map(|part| part.items.iter().map(top).max().unwrap_or(0));
+    let components = work.share(2, |work| components::split(problem, offsets, work));
+    let top = |item: &u32| offsets[*item as usize] + problem.sizes[*item as usize];
+    let heights =
+        components.iter().map(|component| component.items.iter().map(top).max().unwrap_or(0));
     let mut highest: BinaryHeap<(u64, usize)> = heights.zip(0..).collect();
     let mut descents = BTreeMap::new();
     let mut numbers = vec![None; offsets.len()];
@@ -86,26 +87,26 @@ pub(super) fn improve(
     // Only the highest part counts, and no part need go lower than another one can.
     let mut goal = enough / GRAIN * GRAIN;
     while let Some((_, index)) = highest.pop().filter(|top| top.0 > goal && !work.is_spent()) {
-        let Component { items, base } = &parts[index];
+        let Component { items, base } = &components[index];
         let descent = match descents.entry(index) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                if !work.afford(1_000 + 60 * items.len() + 6 * instance.degrees(items)) {
+                if !work.afford(1_000 + 60 * items.len() + 6 * problem.degrees(items)) {
                     break;
                 }
-                let part = Detached::new(instance, items, &mut numbers);
+                let component = Subproblem::new(problem, items, &mut numbers);
                 let offsets = items.iter().map(|&item| offsets[item as usize] - base).collect();
-                entry.insert(Descent::new(part, offsets, work))
+                entry.insert(Descent::new(component, offsets, work))
             }
         };
-        goal = goal.max(base + descent.min);
+        goal = goal.max(base + descent.lower_bound);
         if base + descent.height > goal {
             descent.attempt(goal - base, &mut rng, work);
         }
         highest.push((base + descent.height, index));
     }
     for (index, descent) in descents {
-        let Component { items, base } = &parts[index];
+        let Component { items, base } = &components[index];
         for (&item, offset) in items.iter().zip(descent.offsets) {
             offsets[item as usize] = base + offset;
         }

@@ -8,27 +8,27 @@ use std::collections::{BinaryHeap, VecDeque};
 use fastrand::Rng;
 
 use super::work::Work;
-use super::{GRAIN, Instance};
+use super::{GRAIN, PackProblem};
 
 const EVICTED: u64 = u64::MAX;
 
 /// Brings the items that reach above `capacity` down into it, highest first, and stops at one that
 /// takes more than so many `moves`. `offsets` stays valid and gets no higher.
 pub(super) fn repair(
-    instance: &Instance<'_>,
+    problem: &PackProblem<'_>,
     offsets: &mut [u64],
     capacity: u64,
     moves: u64,
     rng: &mut Rng,
     work: &mut Work,
 ) {
-    let top = |offsets: &[u64], item: usize| offsets[item] + instance.sizes[item];
+    let top = |offsets: &[u64], item: usize| offsets[item] + problem.sizes[item];
     let items = (0..offsets.len()).map(|item| (top(offsets, item), item));
     let mut above: BinaryHeap<_> = items.filter(|&(top, _)| top > capacity).collect();
     work.spend(100 + 2 * offsets.len() + 10 * above.len());
     let weights = vec![1; offsets.len()];
-    let (homeless, journal, edges) = Default::default();
-    let mut repair = Repair { instance, offsets, capacity, weights, homeless, journal, edges };
+    let (unplaced, undo_log, edges) = Default::default();
+    let mut repair = Repair { problem, offsets, capacity, weights, unplaced, undo_log, edges };
     while let Some((_, item)) = above.pop() {
         if top(repair.offsets, item) > capacity && !repair.bring_down(item, moves, rng, work) {
             return;
@@ -37,13 +37,13 @@ pub(super) fn repair(
 }
 
 struct Repair<'a> {
-    instance: &'a Instance<'a>,
+    problem: &'a PackProblem<'a>,
     offsets: &'a mut [u64],
     capacity: u64,
     weights: Vec<i64>,
-    homeless: VecDeque<usize>,
+    unplaced: VecDeque<usize>,
     /// Each eviction since the packing was last whole, with the offset that it vacated.
-    journal: Vec<(usize, u64)>,
+    undo_log: Vec<(usize, u64)>,
     /// The weight that an item evicts is a step function of its offset: these are the steps.
     edges: Vec<(u64, i64)>,
 }
@@ -51,26 +51,26 @@ struct Repair<'a> {
 impl Repair<'_> {
     /// False, with every item back where it was, if the evictions do not die out.
     fn bring_down(&mut self, item: usize, moves: u64, rng: &mut Rng, work: &mut Work) -> bool {
-        self.journal.clear();
+        self.undo_log.clear();
         self.evict(item);
         for _ in 0..moves {
-            let Some(item) = self.homeless.pop_front() else { return true };
+            let Some(item) = self.unplaced.pop_front() else { return true };
             if work.is_spent() {
                 break;
             }
             self.settle(item, rng, work);
         }
-        self.journal.iter().rev().for_each(|&(item, offset)| self.offsets[item] = offset);
+        self.undo_log.iter().rev().for_each(|&(item, offset)| self.offsets[item] = offset);
         false
     }
 
     fn evict(&mut self, item: usize) {
-        self.journal.push((item, std::mem::replace(&mut self.offsets[item], EVICTED)));
-        self.homeless.push_back(item);
+        self.undo_log.push((item, std::mem::replace(&mut self.offsets[item], EVICTED)));
+        self.unplaced.push_back(item);
     }
 
     fn settle(&mut self, item: usize, rng: &mut Rng, work: &mut Work) {
-        let Instance { sizes, conflicts, .. } = *self.instance;
+        let PackProblem { sizes, conflicts, .. } = *self.problem;
         let others = conflicts.of(item as u32).iter().map(|&other| other as usize);
         let size = sizes[item];
         let end = self.capacity - size + GRAIN;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Instance;
+use super::PackProblem;
 
 /// The sections from `start` up to, but not including, `end`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,8 +43,8 @@ pub(super) struct Sections {
 }
 
 impl Sections {
-    pub fn new(instance: &Instance<'_>) -> Self {
-        let Instance { sizes, spans, .. } = *instance;
+    pub fn new(problem: &PackProblem<'_>) -> Self {
+        let PackProblem { sizes, spans, .. } = *problem;
         let mut by_last: Vec<usize> = (0..spans.len()).collect();
         by_last.sort_by_key(|&item| spans[item].1);
         let mut ending = by_last.into_iter().peekable();

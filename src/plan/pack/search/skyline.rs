@@ -3,7 +3,7 @@
 //! Each section has a floor, and all items that are not placed yet go above it. A dead end is
 //! reported as the stretch of sections whose state alone makes it one.
 
-use super::Instance;
+use super::PackProblem;
 use super::sections::{Sections, Stretch};
 use super::work::Work;
 use crate::graph::Lists;
@@ -41,14 +41,14 @@ pub(super) struct Skyline {
 }
 
 impl Skyline {
-    pub fn new(instance: &Instance<'_>, sections: Sections) -> Self {
-        let (items, count) = (instance.sizes.len(), sections.loads.len());
+    pub fn new(problem: &PackProblem<'_>, sections: Sections) -> Self {
+        let (items, count) = (problem.sizes.len(), sections.loads.len());
         let pairs = (0..).zip(&sections.lives);
         let pairs = pairs.flat_map(|(item, life)| life.range().map(move |at| (at as u32, item)));
         let members = Lists::new(count, pairs);
         let starting = |at: usize| sections.firsts[at + 1] - sections.firsts[at];
         Self {
-            sizes: instance.sizes.to_vec(),
+            sizes: problem.sizes.to_vec(),
             capacity: 0,
             floors: vec![0; count],
             left: sections.loads.clone(),
@@ -98,9 +98,9 @@ impl Skyline {
     pub fn place(&mut self, item: usize, work: &mut Work) -> Result<(), Stretch> {
         let (life, size, low) = (self.sections.lives[item], self.sizes[item], self.lows[item]);
         // Two items of one life can swap places, so what is banned under this one is banned on it.
-        for twin in self.twins(item, work) {
-            if self.sections.lives[twin] == life && self.bans[twin] == low {
-                self.set_ban(twin, low + size);
+        for other in self.starting_with(item, work) {
+            if self.sections.lives[other] == life && self.bans[other] == low {
+                self.set_ban(other, low + size);
             }
         }
         self.trail.extend([Undo::Place(item as u32), Undo::Low(item as u32, low)]);
@@ -114,9 +114,9 @@ impl Skyline {
     /// Rules out the floor as the offset of an item, and of any that is just like it.
     pub fn ban(&mut self, item: usize, work: &mut Work) {
         let kind = |this: &Self, item: usize| (this.sections.lives[item], this.sizes[item]);
-        for twin in self.twins(item, work) {
-            if kind(self, twin) == kind(self, item) {
-                self.set_ban(twin, self.lows[item]);
+        for other in self.starting_with(item, work) {
+            if kind(self, other) == kind(self, item) {
+                self.set_ban(other, self.lows[item]);
             }
         }
     }
@@ -174,11 +174,11 @@ impl Skyline {
     }
 
     /// The items that start in the same section as `item`.
-    fn twins(&self, item: usize, work: &mut Work) -> std::ops::Range<usize> {
+    fn starting_with(&self, item: usize, work: &mut Work) -> std::ops::Range<usize> {
         let start = self.sections.lives[item].start;
-        let twins = self.sections.firsts[start]..self.sections.firsts[start + 1];
-        work.spend(2 * twins.len());
-        twins
+        let starting_with = self.sections.firsts[start]..self.sections.firsts[start + 1];
+        work.spend(2 * starting_with.len());
+        starting_with
     }
 
     fn set_ban(&mut self, item: usize, ban: u64) {

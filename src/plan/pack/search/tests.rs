@@ -70,8 +70,8 @@ impl Case {
         Self::new(items, 0)
     }
 
-    fn instance(&self) -> Instance<'_> {
-        Instance { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
+    fn problem(&self) -> PackProblem<'_> {
+        PackProblem { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
     }
 
     fn others(&self, item: usize) -> impl Iterator<Item = usize> {
@@ -111,15 +111,15 @@ impl Case {
 
     /// Improves the greedy packing, and checks that the result is valid and no higher.
     fn improved(&self, enough: u64, effort: Duration) -> (u64, Vec<u64>) {
-        let (instance, mut offsets) = (self.instance(), self.greedy());
-        let before = instance.height(&offsets);
-        improve(&instance, &mut offsets, enough, effort);
+        let (problem, mut offsets) = (self.problem(), self.greedy());
+        let before = problem.height(&offsets);
+        improve(&problem, &mut offsets, enough, effort);
         let placed: Vec<_> = offsets.iter().copied().map(Some).collect();
         for (item, &at) in offsets.iter().enumerate() {
             assert!(at % GRAIN == 0 && self.is_clear(item, at, &placed), "item {item} at {at}");
         }
-        let height = instance.height(&offsets);
-        assert!((lower_bound(&instance)..=before).contains(&height));
+        let height = problem.height(&offsets);
+        assert!((lower_bound(&problem)..=before).contains(&height));
         (height, offsets)
     }
 }
@@ -131,19 +131,19 @@ fn a_packing_stays_valid_wherever_the_effort_runs_out() {
     for round in 0..200 {
         let case = Case::random(rng.u32(..80), round % 2 * 3, rng);
         let (height, _) = case.improved(0, Duration::from_micros((1 << rng.u32(..12)) - 1));
-        lowered[round as usize % 2] += u32::from(height < case.instance().height(&case.greedy()));
+        lowered[round as usize % 2] += u32::from(height < case.problem().height(&case.greedy()));
     }
     assert!(lowered.iter().all(|&count| count > 5), "{lowered:?}");
 }
 
 #[test]
-fn small_instances_get_the_least_height_and_then_the_search_stops() {
+fn small_problems_get_the_least_height_and_then_the_search_stops() {
     let mut above_the_bound = 0;
     for seed in 0..1_200 {
         let rng = &mut Rng::with_seed(seed);
         let case = Case::full(rng.u32(6..14), rng.u64(5..9), rng);
         let (height, _) = case.improved(0, Duration::MAX);
-        if height > lower_bound(&case.instance()) {
+        if height > lower_bound(&case.problem()) {
             above_the_bound += 1;
             assert!(!case.fits(height - GRAIN, 0, &mut vec![None; case.sizes.len()]));
         }
@@ -157,7 +157,7 @@ fn perfect_packings_that_greedy_misses_are_found() {
     let mut missed = 0;
     for _ in 0..20 {
         let case = Case::perfect(150, 1_000, rng);
-        missed += u32::from(case.instance().height(&case.greedy()) > 1_000 * GRAIN);
+        missed += u32::from(case.problem().height(&case.greedy()) > 1_000 * GRAIN);
         assert_eq!(case.improved(0, AMPLE).0, 1_000 * GRAIN);
     }
     assert!(missed >= 10, "{missed}");
@@ -180,7 +180,7 @@ fn the_bound_is_the_heaviest_set_of_items_that_all_conflict() {
                 }
             }
         }
-        assert_eq!(lower_bound(&case.instance()), heaviest);
+        assert_eq!(lower_bound(&case.problem()), heaviest);
     }
 }
 
@@ -188,7 +188,7 @@ fn the_bound_is_the_heaviest_set_of_items_that_all_conflict() {
 fn a_packing_that_is_low_enough_is_left_alone() {
     let case = Case::random(100, 0, &mut Rng::with_seed(5));
     let greedy = case.greedy();
-    assert_eq!(case.improved(case.instance().height(&greedy), AMPLE).1, greedy);
+    assert_eq!(case.improved(case.problem().height(&greedy), AMPLE).1, greedy);
 }
 
 #[test]

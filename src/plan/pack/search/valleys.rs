@@ -6,7 +6,7 @@ use fastrand::Rng;
 use super::sections::{Sections, Stretch};
 use super::skyline::{NEVER, Skyline};
 use super::work::Work;
-use super::{GRAIN, Instance};
+use super::{GRAIN, PackProblem};
 
 /// Valleys compared for one move. It keeps the cost of a move level on long instances.
 const MAX_VALLEYS: usize = 32;
@@ -45,7 +45,7 @@ pub(super) struct Chooser {
     durations: Vec<f32>,
     focus: Focus,
     /// The factor on merit for each wall that an item touches or comes level with.
-    snug: f32,
+    fit_bonus: f32,
     /// All sections before this one are packed.
     open: usize,
     candidates: Vec<usize>,
@@ -55,10 +55,10 @@ pub(super) struct Chooser {
 }
 
 impl Chooser {
-    pub fn new(instance: &Instance<'_>, sections: &Sections) -> Self {
+    pub fn new(problem: &PackProblem<'_>, sections: &Sections) -> Self {
         let sections = sections.loads.len();
         Self {
-            durations: instance
+            durations: problem
                 .spans
                 .iter()
                 .map(|&(first, last)| (last - first) as f32 + 1.0)
@@ -66,7 +66,7 @@ impl Chooser {
             failures: vec![1.0; sections],
             merits: Vec::new(),
             focus: Focus::Lowest,
-            snug: 1.0,
+            fit_bonus: 1.0,
             open: 0,
             candidates: Vec::new(),
             covered: vec![(false, false); sections + 1],
@@ -75,13 +75,13 @@ impl Chooser {
     }
 
     /// Draws new preferences. None suits all instances, and a bad one can cost any amount of time.
-    pub fn restart(&mut self, sky: &Skyline, rng: &mut Rng) {
+    pub fn restart(&mut self, skyline: &Skyline, rng: &mut Rng) {
         self.focus = FOCUSES[rng.usize(..FOCUSES.len())];
-        self.snug = [1.0, 1.5, 4.0, 4.0, 16.0][rng.usize(..5)];
+        self.fit_bonus = [1.0, 1.5, 4.0, 4.0, 16.0][rng.usize(..5)];
         let (order, noise) = (rng.usize(..6), [0.02, 0.1, 0.1, 0.5][rng.usize(..4)]);
         self.merits.clear();
-        for (item, life) in sky.sections.lives.iter().enumerate() {
-            let (size, length) = (sky.sizes[item] as f32, life.len() as f32);
+        for (item, life) in skyline.sections.lives.iter().enumerate() {
+            let (size, length) = (skyline.sizes[item] as f32, life.len() as f32);
             let merit = match order {
                 0 => length,
                 1 => self.durations[item],
@@ -103,28 +103,29 @@ impl Chooser {
         self.open = self.open.min(stretch.start);
     }
 
-    pub fn next(&mut self, sky: &Skyline, work: &mut Work) -> Move {
-        let count = sky.floors.len();
-        let packed = sky.left[self.open..].iter().take_while(|&&left| left == 0).count();
+    pub fn next(&mut self, skyline: &Skyline, work: &mut Work) -> Move {
+        let count = skyline.floors.len();
+        let packed = skyline.left[self.open..].iter().take_while(|&&left| left == 0).count();
         self.open += packed;
         work.spend(20 + packed);
         let mut best = (f32::INFINITY, Move::Done);
         let (mut end, mut valleys) = (self.open, 0);
         while end < count && valleys < MAX_VALLEYS {
-            let (start, floor) = (end, sky.floors[end]);
+            let (start, floor) = (end, skyline.floors[end]);
             end += 1;
-            while end < count && sky.floors[end] == floor && sky.links[end] > 0 {
+            while end < count && skyline.floors[end] == floor && skyline.links[end] > 0 {
                 end += 1;
             }
             work.spend(5 + end - start);
-            if sky.left[start] == 0 {
+            if skyline.left[start] == 0 {
                 continue;
             }
-            let before = if sky.links[start] > 0 { sky.floors[start - 1] } else { NEVER };
-            let after = if end < count && sky.links[end] > 0 { sky.floors[end] } else { NEVER };
+            let before = if skyline.links[start] > 0 { skyline.floors[start - 1] } else { NEVER };
+            let after =
+                if end < count && skyline.links[end] > 0 { skyline.floors[end] } else { NEVER };
             if before > floor && after > floor {
                 valleys += 1;
-                match self.survey(sky, Stretch { start, end }, [before, after], best.0, work) {
+                match self.survey(skyline, Stretch { start, end }, [before, after], best.0, work) {
                     Err(forced) => return forced,
                     Ok(Some((cost, item))) => best = (cost, Move::Place(item)),
                     Ok(None) => {}
@@ -134,27 +135,27 @@ impl Chooser {
         best.1
     }
 
-    /// The best item to place in a valley if that costs less than `bar`, or the move that it forces.
+    /// The best item to place in a valley if that costs less than `best_cost`, or the move that it forces.
     fn survey(
         &mut self,
-        sky: &Skyline,
+        skyline: &Skyline,
         valley: Stretch,
         walls: [u64; 2],
-        bar: f32,
+        best_cost: f32,
         work: &mut Work,
     ) -> Result<Option<(f32, usize)>, Move> {
-        let (lives, floor) = (&sky.sections.lives, sky.floors[valley.start]);
+        let (lives, floor) = (&skyline.sections.lives, skyline.floors[valley.start]);
         let wall = walls[0].min(walls[1]);
-        let items = sky.sections.firsts[valley.start]..sky.sections.firsts[valley.end];
+        let items = skyline.sections.firsts[valley.start]..skyline.sections.firsts[valley.end];
         work.spend(30 + 2 * items.len());
         self.candidates.clear();
         // A bare section wastes at least the height of whatever holds up the item above it.
         let (mut waste, mut smallest_banned) = (wall - floor, NEVER);
-        for item in items.filter(|&item| sky.lows[item] == floor) {
-            if sky.bans[item] == floor {
-                smallest_banned = smallest_banned.min(sky.sizes[item]);
+        for item in items.filter(|&item| skyline.lows[item] == floor) {
+            if skyline.bans[item] == floor {
+                smallest_banned = smallest_banned.min(skyline.sizes[item]);
             } else {
-                waste = waste.min(sky.sizes[item]);
+                waste = waste.min(skyline.sizes[item]);
                 self.candidates.push(item);
             }
         }
@@ -167,7 +168,7 @@ impl Chooser {
             });
         }
         work.spend(10 * (valley.len() + self.candidates.len()));
-        let may_be_bare = |section: usize| sky.slack(section) >= waste;
+        let may_be_bare = |section: usize| skyline.slack(section) >= waste;
         if !self.keep_viable(lives, valley, may_be_bare) {
             return Err(Move::Stuck(valley));
         }
@@ -177,7 +178,7 @@ impl Chooser {
             self.ways[lives[item].start] += 1;
             self.ways[lives[item].end] -= 1;
         }
-        let (mut covering, mut best) = (0, (bar, None));
+        let (mut covering, mut best) = (0, (best_cost, None));
         for section in valley.range() {
             covering += self.ways[section];
             let bare =
@@ -190,7 +191,7 @@ impl Chooser {
                 Focus::FewestWays => ways / self.failures[section],
                 Focus::MostFailed => 1.0 / self.failures[section],
                 Focus::Tightest => {
-                    (sky.slack(section) as f32 + GRAIN as f32 * ways) / self.failures[section]
+                    (skyline.slack(section) as f32 + GRAIN as f32 * ways) / self.failures[section]
                 }
             };
             if cost < best.0 {
@@ -203,10 +204,12 @@ impl Chooser {
             _ => Stretch::of(section),
         };
         let merit = |item: usize| {
-            let (life, top) = (lives[item], floor + sky.sizes[item]);
+            let (life, top) = (lives[item], floor + skyline.sizes[item]);
             let (first, last) = (life.start == valley.start, life.end == valley.end);
             let fits = [first, last, first && top == walls[0], last && top == walls[1]];
-            fits.iter().filter(|&&fits| fits).fold(self.merits[item], |merit, _| merit * self.snug)
+            fits.iter()
+                .filter(|&&fits| fits)
+                .fold(self.merits[item], |merit, _| merit * self.fit_bonus)
         };
         let choices = self.candidates.iter().filter(|&&item| lives[item].meets(focus));
         let choice = choices.map(|&item| (merit(item), item)).max_by(|a, b| a.0.total_cmp(&b.0));

@@ -36,9 +36,9 @@ impl Work {
         !self.is_spent()
     }
 
-    /// Runs a job on at most one in `parts` of what is left.
-    pub fn share<T>(&mut self, parts: u64, job: impl FnOnce(&mut Self) -> T) -> T {
-        let kept = self.left - self.left / parts;
+    /// Runs a job on at most one in `divisor` of what is left.
+    pub fn share<T>(&mut self, divisor: u64, job: impl FnOnce(&mut Self) -> T) -> T {
+        let kept = self.left - self.left / divisor;
         self.left -= kept;
         let result = job(self);
         self.left += kept;

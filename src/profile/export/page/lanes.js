@@ -5,8 +5,8 @@ const BAR = 18;
 const PAD = 3;
 /** Bars narrower than this many pixels blend into their pixels. */
 const THIN = 3;
-const NARROWEST_GAP = 24;
-const MOST_ARROWS = 200;
+const MIN_GAP = 24;
+const MAX_ARROWS = 200;
 
 /** From the top down: the critical path, then each row, below its heading if it has one. */
 const lines = [{ name: "critical path", bars: data.path, isPath: true }];
@@ -40,7 +40,7 @@ function blendThin(line, pixels, at, sums) {
     const bar = line.bars[place];
     const left = (starts[bar] - state.from) * scale;
     const right = Math.max((ends[bar] - state.from) * scale, left + 1e-4);
-    if (right - left >= THIN || (starts[bar] - idleFrom[bar]) * scale >= NARROWEST_GAP) others.push(bar);
+    if (right - left >= THIN || (starts[bar] - idleFrom[bar]) * scale >= MIN_GAP) others.push(bar);
     if (right - left >= THIN) continue;
     const colour = palette[bars.kind[bar]];
     const isLit = !isDimmed(bars.name[bar]);
@@ -84,7 +84,7 @@ function drawBar(pen, bar, top) {
 /** A gap is named by its cause, where the whole name fits. */
 function drawGap(pen, bar, top) {
   const [left, width] = extentOf(idleFrom[bar], starts[bar]);
-  if (width < NARROWEST_GAP) return;
+  if (width < MIN_GAP) return;
   const middle = top + BAR / 2;
   fill(pen, colours.rule, left + 2, middle, width - 4, 1);
   const needed = pen.measureText(causeBefore(bar)).width;
@@ -127,7 +127,7 @@ function drawSelection(pen) {
   outline(bar);
   pen.lineWidth = 1;
   const [x, y] = [near(starts[bar]), topOfBar(bar) + BAR / 2];
-  for (const [other] of (bars.waits[bar] ?? []).slice(0, MOST_ARROWS)) {
+  for (const [other] of (bars.waits[bar] ?? []).slice(0, MAX_ARROWS)) {
     outline(other);
     const [fromX, fromY] = [near(ends[other]), topOfBar(other) + BAR / 2];
     pen.stroke(new Path2D(`M${fromX} ${fromY}C${fromX + 18} ${fromY} ${x - 24} ${y} ${x - 5} ${y}`));

@@ -30,14 +30,14 @@ function drawLevels() {
   };
   let next = levelAfter(state.from);
   for (let x = GUTTER; x < GUTTER + plot.width; x++) {
-    let least = next > 0 ? levelBytes[next - 1] : 0;
-    let most = least;
+    let min = next > 0 ? levelBytes[next - 1] : 0;
+    let max = min;
     for (const until = timeAt(x + 1); next < levelTimes.length && levelTimes[next] < until; next++) {
-      least = Math.min(least, levelBytes[next]);
-      most = Math.max(most, levelBytes[next]);
+      min = Math.min(min, levelBytes[next]);
+      max = Math.max(max, levelBytes[next]);
     }
-    column(solid, x, least);
-    column(pale, x, most);
+    column(solid, x, min);
+    column(pale, x, max);
   }
   for (const [outline, globalAlpha] of [[pale, 0.5], [solid, 1]]) {
     outline.lineTo(GUTTER + plot.width, height);

@@ -28,7 +28,7 @@ const buffers = data.buffers.map(([name, offset, bytes, start, end]) => ({ name,
 const causeBefore = (bar) => data.causes[idleCause[bar]];
 const nameOf = (bar) => texts[bars.name[bar]];
 const isDimmed = (name) => state.matches !== null && !state.matches[name];
-const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+const clamp = (value, min, max) => Math.max(min, Math.min(max, value));
 
 /** The first index below `count` at which `isBefore` is false. */
 function partition(count, isBefore) {

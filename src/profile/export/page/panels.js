@@ -1,6 +1,6 @@
 // The words around the charts. Names only ever become text nodes, never markup.
 
-const MOST_WAITS = 30;
+const MAX_WAITS = 30;
 
 function element(tag, ...children) {
   const made = document.createElement(tag);
@@ -62,8 +62,8 @@ function reasonsOf(bar) {
   return [
     element("p", delays.length > 0 ? `Once ready, it was held ${delays.join(", then ")}.` : "It started as soon as it was ready."),
     element("h3", waits.length > 0 ? "Waited for (ended this long before)" : "It waited for no op"),
-    ...waits.slice(0, MOST_WAITS).map(lineOf),
-    ...(waits.length > MOST_WAITS ? [element("p", `and ${waits.length - MOST_WAITS} more`)] : []),
+    ...waits.slice(0, MAX_WAITS).map(lineOf),
+    ...(waits.length > MAX_WAITS ? [element("p", `and ${waits.length - MAX_WAITS} more`)] : []),
   ];
 }
 

@@ -7,57 +7,57 @@ use std::path::Path;
 use super::Profile;
 use crate::base::error::{Error, Result};
 
-/// Each form's `mark` comes within this many bytes.
+/// Each form's `signature` comes within this many bytes.
 const HEAD_BYTES: u64 = 16 << 10;
 
-pub(super) struct Form {
+pub(super) struct Format {
     extension: &'static str,
     pub noun: &'static str,
     pub export: fn(&Profile) -> String,
     /// How the file starts, with white space left out.
     start: &'static str,
     /// What tells it from another program's file that starts alike.
-    mark: &'static str,
+    signature: &'static str,
 }
 
-static FORMS: [Form; 4] = [
-    Form {
+static FORMATS: [Format; 4] = [
+    Format {
         extension: "html",
         noun: "page",
         export: Profile::to_html,
         start: "<!doctypehtml>",
-        mark: "<title>Overlaneprofile</title>",
+        signature: "<title>Overlaneprofile</title>",
     },
-    Form {
+    Format {
         extension: "json",
         noun: "trace",
         export: Profile::to_trace,
         start: r#"{"displayTimeUnit":"ns","otherData":{"#,
-        mark: r#""dropped_runs":"#,
+        signature: r#""dropped_runs":"#,
     },
-    Form {
+    Format {
         extension: "svg",
         noun: "picture",
         export: Profile::to_svg,
         start: "<svg",
-        mark: "--device-copy:",
+        signature: "--device-copy:",
     },
-    Form {
+    Format {
         extension: "profile",
         noun: "profile",
         export: Profile::to_json,
         start: "{",
-        mark: r#""format":"overlane-profile""#,
+        signature: r#""format":"overlane-profile""#,
     },
 ];
 
-impl Form {
+impl Format {
     /// The form that the path's extension asks for.
     pub fn of(path: &Path) -> Result<&'static Self> {
         // `extension` looks past a trailing separator, which names a directory.
         let names_a_file = !path.to_string_lossy().ends_with(std::path::is_separator);
         let extension = path.extension().filter(|_| names_a_file).unwrap_or_default();
-        FORMS.iter().find(|form| extension.eq_ignore_ascii_case(form.extension)).ok_or_else(|| {
+        FORMATS.iter().find(|format| extension.eq_ignore_ascii_case(format.extension)).ok_or_else(|| {
             Error::invalid(format!(
                 "a profile cannot be saved as {path:?}; end the name in .html (a page), .json (a \
                  trace for Perfetto), .svg (a picture) or .profile (to load again)"
@@ -71,6 +71,6 @@ impl Form {
         let mut head = Vec::new();
         File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
         let head = String::from_iter(encoding_rs::UTF_8.decode(&head).0.split_whitespace());
-        Ok(head.starts_with(self.start) && head.contains(self.mark))
+        Ok(head.starts_with(self.start) && head.contains(self.signature))
     }
 }

@@ -1,6 +1,6 @@
 //! Splits an instance into parts that can be packed on their own, at no loss of height.
 
-use super::Instance;
+use super::PackProblem;
 use super::work::Work;
 use crate::graph::Lists;
 
@@ -13,19 +13,19 @@ pub(super) struct Component {
 /// An item that conflicts with all the rest may as well lie at the bottom, and without it the rest
 /// may fall apart. Moves such items down in `offsets`, which stays valid and gets no higher.
 pub(super) fn split(
-    instance: &Instance<'_>,
+    problem: &PackProblem<'_>,
     offsets: &mut [u64],
     work: &mut Work,
 ) -> Vec<Component> {
-    let Instance { sizes, conflicts, .. } = *instance;
+    let PackProblem { sizes, conflicts, .. } = *problem;
     let all: Vec<u32> = (0..sizes.len() as u32).collect();
     let mut is_down = vec![false; all.len()];
-    let mut parts = Vec::new();
+    let mut components = Vec::new();
     // With each part goes the number of items below it, all of which conflict with all of it.
     let mut pending = vec![(Component { items: all, base: 0 }, 0)];
     while let Some((Component { items, base }, below)) = pending.pop() {
-        if !work.afford(60 + 8 * items.len() + instance.degrees(&items)) {
-            parts.push(Component { items, base });
+        if !work.afford(60 + 8 * items.len() + problem.degrees(&items)) {
+            components.push(Component { items, base });
             continue;
         }
         // Conflicts are the complement of an order that the items follow, so groups are runs.
@@ -42,7 +42,7 @@ pub(super) fn split(
                 .iter()
                 .partition(|&&item| conflicts.of(item).len() + 1 == below + group.len());
             if down.is_empty() {
-                parts.push(Component { items: rest, base });
+                components.push(Component { items: rest, base });
                 continue;
             }
             down.sort_unstable_by_key(|&item| offsets[item as usize]);
@@ -65,19 +65,19 @@ pub(super) fn split(
             }
         }
     }
-    parts
+    components
 }
 
 /// A part as an instance of its own, with its items numbered from 0.
-pub(super) struct Detached {
+pub(super) struct Subproblem {
     sizes: Vec<u64>,
     spans: Vec<(u32, u32)>,
     conflicts: Lists,
 }
 
-impl Detached {
+impl Subproblem {
     /// `numbers` is scratch space, one entry for each item of `whole`, and left all `None`.
-    pub fn new(whole: &Instance<'_>, items: &[u32], numbers: &mut [Option<u32>]) -> Self {
+    pub fn new(whole: &PackProblem<'_>, items: &[u32], numbers: &mut [Option<u32>]) -> Self {
         (0..).zip(items).for_each(|(number, &item)| numbers[item as usize] = Some(number));
         let known = &*numbers;
         let pairs = (0..).zip(items).flat_map(|(number, &item)| {
@@ -93,7 +93,7 @@ impl Detached {
         }
     }
 
-    pub fn instance(&self) -> Instance<'_> {
-        Instance { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
+    pub fn problem(&self) -> PackProblem<'_> {
+        PackProblem { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
     }
 }
