@@ -29,10 +29,10 @@ impl Draft {
         graph: &Arc<GraphData>,
         problem: &Problem,
         table: Timetable,
-        enough: u64,
+        target: Option<u64>,
         effort: &mut Effort,
     ) -> Self {
-        let packing = pack::pack(graph, &table, &problem.segments, enough, effort);
+        let packing = pack::pack(graph, &table, &problem.segments, target, effort);
         let lists = table.regions.iter().map(|it| Layout::new(graph, &table.steps, it).bytes);
         Self {
             graph: graph.clone(),
@@ -58,14 +58,14 @@ impl Draft {
         if lanes > 1 || graph.devices() > 1 {
             let parts = if has_arena { 2 } else { 1 };
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
-            return Self::packed(graph, problem, table, 0, effort);
+            return Self::packed(graph, problem, table, None, effort);
         }
         // One lane takes as long in any order, so memory decides.
         let uses = Uses::new(graph, 0);
         let orders = Orders::new(graph, &problem.topology, &uses);
         let min_peak_order = effort.share(8, |effort| orders.min_peak_order(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
-            Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
+            Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), None, effort)
         };
         let as_added = orders.tiered(problem.topology.order.clone());
         if min_peak_order == as_added {

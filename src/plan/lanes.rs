@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::problem::{POOLS, Problem};
+use super::problem::{LaneKind, POOLS, Problem};
 use super::timetable::{Needs, Timetable};
 
 /// A cost or a time, never negative, as an integer that sorts the same way.
@@ -22,9 +22,10 @@ fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
         .iter()
         .for_each(|&pool| counts[pool as usize / POOLS][pool as usize % POOLS] += 1);
     let sizes = counts.into_iter().flat_map(|counts: [usize; POOLS]| {
-        let collective = usize::from(lanes >= 2 && counts[3] > 0);
-        let [up, down] =
-            [1, 2].map(|kind| usize::from(lanes - collective >= 3 && counts[kind] > 0));
+        let is_used = |kind: LaneKind| counts[kind as usize] > 0;
+        let collective = usize::from(lanes >= 2 && is_used(LaneKind::Collective));
+        let [up, down] = [LaneKind::CopyIn, LaneKind::CopyOut]
+            .map(|kind| usize::from(lanes - collective >= 3 && is_used(kind)));
         [(lanes - up - down - collective).min(counts.iter().sum()), up, down, collective]
     });
     sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect()
@@ -74,6 +75,20 @@ pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timeta
         scheduler.schedule_segment(segment as u32);
     }
     scheduler.table
+}
+
+/// The cost of putting an op on a lane. Fields compare in order, so the worst comes first.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Penalty {
+    /// The waits on other lanes that the op would need.
+    waits: usize,
+    /// A successor of the lane's last op could have used the lane without a wait.
+    displaces_successor: bool,
+    /// The op would queue behind an op that it does not depend on, which costs time if the
+    /// estimates are wrong.
+    adds_false_dependency: bool,
+    /// The lane is empty so far in this segment.
+    opens_lane: bool,
 }
 
 struct ListScheduler<'a> {
@@ -148,7 +163,7 @@ impl ListScheduler<'_> {
             if best.is_none_or(|(min, _)| penalty < min) {
                 best = Some((penalty, lane));
             }
-            if penalty == Default::default() {
+            if penalty == Penalty::default() {
                 break;
             }
         }
@@ -165,14 +180,17 @@ impl ListScheduler<'_> {
         }
     }
 
-    /// What speaks against a lane, worst first: the waits that it needs; taking it from a
-    /// successor of its last op; putting the op behind one that it does not depend on, which
-    /// costs time if the estimates are wrong; and opening a lane that was not needed.
-    fn penalty(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
+    fn penalty(&self, lane: usize, needs: &Needs) -> Penalty {
         let waits = self.table.unmet(lane, needs).count();
-        let Some(last) = self.table.last_on(lane) else { return (waits, false, false, true) };
-        let is_wanted = self.unplaced_after[self.table.steps[last as usize].op as usize] > 0;
-        let is_ancestor = needs.iter().any(|&need| self.table.has_seen(need, last));
-        (waits, is_wanted, !is_ancestor, false)
+        let Some(last) = self.table.last_on(lane) else {
+            return Penalty { waits, opens_lane: true, ..Penalty::default() };
+        };
+        let last_op = self.table.steps[last as usize].op;
+        Penalty {
+            waits,
+            displaces_successor: self.unplaced_after[last_op as usize] > 0,
+            adds_false_dependency: !needs.iter().any(|&need| self.table.has_seen(need, last)),
+            opens_lane: false,
+        }
     }
 }

@@ -109,7 +109,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     ErrorKind::limit("the size of all buffers in bytes", all, MAX_BYTES << 5)?;
 
     let problem = Problem::new(&graph, topology)?;
-    let (mut draft, unbounded, critical_path_us) = choose(&graph, &problem, &options)?;
+    let Chosen { mut draft, unbounded, critical_path_us } = choose(&graph, &problem, &options)?;
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.home == Storage::Frame {
@@ -125,7 +125,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let status_bytes =
         if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
-    let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
+    let memory = MemoryReport::new(&draft, &options, frame_bytes, spill_bytes, unbounded);
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();
@@ -171,21 +171,23 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     })
 }
 
-/// The best draft that the options allow, what it would be with no budget, and its critical path.
-fn choose(
-    graph: &Arc<GraphData>,
-    problem: &Problem,
-    options: &PlanOptions,
-) -> Result<(Draft, Unbounded, f64)> {
+struct Chosen {
+    draft: Draft,
+    unbounded: Unbounded,
+    critical_path_us: f64,
+}
+
+/// Finds the best draft that the options allow, with resident kernels if they pay off and fit.
+fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> Result<Chosen> {
     let mut effort = Effort::new(options.effort, problem.costs.len());
     let capacity = options.budget.map_or(u64::MAX, |budget| budget::capacity(budget, options));
     if let Some(scheduled) =
         effort.share(2, |effort| resident::schedule(graph, problem, options, effort))
     {
-        let draft = Draft::packed(graph, problem, scheduled.table, 0, &mut effort);
+        let draft = Draft::packed(graph, problem, scheduled.table, None, &mut effort);
         if draft.bytes() <= capacity {
             let unbounded = Unbounded::of(&draft);
-            return Ok((draft, unbounded, scheduled.critical_path_us));
+            return Ok(Chosen { draft, unbounded, critical_path_us: scheduled.critical_path_us });
         }
         if options.resident == Resident::Always {
             let min = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
@@ -202,7 +204,7 @@ fn choose(
     if let Some(budget) = options.budget {
         draft = budget::fit(budget, draft, problem, options, effort)?;
     }
-    Ok((draft, unbounded, problem.critical_path_us()))
+    Ok(Chosen { draft, unbounded, critical_path_us: problem.critical_path_us() })
 }
 
 impl Planned {

@@ -5,7 +5,16 @@ use super::segments::Segments;
 use crate::base::error::Result;
 use crate::graph::{GraphData, Op, Topology};
 
-/// The kinds of lane of each device: for compute, copies in, copies out and collectives.
+/// What a lane is reserved for. The lanes of one kind on one device form a pool.
+#[derive(Clone, Copy)]
+pub(super) enum LaneKind {
+    Compute,
+    CopyIn,
+    CopyOut,
+    Collective,
+}
+
+/// The pools of each device: one for each [`LaneKind`].
 pub(super) const POOLS: usize = 4;
 
 pub(super) struct Problem {
@@ -23,12 +32,12 @@ impl Problem {
         let describe = |op: &Op| {
             let class = cost::class(graph, op);
             let kind = match class {
-                Class::Compute => 0,
-                Class::Upload | Class::Peer => 1,
-                Class::Download => 2,
-                Class::Collective => 3,
+                Class::Compute => LaneKind::Compute,
+                Class::Upload | Class::Peer => LaneKind::CopyIn,
+                Class::Download => LaneKind::CopyOut,
+                Class::Collective => LaneKind::Collective,
             };
-            ((op.device() * POOLS + kind) as u16, cost::cost_us(op, class))
+            ((op.device() * POOLS + kind as usize) as u16, cost::cost_us(op, class))
         };
         let (pools, costs) = graph.dag.node_weights().map(describe).unzip();
         let segments = Segments::new(graph, &topology)?;

@@ -107,11 +107,12 @@ pub(super) fn largest_first(
 }
 
 impl MemoryReport {
-    /// `areas` are the sizes of the frame and of one spill area.
+    /// `spill_bytes` is the size of one run's spill area.
     pub(super) fn new(
         draft: &Draft,
         options: &super::PlanOptions,
-        areas: [u64; 2],
+        frame_bytes: u64,
+        spill_bytes: u64,
         no_budget: Unbounded,
     ) -> Self {
         let Draft { graph, packing, .. } = draft;
@@ -153,8 +154,8 @@ impl MemoryReport {
             workspace: Bytes(workspaces.iter().map(|range| range.end.1 - range.start.1).sum()),
             in_flight: options.in_flight,
             device: in_all(arena),
-            spill: in_all(areas[1]),
-            frame: Bytes(areas[0]),
+            spill: in_all(spill_bytes),
+            frame: Bytes(frame_bytes),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
             peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
             live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),

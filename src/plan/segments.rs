@@ -44,7 +44,8 @@ impl Segments {
         let later =
             reachable_cuts(&cuts, topology.order.iter().rev().copied(), &topology.after, ops);
         let key = |op: usize| {
-            (stage(op), earlier[op].1, std::cmp::Reverse(later[op].1), earlier[op].0, later[op].0)
+            let (earlier, later) = (earlier[op], later[op]);
+            (stage(op), earlier.len, std::cmp::Reverse(later.len), earlier.id, later.id)
         };
         let keys = Vec::from_iter((0..ops).map(key).fold(BTreeSet::new(), |mut keys, key| {
             keys.insert(key);
@@ -120,16 +121,23 @@ impl Segments {
     }
 }
 
-/// For each op, the set of cuts that `edges` lead to, itself included: its number and its size.
+/// An interned set of cuts. The default is the empty set.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct CutSet {
+    id: usize,
+    len: usize,
+}
+
+/// For each op, the cuts that are reachable along `edges`, including the op if it is a cut.
 fn reachable_cuts(
     cuts: &HashMap<u32, usize>,
     order: impl Iterator<Item = u32>,
     edges: &Lists,
     ops: usize,
-) -> Vec<(usize, usize)> {
+) -> Vec<CutSet> {
     let mut sets = vec![FixedBitSet::with_capacity(cuts.len())];
     let mut numbers = HashMap::from([(sets[0].clone(), 0)]);
-    let mut found = vec![(0, 0); ops];
+    let mut found = vec![CutSet::default(); ops];
     for op in order {
         let mut near = edges.of(op).iter().map(|&other| found[other as usize]);
         let first = near.next().unwrap_or_default();
@@ -137,15 +145,15 @@ fn reachable_cuts(
             found[op as usize] = first;
             continue;
         }
-        let mut set = sets[first.0].clone();
-        near.for_each(|(other, _)| set.union_with(&sets[other]));
+        let mut set = sets[first.id].clone();
+        near.for_each(|other| set.union_with(&sets[other.id]));
         set.extend(cuts.get(&op).copied());
-        let size = set.count_ones(..);
-        let number = *numbers.entry(set).or_insert_with_key(|set| {
+        let len = set.count_ones(..);
+        let id = *numbers.entry(set).or_insert_with_key(|set| {
             sets.push(set.clone());
             sets.len() - 1
         });
-        found[op as usize] = (number, size);
+        found[op as usize] = CutSet { id, len };
     }
     found
 }

@@ -6,8 +6,9 @@ use super::effort::Effort;
 use super::uses::Uses;
 use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 
-/// What making and weighing one order takes, for each op and each edge.
-const NANOSECONDS: [usize; 2] = [150, 25];
+/// The effort of building and evaluating one order.
+const NANOSECONDS_PER_OP: usize = 150;
+const NANOSECONDS_PER_EDGE: usize = 25;
 /// Random orders stop being tried after this many in a row have brought nothing.
 const PATIENCE: usize = 300;
 
@@ -57,7 +58,7 @@ impl<'a> Orders<'a> {
     pub fn min_peak_order(&self, enough: u64, effort: &mut Effort) -> Vec<u32> {
         let Topology { after, order, .. } = self.topology;
         let enough = order.iter().map(|&op| self.uses.need(op)).fold(enough, u64::max);
-        let try_ns = order.len() * NANOSECONDS[0] + after.total() * NANOSECONDS[1];
+        let try_ns = order.len() * NANOSECONDS_PER_OP + after.total() * NANOSECONDS_PER_EDGE;
         let mut sinks: Vec<_> =
             order.iter().copied().filter(|&op| after.of(op).is_empty()).collect();
         let mut best = self.tiered(order.clone());

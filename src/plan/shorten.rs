@@ -6,8 +6,9 @@ use super::problem::Problem;
 use super::timetable::Timetable;
 use super::{lanes, serial};
 
-/// What laying out one op, and following one edge, take.
-const NANOSECONDS: [usize; 2] = [330, 12];
+/// The effort of one pass of list scheduling.
+const NANOSECONDS_PER_OP: usize = 330;
+const NANOSECONDS_PER_EDGE: usize = 12;
 /// Costs are estimates, so a gain below this share is not worth the waits that it may add.
 const MIN_GAIN: f64 = 0.001;
 /// Kernels that share the chip take longer than their costs say, and then the critical-path rule does
@@ -21,7 +22,7 @@ const PATIENCE: usize = 25;
 pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> Timetable {
     let mut best = lanes::assign(problem, lanes, &problem.levels);
     let (ops, bound) = (problem.costs.len(), lanes::min_makespan_us(problem, lanes));
-    let try_ns = ops * NANOSECONDS[0] + problem.topology.after.total() * NANOSECONDS[1];
+    let try_ns = ops * NANOSECONDS_PER_OP + problem.topology.after.total() * NANOSECONDS_PER_EDGE;
     let is_short = |table: &Timetable| table.makespan_us() <= bound * (1.0 + MIN_GAIN);
     if is_short(&best) {
         return best;

@@ -17,8 +17,14 @@ pub(super) struct Cell {
     pub idle_from: u32,
     /// Whether a download must follow that op, or is that op, before the bytes can be reused.
     pub needs_download: bool,
-    /// The buffer that is here, and its next use.
-    pub owner: Option<(u32, u32)>,
+    /// `None` if the cell is free.
+    pub owner: Option<Owner>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Owner {
+    pub buffer: u32,
+    pub next_use: u32,
 }
 
 pub(super) struct Request {
@@ -94,7 +100,7 @@ impl ArenaMap {
             if request.is_uploaded || cell.needs_download {
                 sum.stall = sum.stall.max(recency);
             }
-            if let Some((_, next_use)) = cell.owner {
+            if let Some(Owner { next_use, .. }) = cell.owner {
                 if !request.may_evict || next_use == request.now {
                     return None;
                 }
@@ -121,7 +127,7 @@ impl ArenaMap {
                 Cell { size: (offset + cell.size).saturating_sub(place.end), ..cell },
             );
         }
-        let (size, owner) = (place.end - place.start, Some((buffer, now)));
+        let (size, owner) = (place.end - place.start, Some(Owner { buffer, next_use: now }));
         self.insert(place.start, Cell { size, idle_from: now, needs_download: false, owner });
         self.gaps.take(place);
     }
@@ -138,7 +144,7 @@ impl ArenaMap {
 
     fn index(&mut self, cell: &Cell) -> (&mut BTreeSet<(u32, u64)>, u32) {
         match cell.owner {
-            Some((_, next_use)) => (&mut self.occupied, next_use),
+            Some(Owner { next_use, .. }) => (&mut self.occupied, next_use),
             None => (&mut self.free, cell.idle_from),
         }
     }

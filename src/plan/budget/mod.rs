@@ -153,8 +153,9 @@ impl Search<'_> {
     fn reorder(&mut self, order: &[u32]) {
         let table = lanes::assign_in_order(self.problem, self.lanes, order);
         let (graph, problem, capacity) = (self.graph, self.problem, self.capacity);
-        let draft =
-            self.effort.share(4, |effort| Draft::packed(graph, problem, table, capacity, effort));
+        let draft = self
+            .effort
+            .share(4, |effort| Draft::packed(graph, problem, table, Some(capacity), effort));
         self.offer(draft);
     }
 
@@ -174,9 +175,9 @@ impl Search<'_> {
         let (table, segments) =
             (Timetable::serial(order), Segments::single(&self.problem.topology));
         let (graph, capacity) = (self.graph, self.capacity);
-        let packing = self
-            .effort
-            .share(orders_left, |effort| pack::pack(graph, &table, &segments, capacity, effort));
+        let packing = self.effort.share(orders_left, |effort| {
+            pack::pack(graph, &table, &segments, Some(capacity), effort)
+        });
         if packing.bytes() > capacity {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 
-use super::arena_map::{ArenaMap, Cell, Request};
+use super::arena_map::{ArenaMap, Cell, Owner, Request};
 use super::gaps::Gaps;
 
 use crate::base::byte_rect::ByteRect;
@@ -163,7 +163,7 @@ impl Spiller<'_> {
         let place = offset..offset + self.uses.sizes[buffer as usize];
         let victims: Vec<_> =
             self.arena_map.overlapping(place.clone()).filter_map(|cell| cell.1.owner).collect();
-        victims.into_iter().for_each(|(victim, _)| self.evict(victim));
+        victims.into_iter().for_each(|victim| self.evict(victim.buffer));
         self.arena_map.take(place, buffer, self.now);
         let in_arena =
             match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
@@ -241,7 +241,7 @@ impl Spiller<'_> {
             }
             let (state, idle_from) = (&mut self.states[at], self.now + 1);
             let (size, needs_download) = (uses.sizes[at], is_download || state.is_dirty);
-            let owner = next.filter(|_| !is_dead).map(|next| (buffer, next.0));
+            let owner = next.filter(|_| !is_dead).map(|(next_use, _)| Owner { buffer, next_use });
             let offset = self.placed.offsets[state.in_arena.unwrap_or(buffer) as usize];
             state.in_arena.take_if(|_| is_dead);
             self.arena_map.update(offset, |cell| {

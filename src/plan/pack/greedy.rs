@@ -2,6 +2,9 @@
 
 use crate::graph::Lists;
 
+/// The offset of an item that has none yet.
+const UNPLACED: u64 = u64::MAX;
+
 #[derive(Clone, Copy)]
 pub(super) enum Fit {
     Lowest,
@@ -17,10 +20,10 @@ pub(super) fn pack(
 ) -> Vec<u64> {
     let mut order: Vec<u32> = (0..sizes.len() as u32).collect();
     order.sort_unstable_by_key(|&item| (std::cmp::Reverse(sizes[item as usize]), ties(item)));
-    let (mut offsets, mut taken) = (vec![u64::MAX; sizes.len()], Vec::new());
+    let (mut offsets, mut taken) = (vec![UNPLACED; sizes.len()], Vec::new());
     for item in order {
         let others = conflicts.of(item).iter().map(|&other| other as usize);
-        let placed = others.filter(|&other| offsets[other] != u64::MAX);
+        let placed = others.filter(|&other| offsets[other] != UNPLACED);
         taken.clear();
         taken.extend(placed.map(|other| (offsets[other], offsets[other] + sizes[other])));
         taken.sort_unstable();

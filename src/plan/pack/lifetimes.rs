@@ -32,6 +32,11 @@ impl SegmentUses {
     }
 }
 
+pub(super) struct Peak {
+    pub bytes: u64,
+    pub step: u32,
+}
+
 pub(super) struct Lifetimes<'a> {
     /// In the order of their first steps.
     pub items: Vec<Item>,
@@ -146,17 +151,17 @@ impl<'a> Lifetimes<'a> {
 
     /// The most bytes live at one step, and that step. The order of the steps is one of the
     /// interleavings, so no arena for these lanes can be smaller.
-    pub fn peak(&self) -> (u64, u32) {
+    pub fn peak(&self) -> Peak {
         let mut change = vec![0i128; self.table.steps.len() + 1];
         for item in &self.items {
             change[item.first_step as usize] += i128::from(item.size);
             change[item.last_step as usize + 1] -= i128::from(item.size);
         }
-        let (mut live, mut peak) = (0, (0, 0));
+        let (mut live, mut peak) = (0, Peak { bytes: 0, step: 0 });
         for (step, change) in (0..).zip(change) {
             live += change;
-            if live as u64 > peak.0 {
-                peak = (live as u64, step);
+            if live as u64 > peak.bytes {
+                peak = Peak { bytes: live as u64, step };
             }
         }
         peak

@@ -7,16 +7,19 @@ mod online;
 mod search;
 
 use greedy::Fit;
-use lifetimes::Lifetimes;
+use lifetimes::{Lifetimes, Peak};
 
 use super::effort::Effort;
 use super::segments::Segments;
 use super::timetable::Timetable;
 use crate::graph::GraphData;
 
-/// Comparisons spent on listing conflicts, before one pass takes over: with no effort, for each
-/// second of it, and at most.
-const TESTS: [usize; 3] = [2_000_000, 4_000_000, 30_000_000];
+/// Comparisons allowed for building the interference graph, even with no effort. If they do not
+/// suffice, the one-pass packing is kept.
+const MIN_TESTS: usize = 2_000_000;
+/// Further comparisons for each second of effort.
+const TESTS_PER_SECOND: f64 = 4e6;
+const MAX_TESTS: usize = 30_000_000;
 
 pub(super) struct Packing {
     /// For each buffer of the graph; 0 for those that have no place yet.
@@ -45,14 +48,14 @@ pub(super) fn pack(
     graph: &GraphData,
     table: &Timetable,
     segments: &Segments,
-    enough: u64,
+    target: Option<u64>,
     effort: &mut Effort,
 ) -> Packing {
     let (mut offsets, devices) = (vec![0; graph.buffers.list.len()], graph.devices());
     let arenas = Vec::from_iter((0..devices).map(|device| {
         let lifetimes = Lifetimes::new(graph, device, table, segments);
         effort.share((devices - device) as u32, |effort| {
-            pack_one(&lifetimes, &mut offsets, enough, effort)
+            pack_one(&lifetimes, &mut offsets, target, effort)
         })
     }));
     Packing { offsets, arenas }
@@ -61,19 +64,22 @@ pub(super) fn pack(
 fn pack_one(
     lifetimes: &Lifetimes<'_>,
     offsets: &mut [u64],
-    enough: u64,
+    target: Option<u64>,
     effort: &mut Effort,
 ) -> Arena {
     let items = &lifetimes.items;
     let sizes: Vec<u64> = items.iter().map(|item| item.size).collect();
     let height =
         |offsets: &[u64]| offsets.iter().zip(&sizes).map(|(at, size)| at + size).max().unwrap_or(0);
-    let mut lower_bound = lifetimes.peak().0;
-    let is_worth_improving =
-        |height: u64, bound: u64| height > bound.max(enough) && (enough == 0 || bound <= enough);
+    let mut lower_bound = lifetimes.peak().bytes;
+    let enough = target.unwrap_or(0);
+    let is_worth_improving = |height: u64, bound: u64| {
+        height > bound.max(enough) && target.is_none_or(|target| bound <= target)
+    };
 
     let mut best = online::pack(lifetimes);
-    let max_tests = TESTS[2].min(TESTS[0] + (effort.0.as_secs_f64() * TESTS[1] as f64) as usize);
+    let extra_tests = (effort.0.as_secs_f64() * TESTS_PER_SECOND) as usize;
+    let max_tests = MAX_TESTS.min(MIN_TESTS + extra_tests);
     if let Some(conflicts) = is_worth_improving(height(&best), lower_bound)
         .then(|| lifetimes.conflicts(max_tests))
         .flatten()
@@ -105,7 +111,8 @@ pub(super) fn from_offsets(
 }
 
 fn describe(lifetimes: &Lifetimes<'_>, offsets: &[u64]) -> Arena {
-    let (items, (lower_bound, step)) = (&lifetimes.items, lifetimes.peak());
+    let items = &lifetimes.items;
+    let Peak { bytes: lower_bound, step } = lifetimes.peak();
     let live = items.iter().filter(|item| (item.first_step..=item.last_step).contains(&step));
     Arena {
         bytes: items.iter().map(|item| offsets[item.buffer] + item.size).max().unwrap_or(0),

@@ -1,19 +1,27 @@
 //! Packs in one pass, like an allocator, for graphs whose conflicts are too many to list.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::lifetimes::Lifetimes;
 
 /// How many free ranges are tried on each lane, and joined on each side.
 const PROBES: usize = 6;
 
-/// A free range remembers its last owner: only an item that follows that owner may take it.
+/// Sorts by size. Only an item that follows the range's last owner may take it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct FreeRange {
+    size: u64,
+    offset: u64,
+    owner: u32,
+}
+
 struct Heap<'a> {
     lifetimes: &'a Lifetimes<'a>,
     /// Size and last owner, by offset.
     free: BTreeMap<u64, (u64, u32)>,
-    /// Size, offset and last owner, for the lane of that owner's last use.
-    by_lane: Vec<BTreeSet<(u64, u64, u32)>>,
+    /// The same ranges, by the lane of the owner's last use.
+    by_lane: Vec<BTreeSet<FreeRange>>,
     top: u64,
 }
 
@@ -42,19 +50,19 @@ impl Heap<'_> {
         self.lifetimes.table.steps[step as usize].lane as usize
     }
 
-    fn list_of(&mut self, owner: u32) -> &mut BTreeSet<(u64, u64, u32)> {
+    fn list_of(&mut self, owner: u32) -> &mut BTreeSet<FreeRange> {
         &mut self.by_lane[self.lifetimes.items[owner as usize].last_lane as usize]
     }
 
     fn release(&mut self, offset: u64, size: u64, owner: u32) {
         self.free.insert(offset, (size, owner));
-        self.list_of(owner).insert((size, offset, owner));
+        self.list_of(owner).insert(FreeRange { size, offset, owner });
     }
 
     fn take(&mut self, start: u64, end: u64) {
         while let Some((&offset, &(size, owner))) = self.free.range(start..end).next() {
             self.free.remove(&offset);
-            self.list_of(owner).remove(&(size, offset, owner));
+            self.list_of(owner).remove(&FreeRange { size, offset, owner });
             if offset + size > end {
                 self.release(end, offset + size - end, owner);
             }
@@ -66,18 +74,21 @@ impl Heap<'_> {
         let wanted = &self.lifetimes.items[item as usize];
         let (size, own) = (wanted.size, self.lane(wanted.first_step));
         let lanes = || self.by_lane[own..].iter().chain(&self.by_lane[..own]);
-        let usable = |range: &&(u64, u64, u32)| self.lifetimes.precedes(range.2, item);
-        let mut large = lanes().flat_map(|list| list.range((size, 0, 0)..).take(PROBES));
-        let small = lanes().flat_map(|list| list.range(..(size, 0, 0)).rev().take(PROBES));
+        let smallest_fit = FreeRange { size, offset: 0, owner: 0 };
+        let usable = |range: &&FreeRange| self.lifetimes.precedes(range.owner, item);
+        let mut large = lanes().flat_map(|list| list.range(smallest_fit..).take(PROBES));
+        let small = lanes().flat_map(|list| list.range(..smallest_fit).rev().take(PROBES));
         let joined =
-            small.filter(usable).take(2 * PROBES).map(|range| self.run_around(range.1, item));
-        (large.find(usable).map(|range| range.1))
-            .or_else(|| joined.filter(|run| run.1 - run.0 >= size).map(|run| run.0).next())
-            .unwrap_or_else(|| self.run_around(self.top, item).0)
+            small.filter(usable).take(2 * PROBES).map(|range| self.run_around(range.offset, item));
+        (large.find(usable).map(|range| range.offset))
+            .or_else(|| {
+                joined.filter(|run| run.end - run.start >= size).map(|run| run.start).next()
+            })
+            .unwrap_or_else(|| self.run_around(self.top, item).start)
     }
 
     /// The stretch of neighbouring free ranges around `offset` that `item` may take.
-    fn run_around(&self, offset: u64, item: u32) -> (u64, u64) {
+    fn run_around(&self, offset: u64, item: u32) -> Range<u64> {
         let (mut start, mut end) = (offset, offset);
         for (&at, &(size, owner)) in self.free.range(..offset).rev().take(PROBES) {
             if at + size != start || !self.lifetimes.precedes(owner, item) {
@@ -91,6 +102,6 @@ impl Heap<'_> {
             }
             end = at + size;
         }
-        (start, end)
+        start..end
     }
 }

@@ -17,14 +17,23 @@ use crate::schedule::{ResidentSteps, Step};
 
 /// The roll call, and the first loads of its lists, beyond what a kernel's launch takes.
 const START_US: f64 = 1.0;
-/// What a task takes beyond its work, and what a wait for another lane adds to that: as a replayed
-/// kernel, and in a resident one. They were measured on an H200.
-const AS_A_KERNEL_US: [f64; 2] = [0.65, 1.0];
-const AS_A_TASK_US: [f64; 2] = [0.25, 0.5];
+/// For a task that is replayed as a kernel of its own. Measured on an H200.
+const AS_A_KERNEL: Overhead = Overhead { gap_us: 0.65, wait_us: 1.0 };
+/// For a task in a resident kernel. Measured on an H200.
+const AS_A_TASK: Overhead = Overhead { gap_us: 0.25, wait_us: 0.5 };
 /// A CUDA Graph starts no more than one kernel in this time.
 const MIN_LAUNCH_INTERVAL_US: f64 = 0.18;
 /// Clocks take four bytes for each op and lane, so very large graphs get fewer blocks.
 const MAX_CLOCKS: usize = 1 << 25;
+
+/// The time that a task takes beyond its work.
+#[derive(Default)]
+struct Overhead {
+    /// Paid by every task.
+    gap_us: f64,
+    /// Added for a wait on another lane.
+    wait_us: f64,
+}
 
 /// A timetable with regions, and the critical path by the costs that it was made with.
 pub(super) struct Scheduled {
@@ -48,7 +57,7 @@ pub(super) fn schedule(
     if regions.is_empty() {
         return None;
     }
-    let costs = |[gap_us, wait_us]: [f64; 2]| {
+    let costs = |Overhead { gap_us, wait_us }: Overhead| {
         let mut costs = problem.costs.clone();
         for &op in regions.iter().flatten() {
             let joins = problem.topology.before.of(op).len() > 1;
@@ -56,7 +65,7 @@ pub(super) fn schedule(
         }
         costs
     };
-    let (ops, task_costs) = (problem.costs.len(), costs(AS_A_TASK_US));
+    let (ops, task_costs) = (problem.costs.len(), costs(AS_A_TASK));
     let blocks = options.blocks.min((MAX_CLOCKS / ops).max(16));
     let inner = Vec::from_iter(regions.iter().map(|tasks| {
         let alone = region_problem(problem, tasks, &task_costs);
@@ -73,7 +82,7 @@ pub(super) fn schedule(
     let outer = shorten::shortest(&around, options.lanes, effort);
 
     if !is_forced {
-        let plain = problem.with_costs(costs(AS_A_KERNEL_US));
+        let plain = problem.with_costs(costs(AS_A_KERNEL));
         let tasks = regions.iter().map(Vec::len).sum::<usize>() as f64;
         let min_us =
             lanes::min_makespan_us(&plain, options.lanes).max(tasks * MIN_LAUNCH_INTERVAL_US);
@@ -82,7 +91,7 @@ pub(super) fn schedule(
             return None;
         }
     }
-    let critical_path_us = problem.with_costs(costs([0.0; 2])).critical_path_us();
+    let critical_path_us = problem.with_costs(costs(Overhead::default())).critical_path_us();
     Some(Scheduled { table: splice(problem, &outer, &outer_ops, &inner), critical_path_us })
 }
 

@@ -33,10 +33,18 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     follow_transfers(order)
 }
 
-/// The step that wrote some bytes, and how far they are from where it put them.
-type Origins = RangeMap<u64, (usize, u64)>;
+/// Where some bytes came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Origin {
+    /// The step that wrote them, or `None` for a slot's contents before the run.
+    writer: Option<usize>,
+    /// How far copies have moved them from the offset that they were written at. It wraps.
+    shift: u64,
+}
 
-fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, (usize, u64))> {
+type Origins = RangeMap<u64, Origin>;
+
+fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, Origin)> {
     origins
         .overlapping(run.clone())
         .map(move |(part, &origin)| (part.start.max(run.start)..part.end.min(run.end), origin))
@@ -55,7 +63,7 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             .filter(|(_, info)| info.home == Storage::Slot && info.bytes() > 0)
     };
     for (buffer, info) in slots() {
-        actual[buffer].insert(0..info.bytes(), (usize::MAX, 0));
+        actual[buffer].insert(0..info.bytes(), Origin { writer: None, shift: 0 });
         expected.insert(info.key.serial(), actual[buffer].clone());
     }
     for step in 0..steps.len() {
@@ -70,14 +78,13 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             };
             for (source, target) in rows(from, to).zip(rows(to, from)) {
                 let shift = target.start.wrapping_sub(source.start);
-                let moved = Vec::from_iter(within(&actual[from.buffer()], source).map(
-                    |(part, (step, away))| {
+                let moved =
+                    Vec::from_iter(within(&actual[from.buffer()], source).map(|(part, origin)| {
                         (
                             part.start.wrapping_add(shift)..part.end.wrapping_add(shift),
-                            (step, away.wrapping_add(shift)),
+                            Origin { shift: origin.shift.wrapping_add(shift), ..origin },
                         )
-                    },
-                ));
+                    }));
                 actual[to.buffer()].remove(target);
                 actual[to.buffer()].extend(moved);
             }
@@ -96,8 +103,9 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
                     )));
                 }
                 if access.mode.writes() {
-                    actual.insert(run.clone(), (step, 0));
-                    expected.insert(run, (step, 0));
+                    let origin = Origin { writer: Some(step), shift: 0 };
+                    actual.insert(run.clone(), origin);
+                    expected.insert(run, origin);
                 }
             }
         }

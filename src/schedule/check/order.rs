@@ -8,6 +8,9 @@ use crate::base::error::Result;
 use crate::graph::{GraphData, Op};
 use crate::schedule::Schedule;
 
+/// In `step_of`, an op whose step has not been found yet.
+const NO_STEP: usize = usize::MAX;
+
 /// Some steps, of which only the last on each lane of each segment is kept.
 pub(super) type Latest = SmallVec<[usize; 2]>;
 
@@ -32,7 +35,7 @@ impl<'a> Order<'a> {
         let mut this = Self {
             graph,
             schedule,
-            step_of: vec![usize::MAX; steps.len()],
+            step_of: vec![NO_STEP; steps.len()],
             segment_of: Vec::new(),
             earlier_segments: Vec::new(),
             position: Vec::new(),
@@ -63,7 +66,7 @@ impl<'a> Order<'a> {
         let mut previous: Vec<Option<usize>> = vec![None; lanes];
         for at in range.clone() {
             let (op, lane) = (steps[at].op as usize, steps[at].lane as usize);
-            ensure(self.step_of.get(op) == Some(&usize::MAX), "an op is unknown or runs twice")?;
+            ensure(self.step_of.get(op) == Some(&NO_STEP), "an op is unknown or runs twice")?;
             ensure(lane < lanes, "a step is on a lane that does not exist")?;
             ensure(
                 range.len() == 1 || !self.op(at).is_on_host(),

@@ -21,6 +21,25 @@ pub(super) enum Move {
     Done,
 }
 
+/// What one valley offers as the next move.
+enum Survey {
+    /// The valley leaves no choice.
+    Forced(Move),
+    /// Placing this item beats the best move so far.
+    Better {
+        cost: f32,
+        item: usize,
+    },
+    NoBetter,
+}
+
+/// Whether candidates can cover a valley's floor on each side of a border between sections.
+#[derive(Clone, Copy, Default)]
+struct Coverable {
+    before: bool,
+    after: bool,
+}
+
 /// Which section to cover next: the one with the lowest floor, or, relative to its failures, any
 /// one, the one with the fewest ways to cover it or the one with the least slack.
 #[derive(Clone, Copy)]
@@ -50,7 +69,7 @@ pub(super) struct Chooser {
     open: usize,
     candidates: Vec<usize>,
     /// For each border within a valley, whether the floor before it and after it can be covered.
-    covered: Vec<(bool, bool)>,
+    covered: Vec<Coverable>,
     ways: Vec<i32>,
 }
 
@@ -69,7 +88,7 @@ impl Chooser {
             fit_bonus: 1.0,
             open: 0,
             candidates: Vec::new(),
-            covered: vec![(false, false); sections + 1],
+            covered: vec![Coverable::default(); sections + 1],
             ways: vec![0; sections + 1],
         }
     }
@@ -126,9 +145,9 @@ impl Chooser {
             if before > floor && after > floor {
                 valleys += 1;
                 match self.survey(skyline, Stretch { start, end }, [before, after], best.0, work) {
-                    Err(forced) => return forced,
-                    Ok(Some((cost, item))) => best = (cost, Move::Place(item)),
-                    Ok(None) => {}
+                    Survey::Forced(forced) => return forced,
+                    Survey::Better { cost, item } => best = (cost, Move::Place(item)),
+                    Survey::NoBetter => {}
                 }
             }
         }
@@ -143,7 +162,7 @@ impl Chooser {
         walls: [u64; 2],
         best_cost: f32,
         work: &mut Work,
-    ) -> Result<Option<(f32, usize)>, Move> {
+    ) -> Survey {
         let (lives, floor) = (&skyline.sections.lives, skyline.floors[valley.start]);
         let wall = walls[0].min(walls[1]);
         let items = skyline.sections.firsts[valley.start]..skyline.sections.firsts[valley.end];
@@ -161,7 +180,7 @@ impl Chooser {
         }
         if self.candidates.is_empty() {
             // A banned item that fits under the fill could drop into it, which the ban rules out.
-            return Err(if smallest_banned <= waste {
+            return Survey::Forced(if smallest_banned <= waste {
                 Move::Stuck(valley)
             } else {
                 Move::Fill(valley, wall)
@@ -170,7 +189,7 @@ impl Chooser {
         work.spend(10 * (valley.len() + self.candidates.len()));
         let may_be_bare = |section: usize| skyline.slack(section) >= waste;
         if !self.keep_viable(lives, valley, may_be_bare) {
-            return Err(Move::Stuck(valley));
+            return Survey::Forced(Move::Stuck(valley));
         }
 
         self.ways[valley.start..=valley.end].fill(0);
@@ -181,8 +200,9 @@ impl Chooser {
         let (mut covering, mut best) = (0, (best_cost, None));
         for section in valley.range() {
             covering += self.ways[section];
-            let bare =
-                self.covered[section].0 && self.covered[section + 1].1 && may_be_bare(section);
+            let bare = self.covered[section].before
+                && self.covered[section + 1].after
+                && may_be_bare(section);
             let ways = (covering + 2 * i32::from(bare)) as f32;
             let cost = match self.focus {
                 _ if covering == 0 => continue,
@@ -198,7 +218,7 @@ impl Chooser {
                 best = (cost, Some(section));
             }
         }
-        let (cost, Some(section)) = best else { return Ok(None) };
+        let (cost, Some(section)) = best else { return Survey::NoBetter };
         let focus = match self.focus {
             Focus::Lowest if cost >= 0.0 => valley,
             _ => Stretch::of(section),
@@ -213,7 +233,7 @@ impl Chooser {
         };
         let choices = self.candidates.iter().filter(|&&item| lives[item].meets(focus));
         let choice = choices.map(|&item| (merit(item), item)).max_by(|a, b| a.0.total_cmp(&b.0));
-        Ok(choice.map(|(_, item)| (cost, item)))
+        choice.map_or(Survey::NoBetter, |(_, item)| Survey::Better { cost, item })
     }
 
     /// Keeps the candidates that belong to some row of them which covers every section that may
@@ -225,24 +245,25 @@ impl Chooser {
         may_be_bare: impl Fn(usize) -> bool,
     ) -> bool {
         let covered = &mut self.covered;
-        covered[valley.start..=valley.end].fill((false, false));
-        (covered[valley.start].0, covered[valley.end].1) = (true, true);
+        covered[valley.start..=valley.end].fill(Coverable::default());
+        (covered[valley.start].before, covered[valley.end].after) = (true, true);
         let mut rest = self.candidates.iter().map(|&item| lives[item]).peekable();
         for section in valley.range() {
-            let reached = covered[section].0;
-            covered[section + 1].0 |= reached && may_be_bare(section);
+            let reached = covered[section].before;
+            covered[section + 1].before |= reached && may_be_bare(section);
             while let Some(life) = rest.next_if(|life| life.start == section) {
-                covered[life.end].0 |= reached;
+                covered[life.end].before |= reached;
             }
         }
         let mut rest = self.candidates.iter().rev().map(|&item| lives[item]).peekable();
         for section in valley.range().rev() {
-            covered[section].1 = covered[section + 1].1 && may_be_bare(section);
+            covered[section].after = covered[section + 1].after && may_be_bare(section);
             while let Some(life) = rest.next_if(|life| life.start == section) {
-                covered[section].1 |= covered[life.end].1;
+                covered[section].after |= covered[life.end].after;
             }
         }
-        self.candidates.retain(|&item| covered[lives[item].start].0 && covered[lives[item].end].1);
-        covered[valley.end].0
+        self.candidates
+            .retain(|&item| covered[lives[item].start].before && covered[lives[item].end].after);
+        covered[valley.end].before
     }
 }
