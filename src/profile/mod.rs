@@ -5,10 +5,10 @@ mod digest;
 mod export;
 mod format;
 mod json;
+mod json_names;
 mod learn;
 mod outline;
 mod save;
-
 mod text;
 mod times;
 mod views;
@@ -24,7 +24,6 @@ pub(crate) use outline::Outline;
 pub use outline::{Cause, OpKind};
 use times::MAX_US;
 pub use times::RunMode;
-
 pub(crate) use times::{HostTimes, RunTimes};
 pub use views::{Gap, TimedOp, TimedRun};
 

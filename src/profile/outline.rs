@@ -7,14 +7,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::json_names::{self, OpKindName};
 use crate::base::error::Name;
 use crate::graph::{Body, GraphData, Op, Stage, Storage, Topology};
 use crate::plan::Planned;
 use crate::plan::cost::{self, Class};
 
 /// What an op does, as a profile tells ops apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OpKind {
     /// A kernel, a library call or a closure on a lane.
@@ -34,8 +34,7 @@ pub enum OpKind {
 }
 
 /// Why an op did not start sooner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Cause {
     /// The graph puts it after another op.
@@ -98,6 +97,7 @@ pub(crate) struct OpOutline {
     /// The file and line that made it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Arc<str>>,
+    #[serde(with = "OpKindName")]
     pub kind: OpKind,
     /// As [`Plan::lanes`](crate::Plan::lanes) counts them. Host tasks and gates have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -112,7 +112,7 @@ pub(crate) struct OpOutline {
     #[serde(default, skip_serializing_if = "is_default")]
     pub bytes: u64,
     /// The ops that it follows directly, each once.
-    #[serde(default, skip_serializing_if = "SmallVec::is_empty")]
+    #[serde(default, skip_serializing_if = "SmallVec::is_empty", with = "json_names::waits")]
     pub waits: SmallVec<[(u32, Cause); 2]>,
     /// Bookkeeping outside [`Stage::Main`], which is in no bar or figure.
     #[serde(default, skip_serializing_if = "is_default")]

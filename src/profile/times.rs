@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::json_names::RunModeName;
 use super::outline::Outline;
 use crate::plan::Planned;
 
@@ -15,8 +16,7 @@ pub(crate) type Span = (f64, f64);
 pub(super) const MAX_US: f64 = 1e100;
 
 /// How a run's times came about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum RunMode {
     /// Nothing ran: the times follow from the ops' costs.
@@ -34,6 +34,7 @@ pub enum RunMode {
 pub(crate) struct RunTimes<O = Arc<Outline>> {
     #[serde(rename = "program")]
     pub outline: O,
+    #[serde(with = "RunModeName")]
     pub mode: RunMode,
     /// Which of its program's arenas it had.
     pub arena: u32,

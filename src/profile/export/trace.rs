@@ -6,6 +6,7 @@ use super::{KINDS, arena_name, bar_kind, bar_name, rounded, row_arena, row_devic
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Role};
 use crate::profile::json::encode;
+use crate::profile::json_names::JsonCause;
 use crate::profile::text::gb_per_s;
 
 impl Profile {
@@ -114,7 +115,7 @@ fn flows(analysis: &Analysis, emit: &mut impl FnMut(Value)) {
             // An arrow binds to the slice around its moment, and an edge may be a neighbour's too.
             let ts = rounded(bar.start + bar.length() / 2.0);
             emit(json!({
-                "ph": phase, "bp": "e", "id": id, "name": cause, "cat": "wait",
+                "ph": phase, "bp": "e", "id": id, "name": JsonCause(cause), "cat": "wait",
                 "pid": pid, "tid": tid, "ts": ts,
             }));
         }
