@@ -1,21 +1,23 @@
-//! What the planner assumes about an op: which lanes suit it, and how long it takes.
+//! The cost model: which kind of lane suits an op, and how long the op takes.
 
 use crate::base::device::Space;
 use crate::graph::{Body, GraphData, Loop, Op, Stage};
 
 const LAUNCH_US: f64 = 2.0;
 const KERNEL_US: f64 = 5.0;
-/// What a loop with a flag is expected to make, if its limit allows.
+/// The turns assumed for a loop that ends on a flag, if its limit allows that many.
 const GUESSED_TURNS: u64 = 32;
 /// A host task takes two hops between threads at least.
 const HOST_US: f64 = 50.0;
+/// Between the host and a device.
 const LINK_BYTES_PER_US: f64 = 45e3;
 /// Assumed, not measured: two thirds of what the NVLink of an H100 is rated at, one way.
 const PEER_BYTES_PER_US: f64 = 300e3;
-/// A copy between devices comes with waits between them.
+/// The fixed cost of a copy between devices, which includes the waits between them.
 const PEER_US: f64 = 8.0;
 const COLLECTIVE_US: f64 = 20.0;
 const DEVICE_BYTES_PER_US: f64 = 2e6;
+/// The fixed cost of a block task, and the bandwidth of the one block that runs it.
 const TASK_US: f64 = 0.5;
 const BLOCK_BYTES_PER_US: f64 = 30e3;
 
@@ -33,7 +35,7 @@ pub(crate) fn class(graph: &GraphData, op: &Op) -> Class {
     let device = |at: usize| graph.buffers.list[op.accesses[at].buffer()].device();
     let on_host = |at: usize| graph.buffers.list[op.accesses[at].buffer()].space() != Space::Device;
     match op.body {
-        // They share no time with other ops, so they need no lanes of their own.
+        // Ops outside the main stage overlap no others, so they need no copy lanes.
         _ if op.stage != Stage::Main => Class::Compute,
         Body::Copy if on_host(0) => Class::Upload,
         Body::Copy if on_host(1) => Class::Download,
@@ -48,16 +50,17 @@ fn bytes(op: &Op) -> f64 {
     op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add) as f64
 }
 
-/// What it takes to bring bytes from one device to another.
+/// The time to copy between devices, directly or staged through the host.
 pub(super) fn transfer_us(bytes: u64, is_direct: bool) -> f64 {
     PEER_US + bytes as f64 / if is_direct { PEER_BYTES_PER_US } else { LINK_BYTES_PER_US / 2.0 }
 }
 
-/// The work of an op that one block runs, without any launch.
+/// The time of an op that runs on one block, without launch overhead.
 pub(super) fn task_us(op: &Op) -> f64 {
     op.cost_us.unwrap_or_else(|| TASK_US + bytes(op) / BLOCK_BYTES_PER_US)
 }
 
+/// The cost that the op was given, or else an estimate from the bytes that it accesses.
 pub(crate) fn cost_us(op: &Op, class: Class) -> f64 {
     op.cost_us.unwrap_or_else(|| match &op.body {
         _ if op.stage != Stage::Main => 0.0,

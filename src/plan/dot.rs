@@ -11,7 +11,7 @@ use crate::graph::{Body, Stage};
 
 const MAX_LABEL_CHARS: usize = 200;
 
-/// Why one op follows another. Of two reasons for the same pair, the later one here is drawn.
+/// Why one op follows another. If several reasons hold for a pair, the last variant is drawn.
 #[derive(Clone, Copy)]
 enum Link {
     Lane,
@@ -89,7 +89,8 @@ impl fmt::Display for Dot<'_> {
     }
 }
 
-/// Text for between quotes, which Graphviz shows as it is. What [`steers`] shows as its escape.
+/// Text escaped for a quoted DOT string, so that Graphviz shows it literally. A character that
+/// [`steers`] is shown as its escape sequence.
 struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {

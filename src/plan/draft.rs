@@ -1,4 +1,5 @@
-//! A schedule with offsets, before it becomes a plan, and the best one that no budget binds.
+//! A candidate plan (a timetable and its packing), and the search for the best one without a
+//! budget.
 
 use std::sync::Arc;
 
@@ -19,12 +20,12 @@ pub(super) struct Draft {
     pub spills: Spills,
     pub table: Timetable,
     pub packing: Packing,
-    /// What the lists of resident regions take, after the packed buffers.
+    /// The size of the resident kernels' task lists, which follow the packed buffers.
     pub list_bytes: u64,
 }
 
 impl Draft {
-    /// Packs the arena around lanes that are settled. The search stops at `enough` bytes.
+    /// Packs the arena for a finished timetable. The search stops once it reaches `target` bytes.
     pub fn packed(
         graph: &Arc<GraphData>,
         problem: &Problem,
@@ -47,7 +48,7 @@ impl Draft {
         self.packing.bytes() + self.list_bytes
     }
 
-    /// As short as can be found, and then as small.
+    /// The best draft without a budget: minimises the makespan first, and then the arena.
     pub fn unbounded(
         graph: &Arc<GraphData>,
         problem: &Problem,
@@ -60,7 +61,7 @@ impl Draft {
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
             return Self::packed(graph, problem, table, None, effort);
         }
-        // One lane takes as long in any order, so memory decides.
+        // On one lane every order has the same makespan, so choose the order by memory.
         let uses = Uses::new(graph, 0);
         let orders = Orders::new(graph, &problem.topology, &uses);
         let min_peak_order = effort.share(8, |effort| orders.min_peak_order(0, effort));

@@ -1,4 +1,4 @@
-//! Time to search with, counted in steps of work so that no clock takes part.
+//! The planner's search budget. Work is charged at fixed rates and never timed, so plans repeat.
 
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ impl Effort {
         Self(asked.unwrap_or((DEFAULT_PER_OP * ops as u32).min(MAX_BY_DEFAULT)))
     }
 
-    /// Pays for some work, or says that there is too little left.
+    /// Deducts the cost of some work. Returns false, and deducts nothing, if too little is left.
     pub fn spend(&mut self, nanoseconds: usize) -> bool {
         let left = self.0.checked_sub(Duration::from_nanos(nanoseconds as u64));
         left.inspect(|&left| self.0 = left).is_some()
     }
 
-    /// Lends `work` one part in `parts`, and takes back what it leaves.
+    /// Runs `work` with `1 / parts` of the effort, and takes back whatever it does not spend.
     pub fn share<T>(&mut self, parts: u32, work: impl FnOnce(&mut Self) -> T) -> T {
         let mut part = Self(self.0 / parts);
         self.0 -= part.0;

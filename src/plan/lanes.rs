@@ -7,13 +7,13 @@ use std::ops::Range;
 use super::problem::{LaneKind, POOLS, Problem};
 use super::timetable::{Needs, Timetable};
 
-/// A cost or a time, never negative, as an integer that sorts the same way.
+/// Maps a non-negative time to an integer that sorts the same way. Adding 0 normalises -0.
 pub(super) fn sortable(time: f64) -> u64 {
     (time + 0.0).to_bits()
 }
 
-/// The lanes of each pool. Each device has `lanes` at most. Collectives get one once there are two.
-/// Copies in and out have engines of their own, and get one each once three are left.
+/// Divides each device's `lanes` among its pools. Collectives get a lane if there are at least two.
+/// Copies in and out have engines of their own, so each gets a lane if at least three remain.
 fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
     let devices = problem.pools.iter().max().map_or(1, |&last| last as usize / POOLS + 1);
     let mut counts = vec![[0; POOLS]; devices];
@@ -31,13 +31,13 @@ fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
     sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect()
 }
 
-/// A pool with no lanes uses those that its device computes on.
+/// A pool without lanes falls back on its device's compute pool.
 fn serving_pool(ranges: &[Range<usize>], pool: u16) -> usize {
     let pool = pool as usize;
     if ranges[pool].is_empty() { pool - pool % POOLS } else { pool }
 }
 
-/// No schedule on that many lanes is shorter.
+/// A lower bound on the makespan: the critical path, or the load of the busiest pool.
 pub(super) fn min_makespan_us(problem: &Problem, lanes: usize) -> f64 {
     let ranges = lanes_by_pool(problem, lanes);
     let mut work = vec![0.0; ranges.len()];
@@ -57,7 +57,8 @@ pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) ->
     assign(problem, lanes, &urgency)
 }
 
-/// Lays the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and then the order of adding.
+/// Schedules the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and
+/// ties go by the order in which the ops were added.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
     let ranges = lanes_by_pool(problem, lanes);
     let mut scheduler = ListScheduler {
@@ -95,9 +96,10 @@ struct ListScheduler<'a> {
     problem: &'a Problem,
     urgency: &'a [f64],
     ranks: Vec<u32>,
+    /// The lanes of each pool.
     ranges: Vec<Range<usize>>,
     table: Timetable,
-    /// For each op, its predecessors and its successors in its segment that have no lane yet.
+    /// For each op, how many predecessors and successors in its segment have no lane yet.
     unplaced_before: Vec<u32>,
     unplaced_after: Vec<u32>,
     ready_at: Vec<f64>,

@@ -42,6 +42,7 @@ use crate::schedule::{Schedule, Step};
 #[derive(Clone)]
 pub struct Plan(pub(crate) Arc<Planned>);
 
+/// The contents of a [`Plan`], or the plan of a loop's body.
 #[derive(Clone)]
 pub(crate) struct Planned {
     pub graph: Arc<GraphData>,
@@ -52,8 +53,9 @@ pub(crate) struct Planned {
     pub bodies: BTreeMap<u32, Planned>,
     /// The ops that are loops, in order.
     pub loops: Vec<u32>,
-    /// The spill area ends with this many bytes through which the host and the device tell each other
-    /// of a failed op, a request to stop, and each loop's turns: a `u64` for each. It may be 0.
+    /// The size of the status words at the end of the spill area, or 0 if none are needed. The host
+    /// and the device share one `u64` for a failed op, one for a request to stop, and one for each
+    /// loop's turns.
     pub status_bytes: u64,
     memory: MemoryReport,
     makespan_us: f64,
@@ -66,7 +68,7 @@ pub(crate) struct Planned {
 pub struct Placement {
     /// The buffer's name.
     pub buffer: String,
-    /// The device whose arena it is.
+    /// The device that holds the arena.
     pub device: usize,
     /// A multiple of 256.
     pub offset: Bytes,
@@ -75,12 +77,26 @@ pub struct Placement {
 }
 
 impl Graph {
-    /// Plans the graph with the default options. It needs no device.
+    /// Plans the graph with the default options. Planning needs no device.
+    ///
+    /// # Errors
+    ///
+    /// As for [`plan_with`](Self::plan_with).
     pub fn plan(&self) -> Result<Plan> {
         self.plan_with(PlanOptions::new())
     }
 
     /// Plans the graph. The same graph and options always give the same plan.
+    ///
+    /// # Errors
+    ///
+    /// - [`ErrorKind::Invalid`] if an option is out of range, or the graph's placements or the
+    ///   budget do not suit the options.
+    /// - [`ErrorKind::Cycle`] if the edges form a cycle.
+    /// - [`ErrorKind::Unwritten`] if an op reads bytes that no earlier op wrote.
+    /// - [`ErrorKind::Budget`] if one op alone needs more than the budget.
+    /// - [`ErrorKind::Limit`] if the graph has too many bytes, host tasks, gates or checkpoints.
+    /// - [`ErrorKind::Unsound`] if [`PlanOptions::check`] is on and [`Plan::check`] fails.
     pub fn plan_with(&self, options: PlanOptions) -> Result<Plan> {
         let _span = tracing::info_span!("plan", graph = self.data.name()).entered();
         let plan = Plan(Arc::new(plan(self.data.clone(), options)?));
@@ -219,17 +235,18 @@ impl Planned {
     }
 }
 
+/// Converts microseconds. A value that no `Duration` can hold becomes `Duration::MAX`.
 pub(crate) fn duration(us: f64) -> Duration {
     Duration::try_from_secs_f64(us / 1e6).unwrap_or(Duration::MAX)
 }
 
 impl Plan {
-    /// The memory that it needs.
+    /// The memory that the plan needs.
     pub fn memory(&self) -> &MemoryReport {
         &self.0.memory
     }
 
-    /// How long a run takes by the ops' costs.
+    /// How long a run takes, as predicted from the ops' costs.
     pub fn makespan(&self) -> Duration {
         duration(self.0.makespan_us)
     }
@@ -244,9 +261,9 @@ impl Plan {
         &self.0.graph.dag
     }
 
-    /// Every arena buffer, in the order of declaring, and then each further place of one that is
-    /// on several devices or is spilled.
-    /// One that no op uses takes no room, and has offset 0.
+    /// Every arena buffer in the order of declaration, followed by the extra placements of buffers
+    /// that are spilled or on several devices. A buffer that no op uses takes no room, and has
+    /// offset 0.
     pub fn placements(&self) -> Vec<Placement> {
         let buffers = self.0.graph.buffers.list.iter().zip(&self.0.schedule.offsets);
         (buffers.filter(|(info, _)| info.home == Storage::Arena))
@@ -280,7 +297,7 @@ impl Plan {
         regions.iter().map(|region| ops(&steps[region.steps.clone()])).collect()
     }
 
-    /// The waits between lanes: the second op of each is held until the first has ended.
+    /// The waits between lanes, as pairs: the second op does not start until the first has ended.
     pub fn waits(&self) -> Vec<(NodeIndex, NodeIndex)> {
         let steps = &self.0.schedule.steps;
         let waits = steps.iter().flat_map(|step| step.waits.iter().map(move |&wait| (wait, step)));
@@ -289,6 +306,10 @@ impl Plan {
 
     /// Proves, with code that the planner does not share, that no interleaving of the lanes breaks
     /// an edge or lets two ops race on a byte.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsound`] if the proof fails, which is a bug in Overlane.
     pub fn check(&self) -> Result<()> {
         self.0.check()
     }

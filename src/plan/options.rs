@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::base::bytes::Bytes;
 use crate::base::error::{Error, Result};
 
-/// Options for [`Graph::plan_with`](crate::Graph::plan_with).
+/// Options for [`Graph::plan_with`](crate::Graph::plan_with), which refuses any that are out of
+/// range.
 ///
 /// ```
 /// let options = overlane::PlanOptions::new().lanes(4).in_flight(2);
@@ -27,16 +28,16 @@ pub struct PlanOptions {
     pub(crate) stall_limit: Duration,
 }
 
-/// Whose kernels go first when the device is full. A running block is never interrupted.
+/// Which program's kernels go first when the device is full. A running block is never preempted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Priority {
-    /// That of a CUDA stream that was given none.
+    /// The default priority of a CUDA stream.
     #[default]
     Normal,
     /// Ahead of `Normal`.
     High,
-    /// Ahead of both.
+    /// Ahead of `High`.
     Highest,
 }
 
@@ -44,7 +45,7 @@ pub enum Priority {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Resident {
-    /// Where the ops' costs say that the run is shorter for it, and a budget has room.
+    /// Only if the ops' costs predict a shorter run, and any budget has room for the task lists.
     #[default]
     Auto,
     /// Every block task that is not in a loop or a branch.
@@ -78,8 +79,8 @@ impl PlanOptions {
         Self::default()
     }
 
-    /// The most lanes to use, from 1 to 64. From 3 on, uploads and downloads get one each. The
-    /// default is 8, the number of hardware queues that a GPU has unless told otherwise.
+    /// The maximum number of lanes, from 1 to 64. With 3 or more, uploads and downloads get one
+    /// each. The default is 8, a GPU's default number of hardware queues.
     pub fn lanes(self, lanes: usize) -> Self {
         Self { lanes, ..self }
     }
@@ -92,16 +93,18 @@ impl PlanOptions {
 
     /// The most device memory that the program's arenas may take, for all runs in flight together.
     ///
-    /// To keep it the planner reorders ops, then adds waits, then spills whole buffers to pinned
-    /// host memory. It refuses a budget below what one op needs, and names the least that works.
+    /// To stay within the budget, the planner reorders ops, then adds waits, then spills whole
+    /// buffers to pinned host memory. It refuses a budget below what one op needs, and names the
+    /// smallest budget that works.
     pub fn budget(self, bytes: impl Into<Bytes>) -> Self {
         Self { budget: Some(bytes.into()), ..self }
     }
 
-    /// How long to search for a shorter schedule and a smaller arena, up to a day. It is turned into
-    /// steps at a fixed rate, so plans repeat; the rate suits a release build.
+    /// How long to search for a shorter schedule and a smaller arena, up to a day. The time is
+    /// converted to search steps at a fixed rate that suits a release build, so plans are
+    /// reproducible.
     ///
-    /// The default is 25 µs for each op, and 30 ms at most. Zero searches for nothing.
+    /// The default is 25 µs for each op, and 30 ms at most. Zero turns the search off.
     pub fn effort(self, effort: Duration) -> Self {
         Self { effort: Some(effort), ..self }
     }
@@ -122,8 +125,8 @@ impl PlanOptions {
         Self { priority, ..self }
     }
 
-    /// How many devices to spread the graph over, from 1 (the default) to 64. Lanes and a budget count
-    /// for each. A [`DeviceGroup`](crate::DeviceGroup) runs such a plan.
+    /// How many devices to spread the graph over, from 1 (the default) to 64. The lanes and the
+    /// budget apply to each device. A [`DeviceGroup`](crate::DeviceGroup) runs such a plan.
     pub fn devices(self, devices: usize) -> Self {
         Self { devices, ..self }
     }
@@ -139,13 +142,14 @@ impl PlanOptions {
         Self { resident, ..self }
     }
 
-    /// The most blocks of a resident kernel, from 1 to 1,024. The default is 256. A chip that holds
-    /// fewer at once gives some of them the tasks of several.
+    /// The maximum number of blocks of a resident kernel, from 1 to 1,024. The default is 256. If
+    /// the GPU cannot hold that many at once, the blocks that it does hold share the others' tasks.
     pub fn blocks(self, blocks: usize) -> Self {
         Self { blocks, ..self }
     }
 
-    /// How long work waits while nothing can bring it on, from 1 ms to an hour. The default is 10 s.
+    /// How long work may wait when nothing can unblock it, from 1 ms to an hour. The default is 10
+    /// s.
     ///
     /// A run that is awaited while every arena is held by runs at shut gates then fails with
     /// [`ErrorKind::Gated`](crate::ErrorKind::Gated). A resident kernel in which every block waits

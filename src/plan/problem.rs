@@ -20,10 +20,11 @@ pub(super) const POOLS: usize = 4;
 pub(super) struct Problem {
     pub topology: Topology,
     pub segments: Segments,
-    /// For each op, the lanes that suit it: its device times [`POOLS`], plus its kind of lane.
+    /// For each op, its pool: its device times [`POOLS`], plus its [`LaneKind`].
     pub pools: Vec<u16>,
+    /// For each op, in microseconds.
     pub costs: Vec<f64>,
-    /// The heaviest path from each op to the end, its own cost included.
+    /// Each op's bottom level: the heaviest path from the op to the end, including its own cost.
     pub levels: Vec<f64>,
 }
 
@@ -53,7 +54,7 @@ impl Problem {
         Self { topology, segments, pools, costs, levels }
     }
 
-    /// Compute alone, in one segment.
+    /// A problem with only compute ops, all in one segment.
     pub fn plain(topology: Topology, costs: Vec<f64>) -> Self {
         let segments = Segments::single(&topology);
         Self::of(topology, segments, vec![0; costs.len()], costs)

@@ -36,9 +36,9 @@ pub struct MemoryReport {
     pub spill: Bytes,
     /// The pinned host memory of each frame.
     pub frame: Bytes,
-    /// The lasting device buffers that its slots take. They are yours, and not counted in `device`.
+    /// The lasting device buffers that the slots need. You allocate them, so `device` omits them.
     pub slots: Bytes,
-    /// The name of the op at which most is live, if the arena holds anything.
+    /// The name of the op at which the most bytes are live, if the arena holds anything.
     pub peak_op: Option<String>,
     /// The buffers that are live at that op, largest first.
     pub live_at_peak: Vec<Holder>,
@@ -66,17 +66,17 @@ pub struct DeviceMemory {
 pub struct BudgetReport {
     /// The budget.
     pub limit: Bytes,
-    /// What the fullest device would need without it.
+    /// What the fullest device would need without the budget.
     pub unbounded: Bytes,
     /// How much longer a run takes, by the ops' costs.
     pub delay: Duration,
-    /// What is written back to the host.
+    /// The bytes that are spilled to the host.
     pub spilled: Bytes,
-    /// What is fetched again.
+    /// The bytes that are fetched back to the device.
     pub fetched: Bytes,
 }
 
-/// What a budget is compared with.
+/// The figures of the best draft without a budget, against which a budget's cost is measured.
 #[derive(Clone, Copy)]
 pub(super) struct Unbounded {
     pub arena: u64,

@@ -1,9 +1,10 @@
 //! Cuts a graph where the host takes part, so that no stream ever waits for the host.
 //!
-//! Ops share a segment when the same cuts (host tasks, gates, checkpoints) come before them and
-//! the same cuts come after them. So no op is held by a gate that it does not follow, and no cut
-//! waits for an op that it does not follow. Along any edge the first set grows and the second
-//! shrinks, so segments form no cycle. Each [`Stage`] has segments of its own, after those before it.
+//! A cut is a host task, a gate or a checkpoint. Ops share a segment when they have the same cuts
+//! as ancestors and the same cuts as descendants. So no op is held by a gate that it does not
+//! depend on, and no cut waits for an op that it does not depend on. Along any edge the first set
+//! grows and the second shrinks, so segments form no cycle. Each [`Stage`] has its own segments,
+//! which follow those of earlier stages.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -15,11 +16,12 @@ use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 const MAX_CUTS: u64 = 4096;
 const MAX_SEGMENTS: u64 = 1 << 15;
 
-/// Segments are numbered so that each comes after those that it waits for.
+/// The segments, numbered in topological order.
 #[derive(Clone)]
 pub(super) struct Segments {
     pub of_op: Vec<u32>,
     pub ops: Lists,
+    /// For each segment, its direct predecessors, without those that others imply.
     pub after: Vec<Vec<u32>>,
     ancestors: Vec<FixedBitSet>,
 }
@@ -67,7 +69,7 @@ impl Segments {
         Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology)
     }
 
-    /// The same segments over other ops.
+    /// The same segments and order between them, for a graph with different ops.
     pub fn regrouped(&self, of_op: Vec<u32>, topology: &Topology) -> Self {
         let ops =
             Lists::new(self.count(), topology.order.iter().map(|&op| (of_op[op as usize], op)));

@@ -1,4 +1,4 @@
-//! Orders in which the ops, done one at a time, keep few bytes live.
+//! Searches for a topological order with a low peak of live bytes, when ops run one at a time.
 
 use fastrand::Rng;
 
@@ -9,7 +9,7 @@ use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 /// The effort of building and evaluating one order.
 const NANOSECONDS_PER_OP: usize = 150;
 const NANOSECONDS_PER_EDGE: usize = 25;
-/// Random orders stop being tried after this many in a row have brought nothing.
+/// The random search stops after this many tries in a row without a gain.
 const PATIENCE: usize = 300;
 
 pub(super) struct Orders<'a> {
@@ -17,7 +17,8 @@ pub(super) struct Orders<'a> {
     uses: &'a Uses,
     /// The ops that use each buffer.
     users: Lists,
-    /// Each op's stage, and the last gate that it follows. Neither falls along an edge.
+    /// Each op's stage, and the rank of the last gate that it depends on. Neither decreases along
+    /// an edge.
     tiers: Vec<(Stage, u32)>,
 }
 
@@ -33,8 +34,9 @@ impl<'a> Orders<'a> {
         Self { topology, uses, users, tiers }
     }
 
-    /// Keeps the stages apart, and puts all that a gate does not hold before it. A wait that is
-    /// added along such an order never puts an op behind a later gate than it follows already.
+    /// Sorts `order` by stage, and moves the ops that do not depend on a gate ahead of that gate. A
+    /// wait added along such an order never puts an op behind a later gate than it already depends
+    /// on.
     pub fn tiered(&self, mut order: Vec<u32>) -> Vec<u32> {
         order.sort_by_key(|&op| self.tiers[op as usize]);
         order
@@ -47,7 +49,8 @@ impl<'a> Orders<'a> {
         liveness.peak
     }
 
-    /// The order of adding, with each op that has no predecessor put off until it is needed.
+    /// The order in which the ops were added, with each op that has no predecessor delayed until it
+    /// is needed.
     pub fn as_added(&self) -> Vec<u32> {
         let Topology { before, after, order } = self.topology;
         let is_due = |op: &u32| !before.of(*op).is_empty() || after.of(*op).is_empty();
@@ -85,14 +88,15 @@ impl<'a> Orders<'a> {
         best
     }
 
-    /// The order with one op brought forward, along with what it needs.
+    /// Moves one random op earlier, together with its ancestors.
     fn shifted(&self, order: &[u32], random: &mut Rng) -> Vec<u32> {
         let from = random.usize(..order.len());
         let (head, tail) = order.split_at(random.usize(..=from));
         depth_first(self.topology, head.iter().chain([&order[from]]).chain(tail).copied(), None)
     }
 
-    /// Follows `guide`, but takes an op as soon as it is ready if that leaves no more bytes live.
+    /// Follows `guide`, but runs a ready op early if that raises neither the live bytes nor the
+    /// peak.
     fn releasing_early(&self, guide: &[u32]) -> Vec<u32> {
         let Topology { before, after, .. } = self.topology;
         let mut missing: Vec<_> = (0..guide.len() as u32).map(|op| before.of(op).len()).collect();
@@ -119,7 +123,8 @@ impl<'a> Orders<'a> {
     }
 }
 
-/// Each of `wanted` in turn, straight after those of its ancestors that are still missing.
+/// A depth-first post-order: each op of `wanted` comes right after its ancestors that have not been
+/// listed yet.
 pub(super) fn depth_first(
     topology: &Topology,
     wanted: impl Iterator<Item = u32>,
@@ -138,7 +143,8 @@ pub(super) fn depth_first(
                 stack.extend(before.of(op).iter().rev().map(|&earlier| (earlier, false)));
                 match &mut random {
                     Some(random) => random.shuffle(&mut stack[first..]),
-                    // An op with no predecessor goes last, as its result would only wait.
+                    // Visit ops without predecessors last, to keep their results' live ranges
+                    // short.
                     None => stack[first..].sort_by_key(|next| !before.of(next.0).is_empty()),
                 }
             }
@@ -147,7 +153,7 @@ pub(super) fn depth_first(
     order
 }
 
-/// The bytes that are live as ops are done one at a time.
+/// Tracks the live bytes as ops run one at a time.
 struct Liveness<'a> {
     orders: &'a Orders<'a>,
     /// The uses of each buffer that are still to come.
@@ -163,7 +169,7 @@ impl<'a> Liveness<'a> {
         Self { orders, uses_left, live: 0, peak: 0 }
     }
 
-    /// What the op takes, and what it frees when it ends.
+    /// The bytes that become live when the op starts, and the bytes that are freed when it ends.
     fn change(&self, op: u32) -> (u64, u64) {
         self.orders.uses.of(op).fold((0, 0), |(taken, freed), (buffer, _)| {
             let (size, uses_left) =

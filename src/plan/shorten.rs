@@ -1,7 +1,6 @@
 //! Searches for a shorter schedule than the critical-path rule gives, by varying the urgencies.
 
 use super::effort::Effort;
-
 use super::problem::Problem;
 use super::timetable::Timetable;
 use super::{lanes, serial};
@@ -9,12 +8,12 @@ use super::{lanes, serial};
 /// The effort of one pass of list scheduling.
 const NANOSECONDS_PER_OP: usize = 330;
 const NANOSECONDS_PER_EDGE: usize = 12;
-/// Costs are estimates, so a gain below this share is not worth the waits that it may add.
+/// Costs are estimates, so a relative gain below this is not worth the waits that it may add.
 const MIN_GAIN: f64 = 0.001;
-/// Kernels that share the chip take longer than their costs say, and then the critical-path rule does
-/// better than they predict. So only a clear gain is worth leaving it altogether.
+/// Concurrent kernels take longer than their costs say, which favours the critical-path rule. So a
+/// different rule must gain at least this much to replace it.
 const CLEAR_GAIN: f64 = 0.05;
-/// With effort for fewer tries than this, none is made.
+/// The random search is skipped if the effort pays for fewer tries than this.
 const MIN_TRIES: usize = 8;
 /// How many tries without progress, for each op, before the search starts afresh.
 const PATIENCE: usize = 25;
@@ -66,16 +65,17 @@ fn keep_shorter(best: &mut Timetable, other: Timetable, gain: f64) {
     }
 }
 
-/// Finishes one result before it starts the next. The critical-path rule runs the first kernel of
-/// every chunk of a pipeline before the last of any, and the downloads stand idle meanwhile.
+/// Schedules depth first, finishing one result before starting the next. In a pipeline, the
+/// critical-path rule runs every chunk's first kernel before any chunk's last, which leaves the
+/// download lane idle.
 fn result_by_result(problem: &Problem, lanes: usize) -> Timetable {
     let topology = &problem.topology;
     let sinks = topology.order.iter().copied().filter(|&op| topology.after.of(op).is_empty());
     lanes::assign_in_order(problem, lanes, &serial::depth_first(topology, sinks, None))
 }
 
-/// How far the ops start after the last moment that would meet `bound`. Unlike the makespan, it
-/// falls with every op that a change brings forward.
+/// The sum of squares of how late each op starts for a makespan of `bound`. Unlike the makespan,
+/// this score improves whenever any late op moves earlier.
 fn lateness(problem: &Problem, table: &Timetable, bound: f64) -> f64 {
     let ends = table.steps.iter().map(|step| step.time_us.start + problem.levels[step.op as usize]);
     ends.map(|end| (end - bound).max(0.0).powi(2)).sum()

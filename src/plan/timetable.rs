@@ -1,4 +1,4 @@
-//! Steps on lanes, with a vector clock for each, so that no wait is kept that others imply.
+//! A schedule under construction. A vector clock for each step drops the waits that others imply.
 
 use std::ops::Range;
 
@@ -6,20 +6,22 @@ use smallvec::SmallVec;
 
 use crate::schedule::{ResidentSteps, Segment, Step};
 
-/// Steps that an op must follow, none of which follows another.
+/// The steps that must happen before an op. None of them happens before another.
 pub(super) type Needs = SmallVec<[u32; 8]>;
 
 pub(super) struct Timetable {
     pub steps: Vec<Step>,
     pub segments: Vec<Segment>,
+    /// The number of lanes.
     pub width: usize,
-    /// The lanes from this one on are blocks.
+    /// Lanes below this are streams, and the rest are blocks of resident kernels.
     pub streams: usize,
     pub regions: Vec<ResidentSteps>,
-    /// For each step and lane, one more than the last step of that lane and segment that has
-    /// ended when this step has. 0 is none.
+    /// A vector clock for each step. Its entry for a lane is 1 + the index of the last step on that
+    /// lane, in the same segment, that must have ended when this step has. 0 means none.
     clocks: Vec<u32>,
     step_of: Vec<u32>,
+    /// The last step of each lane in the current segment.
     last: Vec<Option<u32>>,
     /// When the last step of each lane ends.
     free_at: Vec<f64>,
@@ -73,12 +75,12 @@ impl Timetable {
         &self.clocks[step as usize * self.width..][..self.width]
     }
 
-    /// Whether `other`, of the same segment, has ended when `step` has.
+    /// True if `other` is `step` or happens before it. Both must be in the same segment.
     pub fn has_seen(&self, step: u32, other: u32) -> bool {
         self.clock(step)[self.steps[other as usize].lane as usize] > other
     }
 
-    /// The fewest steps to follow, so as to follow all of `ops`.
+    /// The smallest set of steps to wait for, in order to run after all of `ops`.
     pub fn needs(&self, ops: impl Iterator<Item = u32>) -> Needs {
         let mut needs = Needs::new();
         for step in ops.map(|op| self.step_of[op as usize]) {
@@ -125,7 +127,8 @@ impl Timetable {
         self.segment_ends.iter().copied().fold(0.0, f64::max)
     }
 
-    /// Numbers the lanes in use from 0. Nothing can be appended or packed afterwards.
+    /// Drops unused lanes and renumbers the rest from 0. This discards the clocks, so nothing can
+    /// be appended or packed afterwards.
     pub fn compact_lanes(&mut self) {
         let mut in_use = vec![false; self.width];
         let lanes = self.steps.iter_mut().map(|step| &mut step.lane);

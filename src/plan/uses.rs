@@ -9,16 +9,16 @@ use crate::kernel::Mode;
 pub(super) enum Effect {
     Reads,
     Changes,
-    /// Nothing of the old contents is read or left.
+    /// Overwrites the whole buffer without reading it.
     Replaces,
 }
 
 pub(super) struct Uses {
-    /// Whose arena it is.
+    /// Only buffers in this device's arena are listed.
     pub device: usize,
-    /// A buffer's index times four, plus an effect.
+    /// For each op, its uses, each packed as `buffer << 2 | effect` and sorted by buffer.
     by_op: Lists,
-    /// The room that each buffer takes in the arena; 0 for those outside it.
+    /// Each buffer's padded size in the arena, or 0 if it is outside the arena.
     pub sizes: Vec<u64>,
 }
 
@@ -70,7 +70,7 @@ impl Uses {
         self.of(op).nth(at).map(|found| found.1)
     }
 
-    /// What must be on the device while the op runs.
+    /// The arena bytes that must be on the device while the op runs.
     pub fn need(&self, op: u32) -> u64 {
         self.of(op).map(|(buffer, _)| self.sizes[buffer as usize]).sum()
     }

@@ -1,4 +1,4 @@
-//! A profile's answers in words, of bounded length, for the terminal, the page and the picture.
+//! A profile's summary as text of bounded length, for the terminal, the HTML page and the SVG.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::base::bytes::Bytes;
 
 /// The most lines in a list.
 const LINES: usize = 5;
-/// The share of the wall time from which ops that were ready and held are worth a mention.
+/// The verdict mentions ready ops that were held up for at least this share of the wall time.
 const NOTABLE: f64 = 0.2;
 
 #[derive(Serialize)]
@@ -37,7 +37,7 @@ pub(super) struct List {
     title: String,
     note: String,
     lines: Vec<Line>,
-    /// How many were left out.
+    /// How many lines were left out.
     more: usize,
 }
 
@@ -71,7 +71,7 @@ impl Digest {
     }
 }
 
-/// The first three that differ, and a mark if there are more.
+/// Joins the first three distinct items, with an ellipsis if there are more.
 fn first_few<T: PartialEq>(items: impl Iterator<Item = T>, show: impl Fn(T) -> String) -> String {
     let mut few = Vec::new();
     for item in items {
@@ -144,7 +144,8 @@ fn figures(analysis: &Analysis) -> Vec<Figure> {
     figures
 }
 
-/// The longest of some bars, each with its time and what `detail` says of its place in `items`.
+/// Lists the longest of `items`, which are pairs of a bar and a time. `detail` gets an item's index
+/// and its bar.
 fn list(
     analysis: &Analysis,
     (title, note): (&str, String),
@@ -198,7 +199,8 @@ fn gaps(analysis: &Analysis) -> List {
     list
 }
 
-/// The terminal table. Names come last on their lines, so that no script upsets the columns.
+/// The terminal table. Names come last on their lines, so that wide characters cannot misalign the
+/// columns.
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}\n{}\n", self.title, self.about, self.verdict)?;

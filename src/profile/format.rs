@@ -1,4 +1,4 @@
-//! The forms that a profile is saved in, and how a file of each is known again.
+//! The file formats that a profile is saved in, and how to recognise a file of each.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,7 +7,7 @@ use std::path::Path;
 use super::Profile;
 use crate::base::error::{Error, Result};
 
-/// Each form's `signature` comes within this many bytes.
+/// Each format's `signature` comes within this many bytes.
 const HEAD_BYTES: u64 = 16 << 10;
 
 pub(super) struct Format {
@@ -16,7 +16,7 @@ pub(super) struct Format {
     pub export: fn(&Profile) -> String,
     /// How the file starts, with white space left out.
     start: &'static str,
-    /// What tells it from another program's file that starts alike.
+    /// Text that tells the file from another program's file with the same start.
     signature: &'static str,
 }
 
@@ -52,7 +52,7 @@ static FORMATS: [Format; 4] = [
 ];
 
 impl Format {
-    /// The form that the path's extension asks for.
+    /// The format that the path's extension names.
     pub fn of(path: &Path) -> Result<&'static Self> {
         // `extension` looks past a trailing separator, which names a directory.
         let names_a_file = !path.to_string_lossy().ends_with(std::path::is_separator);
@@ -65,8 +65,8 @@ impl Format {
         })
     }
 
-    /// True if the file was saved in this form. Its contents decide, so no link or other spelling
-    /// of a path can pass an input off as an output.
+    /// True if Overlane saved the file in this format. The contents decide, so no link or other
+    /// spelling of a path can get an input file overwritten.
     pub fn matches(&self, path: &Path) -> io::Result<bool> {
         let mut head = Vec::new();
         File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;

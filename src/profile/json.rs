@@ -1,4 +1,4 @@
-//! The versioned form that loads again. All that the analysis relies on is checked here.
+//! The versioned `.profile` format. Loading checks everything that the analysis relies on.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -14,7 +14,7 @@ use super::times::{MAX_US, RunTimes, Span};
 use crate::base::error::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "overlane-profile";
-/// Readers pass over fields that they do not know, so only a change of meaning raises it.
+/// Readers ignore unknown fields, so only a change of meaning needs a new version.
 const VERSION: u64 = 1;
 
 /// Read first and alone, so that a newer file is refused for its version and not for its contents.
@@ -38,7 +38,7 @@ struct File {
 }
 
 impl Profile {
-    /// All its times as versioned JSON, which [`from_json`](Self::from_json) reads.
+    /// The whole profile as versioned JSON, which [`from_json`](Self::from_json) reads.
     pub fn to_json(&self) -> String {
         let (mut programs, mut numbers) = (Vec::new(), HashMap::new());
         let runs = Vec::from_iter(self.0.runs.iter().map(|run| {
@@ -53,8 +53,14 @@ impl Profile {
         encode(&File { format, version: VERSION, device, dropped_runs, programs, runs }) + "\n"
     }
 
-    /// Reads what [`to_json`](Self::to_json) wrote, in this release or an earlier one. Anything
-    /// wrong is an [`ErrorKind::File`] that names the place.
+    /// Reads what [`to_json`](Self::to_json) wrote, in this release or an earlier one.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::File`], which names the place, if the text is malformed, inconsistent or of a
+    /// newer version.
+    ///
+    /// # Examples
     ///
     /// ```
     /// let profile = overlane::Graph::new().plan()?.profile();

@@ -8,11 +8,15 @@ use crate::base::error::{Error, Result};
 use crate::graph::Graph;
 
 impl Graph {
-    /// Sets each op's [cost](crate::Op::cost) to the median of its measured times, for the next plan.
-    /// Returns how many ops that was. Handles stay valid.
+    /// Sets each op's [cost](crate::Op::cost) to the median of its measured times, for the next
+    /// plan. Returns how many ops got a cost. Handles stay valid.
     ///
-    /// It takes the profile's runs whose graph has this one's name, its arena buffers, and ops of the
-    /// same names in the same order. So a profile that was saved serves too. With no such run, it fails.
+    /// A run is used if its graph matches this one in its name, its arena buffers, and the names
+    /// and order of its ops. So a profile loaded from a file works too.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid) if no measured run matches.
     pub fn learn(&mut self, profile: &Profile) -> Result<usize> {
         let (name, ops) = (self.data.name(), self.dag().node_count());
         let buffers = HashSet::<_>::from_iter(

@@ -56,7 +56,7 @@ pub struct Profile(Arc<Inner>);
 
 struct Inner {
     device: String,
-    /// In the order of their calls. The first moment is 0, and no span ends before it starts.
+    /// In the order of their calls. The earliest timestamp is 0, and no span ends before it starts.
     runs: Arc<[RunTimes]>,
     dropped: u64,
     analysis: OnceLock<Analysis>,
@@ -91,7 +91,7 @@ impl Profile {
         self.0.analysis.get_or_init(|| Analysis::new(self.0.runs.clone()))
     }
 
-    /// The name of the device that measured it. A predicted profile has none.
+    /// The name of the device that the runs were measured on. A predicted profile has none.
     pub fn device(&self) -> Option<&str> {
         Some(&*self.0.device).filter(|name| !name.is_empty())
     }
@@ -102,7 +102,7 @@ impl Profile {
         (0..self.0.runs.len()).map(move |run| TimedRun { analysis, run })
     }
 
-    /// How many runs were left out to bound its memory. No figure includes them.
+    /// How many runs were left out to bound the profile's memory. No figure includes them.
     pub fn dropped_runs(&self) -> u64 {
         self.0.dropped
     }
@@ -113,7 +113,7 @@ impl Profile {
         (0..analysis.timeline.ops().len() as u32).map(move |bar| TimedOp { analysis, bar })
     }
 
-    /// The time from the first moment to the last, the host's among them.
+    /// The time from the first event to the last, including the host's events.
     pub fn wall(&self) -> Duration {
         duration(self.analysis().timeline.wall_us)
     }
@@ -123,8 +123,8 @@ impl Profile {
         duration(self.analysis().busy_us[kind as usize])
     }
 
-    /// The share of the busy time of uploads and downloads in which compute ran too, from 0 to 1.
-    /// There is none if they took no time.
+    /// The share of upload and download time that overlapped compute, from 0 to 1. `None` if those
+    /// copies took no time.
     pub fn hidden_share(&self) -> Option<f64> {
         self.analysis().hidden_share
     }
@@ -134,7 +134,8 @@ impl Profile {
         Bytes(self.analysis().memory.peak)
     }
 
-    /// The chain of ops that ends last, from its first op on. Each is what held the next longest.
+    /// The chain of ops that ends last, from first to last. Each op is the last thing that the next
+    /// one waited for.
     pub fn critical_path(&self) -> impl ExactSizeIterator<Item = TimedOp<'_>> {
         let analysis = self.analysis();
         analysis.path.bars.iter().map(move |&bar| TimedOp { analysis, bar })
@@ -162,7 +163,7 @@ impl Profile {
     }
 }
 
-/// The answers as a table for a terminal, of 40 lines at most.
+/// A summary table for a terminal, of 40 lines at most.
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Digest::new(self).fmt(f)

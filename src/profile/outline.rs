@@ -1,4 +1,4 @@
-//! What is fixed for a plan, and shared by the timelines of all its runs.
+//! The static description of a plan, which the timelines of all its runs share.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -37,16 +37,16 @@ pub enum OpKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Cause {
-    /// The graph puts it after another op.
+    /// The op depends on another op in the graph.
     Dependency,
-    /// It takes arena bytes that another op was still using.
+    /// The op reuses arena bytes that another op was still using.
     ArenaReuse,
-    /// Another op had its lane, or the engine of the device that their lanes share.
+    /// Another op occupied the lane, or a device engine that their lanes share.
     BusyLane,
-    /// The host had not submitted it, or was running a task or holding a gate before it.
+    /// The host had not submitted the op, or an earlier host task or gate had not finished.
     Host,
-    /// The device had it, and all that it follows had ended. This is the latency of a launch, or
-    /// work that the profile does not show.
+    /// The op was submitted and everything before it had ended. This is launch latency, or work
+    /// that the profile does not show.
     Device,
 }
 
@@ -79,7 +79,7 @@ impl Cause {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outline {
     pub graph: Arc<str>,
-    /// Beyond the first.
+    /// The number of devices beyond the first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub more_devices: usize,
     /// The devices' arenas, laid end to end.
@@ -94,7 +94,7 @@ pub(crate) struct Outline {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct OpOutline {
     pub name: Arc<str>,
-    /// The file and line that made it.
+    /// The file and line that created the op.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Arc<str>>,
     #[serde(with = "OpKindName")]
@@ -104,17 +104,17 @@ pub(crate) struct OpOutline {
     pub lane: Option<u32>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub device: u32,
-    /// The block of a resident kernel that its lane is.
+    /// Set if the op's lane is a block of a resident kernel.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub block: Option<u32>,
     pub segment: u32,
-    /// What a copy moves, at the bound of any length.
+    /// The bytes that a copy moves when every `Length` is at its maximum.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bytes: u64,
-    /// The ops that it follows directly, each once.
+    /// The ops that this op waits for directly, each listed once.
     #[serde(default, skip_serializing_if = "SmallVec::is_empty", with = "json_names::waits")]
     pub waits: SmallVec<[(u32, Cause); 2]>,
-    /// Bookkeeping outside [`Stage::Main`], which is in no bar or figure.
+    /// True for an op outside [`Stage::Main`], which appears in no bar or figure.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hidden: bool,
 }
@@ -125,10 +125,12 @@ pub(crate) struct BufferOutline {
     pub name: Arc<str>,
     pub offset: u64,
     pub bytes: u64,
-    /// The ops that use it, hidden ones aside.
+    /// The ops that use the buffer, except hidden ones.
     pub ops: SmallVec<[u32; 4]>,
+    /// True if a hidden op uses the buffer before the run, so it is live from the start.
     #[serde(default, skip_serializing_if = "is_default")]
     pub from_start: bool,
+    /// True if a hidden op uses the buffer after the run, so it is live to the end.
     #[serde(default, skip_serializing_if = "is_default")]
     pub to_end: bool,
 }
@@ -138,7 +140,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl OpOutline {
-    /// What its lane is called.
+    /// The display name of the op's lane.
     pub(super) fn lane_name(&self) -> String {
         match self.block {
             Some(block) => format!("block {block}"),
@@ -170,7 +172,7 @@ impl Outline {
             for step in &schedule.steps[segment.steps.clone()] {
                 let op = &mut ops[step.op as usize];
                 op.segment = number;
-                // A wait that is an edge too loses this cause below.
+                // If the wait is also an edge, the deduplication below keeps `Dependency`.
                 let waits = step.waits.iter().map(|&wait| schedule.steps[wait as usize].op);
                 op.waits.extend(waits.map(|other| (other, Cause::ArenaReuse)));
                 if op.hidden || graph.op(step.op).is_on_host() {
@@ -216,7 +218,7 @@ fn shared(name: &Name) -> Arc<str> {
     }
 }
 
-/// All of an op that does not depend on the schedule.
+/// The parts of an op's outline that do not depend on the schedule.
 fn describe(graph: &GraphData, op: &Op, source: Option<Arc<str>>) -> OpOutline {
     let named = || op.accesses.iter().map(|access| access.rect.total()).sum::<u64>();
     let (kind, bytes) = match (cost::class(graph, op), &op.body) {
@@ -245,7 +247,7 @@ fn describe(graph: &GraphData, op: &Op, source: Option<Arc<str>>) -> OpOutline {
     }
 }
 
-/// Whether a buffer of one op and another buffer of the other overlap in the arena.
+/// True if the two ops use different buffers that overlap in the arena.
 fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
     let placed = |op: u32| {
         plan.graph.op(op).accesses.iter().filter_map(|access| {

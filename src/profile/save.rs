@@ -1,4 +1,4 @@
-//! Profiles to and from files, in the form that a path's extension asks for.
+//! Saves and loads profiles, in the format that a path's extension names.
 
 use std::fs;
 use std::io::{self, Write};
@@ -13,15 +13,20 @@ use super::json::file_error;
 use crate::base::error::{Error, ErrorKind, Result};
 
 impl Profile {
-    /// Writes the form that the extension names. A profile that was saved there in the same form is
-    /// replaced, whole or not at all. Any other file that is not empty is refused.
+    /// Writes the format that the extension names. A profile saved there earlier in the same format
+    /// is replaced atomically.
     ///
-    /// | extension | form |
+    /// | extension | format |
     /// |---|---|
     /// | `.html` | the page, [`to_html`](Self::to_html) |
     /// | `.json` | the trace, [`to_trace`](Self::to_trace) |
     /// | `.svg` | the picture, [`to_svg`](Self::to_svg) |
     /// | `.profile` | what [`load`](Self::load) reads, [`to_json`](Self::to_json) |
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for any other extension. [`ErrorKind::Io`] if the file cannot be
+    /// written, or the path holds any other file that is not empty.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let format = Format::of(path)?;
@@ -34,8 +39,14 @@ impl Profile {
         write().map_err(io_error("write", path))
     }
 
-    /// Fails as [`save`](Self::save) would for an unknown extension, a file of another kind or a
-    /// place that cannot be written, and leaves nothing behind. Call it before long work.
+    /// Checks that [`save`](Self::save) could write to `path`, and leaves nothing behind. Call it
+    /// before long work.
+    ///
+    /// # Errors
+    ///
+    /// As for [`save`](Self::save).
+    ///
+    /// # Examples
     ///
     /// ```
     /// assert!(overlane::Profile::check_path("timeline.png").is_err());
@@ -46,6 +57,11 @@ impl Profile {
     }
 
     /// Reads a file that was saved as `.profile`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Io`] if the file cannot be read, and [`ErrorKind::File`] if it is not a valid
+    /// profile.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = fs::read(path).map_err(io_error("read", path))?;
@@ -61,7 +77,8 @@ impl Profile {
     }
 }
 
-/// An empty file that can take the place of `path`, and that place with links followed.
+/// Creates an empty temporary file that can be renamed over `path`. Also returns `path` with links
+/// resolved.
 fn temp_file_for(path: &Path, format: &Format) -> io::Result<(NamedTempFile, PathBuf)> {
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = match fs::metadata(&target) {
@@ -80,7 +97,7 @@ fn temp_file_for(path: &Path, format: &Format) -> io::Result<(NamedTempFile, Pat
         Err(_) if target.is_symlink() => return Err(io::Error::other("it is a link to nothing")),
         old => old.ok(),
     };
-    // Made as any new file is, rather than for its owner alone.
+    // Use the default permissions of a new file, not a temporary file's owner-only ones.
     let folder = target.parent().unwrap_or(&target);
     let temp = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
     if let Some(old) = old {

@@ -1,4 +1,4 @@
-//! Numbers and names as people read them.
+//! Formats numbers and names for people to read.
 
 use crate::base::printable::printable;
 
@@ -40,7 +40,7 @@ pub(super) fn count(count: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// Printable, and cut to `most` characters.
+/// Escapes unprintable characters, and truncates to `max` characters.
 pub(super) fn truncate(text: &str, max: usize) -> String {
     let mut shown = printable(text);
     let mut rest = shown.char_indices().skip(max.saturating_sub(1));

@@ -1,4 +1,4 @@
-//! The moments of one run, in microseconds on a clock that all runs of a profile share.
+//! The timestamps of one run, in microseconds on a clock that all runs of a profile share.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::plan::Planned;
 /// A start and an end.
 pub(crate) type Span = (f64, f64);
 
-/// No moment is further from 0, so that sums of times stay finite.
+/// The largest magnitude of a timestamp, which keeps sums of times finite.
 pub(super) const MAX_US: f64 = 1e100;
 
 /// How a run's times came about.
@@ -23,20 +23,20 @@ pub enum RunMode {
     Predicted,
     /// Each op was submitted to a stream.
     Streams,
-    /// It was replayed as a CUDA Graph.
+    /// The run was replayed as a CUDA Graph.
     Replay,
-    /// It ran on the CPU back end.
+    /// The run was on the CPU back end.
     Cpu,
 }
 
-/// The outline is shared in memory, and an index in a file.
+/// The times of one run. `O` is its outline: an `Arc` in memory, and an index in a file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunTimes<O = Arc<Outline>> {
     #[serde(rename = "program")]
     pub outline: O,
     #[serde(with = "RunModeName")]
     pub mode: RunMode,
-    /// Which of its program's arenas it had.
+    /// Which of the program's arenas the run used.
     pub arena: u32,
     /// By op index. A skipped op has none.
     pub ops: Vec<Option<Span>>,
@@ -55,9 +55,9 @@ pub(crate) struct RunTimes<O = Arc<Outline>> {
 pub(crate) struct HostTimes {
     /// The call to `run`.
     pub called: f64,
-    /// By segment. One that was never submitted has none.
+    /// When each segment was being submitted. `None` if it never was.
     pub submitted: Vec<Option<Span>>,
-    /// When the driver saw the end.
+    /// When the reactor saw that the run had ended.
     pub seen: f64,
     /// When the future woke.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -82,8 +82,8 @@ impl RunTimes {
         }
     }
 
-    /// Cuts off the hidden ops at either end, together with the host's time for them, which would
-    /// otherwise look like a host that is slow to submit or to see the end.
+    /// Removes the hidden ops at either end, together with the host's time for them. Otherwise the
+    /// host would look slow to submit or to see the end.
     pub(super) fn trim_hidden(&mut self) {
         let (mut leads, mut trails) = (false, false);
         let shown = self.outline.ops.iter().filter(|op| !op.hidden);
@@ -119,7 +119,7 @@ impl<O> RunTimes<O> {
         self.host.as_ref().map_or(0.0, |host| host.called)
     }
 
-    /// How far two moments may be apart, and yet be the same one.
+    /// The timer's tolerance: timestamps this close count as equal.
     pub(super) fn jitter(&self) -> f64 {
         // The small part absorbs the rounding of sums.
         1e-6 + if self.mode == RunMode::Predicted { 0.0 } else { 1.0 }

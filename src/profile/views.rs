@@ -39,7 +39,7 @@ impl<'a> TimedRun<'a> {
         &self.analysis.timeline.runs[self.run]
     }
 
-    /// Its place in [`Profile::runs`](crate::Profile::runs).
+    /// The run's index in [`Profile::runs`](crate::Profile::runs).
     pub fn index(self) -> usize {
         self.run
     }
@@ -49,7 +49,7 @@ impl<'a> TimedRun<'a> {
         &self.times().outline.graph
     }
 
-    /// How it ran.
+    /// How the run was executed.
     pub fn mode(self) -> RunMode {
         self.times().mode
     }
@@ -60,18 +60,19 @@ impl<'a> TimedRun<'a> {
         analysis.timeline.ops_of[run].clone().map(move |bar| TimedOp { analysis, bar: bar as u32 })
     }
 
-    /// When `run` was called. A predicted run has none of the host's moments.
+    /// When `run` was called. A predicted run has no host times.
     pub fn called(self) -> Option<Duration> {
         self.times().host.as_ref().map(|host| duration(host.called))
     }
 
-    /// When the host was submitting it: once, unless host tasks, gates or checkpoints cut it.
+    /// When the host was submitting the run: one span, unless host tasks, gates or checkpoints
+    /// split the run into segments.
     pub fn submissions(self) -> impl Iterator<Item = Range<Duration>> {
         let spans = self.times().host.iter().flat_map(|host| host.submitted.iter().flatten());
         spans.map(|&(start, end)| duration(start)..duration(end))
     }
 
-    /// When the host saw that it had ended.
+    /// When the host saw that the run had ended.
     pub fn end_seen(self) -> Option<Duration> {
         self.times().host.as_ref().map(|host| duration(host.seen))
     }
@@ -101,7 +102,7 @@ impl<'a> TimedOp<'a> {
         self.times().index.into()
     }
 
-    /// The `file:line` that made it.
+    /// The `file:line` that created the op.
     pub fn source(self) -> Option<&'a str> {
         self.outline().source.as_deref()
     }
@@ -111,7 +112,8 @@ impl<'a> TimedOp<'a> {
         self.outline().kind
     }
 
-    /// Its place in [`Plan::lanes`](crate::Plan::lanes). Host tasks and gates have none.
+    /// The index of its lane in [`Plan::lanes`](crate::Plan::lanes). Host tasks and gates have
+    /// none.
     pub fn lane(self) -> Option<usize> {
         self.outline().lane.map(|lane| lane as usize)
     }
@@ -146,7 +148,7 @@ impl<'a> TimedOp<'a> {
         duration(self.times().length())
     }
 
-    /// What it moved in this run, if it is a copy.
+    /// The bytes that it moved in this run, if it is a copy.
     pub fn bytes(self) -> Option<Bytes> {
         self.kind().is_copy().then_some(Bytes(self.times().bytes))
     }
@@ -184,7 +186,7 @@ impl<'a> Gap<'a> {
         TimedOp { analysis: self.analysis, bar: self.idle.before }
     }
 
-    /// What took the largest part of it.
+    /// The cause that accounts for the largest part of the gap.
     pub fn cause(self) -> Cause {
         self.idle.cause
     }

@@ -1,4 +1,4 @@
-//! Where and when each op runs and which bytes each buffer has, as data.
+//! The planner's output as plain data: where and when each op runs, and each buffer's offset.
 
 pub(crate) mod check;
 
@@ -20,20 +20,21 @@ pub(crate) struct Schedule {
     pub offsets: Vec<u64>,
     /// The size of each device's arena.
     pub arenas: Vec<u64>,
-    /// The lists of the regions, which follow the first arena's buffers.
+    /// The size of the regions' task lists, which follow the first arena's buffers.
     pub list_bytes: u64,
     pub frame_bytes: u64,
     pub spill_bytes: u64,
-    /// How many copies between devices follow the graph's own ops, ahead of those that spill.
+    /// The number of copies between devices. They are numbered after the graph's own ops, and
+    /// before the copies that spilling adds.
     pub transfers: usize,
     pub spills: Spills,
 }
 
-/// Steps on blocks, which are launched as one kernel.
+/// A region: consecutive steps on block lanes, which are launched as one resident kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ResidentSteps {
     pub steps: Range<usize>,
-    /// The lane that takes the launch.
+    /// The stream lane on which the kernel is launched.
     pub stream: u32,
 }
 
@@ -41,7 +42,7 @@ pub(crate) struct ResidentSteps {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Spills {
     pub copies: usize,
-    /// For each added buffer, the graph's own buffer whose contents it holds for a time.
+    /// For each added buffer, the original buffer whose contents it holds for a time.
     pub stands_for: Vec<u32>,
 }
 

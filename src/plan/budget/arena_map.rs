@@ -1,4 +1,4 @@
-//! An arena of fixed size at one moment of an order, and the best place in it for a new buffer.
+//! The spill pass's map of a fixed-size arena, and its policy for placement and eviction.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,16 +6,16 @@ use std::ops::Range;
 
 use super::gaps::Gaps;
 
-/// How many places of each promising kind are weighed.
+/// How many candidates of each kind are compared: tight gaps, long-idle cells and eviction victims.
 const PROBES: usize = 6;
 
-/// Times are positions in the order.
+/// A range of the arena, free or holding one buffer. Times are positions in the serial order.
 #[derive(Clone, Copy)]
 pub(super) struct Cell {
     pub size: u64,
     /// One past the last op that used these bytes. 0 if none has.
     pub idle_from: u32,
-    /// Whether a download must follow that op, or is that op, before the bytes can be reused.
+    /// True if that op is a download, or a spill must follow it before the bytes can be reused.
     pub needs_download: bool,
     /// `None` if the cell is free.
     pub owner: Option<Owner>,
@@ -31,29 +31,30 @@ pub(super) struct Request {
     pub size: u64,
     pub now: u32,
     pub lookahead: u32,
-    /// Whether an upload fills it, which could overlap earlier ops.
+    /// True if an upload fills the buffer. With idle bytes, that upload can overlap earlier ops.
     pub is_uploaded: bool,
     pub may_evict: bool,
 }
 
-/// What speaks against a place, worst first.
+/// The cost of a candidate place. Fields compare in order, so the worst comes first.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Penalty {
-    /// How recent a use a copy would have to wait for.
+    /// The [`recency`] of the last use that a copy would have to wait for.
     stall: u32,
-    /// The next use of an evicted buffer. The later the better, and none is best.
+    /// The earliest next use of an evicted buffer. Later is better, and no eviction is best.
     needed_again: Option<Reverse<u32>>,
     evicted_bytes: u64,
-    /// How recent a use the op would have to wait for.
+    /// The [`recency`] of the last use that the op would have to wait for.
     recency: u32,
 }
 
 pub(super) struct ArenaMap {
     capacity: u64,
-    /// They cover the arena. Free neighbours stay apart, as each has its own last use.
+    /// By offset, covering the whole arena. Free neighbours are not merged, as each has its own
+    /// last use.
     cells: BTreeMap<u64, Cell>,
     gaps: Gaps,
-    /// The offsets of free cells by last use, and of the others by next use.
+    /// `(time, offset)` indices: free cells by last use, and occupied cells by next use.
     free: BTreeSet<(u32, u64)>,
     occupied: BTreeSet<(u32, u64)>,
 }
@@ -67,7 +68,7 @@ impl ArenaMap {
         arena_map
     }
 
-    /// Where to put a buffer. It never displaces one whose next use is now.
+    /// Chooses where to put a buffer. Never evicts a buffer that the current op uses.
     pub fn choose(&self, request: &Request) -> Option<Range<u64>> {
         let cell = |&(_, offset): &(u32, u64)| offset..offset + self.cells[&offset].size;
         let furthest = || self.occupied.iter().rev().take(if request.may_evict { 64 } else { 0 });
@@ -132,7 +133,7 @@ impl ArenaMap {
         self.gaps.take(place);
     }
 
-    /// Changes the cell of a buffer. Taking its owner away frees it.
+    /// Changes the occupied cell at `offset`. Clearing its owner frees the cell.
     pub fn update(&mut self, offset: u64, change: impl FnOnce(&mut Cell)) {
         let Some(mut cell) = self.remove(offset) else { return };
         change(&mut cell);
@@ -165,7 +166,8 @@ impl ArenaMap {
     }
 }
 
-/// How far into the lookahead the cell's last use lies. 0 if it is before that.
+/// How recently the cell was used: `lookahead` if by the previous op, and 0 if before the lookahead
+/// window.
 fn recency(cell: &Cell, request: &Request) -> u32 {
     cell.idle_from.saturating_sub(request.now.saturating_sub(request.lookahead))
 }

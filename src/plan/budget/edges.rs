@@ -1,16 +1,17 @@
-//! The edges that make offsets for one order of the ops safe in every interleaving.
+//! Adds the edges that make offsets chosen for one serial order safe in every interleaving.
 
 use rangemap::RangeMap;
 
 use crate::base::error::Result;
 use crate::graph::{GraphData, Lists, Storage, Topology};
 
-/// A buffer with more first or last uses than this has them ordered around one of them, which
-/// bounds the edges between two buffers.
+/// If a buffer has more first or last uses than this, they are funnelled through one of them. That
+/// bounds the number of edges between two buffers.
 const MAX_FIRST_USES: usize = 8;
 const MAX_LAST_USES: usize = 64;
 
-/// The graph's edges, and from the last uses of each buffer to the first uses of the next on its bytes.
+/// The graph's edges, plus edges from each buffer's last uses to the first uses of the next buffer
+/// that takes its bytes.
 pub(super) fn with_reuse(graph: &GraphData, order: &[u32], offsets: &[u64]) -> Result<Topology> {
     let (buffers, topology) = (&graph.buffers.list, Topology::new(&graph.dag)?);
     let used = |op: u32| {

@@ -1,4 +1,4 @@
-//! The free stretches of an area, joined where they touch and indexed by size.
+//! A free list: the free ranges of an area, coalesced and indexed by size.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -23,7 +23,7 @@ impl Gaps {
         self.by_size.range((size, 0)..).map(|&(size, start)| start..start + size)
     }
 
-    /// `bytes` lies within one gap.
+    /// Allocates `bytes`, which must lie within one gap.
     pub fn take(&mut self, bytes: Range<u64>) {
         if let Some((&start, &end)) = self.ends.range(..=bytes.start).next_back() {
             self.remove(start..end);

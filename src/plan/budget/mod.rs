@@ -1,9 +1,9 @@
-//! Keeps a budget: by reordering, then by adding waits, then by spilling.
+//! Fits a plan into a memory budget: by reordering, then by adding waits, then by spilling.
 //!
-//! The last two start from one order of the ops, and from offsets that suit doing the ops one at a
-//! time in that order. Edges that make the reuse of bytes safe are then added, and the ops are laid
-//! on lanes again. So whatever does not share bytes still overlaps, and a fetch starts as soon as
-//! its place is free. Several orders and settings are tried, and the shortest run wins.
+//! The last two pick a serial order of the ops, and offsets that are valid for that order. Edges
+//! are then added to make each reuse of bytes safe, and list scheduling runs again. So ops that
+//! share no bytes still overlap, and a fetch starts as soon as its place is free, which makes it a
+//! prefetch. Several orders and settings are tried, and the shortest makespan wins.
 
 mod arena_map;
 mod edges;
@@ -27,18 +27,17 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{ALIGN, GraphData};
 use crate::schedule::Spills;
 
-/// Mixtures of the fastest order and the most frugal one: the weight of the fastest.
+/// The weights of the fastest order, in blends of it with the order of lowest peak.
 const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
-/// For how many ops bytes are left alone after a use, so that the next user need not wait.
+/// The values of [`Rules::lookahead`] to try when spilling.
 const LOOKAHEADS: [u32; 6] = [0, 8, 2, 32, 4, 1];
-/// Once a draft fits, others are tried until this many ops have been laid out, whatever the effort.
+/// Even with no effort left, more drafts are tried until this many ops have been scheduled in all.
 const MIN_OPS_TRIED: usize = 100_000;
 const NANOSECONDS_PER_OP: usize = 4000;
 
 struct Search<'a> {
     graph: &'a Arc<GraphData>,
     problem: &'a Problem,
-
     lanes: usize,
     /// The most bytes for one arena.
     capacity: u64,
@@ -52,7 +51,7 @@ pub(super) fn capacity(budget: Bytes, options: &PlanOptions) -> u64 {
     budget.get() / options.in_flight as u64 / ALIGN * ALIGN
 }
 
-/// `fastest` is the draft that no budget binds.
+/// Finds the shortest draft within `budget`. `fastest` is the best draft without a budget.
 pub(super) fn fit(
     budget: Bytes,
     fastest: Draft,
@@ -98,6 +97,7 @@ pub(super) fn fit(
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
 
+/// Refuses a budget below what the largest op needs at once, which no spilling can meet.
 fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usize) -> Result<()> {
     let Some(op) = (0..graph.dag.node_count() as u32).rev().max_by_key(|&op| uses.need(op)) else {
         return Ok(());
@@ -111,7 +111,8 @@ fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usi
     Err(Error::from(refusal).in_op(&graph.op(op).label))
 }
 
-/// An order between two. Each op comes after its predecessors in both, and so in the mixture.
+/// Interpolates between two topological orders. Each op follows its predecessors in both, and so
+/// also in the blend.
 fn blend(first: &[u32], second: &[u32], weight: f64) -> Vec<u32> {
     let mut keys = vec![0.0; first.len()];
     for (order, weight) in [(first, weight), (second, 1.0 - weight)] {
@@ -141,7 +142,8 @@ impl Search<'_> {
             || self.effort.spend(ops * NANOSECONDS_PER_OP)
     }
 
-    /// Of two equally short drafts the earlier stays, as later ones take stronger measures.
+    /// Keeps `draft` if it fits and is shorter. On a tie the earlier draft stays, as later ones add
+    /// more waits or spills.
     fn offer(&mut self, draft: Draft) {
         let is_shorter =
             |best: &Draft| draft.table.makespan_us() < best.table.makespan_us() * 0.999;

@@ -1,8 +1,9 @@
-//! Walks an order of the ops with an arena of fixed size, and moves buffers out and in as needed.
+//! Allocates a fixed-size arena along a serial order of the ops, evicting and fetching buffers as
+//! needed.
 //!
-//! The result is an ordinary graph. A buffer that comes back is a new arena buffer, later ops are
-//! rewritten to use that one, and the moves are copy ops. So lanes, back ends and the race checker
-//! need to know nothing of spilling.
+//! The result is an ordinary graph. A buffer that is fetched back becomes a new arena buffer, later
+//! ops are rewritten to use the new buffer, and the moves are copy ops. So lanes, back ends and the
+//! race checker need to know nothing of spilling.
 
 use std::sync::Arc;
 
@@ -10,7 +11,6 @@ use petgraph::graph::NodeIndex;
 
 use super::arena_map::{ArenaMap, Cell, Owner, Request};
 use super::gaps::Gaps;
-
 use crate::base::byte_rect::ByteRect;
 use crate::graph::{Access, Body, BufferInfo, GraphData, Lists, Op, Storage};
 use crate::kernel::Mode;
@@ -18,19 +18,20 @@ use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
 use crate::schedule::Spills;
 
-/// How many writes to a user's host buffer are looked through before a copy there is given up on.
+/// A user's buffer is not used as a mirror if proving it unchanged means checking more writes than
+/// this.
 const MAX_WRITES_SEARCHED: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
     pub capacity: u64,
-    /// Bytes that one of this many last ops used are reused last, and a buffer is evicted rather
-    /// than have a copy wait for them. That is what lets copies hide behind compute.
+    /// Bytes used within the last `lookahead` ops are reused last, and evicting another buffer is
+    /// preferred to making a copy wait for them. That lets copies overlap compute.
     pub lookahead: u32,
     pub may_spill: bool,
 }
 
-/// Offsets that hold if the ops are done one at a time, in `order`.
+/// A graph with offsets that are valid if its ops run one at a time, in `order`.
 pub(super) struct Placed {
     pub graph: Arc<GraphData>,
     pub spills: Spills,
@@ -41,10 +42,10 @@ pub(super) struct Placed {
 /// Where one of the graph's own arena buffers is now.
 #[derive(Clone, Default)]
 struct State {
-    /// The arena buffer that stands for it, while it is on the device.
+    /// The arena buffer that holds the contents, while they are on the device.
     in_arena: Option<u32>,
     uses_past: usize,
-    /// Where the same contents are outside the arena.
+    /// An up-to-date copy outside the arena, from which the buffer can be fetched.
     mirror: Option<Access>,
     /// Whether the arena has the only copy.
     is_dirty: bool,
@@ -66,7 +67,7 @@ struct Spiller<'a> {
     placed: Placed,
 }
 
-/// Fails only if the rules forbid spilling. Each op's own buffers fit the room.
+/// Returns `None` only if the rules forbid spilling. Each op's own buffers must fit the capacity.
 pub(super) fn place(graph: &Arc<GraphData>, order: &[u32], rules: Rules) -> Option<Placed> {
     let offsets = vec![0; graph.buffers.list.len()];
     let start =
@@ -79,7 +80,7 @@ pub(super) fn place(graph: &Arc<GraphData>, order: &[u32], rules: Rules) -> Opti
     Some(placed)
 }
 
-/// One device's arena. The copies of earlier devices are ops like any other here.
+/// Allocates one device's arena. Copies added for earlier devices count as ordinary ops.
 fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
     let (graph, order) = (&placed.graph.clone(), &std::mem::take(&mut placed.order)[..]);
     let (uses, mut spill_area) = (&Uses::new(graph, device), Gaps::new(u64::MAX));
@@ -146,7 +147,8 @@ impl Spiller<'_> {
         Some(())
     }
 
-    /// The op's own buffers lie so that no room is left between them: they all move to the bottom.
+    /// Moves all the op's buffers to the bottom of the arena. This is the fallback when they
+    /// fragment the arena so that a missing one fits nowhere.
     fn compact(&mut self, op: u32) {
         let (uses, mut offset) = (self.uses, 0);
         for (buffer, _) in uses.of(op) {
@@ -257,8 +259,9 @@ impl Spiller<'_> {
             .filter_map(move |&at| Some((at, self.uses.effect(self.order[at as usize], buffer)?)))
     }
 
-    /// The other side of a user's own copy of the whole buffer, if that side stays as it is for as
-    /// long as the buffer does. The buffer can then be fetched from there, and needs no write-back.
+    /// If `op` is a user's copy of the whole buffer to or from outside the arena, returns the other
+    /// side, provided that it stays unchanged for as long as the buffer does. The buffer can then
+    /// be fetched from there, and needs no write-back.
     fn mirror_made_by(&self, op: &Op, buffer: u32) -> Option<Access> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };

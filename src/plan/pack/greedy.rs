@@ -1,4 +1,4 @@
-//! Packs by falling size, each item into a gap among those that it conflicts with.
+//! Greedy packing, largest item first: each goes into a gap among the items that it conflicts with.
 
 use crate::graph::Lists;
 
@@ -11,7 +11,7 @@ pub(super) enum Fit {
     Tightest,
 }
 
-/// `ties` orders items of one size.
+/// Returns each item's offset. `ties` orders items of equal size.
 pub(super) fn pack(
     sizes: &[u64],
     conflicts: &Lists,

@@ -1,4 +1,4 @@
-//! When each arena buffer is in use, in terms that hold for every interleaving of the lanes.
+//! Liveness and interference of arena buffers, valid for every interleaving of the lanes.
 
 use smallvec::SmallVec;
 
@@ -20,9 +20,10 @@ pub(super) struct Item {
 /// The uses of an item in one segment.
 struct SegmentUses {
     segment: u32,
-    /// Where its clock starts in `ended_before`.
+    /// Where these uses' vector clock starts in [`Lifetimes::ended_before`].
     ended_before: usize,
-    /// The lane and the step of each use that no other follows. There are few, however many the lanes.
+    /// The lane and step of each use that happens before no other use. There are few, even with
+    /// many lanes.
     last_uses: SmallVec<[(u32, u32); 2]>,
 }
 
@@ -42,7 +43,7 @@ pub(super) struct Lifetimes<'a> {
     pub items: Vec<Item>,
     pub table: &'a Timetable,
     segments: &'a Segments,
-    /// For each part, what has ended before all of its uses.
+    /// For each [`SegmentUses`], a vector clock of the steps that happen before all of those uses.
     ended_before: Vec<u32>,
 }
 
@@ -54,7 +55,7 @@ impl<'a> Lifetimes<'a> {
         segments: &'a Segments,
     ) -> Self {
         let mut this = Self { items: Vec::new(), table, segments, ended_before: Vec::new() };
-        // The steps jump about the graph, so what they need of it is first gathered in one place.
+        // Steps visit the ops in no cache-friendly order, so gather the uses compactly first.
         let uses = Uses::new(graph, device);
         let mut item_of = vec![None; graph.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
@@ -92,7 +93,7 @@ impl<'a> Lifetimes<'a> {
         let (last, clock) = (item.by_segment.len() - 1, self.table.clock(step));
         let uses = &mut item.by_segment[last];
         for (open, &known) in self.ended_before[uses.ended_before..].iter_mut().zip(clock) {
-            // The cap takes the step itself out of its own clock.
+            // `min(step)` removes the step itself from its own clock.
             *open = known.min(step).min(*open);
         }
         uses.last_uses.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
@@ -111,11 +112,12 @@ impl<'a> Lifetimes<'a> {
             })
     }
 
-    /// For each item, those that it may not share bytes with; or `None` if finding them takes more
-    /// than `max_tests` comparisons.
+    /// The interference graph: for each item, the items that it may not share bytes with. `None` if
+    /// building it takes more than `max_tests` comparisons.
     pub fn conflicts(&self, mut max_tests: usize) -> Option<Lists> {
         let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
-        // What has ended before this item, and before all later ones that start in its segment.
+        // An item's horizon is the clock of the steps that happen before it and before all later
+        // items that start in its segment. An item that has ended by then can leave the sweep.
         let ended_before = |item: &Item| {
             self.ended_before[item.by_segment[0].ended_before..][..width].iter().copied()
         };

@@ -22,7 +22,7 @@ const TESTS_PER_SECOND: f64 = 4e6;
 const MAX_TESTS: usize = 30_000_000;
 
 pub(super) struct Packing {
-    /// For each buffer of the graph; 0 for those that have no place yet.
+    /// For each buffer of the graph. Buffers that were not packed have 0.
     pub offsets: Vec<u64>,
     /// By device.
     pub arenas: Vec<Arena>,
@@ -43,7 +43,8 @@ impl Packing {
     }
 }
 
-/// The search stops at `enough` bytes, and is not started if that is out of reach.
+/// Packs each device's arena. With a `target`, the search stops at that many bytes, and is skipped
+/// if the lower bound is above it.
 pub(super) fn pack(
     graph: &GraphData,
     table: &Timetable,
@@ -99,7 +100,7 @@ fn pack_one(
     Arena { lower_bound, ..describe(lifetimes, offsets) }
 }
 
-/// The figures of offsets that were chosen elsewhere.
+/// Computes the arenas' figures for offsets that were chosen elsewhere.
 pub(super) fn from_offsets(
     graph: &GraphData,
     table: &Timetable,

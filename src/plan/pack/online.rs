@@ -87,7 +87,7 @@ impl Heap<'_> {
             .unwrap_or_else(|| self.run_around(self.top, item).start)
     }
 
-    /// The stretch of neighbouring free ranges around `offset` that `item` may take.
+    /// The contiguous run of free ranges around `offset` that `item` may take.
     fn run_around(&self, offset: u64, item: u32) -> Range<u64> {
         let (mut start, mut end) = (offset, offset);
         for (&at, &(size, owner)) in self.free.range(..offset).rev().take(PROBES) {

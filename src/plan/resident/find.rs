@@ -1,9 +1,14 @@
-//! Finds the regions: sets of block tasks that can stand as one op without closing a cycle.
+//! Finds the regions: sets of block tasks that can be collapsed to one op without creating a cycle.
 //!
-//! Tasks share a region when they agree in four numbers that never fall along an edge: the segment;
-//! the phase, which rises wherever a path passes between kinds of op; roughly when their inputs from
-//! other ops can be there; and roughly how late other ops can take their results. So no path
-//! leaves a region and comes back. The last two keep a long copy or library call beside a region.
+//! Tasks of one family share a region when they agree in four numbers, each monotonic along every
+//! edge, so that no path leaves a region and comes back:
+//!
+//! - the segment;
+//! - the phase, which rises wherever a path passes between kinds of op;
+//! - the release time, roughly: when their inputs from other ops can be ready;
+//! - the tail, roughly: the longest path through the other ops that need their results.
+//!
+//! The last two let a long copy or library call overlap a region.
 
 use std::sync::Arc;
 
@@ -19,7 +24,7 @@ use crate::plan::problem::Problem;
 const MIN_KERNELS: usize = 4;
 /// Times below this count as equal, and above it those within a factor of two.
 const BUCKET_US: f64 = 50.0;
-/// A task's header has 16 bits for its function, and each adds to the time to compile.
+/// A task's header has 16 bits for its function, and every function adds compile time.
 const MAX_FUNCTIONS: usize = 256;
 
 /// An op's family among those of the graph, if it is a task.
@@ -95,7 +100,8 @@ pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> 
     regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= min_kernels).collect()
 }
 
-/// Cuts along the order, which closes no cycle, wherever one launch would be too full.
+/// Splits `tasks` wherever one launch would exceed a limit. They are in topological order, so the
+/// split creates no cycle.
 fn split_to_fit(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
     let (mut inputs, mut functions) = (HashSet::default(), HashSet::default());
     // Hashing a source is slow, and most tasks share theirs.
@@ -111,7 +117,7 @@ fn split_to_fit(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
             seen.clear();
             parts.push(Vec::new());
         }
-        // With more arguments than a launch has inputs, it stays a kernel.
+        // A task with more arguments than a launch has inputs stays an ordinary kernel.
         if task.operands.len() < MAX_INPUTS {
             inputs.extend(
                 task.operands.iter().filter_map(|it| layout::input(graph, graph.op(op), it)),

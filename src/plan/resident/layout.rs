@@ -1,4 +1,4 @@
-//! The room that a region's lists take in the arena, and what a launch must be told each run.
+//! The layout of a region's task lists in the arena, and the inputs that each launch supplies.
 
 use crate::graph::{ALIGN, Extent, GraphData, Key, Op, Operand, Storage};
 use crate::schedule::{ResidentSteps, Step};
@@ -10,7 +10,8 @@ pub(super) const MAX_INPUTS: usize = 2048;
 /// `FLAG_WORDS` in `resident.cu`.
 const FLAG_BYTES: u64 = 128;
 
-/// A part of an argument that only a run knows. The lists hold the rest, and never change.
+/// A value that is known only at run time, and is added to a task's argument. The task lists hold
+/// the constant part, and never change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Input {
     Arena,
@@ -42,7 +43,7 @@ pub(crate) fn words(graph: &GraphData, step: &Step) -> usize {
     1 + step.waits.len() + operands.iter().map(Operand::words).sum::<usize>()
 }
 
-/// Offsets from the start of a region's room, where its flags are.
+/// Byte offsets of the arrays of `Launch` in `resident.cu`. The flags are at offset 0.
 pub(crate) struct Layout {
     pub blocks: usize,
     pub order: u64,
@@ -52,7 +53,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// It also holds the same tasks on fewer blocks.
+    /// The layout is also large enough for the same tasks on fewer blocks.
     pub fn new(graph: &GraphData, steps: &[Step], region: &ResidentSteps) -> Self {
         let own = &steps[region.steps.clone()];
         let lanes = || own.iter().map(|step| step.lane as usize);

@@ -1,4 +1,4 @@
-//! Lays regions of block tasks on the blocks of resident kernels.
+//! Schedules regions of block tasks on the blocks of resident kernels.
 //!
 //! Each region is scheduled by itself, with a lane for each block. The graph is then scheduled with
 //! one op for each region, and the two are spliced. The result is an ordinary timetable with more
@@ -15,7 +15,8 @@ use super::{PlanOptions, Resident, lanes, shorten};
 use crate::graph::{GraphData, Topology};
 use crate::schedule::{ResidentSteps, Step};
 
-/// The roll call, and the first loads of its lists, beyond what a kernel's launch takes.
+/// What a resident kernel adds to a launch: the roll call of its blocks, and loading the first
+/// tasks.
 const START_US: f64 = 1.0;
 /// For a task that is replayed as a kernel of its own. Measured on an H200.
 const AS_A_KERNEL: Overhead = Overhead { gap_us: 0.65, wait_us: 1.0 };
@@ -41,7 +42,7 @@ pub(super) struct Scheduled {
     pub critical_path_us: f64,
 }
 
-/// `None` if every op should be a command of its own.
+/// Returns `None` if no resident kernel should be used.
 pub(super) fn schedule(
     graph: &GraphData,
     problem: &Problem,
@@ -95,7 +96,7 @@ pub(super) fn schedule(
     Some(Scheduled { table: splice(problem, &outer, &outer_ops, &inner), critical_path_us })
 }
 
-/// A region on its blocks. The ops of its steps are positions in `tasks`.
+/// A region's schedule on its blocks. Each step's `op` is an index into `tasks`.
 struct RegionSchedule<'a> {
     tasks: &'a [u32],
     steps: Vec<Step>,
@@ -103,14 +104,14 @@ struct RegionSchedule<'a> {
     makespan_us: f64,
 }
 
-/// What an op of the graph around the regions stands for.
+/// An op of the outer problem, in which each region is collapsed to one op.
 #[derive(Clone, Copy)]
 enum OuterOp {
     Op(u32),
     Region(usize),
 }
 
-/// The problem of a region alone.
+/// The scheduling problem of one region's tasks.
 fn region_problem(problem: &Problem, tasks: &[u32], costs: &[f64]) -> Problem {
     let positions = foldhash::HashMap::from_iter(tasks.iter().copied().zip(0..));
     let edges = (0..).zip(tasks).flat_map(|(to, &task)| {
@@ -153,7 +154,7 @@ fn outer_problem(problem: &Problem, regions: &[RegionSchedule<'_>]) -> (Vec<Oute
     edges.sort_unstable();
     edges.dedup();
 
-    // Regions share their blocks, so those of a segment take turns.
+    // Regions share the same block lanes, so the regions of a segment run one after another.
     let mut last_in = vec![None; problem.segments.count()];
     for node in Topology::from_edges(outer_ops.len(), edges.iter().copied()).order {
         if let OuterOp::Region(_) = outer_ops[node as usize] {
@@ -172,7 +173,8 @@ fn outer_problem(problem: &Problem, regions: &[RegionSchedule<'_>]) -> (Vec<Oute
     (outer_ops, Problem::of(topology, segments, pools, costs))
 }
 
-/// Every op keeps only the waits that its own edges ask for. Running a region as one op adds order.
+/// Expands each region of `outer` into its tasks. Each op gets only the waits that its own edges
+/// need. Launching a region as one kernel orders more than that, never less.
 fn splice(
     problem: &Problem,
     outer: &Timetable,

@@ -17,14 +17,16 @@ use super::{PlanOptions, lanes};
 use crate::base::error::{Error, Result};
 use crate::graph::{Body, GraphData, Topology};
 
-/// Placing looks one op ahead, and may go away with work that takes longer to bring back than to do.
-/// So that is weighed against leaving every op with its data, unless a budget needs the other devices.
+/// Placement is greedy, so balancing the load may move work whose results take longer to copy back
+/// than to compute. The balanced placement is therefore compared with leaving every op beside its
+/// data, unless a budget needs the other devices' memory.
 pub(super) fn spread(
     graph: &Arc<GraphData>,
     topology: &Topology,
     options: &PlanOptions,
 ) -> Result<GraphData> {
-    // Copies that share staging are ordered as their ops are here, which must not cross a gate.
+    // Copies that share a staging buffer are serialised in this order. Tiering it ensures that no
+    // op ends up behind a gate that it does not depend on.
     let order = Orders::new(graph, topology, &Uses::new(graph, 0)).tiered(topology.order.clone());
     let [balanced, local] = [Load::Balanced, Load::Ignored]
         .map(|load| place::place(graph, topology, &order, options, load));
@@ -36,8 +38,8 @@ pub(super) fn spread(
     Ok(if makespan_us(&second, options)? < makespan_us(&first, options)? { second } else { first })
 }
 
-/// Costs do not say whether a kernel fills its device, so this is the mean of the two extremes: that
-/// ops take turns on it, and that all its lanes run at full speed.
+/// Estimates the makespan. Costs do not say whether a kernel fills its device, so this is the mean
+/// of two extremes: one op at a time on each device, and all lanes at full speed.
 fn makespan_us(graph: &GraphData, options: &PlanOptions) -> Result<f64> {
     let problem = Problem::new(graph, Topology::new(&graph.dag)?)?;
     let on = |lanes| lanes::assign(&problem, lanes, &problem.levels).makespan_us();

@@ -1,7 +1,8 @@
-//! Gives each op a device: the one that it or its result is placed on, or else where it ends soonest.
+//! Assigns each op a device: the one that the op or its result is placed on, or else the one with
+//! the earliest finish time.
 //!
-//! Where data lies is followed by the first row of each access. That is enough for a choice, and
-//! `transfers` is exact.
+//! Only the first row of each access is used to track where data is. That is enough for a
+//! heuristic, and `transfers` tracks every byte.
 
 use rangemap::RangeMap;
 
@@ -10,16 +11,16 @@ use crate::graph::{Access, Body, GraphData, Op, Storage, Topology};
 use crate::plan::PlanOptions;
 use crate::plan::cost::{self, Class};
 
-/// Who has some bytes.
+/// Which devices hold a range of bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Holder {
     /// A bit for each device.
     Devices(u64),
-    /// An upload or a fill, which will go to the first device that uses them.
+    /// Written by this upload or fill, which will run on the first device that uses the bytes.
     Undecided(u32),
 }
 
-/// Whether the work that a device has been given speaks against it.
+/// Whether the work already assigned to a device delays an op's estimated start there.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Load {
     Balanced,
@@ -92,6 +93,7 @@ impl<'a> Placer<'a> {
         op.device.or_else(of_result).or(is_collective.then_some(0))
     }
 
+    /// True for an upload or a fill of arena buffers, whose device can be left to the first user.
     fn can_defer(&self, op: &'a Op) -> bool {
         let is_fresh = |it: &Access| {
             !it.mode.reads() && self.graph.buffers.list[it.buffer()].home == Storage::Arena
@@ -99,7 +101,7 @@ impl<'a> Placer<'a> {
         matches!(op.body, Body::Copy | Body::Fill(_)) && self.on_devices(op).all(is_fresh)
     }
 
-    /// What it takes to bring the op's inputs to a device, and its results to their slots.
+    /// The time to copy the op's inputs to a device, and its results back to their slots.
     fn transfer_us(&self, op: &'a Op, device: u32) -> f64 {
         let moved = |access: &Access| {
             let (info, row) = (&self.graph.buffers.list[access.buffer()], first_row(access)?);
@@ -120,6 +122,8 @@ impl<'a> Placer<'a> {
         self.on_devices(op).filter_map(moved).sum()
     }
 
+    /// Records the op's device, or `None` if that is deferred, and which devices then hold its
+    /// bytes.
     fn record(&mut self, index: u32, device: Option<u32>) {
         self.devices[index as usize] = device;
         for access in self.on_devices(self.graph.op(index)) {

@@ -1,4 +1,4 @@
-//! Walks the ops in order, knows byte for byte which devices are up to date, and adds the copies.
+//! Keeps replicas coherent: tracks which devices have each byte up to date, and adds the copies.
 
 use foldhash::HashMap;
 use petgraph::graph::NodeIndex;
@@ -15,11 +15,13 @@ use crate::plan::PlanOptions;
 /// Each device sends through this many pinned buffers in turn, so that one fills as another drains.
 const STAGING_BUFFERS: usize = 2;
 
+/// Where a range of bytes is up to date.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Fresh {
     /// A bit for each device that has the bytes.
     devices: u64,
-    /// That of the region which they were written as, by which their rows go in one copy.
+    /// The pitch of the rect that the bytes were written as, or 0 if that was contiguous. It lets
+    /// the rows go in one strided copy.
     pitch: u64,
 }
 
@@ -68,7 +70,8 @@ pub(super) fn add(
     replicator.graph
 }
 
-/// One of a set of devices. Each asker prefers another, which spreads the sending.
+/// Picks a sender from a bit set of devices. Each receiver prefers a different one, which spreads
+/// the traffic.
 fn pick_source(devices: u64, receiver: u32) -> u32 {
     (devices.rotate_right(receiver).trailing_zeros() + receiver) % u64::BITS
 }
@@ -106,6 +109,7 @@ impl Replicator {
         self.order.push(index);
     }
 
+    /// The bit set of the devices on which every written byte of `rect` is up to date.
     fn holders_of_all(&self, buffer: usize, rect: ByteRect) -> u64 {
         let parts = rect.runs().flat_map(|run| self.fresh[buffer].overlapping(run));
         parts.map(|(_, fresh)| fresh.devices).reduce(|a, b| a & b).unwrap_or(0)
@@ -119,7 +123,8 @@ impl Replicator {
         rect.runs().for_each(|run| self.fresh[buffer].insert(run, fresh));
     }
 
-    /// The buffer itself serves the device that it is placed on, or else the first to use it.
+    /// A buffer's replica on a device. The original serves the device that it is placed on, or else
+    /// the first device to use it.
     fn replica(&mut self, buffer: usize, device: u32) -> Key {
         let buffers = &mut self.graph.buffers.list;
         if *buffers[buffer].device.get_or_insert(device) == device {
@@ -133,9 +138,9 @@ impl Replicator {
         })
     }
 
-    /// Brings a region up to date on a device. Bytes that nothing has written are left alone.
+    /// Brings a rect up to date on a device. Bytes that nothing has written are not copied.
     fn fetch(&mut self, buffer: usize, rect: ByteRect, device: u32, stage: Stage) {
-        // Each copy is known by its source and by the row that would come next.
+        // Rows merge into strided copies. `open` finds a copy by its source and its next row.
         let (mut copies, mut open) =
             (Vec::<(u32, ByteRect)>::new(), HashMap::<_, usize>::default());
         let (fresh, mut brought) = (&mut self.fresh[buffer], Vec::new());

@@ -1,4 +1,4 @@
-//! What each op waited for, which of that held it last, and so why each lane stood idle.
+//! Attributes delays: what each op waited for, which wait ended last, and why each lane stood idle.
 
 use smallvec::SmallVec;
 
@@ -13,17 +13,17 @@ const LATENCY_US: f64 = 10.0;
 /// A bar that had to end first, and why.
 type Wait = (u32, Cause);
 
-/// The time before an op starts: `ready <= freed <= submitted <= start`.
+/// What held an op up before it started: `ready <= freed <= submitted <= start`.
 pub(crate) struct Hold {
-    /// The orders that are promised, which an op that only happened to be ahead is not among.
+    /// The guaranteed orderings. An op that only happened to be ahead on the lane is not included.
     pub waits: SmallVec<[Wait; 2]>,
-    /// What let go of it last.
+    /// The blocker that ended last.
     pub last: Option<Wait>,
-    /// Its run had been called, and its dependencies had ended.
+    /// When the run had been called and the op's dependencies had ended.
     pub ready: f64,
-    /// Nothing else that it waited for was left either.
+    /// When the other blockers had ended too: arena reuse and busy lanes.
     pub freed: f64,
-    /// The host had handed over its whole segment.
+    /// When the host had also submitted the op's whole segment.
     pub submitted: f64,
 }
 
@@ -33,7 +33,7 @@ pub(crate) struct Holds(Vec<Hold>);
 /// A stretch in which a lane has no op.
 pub(crate) struct Idle {
     pub start: f64,
-    /// The op whose start ends it.
+    /// The bar of the op whose start ends the gap.
     pub before: u32,
     pub cause: Cause,
 }
@@ -50,7 +50,7 @@ impl Holds {
                 let (bar, op) = (&timeline.bars[number], timeline.op(&timeline.bars[number]));
                 let found = |&(op, cause): &Wait| Some((stand_ins[op as usize]?, cause));
                 let mut waits: SmallVec<[Wait; 2]> = op.waits.iter().filter_map(found).collect();
-                // What holds a whole segment or run is said once, of the ops that open it.
+                // A wait of a whole segment or run is recorded only on its first ops.
                 let within = |&(other, _): &Wait| outline.ops[other as usize].segment == op.segment;
                 if !op.waits.iter().any(within) {
                     let is_new =
@@ -69,8 +69,8 @@ impl Holds {
         holds
     }
 
-    /// Lanes share the device's engines. An op that started late, just as another of its kind
-    /// ended, stood in a queue behind that one although no plan says so.
+    /// Lanes share the device's engines. If an op started late, just as another op of its kind
+    /// ended, it is taken to have queued behind that op, although the plan does not order them.
     fn find_queues(&mut self, timeline: &Timeline, kind: OpKind) {
         let end = |bar: u32| timeline.bar(bar).end;
         let bars = (0..).zip(timeline.ops()).filter(|(_, bar)| timeline.op(bar).kind == kind);
@@ -94,7 +94,7 @@ impl Holds {
         &self.0[bar as usize]
     }
 
-    /// A lane is watched from the call of its first run until its last op.
+    /// The gaps of each lane, from the call of its first run until its last op.
     pub fn gaps(&self, timeline: &Timeline) -> Vec<Idle> {
         let mut gaps = Vec::new();
         let lanes = timeline.rows.chunk_by(|a, b| a.track == b.track);
@@ -124,7 +124,7 @@ impl Holds {
         for (cause, span) in hold.delays(timeline, bar) {
             times[cause as usize] += overlap(gap, span);
         }
-        // While the dependency was itself ready and held, what held it holds this lane too.
+        // Time in which the dependency was itself ready but blocked goes to its blocker.
         let depending = (gap.0.max(called), hold.ready);
         let mut left = overlap(gap, depending);
         let dependencies = hold.waits.iter().filter(|wait| wait.1 == Cause::Dependency);
@@ -135,7 +135,7 @@ impl Holds {
             }
             times[seen_as(timeline, (other, Cause::Dependency)) as usize] += left;
         }
-        // Of equals the last wins, and the plainest cause comes first in the list.
+        // `max_by` keeps the last of equals, so reverse to let the plainest cause win a tie.
         let causes = Cause::ALL.into_iter().rev();
         causes
             .max_by(|&a, &b| times[a as usize].total_cmp(&times[b as usize]))
@@ -146,7 +146,7 @@ impl Holds {
 impl Hold {
     fn new(timeline: &Timeline, bar: &Bar, waits: SmallVec<[Wait; 2]>, ahead: Option<u32>) -> Self {
         let (run, end) = (timeline.run(bar), |wait: &Wait| timeline.bar(wait.0).end);
-        // A dependency that ends as good as last would have held it anyway.
+        // A dependency wins a tie within the jitter, as it would have held the op anyway.
         let rank = |wait: &Wait| match wait.1 {
             Cause::Dependency => end(wait) + run.jitter(),
             _ => end(wait),
@@ -166,7 +166,7 @@ impl Hold {
         Self { waits, last, ready, freed, submitted }
     }
 
-    /// How the time passed from its being ready to its start.
+    /// Splits the time between `ready` and the op's start by cause.
     pub fn delays(&self, timeline: &Timeline, bar: &Bar) -> [(Cause, Span); 3] {
         let blocker = self.last.map_or(Cause::Dependency, |wait| seen_as(timeline, wait));
         [
@@ -185,7 +185,7 @@ fn seen_as(timeline: &Timeline, (bar, cause): Wait) -> Cause {
     }
 }
 
-/// For each op of a run, its bar; or, if it was skipped, the last that it would have waited for.
+/// For each op of a run, its bar. A skipped op gets the last bar that it would have waited for.
 fn stand_ins(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
     let (outline, mut bars) = (&timeline.runs[run].outline, timeline.bars_by_op(run));
     if outline.ops.iter().zip(&bars).any(|(op, bar)| bar.is_none() && !op.hidden) {
@@ -213,8 +213,8 @@ fn segment_predecessors(timeline: &Timeline, run: usize) -> Vec<Option<u32>> {
     segments.iter().enumerate().map(predecessor).collect()
 }
 
-/// For each op, the one before it on its lane if that is of another segment of its run. No plan
-/// orders such a pair, but a stream does.
+/// For each op, the previous op on its lane if that is in another segment of the same run. The plan
+/// does not order such a pair, but the stream does.
 fn ahead_on_lane(timeline: &Timeline) -> Vec<Option<u32>> {
     let mut ahead = vec![None; timeline.ops().len()];
     for row in timeline.rows.iter().filter(|row| matches!(row.track, Track::Lane { .. })) {
@@ -228,7 +228,8 @@ fn ahead_on_lane(timeline: &Timeline) -> Vec<Option<u32>> {
     ahead
 }
 
-/// For each run, the last op of the run that still had its arena when it was called.
+/// For each run, the last op of the previous run in its arena, if that op had not ended when this
+/// run was called.
 fn previous_in_arena(timeline: &Timeline) -> Vec<Option<u32>> {
     let mut previous = vec![None; timeline.runs.len()];
     for runs in &timeline.arenas {

@@ -14,7 +14,7 @@ pub(crate) struct LiveRange {
 
 pub(crate) struct Memory {
     pub live_ranges: Vec<LiveRange>,
-    /// Each moment at which the live bytes change, and what they become.
+    /// Each time at which the live bytes change, and their new value.
     pub levels: Vec<(f64, u64)>,
     pub peak: u64,
     /// The size of all arenas.
@@ -50,7 +50,7 @@ impl Memory {
         let mut live = 0;
         let levels = Vec::from_iter(changes.chunk_by(|a, b| a.0 == b.0).map(|changes| {
             live += changes.iter().map(|change| change.1).sum::<i128>();
-            // Jitter can make a buffer seem to outlast the start of the one that takes its bytes.
+            // Jitter can make a buffer seem to overlap the next buffer on its bytes.
             (changes[0].0, live.clamp(0, planned.into()) as u64)
         }));
         let peak = levels.iter().map(|level| level.1).max().unwrap_or(0);

@@ -1,4 +1,4 @@
-//! What follows from the times of runs. Every pass is a sort or a sweep, and none recurses.
+//! Analyses the times of runs. Every pass is a sort or a sweep, and none recurses.
 
 mod holds;
 mod memory;

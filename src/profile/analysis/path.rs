@@ -24,14 +24,15 @@ pub enum Bound {
 pub(crate) struct Path {
     /// From first to last.
     pub bars: Vec<u32>,
-    /// The longest first, and none of no time. Together they are the wall time.
+    /// Longest first, without empty parts. They add up to the wall time.
     pub parts: Vec<(Bound, f64)>,
-    /// Of arena reuse and busy lanes, the one that kept ready ops of the path waiting longer.
+    /// Whichever of arena reuse and busy lanes kept ready ops of the path waiting longer, and for
+    /// how long.
     pub held: (Cause, f64),
 }
 
 impl Path {
-    /// Walks back from the op that ends last, each time to the op that let go last.
+    /// Walks back from the op that ends last, each time to the blocker that ended last.
     pub fn new(timeline: &Timeline, holds: &Holds) -> Self {
         let mut run_ends =
             Vec::from_iter((0..timeline.runs.len()).filter_map(|run| timeline.last_of(run)));
@@ -41,7 +42,7 @@ impl Path {
         let mut path = Self { bars: Vec::new(), parts: Vec::new(), held: (Cause::BusyLane, 0.0) };
         let mut visited = FixedBitSet::with_capacity(timeline.ops().len());
         let mut next = run_ends.last().copied();
-        // All time after this is accounted for. It only falls, whatever the timer's jitter.
+        // All time after `now` is accounted for. It never increases, whatever the timer's jitter.
         let mut now = end(next);
         path.spend(Bound::Host, timeline.wall_us - now);
         while let Some(number) = next {
@@ -53,7 +54,8 @@ impl Path {
             path.spend(if is_gate { Bound::Host } else { Bound::Ops(op.kind) }, now - bar.start);
             now = now.min(bar.start);
 
-            // A run that waited for no op began when the host got to it, after the run before.
+            // An op without a blocker waited for the host, so the path continues at the last run
+            // that ended before this run was called.
             let called = timeline.run(bar).called().min(bar.start);
             let over =
                 &run_ends[..run_ends.partition_point(|&last| timeline.bar(last).end <= called)];
@@ -87,7 +89,7 @@ fn held_by(cause: Cause, path: &[u32], timeline: &Timeline, holds: &Holds) -> f6
     let held = path.iter().filter_map(|&bar| {
         let hold = holds.of(bar);
         let (other, why) = hold.last?;
-        // Copies one way share the link, so more lanes would not part them.
+        // Copies in one direction share the link, so more lanes would not help them.
         let queues =
             why == Cause::BusyLane && kind(bar) == kind(other) && kind(bar).is_host_transfer();
         (why == cause && !queues).then_some((hold.ready, hold.freed))

@@ -2,12 +2,12 @@
 
 use crate::profile::times::Span;
 
-/// How long two spans run together.
+/// The length of the intersection of two spans.
 pub(super) fn overlap(a: Span, b: Span) -> f64 {
     (a.1.min(b.1) - a.0.max(b.0)).max(0.0)
 }
 
-/// The moments that any of some spans covers, as spans that are in order and apart.
+/// A union of spans, kept sorted and disjoint.
 pub(super) struct Union(Vec<Span>);
 
 impl Union {
@@ -28,8 +28,8 @@ impl Union {
         self.0.iter().fold(0.0, |sum, (start, end)| sum + (end - start))
     }
 
-    /// The time that both cover. Where the end of one span only grazes the start of another, by
-    /// `jitter` or less, the timer is to blame and they share nothing.
+    /// The length of the intersection. A partial overlap of `jitter` or less is timer noise, and
+    /// does not count.
     pub fn shared_with(&self, other: &Self, jitter: f64) -> f64 {
         let (mut ours, mut theirs, mut sum) = (0, 0, 0.0);
         while let (Some(&a), Some(&b)) = (self.0.get(ours), other.0.get(theirs)) {

@@ -1,4 +1,4 @@
-//! The ops and host moments of all runs as bars, laid out in rows in which none overlap.
+//! The ops and host events of all runs as bars, laid out in rows in which none overlap.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -30,7 +30,7 @@ pub(crate) struct Bar {
     pub turns: Option<u64>,
 }
 
-/// Where a bar belongs, in the order of showing.
+/// The group of rows that a bar belongs to, in display order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Track {
     Moments,
@@ -183,7 +183,7 @@ impl Timeline {
         self.sort_by_start(&mut bars);
         let (mut taken, mut free) = (BinaryHeap::new(), BinaryHeap::new());
         for number in bars {
-            // Times are not negative, so their bits order as they do.
+            // Times are not negative, so their bit patterns sort in the same order.
             let now = (self.bar(number).start + self.run(self.bar(number)).jitter()).to_bits();
             while let Some(&Reverse((_, row))) =
                 taken.peek().filter(|Reverse((end, _))| *end <= now)

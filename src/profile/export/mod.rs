@@ -1,4 +1,4 @@
-//! A profile drawn for others to read, and the labels that all the drawings share.
+//! Exports a profile as HTML, SVG or a trace. This file has the labels that they share.
 
 mod page;
 mod svg;
@@ -63,7 +63,7 @@ fn arena_name(timeline: &Timeline, arena: usize) -> String {
     format!("{}, arena {}", name(&run.outline.graph), run.arena)
 }
 
-/// The heading above a row: only where arenas or devices must be told apart, and on the first row of each.
+/// The heading above the first row of each arena or device, if there are several to tell apart.
 fn row_heading(timeline: &Timeline, row: usize) -> Option<String> {
     let group = |row: usize| {
         Some((row_arena(&timeline.rows[row])?, row_device(timeline, &timeline.rows[row])))

@@ -13,7 +13,7 @@ use crate::profile::digest::Digest;
 use crate::profile::json::encode;
 use crate::profile::outline::Cause;
 
-/// They share one scope, and each uses only those before it.
+/// The scripts are concatenated into one scope, and each uses only those before it.
 const SCRIPTS: [&str; 7] = [
     include_str!("page/model.js"),
     include_str!("page/surface.js"),
@@ -25,7 +25,7 @@ const SCRIPTS: [&str; 7] = [
 ];
 
 impl Profile {
-    /// One HTML file that needs nothing else: the answers, the lanes over time, and the memory.
+    /// A self-contained HTML page: the summary, the lanes over time, and the memory.
     pub fn to_html(&self) -> String {
         // Only `<` can end a script element or open a comment in one, and it occurs only in strings.
         let data = encode(&Data::new(self)).replace('<', "\\u003c");
@@ -51,9 +51,9 @@ struct Data {
     rows: Vec<Row>,
     bars: Bars,
     path: Vec<u32>,
-    /// The bar that ends each, its start and its cause.
+    /// For each gap: the bar that ends it, its start and its cause.
     gaps: Vec<(u32, f64, usize)>,
-    /// The name, offset, bytes, start and end of each.
+    /// For each buffer: its name, offset, bytes, start and end.
     buffers: Vec<(usize, u64, u64, f64, f64)>,
     levels: Vec<(f64, u64)>,
     planned: u64,
@@ -68,7 +68,7 @@ struct Row {
     bars: Vec<u32>,
 }
 
-/// The columns from `source` on stop at the last op.
+/// A column for each field, indexed by bar. The columns from `source` on cover only the ops.
 #[derive(Default, Serialize)]
 struct Bars {
     name: Vec<usize>,
@@ -87,7 +87,7 @@ struct Bars {
     delays: Vec<Vec<(usize, f64)>>,
 }
 
-/// Numbers each text once.
+/// Interns strings.
 #[derive(Default)]
 struct Texts<'a> {
     numbers: HashMap<Cow<'a, str>, usize>,

@@ -188,7 +188,7 @@ impl Pen<'_> {
                 _ => blocks.push((left, right)),
             }
         }
-        // A sliver is left off, so that neighbours stay apart.
+        // Bars are drawn slightly short, so that neighbours stay apart.
         blocks.into_iter().map(|(left, right)| (left, (right - left - 0.7).max(1.0))).collect()
     }
 
@@ -243,7 +243,7 @@ fn class(kind: &str) -> String {
     kind.replace(' ', "-")
 }
 
-/// From Hangul Jamo on, most characters are as wide as they are high.
+/// Estimates a character's width. From U+1100 (Hangul Jamo) on, most are full-width.
 fn advance(c: char) -> f64 {
     match c {
         ' ' | '.' | ',' | ':' | ';' | '/' | 'f' | 'i' | 'j' | 'l' | 'r' | 't' => 0.6 * CHARACTER,
@@ -269,7 +269,7 @@ fn fit(text: &str, mut room: f64) -> String {
     text.chars().take_while(fits).chain(['…']).collect()
 }
 
-/// Neighbours tend to differ in their last words, so a name that is too long loses its first.
+/// Shortens a name from the front, because neighbouring names tend to differ in their last words.
 fn fit_name(name: &str, room: f64) -> String {
     let name = truncate(name, 256);
     let tails = name.match_indices([' ', '/']).map(|(at, _)| format!("…{}", &name[at + 1..]));

@@ -37,7 +37,7 @@ impl Profile {
     }
 }
 
-/// The process of the host's rows. Each arena is one after it. Viewers keep 0 for themselves.
+/// The process id of the host's rows. Each arena gets one of the following ids. Viewers reserve 0.
 const HOST: usize = 1;
 
 /// The process and the thread that stand for a row.
@@ -112,7 +112,8 @@ fn flows(analysis: &Analysis, emit: &mut impl FnMut(Value)) {
     for (id, (from, to, cause)) in (1u64..).zip(waits.filter(|(from, to, _)| from.row != to.row)) {
         for (phase, bar) in [("s", from), ("f", to)] {
             let (pid, tid) = ids(analysis, bar.row);
-            // An arrow binds to the slice around its moment, and an edge may be a neighbour's too.
+            // An arrow binds to the slice at its timestamp. Use the middle, because an end may also
+            // belong to a neighbouring slice.
             let ts = rounded(bar.start + bar.length() / 2.0);
             emit(json!({
                 "ph": phase, "bp": "e", "id": id, "name": JsonCause(cause), "cat": "wait",

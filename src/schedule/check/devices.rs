@@ -1,4 +1,5 @@
-//! Across devices: ops and lanes keep to their own, and every op reads the newest bytes.
+//! Checks plans for several devices: each lane and op stays on one device, and no op reads a stale
+//! replica.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -19,14 +20,15 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         ensure(op.device() < schedule.arenas.len(), "an op is on a device that does not exist")?;
         let lane = &mut device_of_lane[placed.lane as usize];
         ensure(*lane.get_or_insert(op.device()) == op.device(), "a lane has ops of two devices")?;
-        // Only the source of a copy may be elsewhere.
+        // Only the source of a copy may be on another device.
         let own = op.accesses.iter().skip(usize::from(matches!(op.body, Body::Copy)));
         let mut own = own
             .map(|access| &buffers[access.buffer()])
             .filter(|info| info.space() == Space::Device);
         ensure(own.all(|info| info.device() == op.device()), "an op uses another device's memory")?;
     }
-    // Spilling comes after spreading, and `spills` proves only that it changed nothing.
+    // Spilling runs after spreading. For a spilled plan, `spills` proves only that spilling changed
+    // no op's inputs, and the transfers are not followed.
     if schedule.arenas.len() == 1 || !schedule.spills.stands_for.is_empty() {
         return Ok(());
     }
@@ -50,10 +52,11 @@ fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64
         .map(move |(part, &origin)| (part.start.max(run.start)..part.end.min(run.end), origin))
 }
 
-/// The races have been ruled out, so the order of the steps stands for every interleaving.
+/// Simulates the steps in order. Races have been ruled out, so one order stands for every
+/// interleaving.
 fn follow_transfers(order: &Order<'_>) -> Result<()> {
     let (buffers, steps) = (&order.graph.buffers.list, &order.schedule.steps);
-    // What each buffer holds, and what it and its replicas would hold on one device.
+    // What each replica holds, and what its buffer would hold if there were only one device.
     let (mut actual, mut expected) =
         (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
     let slots = || {

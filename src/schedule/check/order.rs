@@ -1,4 +1,4 @@
-//! Which steps are sure to end before which others start.
+//! The happens-before relation of a schedule, rebuilt from its lanes, waits and segments.
 
 use fixedbitset::FixedBitSet;
 use smallvec::SmallVec;
@@ -11,7 +11,7 @@ use crate::schedule::Schedule;
 /// In `step_of`, an op whose step has not been found yet.
 const NO_STEP: usize = usize::MAX;
 
-/// Some steps, of which only the last on each lane of each segment is kept.
+/// A set of steps, reduced to the last one on each lane of each segment.
 pub(super) type Latest = SmallVec<[usize; 2]>;
 
 pub(super) struct Order<'a> {
@@ -20,14 +20,14 @@ pub(super) struct Order<'a> {
     pub step_of: Vec<usize>,
     segment_of: Vec<usize>,
     earlier_segments: Vec<FixedBitSet>,
-    /// Each step's place on its lane, from 1.
+    /// Each step's position on its lane within its segment, from 1.
     position: Vec<u32>,
     /// For each step and lane, how many of the lane's steps have ended when it starts.
     ended: Vec<u32>,
 }
 
 impl<'a> Order<'a> {
-    /// Also proves that it cannot deadlock: every wait points backwards.
+    /// Also proves that the schedule cannot deadlock: every wait is for an earlier step.
     pub fn new(graph: &'a GraphData, schedule: &'a Schedule) -> Result<Self> {
         let (steps, lanes) = (&schedule.steps, schedule.lanes);
         ensure(steps.len() == graph.dag.node_count(), "the steps are not one for each op")?;
@@ -108,6 +108,7 @@ impl<'a> Order<'a> {
         }
     }
 
+    /// Fails unless step `first` happens before step `second`. `because` says why it must.
     pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
         let (segment, lane) = self.track(first);
         let is_ordered = match segment == self.segment_of[second] {

@@ -1,4 +1,5 @@
-//! Within each buffer, byte by byte: a write is ordered against every other access.
+//! Checks for data races within each buffer: a write is ordered against every other access to the
+//! same bytes.
 
 use rangemap::RangeMap;
 

@@ -1,6 +1,8 @@
-//! A region can run as one launch: its steps are block tasks that fit one kernel, and only they are
-//! on blocks. They are consecutive, and every wait points backwards, so nothing outside a region is
-//! both before and after it.
+//! Checks that each region can run as one launch.
+//!
+//! Its steps must be block tasks that fit one kernel, and no other step may be on a block. The
+//! steps are consecutive and every wait points backwards, so no step outside a region is both
+//! before and after it.
 
 use std::collections::HashSet;
 use std::sync::Arc;

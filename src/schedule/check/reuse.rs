@@ -1,4 +1,4 @@
-//! Between buffers, over physical bytes: one takes another's place only after all its uses.
+//! Checks memory reuse: a buffer takes another buffer's bytes only after all uses of that buffer.
 
 use std::ops::Range;
 
@@ -51,7 +51,7 @@ fn check_area(
     for step in 0..schedule.steps.len() {
         buffers_of(step).for_each(|buffer| order.keep_latest(&mut last_uses[buffer], step));
     }
-    // Following the previous owners is enough: they followed theirs.
+    // Checking the previous owners is enough, because happens-before is transitive.
     let mut owners = RangeMap::<u64, usize>::new();
     let mut must_follow: Vec<Option<Latest>> = vec![None; buffers.len()];
     for step in 0..schedule.steps.len() {

@@ -1,7 +1,7 @@
-//! Across spills: every op reads the very bytes that it would read if nothing were moved.
+//! Checks spilling: every op reads the same bytes that it would read if nothing were spilled.
 //!
-//! Bytes are told apart by the op that last wrote them. The races have been ruled out, so following
-//! the steps in their order stands for every interleaving.
+//! Bytes are identified by the step that last wrote them. Races have been ruled out, so simulating
+//! the steps in order stands for every interleaving.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -38,8 +38,8 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     // What each buffer would hold with no spills, and what it does hold.
     let (mut expected, mut actual) =
         (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
-    // For a buffer and a place outside the arena: what that place held when it was last known to
-    // equal the buffer, and what the buffer held.
+    // A mirror is a copy of a buffer outside the arena. For each, this has the mirror's contents
+    // and the buffer's contents when the two were last known to be equal.
     let mut mirrors = HashMap::new();
     let mirror = |ours: &Access, theirs: &Access| {
         let ByteRect { start, bytes, rows, pitch } = theirs.rect;
@@ -76,8 +76,8 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             }
             _ => None,
         };
-        // A fetch may overtake the user's own copy from the same place, so both take their
-        // contents from the place.
+        // A fetch may run before the user's own upload from the same mirror, so both take their
+        // contents from the mirror.
         if let Some((from, to)) = whole_copy.filter(|(_, to)| is_in_arena(to)) {
             let now = within(&actual[from.buffer()], from.rect);
             let key = mirror(to, from);

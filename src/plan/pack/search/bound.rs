@@ -1,13 +1,14 @@
-//! The heaviest set of items that all conflict, which no packing can be lower than.
+//! The heaviest clique of the interference graph, which is a lower bound on any packing's height.
 //!
-//! An item can hand its bytes on to later items that it does not conflict with. By Dilworth's
-//! theorem, the set weighs as much as is still wanted after the largest flow of such gifts.
+//! An item (the giver) can hand its bytes on to later items (takers) that it does not conflict
+//! with. By Dilworth's theorem, the clique's weight is the demand that a maximum flow of such
+//! handovers leaves unmet.
 
 use super::PackProblem;
 use super::sections::Sections;
 use super::work::Work;
 
-/// The weight of that set, or the max live if `work` runs out before it is found.
+/// The clique's weight, or the peak of live bytes if `work` runs out first.
 pub(super) fn lower_bound(problem: &PackProblem<'_>, sections: &Sections, work: &mut Work) -> u64 {
     let clique = (!problem.is_interval_graph(sections)).then(|| heaviest_clique(problem, work));
     clique.flatten().unwrap_or_else(|| sections.max_live())
@@ -45,28 +46,29 @@ struct Flow<'a> {
     problem: &'a PackProblem<'a>,
     /// For each item, the bytes that it has not handed on.
     spare: Vec<u64>,
-    /// For each item, who got how many of its bytes.
+    /// For each giver, its takers and how many bytes each got.
     handovers: Vec<Vec<(usize, u64)>>,
     /// The items so far that have bytes to spare.
     holders: Vec<usize>,
-    /// The items that have none, but whose takers might be served by others.
+    /// The items with no spare bytes, whose takers might be rerouted to other givers.
     emptied: Vec<usize>,
     /// For each item, the last taker that was seen to conflict with it.
     barred: Vec<usize>,
 }
 
-/// A taker that the search has reached.
+/// A taker that the breadth-first search for an augmenting path has reached.
 #[derive(Clone, Copy)]
 struct Visit {
     taker: usize,
     /// The most bytes that the path to here can carry.
     bytes: u64,
-    /// The earlier visit, and the giver and the gift that it would take over from this one.
+    /// The previous visit on the path, then the giver and the index of the handover that the
+    /// previous taker would take over from this one.
     from: Option<(usize, usize, usize)>,
 }
 
 impl Flow<'_> {
-    /// Finds up to `bytes` for `taker` along one shortest path, and returns how many.
+    /// Finds up to `bytes` for `taker` along one shortest augmenting path, and returns how many.
     fn augment(&mut self, taker: usize, bytes: u64, work: &mut Work) -> Option<u64> {
         let mut visits = vec![Visit { taker, bytes, from: None }];
         // The givers from this index on have been seen.

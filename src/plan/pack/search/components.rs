@@ -1,17 +1,17 @@
-//! Splits an instance into parts that can be packed on their own, at no loss of height.
+//! Splits a problem into components that can be packed independently, at no loss of height.
 
 use super::PackProblem;
 use super::work::Work;
 use crate::graph::Lists;
 
-/// Items that conflict with no others, apart from those that lie below `base`.
+/// Items that conflict only with each other and with items that lie below `base`.
 pub(super) struct Component {
     pub items: Vec<u32>,
     pub base: u64,
 }
 
-/// An item that conflicts with all the rest may as well lie at the bottom, and without it the rest
-/// may fall apart. Moves such items down in `offsets`, which stays valid and gets no higher.
+/// An item that conflicts with all the others can lie at the bottom at no loss, and removing it may
+/// disconnect the rest. Moves such items down in `offsets`, which stays valid and gets no higher.
 pub(super) fn split(
     problem: &PackProblem<'_>,
     offsets: &mut [u64],
@@ -21,14 +21,16 @@ pub(super) fn split(
     let all: Vec<u32> = (0..sizes.len() as u32).collect();
     let mut is_down = vec![false; all.len()];
     let mut components = Vec::new();
-    // With each part goes the number of items below it, all of which conflict with all of it.
+    // Each component is paired with the number of items below it, which all conflict with every
+    // item in it.
     let mut pending = vec![(Component { items: all, base: 0 }, 0)];
     while let Some((Component { items, base }, below)) = pending.pop() {
         if !work.afford(60 + 8 * items.len() + problem.degrees(&items)) {
             components.push(Component { items, base });
             continue;
         }
-        // Conflicts are the complement of an order that the items follow, so groups are runs.
+        // Items are sorted consistently with happens-before, whose complement the conflicts are. So
+        // each connected group is a run of consecutive items.
         let (mut start, mut reach) = (0, 0);
         for (index, &item) in items.iter().enumerate() {
             let others = conflicts.of(item).iter().filter(|&&other| !is_down[other as usize]);
@@ -68,7 +70,7 @@ pub(super) fn split(
     components
 }
 
-/// A part as an instance of its own, with its items numbered from 0.
+/// A component as a problem of its own, with its items numbered from 0.
 pub(super) struct Subproblem {
     sizes: Vec<u64>,
     spans: Vec<(u32, u32)>,

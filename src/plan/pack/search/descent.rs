@@ -1,4 +1,5 @@
-//! Lowers the packing of one part, by short attempts that take turns between the two searches.
+//! Lowers the packing of one component, in short attempts that alternate between the exact search
+//! and local repair.
 
 use fastrand::Rng;
 
@@ -11,10 +12,11 @@ use super::{GRAIN, bound};
 
 /// About the steps that the exact search takes to place an item.
 const STEPS_PER_ITEM: u64 = 2_000;
-/// Parts of about this many items suit the two searches equally. Smaller ones favour the exact one.
+/// Components of about this size suit both searches equally. Smaller ones favour the exact search.
 const BREAK_EVEN_ITEMS: u64 = 4_000;
 
-/// How long the shortest attempt of each search goes on without progress.
+/// The shortest attempt gives up after this many dead ends (exact search) or moves (repair) without
+/// progress.
 const DEAD_ENDS: u64 = 20;
 const MOVES: u64 = 500;
 
@@ -24,7 +26,8 @@ pub(super) struct Descent {
     /// No packing is lower than this.
     pub lower_bound: u64,
     component: Subproblem,
-    /// `None` if there are conflicts that the spans do not show.
+    /// `None` if the conflicts are not an interval graph, or too little work is left to finish a
+    /// search.
     exact: Option<Exact>,
     searches: Tally,
     repairs: Tally,
@@ -56,7 +59,7 @@ impl Descent {
         }
     }
 
-    /// Tries once to get closer to `goal`, which is below the height and not below the least.
+    /// Tries once to get closer to `goal`, where `lower_bound <= goal < height`.
     pub fn attempt(&mut self, goal: u64, rng: &mut Rng, work: &mut Work) {
         let (problem, before) = (self.component.problem(), work.left());
         let gap = (self.height - goal) / GRAIN;
@@ -98,7 +101,8 @@ impl Descent {
     }
 }
 
-/// The sequence 1, 1, 2, 1, 1, 2, 4, ..., from index 1, which spends as much on each length of run.
+/// Luby's restart sequence 1, 1, 2, 1, 1, 2, 4, ..., from index 1. It spends equal time on each
+/// length of run.
 fn luby(mut index: u64) -> u64 {
     while !(index + 1).is_power_of_two() {
         index -= (1 << index.ilog2()) - 1;

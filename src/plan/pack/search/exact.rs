@@ -1,4 +1,5 @@
-//! Depth-first search for a packing within a capacity, when conflicts are overlaps of spans.
+//! Depth-first search with backjumping for a packing within a capacity. It needs the conflicts to
+//! be an interval graph.
 
 use std::ops::RangeInclusive;
 
@@ -10,7 +11,7 @@ use super::valleys::{Chooser, Move};
 use super::work::Work;
 use super::{GRAIN, PackProblem};
 
-/// The steps from the tightest capacity of a run to the loosest.
+/// In how many increments a run goes from its tightest capacity to its loosest.
 const RELAXATIONS: u64 = 12;
 
 pub(super) enum Outcome {
@@ -22,15 +23,17 @@ pub(super) enum Outcome {
 
 /// A move on the path from the empty skyline.
 struct PathEntry {
+    /// The length of the skyline's undo trail before the move.
     mark: usize,
-    /// The sections that it changed.
+    /// The sections that the move changed.
     changed: Stretch,
     kind: Kind,
 }
 
 enum Kind {
+    /// This item was placed by choice.
     Chosen(usize),
-    /// It follows from the state of these sections.
+    /// The state of these sections left no other move.
     Forced(Stretch),
 }
 
@@ -46,10 +49,12 @@ impl Exact {
         Self { skyline: Skyline::new(problem, sections), chooser, path: Vec::new() }
     }
 
-    /// Searches afresh, at the first of `capacities`, which must be at least the max live.
+    /// Restarts the search at the tightest of `capacities`, which must be at least the peak of live
+    /// bytes.
     ///
-    /// After so many `dead_ends` that got it no deeper, it goes on from where it is with a larger
-    /// capacity, until there is none. That packs the bottom tighter than a loose start would.
+    /// After `dead_ends` dead ends without getting deeper, the search keeps its placements and
+    /// relaxes the capacity, up to the loosest. That packs the bottom tighter than a loose start
+    /// would.
     pub fn run(
         &mut self,
         capacities: RangeInclusive<u64>,
@@ -100,7 +105,7 @@ impl Exact {
         Outcome::Unknown
     }
 
-    /// Reverses the last choice that had a part in a dead end. False if none had.
+    /// Undoes and bans the last choice that contributed to a dead end. False if no choice did.
     fn backjump(&mut self, mut blamed: Stretch, work: &mut Work) -> bool {
         while let Some(PathEntry { mark, changed, kind }) = self.path.pop() {
             self.chooser.note_undone(changed);

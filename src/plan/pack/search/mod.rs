@@ -1,6 +1,6 @@
-//! Lowers a packing by search, within a counted amount of work.
+//! Reduces a packing's height (the arena's size) by search, within a counted amount of work.
 //!
-//! The instance is split into independent `components`, and the highest one gets the next attempt of its
+//! The problem is split into independent `components`. The highest one gets the next attempt of its
 //! `descent`: an `exact` search from the bottom up, or a local `repair` of the best packing so far.
 
 mod bound;
@@ -37,8 +37,9 @@ pub(super) struct PackProblem<'a> {
     /// First and last step (inclusive) of each item in one valid interleaving. Items are sorted by
     /// first step. Items whose spans overlap always conflict; with several lanes, others may too.
     pub spans: &'a [(u32, u32)],
-    /// For each item, those that it may not share bytes with (symmetric). Its complement is a
-    /// partial order. With one lane it is exactly the interval graph of `spans`.
+    /// The interference graph: for each item, the items that it may not share bytes with. It is
+    /// symmetric, and its complement is a partial order. With one lane it is exactly the interval
+    /// graph of `spans`.
     pub conflicts: &'a Lists,
 }
 
@@ -58,14 +59,14 @@ impl PackProblem<'_> {
     }
 }
 
-/// A height that no packing is below: the heaviest set of items that all conflict or, where that
-/// would take long to find, the largest sum of overlapping spans.
+/// A lower bound on the height: the heaviest clique of the interference graph or, if that takes too
+/// long to find, the peak of live bytes.
 pub(super) fn lower_bound(problem: &PackProblem<'_>) -> u64 {
     bound::lower_bound(problem, &Sections::new(problem), &mut Work::new(BOUND_EFFORT))
 }
 
-/// Improves `offsets`, a valid packing, and never makes it higher. Stops when its height is at
-/// most `enough` or is proved the least, or when `effort` is spent. Returns what is left of that.
+/// Improves `offsets`, a valid packing, and never makes it higher. Stops when the height is at most
+/// `enough` or is proved optimal, or when `effort` is spent. Returns the unspent effort.
 pub(super) fn improve(
     problem: &PackProblem<'_>,
     offsets: &mut [u64],
@@ -84,7 +85,7 @@ pub(super) fn improve(
     let mut descents = BTreeMap::new();
     let mut numbers = vec![None; offsets.len()];
     let mut rng = Rng::with_seed(0);
-    // Only the highest part counts, and no part need go lower than another one can.
+    // Only the highest component matters, and none need go below another's lower bound.
     let mut goal = enough / GRAIN * GRAIN;
     while let Some((_, index)) = highest.pop().filter(|top| top.0 > goal && !work.is_spent()) {
         let Component { items, base } = &components[index];

@@ -1,7 +1,8 @@
 //! Local search for a packing within a capacity, for any conflicts and any number of items.
 //!
-//! An item that sticks out goes where it evicts the least weight, and those that it evicts do the
-//! same. An item gains weight each time that it finds no gap, so the hard ones come to stay put.
+//! An item above the capacity moves to where it evicts the least weight, and the evicted items do
+//! the same. An item gains weight each time that it finds no gap, so items that are hard to place
+//! end up staying put.
 
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -10,10 +11,11 @@ use fastrand::Rng;
 use super::work::Work;
 use super::{GRAIN, PackProblem};
 
+/// The offset of an item that is waiting for a new place.
 const EVICTED: u64 = u64::MAX;
 
-/// Brings the items that reach above `capacity` down into it, highest first, and stops at one that
-/// takes more than so many `moves`. `offsets` stays valid and gets no higher.
+/// Moves the items that reach above `capacity` below it, highest first. Gives up at the first item
+/// that needs more than `moves` moves. `offsets` stays valid and gets no higher.
 pub(super) fn repair(
     problem: &PackProblem<'_>,
     offsets: &mut [u64],
@@ -42,7 +44,7 @@ struct Repair<'a> {
     capacity: u64,
     weights: Vec<i64>,
     unplaced: VecDeque<usize>,
-    /// Each eviction since the packing was last whole, with the offset that it vacated.
+    /// Each eviction since all items last had a place, with the item's old offset.
     undo_log: Vec<(usize, u64)>,
     /// The weight that an item evicts is a step function of its offset: these are the steps.
     edges: Vec<(u64, i64)>,
@@ -93,12 +95,12 @@ impl Repair<'_> {
             }
         }
         self.offsets[item] = offset;
-        // By chance, so that no cycle of evictions repeats for ever.
+        // The increase is random, so that no cycle of evictions repeats for ever.
         self.weights[item] += i64::from(evicted > 0) * rng.i64(1..=2);
     }
 }
 
-/// The least value of a step function, and one end of the narrowest range that has it.
+/// The minimum of a step function, and a random end of the narrowest range with that value.
 fn lightest(edges: &[(u64, i64)], rng: &mut Rng) -> (i64, u64) {
     let (mut weight, mut best) = (0, (i64::MAX, 0, 0));
     for pair in edges.windows(2) {

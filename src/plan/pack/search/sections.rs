@@ -34,7 +34,7 @@ impl Stretch {
 }
 
 pub(super) struct Sections {
-    /// Where each item is live.
+    /// The sections in which each item is live.
     pub lives: Vec<Stretch>,
     /// The first item that starts in each section, and then the number of items.
     pub firsts: Vec<usize>,

@@ -1,14 +1,16 @@
-//! A packing that is built from the bottom up, and taken back move by move.
+//! The exact search's state: a partial packing that is built from the bottom up, with an undo
+//! trail.
 //!
-//! Each section has a floor, and all items that are not placed yet go above it. A dead end is
-//! reported as the stretch of sections whose state alone makes it one.
+//! Each section has a floor, and all unplaced items go above it. A dead end is reported as `Err`
+//! with the stretch of sections whose state alone causes it.
 
 use super::PackProblem;
 use super::sections::{Sections, Stretch};
 use super::work::Work;
 use crate::graph::Lists;
 
-/// The `low` of an item that has been placed, and the ban of one that has none.
+/// An offset above all others: in `lows` for a placed item, in `bans` for an item without a ban,
+/// and as the height of a missing wall.
 pub(super) const NEVER: u64 = u64::MAX;
 
 enum Undo {
@@ -25,9 +27,9 @@ pub(super) struct Skyline {
     pub floors: Vec<u64>,
     /// For each section, the bytes that are not placed yet.
     pub left: Vec<u64>,
-    /// For each section, the unplaced items that are also live in the one before.
+    /// For each section, how many unplaced items are also live in the previous section.
     pub links: Vec<u32>,
-    /// For each item, the highest floor under it.
+    /// For each item, the lowest offset that it can take: the highest floor under it.
     pub lows: Vec<u64>,
     /// For each item, an offset at which it is known to lead to no packing.
     pub bans: Vec<u64>,
@@ -35,7 +37,8 @@ pub(super) struct Skyline {
     pub placed: usize,
     /// For each section, the items that are live in it.
     members: Lists,
-    /// For each section, the item that last showed that its stack can start low enough.
+    /// For each section, the last item that [`check`](Self::check) found low enough. It is tried
+    /// first next time.
     supports: Vec<u32>,
     trail: Vec<Undo>,
 }
@@ -97,7 +100,8 @@ impl Skyline {
     /// Puts an item on the floor, which must be level under it.
     pub fn place(&mut self, item: usize, work: &mut Work) -> Result<(), Stretch> {
         let (life, size, low) = (self.sections.lives[item], self.sizes[item], self.lows[item]);
-        // Two items of one life can swap places, so what is banned under this one is banned on it.
+        // Items with the same live range can swap places, so an item that is banned under this one
+        // is also banned on top of it.
         for other in self.starting_with(item, work) {
             if self.sections.lives[other] == life && self.bans[other] == low {
                 self.set_ban(other, low + size);
@@ -111,7 +115,7 @@ impl Skyline {
         self.raise(life, low + size, work)
     }
 
-    /// Rules out the floor as the offset of an item, and of any that is just like it.
+    /// Bans the floor as the offset of an item, and of any item with the same size and live range.
     pub fn ban(&mut self, item: usize, work: &mut Work) {
         let kind = |this: &Self, item: usize| (this.sections.lives[item], this.sizes[item]);
         for other in self.starting_with(item, work) {
@@ -141,7 +145,7 @@ impl Skyline {
         moved.range().try_for_each(|section| self.check(section, work))
     }
 
-    /// What is left of a section must fit above the lowest offset that any of it can take.
+    /// A section's unplaced bytes must fit above the lowest offset that any of its items can take.
     fn check(&mut self, section: usize, work: &mut Work) -> Result<(), Stretch> {
         let highest = self.capacity - self.left[section];
         let is_low = |item: u32| self.lows[item as usize] <= highest;
@@ -157,7 +161,8 @@ impl Skyline {
         Ok(())
     }
 
-    /// A stretch that holds, for each unplaced item of `section`, a floor above `highest`.
+    /// Explains a dead end: a stretch that has a floor above `highest` under each unplaced item of
+    /// `section`.
     fn blame(&self, section: usize, highest: u64, work: &mut Work) -> Stretch {
         let is_high = |at: &usize| self.floors[*at] > highest;
         let mut blamed = Stretch::of(section);

@@ -8,7 +8,7 @@ use super::skyline::{NEVER, Skyline};
 use super::work::Work;
 use super::{GRAIN, PackProblem};
 
-/// Valleys compared for one move. It keeps the cost of a move level on long instances.
+/// The valleys compared for one move. The limit keeps a move's cost constant on long problems.
 const MAX_VALLEYS: usize = 32;
 
 pub(super) enum Move {
@@ -40,23 +40,28 @@ struct Coverable {
     after: bool,
 }
 
-/// Which section to cover next: the one with the lowest floor, or, relative to its failures, any
-/// one, the one with the fewest ways to cover it or the one with the least slack.
+/// The heuristic for which section to cover next. All but `Lowest` favour sections that were in
+/// recent dead ends.
 #[derive(Clone, Copy)]
 enum Focus {
+    /// The lowest floor.
     Lowest,
+    /// The fewest ways to cover the section.
     FewestWays,
+    /// Dead ends alone.
     MostFailed,
+    /// The least slack.
     Tightest,
 }
 
+/// Each restart draws one entry, so repeats act as weights.
 const FOCUSES: [Focus; 6] = {
     use Focus::*;
     [Lowest, FewestWays, FewestWays, FewestWays, MostFailed, Tightest]
 };
 
 pub(super) struct Chooser {
-    /// How often each section had a part in a dead end lately.
+    /// How often each section was in a dead end. The counts decay at each restart.
     failures: Vec<f32>,
     /// Of the items that can cover a section, the one with the most merit is tried first.
     merits: Vec<f32>,
@@ -68,7 +73,7 @@ pub(super) struct Chooser {
     /// All sections before this one are packed.
     open: usize,
     candidates: Vec<usize>,
-    /// For each border within a valley, whether the floor before it and after it can be covered.
+    /// For each border between the sections of the current valley.
     covered: Vec<Coverable>,
     ways: Vec<i32>,
 }
@@ -93,7 +98,8 @@ impl Chooser {
         }
     }
 
-    /// Draws new preferences. None suits all instances, and a bad one can cost any amount of time.
+    /// Draws new heuristics at random. None suits all problems, and a bad one can take arbitrarily
+    /// long.
     pub fn restart(&mut self, skyline: &Skyline, rng: &mut Rng) {
         self.focus = FOCUSES[rng.usize(..FOCUSES.len())];
         self.fit_bonus = [1.0, 1.5, 4.0, 4.0, 16.0][rng.usize(..5)];
@@ -154,7 +160,8 @@ impl Chooser {
         best.1
     }
 
-    /// The best item to place in a valley if that costs less than `best_cost`, or the move that it forces.
+    /// Finds the move that a valley forces, or else its best item if that costs less than
+    /// `best_cost`.
     fn survey(
         &mut self,
         skyline: &Skyline,
@@ -236,8 +243,8 @@ impl Chooser {
         choice.map_or(Survey::NoBetter, |(_, item)| Survey::Better { cost, item })
     }
 
-    /// Keeps the candidates that belong to some row of them which covers every section that may
-    /// not be bare. False if there is no such row.
+    /// Keeps the candidates that belong to some side-by-side row of candidates which covers every
+    /// section that may not stay bare. False if there is no such row.
     fn keep_viable(
         &mut self,
         lives: &[Stretch],

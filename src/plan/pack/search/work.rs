@@ -1,4 +1,4 @@
-//! Effort as counted steps, so that a plan never depends on a clock.
+//! The packer's search budget, counted in steps so that a plan never depends on a clock.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ impl Work {
         !self.is_spent()
     }
 
-    /// Runs a job on at most one in `divisor` of what is left.
+    /// Runs a job with at most `1 / divisor` of the remaining steps.
     pub fn share<T>(&mut self, divisor: u64, job: impl FnOnce(&mut Self) -> T) -> T {
         let kept = self.left - self.left / divisor;
         self.left -= kept;
