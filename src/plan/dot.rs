@@ -9,9 +9,9 @@ use super::Plan;
 use crate::base::printable::steers;
 use crate::graph::{Body, Stage};
 
-const LONGEST_LABEL: usize = 200;
+const MAX_LABEL_CHARS: usize = 200;
 
-/// Why one op follows another. Of two reasons for the same pair, the later one here is drawn.
+/// Why one op follows another. If several reasons hold for a pair, the last variant is drawn.
 #[derive(Clone, Copy)]
 enum Link {
     Lane,
@@ -89,14 +89,15 @@ impl fmt::Display for Dot<'_> {
     }
 }
 
-/// Text for between quotes, which Graphviz shows as it is. What [`steers`] shows as its escape.
+/// Text escaped for a quoted DOT string, so that Graphviz shows it literally. A character that
+/// [`steers`] is shown as its escape sequence.
 struct Escaped<'a>(&'a str);
 
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (nth, character) in self.0.chars().enumerate() {
             match character {
-                _ if nth == LONGEST_LABEL => return f.write_str("..."),
+                _ if nth == MAX_LABEL_CHARS => return f.write_str("..."),
                 '"' | '\\' => write!(f, "\\{character}")?,
                 // Labels may hold HTML entities.
                 '&' => f.write_str("&amp;")?,

@@ -1,4 +1,5 @@
-//! A schedule with offsets, before it becomes a plan, and the best one that no budget binds.
+//! A candidate plan (a timetable and its packing), and the search for the best one without a
+//! budget.
 
 use std::sync::Arc;
 
@@ -19,20 +20,20 @@ pub(super) struct Draft {
     pub spills: Spills,
     pub table: Timetable,
     pub packing: Packing,
-    /// What the lists of resident regions take, after the packed buffers.
+    /// The size of the resident kernels' task lists, which follow the packed buffers.
     pub list_bytes: u64,
 }
 
 impl Draft {
-    /// Packs the arena around lanes that are settled. The search stops at `enough` bytes.
+    /// Packs the arena for a finished timetable. The search stops once it reaches `target` bytes.
     pub fn packed(
         graph: &Arc<GraphData>,
         problem: &Problem,
         table: Timetable,
-        enough: u64,
+        target: Option<u64>,
         effort: &mut Effort,
     ) -> Self {
-        let packing = pack::pack(graph, &table, &problem.segments, enough, effort);
+        let packing = pack::pack(graph, &table, &problem.segments, target, effort);
         let lists = table.regions.iter().map(|it| Layout::new(graph, &table.steps, it).bytes);
         Self {
             graph: graph.clone(),
@@ -47,7 +48,7 @@ impl Draft {
         self.packing.bytes() + self.list_bytes
     }
 
-    /// As short as can be found, and then as small.
+    /// The best draft without a budget: minimises the makespan first, and then the arena.
     pub fn unbounded(
         graph: &Arc<GraphData>,
         problem: &Problem,
@@ -58,20 +59,20 @@ impl Draft {
         if lanes > 1 || graph.devices() > 1 {
             let parts = if has_arena { 2 } else { 1 };
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
-            return Self::packed(graph, problem, table, 0, effort);
+            return Self::packed(graph, problem, table, None, effort);
         }
-        // One lane takes as long in any order, so memory decides.
+        // On one lane every order has the same makespan, so choose the order by memory.
         let uses = Uses::new(graph, 0);
         let orders = Orders::new(graph, &problem.topology, &uses);
-        let frugal = effort.share(8, |effort| orders.frugal(0, effort));
+        let min_peak_order = effort.share(8, |effort| orders.min_peak_order(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
-            Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), 0, effort)
+            Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), None, effort)
         };
         let as_added = orders.tiered(problem.topology.order.clone());
-        if frugal == as_added {
-            return draft(&frugal, effort);
+        if min_peak_order == as_added {
+            return draft(&min_peak_order, effort);
         }
-        let best = effort.share(2, |effort| draft(&frugal, effort));
+        let best = effort.share(2, |effort| draft(&min_peak_order, effort));
         if best.packing.bytes() <= orders.peak(&as_added) {
             return best;
         }

@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::problem::{POOLS, Problem};
+use super::problem::{LaneKind, POOLS, Problem};
 use super::timetable::{Needs, Timetable};
 
-/// A cost or a time, never negative, as an integer that sorts the same way.
+/// Maps a non-negative time to an integer that sorts the same way. Adding 0 normalises -0.
 pub(super) fn sortable(time: f64) -> u64 {
     (time + 0.0).to_bits()
 }
 
-/// The lanes of each pool. Each device has `lanes` at most. Collectives get one once there are two.
-/// Copies in and out have engines of their own, and get one each once three are left.
+/// Divides each device's `lanes` among its pools. Collectives get a lane if there are at least two.
+/// Copies in and out have engines of their own, so each gets a lane if at least three remain.
 fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
     let devices = problem.pools.iter().max().map_or(1, |&last| last as usize / POOLS + 1);
     let mut counts = vec![[0; POOLS]; devices];
@@ -22,26 +22,27 @@ fn lanes_by_pool(problem: &Problem, lanes: usize) -> Vec<Range<usize>> {
         .iter()
         .for_each(|&pool| counts[pool as usize / POOLS][pool as usize % POOLS] += 1);
     let sizes = counts.into_iter().flat_map(|counts: [usize; POOLS]| {
-        let collective = usize::from(lanes >= 2 && counts[3] > 0);
-        let [up, down] =
-            [1, 2].map(|kind| usize::from(lanes - collective >= 3 && counts[kind] > 0));
+        let is_used = |kind: LaneKind| counts[kind as usize] > 0;
+        let collective = usize::from(lanes >= 2 && is_used(LaneKind::Collective));
+        let [up, down] = [LaneKind::CopyIn, LaneKind::CopyOut]
+            .map(|kind| usize::from(lanes - collective >= 3 && is_used(kind)));
         [(lanes - up - down - collective).min(counts.iter().sum()), up, down, collective]
     });
     sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end)).collect()
 }
 
-/// A pool with no lanes uses those that its device computes on.
-fn serving(ranges: &[Range<usize>], pool: u16) -> usize {
+/// A pool without lanes falls back on its device's compute pool.
+fn serving_pool(ranges: &[Range<usize>], pool: u16) -> usize {
     let pool = pool as usize;
     if ranges[pool].is_empty() { pool - pool % POOLS } else { pool }
 }
 
-/// No schedule on that many lanes is shorter.
+/// A lower bound on the makespan: the critical path, or the load of the busiest pool.
 pub(super) fn min_makespan_us(problem: &Problem, lanes: usize) -> f64 {
     let ranges = lanes_by_pool(problem, lanes);
     let mut work = vec![0.0; ranges.len()];
     for (&pool, cost) in problem.pools.iter().zip(&problem.costs) {
-        work[serving(&ranges, pool)] += cost;
+        work[serving_pool(&ranges, pool)] += cost;
     }
     let loads = work.iter().zip(&ranges).map(|(work, range)| work / range.len().max(1) as f64);
     let bound = loads.fold(problem.critical_path_us(), f64::max);
@@ -56,50 +57,66 @@ pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) ->
     assign(problem, lanes, &urgency)
 }
 
-/// Lays the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and then the order of adding.
+/// Schedules the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and
+/// ties go by the order in which the ops were added.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
     let ranges = lanes_by_pool(problem, lanes);
-    let mut lister = Lister {
+    let mut scheduler = ListScheduler {
         problem,
         urgency,
         ranks: problem.topology.ranks(),
         table: Timetable::new(problem.costs.len(), ranges[ranges.len() - 1].end),
         ranges,
-        missing: vec![0; problem.costs.len()],
+        unplaced_before: vec![0; problem.costs.len()],
         unplaced_after: vec![0; problem.costs.len()],
         ready_at: vec![0.0; problem.costs.len()],
         pending: BinaryHeap::new(),
     };
     for segment in 0..problem.segments.count() {
-        lister.lay_segment(segment as u32);
+        scheduler.schedule_segment(segment as u32);
     }
-    lister.table
+    scheduler.table
 }
 
-struct Lister<'a> {
+/// The cost of putting an op on a lane. Fields compare in order, so the worst comes first.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Penalty {
+    /// The waits on other lanes that the op would need.
+    waits: usize,
+    /// A successor of the lane's last op could have used the lane without a wait.
+    displaces_successor: bool,
+    /// The op would queue behind an op that it does not depend on, which costs time if the
+    /// estimates are wrong.
+    adds_false_dependency: bool,
+    /// The lane is empty so far in this segment.
+    opens_lane: bool,
+}
+
+struct ListScheduler<'a> {
     problem: &'a Problem,
     urgency: &'a [f64],
     ranks: Vec<u32>,
+    /// The lanes of each pool.
     ranges: Vec<Range<usize>>,
     table: Timetable,
-    /// For each op, its predecessors and its successors in its segment that have no lane yet.
-    missing: Vec<u32>,
+    /// For each op, how many predecessors and successors in its segment have no lane yet.
+    unplaced_before: Vec<u32>,
     unplaced_after: Vec<u32>,
     ready_at: Vec<f64>,
     /// Ops whose predecessors all have lanes, by the time at which the last of them ends.
     pending: BinaryHeap<Reverse<(u64, u32)>>,
 }
 
-impl Lister<'_> {
-    fn lay_segment(&mut self, segment: u32) {
+impl ListScheduler<'_> {
+    fn schedule_segment(&mut self, segment: u32) {
         let Problem { topology, segments, pools, .. } = self.problem;
         let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
         for &op in segments.ops.of(segment) {
-            self.missing[op as usize] =
-                self.problem.within(op, topology.before.of(op)).count() as u32;
+            self.unplaced_before[op as usize] =
+                self.problem.in_same_segment(op, topology.before.of(op)).count() as u32;
             self.unplaced_after[op as usize] =
-                self.problem.within(op, topology.after.of(op)).count() as u32;
-            if self.missing[op as usize] == 0 {
+                self.problem.in_same_segment(op, topology.after.of(op)).count() as u32;
+            if self.unplaced_before[op as usize] == 0 {
                 self.pending.push(Reverse((sortable(now), op)));
             }
         }
@@ -109,7 +126,7 @@ impl Lister<'_> {
                 self.pending.peek().filter(|next| next.0.0 <= sortable(now))
             {
                 self.pending.pop();
-                ready[serving(&self.ranges, pools[op as usize])]
+                ready[serving_pool(&self.ranges, pools[op as usize])]
                     .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
             }
             let free_at = |pool: usize| {
@@ -138,41 +155,44 @@ impl Lister<'_> {
 
     fn place(&mut self, op: u32, pool: usize, now: f64) {
         let Problem { topology, costs, .. } = self.problem;
-        let needs = self.table.needs(self.problem.within(op, topology.before.of(op)));
-        for earlier in self.problem.within(op, topology.before.of(op)) {
+        let needs = self.table.needs(self.problem.in_same_segment(op, topology.before.of(op)));
+        for earlier in self.problem.in_same_segment(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
         let mut best = None;
         for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
-            let drawbacks = self.drawbacks(lane, &needs);
-            if best.is_none_or(|(min, _)| drawbacks < min) {
-                best = Some((drawbacks, lane));
+            let penalty = self.penalty(lane, &needs);
+            if best.is_none_or(|(min, _)| penalty < min) {
+                best = Some((penalty, lane));
             }
-            if drawbacks == Default::default() {
+            if penalty == Penalty::default() {
                 break;
             }
         }
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
-        for next in self.problem.within(op, topology.after.of(op)) {
+        for next in self.problem.in_same_segment(op, topology.after.of(op)) {
             let at = next as usize;
             self.ready_at[at] = self.ready_at[at].max(end);
-            self.missing[at] -= 1;
-            if self.missing[at] == 0 {
+            self.unplaced_before[at] -= 1;
+            if self.unplaced_before[at] == 0 {
                 self.pending.push(Reverse((sortable(self.ready_at[at]), next)));
             }
         }
     }
 
-    /// What speaks against a lane, worst first: the waits that it needs; taking it from a
-    /// successor of its last op; putting the op behind one that it does not depend on, which
-    /// costs time if the estimates are wrong; and opening a lane that was not needed.
-    fn drawbacks(&self, lane: usize, needs: &Needs) -> (usize, bool, bool, bool) {
+    fn penalty(&self, lane: usize, needs: &Needs) -> Penalty {
         let waits = self.table.unmet(lane, needs).count();
-        let Some(last) = self.table.last_on(lane) else { return (waits, false, false, true) };
-        let is_wanted = self.unplaced_after[self.table.steps[last as usize].op as usize] > 0;
-        let is_ancestor = needs.iter().any(|&need| self.table.knows(need, last));
-        (waits, is_wanted, !is_ancestor, false)
+        let Some(last) = self.table.last_on(lane) else {
+            return Penalty { waits, opens_lane: true, ..Penalty::default() };
+        };
+        let last_op = self.table.steps[last as usize].op;
+        Penalty {
+            waits,
+            displaces_successor: self.unplaced_after[last_op as usize] > 0,
+            adds_false_dependency: !needs.iter().any(|&need| self.table.has_seen(need, last)),
+            opens_lane: false,
+        }
     }
 }

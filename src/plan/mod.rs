@@ -42,6 +42,7 @@ use crate::schedule::{Schedule, Step};
 #[derive(Clone)]
 pub struct Plan(pub(crate) Arc<Planned>);
 
+/// The contents of a [`Plan`], or the plan of a loop's body.
 #[derive(Clone)]
 pub(crate) struct Planned {
     pub graph: Arc<GraphData>,
@@ -52,8 +53,9 @@ pub(crate) struct Planned {
     pub bodies: BTreeMap<u32, Planned>,
     /// The ops that are loops, in order.
     pub loops: Vec<u32>,
-    /// The spill area ends with this many bytes through which the host and the device tell each other
-    /// of a failed op, a request to stop, and each loop's turns: a `u64` for each. It may be 0.
+    /// The size of the status words at the end of the spill area, or 0 if none are needed. The host
+    /// and the device share one `u64` for a failed op, one for a request to stop, and one for each
+    /// loop's turns.
     pub status_bytes: u64,
     memory: MemoryReport,
     makespan_us: f64,
@@ -66,7 +68,7 @@ pub(crate) struct Planned {
 pub struct Placement {
     /// The buffer's name.
     pub buffer: String,
-    /// The device whose arena it is.
+    /// The device that holds the arena.
     pub device: usize,
     /// A multiple of 256.
     pub offset: Bytes,
@@ -75,12 +77,26 @@ pub struct Placement {
 }
 
 impl Graph {
-    /// Plans the graph with the default options. It needs no device.
+    /// Plans the graph with the default options. Planning needs no device.
+    ///
+    /// # Errors
+    ///
+    /// As for [`plan_with`](Self::plan_with).
     pub fn plan(&self) -> Result<Plan> {
         self.plan_with(PlanOptions::new())
     }
 
     /// Plans the graph. The same graph and options always give the same plan.
+    ///
+    /// # Errors
+    ///
+    /// - [`ErrorKind::Invalid`] if an option is out of range, or the graph's placements or the
+    ///   budget do not suit the options.
+    /// - [`ErrorKind::Cycle`] if the edges form a cycle.
+    /// - [`ErrorKind::Unwritten`] if an op reads bytes that no earlier op wrote.
+    /// - [`ErrorKind::Budget`] if one op alone needs more than the budget.
+    /// - [`ErrorKind::Limit`] if the graph has too many bytes, host tasks, gates or checkpoints.
+    /// - [`ErrorKind::Unsound`] if [`PlanOptions::check`] is on and [`Plan::check`] fails.
     pub fn plan_with(&self, options: PlanOptions) -> Result<Plan> {
         let _span = tracing::info_span!("plan", graph = self.data.name()).entered();
         let plan = Plan(Arc::new(plan(self.data.clone(), options)?));
@@ -109,7 +125,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     ErrorKind::limit("the size of all buffers in bytes", all, MAX_BYTES << 5)?;
 
     let problem = Problem::new(&graph, topology)?;
-    let (mut draft, unbounded, critical_path_us) = choose(&graph, &problem, &options)?;
+    let Chosen { mut draft, unbounded, critical_path_us } = choose(&graph, &problem, &options)?;
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.home == Storage::Frame {
@@ -125,11 +141,11 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let status_bytes =
         if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
-    let memory = MemoryReport::new(&draft, &options, [frame_bytes, spill_bytes], unbounded);
+    let memory = MemoryReport::new(&draft, &options, frame_bytes, spill_bytes, unbounded);
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();
-    table.close_ranks();
+    table.compact_lanes();
     let schedule = Schedule {
         lanes: table.width,
         streams: table.streams,
@@ -171,19 +187,23 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     })
 }
 
-/// The best draft that the options allow, what it would be with no budget, and its critical path.
-fn choose(
-    graph: &Arc<GraphData>,
-    problem: &Problem,
-    options: &PlanOptions,
-) -> Result<(Draft, Unbounded, f64)> {
+struct Chosen {
+    draft: Draft,
+    unbounded: Unbounded,
+    critical_path_us: f64,
+}
+
+/// Finds the best draft that the options allow, with resident kernels if they pay off and fit.
+fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> Result<Chosen> {
     let mut effort = Effort::new(options.effort, problem.costs.len());
-    let room = options.budget.map_or(u64::MAX, |budget| budget::room(budget, options));
-    if let Some(laid) = effort.share(2, |effort| resident::lay(graph, problem, options, effort)) {
-        let draft = Draft::packed(graph, problem, laid.table, 0, &mut effort);
-        if draft.bytes() <= room {
+    let capacity = options.budget.map_or(u64::MAX, |budget| budget::capacity(budget, options));
+    if let Some(scheduled) =
+        effort.share(2, |effort| resident::schedule(graph, problem, options, effort))
+    {
+        let draft = Draft::packed(graph, problem, scheduled.table, None, &mut effort);
+        if draft.bytes() <= capacity {
             let unbounded = Unbounded::of(&draft);
-            return Ok((draft, unbounded, laid.critical_path_us));
+            return Ok(Chosen { draft, unbounded, critical_path_us: scheduled.critical_path_us });
         }
         if options.resident == Resident::Always {
             let min = Bytes(draft.bytes().saturating_mul(options.in_flight as u64));
@@ -198,9 +218,9 @@ fn choose(
         effort.share(parts, |effort| Draft::unbounded(graph, problem, options.lanes, effort));
     let unbounded = Unbounded::of(&draft);
     if let Some(budget) = options.budget {
-        draft = budget::keep(budget, draft, problem, options, effort)?;
+        draft = budget::fit(budget, draft, problem, options, effort)?;
     }
-    Ok((draft, unbounded, problem.critical_path_us()))
+    Ok(Chosen { draft, unbounded, critical_path_us: problem.critical_path_us() })
 }
 
 impl Planned {
@@ -215,17 +235,18 @@ impl Planned {
     }
 }
 
+/// Converts microseconds. A value that no `Duration` can hold becomes `Duration::MAX`.
 pub(crate) fn duration(us: f64) -> Duration {
     Duration::try_from_secs_f64(us / 1e6).unwrap_or(Duration::MAX)
 }
 
 impl Plan {
-    /// The memory that it needs.
+    /// The memory that the plan needs.
     pub fn memory(&self) -> &MemoryReport {
         &self.0.memory
     }
 
-    /// How long a run takes by the ops' costs.
+    /// How long a run takes, as predicted from the ops' costs.
     pub fn makespan(&self) -> Duration {
         duration(self.0.makespan_us)
     }
@@ -240,9 +261,9 @@ impl Plan {
         &self.0.graph.dag
     }
 
-    /// Every arena buffer, in the order of declaring, and then each further place of one that is
-    /// on several devices or is spilled.
-    /// One that no op uses takes no room, and has offset 0.
+    /// Every arena buffer in the order of declaration, followed by the extra placements of buffers
+    /// that are spilled or on several devices. A buffer that no op uses takes no room, and has
+    /// offset 0.
     pub fn placements(&self) -> Vec<Placement> {
         let buffers = self.0.graph.buffers.list.iter().zip(&self.0.schedule.offsets);
         (buffers.filter(|(info, _)| info.home == Storage::Arena))
@@ -276,7 +297,7 @@ impl Plan {
         regions.iter().map(|region| ops(&steps[region.steps.clone()])).collect()
     }
 
-    /// The waits between lanes: the second op of each is held until the first has ended.
+    /// The waits between lanes, as pairs: the second op does not start until the first has ended.
     pub fn waits(&self) -> Vec<(NodeIndex, NodeIndex)> {
         let steps = &self.0.schedule.steps;
         let waits = steps.iter().flat_map(|step| step.waits.iter().map(move |&wait| (wait, step)));
@@ -285,6 +306,10 @@ impl Plan {
 
     /// Proves, with code that the planner does not share, that no interleaving of the lanes breaks
     /// an edge or lets two ops race on a byte.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsound`] if the proof fails, which is a bug in Overlane.
     pub fn check(&self) -> Result<()> {
         self.0.check()
     }

@@ -5,16 +5,26 @@ use super::segments::Segments;
 use crate::base::error::Result;
 use crate::graph::{GraphData, Op, Topology};
 
-/// The kinds of lane of each device: for compute, copies in, copies out and collectives.
+/// What a lane is reserved for. The lanes of one kind on one device form a pool.
+#[derive(Clone, Copy)]
+pub(super) enum LaneKind {
+    Compute,
+    CopyIn,
+    CopyOut,
+    Collective,
+}
+
+/// The pools of each device: one for each [`LaneKind`].
 pub(super) const POOLS: usize = 4;
 
 pub(super) struct Problem {
     pub topology: Topology,
     pub segments: Segments,
-    /// For each op, the lanes that suit it: its device times [`POOLS`], plus its kind of lane.
+    /// For each op, its pool: its device times [`POOLS`], plus its [`LaneKind`].
     pub pools: Vec<u16>,
+    /// For each op, in microseconds.
     pub costs: Vec<f64>,
-    /// The heaviest path from each op to the end, its own cost included.
+    /// Each op's bottom level: the heaviest path from the op to the end, including its own cost.
     pub levels: Vec<f64>,
 }
 
@@ -23,12 +33,12 @@ impl Problem {
         let describe = |op: &Op| {
             let class = cost::class(graph, op);
             let kind = match class {
-                Class::Compute => 0,
-                Class::Upload | Class::Peer => 1,
-                Class::Download => 2,
-                Class::Collective => 3,
+                Class::Compute => LaneKind::Compute,
+                Class::Upload | Class::Peer => LaneKind::CopyIn,
+                Class::Download => LaneKind::CopyOut,
+                Class::Collective => LaneKind::Collective,
             };
-            ((op.device() * POOLS + kind) as u16, cost::cost_us(op, class))
+            ((op.device() * POOLS + kind as usize) as u16, cost::cost_us(op, class))
         };
         let (pools, costs) = graph.dag.node_weights().map(describe).unzip();
         let segments = Segments::new(graph, &topology)?;
@@ -44,7 +54,7 @@ impl Problem {
         Self { topology, segments, pools, costs, levels }
     }
 
-    /// Compute alone, in one segment.
+    /// A problem with only compute ops, all in one segment.
     pub fn plain(topology: Topology, costs: Vec<f64>) -> Self {
         let segments = Segments::single(&topology);
         Self::of(topology, segments, vec![0; costs.len()], costs)
@@ -55,7 +65,11 @@ impl Problem {
     }
 
     /// Those of `others` that are in the segment of `op`.
-    pub fn within<'a>(&'a self, op: u32, others: &'a [u32]) -> impl Iterator<Item = u32> + use<'a> {
+    pub fn in_same_segment<'a>(
+        &'a self,
+        op: u32,
+        others: &'a [u32],
+    ) -> impl Iterator<Item = u32> + use<'a> {
         let of_op = &self.segments.of_op;
         others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
     }

@@ -36,9 +36,9 @@ pub struct MemoryReport {
     pub spill: Bytes,
     /// The pinned host memory of each frame.
     pub frame: Bytes,
-    /// The lasting device buffers that its slots take. They are yours, and not counted in `device`.
+    /// The lasting device buffers that the slots need. You allocate them, so `device` omits them.
     pub slots: Bytes,
-    /// The name of the op at which most is live, if the arena holds anything.
+    /// The name of the op at which the most bytes are live, if the arena holds anything.
     pub peak_op: Option<String>,
     /// The buffers that are live at that op, largest first.
     pub live_at_peak: Vec<Holder>,
@@ -66,17 +66,17 @@ pub struct DeviceMemory {
 pub struct BudgetReport {
     /// The budget.
     pub limit: Bytes,
-    /// What the fullest device would need without it.
+    /// What the fullest device would need without the budget.
     pub unbounded: Bytes,
     /// How much longer a run takes, by the ops' costs.
     pub delay: Duration,
-    /// What is written back to the host.
+    /// The bytes that are spilled to the host.
     pub spilled: Bytes,
-    /// What is fetched again.
+    /// The bytes that are fetched back to the device.
     pub fetched: Bytes,
 }
 
-/// What a budget is compared with.
+/// The figures of the best draft without a budget, against which a budget's cost is measured.
 #[derive(Clone, Copy)]
 pub(super) struct Unbounded {
     pub arena: u64,
@@ -107,12 +107,13 @@ pub(super) fn largest_first(
 }
 
 impl MemoryReport {
-    /// `areas` are the sizes of the frame and of one spill area.
+    /// `spill_bytes` is the size of one run's spill area.
     pub(super) fn new(
         draft: &Draft,
         options: &super::PlanOptions,
-        areas: [u64; 2],
-        free: Unbounded,
+        frame_bytes: u64,
+        spill_bytes: u64,
+        no_budget: Unbounded,
     ) -> Self {
         let Draft { graph, packing, .. } = draft;
         let in_all = |bytes: u64| Bytes(bytes.saturating_mul(options.in_flight as u64));
@@ -149,20 +150,20 @@ impl MemoryReport {
             arena: Bytes(arena),
             task_lists: Bytes(draft.list_bytes),
             lower_bound: Bytes(devices.iter().map(|it| it.lower_bound.0).sum()),
-            without_reuse: Bytes(free.without_reuse + draft.list_bytes),
+            without_reuse: Bytes(no_budget.without_reuse + draft.list_bytes),
             workspace: Bytes(workspaces.iter().map(|range| range.end.1 - range.start.1).sum()),
             in_flight: options.in_flight,
             device: in_all(arena),
-            spill: in_all(areas[1]),
-            frame: Bytes(areas[0]),
+            spill: in_all(spill_bytes),
+            frame: Bytes(frame_bytes),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
             peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
             live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),
             devices,
             budget: options.budget.map(|limit| BudgetReport {
                 limit,
-                unbounded: in_all(free.arena),
-                delay: duration((draft.table.makespan_us() - free.makespan_us).max(0.0)),
+                unbounded: in_all(no_budget.arena),
+                delay: duration((draft.table.makespan_us() - no_budget.makespan_us).max(0.0)),
                 spilled: moved(Space::Device),
                 fetched: moved(Space::Pinned),
             }),

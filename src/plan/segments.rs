@@ -1,9 +1,10 @@
 //! Cuts a graph where the host takes part, so that no stream ever waits for the host.
 //!
-//! Ops share a segment when the same cuts (host tasks, gates, checkpoints) come before them and
-//! the same cuts come after them. So no op is held by a gate that it does not follow, and no cut
-//! waits for an op that it does not follow. Along any edge the first set grows and the second
-//! shrinks, so segments form no cycle. Each [`Stage`] has segments of its own, after those before it.
+//! A cut is a host task, a gate or a checkpoint. Ops share a segment when they have the same cuts
+//! as ancestors and the same cuts as descendants. So no op is held by a gate that it does not
+//! depend on, and no cut waits for an op that it does not depend on. Along any edge the first set
+//! grows and the second shrinks, so segments form no cycle. Each [`Stage`] has its own segments,
+//! which follow those of earlier stages.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -15,11 +16,12 @@ use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 const MAX_CUTS: u64 = 4096;
 const MAX_SEGMENTS: u64 = 1 << 15;
 
-/// Segments are numbered so that each comes after those that it waits for.
+/// The segments, numbered in topological order.
 #[derive(Clone)]
 pub(super) struct Segments {
     pub of_op: Vec<u32>,
     pub ops: Lists,
+    /// For each segment, its direct predecessors, without those that others imply.
     pub after: Vec<Vec<u32>>,
     ancestors: Vec<FixedBitSet>,
 }
@@ -44,7 +46,8 @@ impl Segments {
         let later =
             reachable_cuts(&cuts, topology.order.iter().rev().copied(), &topology.after, ops);
         let key = |op: usize| {
-            (stage(op), earlier[op].1, std::cmp::Reverse(later[op].1), earlier[op].0, later[op].0)
+            let (earlier, later) = (earlier[op], later[op]);
+            (stage(op), earlier.len, std::cmp::Reverse(later.len), earlier.id, later.id)
         };
         let keys = Vec::from_iter((0..ops).map(key).fold(BTreeSet::new(), |mut keys, key| {
             keys.insert(key);
@@ -66,7 +69,7 @@ impl Segments {
         Self::linked(vec![0; ops], &[Stage::Main][..ops.min(1)], topology)
     }
 
-    /// The same segments over other ops.
+    /// The same segments and order between them, for a graph with different ops.
     pub fn regrouped(&self, of_op: Vec<u32>, topology: &Topology) -> Self {
         let ops =
             Lists::new(self.count(), topology.order.iter().map(|&op| (of_op[op as usize], op)));
@@ -120,16 +123,23 @@ impl Segments {
     }
 }
 
-/// For each op, the set of cuts that `edges` lead to, itself included: its number and its size.
+/// An interned set of cuts. The default is the empty set.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct CutSet {
+    id: usize,
+    len: usize,
+}
+
+/// For each op, the cuts that are reachable along `edges`, including the op if it is a cut.
 fn reachable_cuts(
     cuts: &HashMap<u32, usize>,
     order: impl Iterator<Item = u32>,
     edges: &Lists,
     ops: usize,
-) -> Vec<(usize, usize)> {
+) -> Vec<CutSet> {
     let mut sets = vec![FixedBitSet::with_capacity(cuts.len())];
     let mut numbers = HashMap::from([(sets[0].clone(), 0)]);
-    let mut found = vec![(0, 0); ops];
+    let mut found = vec![CutSet::default(); ops];
     for op in order {
         let mut near = edges.of(op).iter().map(|&other| found[other as usize]);
         let first = near.next().unwrap_or_default();
@@ -137,15 +147,15 @@ fn reachable_cuts(
             found[op as usize] = first;
             continue;
         }
-        let mut set = sets[first.0].clone();
-        near.for_each(|(other, _)| set.union_with(&sets[other]));
+        let mut set = sets[first.id].clone();
+        near.for_each(|other| set.union_with(&sets[other.id]));
         set.extend(cuts.get(&op).copied());
-        let size = set.count_ones(..);
-        let number = *numbers.entry(set).or_insert_with_key(|set| {
+        let len = set.count_ones(..);
+        let id = *numbers.entry(set).or_insert_with_key(|set| {
             sets.push(set.clone());
             sets.len() - 1
         });
-        found[op as usize] = (number, size);
+        found[op as usize] = CutSet { id, len };
     }
     found
 }

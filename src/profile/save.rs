@@ -1,4 +1,4 @@
-//! Profiles to and from files, in the form that a path's extension asks for.
+//! Saves and loads profiles, in the format that a path's extension names.
 
 use std::fs;
 use std::io::{self, Write};
@@ -8,69 +8,88 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 
 use super::Profile;
-use super::form::Form;
-use super::json::wrong;
+use super::format::Format;
+use super::json::file_error;
 use crate::base::error::{Error, ErrorKind, Result};
 
 impl Profile {
-    /// Writes the form that the extension names. A profile that was saved there in the same form is
-    /// replaced, whole or not at all. Any other file that is not empty is refused.
+    /// Writes the format that the extension names. A profile saved there earlier in the same format
+    /// is replaced atomically.
     ///
-    /// | extension | form |
+    /// | extension | format |
     /// |---|---|
     /// | `.html` | the page, [`to_html`](Self::to_html) |
     /// | `.json` | the trace, [`to_trace`](Self::to_trace) |
     /// | `.svg` | the picture, [`to_svg`](Self::to_svg) |
     /// | `.profile` | what [`load`](Self::load) reads, [`to_json`](Self::to_json) |
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`] for any other extension. [`ErrorKind::Io`] if the file cannot be
+    /// written, or the path holds any other file that is not empty.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let form = Form::of(path)?;
+        let format = Format::of(path)?;
         let write = || {
-            let (mut draft, target) = draft(path, form)?;
-            draft.write_all((form.export)(self).as_bytes())?;
-            draft.as_file().sync_all()?;
-            draft.persist(target).map(drop).map_err(|refusal| refusal.error)
+            let (mut temp, target) = temp_file_for(path, format)?;
+            temp.write_all((format.export)(self).as_bytes())?;
+            temp.as_file().sync_all()?;
+            temp.persist(target).map(drop).map_err(|refusal| refusal.error)
         };
-        write().map_err(refused("write", path))
+        write().map_err(io_error("write", path))
     }
 
-    /// Fails as [`save`](Self::save) would for an unknown extension, a file of another kind or a
-    /// place that cannot be written, and leaves nothing behind. Call it before long work.
+    /// Checks that [`save`](Self::save) could write to `path`, and leaves nothing behind. Call it
+    /// before long work.
+    ///
+    /// # Errors
+    ///
+    /// As for [`save`](Self::save).
+    ///
+    /// # Examples
     ///
     /// ```
     /// assert!(overlane::Profile::check_path("timeline.png").is_err());
     /// ```
     pub fn check_path(path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        draft(path, Form::of(path)?).map(drop).map_err(refused("write", path))
+        temp_file_for(path, Format::of(path)?).map(drop).map_err(io_error("write", path))
     }
 
     /// Reads a file that was saved as `.profile`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Io`] if the file cannot be read, and [`ErrorKind::File`] if it is not a valid
+    /// profile.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = fs::read(path).map_err(refused("read", path))?;
+        let bytes = fs::read(path).map_err(io_error("read", path))?;
         let text = str::from_utf8(&bytes).map_err(|error| {
-            wrong(format_args!("byte {}", error.valid_up_to()), "it is not UTF-8")
+            file_error(format_args!("byte {}", error.valid_up_to()), "it is not UTF-8")
         });
         text.and_then(Self::from_json).map_err(|error| match error.kind() {
-            ErrorKind::File { place, problem } => wrong(format_args!("{path:?}, {place}"), problem),
+            ErrorKind::File { place, problem } => {
+                file_error(format_args!("{path:?}, {place}"), problem)
+            }
             _ => error,
         })
     }
 }
 
-/// An empty file that can take the place of `path`, and that place with links followed.
-fn draft(path: &Path, form: &Form) -> io::Result<(NamedTempFile, PathBuf)> {
+/// Creates an empty temporary file that can be renamed over `path`. Also returns `path` with links
+/// resolved.
+fn temp_file_for(path: &Path, format: &Format) -> io::Result<(NamedTempFile, PathBuf)> {
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = match fs::metadata(&target) {
         Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a plain file")),
         Ok(old) if old.permissions().readonly() => {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        Ok(old) if old.len() > 0 && !form.matches(&target)? => {
+        Ok(old) if old.len() > 0 && !format.matches(&target)? => {
             let problem = format!(
                 "a file is there that is not a {} saved by Overlane; move it, or choose another name",
-                form.noun
+                format.noun
             );
             return Err(io::Error::new(io::ErrorKind::AlreadyExists, problem));
         }
@@ -78,15 +97,15 @@ fn draft(path: &Path, form: &Form) -> io::Result<(NamedTempFile, PathBuf)> {
         Err(_) if target.is_symlink() => return Err(io::Error::other("it is a link to nothing")),
         old => old.ok(),
     };
-    // Made as any new file is, rather than for its owner alone.
+    // Use the default permissions of a new file, not a temporary file's owner-only ones.
     let folder = target.parent().unwrap_or(&target);
-    let draft = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    let temp = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
     if let Some(old) = old {
-        draft.as_file().set_permissions(old.permissions())?;
+        temp.as_file().set_permissions(old.permissions())?;
     }
-    Ok((draft, target))
+    Ok((temp, target))
 }
 
-fn refused(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+fn io_error(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| ErrorKind::Io { action, path: path.to_owned(), error: Arc::new(error) }.into()
 }

@@ -1,9 +1,9 @@
-//! Keeps a budget: by reordering, then by adding waits, then by spilling.
+//! Fits a plan into a memory budget: by reordering, then by adding waits, then by spilling.
 //!
-//! The last two start from one order of the ops, and from offsets that suit doing the ops one at a
-//! time in that order. Edges that make the reuse of bytes safe are then added, and the ops are laid
-//! on lanes again. So whatever does not share bytes still overlaps, and a fetch starts as soon as
-//! its place is free. Several orders and settings are tried, and the shortest run wins.
+//! The last two pick a serial order of the ops, and offsets that are valid for that order. Edges
+//! are then added to make each reuse of bytes safe, and list scheduling runs again. So ops that
+//! share no bytes still overlap, and a fetch starts as soon as its place is free, which makes it a
+//! prefetch. Several orders and settings are tried, and the shortest makespan wins.
 
 mod arena_map;
 mod edges;
@@ -27,41 +27,40 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{ALIGN, GraphData};
 use crate::schedule::Spills;
 
-/// Mixtures of the fastest order and the most frugal one: the weight of the fastest.
+/// The weights of the fastest order, in blends of it with the order of lowest peak.
 const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
-/// For how many ops bytes are left alone after a use, so that the next user need not wait.
+/// The values of [`Rules::lookahead`] to try when spilling.
 const LOOKAHEADS: [u32; 6] = [0, 8, 2, 32, 4, 1];
-/// Once a draft fits, others are tried until this many ops have been laid out, whatever the effort.
-const OPS_FOR_FREE: usize = 100_000;
+/// Even with no effort left, more drafts are tried until this many ops have been scheduled in all.
+const MIN_OPS_TRIED: usize = 100_000;
 const NANOSECONDS_PER_OP: usize = 4000;
 
 struct Search<'a> {
     graph: &'a Arc<GraphData>,
     problem: &'a Problem,
-
     lanes: usize,
     /// The most bytes for one arena.
-    room: u64,
+    capacity: u64,
     effort: Effort,
-    ops_laid: usize,
+    ops_tried: usize,
     best: Option<Draft>,
 }
 
 /// The most bytes for one arena.
-pub(super) fn room(budget: Bytes, options: &PlanOptions) -> u64 {
+pub(super) fn capacity(budget: Bytes, options: &PlanOptions) -> u64 {
     budget.get() / options.in_flight as u64 / ALIGN * ALIGN
 }
 
-/// `fastest` is the draft that no budget binds.
-pub(super) fn keep(
+/// Finds the shortest draft within `budget`. `fastest` is the best draft without a budget.
+pub(super) fn fit(
     budget: Bytes,
     fastest: Draft,
     problem: &Problem,
     options: &PlanOptions,
     effort: Effort,
 ) -> Result<Draft> {
-    let room = room(budget, options);
-    if fastest.packing.bytes() <= room {
+    let capacity = capacity(budget, options);
+    if fastest.packing.bytes() <= capacity {
         return Ok(fastest);
     }
     let graph = &fastest.graph;
@@ -74,28 +73,31 @@ pub(super) fn keep(
     let uses = fullest.unwrap_or(&each[0]);
     ensure_possible(graph, uses, budget, options.in_flight)?;
     let lanes = options.lanes;
-    let mut search = Search { graph, problem, lanes, room, effort, ops_laid: 0, best: None };
+    let mut search = Search { graph, problem, lanes, capacity, effort, ops_tried: 0, best: None };
 
     let orders = Orders::new(graph, &problem.topology, uses);
-    let frugal = search.effort.share(4, |effort| orders.frugal(room - room / 8, effort));
-    let quick: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
-    let mut candidates =
-        Vec::from(BLENDS.map(|weight| orders.tiered(blend(&quick, &frugal, weight))));
+    let min_peak_order =
+        search.effort.share(4, |effort| orders.min_peak_order(capacity - capacity / 8, effort));
+    let fastest_order: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
+    let mut candidates = Vec::from(
+        BLENDS.map(|weight| orders.tiered(blend(&fastest_order, &min_peak_order, weight))),
+    );
     candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
     let mut fitting = distinct(candidates);
     let others =
         Vec::from_iter(each.iter().map(|uses| Orders::new(graph, &problem.topology, uses)));
-    fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= room));
+    fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= capacity));
     if !fitting.is_empty() {
-        search.reorder(&frugal);
+        search.reorder(&min_peak_order);
         search.add_waits(&fitting)?;
     }
     if search.best.is_none() {
-        search.spill(&distinct(vec![orders.as_added(), frugal]))?;
+        search.spill(&distinct(vec![orders.as_added(), min_peak_order]))?;
     }
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
 
+/// Refuses a budget below what the largest op needs at once, which no spilling can meet.
 fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usize) -> Result<()> {
     let Some(op) = (0..graph.dag.node_count() as u32).rev().max_by_key(|&op| uses.need(op)) else {
         return Ok(());
@@ -109,7 +111,8 @@ fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usi
     Err(Error::from(refusal).in_op(&graph.op(op).label))
 }
 
-/// An order between two. Each op comes after its predecessors in both, and so in the mixture.
+/// Interpolates between two topological orders. Each op follows its predecessors in both, and so
+/// also in the blend.
 fn blend(first: &[u32], second: &[u32], weight: f64) -> Vec<u32> {
     let mut keys = vec![0.0; first.len()];
     for (order, weight) in [(first, weight), (second, 1.0 - weight)] {
@@ -133,33 +136,35 @@ fn distinct(orders: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
 impl Search<'_> {
     fn may_try(&mut self) -> bool {
         let ops = self.problem.costs.len();
-        self.ops_laid += ops;
+        self.ops_tried += ops;
         self.best.is_none()
-            || self.ops_laid <= OPS_FOR_FREE
+            || self.ops_tried <= MIN_OPS_TRIED
             || self.effort.spend(ops * NANOSECONDS_PER_OP)
     }
 
-    /// Of two equally short drafts the earlier stays, as later ones take stronger measures.
+    /// Keeps `draft` if it fits and is shorter. On a tie the earlier draft stays, as later ones add
+    /// more waits or spills.
     fn offer(&mut self, draft: Draft) {
         let is_shorter =
             |best: &Draft| draft.table.makespan_us() < best.table.makespan_us() * 0.999;
-        if draft.packing.bytes() <= self.room && self.best.as_ref().is_none_or(is_shorter) {
+        if draft.packing.bytes() <= self.capacity && self.best.as_ref().is_none_or(is_shorter) {
             self.best = Some(draft);
         }
     }
 
     fn reorder(&mut self, order: &[u32]) {
         let table = lanes::assign_in_order(self.problem, self.lanes, order);
-        let (graph, problem, room) = (self.graph, self.problem, self.room);
-        let draft =
-            self.effort.share(4, |effort| Draft::packed(graph, problem, table, room, effort));
+        let (graph, problem, capacity) = (self.graph, self.problem, self.capacity);
+        let draft = self
+            .effort
+            .share(4, |effort| Draft::packed(graph, problem, table, Some(capacity), effort));
         self.offer(draft);
     }
 
     fn add_waits(&mut self, orders: &[Vec<u32>]) -> Result<()> {
         for (index, order) in orders.iter().enumerate() {
             for lookahead in [u32::MAX, 8] {
-                self.place(order, Rules { room: self.room, lookahead, may_spill: false })?;
+                self.place(order, Rules { capacity: self.capacity, lookahead, may_spill: false })?;
             }
             if self.may_try() {
                 self.pack_tightly(order, (orders.len() - index) as u32)?;
@@ -171,21 +176,21 @@ impl Search<'_> {
     fn pack_tightly(&mut self, order: &[u32], orders_left: u32) -> Result<()> {
         let (table, segments) =
             (Timetable::serial(order), Segments::single(&self.problem.topology));
-        let (graph, room) = (self.graph, self.room);
-        let packing = self
-            .effort
-            .share(orders_left, |effort| pack::pack(graph, &table, &segments, room, effort));
-        if packing.bytes() > room {
+        let (graph, capacity) = (self.graph, self.capacity);
+        let packing = self.effort.share(orders_left, |effort| {
+            pack::pack(graph, &table, &segments, Some(capacity), effort)
+        });
+        if packing.bytes() > capacity {
             return Ok(());
         }
         let (graph, order, spills) = (graph.clone(), order.to_vec(), Spills::default());
-        self.lay_out(Placed { graph, spills, order, offsets: packing.offsets })
+        self.schedule(Placed { graph, spills, order, offsets: packing.offsets })
     }
 
     fn spill(&mut self, orders: &[Vec<u32>]) -> Result<()> {
         for lookahead in LOOKAHEADS {
             for order in orders {
-                self.place(order, Rules { room: self.room, lookahead, may_spill: true })?;
+                self.place(order, Rules { capacity: self.capacity, lookahead, may_spill: true })?;
             }
         }
         Ok(())
@@ -193,13 +198,13 @@ impl Search<'_> {
 
     fn place(&mut self, order: &[u32], rules: Rules) -> Result<()> {
         let placed = self.may_try().then(|| spill::place(self.graph, order, rules));
-        placed.flatten().map_or(Ok(()), |placed| self.lay_out(placed))
+        placed.flatten().map_or(Ok(()), |placed| self.schedule(placed))
     }
 
-    fn lay_out(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
+    fn schedule(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
         let problem = Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?)?;
         let table = lanes::assign(&problem, self.lanes, &problem.levels);
-        let packing = pack::given(&graph, &table, &problem.segments, offsets);
+        let packing = pack::from_offsets(&graph, &table, &problem.segments, offsets);
         self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });
         Ok(())
     }

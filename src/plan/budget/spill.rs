@@ -1,16 +1,16 @@
-//! Walks an order of the ops with an arena of fixed size, and moves buffers out and in as needed.
+//! Allocates a fixed-size arena along a serial order of the ops, evicting and fetching buffers as
+//! needed.
 //!
-//! The result is an ordinary graph. A buffer that comes back is a new arena buffer, later ops are
-//! rewritten to use that one, and the moves are copy ops. So lanes, back ends and the race checker
-//! need to know nothing of spilling.
+//! The result is an ordinary graph. A buffer that is fetched back becomes a new arena buffer, later
+//! ops are rewritten to use the new buffer, and the moves are copy ops. So lanes, back ends and the
+//! race checker need to know nothing of spilling.
 
 use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 
-use super::arena_map::{ArenaMap, Cell, Request};
+use super::arena_map::{ArenaMap, Cell, Owner, Request};
 use super::gaps::Gaps;
-
 use crate::base::byte_rect::ByteRect;
 use crate::graph::{Access, Body, BufferInfo, GraphData, Lists, Op, Storage};
 use crate::kernel::Mode;
@@ -18,19 +18,20 @@ use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
 use crate::schedule::Spills;
 
-/// How many writes to a user's host buffer are looked through before a copy there is given up on.
+/// A user's buffer is not used as a mirror if proving it unchanged means checking more writes than
+/// this.
 const MAX_WRITES_SEARCHED: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
-    pub room: u64,
-    /// Bytes that one of this many last ops used are reused last, and a buffer is evicted rather
-    /// than have a copy wait for them. That is what lets copies hide behind compute.
+    pub capacity: u64,
+    /// Bytes used within the last `lookahead` ops are reused last, and evicting another buffer is
+    /// preferred to making a copy wait for them. That lets copies overlap compute.
     pub lookahead: u32,
     pub may_spill: bool,
 }
 
-/// Offsets that hold if the ops are done one at a time, in `order`.
+/// A graph with offsets that are valid if its ops run one at a time, in `order`.
 pub(super) struct Placed {
     pub graph: Arc<GraphData>,
     pub spills: Spills,
@@ -41,17 +42,17 @@ pub(super) struct Placed {
 /// Where one of the graph's own arena buffers is now.
 #[derive(Clone, Default)]
 struct State {
-    /// The arena buffer that stands for it, while it is on the device.
-    resident: Option<u32>,
+    /// The arena buffer that holds the contents, while they are on the device.
+    in_arena: Option<u32>,
     uses_past: usize,
-    /// Where the same contents are outside the arena.
+    /// An up-to-date copy outside the arena, from which the buffer can be fetched.
     mirror: Option<Access>,
     /// Whether the arena has the only copy.
     is_dirty: bool,
     has_been_placed: bool,
 }
 
-struct Walk<'a> {
+struct Spiller<'a> {
     original: &'a GraphData,
     uses: &'a Uses,
     order: &'a [u32],
@@ -66,7 +67,7 @@ struct Walk<'a> {
     placed: Placed,
 }
 
-/// Fails only if the rules forbid spilling. Each op's own buffers fit the room.
+/// Returns `None` only if the rules forbid spilling. Each op's own buffers must fit the capacity.
 pub(super) fn place(graph: &Arc<GraphData>, order: &[u32], rules: Rules) -> Option<Placed> {
     let offsets = vec![0; graph.buffers.list.len()];
     let start =
@@ -79,7 +80,7 @@ pub(super) fn place(graph: &Arc<GraphData>, order: &[u32], rules: Rules) -> Opti
     Some(placed)
 }
 
-/// One device's arena. The copies of earlier devices are ops like any other here.
+/// Allocates one device's arena. Copies added for earlier devices count as ordinary ops.
 fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
     let (graph, order) = (&placed.graph.clone(), &std::mem::take(&mut placed.order)[..]);
     let (uses, mut spill_area) = (&Uses::new(graph, device), Gaps::new(u64::MAX));
@@ -95,7 +96,7 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
         let outside = written.filter(|access| uses.sizes[access.buffer()] == 0);
         outside.map(move |access| (access.buffer() as u32, at))
     });
-    let mut walk = Walk {
+    let mut spiller = Spiller {
         original: graph,
         uses,
         order,
@@ -104,26 +105,26 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
         writes: Lists::new(buffers, writes),
         now: 0,
         states: vec![State::default(); buffers],
-        arena_map: ArenaMap::new(rules.room),
+        arena_map: ArenaMap::new(rules.capacity),
         spill_area,
         placed,
     };
     for &op in order {
-        walk.bring_in(op)?;
-        walk.run(op);
-        walk.now += 1;
+        spiller.place_operands(op)?;
+        spiller.run(op);
+        spiller.now += 1;
     }
 
-    Some(walk.placed)
+    Some(spiller.placed)
 }
 
-impl Walk<'_> {
-    fn bring_in(&mut self, op: u32) -> Option<()> {
+impl Spiller<'_> {
+    fn place_operands(&mut self, op: u32) -> Option<()> {
         let is_upload = cost::class(self.original, self.original.op(op)) == Class::Upload;
         let mut missing: Vec<_> = self
             .uses
             .of(op)
-            .filter(|used| self.states[used.0 as usize].resident.is_none())
+            .filter(|used| self.states[used.0 as usize].in_arena.is_none())
             .collect();
         missing.sort_by_key(|used| std::cmp::Reverse(self.uses.sizes[used.0 as usize]));
         for (buffer, _) in missing {
@@ -137,7 +138,7 @@ impl Walk<'_> {
             match self.arena_map.choose(&request) {
                 Some(place) => self.put(buffer, place.start),
                 None if self.rules.may_spill => {
-                    self.line_up(op);
+                    self.compact(op);
                     break;
                 }
                 None => return None,
@@ -146,12 +147,13 @@ impl Walk<'_> {
         Some(())
     }
 
-    /// The op's own buffers lie so that no room is left between them: they all move to the bottom.
-    fn line_up(&mut self, op: u32) {
+    /// Moves all the op's buffers to the bottom of the arena. This is the fallback when they
+    /// fragment the arena so that a missing one fits nowhere.
+    fn compact(&mut self, op: u32) {
         let (uses, mut offset) = (self.uses, 0);
         for (buffer, _) in uses.of(op) {
-            let resident = self.states[buffer as usize].resident;
-            if resident.is_none_or(|resident| self.placed.offsets[resident as usize] != offset) {
+            let in_arena = self.states[buffer as usize].in_arena;
+            if in_arena.is_none_or(|in_arena| self.placed.offsets[in_arena as usize] != offset) {
                 self.evict(buffer);
                 self.put(buffer, offset);
             }
@@ -162,33 +164,33 @@ impl Walk<'_> {
     fn put(&mut self, buffer: u32, offset: u64) {
         let place = offset..offset + self.uses.sizes[buffer as usize];
         let victims: Vec<_> =
-            self.arena_map.under(place.clone()).filter_map(|cell| cell.1.owner).collect();
-        victims.into_iter().for_each(|(victim, _)| self.evict(victim));
+            self.arena_map.overlapping(place.clone()).filter_map(|cell| cell.1.owner).collect();
+        victims.into_iter().for_each(|victim| self.evict(victim.buffer));
         self.arena_map.take(place, buffer, self.now);
-        let resident =
+        let in_arena =
             match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
                 true => self.placed.add_buffer(buffer, Storage::Arena),
                 false => buffer,
             };
-        self.placed.offsets[resident as usize] = offset;
-        self.states[buffer as usize].resident = Some(resident);
+        self.placed.offsets[in_arena as usize] = offset;
+        self.states[buffer as usize].in_arena = Some(in_arena);
         if let Some(mirror) = self.states[buffer as usize].mirror.clone() {
-            self.add_copy("fetch", buffer, mirror, self.placed.whole(resident));
+            self.add_copy("fetch", buffer, mirror, self.placed.whole(in_arena));
         }
     }
 
     fn evict(&mut self, buffer: u32) {
-        let Some(resident) = self.states[buffer as usize].resident.take() else { return };
+        let Some(in_arena) = self.states[buffer as usize].in_arena.take() else { return };
         if std::mem::take(&mut self.states[buffer as usize].is_dirty) {
             let (spilled, size) =
                 (self.placed.add_buffer(buffer, Storage::Spill), self.uses.sizes[buffer as usize]);
             let offset = self.spill_area.fitting(size).next().map_or(0, |gap| gap.start);
             self.spill_area.take(offset..offset + size);
             self.placed.offsets[spilled as usize] = offset;
-            self.add_copy("spill", buffer, self.placed.whole(resident), self.placed.whole(spilled));
+            self.add_copy("spill", buffer, self.placed.whole(in_arena), self.placed.whole(spilled));
             self.states[buffer as usize].mirror = Some(self.placed.whole(spilled));
         }
-        self.arena_map.update(self.placed.offsets[resident as usize], |cell| cell.owner = None);
+        self.arena_map.update(self.placed.offsets[in_arena as usize], |cell| cell.owner = None);
     }
 
     fn forget_mirror(&mut self, buffer: u32) {
@@ -216,11 +218,11 @@ impl Walk<'_> {
     fn run(&mut self, op: u32) {
         let (original, uses) = (self.original.op(op), self.uses);
         for (index, access) in original.accesses.iter().enumerate() {
-            let resident = self.states[access.buffer()].resident.map(|resident| resident as usize);
-            if let Some(resident) = resident.filter(|&resident| resident != access.buffer()) {
+            let in_arena = self.states[access.buffer()].in_arena.map(|in_arena| in_arena as usize);
+            if let Some(in_arena) = in_arena.filter(|&in_arena| in_arena != access.buffer()) {
                 let graph = Arc::make_mut(&mut self.placed.graph);
                 graph.dag[NodeIndex::from(op)].accesses[index].key =
-                    graph.buffers.list[resident].key;
+                    graph.buffers.list[in_arena].key;
             }
         }
         self.placed.order.push(op);
@@ -239,13 +241,13 @@ impl Walk<'_> {
                 self.states[at].mirror = self.mirror_made_by(original, buffer);
                 self.states[at].is_dirty = self.states[at].mirror.is_none();
             }
-            let (state, quiet_from) = (&mut self.states[at], self.now + 1);
+            let (state, idle_from) = (&mut self.states[at], self.now + 1);
             let (size, needs_download) = (uses.sizes[at], is_download || state.is_dirty);
-            let owner = next.filter(|_| !is_dead).map(|next| (buffer, next.0));
-            let offset = self.placed.offsets[state.resident.unwrap_or(buffer) as usize];
-            state.resident.take_if(|_| is_dead);
+            let owner = next.filter(|_| !is_dead).map(|(next_use, _)| Owner { buffer, next_use });
+            let offset = self.placed.offsets[state.in_arena.unwrap_or(buffer) as usize];
+            state.in_arena.take_if(|_| is_dead);
             self.arena_map.update(offset, |cell| {
-                *cell = Cell { size, quiet_from, needs_download, owner };
+                *cell = Cell { size, idle_from, needs_download, owner };
             });
         }
     }
@@ -257,8 +259,9 @@ impl Walk<'_> {
             .filter_map(move |&at| Some((at, self.uses.effect(self.order[at as usize], buffer)?)))
     }
 
-    /// The other side of a user's own copy of the whole buffer, if that side stays as it is for as
-    /// long as the buffer does. The buffer can then be fetched from there, and needs no write-back.
+    /// If `op` is a user's copy of the whole buffer to or from outside the arena, returns the other
+    /// side, provided that it stays unchanged for as long as the buffer does. The buffer can then
+    /// be fetched from there, and needs no write-back.
     fn mirror_made_by(&self, op: &Op, buffer: u32) -> Option<Access> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
@@ -273,13 +276,13 @@ impl Walk<'_> {
         let writes = self.writes.of(theirs.buffer() as u32);
         let writes = &writes[writes.partition_point(|&at| at <= self.now)..];
         let writes = &writes[..writes.partition_point(|&at| at < until)];
-        let spoils = |access: &Access| {
+        let overwrites = |access: &Access| {
             access.key == theirs.key && access.mode.writes() && access.rect.overlaps(theirs.rect)
         };
         let is_safe = writes.len() <= MAX_WRITES_SEARCHED
-            && !writes
-                .iter()
-                .any(|&at| self.original.op(self.order[at as usize]).accesses.iter().any(spoils));
+            && !writes.iter().any(|&at| {
+                self.original.op(self.order[at as usize]).accesses.iter().any(overwrites)
+            });
         is_safe.then(|| theirs.clone())
     }
 }
@@ -297,7 +300,7 @@ impl Placed {
     /// All of a buffer, up to the bound of any length.
     fn whole(&self, buffer: u32) -> Access {
         let info = &self.graph.buffers.list[buffer as usize];
-        let (key, region, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
-        Access { key, rect: region, follows: None, mode: Mode::Read, element, error: None }
+        let (key, rect, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
+        Access { key, rect, follows: None, mode: Mode::Read, element, error: None }
     }
 }

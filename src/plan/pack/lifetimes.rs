@@ -1,4 +1,4 @@
-//! When each arena buffer is in use, in terms that hold for every interleaving of the lanes.
+//! Liveness and interference of arena buffers, valid for every interleaving of the lanes.
 
 use smallvec::SmallVec;
 
@@ -14,22 +14,28 @@ pub(super) struct Item {
     pub first_step: u32,
     pub last_step: u32,
     pub last_lane: u32,
-    parts: SmallVec<[Part; 1]>,
+    by_segment: SmallVec<[SegmentUses; 1]>,
 }
 
 /// The uses of an item in one segment.
-struct Part {
+struct SegmentUses {
     segment: u32,
-    /// Where its clock starts in `opens`.
-    opens: usize,
-    /// The lane and the step of each use that no other follows. There are few, however many the lanes.
-    lasts: SmallVec<[(u32, u32); 2]>,
+    /// Where these uses' vector clock starts in [`Lifetimes::ended_before`].
+    ended_before: usize,
+    /// The lane and step of each use that happens before no other use. There are few, even with
+    /// many lanes.
+    last_uses: SmallVec<[(u32, u32); 2]>,
 }
 
-impl Part {
+impl SegmentUses {
     fn has_ended_by(&self, clock: &[u32]) -> bool {
-        self.lasts.iter().all(|&(lane, step)| clock[lane as usize] > step)
+        self.last_uses.iter().all(|&(lane, step)| clock[lane as usize] > step)
     }
+}
+
+pub(super) struct Peak {
+    pub bytes: u64,
+    pub step: u32,
 }
 
 pub(super) struct Lifetimes<'a> {
@@ -37,8 +43,8 @@ pub(super) struct Lifetimes<'a> {
     pub items: Vec<Item>,
     pub table: &'a Timetable,
     segments: &'a Segments,
-    /// For each part, what has ended before all of its uses.
-    opens: Vec<u32>,
+    /// For each [`SegmentUses`], a vector clock of the steps that happen before all of those uses.
+    ended_before: Vec<u32>,
 }
 
 impl<'a> Lifetimes<'a> {
@@ -48,21 +54,21 @@ impl<'a> Lifetimes<'a> {
         table: &'a Timetable,
         segments: &'a Segments,
     ) -> Self {
-        let mut this = Self { items: Vec::new(), table, segments, opens: Vec::new() };
-        // The steps jump about the graph, so what they need of it is first gathered in one place.
+        let mut this = Self { items: Vec::new(), table, segments, ended_before: Vec::new() };
+        // Steps visit the ops in no cache-friendly order, so gather the uses compactly first.
         let uses = Uses::new(graph, device);
         let mut item_of = vec![None; graph.buffers.list.len()];
         for (step, placed) in (0..).zip(&table.steps) {
             for buffer in uses.of(placed.op).map(|used| used.0 as usize) {
                 let item = *item_of[buffer].get_or_insert_with(|| {
-                    let (size, parts) = (uses.sizes[buffer], SmallVec::new());
+                    let (size, by_segment) = (uses.sizes[buffer], SmallVec::new());
                     this.items.push(Item {
                         buffer,
                         size,
                         first_step: step,
                         last_step: step,
                         last_lane: 0,
-                        parts,
+                        by_segment,
                     });
                     this.items.len() - 1
                 });
@@ -76,41 +82,48 @@ impl<'a> Lifetimes<'a> {
         let (placed, width) = (&self.table.steps[step as usize], self.table.width);
         let (item, segment) = (&mut self.items[item], self.segments.of_op[placed.op as usize]);
         (item.last_step, item.last_lane) = (step, placed.lane);
-        if item.parts.last().is_none_or(|part| part.segment != segment) {
-            item.parts.push(Part { segment, opens: self.opens.len(), lasts: SmallVec::new() });
-            self.opens.resize(self.opens.len() + width, u32::MAX);
+        if item.by_segment.last().is_none_or(|uses| uses.segment != segment) {
+            item.by_segment.push(SegmentUses {
+                segment,
+                ended_before: self.ended_before.len(),
+                last_uses: SmallVec::new(),
+            });
+            self.ended_before.resize(self.ended_before.len() + width, u32::MAX);
         }
-        let (last, clock) = (item.parts.len() - 1, self.table.clock(step));
-        let part = &mut item.parts[last];
-        for (open, &known) in self.opens[part.opens..].iter_mut().zip(clock) {
-            // The cap takes the step itself out of its own clock.
+        let (last, clock) = (item.by_segment.len() - 1, self.table.clock(step));
+        let uses = &mut item.by_segment[last];
+        for (open, &known) in self.ended_before[uses.ended_before..].iter_mut().zip(clock) {
+            // `min(step)` removes the step itself from its own clock.
             *open = known.min(step).min(*open);
         }
-        part.lasts.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
-        part.lasts.push((placed.lane, step));
+        uses.last_uses.retain(|&mut (lane, earlier)| clock[lane as usize] <= earlier);
+        uses.last_uses.push((placed.lane, step));
     }
 
     /// Whether every use of `first` ends before any use of `second` starts.
     pub fn precedes(&self, first: u32, second: u32) -> bool {
         let (first, second) = (&self.items[first as usize], &self.items[second as usize]);
         first.last_step < second.first_step
-            && first.parts.iter().all(|early| {
-                second.parts.iter().all(|late| match early.segment == late.segment {
-                    true => early.has_ended_by(&self.opens[late.opens..]),
+            && first.by_segment.iter().all(|early| {
+                second.by_segment.iter().all(|late| match early.segment == late.segment {
+                    true => early.has_ended_by(&self.ended_before[late.ended_before..]),
                     false => self.segments.precedes(early.segment, late.segment),
                 })
             })
     }
 
-    /// For each item, those that it may not share bytes with; or `None` if finding them takes more
-    /// than `max_tests` comparisons.
+    /// The interference graph: for each item, the items that it may not share bytes with. `None` if
+    /// building it takes more than `max_tests` comparisons.
     pub fn conflicts(&self, mut max_tests: usize) -> Option<Lists> {
         let (width, is_bottleneck) = (self.table.width, self.segments.bottlenecks());
-        // What has ended before this item, and before all later ones that start in its segment.
-        let opens = |item: &Item| self.opens[item.parts[0].opens..][..width].iter().copied();
-        let mut horizons: Vec<_> = self.items.iter().flat_map(opens).collect();
+        // An item's horizon is the clock of the steps that happen before it and before all later
+        // items that start in its segment. An item that has ended by then can leave the sweep.
+        let ended_before = |item: &Item| {
+            self.ended_before[item.by_segment[0].ended_before..][..width].iter().copied()
+        };
+        let mut horizons: Vec<_> = self.items.iter().flat_map(ended_before).collect();
         for (item, pair) in self.items.windows(2).enumerate().rev() {
-            if pair[0].parts[0].segment == pair[1].parts[0].segment {
+            if pair[0].by_segment[0].segment == pair[1].by_segment[0].segment {
                 (item * width..(item + 1) * width)
                     .for_each(|at| horizons[at] = horizons[at].min(horizons[at + width]));
             }
@@ -118,18 +131,20 @@ impl<'a> Lifetimes<'a> {
         let (mut open, mut pairs) = (Vec::<u32>::new(), Vec::new());
         for item in 0..self.items.len() as u32 {
             max_tests = max_tests.checked_sub(open.len())?;
-            let (segment, horizon) =
-                (self.items[item as usize].parts[0].segment, &horizons[item as usize * width..]);
-            let is_over = |part: &Part| {
-                is_bottleneck[part.segment as usize]
-                    && (part.segment < segment || part.has_ended_by(horizon))
+            let (segment, horizon) = (
+                self.items[item as usize].by_segment[0].segment,
+                &horizons[item as usize * width..],
+            );
+            let is_over = |uses: &SegmentUses| {
+                is_bottleneck[uses.segment as usize]
+                    && (uses.segment < segment || uses.has_ended_by(horizon))
             };
             open.retain(|&earlier| {
                 if !self.precedes(earlier, item) {
                     pairs.push((earlier, item));
                     return true;
                 }
-                !self.items[earlier as usize].parts.iter().all(is_over)
+                !self.items[earlier as usize].by_segment.iter().all(is_over)
             });
             open.push(item);
         }
@@ -138,17 +153,17 @@ impl<'a> Lifetimes<'a> {
 
     /// The most bytes live at one step, and that step. The order of the steps is one of the
     /// interleavings, so no arena for these lanes can be smaller.
-    pub fn peak(&self) -> (u64, u32) {
+    pub fn peak(&self) -> Peak {
         let mut change = vec![0i128; self.table.steps.len() + 1];
         for item in &self.items {
             change[item.first_step as usize] += i128::from(item.size);
             change[item.last_step as usize + 1] -= i128::from(item.size);
         }
-        let (mut live, mut peak) = (0, (0, 0));
+        let (mut live, mut peak) = (0, Peak { bytes: 0, step: 0 });
         for (step, change) in (0..).zip(change) {
             live += change;
-            if live as u64 > peak.0 {
-                peak = (live as u64, step);
+            if live as u64 > peak.bytes {
+                peak = Peak { bytes: live as u64, step };
             }
         }
         peak

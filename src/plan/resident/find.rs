@@ -1,9 +1,14 @@
-//! Finds the regions: sets of block tasks that can stand as one op without closing a cycle.
+//! Finds the regions: sets of block tasks that can be collapsed to one op without creating a cycle.
 //!
-//! Tasks share a region when they agree in four numbers that never fall along an edge: the segment;
-//! the phase, which rises wherever a path passes between kinds of op; roughly when their inputs from
-//! other ops can be there; and roughly how late other ops can take their results. So no path
-//! leaves a region and comes back. The last two keep a long copy or library call beside a region.
+//! Tasks of one family share a region when they agree in four numbers, each monotonic along every
+//! edge, so that no path leaves a region and comes back:
+//!
+//! - the segment;
+//! - the phase, which rises wherever a path passes between kinds of op;
+//! - the release time, roughly: when their inputs from other ops can be ready;
+//! - the tail, roughly: the longest path through the other ops that need their results.
+//!
+//! The last two let a long copy or library call overlap a region.
 
 use std::sync::Arc;
 
@@ -16,10 +21,10 @@ use crate::kernel::Family;
 use crate::plan::problem::Problem;
 
 /// Fewer kernels than this save too little to be worth compiling a resident one.
-const FEWEST_KERNELS: usize = 4;
+const MIN_KERNELS: usize = 4;
 /// Times below this count as equal, and above it those within a factor of two.
-const GRAIN_US: f64 = 50.0;
-/// A task's header has 16 bits for its function, and each adds to the time to compile.
+const BUCKET_US: f64 = 50.0;
+/// A task's header has 16 bits for its function, and every function adds compile time.
 const MAX_FUNCTIONS: usize = 256;
 
 /// An op's family among those of the graph, if it is a task.
@@ -40,25 +45,25 @@ fn kinds(graph: &GraphData, problem: &Problem) -> Vec<Kind> {
         (kinds[op], is_free[op]) = (own, own.is_none());
     }
     let is_open = |family: &u32| families[*family as usize].options.is_empty();
-    let max_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
+    let most_common = (0..families.len() as u32).filter(is_open).max_by_key(|it| counts.get(it));
     for &op in problem.topology.order.iter().filter(|&&op| is_free[op as usize]) {
         let before = problem.topology.before.of(op).iter().filter_map(|&it| kinds[it as usize]);
-        kinds[op as usize] = before.filter(is_open).max().or(max_common);
+        kinds[op as usize] = before.filter(is_open).max().or(most_common);
     }
     kinds
 }
 
-fn roughly(us: f64) -> u32 {
-    ((us / GRAIN_US + 1.0) as u64).ilog2()
+fn time_bucket(us: f64) -> u32 {
+    ((us / BUCKET_US + 1.0) as u64).ilog2()
 }
 
 /// Each region's tasks, in the graph's order.
 pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> Vec<Vec<u32>> {
-    let fewest = if is_forced { 1 } else { FEWEST_KERNELS };
+    let min_kernels = if is_forced { 1 } else { MIN_KERNELS };
     let is_kernel = |op: &&u32| !graph.op(**op).launches().is_empty();
     let Problem { topology, segments, costs, levels, .. } = problem;
     let kernels = topology.order.iter().filter(is_kernel);
-    if kernels.filter(|&&op| graph.task(op).is_some()).nth(fewest - 1).is_none() {
+    if kernels.filter(|&&op| graph.task(op).is_some()).nth(min_kernels - 1).is_none() {
         return Vec::new();
     }
     let kinds = kinds(graph, problem);
@@ -82,16 +87,22 @@ pub(super) fn regions(graph: &GraphData, problem: &Problem, is_forced: bool) -> 
     }
     let mut groups = IndexMap::<_, Vec<u32>, foldhash::fast::FixedState>::default();
     for op in topology.order.iter().map(|&op| op as usize).filter(|&op| kinds[op].is_some()) {
-        let key =
-            (segments.of_op[op], phases[op], roughly(releases[op]), roughly(tails[op]), kinds[op]);
+        let key = (
+            segments.of_op[op],
+            phases[op],
+            time_bucket(releases[op]),
+            time_bucket(tails[op]),
+            kinds[op],
+        );
         groups.entry(key).or_default().push(op as u32);
     }
-    let regions = groups.values().flat_map(|tasks| within_limits(graph, tasks));
-    regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= fewest).collect()
+    let regions = groups.values().flat_map(|tasks| split_to_fit(graph, tasks));
+    regions.filter(|tasks| tasks.iter().filter(is_kernel).count() >= min_kernels).collect()
 }
 
-/// Cuts along the order, which closes no cycle, wherever one launch would be too full.
-fn within_limits(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
+/// Splits `tasks` wherever one launch would exceed a limit. They are in topological order, so the
+/// split creates no cycle.
+fn split_to_fit(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
     let (mut inputs, mut functions) = (HashSet::default(), HashSet::default());
     // Hashing a source is slow, and most tasks share theirs.
     let mut seen = HashSet::default();
@@ -106,7 +117,7 @@ fn within_limits(graph: &GraphData, tasks: &[u32]) -> Vec<Vec<u32>> {
             seen.clear();
             parts.push(Vec::new());
         }
-        // With more arguments than a launch has inputs, it stays a kernel.
+        // A task with more arguments than a launch has inputs stays an ordinary kernel.
         if task.operands.len() < MAX_INPUTS {
             inputs.extend(
                 task.operands.iter().filter_map(|it| layout::input(graph, graph.op(op), it)),

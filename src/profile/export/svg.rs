@@ -7,7 +7,7 @@ use crate::base::bytes::Bytes;
 use crate::profile::Profile;
 use crate::profile::analysis::{Analysis, Bar, Track};
 use crate::profile::digest::Digest;
-use crate::profile::text::{count, cut, time};
+use crate::profile::text::{count, time, truncate};
 
 const WIDTH: f64 = 900.0;
 const MARGIN: f64 = 16.0;
@@ -188,7 +188,7 @@ impl Pen<'_> {
                 _ => blocks.push((left, right)),
             }
         }
-        // A sliver is left off, so that neighbours stay apart.
+        // Bars are drawn slightly short, so that neighbours stay apart.
         blocks.into_iter().map(|(left, right)| (left, (right - left - 0.7).max(1.0))).collect()
     }
 
@@ -243,7 +243,7 @@ fn class(kind: &str) -> String {
     kind.replace(' ', "-")
 }
 
-/// From Hangul Jamo on, most characters are as wide as they are high.
+/// Estimates a character's width. From U+1100 (Hangul Jamo) on, most are full-width.
 fn advance(c: char) -> f64 {
     match c {
         ' ' | '.' | ',' | ':' | ';' | '/' | 'f' | 'i' | 'j' | 'l' | 'r' | 't' => 0.6 * CHARACTER,
@@ -269,9 +269,9 @@ fn fit(text: &str, mut room: f64) -> String {
     text.chars().take_while(fits).chain(['…']).collect()
 }
 
-/// Neighbours tend to differ in their last words, so a name that is too long loses its first.
+/// Shortens a name from the front, because neighbouring names tend to differ in their last words.
 fn fit_name(name: &str, room: f64) -> String {
-    let name = cut(name, 256);
+    let name = truncate(name, 256);
     let tails = name.match_indices([' ', '/']).map(|(at, _)| format!("…{}", &name[at + 1..]));
     let fitting = [name.clone()].into_iter().chain(tails).find(|text| width(text) <= room);
     fitting.unwrap_or_else(|| if room > 5.0 * CHARACTER { fit(&name, room) } else { String::new() })

@@ -1,4 +1,5 @@
-//! Across devices: ops and lanes keep to their own, and every op reads the newest bytes.
+//! Checks plans for several devices: each lane and op stays on one device, and no op reads a stale
+//! replica.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -19,34 +20,45 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         ensure(op.device() < schedule.arenas.len(), "an op is on a device that does not exist")?;
         let lane = &mut device_of_lane[placed.lane as usize];
         ensure(*lane.get_or_insert(op.device()) == op.device(), "a lane has ops of two devices")?;
-        // Only the source of a copy may be elsewhere.
+        // Only the source of a copy may be on another device.
         let own = op.accesses.iter().skip(usize::from(matches!(op.body, Body::Copy)));
         let mut own = own
             .map(|access| &buffers[access.buffer()])
             .filter(|info| info.space() == Space::Device);
         ensure(own.all(|info| info.device() == op.device()), "an op uses another device's memory")?;
     }
-    // Spilling comes after spreading, and `spills` proves only that it changed nothing.
+    // Spilling runs after spreading. For a spilled plan, `spills` proves only that spilling changed
+    // no op's inputs, and the transfers are not followed.
     if schedule.arenas.len() == 1 || !schedule.spills.stands_for.is_empty() {
         return Ok(());
     }
     follow_transfers(order)
 }
 
-/// The step that wrote some bytes, and how far they are from where it put them.
-type Origins = RangeMap<u64, (usize, u64)>;
+/// Where some bytes came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Origin {
+    /// The step that wrote them, or `None` for a slot's contents before the run.
+    writer: Option<usize>,
+    /// How far copies have moved them from the offset that they were written at. It wraps.
+    shift: u64,
+}
 
-fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, (usize, u64))> {
+type Origins = RangeMap<u64, Origin>;
+
+fn within(origins: &Origins, run: Range<u64>) -> impl Iterator<Item = (Range<u64>, Origin)> {
     origins
         .overlapping(run.clone())
         .map(move |(part, &origin)| (part.start.max(run.start)..part.end.min(run.end), origin))
 }
 
-/// The races have been ruled out, so the order of the steps stands for every interleaving.
+/// Simulates the steps in order. Races have been ruled out, so one order stands for every
+/// interleaving.
 fn follow_transfers(order: &Order<'_>) -> Result<()> {
     let (buffers, steps) = (&order.graph.buffers.list, &order.schedule.steps);
-    // What each buffer holds, and what it and its replicas would hold on one device.
-    let (mut held, mut meant) = (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
+    // What each replica holds, and what its buffer would hold if there were only one device.
+    let (mut actual, mut expected) =
+        (vec![Origins::new(); buffers.len()], HashMap::<_, Origins>::new());
     let slots = || {
         buffers
             .iter()
@@ -54,8 +66,8 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             .filter(|(_, info)| info.home == Storage::Slot && info.bytes() > 0)
     };
     for (buffer, info) in slots() {
-        held[buffer].insert(0..info.bytes(), (usize::MAX, 0));
-        meant.insert(info.key.serial(), held[buffer].clone());
+        actual[buffer].insert(0..info.bytes(), Origin { writer: None, shift: 0 });
+        expected.insert(info.key.serial(), actual[buffer].clone());
     }
     for step in 0..steps.len() {
         let op = order.op(step);
@@ -69,24 +81,24 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
             };
             for (source, target) in rows(from, to).zip(rows(to, from)) {
                 let shift = target.start.wrapping_sub(source.start);
-                let moved = Vec::from_iter(within(&held[from.buffer()], source).map(
-                    |(part, (step, away))| {
+                let moved =
+                    Vec::from_iter(within(&actual[from.buffer()], source).map(|(part, origin)| {
                         (
                             part.start.wrapping_add(shift)..part.end.wrapping_add(shift),
-                            (step, away.wrapping_add(shift)),
+                            Origin { shift: origin.shift.wrapping_add(shift), ..origin },
                         )
-                    },
-                ));
-                held[to.buffer()].remove(target);
-                held[to.buffer()].extend(moved);
+                    }));
+                actual[to.buffer()].remove(target);
+                actual[to.buffer()].extend(moved);
             }
             continue;
         }
         for access in &op.accesses {
-            let (held, meant) =
-                (&mut held[access.buffer()], meant.entry(access.key.serial()).or_default());
+            let (actual, expected) =
+                (&mut actual[access.buffer()], expected.entry(access.key.serial()).or_default());
             for run in access.rect.runs() {
-                if access.mode.reads() && !within(held, run.clone()).eq(within(meant, run.clone()))
+                if access.mode.reads()
+                    && !within(actual, run.clone()).eq(within(expected, run.clone()))
                 {
                     return Err(unsound(format!(
                         "`{op}` would read stale bytes of `{}`",
@@ -94,14 +106,15 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
                     )));
                 }
                 if access.mode.writes() {
-                    held.insert(run.clone(), (step, 0));
-                    meant.insert(run, (step, 0));
+                    let origin = Origin { writer: Some(step), shift: 0 };
+                    actual.insert(run.clone(), origin);
+                    expected.insert(run, origin);
                 }
             }
         }
     }
     ensure(
-        slots().all(|(buffer, info)| held[buffer] == meant[&info.key.serial()]),
+        slots().all(|(buffer, info)| actual[buffer] == expected[&info.key.serial()]),
         "a slot is left stale",
     )
 }

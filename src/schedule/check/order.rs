@@ -1,4 +1,4 @@
-//! Which steps are sure to end before which others start.
+//! The happens-before relation of a schedule, rebuilt from its lanes, waits and segments.
 
 use fixedbitset::FixedBitSet;
 use smallvec::SmallVec;
@@ -8,7 +8,10 @@ use crate::base::error::Result;
 use crate::graph::{GraphData, Op};
 use crate::schedule::Schedule;
 
-/// Some steps, of which only the last on each lane of each segment is kept.
+/// In `step_of`, an op whose step has not been found yet.
+const NO_STEP: usize = usize::MAX;
+
+/// A set of steps, reduced to the last one on each lane of each segment.
 pub(super) type Latest = SmallVec<[usize; 2]>;
 
 pub(super) struct Order<'a> {
@@ -17,14 +20,14 @@ pub(super) struct Order<'a> {
     pub step_of: Vec<usize>,
     segment_of: Vec<usize>,
     earlier_segments: Vec<FixedBitSet>,
-    /// Each step's place on its lane, from 1.
-    place: Vec<u32>,
+    /// Each step's position on its lane within its segment, from 1.
+    position: Vec<u32>,
     /// For each step and lane, how many of the lane's steps have ended when it starts.
     ended: Vec<u32>,
 }
 
 impl<'a> Order<'a> {
-    /// Also proves that it cannot deadlock: every wait points backwards.
+    /// Also proves that the schedule cannot deadlock: every wait is for an earlier step.
     pub fn new(graph: &'a GraphData, schedule: &'a Schedule) -> Result<Self> {
         let (steps, lanes) = (&schedule.steps, schedule.lanes);
         ensure(steps.len() == graph.dag.node_count(), "the steps are not one for each op")?;
@@ -32,14 +35,14 @@ impl<'a> Order<'a> {
         let mut this = Self {
             graph,
             schedule,
-            step_of: vec![usize::MAX; steps.len()],
+            step_of: vec![NO_STEP; steps.len()],
             segment_of: Vec::new(),
             earlier_segments: Vec::new(),
-            place: Vec::new(),
+            position: Vec::new(),
             ended: vec![0; steps.len() * lanes],
         };
         for (index, segment) in schedule.segments.iter().enumerate() {
-            let follows_on = segment.steps.start == this.place.len();
+            let follows_on = segment.steps.start == this.position.len();
             ensure(
                 follows_on && segment.steps.end <= steps.len(),
                 "segments skip or repeat steps",
@@ -53,7 +56,7 @@ impl<'a> Order<'a> {
             this.earlier_segments.push(earlier);
             this.walk_segment(index)?;
         }
-        ensure(this.place.len() == steps.len(), "a step is in no segment")?;
+        ensure(this.position.len() == steps.len(), "a step is in no segment")?;
         Ok(this)
     }
 
@@ -63,7 +66,7 @@ impl<'a> Order<'a> {
         let mut previous: Vec<Option<usize>> = vec![None; lanes];
         for at in range.clone() {
             let (op, lane) = (steps[at].op as usize, steps[at].lane as usize);
-            ensure(self.step_of.get(op) == Some(&usize::MAX), "an op is unknown or runs twice")?;
+            ensure(self.step_of.get(op) == Some(&NO_STEP), "an op is unknown or runs twice")?;
             ensure(lane < lanes, "a step is on a lane that does not exist")?;
             ensure(
                 range.len() == 1 || !self.op(at).is_on_host(),
@@ -71,13 +74,13 @@ impl<'a> Order<'a> {
             )?;
             self.step_of[op] = at;
             self.segment_of.push(segment);
-            self.place.push(previous[lane].map_or(1, |step| self.place[step] + 1));
+            self.position.push(previous[lane].map_or(1, |step| self.position[step] + 1));
             for other in steps[at].waits.iter().map(|&wait| wait as usize).chain(previous[lane]) {
                 ensure((range.start..at).contains(&other), "a wait is not for an earlier step")?;
                 for lane in 0..lanes {
                     let is_its_lane = lane == steps[other].lane as usize;
                     let known = if is_its_lane {
-                        self.place[other]
+                        self.position[other]
                     } else {
                         self.ended[other * lanes + lane]
                     };
@@ -105,10 +108,11 @@ impl<'a> Order<'a> {
         }
     }
 
+    /// Fails unless step `first` happens before step `second`. `because` says why it must.
     pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
         let (segment, lane) = self.track(first);
         let is_ordered = match segment == self.segment_of[second] {
-            true => self.ended[second * self.schedule.lanes + lane] >= self.place[first],
+            true => self.ended[second * self.schedule.lanes + lane] >= self.position[first],
             false => self.earlier_segments[self.segment_of[second]].contains(segment),
         };
         if is_ordered {

@@ -1,4 +1,4 @@
-//! Between buffers, over physical bytes: one takes another's place only after all its uses.
+//! Checks memory reuse: a buffer takes another buffer's bytes only after all uses of that buffer.
 
 use std::ops::Range;
 
@@ -38,20 +38,20 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
 
 fn check_area(
     order: &Order<'_>,
-    is_in_it: impl Fn(&BufferInfo) -> bool,
+    is_in_area: impl Fn(&BufferInfo) -> bool,
     bytes: u64,
     place: impl Fn(usize) -> Range<u64>,
 ) -> Result<()> {
     let (buffers, schedule) = (&order.graph.buffers.list, order.schedule);
     let buffers_of = |step: usize| {
         let used = order.op(step).accesses.iter().map(|access| access.buffer());
-        used.filter(|&buffer| is_in_it(&buffers[buffer]) && buffers[buffer].bytes() > 0)
+        used.filter(|&buffer| is_in_area(&buffers[buffer]) && buffers[buffer].bytes() > 0)
     };
     let mut last_uses = vec![Latest::new(); buffers.len()];
     for step in 0..schedule.steps.len() {
         buffers_of(step).for_each(|buffer| order.keep_latest(&mut last_uses[buffer], step));
     }
-    // Following the previous owners is enough: they followed theirs.
+    // Checking the previous owners is enough, because happens-before is transitive.
     let mut owners = RangeMap::<u64, usize>::new();
     let mut must_follow: Vec<Option<Latest>> = vec![None; buffers.len()];
     for step in 0..schedule.steps.len() {

@@ -1,34 +1,36 @@
-//! Splits an instance into parts that can be packed on their own, at no loss of height.
+//! Splits a problem into components that can be packed independently, at no loss of height.
 
-use super::Instance;
+use super::PackProblem;
 use super::work::Work;
 use crate::graph::Lists;
 
-/// Items that conflict with no others, apart from those that lie below `base`.
+/// Items that conflict only with each other and with items that lie below `base`.
 pub(super) struct Component {
     pub items: Vec<u32>,
     pub base: u64,
 }
 
-/// An item that conflicts with all the rest may as well lie at the bottom, and without it the rest
-/// may fall apart. Moves such items down in `offsets`, which stays valid and gets no higher.
+/// An item that conflicts with all the others can lie at the bottom at no loss, and removing it may
+/// disconnect the rest. Moves such items down in `offsets`, which stays valid and gets no higher.
 pub(super) fn split(
-    instance: &Instance<'_>,
+    problem: &PackProblem<'_>,
     offsets: &mut [u64],
     work: &mut Work,
 ) -> Vec<Component> {
-    let Instance { sizes, conflicts, .. } = *instance;
+    let PackProblem { sizes, conflicts, .. } = *problem;
     let all: Vec<u32> = (0..sizes.len() as u32).collect();
     let mut is_down = vec![false; all.len()];
-    let mut parts = Vec::new();
-    // With each part goes the number of items below it, all of which conflict with all of it.
+    let mut components = Vec::new();
+    // Each component is paired with the number of items below it, which all conflict with every
+    // item in it.
     let mut pending = vec![(Component { items: all, base: 0 }, 0)];
     while let Some((Component { items, base }, below)) = pending.pop() {
-        if !work.afford(60 + 8 * items.len() + instance.degrees(&items)) {
-            parts.push(Component { items, base });
+        if !work.afford(60 + 8 * items.len() + problem.degrees(&items)) {
+            components.push(Component { items, base });
             continue;
         }
-        // Conflicts are the complement of an order that the items follow, so groups are runs.
+        // Items are sorted consistently with happens-before, whose complement the conflicts are. So
+        // each connected group is a run of consecutive items.
         let (mut start, mut reach) = (0, 0);
         for (index, &item) in items.iter().enumerate() {
             let others = conflicts.of(item).iter().filter(|&&other| !is_down[other as usize]);
@@ -42,7 +44,7 @@ pub(super) fn split(
                 .iter()
                 .partition(|&&item| conflicts.of(item).len() + 1 == below + group.len());
             if down.is_empty() {
-                parts.push(Component { items: rest, base });
+                components.push(Component { items: rest, base });
                 continue;
             }
             down.sort_unstable_by_key(|&item| offsets[item as usize]);
@@ -65,19 +67,19 @@ pub(super) fn split(
             }
         }
     }
-    parts
+    components
 }
 
-/// A part as an instance of its own, with its items numbered from 0.
-pub(super) struct Detached {
+/// A component as a problem of its own, with its items numbered from 0.
+pub(super) struct Subproblem {
     sizes: Vec<u64>,
     spans: Vec<(u32, u32)>,
     conflicts: Lists,
 }
 
-impl Detached {
+impl Subproblem {
     /// `numbers` is scratch space, one entry for each item of `whole`, and left all `None`.
-    pub fn new(whole: &Instance<'_>, items: &[u32], numbers: &mut [Option<u32>]) -> Self {
+    pub fn new(whole: &PackProblem<'_>, items: &[u32], numbers: &mut [Option<u32>]) -> Self {
         (0..).zip(items).for_each(|(number, &item)| numbers[item as usize] = Some(number));
         let known = &*numbers;
         let pairs = (0..).zip(items).flat_map(|(number, &item)| {
@@ -93,7 +95,7 @@ impl Detached {
         }
     }
 
-    pub fn instance(&self) -> Instance<'_> {
-        Instance { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
+    pub fn problem(&self) -> PackProblem<'_> {
+        PackProblem { sizes: &self.sizes, spans: &self.spans, conflicts: &self.conflicts }
     }
 }
