@@ -247,18 +247,20 @@ fn describe(graph: &GraphData, op: &Op, source: Option<Arc<str>>) -> OpOutline {
     }
 }
 
-/// True if the two ops use different buffers that overlap in the arena.
+/// True if the two ops use different buffers that overlap in one device's arena.
 fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
     let placed = |op: u32| {
         plan.graph.op(op).accesses.iter().filter_map(|access| {
             let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
             let start = plan.schedule.offsets[buffer];
             (info.home == Storage::Arena && info.bytes() > 0)
-                .then(|| (buffer, start..start + info.bytes()))
+                .then(|| (buffer, info.device(), start..start + info.bytes()))
         })
     };
-    placed(first).any(|(ours, a)| {
-        placed(second).any(|(theirs, b)| ours != theirs && a.start < b.end && b.start < a.end)
+    placed(first).any(|(ours, our_device, a)| {
+        placed(second).any(|(theirs, their_device, b)| {
+            ours != theirs && our_device == their_device && a.start < b.end && b.start < a.end
+        })
     })
 }
 
