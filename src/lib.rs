@@ -78,3 +78,55 @@ pub mod observe {
     pub use crate::runtime::measure::Profiler;
     pub use crate::stream::stopwatch::Laps;
 }
+
+/// Compiles and runs the Rust blocks of the pages in `docs/`.
+///
+/// Every page that has such a block is listed here, and no block is ignored:
+///
+/// ```
+/// let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+/// let list = std::fs::read_to_string(root.join("src/lib.rs"))?;
+/// for entry in std::fs::read_dir(root.join("docs"))? {
+///     let name = entry?.file_name().to_string_lossy().into_owned();
+///     if !name.ends_with(".md") {
+///         continue;
+///     }
+///     let page = std::fs::read_to_string(root.join("docs").join(&name))?;
+///     let fences = page.lines().filter_map(|line| line.trim_start().strip_prefix("```"));
+///     // Opening and closing fences alternate. Rustdoc takes a block with no language for Rust.
+///     for language in fences.step_by(2) {
+///         assert!(!language.contains("ignore"), "docs/{name} has a block that is ignored");
+///         if language.is_empty() || language.starts_with("rust") || language == "no_run" {
+///             let is_listed = list.contains(&format!("include_str!(\"../docs/{name}\")"));
+///             assert!(is_listed, "add docs/{name} to `mod docs` in src/lib.rs");
+///         }
+///     }
+/// }
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[cfg(doctest)]
+mod docs {
+    #[doc = include_str!("../docs/buffers.md")]
+    mod buffers {}
+    #[cfg(feature = "cudarc_0_19")]
+    #[doc = include_str!("../docs/cudarc.md")]
+    mod cudarc {}
+    #[doc = include_str!("../docs/devices.md")]
+    mod devices {}
+    #[doc = include_str!("../docs/graphs.md")]
+    mod graphs {}
+    #[doc = include_str!("../docs/guide.md")]
+    mod guide {}
+    #[doc = include_str!("../docs/libraries.md")]
+    mod libraries {}
+    #[doc = include_str!("../docs/loops.md")]
+    mod loops {}
+    #[doc = include_str!("../docs/memory.md")]
+    mod memory {}
+    #[doc = include_str!("../docs/profiling.md")]
+    mod profiling {}
+    #[doc = include_str!("../docs/resident.md")]
+    mod resident {}
+    #[doc = include_str!("../docs/running.md")]
+    mod running {}
+}
