@@ -12,6 +12,7 @@ use fixedbitset::FixedBitSet;
 use futures::FutureExt;
 use futures_timer::Delay;
 
+use super::gate_latch::GateLatch;
 use super::loaded::Loaded;
 use super::run_state::RunState;
 use crate::base::error::{Error, ErrorKind};
@@ -55,7 +56,7 @@ impl fmt::Debug for Gate {
 }
 
 /// The shut gates, by op, that keep some work from going on. Empty if none does.
-type Blockers = Vec<(u32, Arc<Latch>)>;
+type Blockers = Vec<GateLatch>;
 
 /// Looks twice in each `limit`, and gives up when three looks in a row find the same gates.
 #[derive(Default)]
@@ -69,16 +70,15 @@ impl GateWatch {
     /// Resolves if the run waits for an instance, and every instance stays with a run at a shut gate.
     pub fn poll_instance(
         &mut self,
-        run_state: &Arc<RunState>,
+        run_state: &RunState,
         context: &mut Context<'_>,
     ) -> Poll<Error> {
         if !run_state.program.has_gates || run_state.has_instance() {
             return Poll::Pending;
         }
         let find = || {
-            let at_gate =
-                |holder: Arc<RunState>| holder.gates().into_iter().find(|it| it.1.is_reached());
-            run_state.program.instances.ahead_of(run_state)?.into_iter().map(at_gate).collect()
+            let holders = run_state.program.instances.ahead_of(run_state)?;
+            holders.into_iter().map(|holder| holder.reached_gate()).collect()
         };
         let why = "at which an earlier run holds the arena; open that gate, or raise `in_flight` or `stall_limit`";
         self.poll(
@@ -102,9 +102,9 @@ impl GateWatch {
         }
         let find = || {
             let mut shut = run_state.gates();
-            shut.retain(|gate| gate.1.submission().is_some());
-            let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.0));
-            shut.retain(|gate| gates.imposed.contains(&gate.0));
+            shut.retain(|gate| gate.latch.submission().is_some());
+            let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.op));
+            shut.retain(|gate| gates.imposed.contains(&gate.op));
             (!waits_by_right).then_some(shut)
         };
         let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
@@ -123,11 +123,11 @@ impl GateWatch {
             ready!(self.timer.get_or_insert_with(|| Delay::new(limit / 2)).poll_unpin(context));
             self.timer = None;
             let found = find().unwrap_or_default();
-            let address = |gate: &(u32, Arc<Latch>)| Arc::as_ptr(&gate.1);
+            let address = |gate: &GateLatch| Arc::as_ptr(&gate.latch);
             let is_same = found.iter().map(address).eq(self.suspects.iter().map(address));
             self.looks = if is_same { self.looks + 1 } else { 1 };
             self.suspects = found;
-            if let (Some((op, _)), 3..) = (self.suspects.first(), self.looks) {
+            if let (Some(GateLatch { op, .. }), 3..) = (self.suspects.first(), self.looks) {
                 let gate = program.plan.0.graph.op(*op).name().to_owned();
                 return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
             }

@@ -1,180 +1,238 @@
-//! The places for runs in flight, handed out in the order in which runs were started.
+//! A program's instances, each with the memory for one run in flight, and the queue of runs that
+//! wait for one. Runs are served in the order in which they ask.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use crate::base::lock::{Mutex, MutexGuard, rank};
-
+use super::gate_latch::GateLatch;
 use super::graph_cache::GraphCache;
 use super::probe::Probe;
-use super::run_state::RunState;
 use super::status::Status;
+use crate::base::lock::{Mutex, MutexGuard, rank};
 use crate::plan::Planned;
 use crate::runtime::memory::PoolAlloc;
 use crate::runtime::reactor::{Ready, Stalled, Submission};
 
-/// The arenas, a spill area, and for each segment what holds their addresses.
+/// What one run in flight uses: arenas, a spill area, and the CUDA Graphs built on their addresses.
 pub(super) struct Instance {
     pub number: u32,
-    pub segments: Vec<Mutex<HeldInstance, { rank::SEGMENT }>>,
-    /// By device.
+    pub segments: Vec<Mutex<SegmentCache, { rank::SEGMENT }>>,
+    /// The address of each device's arena.
     pub arenas: Vec<u64>,
+    /// The address of the spill area.
     pub spill: u64,
-    /// Set if the plan has an op that can fail on the device, a loop or a region.
+    /// Set if the plan has a loop, a resident region, or an op that can fail on the device.
     pub status: Option<Status>,
 }
 
+/// What an instance keeps for one segment from run to run.
 #[derive(Default)]
-pub(super) struct HeldInstance {
-    /// For plain runs, and for measured ones.
-    pub graph_cache: [GraphCache; 2],
+pub(super) struct SegmentCache {
+    pub plain_graphs: GraphCache,
+    /// These have the probe's marks as extra nodes.
+    pub measured_graphs: GraphCache,
+    /// Made for the first measured run.
     pub probe: Option<Arc<Probe>>,
 }
 
-pub(super) struct InstancePool(Mutex<State, { rank::INSTANCES }>);
+/// The allocations that an [`Instance`] points into.
+pub(super) struct InstanceMemory {
+    /// By device.
+    pub arenas: Vec<PoolAlloc>,
+    pub spill: PoolAlloc,
+}
+
+/// A run, as the pool sees it.
+pub(super) trait InstanceUser: Send + Sync + 'static {
+    /// The address of the run's frame.
+    fn frame_address(&self) -> u64;
+
+    /// Hands the run its instance. Called at most once, under the pool's lock.
+    fn set_instance(&self, instance: Arc<Instance>);
+
+    /// A shut gate that the run has reached, and at which it keeps its instance.
+    fn reached_gate(&self) -> Option<GateLatch>;
+}
+
+/// How a pool chooses among its free instances.
+#[derive(Clone, Copy)]
+pub(super) enum Reuse {
+    /// The instance that served the same frame last, as its CUDA Graphs need no update. Failing that,
+    /// an unused one.
+    SameFrame,
+    /// Each in turn, as NCCL needs all ranks to record and to replay alike.
+    RoundRobin,
+}
+
+pub(super) struct InstancePool {
+    state: Mutex<State, { rank::INSTANCES }>,
+    reuse: Reuse,
+    /// Whether [`State::holders`] is kept up to date.
+    has_gates: bool,
+}
 
 struct State {
-    /// Each with the address of the frame that it last served.
-    free: Vec<(Arc<Instance>, u64)>,
-    waiting: VecDeque<(Arc<RunState>, Arc<Submission>)>,
-    /// By instance, the last run with gates that got it.
-    holders: Vec<Weak<RunState>>,
+    free: Vec<FreeInstance>,
+    waiting: VecDeque<Waiter>,
+    /// By instance, the last run that got it.
+    holders: Vec<Option<Weak<dyn InstanceUser>>>,
     /// How many runs have been started and have yet to ask for an instance.
-    to_come: usize,
-    /// The memory of all instances. It is not left to their last `Arc`, as a `Run` that has ended holds one.
-    blocks: Vec<Vec<PoolAlloc>>,
-    /// Set once no more runs can come.
+    expected: usize,
+    /// By instance. An `Instance` does not own its memory, as a finished `Run` still points to it.
+    memory: Vec<InstanceMemory>,
+    /// Set once no more runs can be started.
     is_closed: bool,
 }
 
+#[derive(Clone)]
+struct FreeInstance {
+    instance: Arc<Instance>,
+    /// The address of the frame that it last served.
+    last_frame: Option<u64>,
+}
+
+struct Waiter {
+    run: Arc<dyn InstanceUser>,
+    /// Held back until the run has an instance.
+    submission: Arc<Submission>,
+}
+
+impl Instance {
+    fn new(number: u32, InstanceMemory { arenas, spill }: &InstanceMemory, plan: &Planned) -> Self {
+        let status_address = spill.address + spill.bytes - plan.status_bytes;
+        // SAFETY: the plan has left this room at the end of the spill area. A run uses its instance's
+        // status only until it has finished, and the pool keeps the area until all runs have.
+        let status = || unsafe { Status::new(status_address, plan.loops.len()) };
+        Self {
+            number,
+            segments: plan.schedule.segments.iter().map(|_| Mutex::default()).collect(),
+            arenas: arenas.iter().map(|arena| arena.address).collect(),
+            spill: spill.address,
+            status: (plan.status_bytes > 0).then(status).inspect(Status::clear),
+        }
+    }
+}
+
 impl InstancePool {
-    /// Each instance has its arenas, and then its spill area.
-    pub fn new(blocks: Vec<Vec<PoolAlloc>>, plan: &Planned) -> Self {
-        let instance = |(number, blocks): (u32, &Vec<PoolAlloc>)| {
-            let (arenas, spill) = (&blocks[..blocks.len() - 1], &blocks[blocks.len() - 1]);
-            let status_address = spill.address + spill.bytes - plan.status_bytes;
-            // SAFETY: the plan has left this room at the end of the spill area. A run uses its instance's
-            // status only until it has landed, and the area is kept until all have.
-            let status = || unsafe { Status::new(status_address, plan.loops.len()) };
-            let instance = Instance {
-                number,
-                segments: plan.schedule.segments.iter().map(|_| Mutex::default()).collect(),
-                arenas: arenas.iter().map(|arena| arena.address).collect(),
-                spill: spill.address,
-                status: (plan.status_bytes > 0).then(status).inspect(Status::clear),
-            };
-            (Arc::new(instance), 0)
-        };
-        let free = Vec::from_iter((0..).zip(&blocks).map(instance));
-        let holders = vec![Weak::new(); free.len()];
-        Self(Mutex::new(State {
+    pub fn new(memory: Vec<InstanceMemory>, plan: &Planned, reuse: Reuse, has_gates: bool) -> Self {
+        let free = Vec::from_iter((0..).zip(&memory).map(|(number, memory)| FreeInstance {
+            instance: Arc::new(Instance::new(number, memory, plan)),
+            last_frame: None,
+        }));
+        let state = State {
+            holders: vec![None; free.len()],
             free,
             waiting: VecDeque::new(),
-            holders,
-            to_come: 0,
-            blocks,
+            expected: 0,
+            memory,
             is_closed: false,
-        }))
+        };
+        Self { state: Mutex::new(state), reuse, has_gates }
     }
 
-    /// Notes a run that will call [`arrive`](Self::arrive) later.
-    pub fn expect(&self) {
-        self.0.lock().to_come += 1;
+    /// Keeps the memory for a run that may call [`request`](Self::request) later.
+    pub fn expect_run(&self) {
+        self.state.lock().expected += 1;
     }
 
-    /// As [`request`](Self::request), for a run that was expected. One that has failed needs no instance.
-    pub fn arrive(&self, run_state: &Arc<RunState>, first: &Arc<Submission>) {
-        if !run_state.first_error.has_failed() {
-            self.request(run_state, first);
-        }
-        let mut state = self.0.lock();
-        state.to_come -= 1;
+    /// Undoes [`expect_run`](Self::expect_run): the run has asked for an instance, or never will.
+    pub fn stop_expecting_run(&self) {
+        let mut state = self.state.lock();
+        state.expected -= 1;
         release_if_done(state);
     }
 
-    /// The runs that have the instances, if this one is waiting for one.
-    pub fn ahead_of(&self, run_state: &Arc<RunState>) -> Option<Vec<Arc<RunState>>> {
-        let state = self.0.lock();
-        let is_waiting = state.waiting.iter().any(|(other, _)| Arc::ptr_eq(other, run_state));
+    /// The runs that hold the instances, if `run` is waiting for one. Only for a program with gates.
+    pub fn ahead_of(&self, run: &impl InstanceUser) -> Option<Vec<Arc<dyn InstanceUser>>> {
+        let state = self.state.lock();
+        let is_waiting =
+            state.waiting.iter().any(|it| std::ptr::addr_eq(Arc::as_ptr(&it.run), run));
         let holders = is_waiting.then(|| state.holders.clone());
         drop(state);
-        holders?.iter().map(Weak::upgrade).collect()
+        holders?.iter().map(|holder| holder.as_ref()?.upgrade()).collect()
     }
 
-    /// Seats the flight now, or holds its first task until an instance is free.
-    pub fn request(&self, run_state: &Arc<RunState>, first: &Arc<Submission>) {
-        let mut state = self.0.lock();
-        // The instance that served this frame last needs no update. Failing that, one that is unused.
-        let last_served = |frame| state.free.iter().rposition(|instance| instance.1 == frame);
-        let best = last_served(run_state.inputs.frame)
-            .or_else(|| last_served(0))
-            .or(state.free.len().checked_sub(1));
-        // NCCL wants all ranks to record and to replay alike, so theirs go round in turn.
-        match best.map(|best| if run_state.program.ranks.is_some() { 0 } else { best }) {
-            Some(at) => {
-                let instance = state.free.remove(at).0;
-                state.assign(instance, run_state);
-            }
-            None => {
-                first.hold();
-                state.waiting.push_back((run_state.clone(), first.clone()));
-            }
+    /// Gives the run an instance now, or holds `submission` back until one is free.
+    pub fn request(&self, run: &Arc<impl InstanceUser>, submission: &Arc<Submission>) {
+        let mut state = self.state.lock();
+        let Some(at) = state.choose(self.reuse, run.frame_address()) else {
+            submission.hold();
+            state.waiting.push_back(Waiter { run: run.clone(), submission: submission.clone() });
+            return;
+        };
+        let instance = state.free.remove(at).instance;
+        if self.has_gates {
+            let holder = Arc::downgrade(run);
+            state.holders[instance.number as usize] = Some(holder);
         }
+        run.set_instance(instance);
     }
 
+    /// Passes a finished run's instance to the run that has waited longest, or else marks it free.
     pub fn give_back(&self, instance: Arc<Instance>, frame: u64, ready: &mut Ready) {
         instance.status.inspect(Status::clear);
-        let mut state = self.0.lock();
-        let Some((run_state, first)) = state.waiting.pop_front() else {
-            state.free.push((instance, frame));
+        let mut state = self.state.lock();
+        let Some(Waiter { run, submission }) = state.waiting.pop_front() else {
+            state.free.push(FreeInstance { instance, last_frame: Some(frame) });
             return release_if_done(state);
         };
-        state.assign(instance, &run_state);
+        if self.has_gates {
+            state.holders[instance.number as usize] = Some(Arc::downgrade(&run));
+        }
+        run.set_instance(instance);
         drop(state);
-        first.release(ready);
+        submission.release(ready);
     }
 
-    /// No more runs can come, so the memory goes back after the last.
+    /// No more runs can be started, so the memory goes back to its pools after the last.
     pub fn close(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.is_closed = true;
-        state.blocks.iter_mut().flatten().for_each(PoolAlloc::abandon);
+        for InstanceMemory { arenas, spill } in &mut state.memory {
+            arenas.iter_mut().chain([spill]).for_each(PoolAlloc::abandon);
+        }
         release_if_done(state);
     }
 
-    /// Rule 1, for a run whose end is not proven.
+    /// Leaks all memory, as the device may still use it: a run's completion could not be proven.
     pub fn leak(&self) {
-        std::mem::forget(std::mem::take(&mut self.0.lock().blocks));
+        std::mem::forget(std::mem::take(&mut self.state.lock().memory));
     }
 
-    /// A run is stalled, and any that waits for an instance may need the one that it has or gets.
+    /// A run is stalled. So are the instances' memory and the runs that wait here, since any of them
+    /// may need the stalled run's instance.
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(self) {
-            let state = self.0.lock();
-            let blocks = state.blocks.iter().flatten();
-            stalled.memory.extend(blocks.map(|block| block.address));
-            stalled.submissions.extend(state.waiting.iter().map(|(_, first)| first.clone()));
+            let state = self.state.lock();
+            let all = state.memory.iter().flat_map(|it| it.arenas.iter().chain([&it.spill]));
+            stalled.memory.extend(all.map(|allocation| allocation.address));
+            stalled.submissions.extend(state.waiting.iter().map(|it| it.submission.clone()));
         }
     }
 }
 
 impl State {
-    fn assign(&mut self, instance: Arc<Instance>, run_state: &Arc<RunState>) {
-        if run_state.program.has_gates {
-            self.holders[instance.number as usize] = Arc::downgrade(run_state);
-        }
-        run_state.instance(instance);
+    /// An index into `free`.
+    fn choose(&self, reuse: Reuse, frame: u64) -> Option<usize> {
+        let newest = self.free.len().checked_sub(1)?;
+        let last_served = |frame| self.free.iter().rposition(|it| it.last_frame == frame);
+        Some(match reuse {
+            Reuse::SameFrame => {
+                last_served(Some(frame)).or_else(|| last_served(None)).unwrap_or(newest)
+            }
+            Reuse::RoundRobin => 0,
+        })
     }
 }
 
+/// Drops the probes and the memory once the pool is closed and no run can use an instance again.
 fn release_if_done(mut state: MutexGuard<'_, State>) {
-    if state.is_closed && state.to_come == 0 && state.free.len() == state.blocks.len() {
-        let (blocks, instances) = (std::mem::take(&mut state.blocks), state.free.clone());
+    if state.is_closed && state.expected == 0 && state.free.len() == state.memory.len() {
+        let (memory, free) = (std::mem::take(&mut state.memory), state.free.clone());
         drop(state);
-        instances
-            .iter()
-            .flat_map(|instance| &instance.0.segments)
-            .for_each(|it| it.lock().probe = None);
-        drop(blocks);
+        for segment in free.iter().flat_map(|it| &it.instance.segments) {
+            segment.lock().probe = None;
+        }
+        drop(memory);
     }
 }

@@ -4,8 +4,9 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::dispatch::Dispatch;
-use super::instances::InstancePool;
-use super::prepare::{Functions, prepare};
+use super::functions::Functions;
+use super::instances::{InstanceMemory, InstancePool, Reuse};
+use super::prepare::prepare;
 use super::private_loops::private_loops;
 use super::resident;
 use super::resolve::{Inputs, Resolver};
@@ -22,7 +23,7 @@ use crate::program::ranks::agreement::Turn;
 use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Grant, Need, PoolAlloc, Request, make_room};
+use crate::runtime::memory::{Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
 /// What a program's handles share, and its runs do not.
@@ -73,14 +74,16 @@ fn instance_memory(
     devices: &[Arc<Runtime>],
     plan: &Planned,
     grant: &Grant,
-) -> Result<Vec<PoolAlloc>> {
+) -> Result<InstanceMemory> {
     let [arena, spill] = instance_requests(plan);
     let others = devices.iter().zip(&plan.schedule.arenas).skip(1).map(|(device, &bytes)| {
         block_on(
             device.allocating(Ok(request(plan, "arena", Space::Device, bytes)), |_, block| block),
         )
     });
-    [grant.allocate(&arena)].into_iter().chain(others).chain([grant.allocate(&spill)]).collect()
+    let (arena, spill) = (grant.allocate(&arena), grant.allocate(&spill));
+    let arenas = [arena].into_iter().chain(others).collect::<Result<_>>()?;
+    Ok(InstanceMemory { arenas, spill: spill? })
 }
 
 fn used_slots(
@@ -186,23 +189,24 @@ impl Loaded {
         let parts =
             Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
 
-        let blocks = (0..planned.options.in_flight)
+        let memory = (0..planned.options.in_flight)
             .map(|_| instance_memory(&devices, planned, &grant))
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
             let queue = runtime.reactor.queue()?;
             for (instance, (offset, bytes)) in
-                blocks.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
+                memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {
                 // SAFETY: the arena has room for the lists, and nothing else has it yet.
-                unsafe { device.write(queue.id, instance[0].address + offset, bytes) }?;
+                unsafe { device.write(queue.id, instance.arenas[0].address + offset, bytes) }?;
             }
         }
-        let instances = InstancePool::new(blocks, planned);
         let first_ops =
             planned.schedule.segments.iter().map(|it| planned.schedule.steps[it.steps.start].op);
         let has_gates =
             first_ops.map(|op| planned.graph.op(op)).any(|op| matches!(op.body, Body::Gate));
+        let reuse = if ranks.is_some() { Reuse::RoundRobin } else { Reuse::SameFrame };
+        let instances = InstancePool::new(memory, planned, reuse, has_gates);
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,

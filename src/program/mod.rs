@@ -3,6 +3,8 @@
 pub(crate) mod bindings;
 mod dispatch;
 pub(crate) mod frame;
+mod functions;
+mod gate_latch;
 mod gates;
 mod graph_cache;
 mod instances;

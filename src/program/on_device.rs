@@ -134,7 +134,8 @@ impl OnDevice {
         if self.run_state.is_debugged || (is_measured && held.probe.is_none()) {
             return false;
         }
-        let graph_cache = &mut held.graph_cache[usize::from(is_measured)];
+        let graph_cache =
+            if is_measured { &mut held.measured_graphs } else { &mut held.plain_graphs };
         let is_on_streams = graph_cache.is_declined || !self.is_worth_recording();
         match graph_cache.latest() {
             _ if is_on_streams => self.is_quick_on_streams(),
@@ -171,7 +172,9 @@ impl Work for OnDevice {
         let held = &mut *run_state.held().segments[self.segment].lock();
         if let Some(measured) = run_state.measured.as_ref().filter(|_| held.probe.is_none()) {
             let since_us = now_us();
-            match runtime.reactor.noting(Probe::new(&run_state.program, &part.dispatches)) {
+            let program = &run_state.program;
+            let probe = Probe::new(&program.devices, &program.plan.0.graph, &part.dispatches);
+            match runtime.reactor.noting(probe) {
                 Ok(probe) => held.probe = Some(Arc::new(probe)),
                 Err(error) => measured.reading.first_error.fail(error),
             }
@@ -181,7 +184,8 @@ impl Work for OnDevice {
         }
         let measuring = run_state.measured.as_ref().zip(held.probe.as_ref());
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
-        let graph_cache = &mut held.graph_cache[usize::from(probe.is_some())];
+        let graph_cache =
+            if probe.is_some() { &mut held.measured_graphs } else { &mut held.plain_graphs };
         let Some(is_replayed) = self.prepare(graph_cache, start, probe)? else {
             start.retry_on_worker();
             return Ok(());

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::dispatch::Dispatch;
-use super::loaded::Loaded;
 use crate::backend::{Command, MAX_BYTES_BY_KERNEL, StreamId, Timer};
 use crate::base::error::{Label, Name, Result};
-use crate::graph::Body;
+use crate::graph::{Body, GraphData};
+use crate::runtime::Runtime;
 use crate::runtime::measure::{Cells, Clock};
 use crate::runtime::reactor::Start;
 
@@ -39,15 +39,19 @@ fn index(at: usize, cell: Cell) -> usize {
 
 impl Probe {
     /// Blocks.
-    pub fn new(program: &Loaded, dispatches: &[Dispatch]) -> Result<Self> {
-        let (runtime, graph) = (&program.runtime, &program.plan.0.graph);
+    pub fn new(
+        devices: &[Arc<Runtime>],
+        graph: &GraphData,
+        dispatches: &[Dispatch],
+    ) -> Result<Self> {
+        let runtime = &devices[0];
         let timer = || runtime.backend().timer();
         let timers = dispatches.iter().map(|dispatch| {
             let op = graph.op(dispatch.ops[0]);
             let is_large_copy = matches!(op.body, Body::Copy | Body::Checkpoint)
                 && op.accesses.iter().any(|access| access.rect.total() > MAX_BYTES_BY_KERNEL);
             // Timers compare only within a device.
-            (is_large_copy && runtime.backend().info().is_gpu() && program.devices.len() == 1)
+            (is_large_copy && runtime.backend().info().is_gpu() && devices.len() == 1)
                 .then(|| Ok([timer()?, timer()?]))
                 .transpose()
         });
@@ -63,7 +67,7 @@ impl Probe {
             .iter()
             .map(|it| it.device)
             .chain([0])
-            .map(|device| Clock::of(&program.devices[device]));
+            .map(|device| Clock::of(&devices[device]));
         Ok(Self { cells, clocks: clocks.collect::<Result<_>>()?, timers, anchor })
     }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::dispatch::{Dispatch, suits_kernel};
-use super::prepare::Functions;
+use super::functions::Functions;
+use super::resident::{LoadedRegion, RegionArgs};
 use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
@@ -13,6 +14,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::graph::{Access, Body, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
+use crate::plan::layout::Input;
 
 /// What can differ between two runs in one arena.
 #[derive(Clone, Default, PartialEq)]
@@ -183,10 +185,26 @@ impl<'a> Resolver<'a> {
         operands.iter().map(value).collect()
     }
 
+    fn resident_launch(&self, region: &LoadedRegion, tag: u32) -> Command {
+        let args = RegionArgs {
+            arena: self.arenas[0],
+            status: self.status,
+            tag,
+            stamps: self.stamps,
+            stall_limit: self.plan.options.stall_limit,
+        };
+        region.command(args, |input| match input {
+            Input::Arena => self.arenas[0],
+            Input::Slot(buffer) => self.base(buffer),
+            Input::Scalar(key) => self.inputs.parameters[key.index()],
+            Input::Count(count) => count.at(&self.inputs.parameters),
+        })
+    }
+
     /// One of its commands, which run in order.
     pub fn command(&self, dispatch: &Dispatch, index: usize) -> Command {
         if let Some(region) = &dispatch.region {
-            return region.command(*self, dispatch.tag());
+            return self.resident_launch(region, dispatch.tag());
         }
         if dispatch.ops.len() > 1 {
             let copy = |&op: &u32| {

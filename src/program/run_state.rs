@@ -10,7 +10,8 @@ use futures::future::{AbortHandle, AbortRegistration};
 use smallvec::SmallVec;
 use tracing::Span;
 
-use super::instances::Instance;
+use super::gate_latch::GateLatch;
+use super::instances::{Instance, InstanceUser};
 use super::loaded::{Loaded, Owned};
 use super::measured::Measured;
 use super::options::RunOptions;
@@ -47,7 +48,7 @@ struct Held {
     /// One for each of `inputs.slots`, unless they were refused.
     claims: Option<Arc<Claims>>,
     /// By op.
-    gates: Vec<(u32, Arc<Latch>)>,
+    gates: Vec<GateLatch>,
     /// The task that waits for the instance, in a run with gates that has not asked for one yet.
     has_no_instance: Option<Arc<Submission>>,
     async_tasks: Vec<AbortHandle>,
@@ -140,32 +141,31 @@ impl RunState {
         self.held.lock().claims = Some(Arc::new(claims));
     }
 
-    pub fn add_gate(&self, op: u32, gate: Arc<Latch>) {
-        self.held.lock().gates.push((op, gate));
+    pub fn add_gate(&self, op: u32, latch: Arc<Latch>) {
+        self.held.lock().gates.push(GateLatch { op, latch });
     }
 
     /// By op. A run that has failed has none.
-    pub fn gates(&self) -> Vec<(u32, Arc<Latch>)> {
+    pub fn gates(&self) -> Vec<GateLatch> {
         self.held.lock().gates.clone()
     }
 
     /// Leaves asking for an instance to [`request_instance`](Self::ask_for_seat), which releases `task`.
     pub fn instance_later(&self, submission: Arc<Submission>) {
-        self.program.instances.expect();
+        self.program.instances.expect_run();
         self.held.lock().has_no_instance = Some(submission);
     }
 
     pub fn request_instance(self: &Arc<Self>, ready: &mut Ready) {
         let has_no_instance = self.held.lock().has_no_instance.take();
         if let Some(submission) = has_no_instance {
-            self.program.instances.arrive(self, &submission);
+            // A run that has failed needs no instance.
+            if !self.first_error.has_failed() {
+                self.program.instances.request(self, &submission);
+            }
+            self.program.instances.stop_expecting_run();
             submission.release(ready);
         }
-    }
-
-    pub fn instance(&self, instance: Arc<Instance>) {
-        let status = self.instance.get_or_init(|| instance).status;
-        status.inspect(|status| status.request(self.held.lock().requests));
     }
 
     pub fn has_instance(&self) -> bool {
@@ -304,7 +304,7 @@ impl RunState {
             }
         }
         drop(held);
-        gates.iter().for_each(|(_, gate)| gate.fail(|| error.clone()));
+        gates.iter().for_each(|gate| gate.latch.fail(|| error.clone()));
         self.interrupt();
         early
     }
@@ -316,7 +316,7 @@ impl RunState {
             held.is_proven &= ending.is_proven || !held.is_touched;
             let gates = std::mem::take(&mut held.gates);
             drop(held);
-            gates.iter().for_each(|(_, gate)| gate.open_into(ending.ready));
+            gates.iter().for_each(|gate| gate.latch.open_into(ending.ready));
             self.interrupt();
         }
     }
@@ -371,5 +371,21 @@ impl RunState {
     /// The frame of a run that has ended.
     pub fn take_frame(&self) -> Option<Frame> {
         self.held.lock().frame.take()
+    }
+}
+
+impl InstanceUser for RunState {
+    fn frame_address(&self) -> u64 {
+        self.inputs.frame
+    }
+
+    fn set_instance(&self, instance: Arc<Instance>) {
+        let status = self.instance.get_or_init(|| instance).status;
+        // Passes on the requests to stop that were made while the run had no instance.
+        status.inspect(|status| status.request(self.held.lock().requests));
+    }
+
+    fn reached_gate(&self) -> Option<GateLatch> {
+        self.gates().into_iter().find(|gate| gate.latch.is_reached())
     }
 }

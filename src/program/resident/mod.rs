@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use lists::{Needs, room_for};
 
-use super::resolve::Resolver;
 use crate::backend::{Command, Cooperative, Function};
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -48,6 +47,20 @@ pub(super) struct LoadedRegion {
     looks: Looks,
     /// How many tasks earlier regions of its segment have.
     pub first_task: usize,
+}
+
+/// What a run passes to a resident kernel, besides the inputs of its block tasks.
+#[derive(Clone, Copy)]
+pub(super) struct RegionArgs {
+    /// The address of the first device's arena.
+    pub arena: u64,
+    /// The address of the instance's status words.
+    pub status: u64,
+    /// Identifies the dispatch in the status words if the kernel stalls.
+    pub tag: u32,
+    /// Where the segment's block tasks write their timestamps, if the run is measured.
+    pub stamps: Option<u64>,
+    pub stall_limit: Duration,
 }
 
 /// Bytes for each arena, and their offset there.
@@ -156,24 +169,19 @@ fn looks(plan: &Planned) -> Vec<Looks> {
 }
 
 impl LoadedRegion {
-    /// The one argument is `Launch` of `resident.cu`.
-    pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
-        let start = resolver.arenas[0] + self.offset;
+    /// The kernel launch for one run. Its only argument is the struct `Launch` of `resident.cu`.
+    pub fn command(&self, args: RegionArgs, value_of: impl Fn(Input) -> u64) -> Command {
+        let start = args.arena + self.offset;
         let mut words = Vec::with_capacity(13 + room_for(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
         words.extend([start + self.layout.order, self.tasks, self.work_nanoseconds]);
-        words.extend([resolver.status, tag.into(), self.looks as u64]);
-        words.push(resolver.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
-        words.push(resolver.plan.options.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
+        words.extend([args.status, args.tag.into(), self.looks as u64]);
+        words.push(args.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
+        words.push(args.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
         words.extend(self.window);
         let end = words.len() + room_for(self.inputs.len());
         words.push(0);
-        words.extend(self.inputs.iter().map(|input| match *input {
-            Input::Arena => resolver.arenas[0],
-            Input::Slot(buffer) => resolver.base(buffer),
-            Input::Scalar(key) => resolver.inputs.parameters[key.index()],
-            Input::Count(count) => count.at(&resolver.inputs.parameters),
-        }));
+        words.extend(self.inputs.iter().copied().map(value_of));
         words.resize(end, 0);
         let launch = Value::Bytes(bytemuck::cast_slice(&words).into(), ElementType::of::<u8>());
         Command::Launch {
