@@ -18,12 +18,16 @@ use crate::kernel::Value;
 const MAX_CACHED_GRAPHS: usize = 32;
 const MAX_REMEMBERED: usize = 4 * MAX_CACHED_GRAPHS;
 
+/// A hash of the values in a segment's commands that a CUDA Graph cannot be updated to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Key(u64);
+
 #[derive(Default)]
 pub(super) struct GraphCache {
     /// By key, the last used first.
-    kept: VecDeque<(u64, SegmentGraph)>,
+    kept: VecDeque<(Key, SegmentGraph)>,
     /// The keys of runs that went on streams for want of a recording.
-    missed: VecDeque<u64>,
+    missed: VecDeque<Key>,
     /// The back end runs this segment on streams.
     pub is_declined: bool,
 }
@@ -32,9 +36,9 @@ pub(super) enum Found {
     /// [`GraphCache::latest`] is ready for the run.
     Ready,
     /// A recording under this key is worth making.
-    Wanted(u64),
+    Wanted(Key),
     /// The key has not been seen, or its recording cannot take the run.
-    Missed(u64),
+    Missed(Key),
 }
 
 fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
@@ -94,7 +98,7 @@ impl GraphCache {
         }
         let mut state = foldhash::fast::FixedState::default().build_hasher();
         hash_fixed(resolver, dispatches, &mut state);
-        let key = state.finish();
+        let key = Key(state.finish());
         let Some(at) = self.kept.iter().position(|kept| kept.0 == key) else {
             return Ok(if self.kept.is_empty() || self.missed.contains(&key) {
                 Found::Wanted(key)
@@ -111,12 +115,12 @@ impl GraphCache {
         Ok(Found::Ready)
     }
 
-    pub fn miss(&mut self, key: u64) {
+    pub fn miss(&mut self, key: Key) {
         self.missed.truncate(MAX_REMEMBERED - 1);
         self.missed.push_front(key);
     }
 
-    pub fn keep(&mut self, key: u64, recorded: Option<SegmentGraph>) {
+    pub fn keep(&mut self, key: Key, recorded: Option<SegmentGraph>) {
         self.is_declined = recorded.is_none();
         self.kept.retain(|kept| kept.0 != key);
         self.kept.truncate(MAX_CACHED_GRAPHS - 1);

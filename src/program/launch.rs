@@ -17,10 +17,19 @@ use crate::program::frame::Frame;
 use crate::runtime::lasting::Claims;
 use crate::runtime::reactor::{Latch, Ready, Submission, Work};
 
+/// The two ends of a run's submissions. They are the same one if the run has only one.
+struct Submissions {
+    /// Still held, so that nothing starts before the run has its place in the order.
+    first: Arc<Submission>,
+    last: Arc<Submission>,
+    /// The run's gates and checkpoints, each with its op.
+    stops: Vec<(u32, Stop)>,
+}
+
 pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;
     frame.0.turns.clear();
-    let (inputs, claims) = match run_state::prepare(program, &frame) {
+    let (inputs, claims) = match run_state::check_frame(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => {
             program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
@@ -30,7 +39,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     let run_state = RunState::new(program, frame, inputs, &options);
     let is_one_task =
         program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
-    let (first, last, stops) = if is_one_task {
+    let Submissions { first, last, stops } = if is_one_task {
         let only = submission(
             &run_state,
             true,
@@ -41,9 +50,9 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
                 watchdog: None,
             },
         );
-        (only.clone(), only, Vec::new())
+        Submissions { first: only.clone(), last: only, stops: Vec::new() }
     } else {
-        segments(&run_state)
+        submission_per_segment(&run_state)
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The instance is asked for under the same lock, or a later run could hold it and wait for this one.
@@ -91,7 +100,7 @@ fn submission(
 }
 
 /// A submission for each segment, between a first submission that is still held and a last one.
-fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec<(u32, Stop)>) {
+fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
     let (program, tokio) = (&run_state.program, tokio::runtime::Handle::try_current().ok());
     let junction =
         |role| submission(run_state, false, Junction { run_state: run_state.clone(), role });
@@ -155,5 +164,5 @@ fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec
         tasks.push(this);
     }
     last.release(&mut none_ready);
-    (first, last, stops)
+    Submissions { first, last, stops }
 }

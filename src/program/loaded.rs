@@ -8,10 +8,10 @@ use super::functions::Functions;
 use super::instances::{InstanceMemory, InstancePool, Reuse};
 use super::prepare::prepare;
 use super::private_loops::private_loops;
-use super::resident;
+use super::resident::{self, Lists};
 use super::resolve::{Inputs, Resolver};
 use super::segment::LoadedSegment;
-use super::status::STOPPED;
+use super::status::DeviceFailure;
 
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -29,8 +29,15 @@ use crate::schedule::{Schedule, Step};
 /// What a program's handles share, and its runs do not.
 pub(super) struct Owned {
     loaded: Arc<Loaded>,
-    /// The buffer index of each slot that an op uses, in order, and what was bound to it at load.
-    pub slots: Vec<(usize, Option<Bound>)>,
+    /// Sorted by buffer index.
+    pub slots: Vec<UsedSlot>,
+}
+
+/// A slot that some op uses, so that each run needs a buffer bound to it.
+pub(super) struct UsedSlot {
+    /// The slot's index among the graph's buffers.
+    pub buffer: usize,
+    pub bound_at_load: Option<Bound>,
 }
 
 pub(super) struct Loaded {
@@ -90,15 +97,16 @@ fn used_slots(
     plan: &Planned,
     bindings: Bindings,
     devices: &[Arc<Runtime>],
-) -> Result<Vec<(usize, Option<Bound>)>> {
+) -> Result<Vec<UsedSlot>> {
     let buffers = plan.graph.buffers.list.iter().zip(&plan.usage).enumerate();
     let used = buffers.filter(|(_, (info, usage))| {
         matches!(info.home, Storage::Slot | Storage::HostSlot) && usage.used
     });
-    let mut slots = Vec::from_iter(used.map(|(index, _)| (index, None)));
+    let mut slots =
+        Vec::from_iter(used.map(|(buffer, _)| UsedSlot { buffer, bound_at_load: None }));
     for bound in bindings.checked(plan, devices)? {
-        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.0) {
-            slots[at].1 = Some(bound);
+        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.buffer) {
+            slots[at].bound_at_load = Some(bound);
         }
     }
     Ok(slots)
@@ -194,7 +202,7 @@ impl Loaded {
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
             let queue = runtime.reactor.queue()?;
-            for (instance, (offset, bytes)) in
+            for (instance, Lists { offset, bytes }) in
                 memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {
                 // SAFETY: the arena has room for the lists, and nothing else has it yet.
@@ -228,32 +236,14 @@ impl Loaded {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// The error that a library call, a loop or a region has left in an instance's status.
-    pub fn failure(&self, status: u64) -> Result<()> {
-        fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
-            dispatches.iter().try_for_each(|dispatch| {
-                let op = plan.graph.op(dispatch.ops[0]);
-                let is_it = dispatch.tag() == (status >> 32) as u32;
-                match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
-                    _ if is_it && dispatch.region.is_some() => {
-                        Err(resident::failure(plan, &dispatch.ops, status as u32))
-                    }
-                    (_, Some(body)) => find(body, &dispatch.body, status),
-                    (Body::Raw(code, _), _) if is_it => {
-                        let pivot = (status as i32).max(1) as usize - 1;
-                        code.failure.map_or(Ok(()), |failure| {
-                            Err(Error::from(failure(pivot)).in_op(&op.label))
-                        })
-                    }
-                    _ => Ok(()),
-                }
-            })
-        }
-        if status as u32 == STOPPED {
+    /// Turns a failure that the device has reported into an error that names its op.
+    pub fn explain(&self, failure: DeviceFailure) -> Result<()> {
+        let DeviceFailure::Dispatch { tag, code } = failure else {
             return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
-        }
-        let mut parts = self.parts.iter().take_while(|_| status != 0);
-        parts.try_for_each(|part| find(&self.plan.0, &part.dispatches, status))
+        };
+        self.parts
+            .iter()
+            .try_for_each(|part| find_failure(&self.plan.0, &part.dispatches, tag, code))
     }
 
     /// Whether every other segment follows this one.
@@ -264,4 +254,24 @@ impl Loaded {
     pub fn first_op(&self, segment: usize) -> &Op {
         self.plan.0.graph.op(self.steps(segment)[0].op)
     }
+}
+
+/// The error of the dispatch with this tag, if it is among `dispatches` or in their loops' bodies.
+fn find_failure(plan: &Planned, dispatches: &[Dispatch], tag: u32, code: u32) -> Result<()> {
+    dispatches.iter().try_for_each(|dispatch| {
+        let op = plan.graph.op(dispatch.ops[0]);
+        let has_tag = dispatch.tag() == tag;
+        match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
+            _ if has_tag && dispatch.region.is_some() => {
+                Err(resident::failure(plan, &dispatch.ops, code))
+            }
+            (_, Some(body)) => find_failure(body, &dispatch.body, tag, code),
+            (Body::Raw(call, _), _) if has_tag => {
+                let pivot = (code as i32).max(1) as usize - 1;
+                call.failure
+                    .map_or(Ok(()), |failure| Err(Error::from(failure(pivot)).in_op(&op.label)))
+            }
+            _ => Ok(()),
+        }
+    })
 }

@@ -33,6 +33,15 @@ pub(super) struct OnDevice {
     pub watchdog: Option<WatchdogGuard>,
 }
 
+/// How a segment reaches the device.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// By one launch of [`GraphCache::latest`].
+    Replay,
+    /// Dispatch by dispatch.
+    Streams,
+}
+
 impl OnDevice {
     fn part(&self) -> &LoadedSegment {
         &self.run_state.program.parts[self.segment]
@@ -60,20 +69,21 @@ impl OnDevice {
     }
 
     /// Whether the latest recording is ready for this run, or `None` if that takes a worker.
-    fn prepare(
+    fn choose_method(
         &self,
         graph_cache: &mut GraphCache,
         start: &Start<'_>,
         probe: Option<&Probe>,
-    ) -> Result<Option<bool>> {
+    ) -> Result<Option<Method>> {
         let (resolver, dispatches) = (self.resolver(probe), &self.part().dispatches);
-        let on_streams = (start.may_block() || self.is_quick_on_streams()).then_some(false);
+        let on_streams =
+            (start.may_block() || self.is_quick_on_streams()).then_some(Method::Streams);
         if graph_cache.is_declined || !self.is_worth_recording() {
             return Ok(on_streams);
         }
         let allocations = &|| self.run_state.allocations();
         match graph_cache.find(resolver, dispatches, allocations)? {
-            Found::Ready => Ok(Some(true)),
+            Found::Ready => Ok(Some(Method::Replay)),
             Found::Missed(key) if !self.part().has_loop => {
                 Ok(on_streams.inspect(|_| graph_cache.miss(key)))
             }
@@ -83,7 +93,7 @@ impl OnDevice {
                 let recorded =
                     SegmentGraph::new(start.backend(), resolver, dispatches, probe, allocations)?;
                 graph_cache.keep(key, recorded);
-                Ok(Some(!graph_cache.is_declined))
+                Ok(Some(if graph_cache.is_declined { Method::Streams } else { Method::Replay }))
             }
         }
     }
@@ -123,14 +133,11 @@ impl OnDevice {
             submitter.on(it.device).submit(streams[it.device], at, it)
         })
     }
-}
 
-impl OnDevice {
+    /// Whether any thread may submit the segment: it takes little time, and cannot block.
     fn is_quick(&self) -> bool {
-        let (mut held, is_measured) = (
-            self.run_state.held().segments[self.segment].lock(),
-            self.run_state.measured.is_some(),
-        );
+        let mut held = self.run_state.held().segments[self.segment].lock();
+        let is_measured = self.run_state.measured.is_some();
         if self.run_state.is_debugged || (is_measured && held.probe.is_none()) {
             return false;
         }
@@ -186,10 +193,11 @@ impl Work for OnDevice {
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
         let graph_cache =
             if probe.is_some() { &mut held.measured_graphs } else { &mut held.plain_graphs };
-        let Some(is_replayed) = self.prepare(graph_cache, start, probe)? else {
+        let Some(method) = self.choose_method(graph_cache, start, probe)? else {
             start.retry_on_worker();
             return Ok(());
         };
+        let is_replayed = method == Method::Replay;
         if !is_replayed && start.may_block() && (part.has_raw_call || !part.has_run.load(Relaxed)) {
             run_state.program.devices.iter().try_for_each(|device| make_room(device.backend()))?;
         }
@@ -197,16 +205,9 @@ impl Work for OnDevice {
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
-        let (main, submitter) = (
-            start.main_stream(None)?,
-            Submitter {
-                run_state,
-                resolver: self.resolver(probe),
-                probe,
-                segment: self.segment,
-                device: 0,
-            },
-        );
+        let main = start.main_stream(None)?;
+        let resolver = self.resolver(probe);
+        let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
         // SAFETY: rule 1: the flight holds the frame, the instance and the claims until it lands.
         unsafe {
             match graph_cache.latest() {

@@ -24,12 +24,20 @@ enum Cell {
     Released,
 }
 
+/// One of a block task's two timestamps.
+#[derive(Clone, Copy)]
+pub(super) enum Edge {
+    Start,
+    End,
+}
+
 pub(super) struct Probe {
     cells: Cells,
     /// By dispatch, as are the timers.
     clocks: Vec<Clock>,
-
+    /// By dispatch. Set for large copies.
     timers: Vec<Option<[Arc<dyn Timer>; 2]>>,
+    /// The timer that relates the other timers to the stamps' clock.
     anchor: Option<Arc<dyn Timer>>,
 }
 
@@ -76,22 +84,22 @@ impl Probe {
         self.cells.address(index(self.timers.len() + 1, Cell::Start))
     }
 
-    fn task_cell(&self, region: &Dispatch, nth: usize, is_end: bool) -> usize {
+    fn task_cell(&self, region: &Dispatch, nth: usize, edge: Edge) -> usize {
         let first = region.region.as_ref().map_or(0, |region| region.first_task);
-        index(self.timers.len() + 1, Cell::Start) + 2 * (first + nth) + usize::from(is_end)
+        index(self.timers.len() + 1, Cell::Start) + 2 * (first + nth) + edge as usize
     }
 
     /// For a task that runs as a kernel. A resident one leaves its own stamps.
-    pub fn task_mark(&self, region: &Dispatch, nth: usize, is_end: bool) -> Command {
-        Command::Stamp { at: self.cells.address(self.task_cell(region, nth, is_end)), hold: None }
+    pub fn task_mark(&self, region: &Dispatch, nth: usize, edge: Edge) -> Command {
+        Command::Stamp { at: self.cells.address(self.task_cell(region, nth, edge)), hold: None }
     }
 
     /// When a task of a region started and ended, if it has.
     pub fn task_span(&self, region: &Dispatch, nth: usize) -> Option<(f64, f64)> {
-        let micros = |is_end| {
-            self.clocks[0].micros(self.cells[self.task_cell(region, nth, is_end)].load(Acquire))
+        let micros = |edge| {
+            self.clocks[0].micros(self.cells[self.task_cell(region, nth, edge)].load(Acquire))
         };
-        micros(false).zip(micros(true))
+        micros(Edge::Start).zip(micros(Edge::End))
     }
 
     /// How many ops of a dispatch have ended.

@@ -74,6 +74,28 @@ impl SegmentGraph {
     pub fn is_stale(&self) -> bool {
         self.bound.iter().any(|allocation| allocation.strong_count() == 0)
     }
+
+    /// Whether the nodes already hold these inputs.
+    pub fn is_current(&self, inputs: &Inputs) -> bool {
+        self.inputs == *inputs
+    }
+
+    /// Returns false if a node cannot take this run's values. The recording is then of no more use.
+    pub fn update(
+        &mut self,
+        resolver: Resolver<'_>,
+        dispatches: &[Dispatch],
+        allocations: Allocations<'_>,
+    ) -> Result<bool> {
+        if !self.is_current(resolver.inputs) {
+            if !update(&mut *self.recording, &mut self.varying, resolver, dispatches)? {
+                return Ok(false);
+            }
+            self.inputs = resolver.inputs.clone();
+            self.note_bound(allocations);
+        }
+        Ok(true)
+    }
 }
 
 /// Each node follows the one before it on its lane, and its waits.
@@ -130,29 +152,6 @@ fn add_nodes(
         lasts.extend(*last);
     }
     varying
-}
-
-impl SegmentGraph {
-    pub fn is_current(&self, inputs: &Inputs) -> bool {
-        self.inputs == *inputs
-    }
-
-    /// Returns false if a node cannot take this run's values. The recording is then of no more use.
-    pub fn update(
-        &mut self,
-        resolver: Resolver<'_>,
-        dispatches: &[Dispatch],
-        allocations: Allocations<'_>,
-    ) -> Result<bool> {
-        if !self.is_current(resolver.inputs) {
-            if !update(&mut *self.recording, &mut self.varying, resolver, dispatches)? {
-                return Ok(false);
-            }
-            self.inputs = resolver.inputs.clone();
-            self.note_bound(allocations);
-        }
-        Ok(true)
-    }
 }
 
 fn update(

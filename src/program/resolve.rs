@@ -21,10 +21,19 @@ use crate::plan::layout::Input;
 pub(super) struct Inputs {
     pub frame: u64,
     pub parameters: SmallVec<[u64; 4]>,
-    /// The buffer index and the address of each slot in use, by index.
-    pub slots: SmallVec<[(usize, u64); 2]>,
+    /// The slots in use, sorted by buffer index.
+    pub slots: SmallVec<[SlotAddress; 2]>,
 }
 
+/// Where the memory that is bound to a slot starts.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct SlotAddress {
+    /// The slot's index among the graph's buffers.
+    pub buffer: usize,
+    pub address: u64,
+}
+
+/// Holds all that is needed to turn a dispatch into commands for one run.
 #[derive(Clone, Copy)]
 pub(super) struct Resolver<'a> {
     pub plan: &'a Planned,
@@ -125,7 +134,7 @@ impl<'a> Resolver<'a> {
         Inputs {
             frame: 0,
             parameters: body_parameters(operands, &self.inputs.parameters).collect(),
-            slots: slots.collect(),
+            slots: slots.map(|(buffer, address)| SlotAddress { buffer, address }).collect(),
         }
     }
 
@@ -156,9 +165,9 @@ impl<'a> Resolver<'a> {
             Storage::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
             Storage::Spill => self.spill,
             Storage::Frame => self.inputs.frame,
-            Storage::Slot | Storage::HostSlot => {
-                slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
-            }
+            Storage::Slot | Storage::HostSlot => slots
+                .binary_search_by_key(&buffer, |slot| slot.buffer)
+                .map_or(0, |at| slots[at].address),
         }
     }
 

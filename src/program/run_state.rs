@@ -12,10 +12,10 @@ use tracing::Span;
 
 use super::gate_latch::GateLatch;
 use super::instances::{Instance, InstanceUser};
-use super::loaded::{Loaded, Owned};
+use super::loaded::{Loaded, Owned, UsedSlot};
 use super::measured::Measured;
 use super::options::RunOptions;
-use super::resolve::{Inputs, Level, Resolver};
+use super::resolve::{Inputs, Level, Resolver, SlotAddress};
 use super::status::Status;
 use crate::backend::{ABANDONED, CANCELLED};
 use crate::base::error::{Error, ErrorKind, FirstError, Result};
@@ -63,7 +63,7 @@ struct Held {
 }
 
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
-pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
+pub(super) fn check_frame(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
     program.devices.iter().try_for_each(|device| device.reactor.admit())?;
     program
@@ -84,14 +84,14 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
         ..Inputs::default()
     };
     let (mut all, mut claims) = (Vec::<&Bound>::new(), Vec::new());
-    for (slot, at_load) in &program.slots {
+    for UsedSlot { buffer: slot, bound_at_load } in &program.slots {
         let bound =
-            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(at_load.as_ref());
+            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
         let unbound = || {
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push((*slot, bound.part.rect.start));
+        inputs.slots.push(SlotAddress { buffer: *slot, address: bound.part.rect.start });
         claims.push(bound.claim(&plan.usage));
         all.push(bound);
     }
@@ -179,7 +179,8 @@ impl RunState {
 
     /// What a library call, a loop or a resident kernel has reported from the device.
     pub fn device_failure(&self) -> Result<()> {
-        self.program.failure(self.status().map_or(0, |status| status.failure()))
+        let failure = self.status().and_then(|status| status.failure());
+        failure.map_or(Ok(()), |failure| self.program.explain(failure))
     }
 
     pub fn held(&self) -> &Instance {
@@ -227,7 +228,7 @@ impl RunState {
     /// For each slot.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
-        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.0).is_ok();
+        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.buffer).is_ok();
         let parts = self.program.parts.iter().zip(&self.started);
         let dispatches = parts.flat_map(|(part, started)| match scope {
             Scope::All => &part.dispatches[..],
@@ -235,7 +236,7 @@ impl RunState {
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
         let mut all = plan.graph.footprints(ops, parameters, &is_slot);
-        slots.iter().map(|slot| all.remove(&slot.0).unwrap_or_default()).collect()
+        slots.iter().map(|slot| all.remove(&slot.buffer).unwrap_or_default()).collect()
     }
 
     /// As [`Claims::may_start`], for the run's first task.
@@ -335,19 +336,15 @@ impl RunState {
         if let (Some(frame), Some(status)) = (&mut held.frame, self.status()) {
             frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
         }
-        if !held.is_proven {
-            // Rule 1. The driver has stopped, so the runs that get the instance next do not use it.
-            let program = self.program.clone();
-            std::mem::forget((
-                held.frame.take(),
-                claims.clone(),
-                self.instance.get().cloned(),
-                program,
-            ));
+        if held.is_proven {
+            drop(held);
+        } else {
+            // The device may still use all of this, so it leaks. The reactor has stopped, so the runs
+            // that get the instance next do not use it.
+            let (frame, instance) = (held.frame.take(), self.instance.get().cloned());
+            std::mem::forget((frame, claims.clone(), instance, self.program.clone()));
             drop(held);
             self.program.instances.leak();
-        } else {
-            drop(held);
         }
         self.instance.get().inspect(|&instance| {
             self.program.instances.give_back(instance.clone(), self.inputs.frame, ready)

@@ -2,11 +2,26 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// The low half of the first word, when a loop or a resident kernel has stopped on request.
-/// `decide.ptx` and `resident.cu` write it.
-pub(super) const STOPPED: u32 = u32::MAX;
+/// The code that `decide.ptx` and `resident.cu` write when they stop on request.
+const STOPPED: u32 = u32::MAX;
 
-/// The first failure that the device has met, the host's requests to stop, and each loop's turns.
+// The indices of the words.
+const FAILURE: usize = 0;
+const REQUESTS: usize = 1;
+const FIRST_LOOP: usize = 2;
+
+/// Why the device gave up on a run.
+#[derive(Clone, Copy)]
+pub(super) enum DeviceFailure {
+    /// A loop or a resident kernel obeyed a request to stop.
+    Stopped,
+    /// The dispatch with this tag failed. The code is a solver's `info`, or the number of a stalled
+    /// block task. Both count from 1.
+    Dispatch { tag: u32, code: u32 },
+}
+
+/// An instance's status words: the first failure on the device, the host's requests to stop, and the
+/// count of each loop's turns.
 #[derive(Clone, Copy)]
 pub(super) struct Status {
     pub address: u64,
@@ -21,30 +36,35 @@ impl Status {
     }
 
     pub fn turns_address(status: u64, loop_number: usize) -> u64 {
-        status + 8 * (2 + loop_number as u64)
+        status + 8 * (FIRST_LOOP + loop_number) as u64
     }
 
     fn words(&self) -> &[AtomicU64] {
         let first = std::ptr::with_exposed_provenance(self.address as usize);
         // SAFETY: promised to `new`. The host uses them only as atomics.
-        unsafe { std::slice::from_raw_parts(first, 2 + self.loops) }
+        unsafe { std::slice::from_raw_parts(first, FIRST_LOOP + self.loops) }
     }
 
-    /// The tag of a dispatch above its code, or 0.
-    pub fn failure(&self) -> u64 {
-        self.words()[0].load(Ordering::Acquire)
+    pub fn failure(&self) -> Option<DeviceFailure> {
+        let word = self.words()[FAILURE].load(Ordering::Acquire);
+        match ((word >> 32) as u32, word as u32) {
+            (0, 0) => None,
+            (_, STOPPED) => Some(DeviceFailure::Stopped),
+            (tag, code) => Some(DeviceFailure::Dispatch { tag, code }),
+        }
     }
 
+    /// The requests to stop so far: `CANCELLED` and `ABANDONED`, as bits.
     pub fn requests(&self) -> u64 {
-        self.words()[1].load(Ordering::Acquire)
+        self.words()[REQUESTS].load(Ordering::Acquire)
     }
 
     pub fn request(&self, bits: u64) {
-        self.words()[1].fetch_or(bits, Ordering::Release);
+        self.words()[REQUESTS].fetch_or(bits, Ordering::Release);
     }
 
     pub fn turns(&self, loop_number: usize) -> u64 {
-        self.words()[2 + loop_number].load(Ordering::Acquire)
+        self.words()[FIRST_LOOP + loop_number].load(Ordering::Acquire)
     }
 
     /// For a loop that the host drives. `address` is from [`turns_address`](Self::turns_address).

@@ -21,20 +21,26 @@ struct Lanes<'a> {
     dispatches: &'a [Dispatch],
     /// Each with its device.
     streams: SmallVec<[Option<(usize, StreamId)>; 8]>,
-    /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
-    events: Vec<Mutex<(u32, Option<Event>), { rank::STREAM }>>,
+    /// By dispatch.
+    events: Vec<Mutex<EventSlot, { rank::STREAM }>>,
     /// The first error of any thread.
     outcome: FirstError,
 }
 
+/// The event that is recorded after a dispatch for which other lanes wait.
+struct EventSlot {
+    /// How many waits for the event are still to be enqueued.
+    waits_left: u32,
+    /// Set from when it is recorded until the last wait is enqueued.
+    event: Option<Event>,
+}
+
 impl Drop for Lanes<'_> {
     fn drop(&mut self) {
-        for (event, dispatch) in self.events.drain(..).zip(self.dispatches) {
-            event
-                .into_inner()
-                .1
-                .into_iter()
-                .for_each(|event| self.submitter.on(dispatch.device).backend().recycle(event));
+        for (slot, dispatch) in self.events.drain(..).zip(self.dispatches) {
+            if let Some(event) = slot.into_inner().event {
+                self.submitter.on(dispatch.device).backend().recycle(event);
+            }
         }
     }
 }
@@ -58,7 +64,10 @@ pub(super) unsafe fn submit(
             None,
             dispatches.iter().map(|it| it.lane as usize + 1).max().unwrap_or(0),
         ),
-        events: dispatches.iter().map(|dispatch| Mutex::new((dispatch.waiters, None))).collect(),
+        events: dispatches
+            .iter()
+            .map(|it| Mutex::new(EventSlot { waits_left: it.waiters, event: None }))
+            .collect(),
         outcome: FirstError::default(),
     };
     // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
@@ -85,10 +94,9 @@ pub(super) unsafe fn submit(
     let share = |thread: usize| {
         let mut own =
             dispatches.iter().enumerate().filter(|(_, it)| it.lane as usize % threads == thread);
-        // SAFETY: passed on from the caller.
-        lanes
-            .outcome
-            .note(own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(at, dispatch) }));
+        // SAFETY: the caller keeps the submitter's memory alive, and the scope ends within this call.
+        let submitted = own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(at, dispatch) });
+        lanes.outcome.note(submitted);
     };
     std::thread::scope(|scope| {
         for thread in 1..threads {
@@ -122,7 +130,7 @@ impl Lanes<'_> {
         unsafe { submitter.submit(stream, at, dispatch) }?;
         if dispatch.waiters > 0 {
             let event = submitter.backend().record(stream)?;
-            self.events[at].lock().1 = Some(event);
+            self.events[at].lock().event = Some(event);
         }
         Ok(())
     }
@@ -132,16 +140,19 @@ impl Lanes<'_> {
         let (backoff, maker) =
             (Backoff::new(), self.submitter.on(self.dispatches[earlier as usize].device).backend());
         loop {
-            if let (waits_left, slot @ Some(_)) = &mut *self.events[earlier as usize].lock() {
+            if let EventSlot { waits_left, event: slot @ Some(_) } =
+                &mut *self.events[earlier as usize].lock()
+            {
                 slot.iter().try_for_each(|event| backend.wait(stream, event))?;
                 *waits_left -= 1;
                 slot.take_if(|_| *waits_left == 0).into_iter().for_each(|it| maker.recycle(it));
                 return Ok(());
             }
             self.outcome.result()?;
-            match backoff.is_completed() {
-                true => std::thread::sleep(Duration::from_micros(20)),
-                false => backoff.snooze(),
+            if backoff.is_completed() {
+                std::thread::sleep(Duration::from_micros(20));
+            } else {
+                backoff.snooze();
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::dispatch::Dispatch;
-use super::probe::Probe;
+use super::probe::{Edge, Probe};
 use super::resolve::{self, Level, Resolver};
 use super::run_state::RunState;
 use crate::backend::{ABANDONED, Backend, Command, Origin, StreamId, Turns};
@@ -108,19 +108,19 @@ impl<'a> Submitter<'a> {
     unsafe fn task_by_task(self, stream: StreamId, at: usize, region: &Dispatch) -> Result<()> {
         let (op, first_error) = (&self.resolver.op(region).label, &self.run_state.first_error);
         let origin = Origin { first_error, op, priority: 0, is_early: false };
-        let mark = |nth, is_end| {
+        let mark = |nth, edge| {
             self.probe.map_or(Ok(()), |probe| {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    self.backend().enqueue(stream, probe.task_mark(region, nth, is_end), origin)
+                    self.backend().enqueue(stream, probe.task_mark(region, nth, edge), origin)
                 }
             })
         };
-        for (nth, submission) in region.body.iter().enumerate() {
-            mark(nth, false)?;
+        for (nth, task) in region.body.iter().enumerate() {
+            mark(nth, Edge::Start)?;
             // SAFETY: passed on from the caller.
-            unsafe { Self { probe: None, ..self }.submit(stream, at, submission) }?;
-            mark(nth, true)?;
+            unsafe { Self { probe: None, ..self }.submit(stream, at, task) }?;
+            mark(nth, Edge::End)?;
         }
         Ok(())
     }

@@ -43,7 +43,10 @@ pub(super) struct LoadedRegion {
     offset: u64,
     layout: Layout,
     inputs: Vec<Input>,
-    window: [u64; 2],
+    /// The words of shared memory that the block tasks use.
+    window_start: u64,
+    /// The words of shared memory in which a block keeps a window on its list.
+    window_length: u64,
     looks: Looks,
     /// How many tasks earlier regions of its segment have.
     pub first_task: usize,
@@ -63,8 +66,12 @@ pub(super) struct RegionArgs {
     pub stall_limit: Duration,
 }
 
-/// Bytes for each arena, and their offset there.
-pub(super) type Lists = (u64, Vec<u8>);
+/// A region's task lists, which are copied to the first device's arena of every instance.
+pub(super) struct Lists {
+    /// From the start of the arena.
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+}
 
 #[cfg(feature = "testing")]
 pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
@@ -82,13 +89,13 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Load
         }
         let (needs, layout) =
             (Needs::new(plan, region), Layout::new(&plan.graph, &schedule.steps, region));
-        let window =
-            [needs.shared_bytes.div_ceil(8), needs.longest.max(WINDOW)].map(|words| words as u64);
+        let window_start = needs.shared_bytes.div_ceil(8) as u64;
+        let window_length = needs.longest.max(WINDOW) as u64;
         let mut geometry = Geometry {
             blocks: [1; 3],
             threads: [needs.threads() as u32, 1, 1],
             cluster: [1; 3],
-            shared_bytes: (8 * (window[0] + window[1]) + ROSTER_BYTES)
+            shared_bytes: (8 * (window_start + window_length) + ROSTER_BYTES)
                 .try_into()
                 .unwrap_or(u32::MAX),
         };
@@ -98,7 +105,7 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Load
             device.max_blocks(&kernel, &geometry).map_err(|error| explained(error).in_op(label))?;
         let blocks = layout.blocks.min(max);
         geometry.blocks[0] = blocks as u32;
-        let lists = (offset, lists::write(plan, region, &needs, &layout, blocks));
+        let lists = Lists { offset, bytes: lists::write(plan, region, &needs, &layout, blocks) };
         let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
         let steps = &schedule.steps[region.steps.clone()];
         let work_us: f64 =
@@ -115,7 +122,8 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Load
                 offset,
                 layout,
                 inputs,
-                window,
+                window_start,
+                window_length,
                 looks,
                 first_task,
             },
@@ -178,7 +186,7 @@ impl LoadedRegion {
         words.extend([args.status, args.tag.into(), self.looks as u64]);
         words.push(args.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
         words.push(args.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
-        words.extend(self.window);
+        words.extend([self.window_start, self.window_length]);
         let end = words.len() + room_for(self.inputs.len());
         words.push(0);
         words.extend(self.inputs.iter().copied().map(value_of));
