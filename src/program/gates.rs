@@ -13,7 +13,7 @@ use futures::FutureExt;
 use futures_timer::Delay;
 
 use super::gate_latch::GateLatch;
-use super::loaded::Loaded;
+use super::loaded::LoadedProgram;
 use super::run_state::RunState;
 use crate::base::error::{Error, ErrorKind};
 use crate::graph::Body;
@@ -63,7 +63,7 @@ type Blockers = Vec<GateLatch>;
 pub(super) struct GateWatch {
     timer: Option<Delay>,
     suspects: Blockers,
-    looks: u32,
+    checks: u32,
 }
 
 impl GateWatch {
@@ -103,9 +103,9 @@ impl GateWatch {
         let find = || {
             let mut shut = run_state.gates();
             shut.retain(|gate| gate.latch.submission().is_some());
-            let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.op));
+            let has_own_gate_shut = shut.iter().any(|gate| gates.own.contains(&gate.op));
             shut.retain(|gate| gates.imposed.contains(&gate.op));
-            (!waits_by_right).then_some(shut)
+            (!has_own_gate_shut).then_some(shut)
         };
         let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
         self.poll(&run_state.program, BUDGET_PATIENCE, why, find, context)
@@ -113,7 +113,7 @@ impl GateWatch {
 
     fn poll(
         &mut self,
-        program: &Loaded,
+        program: &LoadedProgram,
         limit: Duration,
         why: &'static str,
         find: impl Fn() -> Option<Blockers>,
@@ -125,9 +125,9 @@ impl GateWatch {
             let found = find().unwrap_or_default();
             let address = |gate: &GateLatch| Arc::as_ptr(&gate.latch);
             let is_same = found.iter().map(address).eq(self.suspects.iter().map(address));
-            self.looks = if is_same { self.looks + 1 } else { 1 };
+            self.checks = if is_same { self.checks + 1 } else { 1 };
             self.suspects = found;
-            if let (Some(GateLatch { op, .. }), 3..) = (self.suspects.first(), self.looks) {
+            if let (Some(GateLatch { op, .. }), 3..) = (self.suspects.first(), self.checks) {
                 let gate = program.plan.0.graph.op(*op).name().to_owned();
                 return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
             }
@@ -145,7 +145,7 @@ pub(super) struct CheckpointGates {
 }
 
 impl CheckpointGates {
-    pub fn of(program: &Loaded, segment: usize) -> Self {
+    pub fn of(program: &LoadedProgram, segment: usize) -> Self {
         let plan = &*program.plan.0;
         if !program.has_gates || plan.options.budget.is_none() {
             return Self::default();

@@ -66,9 +66,7 @@ fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl 
                         }
                         Command::Raw { values, .. } => {
                             values.iter().for_each(|value| match value {
-                                Value::Memory(region, ..) => {
-                                    (region.start, region.bytes).hash(state)
-                                }
+                                Value::Memory(rect, ..) => (rect.start, rect.bytes).hash(state),
                                 Value::Bytes(bytes, _) => bytes.hash(state),
                                 Value::Count(count) => count.hash(state),
                             })
@@ -107,11 +105,11 @@ impl GraphCache {
             });
         };
         // It goes back only if the whole update succeeds.
-        let (_, mut recorded) = self.kept.remove(at).expect("it has just been found");
-        if recorded.is_stale() || !recorded.update(resolver, dispatches, allocations)? {
+        let (_, mut segment_graph) = self.kept.remove(at).expect("it has just been found");
+        if segment_graph.is_stale() || !segment_graph.update(resolver, dispatches, allocations)? {
             return Ok(Found::Missed(key));
         }
-        self.kept.push_front((key, recorded));
+        self.kept.push_front((key, segment_graph));
         Ok(Found::Ready)
     }
 
@@ -120,10 +118,12 @@ impl GraphCache {
         self.missed.push_front(key);
     }
 
-    pub fn keep(&mut self, key: Key, recorded: Option<SegmentGraph>) {
-        self.is_declined = recorded.is_none();
+    pub fn keep(&mut self, key: Key, segment_graph: Option<SegmentGraph>) {
+        self.is_declined = segment_graph.is_none();
         self.kept.retain(|kept| kept.0 != key);
         self.kept.truncate(MAX_CACHED_GRAPHS - 1);
-        recorded.into_iter().for_each(|recorded| self.kept.push_front((key, recorded)));
+        segment_graph
+            .into_iter()
+            .for_each(|segment_graph| self.kept.push_front((key, segment_graph)));
     }
 }

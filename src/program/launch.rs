@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::channel::oneshot;
 
-use super::loaded::{Loaded, Owned};
+use super::loaded::{LoadedProgram, ProgramOwner};
 use super::on_device::OnDevice;
 use super::on_host::{Junction, OnHost, Role};
 use super::options::RunOptions;
@@ -26,7 +26,7 @@ struct Submissions {
     stops: Vec<(u32, Stop)>,
 }
 
-pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
+pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;
     frame.0.turns.clear();
     let (inputs, claims) = match run_state::check_frame(program, &frame) {
@@ -37,9 +37,10 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
         }
     };
     let run_state = RunState::new(program, frame, inputs, &options);
-    let is_one_task =
-        program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
-    let Submissions { first, last, stops } = if is_one_task {
+    let is_one_submission = program.segments.len() == 1
+        && !program.first_op(0).is_on_host()
+        && !is_checkpoint(program, 0);
+    let Submissions { first, last, stops } = if is_one_submission {
         let only = submission(
             &run_state,
             true,
@@ -82,7 +83,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     Run::new(run_state, last, stops)
 }
 
-fn is_checkpoint(program: &Loaded, segment: usize) -> bool {
+fn is_checkpoint(program: &LoadedProgram, segment: usize) -> bool {
     matches!(program.first_op(segment).body, Body::Checkpoint)
 }
 
@@ -110,12 +111,12 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
     let (first, last) = (junction(Role::Start { has_work }), junction(Role::End));
     last.follow(&first);
     // A run that only waits at its gates keeps no other from the instance.
-    let held = program.has_gates.then(|| junction(Role::HeldInstance));
-    if let Some(held) = &held {
-        last.follow(held);
-        run_state.instance_later(held.clone());
+    let got_instance = program.has_gates.then(|| junction(Role::GotInstance));
+    if let Some(got_instance) = &got_instance {
+        last.follow(got_instance);
+        run_state.defer_instance(got_instance.clone());
     }
-    let (mut tasks, mut stops, mut none_ready) =
+    let (mut submissions, mut stops, mut none_ready) =
         (Vec::<Arc<Submission>>::new(), Vec::new(), Ready::default());
     for (segment, planned) in segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
@@ -140,8 +141,11 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
         if planned.after.is_empty() {
             this.follow_finish(&first);
         }
-        held.iter().filter(|_| !is_gate(segment)).for_each(|held| this.follow_finish(held));
-        planned.after.iter().for_each(|&earlier| this.follow(&tasks[earlier as usize]));
+        got_instance
+            .iter()
+            .filter(|_| !is_gate(segment))
+            .for_each(|got_instance| this.follow_finish(got_instance));
+        planned.after.iter().for_each(|&earlier| this.follow(&submissions[earlier as usize]));
         last.follow(&this);
         if is_gate(segment) {
             let latch = Latch::new(&this);
@@ -161,7 +165,7 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
             stops.push((op, Stop::Checkpoint(segment, receiver)));
         }
         this.release(&mut none_ready);
-        tasks.push(this);
+        submissions.push(this);
     }
     last.release(&mut none_ready);
     Submissions { first, last, stops }

@@ -18,7 +18,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Op, Storage};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
-use crate::program::ranks::agreement::Turn;
+use crate::program::ranks::agreement::Agreement;
 
 use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
@@ -27,8 +27,8 @@ use crate::runtime::memory::{Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
 /// What a program's handles share, and its runs do not.
-pub(super) struct Owned {
-    loaded: Arc<Loaded>,
+pub(super) struct ProgramOwner {
+    loaded: Arc<LoadedProgram>,
     /// Sorted by buffer index.
     pub slots: Vec<UsedSlot>,
 }
@@ -40,7 +40,7 @@ pub(super) struct UsedSlot {
     pub bound_at_load: Option<Bound>,
 }
 
-pub(super) struct Loaded {
+pub(super) struct LoadedProgram {
     /// The first of `devices`.
     pub runtime: Arc<Runtime>,
     pub devices: Arc<[Arc<Runtime>]>,
@@ -52,7 +52,7 @@ pub(super) struct Loaded {
     /// The indices of the scalars and lengths that an op uses.
     pub parameters: Vec<usize>,
     pub instances: InstancePool,
-    pub parts: Vec<LoadedSegment>,
+    pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
@@ -130,47 +130,48 @@ fn ranks_for(
     Ok(found.cloned())
 }
 
-impl Owned {
+impl ProgramOwner {
     /// Blocks.
     pub fn new(
         devices: Vec<Arc<Runtime>>,
         plan: Plan,
         bindings: Bindings,
-        turn: Option<Turn>,
+        agreement: Option<Agreement>,
         grant: Grant,
     ) -> Result<Self> {
-        let mut made = used_slots(&plan.0, bindings.clone(), &devices)
-            .and_then(|slots| Ok((slots, Loaded::new(devices, &plan, &bindings, grant)?)));
-        if let Some(turn) = turn {
-            let parts =
-                made.as_mut().map(|it| it.1.parts.iter_mut().filter(|part| part.has_collective));
-            let mut parts = parts.map(Vec::from_iter).map_err(|error| error.clone());
-            let own = parts
+        let mut loaded = used_slots(&plan.0, bindings.clone(), &devices)
+            .and_then(|slots| Ok((slots, LoadedProgram::new(devices, &plan, &bindings, grant)?)));
+        if let Some(agreement) = agreement {
+            let segments = loaded
+                .as_mut()
+                .map(|it| it.1.segments.iter_mut().filter(|segment| segment.has_collective));
+            let mut segments = segments.map(Vec::from_iter).map_err(|error| error.clone());
+            let own = segments
                 .as_ref()
-                .map(|parts| parts.iter().all(|part| part.can_replay))
+                .map(|segments| segments.iter().all(|segment| segment.can_replay))
                 .map_err(Error::clone);
-            let can_replay = turn.agree(&plan.0, own)?;
-            parts.iter_mut().flatten().for_each(|part| part.can_replay = can_replay);
+            let can_replay = agreement.reach(&plan.0, own)?;
+            segments.iter_mut().flatten().for_each(|segment| segment.can_replay = can_replay);
         }
-        made.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
+        loaded.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
     }
 }
 
-impl Deref for Owned {
-    type Target = Arc<Loaded>;
+impl Deref for ProgramOwner {
+    type Target = Arc<LoadedProgram>;
 
-    fn deref(&self) -> &Arc<Loaded> {
+    fn deref(&self) -> &Arc<LoadedProgram> {
         &self.loaded
     }
 }
 
-impl Drop for Owned {
+impl Drop for ProgramOwner {
     fn drop(&mut self) {
         self.instances.close();
     }
 }
 
-impl Loaded {
+impl LoadedProgram {
     fn new(
         devices: Vec<Arc<Runtime>>,
         plan: &Plan,
@@ -187,14 +188,14 @@ impl Loaded {
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
         let (none_yet, mut functions) = (Functions::default(), Functions::default());
-        let resolver = Resolver::has_no_instance(planned, inputs, &none_yet);
+        let resolver = Resolver::without_instance(planned, inputs, &none_yet);
         devices.iter().try_for_each(|device| make_room(device.backend()))?;
         prepare(&devices, resolver, &mut functions)?;
         let cooperative = runtime.backend().cooperative();
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
         let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
-        let parts =
+        let segments =
             Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
 
         let memory = (0..planned.options.in_flight)
@@ -224,7 +225,7 @@ impl Loaded {
             frame_owner,
             parameters,
             instances,
-            parts,
+            segments,
             functions,
             private_loops: private_loops(planned),
             has_gates,
@@ -241,13 +242,13 @@ impl Loaded {
         let DeviceFailure::Dispatch { tag, code } = failure else {
             return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
         };
-        self.parts
+        self.segments
             .iter()
-            .try_for_each(|part| find_failure(&self.plan.0, &part.dispatches, tag, code))
+            .try_for_each(|segment| find_failure(&self.plan.0, &segment.dispatches, tag, code))
     }
 
     /// Whether every other segment follows this one.
-    pub fn is_first_alone(&self, segment: usize) -> bool {
+    pub fn precedes_all_others(&self, segment: usize) -> bool {
         segment == 0 && self.plan.0.schedule.segments[1..].iter().all(|it| !it.after.is_empty())
     }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::lock::{Condvar, Mutex, rank};
+use crate::base::lock::{Condvar, Mutex, MutexGuard, rank};
 use futures::channel::mpsc;
 
-use super::loaded::Loaded;
+use super::loaded::LoadedProgram;
 use super::probe::Probe;
 use super::resolve::Resolver;
 use super::status::Status;
@@ -30,7 +30,7 @@ pub(super) struct Measured {
     pub reading: Arc<Reading>,
     captures: Vec<Arc<Capture>>,
     state: Mutex<State, { rank::MEASURED }>,
-    landed: Condvar,
+    finished: Condvar,
 }
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ struct State {
     /// The ops of segments that have ended.
     done: usize,
     running: Vec<Running>,
-    has_landed: bool,
+    has_finished: bool,
 }
 
 struct Running {
@@ -48,9 +48,9 @@ struct Running {
 }
 
 impl Measured {
-    pub fn new(program: &Loaded, captures: Vec<Arc<Capture>>) -> Arc<Self> {
+    pub fn new(program: &LoadedProgram, captures: Vec<Arc<Capture>>) -> Arc<Self> {
         let reading = Reading::new(&program.devices, &program.plan);
-        Arc::new(Self { reading, captures, state: Mutex::default(), landed: Condvar::new() })
+        Arc::new(Self { reading, captures, state: Mutex::default(), finished: Condvar::new() })
     }
 
     /// Leaves the time since then, which went into setting up the measurement, out of the run.
@@ -80,7 +80,7 @@ impl Measured {
     /// Reads the probe of a segment that has ended, before another run can have it.
     pub fn read<'a>(
         &self,
-        program: &Loaded,
+        program: &LoadedProgram,
         segment: usize,
         instance: impl FnOnce() -> (Resolver<'a>, Option<Status>),
     ) {
@@ -93,7 +93,7 @@ impl Measured {
         if is_replayed && times.mode == RunMode::Streams {
             times.mode = RunMode::Replay;
         }
-        for (at, dispatch) in program.parts[segment].dispatches.iter().enumerate() {
+        for (at, dispatch) in program.segments[segment].dispatches.iter().enumerate() {
             let (whole, count) = (probe.span(at, is_replayed), dispatch.ops.len() as f64);
             // Merged copies share their time evenly.
             let share = |nth: f64| {
@@ -128,7 +128,7 @@ impl Measured {
                     {
                         times
                             .bytes
-                            .push((index, written.map(|it| resolver.region(it).total()).sum()));
+                            .push((index, written.map(|it| resolver.rect(it).total()).sum()));
                     }
                     _ => {}
                 }
@@ -140,30 +140,30 @@ impl Measured {
     pub fn finish(&self) {
         self.reading.times().host.get_or_insert_default().seen = now_us();
         self.captures.iter().for_each(|capture| capture.keep(&self.reading));
-        self.state.lock().has_landed = true;
-        self.landed.notify_all();
+        self.state.lock().has_finished = true;
+        self.finished.notify_all();
     }
 
     /// Sends each change until the run has landed or nobody listens. Blocks.
-    pub fn report(&self, program: &Loaded, sender: &mpsc::UnboundedSender<Progress>) {
+    pub fn report(&self, program: &LoadedProgram, sender: &mpsc::UnboundedSender<Progress>) {
         let (total, mut last) = (program.plan.dag().node_count(), None);
         let mut state = self.state.lock();
         while !sender.is_closed() {
             let running = state.running.iter().flat_map(|Running { segment, probe, .. }| {
-                let dispatches = program.parts[*segment].dispatches.iter().enumerate();
+                let dispatches = program.segments[*segment].dispatches.iter().enumerate();
                 dispatches.map(|(at, dispatch)| probe.ended(at, dispatch))
             });
-            let (done, has_landed) = (state.done + running.sum::<usize>(), state.has_landed);
+            let (done, has_finished) = (state.done + running.sum::<usize>(), state.has_finished);
             if last < Some(done) {
                 last = Some(done);
-                crate::base::lock::MutexGuard::unlocked(&mut state, || {
+                MutexGuard::unlocked(&mut state, || {
                     _ = sender.unbounded_send(Progress { done, total })
                 });
             }
-            if has_landed {
+            if has_finished {
                 break;
             }
-            self.landed.wait_while_for(&mut state, |state| !state.has_landed, PROGRESS_EVERY);
+            self.finished.wait_while_for(&mut state, |state| !state.has_finished, PROGRESS_EVERY);
         }
     }
 }

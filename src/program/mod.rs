@@ -33,7 +33,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::stream::{self, Stream, StreamExt};
-use loaded::Owned;
+use loaded::ProgramOwner;
 pub use measured::Progress;
 pub use options::RunOptions;
 #[cfg(feature = "testing")]
@@ -49,7 +49,7 @@ use crate::nvidia::nvtx;
 use crate::plan::Plan;
 use crate::program::bindings::Bindings;
 use crate::program::frame::Frame;
-use crate::program::ranks::agreement::Turn;
+use crate::program::ranks::agreement::Agreement;
 use crate::runtime::Runtime;
 use crate::runtime::marker::Marker;
 
@@ -58,7 +58,7 @@ use crate::runtime::marker::Marker;
 /// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph where
 /// that is faster, and allocate no device or pinned memory.
 #[derive(Clone)]
-pub struct Program(Arc<Owned>);
+pub struct Program(Arc<ProgramOwner>);
 
 impl Program {
     /// The first device has the program's frames and tasks.
@@ -68,7 +68,8 @@ impl Program {
         bindings: Bindings,
     ) -> Pending<Self> {
         let _span = tracing::info_span!("load", graph = plan.0.graph.name()).entered();
-        let (turn, wanted) = (bindings.ranks.clone().map(Turn::take), plan.0.options.devices);
+        let (agreement, wanted) =
+            (bindings.ranks.clone().map(Agreement::enlist), plan.0.options.devices);
         let problem = format!(
             "the plan is for {wanted} devices, and there are {}; load it on a `DeviceGroup` of that many",
             devices.len()
@@ -84,16 +85,21 @@ impl Program {
             need,
             |_, grant| {
                 let _range = nvtx::Range::start("load", plan.0.graph.name());
-                match (grant, turn) {
-                    (Err(refusal), Some(turn)) => {
+                match (grant, agreement) {
+                    (Err(refusal), Some(agreement)) => {
                         // This may be the caller's thread, and the other ranks have still to be told.
                         let told = Err(refusal.clone());
-                        devices[0].reactor.workers.spawn(move || drop(turn.agree(&plan.0, told)));
+                        devices[0]
+                            .reactor
+                            .workers
+                            .spawn(move || drop(agreement.reach(&plan.0, told)));
                         Err(refusal)
                     }
-                    (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),
+                    (grant, agreement) => {
+                        ProgramOwner::new(devices, plan, bindings, agreement, grant?)
+                    }
                 }
-                .map(|owned| Self(Arc::new(owned)))
+                .map(|owner| Self(Arc::new(owner)))
             },
         ))
     }

@@ -43,8 +43,8 @@ enum Method {
 }
 
 impl OnDevice {
-    fn part(&self) -> &LoadedSegment {
-        &self.run_state.program.parts[self.segment]
+    fn loaded(&self) -> &LoadedSegment {
+        &self.run_state.program.segments[self.segment]
     }
 
     fn resolver(&self, probe: Option<&Probe>) -> Resolver<'_> {
@@ -53,19 +53,21 @@ impl OnDevice {
 
     /// With the marks of a measured run.
     fn commands(&self) -> usize {
-        self.part().commands * if self.run_state.measured.is_some() { 3 } else { 1 }
+        self.loaded().commands * if self.run_state.measured.is_some() { 3 } else { 1 }
     }
 
     fn is_quick_on_streams(&self) -> bool {
-        self.commands() <= MAX_QUICK_COMMANDS && !self.part().has_raw_call && !self.part().has_loop
+        self.commands() <= MAX_QUICK_COMMANDS
+            && !self.loaded().has_raw_call
+            && !self.loaded().has_loop
     }
 
     /// A loop stays on the device only in a recording, so that is made for its first run.
     fn is_worth_recording(&self) -> bool {
-        let part = self.part();
-        part.can_replay
+        let loaded = self.loaded();
+        loaded.can_replay
             && !self.run_state.is_debugged
-            && (part.has_loop || part.has_run.load(Relaxed))
+            && (loaded.has_loop || loaded.has_run.load(Relaxed))
     }
 
     /// Whether the latest recording is ready for this run, or `None` if that takes a worker.
@@ -75,7 +77,7 @@ impl OnDevice {
         start: &Start<'_>,
         probe: Option<&Probe>,
     ) -> Result<Option<Method>> {
-        let (resolver, dispatches) = (self.resolver(probe), &self.part().dispatches);
+        let (resolver, dispatches) = (self.resolver(probe), &self.loaded().dispatches);
         let on_streams =
             (start.may_block() || self.is_quick_on_streams()).then_some(Method::Streams);
         if graph_cache.is_declined || !self.is_worth_recording() {
@@ -84,15 +86,15 @@ impl OnDevice {
         let allocations = &|| self.run_state.allocations();
         match graph_cache.find(resolver, dispatches, allocations)? {
             Found::Ready => Ok(Some(Method::Replay)),
-            Found::Missed(key) if !self.part().has_loop => {
+            Found::Missed(key) if !self.loaded().has_loop => {
                 Ok(on_streams.inspect(|_| graph_cache.miss(key)))
             }
             _ if !start.may_block() => Ok(None),
             Found::Wanted(key) | Found::Missed(key) => {
                 make_room(start.backend())?;
-                let recorded =
+                let segment_graph =
                     SegmentGraph::new(start.backend(), resolver, dispatches, probe, allocations)?;
-                graph_cache.keep(key, recorded);
+                graph_cache.keep(key, segment_graph);
                 Ok(Some(if graph_cache.is_declined { Method::Streams } else { Method::Replay }))
             }
         }
@@ -127,7 +129,7 @@ impl OnDevice {
                 backend.synchronize(stream)?;
             }
         }
-        let mut dispatches = self.part().dispatches.iter().enumerate();
+        let mut dispatches = self.loaded().dispatches.iter().enumerate();
         // SAFETY: passed on from the caller.
         dispatches.try_for_each(|(at, it)| unsafe {
             submitter.on(it.device).submit(streams[it.device], at, it)
@@ -136,20 +138,20 @@ impl OnDevice {
 
     /// Whether any thread may submit the segment: it takes little time, and cannot block.
     fn is_quick(&self) -> bool {
-        let mut held = self.run_state.held().segments[self.segment].lock();
+        let mut cache = self.run_state.instance().segments[self.segment].lock();
         let is_measured = self.run_state.measured.is_some();
-        if self.run_state.is_debugged || (is_measured && held.probe.is_none()) {
+        if self.run_state.is_debugged || (is_measured && cache.probe.is_none()) {
             return false;
         }
         let graph_cache =
-            if is_measured { &mut held.measured_graphs } else { &mut held.plain_graphs };
+            if is_measured { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
         let is_on_streams = graph_cache.is_declined || !self.is_worth_recording();
         match graph_cache.latest() {
             _ if is_on_streams => self.is_quick_on_streams(),
             None => false,
             Some(latest) => {
                 self.commands() <= MAX_QUICK_NODES
-                    && (self.part().varying <= MAX_QUICK_UPDATES
+                    && (self.loaded().varying <= MAX_QUICK_UPDATES
                         || latest.is_current(&self.run_state.inputs))
             }
         }
@@ -166,42 +168,45 @@ impl Work for OnDevice {
             return Ok(());
         }
         if let Some(ranks) =
-            self.run_state.program.ranks.as_ref().filter(|_| self.part().has_collective)
+            self.run_state.program.ranks.as_ref().filter(|_| self.loaded().has_collective)
         {
             ranks.link.failure().result()?;
             self.watchdog.get_or_insert_with(|| ranks.watchdog());
         }
-        let (run_state, part, runtime) =
-            (&*self.run_state, self.part(), &self.run_state.program.runtime);
+        let (run_state, loaded, runtime) =
+            (&*self.run_state, self.loaded(), &self.run_state.program.runtime);
         let _span = run_state.span.enter();
         run_state.mark_started()?;
-        start.expect(part.duration.get());
-        let held = &mut *run_state.held().segments[self.segment].lock();
-        if let Some(measured) = run_state.measured.as_ref().filter(|_| held.probe.is_none()) {
+        start.expect(loaded.duration.get());
+        let cache = &mut *run_state.instance().segments[self.segment].lock();
+        if let Some(measured) = run_state.measured.as_ref().filter(|_| cache.probe.is_none()) {
             let since_us = now_us();
             let program = &run_state.program;
-            let probe = Probe::new(&program.devices, &program.plan.0.graph, &part.dispatches);
+            let probe = Probe::new(&program.devices, &program.plan.0.graph, &loaded.dispatches);
             match runtime.reactor.noting(probe) {
-                Ok(probe) => held.probe = Some(Arc::new(probe)),
+                Ok(probe) => cache.probe = Some(Arc::new(probe)),
                 Err(error) => measured.reading.first_error.fail(error),
             }
-            if run_state.program.is_first_alone(self.segment) {
+            if run_state.program.precedes_all_others(self.segment) {
                 measured.discount(since_us);
             }
         }
-        let measuring = run_state.measured.as_ref().zip(held.probe.as_ref());
+        let measuring = run_state.measured.as_ref().zip(cache.probe.as_ref());
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
         let graph_cache =
-            if probe.is_some() { &mut held.measured_graphs } else { &mut held.plain_graphs };
+            if probe.is_some() { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
         let Some(method) = self.choose_method(graph_cache, start, probe)? else {
             start.retry_on_worker();
             return Ok(());
         };
         let is_replayed = method == Method::Replay;
-        if !is_replayed && start.may_block() && (part.has_raw_call || !part.has_run.load(Relaxed)) {
+        if !is_replayed
+            && start.may_block()
+            && (loaded.has_raw_call || !loaded.has_run.load(Relaxed))
+        {
             run_state.program.devices.iter().try_for_each(|device| make_room(device.backend()))?;
         }
-        part.has_run.store(true, Relaxed);
+        loaded.has_run.store(true, Relaxed);
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
@@ -211,23 +216,29 @@ impl Work for OnDevice {
         // SAFETY: rule 1: the flight holds the frame, the instance and the claims until it lands.
         unsafe {
             match graph_cache.latest() {
-                Some(recorded) if is_replayed => {
-                    run_state.note_started(self.segment, part.dispatches.len());
-                    start.ends_with(recorded.recording.launch(main, start.first_error())?)
+                Some(segment_graph) if is_replayed => {
+                    run_state.note_started(self.segment, loaded.dispatches.len());
+                    start.ends_with(segment_graph.exec.launch(main, start.first_error())?)
                 }
                 _ if run_state.is_debugged => self.one_at_a_time(start, main, submitter)?,
                 // Closures may share a library's handle.
-                _ => streams::submit(start, main, submitter, &part.dispatches, !part.has_raw_call)?,
+                _ => streams::submit(
+                    start,
+                    main,
+                    submitter,
+                    &loaded.dispatches,
+                    !loaded.has_raw_call,
+                )?,
             }
             if let Some((measured, probe)) = measuring {
                 if probe.close(start, main)? {
                     start.ends_with(None);
                 }
-                measured.submitted(self.segment, since_us, run_state.held().number);
+                measured.submitted(self.segment, since_us, run_state.instance().number);
             }
         }
         // The device has had its time, and little may be left to wait for.
-        if !is_replayed && (part.has_loop || run_state.is_debugged) {
+        if !is_replayed && (loaded.has_loop || run_state.is_debugged) {
             start.expect(std::time::Duration::ZERO);
         }
         Ok(())
@@ -245,14 +256,14 @@ impl Work for OnDevice {
         if let Some(took) =
             ending.took.filter(|_| !ending.first_error.has_failed() && !run_state.is_debugged)
         {
-            self.part().duration.learn(took);
+            self.loaded().duration.learn(took);
         }
         if let Some(measured) = &run_state.measured {
             measured.read(&run_state.program, self.segment, || {
                 (run_state.resolver(), run_state.status())
             });
         }
-        run_state.part_ended(&mut ending);
+        run_state.submission_ended(&mut ending);
         if self.is_whole_run {
             run_state.finish(ending.ready);
         }

@@ -94,7 +94,7 @@ impl Work for OnHost {
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        self.run_state.part_ended(&mut ending);
+        self.run_state.submission_ended(&mut ending);
     }
 }
 
@@ -114,7 +114,7 @@ pub(super) enum Role {
         segment: usize,
     },
     /// A run with gates has got its instance.
-    HeldInstance,
+    GotInstance,
     End,
 }
 
@@ -128,19 +128,19 @@ impl Work for Junction {
             // All that it follows has finished, so the answer is never "later".
             Role::Start { .. } => _ = self.run_state.may_start(start)?,
             Role::Gate { segment } => self.run_state.on_host(segment, now_us()),
-            Role::HeldInstance | Role::End => {}
+            Role::GotInstance | Role::End => {}
         }
         Ok(())
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        self.run_state.part_ended(&mut ending);
+        self.run_state.submission_ended(&mut ending);
         match self.role {
             Role::Start { has_work: true } | Role::Gate { .. } => {
                 self.run_state.request_instance(ending.ready)
             }
             Role::End => self.run_state.finish(ending.ready),
-            Role::Start { .. } | Role::HeldInstance => {}
+            Role::Start { .. } | Role::GotInstance => {}
         }
     }
 

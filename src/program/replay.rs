@@ -12,7 +12,7 @@ use crate::backend::{Backend, Command, GraphExec, Node};
 use crate::base::error::Result;
 
 pub(super) struct SegmentGraph {
-    pub recording: Box<dyn GraphExec>,
+    pub exec: Box<dyn GraphExec>,
     varying: Vec<Varying>,
     /// What the nodes were last made from.
     inputs: Inputs,
@@ -45,18 +45,18 @@ impl SegmentGraph {
         let mut nodes = Vec::with_capacity(dispatches.len());
         let varying = add_nodes(&mut nodes, resolver, dispatches, probe, None);
         let inputs = resolver.inputs.clone();
-        let Some(recording) = backend.recording(&nodes)? else { return Ok(None) };
-        let mut recorded = Self { recording, varying, inputs, bound: Vec::new() };
-        recorded.note_bound(allocations);
-        Ok(Some(recorded))
+        let Some(exec) = backend.recording(&nodes)? else { return Ok(None) };
+        let mut segment_graph = Self { exec, varying, inputs, bound: Vec::new() };
+        segment_graph.note_bound(allocations);
+        Ok(Some(segment_graph))
     }
 
     fn note_bound(&mut self, allocations: Allocations<'_>) {
-        let (mut addresses, mut left) = (Vec::new(), vec![&self.varying]);
-        while let Some(nodes) = left.pop() {
-            let binding = nodes.iter().filter(|it| self.recording.binds_allocations(it.node));
+        let (mut addresses, mut pending) = (Vec::new(), vec![&self.varying]);
+        while let Some(nodes) = pending.pop() {
+            let binding = nodes.iter().filter(|it| self.exec.binds_allocations(it.node));
             addresses.extend(binding.flat_map(|it| it.command.addresses()));
-            left.extend(nodes.iter().map(|it| &it.inner).filter(|inner| !inner.is_empty()));
+            pending.extend(nodes.iter().map(|it| &it.inner).filter(|inner| !inner.is_empty()));
         }
         self.bound.clear();
         if !addresses.is_empty() {
@@ -88,7 +88,7 @@ impl SegmentGraph {
         allocations: Allocations<'_>,
     ) -> Result<bool> {
         if !self.is_current(resolver.inputs) {
-            if !update(&mut *self.recording, &mut self.varying, resolver, dispatches)? {
+            if !update(&mut *self.exec, &mut self.varying, resolver, dispatches)? {
                 return Ok(false);
             }
             self.inputs = resolver.inputs.clone();
@@ -106,13 +106,13 @@ fn add_nodes(
     probe: Option<&Probe>,
     parent: Option<u32>,
 ) -> Vec<Varying> {
-    let (mut last_on_lane, mut lasts) =
+    let (mut last_on_lane, mut last_nodes) =
         (vec![None; resolver.plan.schedule.lanes], Vec::<u32>::new());
     let mut varying = Vec::new();
     for (at, dispatch) in dispatches.iter().enumerate() {
         let (op, last) = (resolver.op(dispatch), &mut last_on_lane[dispatch.lane as usize]);
         let mut after =
-            SmallVec::from_iter(dispatch.waits.iter().map(|&wait| lasts[wait as usize]));
+            SmallVec::from_iter(dispatch.waits.iter().map(|&wait| last_nodes[wait as usize]));
         // A resident kernel takes no programmatic edges: its blocks would hold the chip while they wait.
         let is_fixed = dispatch.region.is_none()
             && op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
@@ -149,13 +149,13 @@ fn add_nodes(
             }
         }
         probe.inspect(|probe| add(nodes, probe.end(at), u8::MAX));
-        lasts.extend(*last);
+        last_nodes.extend(*last);
     }
     varying
 }
 
 fn update(
-    recording: &mut dyn GraphExec,
+    exec: &mut dyn GraphExec,
     varying: &mut [Varying],
     resolver: Resolver<'_>,
     dispatches: &[Dispatch],
@@ -164,7 +164,7 @@ fn update(
         let dispatch = &dispatches[node.dispatch];
         let command = resolver.command(dispatch, node.index);
         if command.has_changed_from(&node.command) {
-            let updated = recording.update(node.node, &command);
+            let updated = exec.update(node.node, &command);
             if !updated.map_err(|error| error.in_op(&resolver.op(dispatch).label))? {
                 return Ok(false);
             }
@@ -172,12 +172,7 @@ fn update(
         }
         if !node.inner.is_empty() {
             let inputs = resolver.body_inputs(dispatch);
-            if !update(
-                recording,
-                &mut node.inner,
-                resolver.body(dispatch, &inputs),
-                &dispatch.body,
-            )? {
+            if !update(exec, &mut node.inner, resolver.body(dispatch, &inputs), &dispatch.body)? {
                 return Ok(false);
             }
         }

@@ -82,7 +82,7 @@ pub(super) fn command_count(op: &Op) -> usize {
 
 impl<'a> Resolver<'a> {
     /// With no memory but that of its slots.
-    pub fn has_no_instance(
+    pub fn without_instance(
         plan: &'a Planned,
         inputs: &'a Inputs,
         functions: &'a Functions,
@@ -139,7 +139,7 @@ impl<'a> Resolver<'a> {
     }
 
     fn anchored(&self, op: &Op, (access, offset): (usize, u64)) -> u64 {
-        self.region(&op.accesses[access]).start - offset
+        self.rect(&op.accesses[access]).start - offset
     }
 
     /// The dispatch is a loop.
@@ -153,7 +153,11 @@ impl<'a> Resolver<'a> {
                 device: self.device(self.op(dispatch)),
                 stops_on: self.stops_on(dispatch),
             },
-            ..Resolver::has_no_instance(&self.plan.bodies[&dispatch.ops[0]], inputs, self.functions)
+            ..Resolver::without_instance(
+                &self.plan.bodies[&dispatch.ops[0]],
+                inputs,
+                self.functions,
+            )
         }
     }
 
@@ -171,7 +175,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    pub fn region(&self, access: &Access) -> ByteRect {
+    pub fn rect(&self, access: &Access) -> ByteRect {
         let buffer = access.buffer();
         let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.rect.start;
         ByteRect { start, ..access.region_at(&self.inputs.parameters) }
@@ -182,7 +186,7 @@ impl<'a> Resolver<'a> {
         let value = |operand: &Operand| match operand {
             Operand::Access(index) => {
                 let access = &op.accesses[*index];
-                Value::Memory(self.region(access), access.mode, access.element)
+                Value::Memory(self.rect(access), access.mode, access.element)
             }
             Operand::Value(value) => value.clone(),
             Operand::Scalar(key) => Value::from_bits(
@@ -217,8 +221,7 @@ impl<'a> Resolver<'a> {
         }
         if dispatch.ops.len() > 1 {
             let copy = |&op: &u32| {
-                let [from, to] =
-                    [0, 1].map(|end| self.region(&self.plan.graph.op(op).accesses[end]));
+                let [from, to] = [0, 1].map(|end| self.rect(&self.plan.graph.op(op).accesses[end]));
                 SmallCopy { from: from.start, to: to.start, bytes: to.total() }
             };
             return Command::Copies(dispatch.ops.iter().map(copy).collect());
@@ -227,8 +230,8 @@ impl<'a> Resolver<'a> {
         let copy = |from: &Access, to: &Access| match to.extent().max {
             0 => Command::Nothing,
             _ => Command::copy(
-                self.region(from),
-                self.region(to),
+                self.rect(from),
+                self.rect(to),
                 suits_kernel(self.plan, op, [from, to]),
             ),
         };
@@ -238,7 +241,7 @@ impl<'a> Resolver<'a> {
                 copy(&views[index], &views[views.len() / 2 + index])
             }
             (&Body::Fill(pattern), [to]) if !to.rect.is_empty() => {
-                Command::Fill { to: self.region(to).flat(), pattern, unit: to.element.size.min(4) }
+                Command::Fill { to: self.rect(to).flat(), pattern, unit: to.element.size.min(4) }
             }
             (Body::Launch { launches, .. }, _) => {
                 let launch = &launches[index];
@@ -251,7 +254,7 @@ impl<'a> Resolver<'a> {
                 }
             }
             (Body::Raw(..), [.., workspace]) if index == 1 => Command::Report {
-                from: self.region(workspace).start,
+                from: self.rect(workspace).start,
                 to: self.status,
                 tag: dispatch.tag(),
             },
@@ -264,7 +267,7 @@ impl<'a> Resolver<'a> {
             }
             (&Body::Collective(collective), all @ [first, ..]) if !first.rect.is_empty() => {
                 let [from, to] =
-                    [first, &all[all.len() - 1]].map(|access| self.region(access).flat());
+                    [first, &all[all.len() - 1]].map(|access| self.rect(access).flat());
                 let exchange = Exchange { collective, from, to, element_bytes: first.element.size };
                 self.link
                     .map_or(Command::Nothing, |link| Command::Collective(link.clone(), exchange))
@@ -273,7 +276,7 @@ impl<'a> Resolver<'a> {
                 flag: looped
                     .flag
                     .map(|(slot, offset)| self.anchored(op, looped.anchors[slot]) + offset),
-                state: self.region(state).start,
+                state: self.rect(state).start,
                 max: looped.max_turns,
                 status: self.status,
                 stops_on: self.stops_on(dispatch),

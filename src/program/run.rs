@@ -31,12 +31,12 @@ pub struct Run {
     /// Gates and checkpoints that have not been taken, by op.
     stops: Vec<(u32, Stop)>,
     last: Option<Arc<Submission>>,
-    audience: Option<Arc<Audience>>,
+    observer: Option<Arc<Observer>>,
     watch: GateWatch,
 }
 
 enum State {
-    Flying(Arc<RunState>),
+    InFlight(Arc<RunState>),
     Failing(Error, Pending<Frame>),
     Done,
 }
@@ -48,9 +48,9 @@ pub(super) enum Stop {
 }
 
 /// Held by all through which a run's frame or checkpoints can still be seen, if it has private loops.
-struct Audience(Weak<RunState>);
+struct Observer(Weak<RunState>);
 
-impl Drop for Audience {
+impl Drop for Observer {
     fn drop(&mut self) {
         self.0.upgrade().inspect(|run_state| run_state.end_private_loops());
     }
@@ -63,9 +63,9 @@ impl Run {
         stops: Vec<(u32, Stop)>,
     ) -> Self {
         let has_private_loops = !run_state.program.private_loops.is_empty();
-        let audience = has_private_loops.then(|| Arc::new(Audience(Arc::downgrade(&run_state))));
+        let observer = has_private_loops.then(|| Arc::new(Observer(Arc::downgrade(&run_state))));
         let watch = GateWatch::default();
-        Self { state: State::Flying(run_state), stops, last: Some(last), audience, watch }
+        Self { state: State::InFlight(run_state), stops, last: Some(last), observer, watch }
     }
 
     pub(super) fn refused(error: Error, frame: Frame) -> Self {
@@ -73,7 +73,7 @@ impl Run {
             state: State::Failing(error, frame.without_results()),
             stops: Vec::new(),
             last: None,
-            audience: None,
+            observer: None,
             watch: GateWatch::default(),
         }
     }
@@ -83,7 +83,7 @@ impl Run {
     pub fn gate(&mut self, op: NodeIndex) -> Result<Gate> {
         match self.take(op, |stop| matches!(stop, Stop::Gate(_))) {
             Some(Stop::Gate(latch)) => Ok(Gate { latch, run_state: self.run_state() }),
-            _ => Err(self.not_there(op, "gate")),
+            _ => Err(self.no_such_stop(op, "gate")),
         }
     }
 
@@ -92,14 +92,14 @@ impl Run {
         let Some(Stop::Checkpoint(segment, mut receiver)) =
             self.take(op, |stop| matches!(stop, Stop::Checkpoint(..)))
         else {
-            return Pending::ready(Err(self.not_there(op, "checkpoint")));
+            return Pending::ready(Err(self.no_such_stop(op, "checkpoint")));
         };
-        let (run_state, audience) = (self.run_state(), self.audience.clone());
+        let (run_state, observer) = (self.run_state(), self.observer.clone());
         let gates = run_state.upgrade().map(|it| CheckpointGates::of(&it.program, segment));
         let gates = gates.unwrap_or_default();
         let [mut for_instance, mut for_budget] = <[GateWatch; 2]>::default();
         Pending::new(poll_fn(move |context| {
-            let _audience = &audience;
+            let _observer = &observer;
             if let Poll::Ready(sent) = receiver.poll_unpin(context) {
                 return Poll::Ready(sent.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())));
             }
@@ -116,7 +116,7 @@ impl Run {
     /// run. The run must have been started with [`RunOptions::progress`](crate::RunOptions::progress).
     pub fn progress(&self) -> Result<impl Stream<Item = Progress> + Send + Unpin + use<>> {
         let (program, measured) = match &self.state {
-            State::Flying(run_state) => (run_state.program.clone(), run_state.measured.clone()),
+            State::InFlight(run_state) => (run_state.program.clone(), run_state.measured.clone()),
             State::Failing(error, _) => return Err(error.clone()),
             State::Done => return Err(Error::invalid("the run has been awaited")),
         };
@@ -144,7 +144,7 @@ impl Run {
 
     /// Whether the run has ended, found out without waiting.
     pub fn is_finished(&self) -> bool {
-        !matches!(self.state, State::Flying(_))
+        !matches!(self.state, State::InFlight(_))
             || self.last.as_ref().is_none_or(|last| last.has_ended())
     }
 
@@ -155,7 +155,7 @@ impl Run {
 
     fn run_state(&self) -> Weak<RunState> {
         match &self.state {
-            State::Flying(run_state) => Arc::downgrade(run_state),
+            State::InFlight(run_state) => Arc::downgrade(run_state),
             _ => Weak::new(),
         }
     }
@@ -166,7 +166,7 @@ impl Run {
         Some(self.stops.swap_remove(at).1)
     }
 
-    fn not_there(&self, op: NodeIndex, kind: &str) -> Error {
+    fn no_such_stop(&self, op: NodeIndex, kind: &str) -> Error {
         let run_state = self.run_state().upgrade();
         if let Some(Err(foreign)) = run_state.map(|it| it.program.plan.0.graph.ensure_has(op)) {
             return foreign;
@@ -185,7 +185,7 @@ impl Run {
     }
 
     fn fail(&mut self, error: Error) {
-        let State::Flying(run_state) = &self.state else { return };
+        let State::InFlight(run_state) = &self.state else { return };
         if let Some((error, frame)) = run_state.cancel(error) {
             self.state = State::Failing(error, frame.without_results());
         }
@@ -203,12 +203,12 @@ impl Future for Run {
         if self.has_untaken_gate() {
             self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
         }
-        if let Self { state: State::Flying(run_state), watch, .. } = &mut *self
+        if let Self { state: State::InFlight(run_state), watch, .. } = &mut *self
             && let Poll::Ready(error) = watch.poll_instance(run_state, context)
         {
             self.fail(error);
         }
-        if let (State::Flying(run_state), Some(last)) = (&self.state, &self.last) {
+        if let (State::InFlight(run_state), Some(last)) = (&self.state, &self.last) {
             let result = ready!(run_state.span.in_scope(|| last.poll(context)));
             run_state.measured.iter().for_each(|measured| measured.reading.woke());
             let frame = run_state.take_frame();
@@ -234,7 +234,7 @@ impl Future for Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let State::Flying(run_state) = &self.state else { return };
+        let State::InFlight(run_state) = &self.state else { return };
         if self.has_untaken_gate() {
             run_state.cancel(
                 ErrorKind::Cancelled { reason: "the run was dropped with a gate shut" }.into(),

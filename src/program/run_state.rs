@@ -12,7 +12,7 @@ use tracing::Span;
 
 use super::gate_latch::GateLatch;
 use super::instances::{Instance, InstanceUser};
-use super::loaded::{Loaded, Owned, UsedSlot};
+use super::loaded::{LoadedProgram, ProgramOwner, UsedSlot};
 use super::measured::Measured;
 use super::options::RunOptions;
 use super::resolve::{Inputs, Level, Resolver, SlotAddress};
@@ -27,7 +27,7 @@ use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::reactor::{Ending, Latch, Ready, Stalled, Start, Submission};
 
 pub(super) struct RunState {
-    pub program: Arc<Loaded>,
+    pub program: Arc<LoadedProgram>,
     pub inputs: Inputs,
     pub first_error: Arc<FirstError>,
     pub measured: Option<Arc<Measured>>,
@@ -40,30 +40,30 @@ pub(super) struct RunState {
     instance: OnceLock<Arc<Instance>>,
     /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
     started: SmallVec<[AtomicUsize; 1]>,
-    held: Mutex<Held, { rank::RUN }>,
+    inner: Mutex<Inner, { rank::RUN }>,
 }
 
-struct Held {
+struct Inner {
     frame: Option<Frame>,
     /// One for each of `inputs.slots`, unless they were refused.
     claims: Option<Arc<Claims>>,
     /// By op.
     gates: Vec<GateLatch>,
     /// The task that waits for the instance, in a run with gates that has not asked for one yet.
-    has_no_instance: Option<Arc<Submission>>,
+    waits_for_instance: Option<Arc<Submission>>,
     async_tasks: Vec<AbortHandle>,
     /// What has been asked of its loops and resident kernels.
     requests: u64,
     /// Whether any op has been started. Until then nothing but the run holds the frame.
-    is_touched: bool,
+    has_started: bool,
     is_proven: bool,
     /// Once it has, the instance may be another run's.
-    has_landed: bool,
+    has_finished: bool,
     range: Option<nvtx::Range>,
 }
 
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
-pub(super) fn check_frame(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
+pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
     program.devices.iter().try_for_each(|device| device.reactor.admit())?;
     program
@@ -83,7 +83,7 @@ pub(super) fn check_frame(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec
         parameters: frame.parameters.clone(),
         ..Inputs::default()
     };
-    let (mut all, mut claims) = (Vec::<&Bound>::new(), Vec::new());
+    let (mut all_bound, mut claims) = (Vec::<&Bound>::new(), Vec::new());
     for UsedSlot { buffer: slot, bound_at_load } in &program.slots {
         let bound =
             frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
@@ -93,72 +93,72 @@ pub(super) fn check_frame(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec
         let bound = bound.ok_or_else(unbound)?;
         inputs.slots.push(SlotAddress { buffer: *slot, address: bound.part.rect.start });
         claims.push(bound.claim(&plan.usage));
-        all.push(bound);
+        all_bound.push(bound);
     }
-    bindings::ensure_apart(plan, all).map(|()| (inputs, claims))
+    bindings::ensure_apart(plan, all_bound).map(|()| (inputs, claims))
 }
 
 impl RunState {
     pub fn new(
-        program: &Arc<Loaded>,
+        program: &Arc<LoadedProgram>,
         mut frame: Frame,
         inputs: Inputs,
         options: &RunOptions,
     ) -> Arc<Self> {
-        let (graph, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
+        let (name, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
         let is_measured = options.profile || options.progress || !captures.is_empty();
         let measured = is_measured.then(|| Measured::new(program, captures));
         frame.0.reading =
             measured.as_ref().filter(|_| options.profile).map(|it| it.reading.clone());
-        let segments = if inputs.slots.is_empty() { 0 } else { program.parts.len() };
+        let segments = if inputs.slots.is_empty() { 0 } else { program.segments.len() };
         Arc::new(Self {
             started: (0..segments).map(|_| AtomicUsize::new(0)).collect(),
             measured,
             is_debugged: options.debug || program.runtime.debugs_all,
             has_poisoned: AtomicBool::new(false),
-            span: tracing::info_span!("run", graph),
+            span: tracing::info_span!("run", graph = name),
             program: program.clone(),
             inputs,
             first_error: Arc::default(),
             cancelled: OnceLock::new(),
             instance: OnceLock::new(),
-            held: Mutex::new(Held {
+            inner: Mutex::new(Inner {
                 frame: Some(frame),
                 claims: None,
                 gates: Vec::new(),
-                has_no_instance: None,
+                waits_for_instance: None,
                 async_tasks: Vec::new(),
                 requests: 0,
-                is_touched: false,
+                has_started: false,
                 is_proven: true,
-                has_landed: false,
-                range: nvtx::Range::start("run", graph),
+                has_finished: false,
+                range: nvtx::Range::start("run", name),
             }),
         })
     }
 
     pub fn hold_claims(&self, claims: Claims) {
-        self.held.lock().claims = Some(Arc::new(claims));
+        self.inner.lock().claims = Some(Arc::new(claims));
     }
 
     pub fn add_gate(&self, op: u32, latch: Arc<Latch>) {
-        self.held.lock().gates.push(GateLatch { op, latch });
+        self.inner.lock().gates.push(GateLatch { op, latch });
     }
 
     /// By op. A run that has failed has none.
     pub fn gates(&self) -> Vec<GateLatch> {
-        self.held.lock().gates.clone()
+        self.inner.lock().gates.clone()
     }
 
     /// Leaves asking for an instance to [`request_instance`](Self::ask_for_seat), which releases `task`.
-    pub fn instance_later(&self, submission: Arc<Submission>) {
+    pub fn defer_instance(&self, submission: Arc<Submission>) {
         self.program.instances.expect_run();
-        self.held.lock().has_no_instance = Some(submission);
+        self.inner.lock().waits_for_instance = Some(submission);
     }
 
     pub fn request_instance(self: &Arc<Self>, ready: &mut Ready) {
-        let has_no_instance = self.held.lock().has_no_instance.take();
-        if let Some(submission) = has_no_instance {
+        let waits_for_instance = self.inner.lock().waits_for_instance.take();
+        if let Some(submission) = waits_for_instance {
             // A run that has failed needs no instance.
             if !self.first_error.has_failed() {
                 self.program.instances.request(self, &submission);
@@ -183,7 +183,7 @@ impl RunState {
         failure.map_or(Ok(()), |failure| self.program.explain(failure))
     }
 
-    pub fn held(&self) -> &Instance {
+    pub fn instance(&self) -> &Instance {
         self.instance.get().expect("a run's first task is held until it has a seat")
     }
 
@@ -191,9 +191,9 @@ impl RunState {
         Resolver {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
-            arenas: &self.held().arenas,
+            arenas: &self.instance().arenas,
             link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
-            spill: self.held().spill,
+            spill: self.instance().spill,
             status: self.status().map_or(0, |status| status.address),
             stamps: None,
             functions: &self.program.functions,
@@ -214,9 +214,9 @@ impl RunState {
 
     /// Comes before an op is started. After it the frame stays here until the run has ended.
     pub fn mark_started(&self) -> Result<()> {
-        let mut held = self.held.lock();
+        let mut inner = self.inner.lock();
         self.proceed()?;
-        held.is_touched = true;
+        inner.has_started = true;
         Ok(())
     }
 
@@ -229,42 +229,42 @@ impl RunState {
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
         let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.buffer).is_ok();
-        let parts = self.program.parts.iter().zip(&self.started);
-        let dispatches = parts.flat_map(|(part, started)| match scope {
-            Scope::All => &part.dispatches[..],
-            Scope::Started => &part.dispatches[..started.load(Relaxed)],
+        let segments = self.program.segments.iter().zip(&self.started);
+        let dispatches = segments.flat_map(|(segment, started)| match scope {
+            Scope::All => &segment.dispatches[..],
+            Scope::Started => &segment.dispatches[..started.load(Relaxed)],
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
-        let mut all = plan.graph.footprints(ops, parameters, &is_slot);
-        slots.iter().map(|slot| all.remove(&slot.buffer).unwrap_or_default()).collect()
+        let mut by_buffer = plan.graph.footprints(ops, parameters, &is_slot);
+        slots.iter().map(|slot| by_buffer.remove(&slot.buffer).unwrap_or_default()).collect()
     }
 
     /// As [`Claims::may_start`], for the run's first task.
     pub fn may_start(&self, start: &mut Start<'_>) -> Result<bool> {
-        let claims = self.held.lock().claims.clone();
+        let claims = self.inner.lock().claims.clone();
         claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
     }
 
     /// The addresses of its frame and of its lasting buffers, with a sign of whether each is still there.
     pub fn allocations(&self) -> Vec<(Range<u64>, Weak<()>)> {
-        let held = self.held.lock();
-        let frame = held.frame.iter().map(|frame| &frame.0.block);
+        let inner = self.inner.lock();
+        let frame = inner.frame.iter().map(|frame| &frame.0.block);
         let frame = frame.map(|it| (it.address..it.address + it.bytes, it.liveness.downgrade()));
-        frame.chain(held.claims.iter().flat_map(|claims| claims.allocations())).collect()
+        frame.chain(inner.claims.iter().flat_map(|claims| claims.allocations())).collect()
     }
 
     /// For an async host task, whose future is dropped if the run fails or is cancelled.
     pub fn abortable(&self) -> Result<AbortRegistration> {
         let (handle, registration) = AbortHandle::new_pair();
-        let mut held = self.held.lock();
+        let mut inner = self.inner.lock();
         self.proceed()?;
-        held.async_tasks.push(handle);
+        inner.async_tasks.push(handle);
         Ok(registration)
     }
 
-    fn request(&self, held: &mut Held, bits: u64) {
-        held.requests |= bits;
-        if !held.has_landed {
+    fn request_stop(&self, inner: &mut Inner, bits: u64) {
+        inner.requests |= bits;
+        if !inner.has_finished {
             self.status().inspect(|status| status.request(bits));
         }
     }
@@ -272,27 +272,27 @@ impl RunState {
     /// Stops what could go on for long in a run that has failed or been cancelled: loops, resident
     /// kernels and async host tasks.
     pub fn interrupt(&self) {
-        let mut held = self.held.lock();
-        self.request(&mut held, CANCELLED);
-        let async_tasks = std::mem::take(&mut held.async_tasks);
-        drop(held);
+        let mut inner = self.inner.lock();
+        self.request_stop(&mut inner, CANCELLED);
+        let async_tasks = std::mem::take(&mut inner.async_tasks);
+        drop(inner);
         async_tasks.iter().for_each(AbortHandle::abort);
     }
 
     /// Nobody can see its frame or its checkpoints any more.
     pub fn end_private_loops(&self) {
-        self.request(&mut self.held.lock(), ABANDONED);
+        self.request_stop(&mut self.inner.lock(), ABANDONED);
     }
 
     /// Returns the error and the frame at once if no op has been started.
     pub fn cancel(&self, error: Error) -> Option<(Error, Frame)> {
         let error = self.cancelled.get_or_init(|| error);
-        let mut held = self.held.lock();
-        let (gates, mut early) = (std::mem::take(&mut held.gates), None);
-        if !held.is_touched && !self.program.parts.is_empty() {
+        let mut inner = self.inner.lock();
+        let (gates, mut early) = (std::mem::take(&mut inner.gates), None);
+        if !inner.has_started && !self.program.segments.is_empty() {
             self.first_error.fail(error.clone());
-            early = self.first_error.result().err().zip(held.frame.take());
-        } else if !held.has_landed {
+            early = self.first_error.result().err().zip(inner.frame.take());
+        } else if !inner.has_finished {
             if let Some(ranks) = &self.program.ranks {
                 // Before the abort, which the run would otherwise take for the cause.
                 self.first_error.fail(error.clone());
@@ -304,19 +304,19 @@ impl RunState {
                 self.first_error.fail(error.clone());
             }
         }
-        drop(held);
+        drop(inner);
         gates.iter().for_each(|gate| gate.latch.fail(|| error.clone()));
         self.interrupt();
         early
     }
 
     /// Notes the end of one of the run's tasks. A failed run does not wait for its gates.
-    pub fn part_ended(&self, ending: &mut Ending<'_>) {
+    pub fn submission_ended(&self, ending: &mut Ending<'_>) {
         if ending.first_error.has_failed() || !ending.is_proven {
-            let mut held = self.held.lock();
-            held.is_proven &= ending.is_proven || !held.is_touched;
-            let gates = std::mem::take(&mut held.gates);
-            drop(held);
+            let mut inner = self.inner.lock();
+            inner.is_proven &= ending.is_proven || !inner.has_started;
+            let gates = std::mem::take(&mut inner.gates);
+            drop(inner);
             gates.iter().for_each(|gate| gate.latch.open_into(ending.ready));
             self.interrupt();
         }
@@ -324,26 +324,26 @@ impl RunState {
 
     /// Ends the run, after all its tasks.
     pub fn finish(&self, ready: &mut Ready) {
-        let claims = self.held.lock().claims.take();
+        let claims = self.inner.lock().claims.take();
         claims.iter().for_each(|it| it.settle(&self.first_error, |scope| self.footprints(scope)));
         self.program
             .ranks
             .iter()
             .for_each(|ranks| ranks.link.abort_after(self.first_error.result()));
         self.measured.iter().for_each(|measured| measured.finish());
-        let mut held = self.held.lock();
-        (held.range, held.has_landed) = (None, true);
-        if let (Some(frame), Some(status)) = (&mut held.frame, self.status()) {
+        let mut inner = self.inner.lock();
+        (inner.range, inner.has_finished) = (None, true);
+        if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
             frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
         }
-        if held.is_proven {
-            drop(held);
+        if inner.is_proven {
+            drop(inner);
         } else {
             // The device may still use all of this, so it leaks. The reactor has stopped, so the runs
             // that get the instance next do not use it.
-            let (frame, instance) = (held.frame.take(), self.instance.get().cloned());
+            let (frame, instance) = (inner.frame.take(), self.instance.get().cloned());
             std::mem::forget((frame, claims.clone(), instance, self.program.clone()));
-            drop(held);
+            drop(inner);
             self.program.instances.leak();
         }
         self.instance.get().inspect(|&instance| {
@@ -353,21 +353,21 @@ impl RunState {
 
     /// Nobody will take the frame.
     pub fn abandon(&self) {
-        let bound = self.held.lock().frame.as_mut().map(Frame::abandon);
+        let bound = self.inner.lock().frame.as_mut().map(Frame::abandon);
         drop(bound);
     }
 
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(&*self.first_error) {
             stalled.memory.insert(self.inputs.frame);
-            stalled.memory.extend(self.held.lock().claims.iter().flat_map(|it| it.addresses()));
+            stalled.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
             self.program.instances.stall(stalled);
         }
     }
 
     /// The frame of a run that has ended.
     pub fn take_frame(&self) -> Option<Frame> {
-        self.held.lock().frame.take()
+        self.inner.lock().frame.take()
     }
 }
 
@@ -379,7 +379,7 @@ impl InstanceUser for RunState {
     fn set_instance(&self, instance: Arc<Instance>) {
         let status = self.instance.get_or_init(|| instance).status;
         // Passes on the requests to stop that were made while the run had no instance.
-        status.inspect(|status| status.request(self.held.lock().requests));
+        status.inspect(|status| status.request(self.inner.lock().requests));
     }
 
     fn reached_gate(&self) -> Option<GateLatch> {

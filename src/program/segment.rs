@@ -40,7 +40,7 @@ impl LoadedSegment {
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
         let dispatches = dispatch::lower(resolver.plan, segment, regions);
-        let mut part = Self {
+        let mut loaded = Self {
             dispatches: Box::default(),
             commands: 0,
             varying: 0,
@@ -51,19 +51,19 @@ impl LoadedSegment {
             has_run: AtomicBool::new(false),
             duration: Estimate::new(duration(end - start)),
         };
-        part.take_in(resolver, &dispatches);
+        loaded.tally(resolver, &dispatches);
         let copies =
             steps.iter().filter(|step| matches!(resolver.plan.graph.op(step.op).body, Body::Copy));
         let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
-        let is_long_pipeline = part.commands >= LONG_PIPELINE
-            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
-        part.can_replay &= part.has_loop || !is_long_pipeline;
+        let is_long_pipeline = loaded.commands >= LONG_PIPELINE
+            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * loaded.commands as f64;
+        loaded.can_replay &= loaded.has_loop || !is_long_pipeline;
         // A recording is of one device.
-        part.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
-        Self { dispatches, ..part }
+        loaded.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
+        Self { dispatches, ..loaded }
     }
 
-    fn take_in(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
+    fn tally(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
         for dispatch in dispatches {
             let op = resolver.op(dispatch);
             let count = resolve::command_count(op);
@@ -78,7 +78,7 @@ impl LoadedSegment {
                 Body::Loop(..) => {
                     self.has_loop = true;
                     let inputs = resolver.body_inputs(dispatch);
-                    self.take_in(resolver.body(dispatch, &inputs), &dispatch.body);
+                    self.tally(resolver.body(dispatch, &inputs), &dispatch.body);
                 }
                 _ => {}
             }

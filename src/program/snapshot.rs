@@ -49,7 +49,7 @@ impl Work for TakeSnapshot {
         let program = &self.run_state.program;
         let owner = format!("checkpoints of {}", program.plan.0.graph.name()).into();
         let take = |(view, copy): (&Access, &Access)| {
-            let rect = self.run_state.resolver().region(copy);
+            let rect = self.run_state.resolver().rect(copy);
             let start = std::ptr::with_exposed_provenance::<u8>(rect.start as usize);
             // SAFETY: the checkpoint's downloads have ended, no other op names this hidden buffer,
             // and the flight holds the frame.
@@ -66,6 +66,6 @@ impl Work for TakeSnapshot {
         if let (Some(sender), Err(error)) = (self.sender, ending.first_error.result()) {
             _ = sender.send(Err(error));
         }
-        self.run_state.part_ended(&mut ending);
+        self.run_state.submission_ended(&mut ending);
     }
 }

@@ -75,7 +75,7 @@ impl<'a> Submitter<'a> {
             self.probe.is_some() && dispatch.region.is_none() && !op.launches().is_empty();
         let work = || {
             if self.run_state.is_debugged {
-                self.overwritten(op).try_for_each(|region| enqueue(poison(region), 0, false))?;
+                self.overwritten(op).try_for_each(|rect| enqueue(poison(rect), 0, false))?;
             }
             self.probe.map_or(Ok(()), |probe| {
                 enqueue(
@@ -87,7 +87,7 @@ impl<'a> Submitter<'a> {
             for index in 0..resolve::command_count(op) {
                 match self.resolver.command(dispatch, index) {
                     // SAFETY: passed on from the caller.
-                    Command::Loop(turns) => unsafe { self.drive(stream, dispatch, turns) }?,
+                    Command::Loop(turns) => unsafe { self.run_loop(stream, dispatch, turns) }?,
                     command => enqueue(command, dispatch.priority, index == 0 && is_timed_launch)?,
                 }
             }
@@ -132,12 +132,12 @@ impl<'a> Submitter<'a> {
             .accesses
             .iter()
             .filter(|it| it.mode == Mode::Write && buffers[it.buffer()].space() == Space::Device);
-        let runs = writes.flat_map(move |access| self.resolver.region(access).runs());
+        let runs = writes.flat_map(move |access| self.resolver.rect(access).runs());
         runs.map(|run| ByteRect::line(run.start, run.end - run.start))
     }
 
     /// Runs a loop from the host, with all of its body on one stream. Blocks.
-    unsafe fn drive(self, stream: StreamId, dispatch: &Dispatch, turns: Turns) -> Result<()> {
+    unsafe fn run_loop(self, stream: StreamId, dispatch: &Dispatch, turns: Turns) -> Result<()> {
         let inputs = self.resolver.body_inputs(dispatch);
         let inside =
             Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };

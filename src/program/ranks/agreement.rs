@@ -39,7 +39,7 @@ struct Proposal {
 }
 
 /// A load's place in the order of a communicator's work.
-pub(crate) struct Turn {
+pub(crate) struct Agreement {
     pub ranks: Arc<Ranks>,
     earlier: Option<Arc<Submission>>,
     /// Held until the turn is over.
@@ -47,8 +47,8 @@ pub(crate) struct Turn {
     has_met: bool,
 }
 
-impl Turn {
-    pub fn take(ranks: Arc<Ranks>) -> Self {
+impl Agreement {
+    pub fn enlist(ranks: Arc<Ranks>) -> Self {
         let own = Submission::new(&ranks.runtime.reactor, Arc::default(), false, ());
         let earlier = {
             let _order = ranks.runtime.order.lock();
@@ -59,7 +59,7 @@ impl Turn {
 
     /// Meets the others, whether or not this rank could load. `loaded` and the result say whether
     /// collectives can be replayed, which NCCL wants of all ranks or of none. Blocks.
-    pub fn agree(mut self, plan: &Planned, loaded: Result<bool>) -> Result<bool> {
+    pub fn reach(mut self, plan: &Planned, loaded: Result<bool>) -> Result<bool> {
         let watchdog = self.ranks.watchdog();
         while self.earlier.as_ref().is_some_and(|earlier| !earlier.has_ended()) {
             self.ranks.link.failure().result()?;
@@ -195,7 +195,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for Agreement {
     fn drop(&mut self) {
         if !self.has_met {
             self.ranks.link.abort(aborted("a load ended before it had met the other ranks".into()));

@@ -15,7 +15,7 @@ pub(super) struct Watch(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    watchdog_guards: usize,
+    guards: usize,
     /// When work last ended, or began after a pause. It is set while a worker watches.
     since: Option<Instant>,
 }
@@ -26,27 +26,24 @@ pub(crate) struct WatchdogGuard(Arc<Watch>);
 impl Ranks {
     pub fn watchdog(&self) -> WatchdogGuard {
         let mut state = self.watch.0.lock();
-        state.watchdog_guards += 1;
-        let is_unwatched =
-            state.watchdog_guards == 1 && state.since.replace(Instant::now()).is_none();
+        state.guards += 1;
+        let is_unwatched = state.guards == 1 && state.since.replace(Instant::now()).is_none();
         drop(state);
         if is_unwatched {
             let (watch, link, limit) =
                 (self.watch.clone(), Arc::downgrade(&self.link), self.member.limit);
-            self.runtime.reactor.workers.spawn(move || watch.keep(&link, limit));
+            self.runtime.reactor.workers.spawn(move || watch.run(&link, limit));
         }
         WatchdogGuard(self.watch.clone())
     }
 }
 
 impl Watch {
-    fn keep(&self, link: &Weak<dyn Link>, limit: Duration) {
+    fn run(&self, link: &Weak<dyn Link>, limit: Duration) {
         loop {
             std::thread::sleep(TICK.min(limit));
             let mut state = self.0.lock();
-            let (Some(link), Some(since), 1..) =
-                (link.upgrade(), state.since, state.watchdog_guards)
-            else {
+            let (Some(link), Some(since), 1..) = (link.upgrade(), state.since, state.guards) else {
                 state.since = None;
                 return;
             };
@@ -65,7 +62,7 @@ impl Watch {
 impl Drop for WatchdogGuard {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
-        state.watchdog_guards -= 1;
+        state.guards -= 1;
         state.since = Some(Instant::now());
     }
 }

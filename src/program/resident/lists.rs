@@ -13,7 +13,7 @@ use crate::plan::layout::{self, Input, Layout};
 use crate::schedule::ResidentSteps;
 
 /// The length of `Launch::inputs`. Few lengths mean few kernels to compile.
-pub(super) fn room_for(inputs: usize) -> usize {
+pub(super) fn padded_input_count(inputs: usize) -> usize {
     (inputs + 1).next_power_of_two().max(8)
 }
 
@@ -57,7 +57,7 @@ impl<'a> Needs<'a> {
     }
 
     pub fn kernel(&self) -> Kernel {
-        stitch::resident(&self.functions, self.threads(), room_for(self.inputs.len()))
+        stitch::resident(&self.functions, self.threads(), padded_input_count(self.inputs.len()))
     }
 
     /// Appends the words of an argument, each with the input that is added to it.

@@ -4,7 +4,7 @@ mod lists;
 
 use std::time::Duration;
 
-use lists::{Needs, room_for};
+use lists::{Needs, padded_input_count};
 
 use crate::backend::{Command, Cooperative, Function};
 use crate::base::element::ElementType;
@@ -154,10 +154,10 @@ fn looks(plan: &Planned) -> Vec<Looks> {
     let (mut end, mut regions) = (steps.len(), regions.iter().enumerate().rev().peekable());
     while regions.peek().is_some() {
         if let Some((number, region)) = regions.next_if(|(_, region)| region.steps.end == end) {
-            let runs_on = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
-            region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = runs_on);
+            let must_finish = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
+            region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = must_finish);
             let may_follow_a_stop = number > 0 || plan.graph.can_fail();
-            looks[number] = match (runs_on, may_follow_a_stop) {
+            looks[number] = match (must_finish, may_follow_a_stop) {
                 (true, _) => Looks::Never,
                 (false, false) => Looks::NowAndThen,
                 (false, true) => Looks::FirstToo,
@@ -167,11 +167,11 @@ fn looks(plan: &Planned) -> Vec<Looks> {
         }
         end -= 1;
         let op = plan.graph.op(steps[end].op);
-        let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
+        let is_user_code = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
             || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
         // A failed run starts no host task, and nothing after one.
         needs_inputs[steps[end].op as usize] =
-            !op.is_on_host() && (is_foreign || is_needed(&needs_inputs, end));
+            !op.is_on_host() && (is_user_code || is_needed(&needs_inputs, end));
     }
     looks
 }
@@ -180,14 +180,14 @@ impl LoadedRegion {
     /// The kernel launch for one run. Its only argument is the struct `Launch` of `resident.cu`.
     pub fn command(&self, args: RegionArgs, value_of: impl Fn(Input) -> u64) -> Command {
         let start = args.arena + self.offset;
-        let mut words = Vec::with_capacity(13 + room_for(self.inputs.len()));
+        let mut words = Vec::with_capacity(13 + padded_input_count(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
         words.extend([start + self.layout.order, self.tasks, self.work_nanoseconds]);
         words.extend([args.status, args.tag.into(), self.looks as u64]);
         words.push(args.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
         words.push(args.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
         words.extend([self.window_start, self.window_length]);
-        let end = words.len() + room_for(self.inputs.len());
+        let end = words.len() + padded_input_count(self.inputs.len());
         words.push(0);
         words.extend(self.inputs.iter().copied().map(value_of));
         words.resize(end, 0);
