@@ -22,6 +22,7 @@ pub struct Bindings {
     pub(crate) ranks: Option<Arc<Ranks>>,
 }
 
+/// A slot, and the range of a lasting buffer that is bound to it.
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub slot: Key,
@@ -34,7 +35,8 @@ impl Bindings {
         Self::default()
     }
 
-    /// Binds `buffer`, which has the slot's length, in place of any earlier one.
+    /// Binds `buffer` to the slot, in place of any earlier binding. Loading fails unless the buffer
+    /// has the slot's length and kind of memory, and belongs to the slot's executor.
     pub fn bind<T: Element>(mut self, slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Self {
         self.slots.push(Bound::new(slot, buffer));
         self
@@ -73,7 +75,7 @@ impl Bound {
         Err(misbound(plan, self.slot.index(), problem))
     }
 
-    /// What a run does to the buffer, given what it does to each of its graph's.
+    /// A run's claim on the bound buffer. `usage` says what the graph does to each of its buffers.
     pub fn claim(&self, usage: &[Usage]) -> Claim {
         self.part.claim(match usage[self.slot.index()] {
             Usage { written: false, .. } => Mode::Read,
@@ -83,7 +85,7 @@ impl Bound {
     }
 }
 
-/// The plan took its slots for separate memory, so one that it writes must overlap no other.
+/// The plan assumes that slots are separate memory, so a slot that is written must overlap no other.
 pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
     bound.sort_unstable_by_key(|bound| bound.part.rect.start);
     let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;

@@ -1,4 +1,4 @@
-//! A segment as it is handed to a device: neighbouring small copies merged, and priorities set.
+//! Lowers a segment's steps to dispatches: merges neighbouring small copies, and sets priorities.
 
 use smallvec::SmallVec;
 
@@ -9,24 +9,25 @@ use crate::graph::{Access, Body, Op, Storage};
 use crate::plan::Planned;
 use crate::schedule::{ResidentSteps, Segment, Step};
 
-/// Merged copies end together, so this bounds how much later the first is there: by about 25 µs.
+/// Merged copies end together, so this bounds the delay to the first of them: about 25 µs.
 const MAX_MERGED_BYTES: u64 = 1 << 20;
 /// Priorities are worth having only if an op off the critical path lasts this long.
 const MIN_OBSTACLE_US: f64 = 20.0;
-/// A device with no resident kernels runs the lanes of their blocks on this many streams.
+/// A device without resident kernels runs the lanes of a region's blocks on this many streams.
 const STREAMS_FOR_BLOCKS: usize = 8;
 
-/// One op, several small copies as one command, or the tasks of a region. It follows the earlier ones on its lane.
+/// What is submitted as a unit: one op, several merged small copies, or the block tasks of a
+/// resident region. It follows the earlier dispatches on its lane.
 pub(super) struct Dispatch {
     pub ops: SmallVec<[u32; 2]>,
     pub lane: u32,
     pub device: usize,
-    /// Earlier dispatches.
+    /// The earlier dispatches on other lanes that it waits for.
     pub waits: SmallVec<[u32; 2]>,
-    /// How many wait for it.
+    /// How many dispatches wait for it.
     pub waiters: u32,
     pub priority: u8,
-    /// Those of a loop's body, or one for each task of a region.
+    /// The dispatches of a loop's body, or one for each block task of a region.
     pub body: Box<[Dispatch]>,
     pub region: Option<Box<LoadedRegion>>,
     /// Whether it is a loop with an op that can fail on the device.
@@ -49,7 +50,7 @@ impl Dispatch {
         }
     }
 
-    /// Tells it from the other dispatches of its program, which never move.
+    /// Identifies the dispatch within its program, by its address: dispatches never move after loading.
     pub fn tag(&self) -> u32 {
         (std::ptr::from_ref(self).addr() / align_of::<Self>()) as u32
     }
@@ -57,8 +58,8 @@ impl Dispatch {
 
 /// The steps of one lane that are being merged.
 ///
-/// They are submitted in the place of the first that is waited for, or else of the last. No later
-/// one may have waits, so nothing is submitted before what it waits for.
+/// They are submitted in the place of the first step that another lane waits for, or else of the
+/// last. No step after that place may have waits, so nothing is submitted before what it waits for.
 #[derive(Default)]
 struct Batch {
     steps: SmallVec<[usize; 2]>,
@@ -67,8 +68,8 @@ struct Batch {
     bytes: u64,
 }
 
-/// Whether a kernel may stand for a copy between these. A kernel reaches only some memory of another
-/// card, and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
+/// Whether a kernel may do the copy between `ends`. A kernel reaches only some memory of another
+/// GPU, and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
 pub(super) fn suits_kernel(plan: &Planned, op: &Op, ends: [&Access; 2]) -> bool {
     ends.iter().all(|end| {
         let info = &plan.graph.buffers.list[end.buffer()];
@@ -82,7 +83,7 @@ fn small_copy_bytes(plan: &Planned, op: &Op) -> Option<u64> {
     suits_kernel(plan, op, [from, to]).then(|| to.rect.total())
 }
 
-/// By physical bytes, as two buffers may share them.
+/// Whether two copies must stay in order. It compares physical bytes, as two buffers may share them.
 fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
     let place = |access: &Access| {
         let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
@@ -103,7 +104,7 @@ fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
     clash(to, next_to) || clash(to, next_from) || clash(from, next_to)
 }
 
-/// For each step, its batch if it is the one in whose place that is submitted.
+/// For each step, the steps that are submitted in its place: itself, a batch, a region, or none.
 fn merge(
     plan: &Planned,
     steps: &[Step],
@@ -154,7 +155,7 @@ fn merge(
     placed
 }
 
-/// For each step, whether it goes ahead of the others: if delaying it would delay the segment.
+/// For each step, whether it gets a higher priority, because delaying it would delay the segment.
 fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
     let length = |step: &Step| step.time_us.end - step.time_us.start;
     // The longest path from the end of each step, and from the start of the next on each lane.
@@ -179,7 +180,8 @@ fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
     (0..steps.len()).map(|at| is_worth_it && is_critical(at)).collect()
 }
 
-/// `regions` has those of this segment and of later ones, or none if the device has no resident kernels.
+/// The dispatches of a segment. It takes the segment's regions from `regions`, which has those of
+/// this and later segments, or none if the device has no resident kernels.
 pub(super) fn lower(
     plan: &Planned,
     segment: &Segment,
@@ -210,7 +212,7 @@ pub(super) fn lower(
         if let Some(region) = own.next_if(|region| region.steps.start == first + batch[0]) {
             (this.lane, this.region) = (region.stream, regions.next().map(Box::new));
             this.body = this.ops.iter().map(|&op| Dispatch::alone(op, priority)).collect();
-            // The plan has the two in order on the lanes of their blocks.
+            // The plan orders regions only by their blocks' lanes, which are not streams.
             this.waits.extend(last_region.replace(number));
         } else if let Some(block) = (*lane as usize).checked_sub(schedule.streams) {
             this.lane = (schedule.streams + block % STREAMS_FOR_BLOCKS) as u32;
@@ -223,7 +225,7 @@ pub(super) fn lower(
             this.body = lowered.unwrap_or_default();
             this.can_fail = body.graph.can_fail();
         }
-        // Of several on one lane, the last implies the rest.
+        // Of several waits for one lane, the last implies the rest.
         this.waits.retain(|wait| dispatches[*wait as usize].lane != this.lane);
         this.waits.sort_unstable_by_key(|&wait: &u32| (dispatches[wait as usize].lane, !wait));
         this.waits.dedup_by_key(|wait| dispatches[*wait as usize].lane);

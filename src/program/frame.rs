@@ -22,7 +22,7 @@ use crate::runtime::memory::{PoolAlloc, Request};
 
 /// Zeroing more than this is left to a worker.
 const MAX_BYTES_ZEROED_INLINE: u64 = 256 << 10;
-/// So is looking for the results among more ops than this.
+/// Searching more ops than this for the bytes to zero is left to a worker too.
 const MAX_OPS_SEARCHED_INLINE: usize = 1000;
 
 /// The pinned host data of a run. It moves into [`Program::run`](crate::Program::run) and comes
@@ -38,10 +38,12 @@ pub struct Frame(pub(crate) Box<Inner>);
 
 pub(crate) struct Inner {
     pub plan: Arc<Planned>,
-    /// Those of its program. The first has its memory.
+    /// The program's devices. The frame's memory is from the first one's pool.
     pub devices: Arc<[Arc<Runtime>]>,
     pub block: PoolAlloc,
+    /// The bits of each scalar and length.
     pub parameters: SmallVec<[u64; 4]>,
+    /// By parameter: whether it has been set, or has a default.
     pub is_set: SmallVec<[bool; 8]>,
     pub bound: Vec<Bound>,
     /// How many turns each of the plan's loops made in its last run. Empty if none started.
@@ -71,7 +73,7 @@ impl Frame {
     }
 
     fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: PoolAlloc) -> Self {
-        // SAFETY: the block has just come from the pool, so it is ours alone.
+        // SAFETY: the allocation has just come from the pool, so nothing else refers to it.
         unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
         let defaults = || plan.graph.buffers.parameters.iter().map(|parameter| parameter.default);
         let parameters = defaults().map(Option::unwrap_or_default).collect();
@@ -89,27 +91,43 @@ impl Frame {
     }
 
     /// The host side of an input, an output or a host buffer.
+    ///
+    /// # Errors
+    /// If the buffer is of another graph or has no host side, or this is a forked child process.
     pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
         Ok(bytemuck::cast_slice(&self.bytes()[self.place(buffer)?]))
     }
 
     /// As [`get`](Self::get), to write to.
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
     pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
         let place = self.place(buffer)?;
         Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()[place]))
     }
 
-    /// Sets a scalar for this frame's runs. A value outside its range is refused.
+    /// Sets a scalar for this frame's runs.
+    ///
+    /// # Errors
+    /// If the value is outside the scalar's range, or the scalar is of another graph.
     pub fn set<T: Number>(&mut self, scalar: Scalar<T>, value: T) -> Result<()> {
         self.set_bits(scalar.key, ParameterInfo::bits(value))
     }
 
-    /// Sets a length for this frame's runs and slices. A value above its bound is refused.
+    /// Sets a length for this frame's runs and slices.
+    ///
+    /// # Errors
+    /// If the value is above the length's bound, or the length is of another graph.
     pub fn set_len(&mut self, length: Length, value: usize) -> Result<()> {
         self.set_bits(length.key, value as u64)
     }
 
     /// Binds a lasting buffer to a slot for this frame's runs, in place of any bound at load.
+    ///
+    /// # Errors
+    /// If the slot is of another graph, or the buffer does not have the slot's executor, kind of
+    /// memory and length.
     pub fn bind<T: Element>(
         &mut self,
         slot: Slot<T>,
@@ -136,6 +154,9 @@ impl Frame {
 
     /// The timeline of its last run, which was started with
     /// [`RunOptions::profile`](crate::RunOptions::profile). Of a failed run, it has the ops that ran.
+    ///
+    /// # Errors
+    /// If the last run was not profiled, or its times could not be taken.
     pub fn profile(&self) -> Pending<Profile> {
         match self.0.reading.clone() {
             Some(reading) => measure::profile(&self.0.devices[0], vec![reading], 0),
@@ -145,7 +166,8 @@ impl Frame {
         }
     }
 
-    /// Leaves the frame to its run. Returns the bindings, as the run has claims of its own.
+    /// Marks the frame as left to a dropped run. Returns the bindings, which the run's claims make
+    /// needless.
     pub(crate) fn abandon(&mut self) -> Vec<Bound> {
         self.0.block.abandon();
         std::mem::take(&mut self.0.bound)
@@ -173,16 +195,17 @@ impl Frame {
     }
 
     fn bytes(&self) -> &[u8] {
-        // SAFETY: rule 1: whoever can borrow the frame has it back from the device.
+        // SAFETY: a run owns its frame while the device may use it, so a frame that can be borrowed
+        // is not in use. Its bytes were zeroed when it was made.
         unsafe { &*self.0.block.host_bytes() }
     }
 
     fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `bytes`.
+        // SAFETY: no run has the frame, and `&mut self` excludes every other borrow of its bytes.
         unsafe { &mut *self.0.block.host_bytes() }
     }
 
-    /// Zeroes what a run could have written, but for its inputs.
+    /// Zeroes the bytes that a run could have written, except those that it reads first.
     pub(crate) fn without_results(mut self) -> Pending<Self> {
         let runtime = self.0.devices[0].clone();
         if !runtime.reactor.process.is_current() {
@@ -202,7 +225,7 @@ impl Frame {
         Pending::new(runtime.spawn(&runtime.reactor.allocators, zero))
     }
 
-    /// The offsets that a run may write without having read them.
+    /// The byte ranges of the frame that a run may write without having read them.
     fn results(&self) -> Vec<Range<u64>> {
         let Planned { graph, schedule, .. } = &*self.0.plan;
         let ops = schedule.steps.iter().map(|step| step.op);

@@ -6,13 +6,13 @@ use crate::backend::{Backend, Function};
 use crate::base::error::Result;
 use crate::kernel::Kernel;
 
-/// A program's kernels, by device and digest. They stay as they were at its load.
+/// A program's functions, by device and kernel digest. They do not change after the program is loaded.
 #[derive(Default)]
 pub(super) struct Functions(HashMap<(usize, [u8; 32]), Function>);
 
 impl Functions {
     pub fn get(&self, device: usize, kernel: &Kernel) -> Function {
-        // The CPU has none, and is spared the hashing of sources.
+        // The CPU back end has no functions, and so is spared hashing the kernel's source.
         let found = (!self.0.is_empty()).then(|| self.0.get(&(device, *kernel.digest()))).flatten();
         found.cloned().unwrap_or_default()
     }

@@ -1,7 +1,9 @@
-//! A run's gates, and the watch for waits on a gate that the waiting work does not follow.
+//! A run's gates, and the detection of deadlocks on them.
 //!
-//! Such a gate may yet be opened by another task, or its holder may be the very one that waits. Only
-//! time tells the two apart.
+//! Work can be held up by a gate that it does not follow in the graph: an earlier run keeps the
+//! instance at that gate, or a budget has reordered the plan. Another tokio task may yet open the
+//! gate, or the one that should open it may be the one that waits. Only a timeout tells the two
+//! apart.
 
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -19,7 +21,8 @@ use crate::base::error::{Error, ErrorKind};
 use crate::graph::Body;
 use crate::runtime::reactor::Latch;
 
-/// For a gate that only a budget has put in the way. Opening gates out of order is a mistake then.
+/// How long a checkpoint waits for a gate that only a budget has put before it. It is short, as
+/// opening gates out of order is then a mistake.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A shut gate of one run. Dropping it unopened cancels that run.
@@ -55,19 +58,22 @@ impl fmt::Debug for Gate {
     }
 }
 
-/// The shut gates, by op, that keep some work from going on. Empty if none does.
+/// The shut gates that hold some work up. Empty if none does.
 type Blockers = Vec<GateLatch>;
 
-/// Looks twice in each `limit`, and gives up when three looks in a row find the same gates.
+/// A timeout on a wait for gates. It checks twice in each `limit`, and gives up when three checks
+/// in a row find the same gates.
 #[derive(Default)]
 pub(super) struct GateWatch {
     timer: Option<Delay>,
+    /// What the last check found.
     suspects: Blockers,
+    /// How many checks in a row have found `suspects`.
     checks: u32,
 }
 
 impl GateWatch {
-    /// Resolves if the run waits for an instance, and every instance stays with a run at a shut gate.
+    /// Resolves to an error if the run waits for an instance, and each is kept by a run at a shut gate.
     pub fn poll_instance(
         &mut self,
         run_state: &RunState,
@@ -90,7 +96,8 @@ impl GateWatch {
         )
     }
 
-    /// Resolves if a checkpoint's own gates are open, and one that the budget has added stays shut.
+    /// Resolves to an error if a checkpoint's own gates are open, and one that the budget added
+    /// stays shut.
     pub fn poll_budget(
         &mut self,
         run_state: &RunState,
@@ -138,9 +145,9 @@ impl GateWatch {
 /// The gates ahead of a checkpoint, by op.
 #[derive(Default)]
 pub(super) struct CheckpointGates {
-    /// Those that it follows in the graph.
+    /// The gates that the checkpoint follows in the user's graph.
     own: Vec<u32>,
-    /// Those that it follows only in the plan.
+    /// The gates that it follows only because of the plan's budget.
     imposed: Vec<u32>,
 }
 
@@ -151,6 +158,7 @@ impl CheckpointGates {
             return Self::default();
         }
         let (dag, schedule) = (&plan.graph.dag, &plan.schedule);
+        // The copies that planning has added come after the user's ops.
         let own_ops = dag.node_count() - schedule.transfers - schedule.spills.copies;
         let in_graph = ancestors(program.steps(segment)[0].op as usize, own_ops, |op| {
             let before = dag.neighbors_directed((op as u32).into(), petgraph::Incoming);
@@ -166,7 +174,7 @@ impl CheckpointGates {
     }
 }
 
-/// Among the numbers below `count`.
+/// The nodes from which `of` can be reached through nodes below `count`. `before` gives predecessors.
 fn ancestors<I: Iterator<Item = usize>>(
     of: usize,
     count: usize,

@@ -1,8 +1,8 @@
-//! The recordings of one segment in one instance.
+//! Caches the CUDA Graphs of one segment in one instance.
 //!
 //! Captured library calls and 2-D copies cannot be updated, and a memset or a memcpy node cannot be
-//! switched off. So one CUDA Graph is cached for each set of values that those have, and is built when
-//! the set is seen a second time.
+//! disabled. So one CUDA Graph is cached for each set of arguments to such nodes, and is built when
+//! that set is seen a second time.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -24,11 +24,11 @@ pub(super) struct Key(u64);
 
 #[derive(Default)]
 pub(super) struct GraphCache {
-    /// By key, the last used first.
+    /// The most recently used comes first.
     kept: VecDeque<(Key, SegmentGraph)>,
-    /// The keys of runs that went on streams for want of a recording.
+    /// The keys of recent runs that went on streams because they had no recording.
     missed: VecDeque<Key>,
-    /// The back end runs this segment on streams.
+    /// Set if the back end has declined to record the segment, which then runs on streams.
     pub is_declined: bool,
 }
 
@@ -41,6 +41,7 @@ pub(super) enum Found {
     Missed(Key),
 }
 
+/// Hashes the values that a node cannot be updated to.
 fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
     let is_plain = |access: &Access| access.rect.is_contiguous() && access.follows.is_none();
     for dispatch in dispatches {
@@ -85,6 +86,7 @@ impl GraphCache {
         self.kept.front_mut().map(|kept| &mut kept.1)
     }
 
+    /// Looks for the run's recording. If there is one, updates it and makes it the latest.
     pub fn find(
         &mut self,
         resolver: Resolver<'_>,
@@ -104,8 +106,9 @@ impl GraphCache {
                 Found::Missed(key)
             });
         };
-        // It goes back only if the whole update succeeds.
-        let (_, mut segment_graph) = self.kept.remove(at).expect("it has just been found");
+        // The recording goes back into the cache only if the whole update succeeds.
+        let (_, mut segment_graph) =
+            self.kept.remove(at).expect("`at` is the position that was just found");
         if segment_graph.is_stale() || !segment_graph.update(resolver, dispatches, allocations)? {
             return Ok(Found::Missed(key));
         }
@@ -113,11 +116,13 @@ impl GraphCache {
         Ok(Found::Ready)
     }
 
+    /// Remembers the key, so that its next run is recorded.
     pub fn miss(&mut self, key: Key) {
         self.missed.truncate(MAX_REMEMBERED - 1);
         self.missed.push_front(key);
     }
 
+    /// Caches a new recording as the latest. `None` means that the back end declined.
     pub fn keep(&mut self, key: Key, segment_graph: Option<SegmentGraph>) {
         self.is_declined = segment_graph.is_none();
         self.kept.retain(|kept| kept.0 != key);

@@ -1,4 +1,4 @@
-//! Makes the tasks of one run, and gives the run its place in the order.
+//! Makes the submissions of one run, and gives the run its place in the executor's order.
 
 use std::sync::Arc;
 
@@ -56,7 +56,8 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
         submission_per_segment(&run_state)
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
-    // The instance is asked for under the same lock, or a later run could hold it and wait for this one.
+    // The instance is requested under the same lock as the claims. Otherwise a later run could take
+    // the instance and then wait for this run, which would deadlock.
     let needs_order = !claims.is_empty() || program.ranks.is_some();
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
@@ -73,7 +74,7 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
         program.instances.request(&run_state, &first);
     }
     drop(order);
-    // The other devices are not idle before it has ended.
+    // A stand-in keeps each other device from counting as idle before the run has ended.
     for device in &program.devices[1..] {
         let stand_in = Submission::new(&device.reactor, Arc::default(), false, ());
         stand_in.follow_finish(&last);
@@ -110,7 +111,7 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
     let has_work = (0..segments.len()).any(|at| segments[at].after.is_empty() && !is_gate(at));
     let (first, last) = (junction(Role::Start { has_work }), junction(Role::End));
     last.follow(&first);
-    // A run that only waits at its gates keeps no other from the instance.
+    // A run with gates takes its instance late, so that waiting at a gate keeps no other run from it.
     let got_instance = program.has_gates.then(|| junction(Role::GotInstance));
     if let Some(got_instance) = &got_instance {
         last.follow(got_instance);

@@ -1,4 +1,4 @@
-//! A plan on a device: kernels checked, arenas allocated, and what is known of each segment.
+//! Loads a plan on its devices: checks its kernels, allocates its arenas and lowers its segments.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -26,7 +26,8 @@ use crate::runtime::Runtime;
 use crate::runtime::memory::{Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
-/// What a program's handles share, and its runs do not.
+/// What the clones of a `Program` share. Runs do not hold it, so its drop means that no more runs
+/// can be started.
 pub(super) struct ProgramOwner {
     loaded: Arc<LoadedProgram>,
     /// Sorted by buffer index.
@@ -40,20 +41,22 @@ pub(super) struct UsedSlot {
     pub bound_at_load: Option<Bound>,
 }
 
+/// What a program shares with its runs, which may outlive it.
 pub(super) struct LoadedProgram {
     /// The first of `devices`.
     pub runtime: Arc<Runtime>,
     pub devices: Arc<[Arc<Runtime>]>,
-    /// Set if it has collectives.
+    /// Set if the plan has collectives.
     pub ranks: Option<Arc<Ranks>>,
     pub plan: Plan,
-    /// How the pools know its frames.
+    /// The name under which the memory pools account for the program's frames.
     pub frame_owner: Arc<str>,
     /// The indices of the scalars and lengths that an op uses.
     pub parameters: Vec<usize>,
     pub instances: InstancePool,
     pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
+    /// The loops that may end early once their run is dropped, by op, sorted.
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
 }
@@ -76,7 +79,7 @@ pub(super) fn need(plan: &Plan) -> Need {
     Need::of(&instance_requests(&plan.0), plan.0.options.in_flight)
 }
 
-/// The arena of each device, and then the spill area. Blocks.
+/// Allocates the memory of one instance. Blocks.
 fn instance_memory(
     devices: &[Arc<Runtime>],
     plan: &Planned,
@@ -112,7 +115,7 @@ fn used_slots(
     Ok(slots)
 }
 
-/// The ranks that the plan needs, if it needs any.
+/// The communicator that the plan's collectives use, if it has any.
 fn ranks_for(
     plan: &Planned,
     bindings: &Bindings,
@@ -131,7 +134,7 @@ fn ranks_for(
 }
 
 impl ProgramOwner {
-    /// Blocks.
+    /// Loads the plan, and agrees on it with the other ranks if there are any. Blocks.
     pub fn new(
         devices: Vec<Arc<Runtime>>,
         plan: Plan,
@@ -206,7 +209,7 @@ impl LoadedProgram {
             for (instance, Lists { offset, bytes }) in
                 memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {
-                // SAFETY: the arena has room for the lists, and nothing else has it yet.
+                // SAFETY: the arena was allocated with room for the lists, and no run has it yet.
                 unsafe { device.write(queue.id, instance.arenas[0].address + offset, bytes) }?;
             }
         }
@@ -247,7 +250,7 @@ impl LoadedProgram {
             .try_for_each(|segment| find_failure(&self.plan.0, &segment.dispatches, tag, code))
     }
 
-    /// Whether every other segment follows this one.
+    /// Whether every other segment follows this one, so that nothing else of the run starts sooner.
     pub fn precedes_all_others(&self, segment: usize) -> bool {
         segment == 0 && self.plan.0.schedule.segments[1..].iter().all(|it| !it.after.is_empty())
     }

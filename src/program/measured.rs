@@ -1,4 +1,4 @@
-//! What is noted of one run that is profiled, or whose progress is followed.
+//! Collects the times of one run that is profiled, or whose progress is followed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,12 +35,13 @@ pub(super) struct Measured {
 
 #[derive(Default)]
 struct State {
-    /// The ops of segments that have ended.
+    /// How many ops the segments that have ended had.
     done: usize,
     running: Vec<Running>,
     has_finished: bool,
 }
 
+/// A segment that is on the device.
 struct Running {
     segment: usize,
     probe: Arc<Probe>,
@@ -53,8 +54,8 @@ impl Measured {
         Arc::new(Self { reading, captures, state: Mutex::default(), finished: Condvar::new() })
     }
 
-    /// Leaves the time since then, which went into setting up the measurement, out of the run.
-    /// Nothing else of the run has started.
+    /// Leaves the time since `since_us`, which went into making a probe, out of the run's profile.
+    /// Nothing else of the run may have started.
     pub fn discount(&self, since_us: f64) {
         self.reading.times().host.get_or_insert_default().called += now_us() - since_us;
     }
@@ -65,6 +66,7 @@ impl Measured {
         self.state.lock().running.push(Running { segment, probe: probe.clone(), is_replayed });
     }
 
+    /// The host began to submit a segment at `since_us`, and has just finished.
     pub fn submitted(&self, segment: usize, since_us: f64, arena: u32) {
         let mut times = self.reading.times();
         times.arena = arena;
@@ -77,7 +79,7 @@ impl Measured {
         self.state.lock().done += 1;
     }
 
-    /// Reads the probe of a segment that has ended, before another run can have it.
+    /// Reads the probe of a segment that has ended, before the next run of the instance resets it.
     pub fn read<'a>(
         &self,
         program: &LoadedProgram,
@@ -144,7 +146,7 @@ impl Measured {
         self.finished.notify_all();
     }
 
-    /// Sends each change until the run has landed or nobody listens. Blocks.
+    /// Sends each change in progress, until the run has finished or the receiver is dropped. Blocks.
     pub fn report(&self, program: &LoadedProgram, sender: &mpsc::UnboundedSender<Progress>) {
         let (total, mut last) = (program.plan.dag().node_count(), None);
         let mut state = self.state.lock();

@@ -61,7 +61,7 @@ use crate::runtime::marker::Marker;
 pub struct Program(Arc<ProgramOwner>);
 
 impl Program {
-    /// The first device has the program's frames and tasks.
+    /// Loads the plan on a worker thread. The first device has the program's frames and submissions.
     pub(crate) fn load(
         mut devices: Vec<Arc<Runtime>>,
         plan: Plan,
@@ -87,7 +87,7 @@ impl Program {
                 let _range = nvtx::Range::start("load", plan.0.graph.name());
                 match (grant, agreement) {
                     (Err(refusal), Some(agreement)) => {
-                        // This may be the caller's thread, and the other ranks have still to be told.
+                        // The other ranks must be told. That blocks, and this may be the caller's thread.
                         let told = Err(refusal.clone());
                         devices[0]
                             .reactor
@@ -104,20 +104,27 @@ impl Program {
         ))
     }
 
-    /// The plan that it was loaded from.
+    /// The plan that the program was loaded from.
     pub fn plan(&self) -> &Plan {
         &self.0.plan
     }
 
-    /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget, and
-    /// then only for runs that were dropped.
+    /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget,
+    /// and then only for runs that were dropped.
+    ///
+    /// # Errors
+    /// If the memory cannot be had, or the executor has stopped.
     pub fn frame(&self) -> Pending<Frame> {
         Frame::acquire(&self.0.devices, &self.0.plan.0, &self.0.frame_owner)
     }
 
-    /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
-    /// their arenas, and their turns on lasting buffers, in the order of these calls. One that has gates
-    /// asks for its arena only when it has work to do.
+    /// Starts a run. The run takes its place now, whether or not the result is ever polled: runs
+    /// get their arenas, and their turns on lasting buffers, in the order of these calls. A run
+    /// with gates asks for its arena only when it has work to do.
+    ///
+    /// Errors come from awaiting the [`Run`]. It is refused if the frame is of another plan or
+    /// executor, a scalar or a length is not set, or a slot is not bound or overlaps one that is
+    /// written.
     ///
     /// The frame moves into the run, so safe code cannot touch it until it comes back:
     ///

@@ -1,4 +1,4 @@
-//! The work of a segment that runs on the device: replayed, on streams, or one op at a time.
+//! Submits a segment to the device: as a CUDA Graph, on streams, or one op at a time in debug mode.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +19,7 @@ use crate::runtime::measure::now_us;
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, Pace, Stalled, Start, Work};
 
-// What a caller may submit itself: about 100 µs of work.
+// The most that is submitted without going to a worker thread: about 100 µs of work.
 const MAX_QUICK_COMMANDS: usize = 16;
 const MAX_QUICK_UPDATES: usize = 64;
 const MAX_QUICK_NODES: usize = 4096;
@@ -27,9 +27,9 @@ const MAX_QUICK_NODES: usize = 4096;
 pub(super) struct OnDevice {
     pub run_state: Arc<RunState>,
     pub segment: usize,
-    /// Whether it is the run's only task.
+    /// Whether this is the run's only submission, which then also starts and finishes the run.
     pub is_whole_run: bool,
-    /// Kept while it has collectives on the device.
+    /// Held while the segment has collectives on the device.
     pub watchdog: Option<WatchdogGuard>,
 }
 
@@ -51,7 +51,7 @@ impl OnDevice {
         Resolver { stamps: probe.map(Probe::task_stamps), ..self.run_state.resolver() }
     }
 
-    /// With the marks of a measured run.
+    /// How many commands are submitted, counting the marks of a measured run.
     fn commands(&self) -> usize {
         self.loaded().commands * if self.run_state.measured.is_some() { 3 } else { 1 }
     }
@@ -62,7 +62,8 @@ impl OnDevice {
             && !self.loaded().has_loop
     }
 
-    /// A loop stays on the device only in a recording, so that is made for its first run.
+    /// A segment is recorded from its second run. One with a loop is recorded for its first, as
+    /// only a CUDA Graph keeps the loop on the device.
     fn is_worth_recording(&self) -> bool {
         let loaded = self.loaded();
         loaded.can_replay
@@ -70,7 +71,8 @@ impl OnDevice {
             && (loaded.has_loop || loaded.has_run.load(Relaxed))
     }
 
-    /// Whether the latest recording is ready for this run, or `None` if that takes a worker.
+    /// Chooses how to submit the segment, and updates or builds the recording for a replay. Returns
+    /// `None` if that needs a worker thread and this is not one.
     fn choose_method(
         &self,
         graph_cache: &mut GraphCache,
@@ -100,6 +102,8 @@ impl OnDevice {
         }
     }
 
+    /// Debug mode: poisons the arenas, and then waits for each dispatch before submitting the next.
+    ///
     /// # Safety
     /// As for [`Submitter::submit`].
     unsafe fn one_at_a_time(
@@ -124,13 +128,14 @@ impl OnDevice {
                     submitter.on(device).backend(),
                     ByteRect::line(resolver.arenas[device], resolver.plan.schedule.arenas[device]),
                 );
-                // SAFETY: the flight holds the arena, and none of its ops has used it yet.
+                // SAFETY: the run holds the arena, and none of its ops has used it yet.
                 unsafe { backend.enqueue(stream, poison(arena), origin) }?;
                 backend.synchronize(stream)?;
             }
         }
         let mut dispatches = self.loaded().dispatches.iter().enumerate();
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps the submitter's memory alive, and each dispatch ends before the
+        // next starts.
         dispatches.try_for_each(|(at, it)| unsafe {
             submitter.on(it.device).submit(streams[it.device], at, it)
         })
@@ -213,7 +218,8 @@ impl Work for OnDevice {
         let main = start.main_stream(None)?;
         let resolver = self.resolver(probe);
         let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
-        // SAFETY: rule 1: the flight holds the frame, the instance and the claims until it lands.
+        // SAFETY: the run holds the frame, the instance with its probe, and the claims until it has
+        // finished, and leaks them if that is not proven. Loading has checked the commands.
         unsafe {
             match graph_cache.latest() {
                 Some(segment_graph) if is_replayed => {
@@ -237,7 +243,7 @@ impl Work for OnDevice {
                 measured.submitted(self.segment, since_us, run_state.instance().number);
             }
         }
-        // The device has had its time, and little may be left to wait for.
+        // Submitting has waited for the device, so little may be left to wait for.
         if !is_replayed && (loaded.has_loop || run_state.is_debugged) {
             start.expect(std::time::Duration::ZERO);
         }

@@ -1,4 +1,4 @@
-//! The work of a run's host tasks, and of the points between its segments.
+//! The submissions of a run that stay on the host: host tasks, and the junctions between segments.
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -18,15 +18,18 @@ use crate::kernel::Args;
 use crate::runtime::measure::now_us;
 use crate::runtime::reactor::{Ending, Pace, Stalled, Start, Work};
 
-/// A host task. It keeps the runtime in which its run was started.
+/// The work of a host task.
 pub(super) struct OnHost {
     pub run_state: Arc<RunState>,
     pub segment: usize,
+    /// The tokio runtime in which the run was started, if any.
     pub tokio: Option<Handle>,
 }
 
+/// Runs an async host task until it ends, is aborted, or the device faults.
+///
 /// # Safety
-/// The op's task has been started, and does not end before this future has.
+/// The op's submission has been started, and does not finish before this future has ended.
 async unsafe fn call_async(
     run_state: &RunState,
     op: &Op,
@@ -34,7 +37,7 @@ async unsafe fn call_async(
     operands: &[Operand],
 ) -> Result<()> {
     let values = run_state.resolver().values(op, operands);
-    // SAFETY: the flight holds the frame, and the plan keeps conflicting ops away meanwhile.
+    // SAFETY: the run holds the frame, and the plan keeps conflicting ops away meanwhile.
     let args = unsafe { Args::new(&values) };
     let called = Abortable::new(async { code(args).await }, run_state.abortable()?);
     let called = pin!(AssertUnwindSafe(called).catch_unwind());
@@ -50,7 +53,7 @@ async unsafe fn call_async(
 }
 
 impl OnHost {
-    /// The runtime that its future goes to.
+    /// The tokio runtime to spawn the task on. With none, it runs on a worker thread.
     fn runtime(&self) -> Option<&Handle> {
         let is_async =
             matches!(self.run_state.program.first_op(self.segment).body, Body::AsyncHost(..));
@@ -70,11 +73,12 @@ impl Work for OnHost {
             let (op, since_us) = (run_state.program.first_op(segment), now_us());
             run_state.note_started(segment, 1);
             let called = match &op.body {
-                // SAFETY: the flight holds the frame, and the plan keeps conflicting ops away meanwhile.
+                // SAFETY: the run holds the frame, and the plan keeps conflicting ops away meanwhile.
                 Body::Host(code, operands) => unsafe {
                     code.call(&run_state.resolver().values(op, operands))
                 },
-                // SAFETY: the task ends with this future, or with the `Deferred` that outlives it.
+                // SAFETY: the submission ends with this future, or with the `Deferred` that
+                // outlives it.
                 Body::AsyncHost(code, operands) => unsafe {
                     call_async(&run_state, op, &**code, operands).await
                 },
@@ -98,7 +102,7 @@ impl Work for OnHost {
     }
 }
 
-/// A point in a run of several segments.
+/// A submission with no op to run, which marks a point in a run of several submissions.
 pub(super) struct Junction {
     pub run_state: Arc<RunState>,
     pub role: Role,
@@ -125,7 +129,7 @@ impl Work for Junction {
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
         match self.role {
-            // All that it follows has finished, so the answer is never "later".
+            // All earlier work has finished, so `may_start` never asks to be tried again.
             Role::Start { .. } => _ = self.run_state.may_start(start)?,
             Role::Gate { segment } => self.run_state.on_host(segment, now_us()),
             Role::GotInstance | Role::End => {}

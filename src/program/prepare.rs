@@ -1,4 +1,4 @@
-//! Gets a device ready for a plan's code, before anything is allocated.
+//! Loads and checks a plan's kernels and libraries, before anything is allocated.
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ pub(super) fn prepare(
     Ok(())
 }
 
-/// Whether a back end's check gives the same answer for both.
+/// Whether a back end's check must give the same answer for both lists of launches.
 fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
     let same_operand = |(a, b): (&Operand, &Operand)| match (a, b) {
         (Operand::Access(_), Operand::Access(_)) => true,

@@ -1,15 +1,17 @@
-//! Finds the loops whose results show only in their run's frame and checkpoints. Once the run has been
-//! dropped nobody can see those, so such a loop may end early.
+//! Finds the private loops: those whose results show only in their run's frame and checkpoints.
+//!
+//! Once the run has been dropped nobody can see the results, so such a loop may end early.
 
 use crate::graph::{Body, GraphData, Op, Storage};
 use crate::plan::Planned;
 
-/// In order.
+/// The ops of the private loops, sorted.
 pub(super) fn private_loops(plan: &Planned) -> Vec<u32> {
     if plan.loops.is_empty() {
         return Vec::new();
     }
     let graph = &plan.graph;
+    // By op: whether the op, or any that follows it, has an effect that outlives the run.
     let mut leads_outside = vec![false; graph.dag.node_count()];
     for step in plan.schedule.steps.iter().rev() {
         let mut later = graph.dag.neighbors(step.op.into());
@@ -26,7 +28,7 @@ fn writes_a_slot(graph: &GraphData, op: &Op) -> bool {
         .any(|it| matches!(graph.buffers.list[it.buffer()].home, Storage::Slot | Storage::HostSlot))
 }
 
-/// Whether it may have effects beyond its accesses.
+/// Whether the op may have effects beyond its declared accesses.
 fn runs_outside_code(op: &Op) -> bool {
     match &op.body {
         Body::Host(..) | Body::AsyncHost(..) | Body::Collective(_) => true,

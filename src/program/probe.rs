@@ -1,8 +1,9 @@
-//! The marks that time one segment on the device, and what they say afterwards.
+//! Times the dispatches of one segment on the device.
 //!
-//! Most dispatches lie between two stamps, which cost less than events do. A stamp needs a free
-//! multiprocessor, and would make a copy wait for a kernel that fills the device. So large copies lie
-//! between timers, and one more timer between two stamps puts both on one clock.
+//! A mark is a stamp (a tiny kernel that writes the device's clock to pinned memory) or a timer (a
+//! CUDA event). Most dispatches lie between two stamps, which cost less. But a stamp needs a free
+//! multiprocessor, and would make a copy wait for a kernel that fills the device. So large copies
+//! lie between timers, and one more timer between two stamps, the anchor, puts both on one clock.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -15,7 +16,8 @@ use crate::runtime::Runtime;
 use crate::runtime::measure::{Cells, Clock};
 use crate::runtime::reactor::Start;
 
-/// The words that each dispatch has, and after them the anchor. Each task of a region then has two.
+/// The three pinned words of each dispatch. The anchor's three come after those of all dispatches,
+/// and then two for each block task.
 #[derive(Clone, Copy)]
 enum Cell {
     Start,
@@ -33,7 +35,7 @@ pub(super) enum Edge {
 
 pub(super) struct Probe {
     cells: Cells,
-    /// By dispatch, as are the timers.
+    /// By dispatch, and then the anchor's.
     clocks: Vec<Clock>,
     /// By dispatch. Set for large copies.
     timers: Vec<Option<[Arc<dyn Timer>; 2]>>,
@@ -79,7 +81,7 @@ impl Probe {
         Ok(Self { cells, clocks: clocks.collect::<Result<_>>()?, timers, anchor })
     }
 
-    /// The address of the first word for tasks.
+    /// The address of the first block task's stamps.
     pub fn task_stamps(&self) -> u64 {
         self.cells.address(index(self.timers.len() + 1, Cell::Start))
     }
@@ -89,12 +91,13 @@ impl Probe {
         index(self.timers.len() + 1, Cell::Start) + 2 * (first + nth) + edge as usize
     }
 
-    /// For a task that runs as a kernel. A resident one leaves its own stamps.
+    /// A stamp for a block task that runs as a kernel of its own. A resident kernel writes these
+    /// itself.
     pub fn task_mark(&self, region: &Dispatch, nth: usize, edge: Edge) -> Command {
         Command::Stamp { at: self.cells.address(self.task_cell(region, nth, edge)), hold: None }
     }
 
-    /// When a task of a region started and ended, if it has.
+    /// When a block task started and ended, in microseconds, if it has ended.
     pub fn task_span(&self, region: &Dispatch, nth: usize) -> Option<(f64, f64)> {
         let micros = |edge| {
             self.clocks[0].micros(self.cells[self.task_cell(region, nth, edge)].load(Acquire))
@@ -111,7 +114,7 @@ impl Probe {
         }
     }
 
-    /// Comes before each submission.
+    /// Called before each submission of the segment.
     pub fn reset(&self) {
         self.cells.clear();
     }
@@ -128,7 +131,8 @@ impl Probe {
         }
     }
 
-    /// A start that is held until [`release`](Self::release) leaves the host's time out of the op's.
+    /// The mark before a dispatch. A held stamp waits on the device for [`release`](Self::release),
+    /// which keeps the time that the host takes to enqueue the op out of the op's time.
     pub fn start(&self, at: usize, is_held: bool) -> Command {
         self.mark(at, Cell::Start, is_held)
     }
@@ -141,10 +145,10 @@ impl Probe {
         self.cells[index(at, Cell::Released)].store(1, Release);
     }
 
-    /// Comes after the whole segment has been submitted. Says whether it has enqueued anything.
+    /// Enqueues the anchor, after the whole segment. Returns false if there is no anchor.
     ///
     /// # Safety
-    /// The probe belongs to the task until it finishes.
+    /// The probe is kept alive, and no other run uses it, until the submission has finished.
     pub unsafe fn close(&self, start: &Start<'_>, main: StreamId) -> Result<bool> {
         let (Some(anchor), at) = (&self.anchor, self.timers.len()) else { return Ok(false) };
         let op = Label { name: Name::Fixed("profile"), location: None };
@@ -153,7 +157,7 @@ impl Probe {
             Command::Time(anchor.clone()),
             self.stamp(at, Cell::End, false),
         ] {
-            // SAFETY: passed on from the caller.
+            // SAFETY: the commands use only the probe's cells and timer, which the caller keeps alive.
             unsafe { start.enqueue(main, command, &op) }?;
         }
         (0..=at).for_each(|at| self.release(at));
@@ -175,7 +179,7 @@ impl Probe {
         micros(Cell::Start).zip(micros(Cell::End))
     }
 
-    /// When a dispatch started and ended, if it did. The segment has ended.
+    /// When a dispatch started and ended, in microseconds, if it ran. The segment must have ended.
     pub fn span(&self, at: usize, is_replayed: bool) -> Option<(f64, f64)> {
         if let (Some([start, end]), Some(anchor)) = (&self.timers[at], &self.anchor) {
             let (before, after) = self.stamps(self.timers.len())?;

@@ -1,4 +1,4 @@
-//! Records a segment in the shape of its lanes, and keeps the recording up to date between runs.
+//! Builds a segment's CUDA Graph in the shape of its lanes, and updates its nodes between runs.
 
 use std::ops::Range;
 use std::sync::Weak;
@@ -11,30 +11,34 @@ use super::resolve::{self, Inputs, Resolver};
 use crate::backend::{Backend, Command, GraphExec, Node};
 use crate::base::error::Result;
 
+/// A recording of one segment, with what is needed to update it for another run.
 pub(super) struct SegmentGraph {
     pub exec: Box<dyn GraphExec>,
     varying: Vec<Varying>,
     /// What the nodes were last made from.
     inputs: Inputs,
-    /// The frame and the lasting buffers that its nodes [bind](Recording::binds_allocations).
+    /// The liveness of the frame and the lasting buffers that the nodes
+    /// [bind](GraphExec::binds_allocations).
     bound: Vec<Weak<()>>,
 }
 
-/// Gives the addresses of a run's frame and lasting buffers, with a sign of whether each is still there.
+/// Gives the address ranges of a run's frame and lasting buffers, each with a `Weak` that dies when
+/// the memory is freed.
 pub(super) type Allocations<'a> = &'a dyn Fn() -> Vec<(Range<u64>, Weak<()>)>;
 
 /// A node that depends on a run's inputs, and the command that it holds now.
 struct Varying {
     node: usize,
     dispatch: usize,
+    /// Which of the dispatch's commands the node is.
     index: usize,
     command: Command,
-    /// Those of a loop's body.
+    /// If the node is a loop, the varying nodes of its body.
     inner: Vec<Varying>,
 }
 
 impl SegmentGraph {
-    /// `None` if the back end declines. Blocks.
+    /// Builds and instantiates the CUDA Graph. `None` if the back end declines. Blocks.
     pub fn new(
         backend: &dyn Backend,
         resolver: Resolver<'_>,
@@ -51,6 +55,7 @@ impl SegmentGraph {
         Ok(Some(segment_graph))
     }
 
+    /// Finds the allocations that the nodes bind now.
     fn note_bound(&mut self, allocations: Allocations<'_>) {
         let (mut addresses, mut pending) = (Vec::new(), vec![&self.varying]);
         while let Some(nodes) = pending.pop() {
@@ -70,7 +75,8 @@ impl SegmentGraph {
         }
     }
 
-    /// Whether memory that it binds has been freed. It can then be neither launched nor updated.
+    /// Whether memory that a node binds has been freed. The recording can then be neither launched
+    /// nor updated.
     pub fn is_stale(&self) -> bool {
         self.bound.iter().any(|allocation| allocation.strong_count() == 0)
     }
@@ -80,7 +86,8 @@ impl SegmentGraph {
         self.inputs == *inputs
     }
 
-    /// Returns false if a node cannot take this run's values. The recording is then of no more use.
+    /// Gives the nodes this run's values. Returns false if a node cannot take them, and the
+    /// recording must then be dropped.
     pub fn update(
         &mut self,
         resolver: Resolver<'_>,
@@ -98,7 +105,8 @@ impl SegmentGraph {
     }
 }
 
-/// Each node follows the one before it on its lane, and its waits.
+/// Appends the nodes of `dispatches`, and returns those that vary. Each node follows the previous
+/// one on its lane, and the dispatches that it waits for.
 fn add_nodes(
     nodes: &mut Vec<Node>,
     resolver: Resolver<'_>,

@@ -16,10 +16,12 @@ use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 use crate::plan::layout::Input;
 
-/// What can differ between two runs in one arena.
+/// What can differ between two runs of one instance.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Inputs {
+    /// The frame's address.
     pub frame: u64,
+    /// The bits of each scalar and length.
     pub parameters: SmallVec<[u64; 4]>,
     /// The slots in use, sorted by buffer index.
     pub slots: SmallVec<[SlotAddress; 2]>,
@@ -38,11 +40,13 @@ pub(super) struct SlotAddress {
 pub(super) struct Resolver<'a> {
     pub plan: &'a Planned,
     pub inputs: &'a Inputs,
-    /// By device.
+    /// The address of each device's arena.
     pub arenas: &'a [u64],
+    /// The address of the spill area.
     pub spill: u64,
+    /// The address of the instance's status words, or 0 if there are none.
     pub status: u64,
-    /// Where the tasks of regions leave their times, if the run is measured.
+    /// Where block tasks write their timestamps, if the run is measured.
     pub stamps: Option<u64>,
     pub link: Option<&'a Arc<dyn Link>>,
     pub functions: &'a Functions,
@@ -52,13 +56,13 @@ pub(super) struct Resolver<'a> {
 /// Whether a resolver is of a whole plan or of a loop's body.
 #[derive(Clone, Copy)]
 pub(super) enum Level<'a> {
-    /// With the loops that stop when the run is dropped, in order.
+    /// A whole plan. Its private loops, sorted by op, stop when the run is dropped.
     Top { private_loops: &'a [u32] },
-    /// With what the outermost loop passes down.
+    /// A loop's body, which has the device and the requests to stop of the outermost loop.
     Body { device: usize, stops_on: u64 },
 }
 
-/// Whether its commands depend on [`Inputs`].
+/// Whether the dispatch's commands depend on [`Inputs`].
 pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
     let is_outside = |access: &Access| {
         !matches!(plan.graph.buffers.list[access.buffer()].home, Storage::Arena | Storage::Spill)
@@ -81,7 +85,8 @@ pub(super) fn command_count(op: &Op) -> usize {
 }
 
 impl<'a> Resolver<'a> {
-    /// With no memory but that of its slots.
+    /// A resolver with no arenas, spill area or status: for checks at load, and for a loop's body,
+    /// whose buffers are all slots.
     pub fn without_instance(
         plan: &'a Planned,
         inputs: &'a Inputs,
@@ -126,7 +131,7 @@ impl<'a> Resolver<'a> {
         self.plan.graph.op(dispatch.ops[0])
     }
 
-    /// The addresses and values that the body of a loop has.
+    /// The inputs of a loop's body: the addresses of its slots, and its parameters.
     pub fn body_inputs(&self, dispatch: &Dispatch) -> Inputs {
         let op = self.op(dispatch);
         let Body::Loop(looped, operands) = &op.body else { return Inputs::default() };
@@ -142,7 +147,10 @@ impl<'a> Resolver<'a> {
         self.rect(&op.accesses[access]).start - offset
     }
 
-    /// The dispatch is a loop.
+    /// The resolver for a loop's body.
+    ///
+    /// # Panics
+    /// If the dispatch is not a loop.
     pub fn body<'b>(&self, dispatch: &Dispatch, inputs: &'b Inputs) -> Resolver<'b>
     where
         'a: 'b,
@@ -175,6 +183,7 @@ impl<'a> Resolver<'a> {
         }
     }
 
+    /// The bytes that an access names in this run.
     pub fn rect(&self, access: &Access) -> ByteRect {
         let buffer = access.buffer();
         let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.rect.start;
@@ -214,7 +223,7 @@ impl<'a> Resolver<'a> {
         })
     }
 
-    /// One of its commands, which run in order.
+    /// The dispatch's command number `index`, of [`command_count`]. They run in order.
     pub fn command(&self, dispatch: &Dispatch, index: usize) -> Command {
         if let Some(region) = &dispatch.region {
             return self.resident_launch(region, dispatch.tag());

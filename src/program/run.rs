@@ -1,4 +1,4 @@
-//! The receiving end of one run.
+//! The future of one run, through which its gates, checkpoints and progress are reached.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -22,14 +22,16 @@ use crate::runtime::reactor::{Latch, Submission};
 
 /// One run in flight. It resolves to its frame, and gives the frame back on error too.
 ///
-/// It only receives. The run was started by the call that made it, and if it is dropped, at any
-/// stage, the work goes on to its end. Only a loop whose results nobody can see then ends early: one
-/// that leads to no lasting buffer, host task, closure or collective, nor to a checkpoint that is awaited.
+/// Polling does not drive the work. The run was started by the call that made it, and if this is
+/// dropped, at any stage, the work goes on to its end. Only a loop whose results nobody can see
+/// then ends early: one that leads to no lasting buffer, host task, closure or collective, nor to a
+/// checkpoint that is awaited.
 #[must_use = "the run goes on, but its results and its error are lost"]
 pub struct Run {
     state: State,
     /// Gates and checkpoints that have not been taken, by op.
     stops: Vec<(u32, Stop)>,
+    /// The submission that follows all others of the run. `None` if the run was refused.
     last: Option<Arc<Submission>>,
     observer: Option<Arc<Observer>>,
     watch: GateWatch,
@@ -37,17 +39,20 @@ pub struct Run {
 
 enum State {
     InFlight(Arc<RunState>),
+    /// The frame is being cleared of results, to go back with the error.
     Failing(Error, Pending<Frame>),
     Done,
 }
 
+/// A gate or a checkpoint that the user can take from a run.
 pub(super) enum Stop {
     Gate(Arc<Latch>),
-    /// With its segment.
+    /// The checkpoint's segment, and the channel that its snapshot comes through.
     Checkpoint(usize, oneshot::Receiver<Result<Snapshot>>),
 }
 
-/// Held by all through which a run's frame or checkpoints can still be seen, if it has private loops.
+/// Shared by a `Run` and its awaited checkpoints, if the plan has private loops. Once all of those
+/// are dropped nobody can see the run's results, and the loops may end.
 struct Observer(Weak<RunState>);
 
 impl Drop for Observer {
@@ -80,6 +85,9 @@ impl Run {
 
     /// Takes the gate that is this op. Take every gate before awaiting or dropping the run: one
     /// that is left could never be opened, so it cancels the run.
+    ///
+    /// # Errors
+    /// If `op` is not a gate of this run or has been taken, or the run is known to have failed.
     pub fn gate(&mut self, op: NodeIndex) -> Result<Gate> {
         match self.take(op, |stop| matches!(stop, Stop::Gate(_))) {
             Some(Stop::Gate(latch)) => Ok(Gate { latch, run_state: self.run_state() }),
@@ -88,6 +96,10 @@ impl Run {
     }
 
     /// Resolves when the run has passed the checkpoint that is this op.
+    ///
+    /// # Errors
+    /// If `op` is not a checkpoint of this run or has been taken, or the run fails before it. With
+    /// [`ErrorKind::Gated`] if a gate that it does not follow keeps it waiting for too long.
     pub fn checkpoint(&mut self, op: NodeIndex) -> Pending<Snapshot> {
         let Some(Stop::Checkpoint(segment, mut receiver)) =
             self.take(op, |stop| matches!(stop, Stop::Checkpoint(..)))
@@ -114,6 +126,9 @@ impl Run {
 
     /// Yields how many ops have ended, some 40 times a second if that has changed, and ends with the
     /// run. The run must have been started with [`RunOptions::progress`](crate::RunOptions::progress).
+    ///
+    /// # Errors
+    /// If the run was started without that option, is known to have failed, or has been awaited.
     pub fn progress(&self) -> Result<impl Stream<Item = Progress> + Send + Unpin + use<>> {
         let (program, measured) = match &self.state {
             State::InFlight(run_state) => (run_state.program.clone(), run_state.measured.clone()),
@@ -149,6 +164,9 @@ impl Run {
     }
 
     /// Blocks the thread until the run has ended. For code that is not async.
+    ///
+    /// # Errors
+    /// The run's first error, with the frame if that could be recovered.
     pub fn wait(self) -> Result<Frame, Failed<Frame>> {
         block_on(self)
     }

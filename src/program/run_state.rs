@@ -1,4 +1,4 @@
-//! What the tasks of one run share: its frame, its instance and its first error.
+//! What the submissions of one run share: its frame, its instance and its first error.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,29 +35,31 @@ pub(super) struct RunState {
     /// Whether debug mode has filled the arena.
     pub has_poisoned: AtomicBool,
     pub span: Span,
-    /// Set by `cancel`. With no communicator, it fails the run only if something is then skipped.
+    /// Set by `cancel`. Without a communicator, it fails the run only if some op is then skipped.
     cancelled: OnceLock<Error>,
     instance: OnceLock<Arc<Instance>>,
-    /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
+    /// For each segment, how many dispatches have been started. Empty if the run uses no slots.
     started: SmallVec<[AtomicUsize; 1]>,
     inner: Mutex<Inner, { rank::RUN }>,
 }
 
+/// The part of a run's state that is under its lock.
 struct Inner {
     frame: Option<Frame>,
-    /// One for each of `inputs.slots`, unless they were refused.
+    /// A claim for each of `inputs.slots`, unless the claims were refused.
     claims: Option<Arc<Claims>>,
-    /// By op.
+    /// Emptied when the run fails or is cancelled.
     gates: Vec<GateLatch>,
-    /// The task that waits for the instance, in a run with gates that has not asked for one yet.
+    /// The submission that waits for the instance, in a run with gates that has not asked for one yet.
     waits_for_instance: Option<Arc<Submission>>,
     async_tasks: Vec<AbortHandle>,
-    /// What has been asked of its loops and resident kernels.
+    /// The requests to stop that have been made of loops and resident kernels, as bits.
     requests: u64,
     /// Whether any op has been started. Until then nothing but the run holds the frame.
     has_started: bool,
+    /// False if the device may still use the run's memory, which must then leak.
     is_proven: bool,
-    /// Once it has, the instance may be another run's.
+    /// Once the run has finished, its instance may belong to another run.
     has_finished: bool,
     range: Option<nvtx::Range>,
 }
@@ -145,17 +147,19 @@ impl RunState {
         self.inner.lock().gates.push(GateLatch { op, latch });
     }
 
-    /// By op. A run that has failed has none.
+    /// The run's gates, open or shut. A run that has failed has none.
     pub fn gates(&self) -> Vec<GateLatch> {
         self.inner.lock().gates.clone()
     }
 
-    /// Leaves asking for an instance to [`request_instance`](Self::ask_for_seat), which releases `task`.
+    /// For a run with gates: holds `submission` back until
+    /// [`request_instance`](Self::request_instance) has been called, and the run has an instance.
     pub fn defer_instance(&self, submission: Arc<Submission>) {
         self.program.instances.expect_run();
         self.inner.lock().waits_for_instance = Some(submission);
     }
 
+    /// Asks for the instance that was deferred. Only the first call does anything.
     pub fn request_instance(self: &Arc<Self>, ready: &mut Ready) {
         let waits_for_instance = self.inner.lock().waits_for_instance.take();
         if let Some(submission) = waits_for_instance {
@@ -172,7 +176,7 @@ impl RunState {
         self.instance.get().is_some()
     }
 
-    /// That of its instance. It may be used until the run has landed.
+    /// The instance's status words. They may be used only until the run has finished.
     pub fn status(&self) -> Option<Status> {
         self.instance.get()?.status
     }
@@ -183,8 +187,10 @@ impl RunState {
         failure.map_or(Ok(()), |failure| self.program.explain(failure))
     }
 
+    /// # Panics
+    /// If the run has no instance yet.
     pub fn instance(&self) -> &Instance {
-        self.instance.get().expect("a run's first task is held until it has a seat")
+        self.instance.get().expect("a run's ops are held back until it has an instance")
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
@@ -212,7 +218,7 @@ impl RunState {
         self.cancelled.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Comes before an op is started. After it the frame stays here until the run has ended.
+    /// Called before an op is started. From then on the run keeps its frame until it has finished.
     pub fn mark_started(&self) -> Result<()> {
         let mut inner = self.inner.lock();
         self.proceed()?;
@@ -220,12 +226,12 @@ impl RunState {
         Ok(())
     }
 
-    /// Notes that a segment's first `dispatches` may write.
+    /// Notes that a segment's first `dispatches` dispatches may have written to lasting buffers.
     pub fn note_started(&self, segment: usize, dispatches: usize) {
         self.started.get(segment).inspect(|started| _ = started.fetch_max(dispatches, Relaxed));
     }
 
-    /// For each slot.
+    /// For each slot, the bytes that the ops in `scope` read and write.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
         let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.buffer).is_ok();
@@ -239,13 +245,14 @@ impl RunState {
         slots.iter().map(|slot| by_buffer.remove(&slot.buffer).unwrap_or_default()).collect()
     }
 
-    /// As [`Claims::may_start`], for the run's first task.
+    /// As [`Claims::may_start`], for the run's first submission.
     pub fn may_start(&self, start: &mut Start<'_>) -> Result<bool> {
         let claims = self.inner.lock().claims.clone();
         claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
     }
 
-    /// The addresses of its frame and of its lasting buffers, with a sign of whether each is still there.
+    /// The address ranges of the frame and the lasting buffers, each with a `Weak` that dies when
+    /// the memory is freed.
     pub fn allocations(&self) -> Vec<(Range<u64>, Weak<()>)> {
         let inner = self.inner.lock();
         let frame = inner.frame.iter().map(|frame| &frame.0.block);
@@ -253,7 +260,7 @@ impl RunState {
         frame.chain(inner.claims.iter().flat_map(|claims| claims.allocations())).collect()
     }
 
-    /// For an async host task, whose future is dropped if the run fails or is cancelled.
+    /// Registers an async host task, so that its future is dropped if the run fails or is cancelled.
     pub fn abortable(&self) -> Result<AbortRegistration> {
         let (handle, registration) = AbortHandle::new_pair();
         let mut inner = self.inner.lock();
@@ -262,6 +269,7 @@ impl RunState {
         Ok(registration)
     }
 
+    /// Passes `bits` to the device now, or when the run gets its instance.
     fn request_stop(&self, inner: &mut Inner, bits: u64) {
         inner.requests |= bits;
         if !inner.has_finished {
@@ -279,12 +287,12 @@ impl RunState {
         async_tasks.iter().for_each(AbortHandle::abort);
     }
 
-    /// Nobody can see its frame or its checkpoints any more.
+    /// Lets the private loops end early, as nobody can see the run's frame or checkpoints any more.
     pub fn end_private_loops(&self) {
         self.request_stop(&mut self.inner.lock(), ABANDONED);
     }
 
-    /// Returns the error and the frame at once if no op has been started.
+    /// Cancels the run. Returns the error and the frame at once if no op has been started.
     pub fn cancel(&self, error: Error) -> Option<(Error, Frame)> {
         let error = self.cancelled.get_or_init(|| error);
         let mut inner = self.inner.lock();
@@ -294,11 +302,11 @@ impl RunState {
             early = self.first_error.result().err().zip(inner.frame.take());
         } else if !inner.has_finished {
             if let Some(ranks) = &self.program.ranks {
-                // Before the abort, which the run would otherwise take for the cause.
+                // Set first, or the run would report the abort as the cause.
                 self.first_error.fail(error.clone());
                 ranks.link.abort_after(Err(error.clone()));
             }
-            // With no resident kernel, tasks are commands that a failed first error skips.
+            // Without resident kernels each block task is a command, and only a failure skips it.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
             if has_regions && self.program.runtime.backend().cooperative().is_none() {
                 self.first_error.fail(error.clone());
@@ -310,7 +318,8 @@ impl RunState {
         early
     }
 
-    /// Notes the end of one of the run's tasks. A failed run does not wait for its gates.
+    /// Notes the end of one of the run's submissions. After a failure it opens all gates and
+    /// interrupts the run, so that the run can finish.
     pub fn submission_ended(&self, ending: &mut Ending<'_>) {
         if ending.first_error.has_failed() || !ending.is_proven {
             let mut inner = self.inner.lock();
@@ -322,7 +331,7 @@ impl RunState {
         }
     }
 
-    /// Ends the run, after all its tasks.
+    /// Settles the claims and gives the instance back. Called once, after all the run's submissions.
     pub fn finish(&self, ready: &mut Ready) {
         let claims = self.inner.lock().claims.take();
         claims.iter().for_each(|it| it.settle(&self.first_error, |scope| self.footprints(scope)));
@@ -351,12 +360,13 @@ impl RunState {
         });
     }
 
-    /// Nobody will take the frame.
+    /// The `Run` has been dropped, so nobody will take the frame.
     pub fn abandon(&self) {
         let bound = self.inner.lock().frame.as_mut().map(Frame::abandon);
         drop(bound);
     }
 
+    /// Adds what this run keeps from others while it is stalled.
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(&*self.first_error) {
             stalled.memory.insert(self.inputs.frame);
@@ -365,7 +375,7 @@ impl RunState {
         }
     }
 
-    /// The frame of a run that has ended.
+    /// The frame of a run that has finished. `None` if it has leaked or been taken.
     pub fn take_frame(&self) -> Option<Frame> {
         self.inner.lock().frame.take()
     }

@@ -1,4 +1,4 @@
-//! What is known of one segment of a loaded plan.
+//! One segment of a loaded plan: its dispatches, and what decides how they are submitted.
 
 use std::sync::atomic::AtomicBool;
 
@@ -17,16 +17,18 @@ const PIPELINE_US_PER_COMMAND: f64 = 40.0;
 
 pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
-    /// With those of loops.
+    /// How many commands it has, counting those of loops' bodies.
     pub commands: usize,
-    /// How many of those a replay may have to update.
+    /// How many of the commands depend on a run's inputs, so that a replay may have to update them.
     pub varying: usize,
-    /// It calls a user's closure or NCCL, which may block.
+    /// Whether it calls a closure, a library or NCCL, any of which may block.
     pub has_raw_call: bool,
     pub has_loop: bool,
     pub has_collective: bool,
+    /// Whether it may be run as a CUDA Graph.
     pub can_replay: bool,
     pub has_run: AtomicBool,
+    /// How long it takes on the device: the plan's guess at first, and then learnt from runs.
     pub duration: Estimate,
 }
 
@@ -58,11 +60,12 @@ impl LoadedSegment {
         let is_long_pipeline = loaded.commands >= LONG_PIPELINE
             && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * loaded.commands as f64;
         loaded.can_replay &= loaded.has_loop || !is_long_pipeline;
-        // A recording is of one device.
+        // A CUDA Graph is built for the first device only.
         loaded.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
         Self { dispatches, ..loaded }
     }
 
+    /// Counts the commands of `dispatches` and of their loops' bodies, and notes their kinds.
     fn tally(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
         for dispatch in dispatches {
             let op = resolver.op(dispatch);

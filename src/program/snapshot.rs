@@ -1,4 +1,4 @@
-//! What a checkpoint yields, and the task that takes it out of the frame.
+//! What a checkpoint yields, and the work that copies it out of the frame.
 
 use std::sync::Arc;
 
@@ -17,6 +17,9 @@ pub struct Snapshot(Arc<[(Access, HostVec<u8>)]>);
 
 impl Snapshot {
     /// The elements of one of the checkpoint's views. A 2-D region comes row after row.
+    ///
+    /// # Errors
+    /// If the checkpoint does not name this view.
     pub fn get<T: Element>(&self, view: impl Into<View<T>>) -> Result<Vec<T>> {
         let wanted = view.into().read();
         let found = self
@@ -29,6 +32,7 @@ impl Snapshot {
     }
 }
 
+/// Follows a checkpoint's downloads, and sends copies of their bytes to whoever awaits the checkpoint.
 pub(super) struct TakeSnapshot {
     pub run_state: Arc<RunState>,
     pub segment: usize,
@@ -52,7 +56,7 @@ impl Work for TakeSnapshot {
             let rect = self.run_state.resolver().rect(copy);
             let start = std::ptr::with_exposed_provenance::<u8>(rect.start as usize);
             // SAFETY: the checkpoint's downloads have ended, no other op names this hidden buffer,
-            // and the flight holds the frame.
+            // and the run holds the frame.
             let bytes = unsafe { std::slice::from_raw_parts(start, rect.bytes as usize) };
             let mut taken = program.runtime.host_vec(&owner, bytes.len())?;
             taken.elements.copy_from_slice(bytes);

@@ -1,4 +1,4 @@
-//! The pinned words through which the host and the device speak during a run.
+//! The words of pinned memory through which the host and the device signal each other during a run.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -30,18 +30,20 @@ pub(super) struct Status {
 
 impl Status {
     /// # Safety
-    /// There is pinned room for `2 + loops` aligned words at `address` whenever this is used.
+    /// Whenever the result is used, `address` points to `2 + loops` aligned words of pinned memory.
     pub unsafe fn new(address: u64, loops: usize) -> Self {
         Self { address, loops }
     }
 
+    /// Where a loop counts its turns, given the address of the status words.
     pub fn turns_address(status: u64, loop_number: usize) -> u64 {
         status + 8 * (FIRST_LOOP + loop_number) as u64
     }
 
     fn words(&self) -> &[AtomicU64] {
         let first = std::ptr::with_exposed_provenance(self.address as usize);
-        // SAFETY: promised to `new`. The host uses them only as atomics.
+        // SAFETY: the caller of `new` promised this many live, aligned words, and the host accesses
+        // them only as atomics.
         unsafe { std::slice::from_raw_parts(first, FIRST_LOOP + self.loops) }
     }
 

@@ -19,7 +19,7 @@ const DISPATCHES_PER_THREAD: usize = 128;
 struct Lanes<'a> {
     submitter: Submitter<'a>,
     dispatches: &'a [Dispatch],
-    /// Each with its device.
+    /// By lane, the device and the stream. `None` for a lane with no dispatches.
     streams: SmallVec<[Option<(usize, StreamId)>; 8]>,
     /// By dispatch.
     events: Vec<Mutex<EventSlot, { rank::STREAM }>>,
@@ -45,7 +45,8 @@ impl Drop for Lanes<'_> {
     }
 }
 
-/// With `may_share`, a long segment's lanes are shared among threads.
+/// Enqueues all dispatches, and joins their streams back into `main`. With `may_share`, a long
+/// segment's lanes are shared among threads.
 ///
 /// # Safety
 /// As for [`Submitter::submit`].
@@ -70,7 +71,7 @@ pub(super) unsafe fn submit(
             .collect(),
         outcome: FirstError::default(),
     };
-    // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
+    // The main stream waits for earlier submissions. Lanes that start with no wait are forked from it.
     for (at, dispatch) in dispatches.iter().enumerate() {
         if lanes.streams[dispatch.lane as usize].is_none() {
             let (device, is_main) = (dispatch.device, at == 0 && dispatch.device == 0);
@@ -120,13 +121,17 @@ pub(super) unsafe fn submit(
 }
 
 impl Lanes<'_> {
+    /// Enqueues a dispatch's waits, the dispatch, and its event.
+    ///
+    /// # Safety
+    /// As for [`Submitter::submit`]. The earlier dispatches of its lane have been enqueued.
     unsafe fn submit(&self, at: usize, dispatch: &Dispatch) -> Result<()> {
         self.outcome.result()?;
         let (device, stream) =
             self.streams[dispatch.lane as usize].expect("every lane in use has a stream");
         let submitter = self.submitter.on(device);
         dispatch.waits.iter().try_for_each(|&wait| self.wait(submitter.backend(), stream, wait))?;
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps the memory alive, and the stream now has the dispatch's waits.
         unsafe { submitter.submit(stream, at, dispatch) }?;
         if dispatch.waiters > 0 {
             let event = submitter.backend().record(stream)?;
@@ -135,7 +140,8 @@ impl Lanes<'_> {
         Ok(())
     }
 
-    /// A wait can be enqueued only after its event has been, perhaps by another thread.
+    /// Makes `stream` wait for the dispatch `earlier`. Spins until that one's event has been
+    /// recorded, perhaps by another thread.
     fn wait(&self, backend: &dyn Backend, stream: StreamId, earlier: u32) -> Result<()> {
         let (backoff, maker) =
             (Backoff::new(), self.submitter.on(self.dispatches[earlier as usize].device).backend());

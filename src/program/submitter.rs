@@ -1,5 +1,5 @@
-//! Puts one dispatch on a stream: between its marks if it is timed, turn by turn if it is a loop,
-//! and alone on the device in debug mode.
+//! Enqueues one dispatch on a stream: between its marks if it is timed, turn by turn if it is a
+//! loop, and alone on the device in debug mode.
 
 use std::time::{Duration, Instant};
 
@@ -25,11 +25,11 @@ pub(super) struct Submitter<'a> {
     pub resolver: Resolver<'a>,
     pub probe: Option<&'a Probe>,
     pub segment: usize,
-    /// That of the stream.
+    /// The device that the stream belongs to.
     pub device: usize,
 }
 
-/// All ones: a NaN in every floating-point type.
+/// A fill with all ones, which is a NaN in every floating-point type.
 pub(super) fn poison(to: ByteRect) -> Command {
     Command::Fill { to, pattern: u32::MAX, unit: 1 }
 }
@@ -43,19 +43,19 @@ impl<'a> Submitter<'a> {
         Self { device, ..self }
     }
 
-    /// `at` is the dispatch's place in its segment. A cancelled run stops here, unless this is within
-    /// a loop's turn.
+    /// Enqueues the dispatch, whose index in its segment is `at`. A cancelled run stops here,
+    /// unless this is within a loop's turn.
     ///
     /// # Safety
-    /// The resolver's memory and the probe belong to the flight until it lands, and the plan has
-    /// been loaded.
+    /// The run keeps the resolver's memory and the probe until it has finished. The dispatch is of
+    /// a loaded plan, and the stream is ordered after all that the dispatch follows.
     pub unsafe fn submit(self, stream: StreamId, at: usize, dispatch: &Dispatch) -> Result<()> {
         if let Level::Top { .. } = self.resolver.level {
             self.run_state.proceed()?;
             self.run_state.note_started(self.segment, at + 1);
         }
         if self.run_state.is_debugged && dispatch.region.is_some() {
-            // SAFETY: passed on from the caller.
+            // SAFETY: the same stream and dispatch, for which our caller has vouched.
             return unsafe { self.task_by_task(stream, at, dispatch) };
         }
         let op = self.resolver.op(dispatch);
@@ -66,11 +66,12 @@ impl<'a> Submitter<'a> {
                 priority,
                 is_early,
             };
-            // SAFETY: passed on from the caller. Loading checked the command.
+            // SAFETY: the command names only the resolver's memory or the probe, which the run
+            // keeps. Loading has checked the command.
             unsafe { self.backend().enqueue(stream, command, origin) }
                 .map_err(|error| error.in_op(&op.label))
         };
-        // Chained to its marks, a kernel is timed more closely.
+        // A kernel is timed more closely with programmatic edges to and from its marks.
         let is_timed_launch =
             self.probe.is_some() && dispatch.region.is_none() && !op.launches().is_empty();
         let work = || {
@@ -86,7 +87,7 @@ impl<'a> Submitter<'a> {
             })?;
             for index in 0..resolve::command_count(op) {
                 match self.resolver.command(dispatch, index) {
-                    // SAFETY: passed on from the caller.
+                    // SAFETY: `turns` was resolved from this dispatch, whose memory the run keeps.
                     Command::Loop(turns) => unsafe { self.run_loop(stream, dispatch, turns) }?,
                     command => enqueue(command, dispatch.priority, index == 0 && is_timed_launch)?,
                 }
@@ -104,13 +105,16 @@ impl<'a> Submitter<'a> {
             .map_err(|error| error.surely_in_op(&op.label))
     }
 
-    /// Runs each task of a region as a kernel, so that a fault names it.
+    /// Runs each block task of a region as a kernel, so that a fault names the task.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
     unsafe fn task_by_task(self, stream: StreamId, at: usize, region: &Dispatch) -> Result<()> {
         let (op, first_error) = (&self.resolver.op(region).label, &self.run_state.first_error);
         let origin = Origin { first_error, op, priority: 0, is_early: false };
         let mark = |nth, edge| {
             self.probe.map_or(Ok(()), |probe| {
-                // SAFETY: passed on from the caller.
+                // SAFETY: the stamp writes only a cell of the probe, which the run keeps.
                 unsafe {
                     self.backend().enqueue(stream, probe.task_mark(region, nth, edge), origin)
                 }
@@ -118,7 +122,7 @@ impl<'a> Submitter<'a> {
         };
         for (nth, task) in region.body.iter().enumerate() {
             mark(nth, Edge::Start)?;
-            // SAFETY: passed on from the caller.
+            // SAFETY: the task's accesses are among the region's, and the stream orders the tasks.
             unsafe { Self { probe: None, ..self }.submit(stream, at, task) }?;
             mark(nth, Edge::End)?;
         }
@@ -137,12 +141,15 @@ impl<'a> Submitter<'a> {
     }
 
     /// Runs a loop from the host, with all of its body on one stream. Blocks.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit), and `turns` is the dispatch's command.
     unsafe fn run_loop(self, stream: StreamId, dispatch: &Dispatch, turns: Turns) -> Result<()> {
         let inputs = self.resolver.body_inputs(dispatch);
         let inside =
             Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };
         let status = self.run_state.status().expect("a plan with a loop has a status");
-        // Any twin can fail, and no turn may be counted after a failure.
+        // On the CPU any op can fail, and no turn may be counted after a failure.
         let can_fail = turns.can_fail || !self.backend().info().is_gpu();
         let mut lookahead = Lookahead::new(if can_fail { 1 } else { MAX_TURNS_AHEAD });
         for done in 0..turns.max {

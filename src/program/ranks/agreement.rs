@@ -1,4 +1,5 @@
-//! At load, the ranks gather each other's lists of collectives, and each finds the same faults.
+//! Checks at load that the ranks' collectives match. Each rank gathers the lists of all, so all
+//! find the same mismatch.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +19,10 @@ use crate::plan::Planned;
 
 /// How much of its list each rank sends at a time.
 pub(super) const PIECE_BYTES: usize = 2048;
-/// No rank's list is longer. A length above it is another collective's data.
+/// No rank's list is longer. A greater length must be the data of some other collective.
 const MAX_BYTES: u64 = 1 << 28;
 
+/// One collective of a plan, as other ranks are told of it.
 #[derive(Serialize, Deserialize)]
 struct Call {
     op: String,
@@ -30,19 +32,21 @@ struct Call {
     element: String,
 }
 
+/// What one rank tells the others.
 #[derive(Serialize, Deserialize)]
 struct Proposal {
-    /// Or why its rank could not load.
+    /// The rank's collectives in order, or why it could not load.
     calls: Result<Vec<Call>, String>,
     can_replay: bool,
     in_flight: usize,
 }
 
-/// A load's place in the order of a communicator's work.
+/// One rank's part in the check. It has a place in the order of the communicator's work, and aborts
+/// the communicator if it is dropped before it has met the other ranks.
 pub(crate) struct Agreement {
     pub ranks: Arc<Ranks>,
     earlier: Option<Arc<Submission>>,
-    /// Held until the turn is over.
+    /// Held until this is dropped, so that later work of the communicator waits.
     own: Arc<Submission>,
     has_met: bool,
 }
@@ -57,8 +61,8 @@ impl Agreement {
         Self { ranks, earlier, own, has_met: false }
     }
 
-    /// Meets the others, whether or not this rank could load. `loaded` and the result say whether
-    /// collectives can be replayed, which NCCL wants of all ranks or of none. Blocks.
+    /// Meets the other ranks, whether or not this one could load. `loaded` and the result say
+    /// whether collectives can be replayed, which NCCL needs of all ranks or of none. Blocks.
     pub fn reach(mut self, plan: &Planned, loaded: Result<bool>) -> Result<bool> {
         let watchdog = self.ranks.watchdog();
         while self.earlier.as_ref().is_some_and(|earlier| !earlier.has_ended()) {
@@ -90,7 +94,8 @@ impl Agreement {
         Ok(all.iter().all(|it| it.can_replay && it.in_flight == proposal.in_flight))
     }
 
-    /// Refuses what does not suit this rank and this many ranks.
+    /// Describes the op if it is a collective. Fails if it does not suit this rank or the number of
+    /// ranks.
     fn call(&self, op: &Op) -> Result<Option<Call>> {
         let (Body::Collective(Collective { pattern, .. }), [first, ..]) =
             (&op.body, &op.accesses[..])
@@ -178,7 +183,8 @@ impl Agreement {
             Command::Collective(link.clone(), exchange),
             Command::copy(to, host_all, false),
         ];
-        // SAFETY: both blocks are this turn's, and are kept until the stream has ended, or for good.
+        // SAFETY: only the load whose place in the order has come uses the scratch memory. That is
+        // kept until the stream has been synchronised, or leaked if synchronising fails.
         let enqueued = unsafe {
             (&mut *host.host_bytes())[..own.len()].copy_from_slice(own);
             commands
@@ -190,7 +196,7 @@ impl Agreement {
             return Err(error);
         }
         link.failure().result().and(enqueued).and(first_error.result())?;
-        // SAFETY: the stream has ended.
+        // SAFETY: the stream has been synchronised, so the device no longer writes the scratch memory.
         Ok(unsafe { &*host.host_bytes() }[own.len()..][..to.bytes as usize].to_vec())
     }
 }
@@ -204,7 +210,7 @@ impl Drop for Agreement {
     }
 }
 
-/// Plays the lists against each other. A send holds its rank until its receive, as NCCL's may.
+/// Checks that all ranks can get through their lists. A send blocks until its receive, as NCCL's may.
 fn pair_off(mut lists: Vec<&[Call]>) -> Result<(), String> {
     while let Some(first) = lists.iter().position(|list| !list.is_empty()) {
         let pattern = |rank: usize| lists[rank].first().map(|call| call.pattern);

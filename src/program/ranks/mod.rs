@@ -21,14 +21,15 @@ pub(crate) struct Ranks {
     pub link: Arc<dyn Link>,
     pub member: Membership,
     watch: Arc<Watch>,
-    /// For agreeing, in pinned memory and on the device. A load needs no more than its plan says.
+    /// Pinned and device memory for the agreement at load. It is allocated here, so that a load
+    /// needs no more memory than its plan says.
     scratch: [PoolAlloc; 2],
-    /// What the next run or load follows.
+    /// The submission that the next run or load follows.
     last: Mutex<Option<Arc<Submission>>, { rank::COLLECTIVES }>,
 }
 
 impl Ranks {
-    /// Blocks.
+    /// Connects to the other ranks. Blocks.
     pub fn join(runtime: &Arc<Runtime>, member: Membership) -> Result<Arc<Self>> {
         let bytes = (agreement::PIECE_BYTES * (member.world + 1)) as u64;
         let block =
@@ -45,7 +46,9 @@ impl Ranks {
         }))
     }
 
-    /// Orders some work after all so far. The caller holds the runtime's order lock, and `first`.
+    /// Orders the submissions from `first` to `last` after all the communicator's work so far, and
+    /// returns the one that they follow. The caller holds the runtime's order lock, and still holds
+    /// `first` back.
     pub fn enlist(
         &self,
         first: &Arc<Submission>,

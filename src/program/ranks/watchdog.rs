@@ -16,7 +16,7 @@ pub(super) struct Watch(Mutex<State>);
 #[derive(Default)]
 struct State {
     guards: usize,
-    /// When work last ended, or began after a pause. It is set while a worker watches.
+    /// When work last ended, or began after a pause. `Some` while a worker thread is watching.
     since: Option<Instant>,
 }
 
@@ -24,6 +24,7 @@ struct State {
 pub(crate) struct WatchdogGuard(Arc<Watch>);
 
 impl Ranks {
+    /// Keeps the time limit running until the guard is dropped. Starts a worker if none is watching.
     pub fn watchdog(&self) -> WatchdogGuard {
         let mut state = self.watch.0.lock();
         state.guards += 1;
@@ -39,6 +40,7 @@ impl Ranks {
 }
 
 impl Watch {
+    /// The worker's loop. It ends when no guard is left.
     fn run(&self, link: &Weak<dyn Link>, limit: Duration) {
         loop {
             std::thread::sleep(TICK.min(limit));

@@ -1,4 +1,4 @@
-//! Writes a region's tasks as the lists that `resident.cu` walks.
+//! Encodes a region's block tasks as the lists that `resident.cu` walks, one for each block.
 
 use std::sync::Arc;
 
@@ -12,19 +12,20 @@ use crate::plan::Planned;
 use crate::plan::layout::{self, Input, Layout};
 use crate::schedule::ResidentSteps;
 
-/// The length of `Launch::inputs`. Few lengths mean few kernels to compile.
+/// The length of `Launch::inputs` in `resident.cu`. It is rounded up, so that few kernels are compiled.
 pub(super) fn padded_input_count(inputs: usize) -> usize {
     (inputs + 1).next_power_of_two().max(8)
 }
 
-/// What a region's tasks call and are told, whichever blocks they are on.
+/// The functions, inputs and shared memory that a region's tasks need, whichever blocks they are on.
 pub(super) struct Needs<'a> {
-    /// In an order of their own, so that the same ones always make the same kernel.
+    /// Sorted, so that the same functions always make the same kernel.
     functions: Vec<&'a TaskCode>,
+    /// The index of each task's code in `functions`.
     numbers: HashMap<*const TaskCode, u64>,
-    /// They count from 1.
+    /// The lists number these from 1. Input 0 is always zero.
     pub inputs: IndexSet<Input>,
-    /// The words of the task that has most.
+    /// The length, in words, of the longest task's record.
     pub longest: usize,
     pub shared_bytes: usize,
 }
@@ -60,7 +61,7 @@ impl<'a> Needs<'a> {
         stitch::resident(&self.functions, self.threads(), padded_input_count(self.inputs.len()))
     }
 
-    /// Appends the words of an argument, each with the input that is added to it.
+    /// Appends the words of an argument, each with the number of the input that the kernel adds to it.
     fn argument(&self, plan: &Planned, op: &Op, operand: &Operand, list: &mut Vec<(u64, u16)>) {
         let input = layout::input(&plan.graph, op, operand);
         let source =
@@ -79,17 +80,17 @@ impl<'a> Needs<'a> {
     }
 }
 
-/// Where a task is, and the earlier tasks of other blocks that it waits for.
+/// A task's place in a block's list, and the earlier tasks of other blocks that it waits for.
 struct Place {
     block: usize,
-    /// How many of its block's tasks have ended when it has.
+    /// The task's position in its block's list, from 1.
     count: u64,
     waits: SmallVec<[usize; 2]>,
     is_waited_for: bool,
 }
 
-/// A chip that holds fewer blocks than were planned takes several lanes on one. Their tasks stay in
-/// the order of the steps, so every wait is still for an earlier one.
+/// Assigns tasks to blocks. If the GPU holds fewer blocks than were planned, several lanes share a
+/// block. Their tasks stay in the order of the steps, so every wait is still for an earlier task.
 fn places(plan: &Planned, region: &ResidentSteps, blocks: usize) -> Vec<Place> {
     let (mut counts, mut places) =
         (vec![0; blocks], Vec::<Place>::with_capacity(region.steps.len()));
@@ -114,7 +115,7 @@ fn places(plan: &Planned, region: &ResidentSteps, blocks: usize) -> Vec<Place> {
     places
 }
 
-/// The bytes of the region's room, with its flags at 0.
+/// The initial bytes of the region's part of the arena, with its flags at 0.
 pub(super) fn write(
     plan: &Planned,
     region: &ResidentSteps,

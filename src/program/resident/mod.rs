@@ -1,4 +1,4 @@
-//! A region on a GPU: one launch, and lists of tasks at the end of each arena.
+//! Loads a resident region: one kernel that walks lists of block tasks at the end of the arena.
 
 mod lists;
 
@@ -18,18 +18,19 @@ use crate::plan::layout::{Input, Layout};
 const WINDOW: usize = 512;
 /// Room for `Roster` in `resident.cu`.
 const ROSTER_BYTES: u64 = 16;
-/// What a task takes beyond its cost on a block that shares the lists, as it is fetched by itself.
+/// The extra time for a task on a block that shares the lists, and so fetches tasks one by one.
 const SHARED_TASK_US: f64 = 1.5;
-/// Bounds the roll call, whatever the costs say.
+/// Bounds the roll call, in which blocks wait for each other to start, whatever the tasks' costs say.
 const MAX_WORK_US: f64 = 1e6;
-/// A block that waits shows that about once a millisecond, and must do so within half the limit.
+/// A waiting block reports that about once a millisecond, and must do so within half the stall limit.
 const MIN_STALL_LIMIT: Duration = Duration::from_millis(20);
 
-/// When its blocks look whether the run has been cancelled. `Looks` in `resident.cu`.
+/// When the kernel's blocks check whether the run has been cancelled. `Looks` in `resident.cu`.
 #[derive(Clone, Copy, PartialEq)]
 enum Looks {
     Never,
     NowAndThen,
+    /// Also before the first task, as earlier work of the run may have stopped.
     FirstToo,
 }
 
@@ -39,16 +40,16 @@ pub(super) struct LoadedRegion {
     tasks: u64,
     work_nanoseconds: u64,
     geometry: Geometry,
-    /// Where its room starts in the arena.
+    /// Where the region's lists start in the arena.
     offset: u64,
     layout: Layout,
     inputs: Vec<Input>,
-    /// The words of shared memory that the block tasks use.
+    /// Where a block's window on its list lies in shared memory, in words. The tasks use what is
+    /// before it.
     window_start: u64,
-    /// The words of shared memory in which a block keeps a window on its list.
     window_length: u64,
     looks: Looks,
-    /// How many tasks earlier regions of its segment have.
+    /// How many tasks the earlier regions of the same segment have.
     pub first_task: usize,
 }
 
@@ -78,7 +79,7 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
     plan.schedule.regions.iter().map(|region| Needs::new(plan, region).kernel()).collect()
 }
 
-/// All regions of a plan. Blocks.
+/// Compiles the kernel and encodes the lists of each region of a plan. Blocks.
 pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(LoadedRegion, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
     let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
@@ -134,7 +135,8 @@ pub(super) fn load(device: &dyn Cooperative, plan: &Planned) -> Result<Vec<(Load
     Ok(loaded)
 }
 
-/// Each task has been compiled alone by then, so the trouble comes from putting them together.
+/// Adds advice to a compile error. Each task has already compiled alone, so combining them is the
+/// cause.
 fn explained(error: Error) -> Error {
     let ErrorKind::Compile { kernel, log } = error.kind() else { return error };
     let advice = "The tasks build alone, but not in one kernel, where their static shared memory adds up. \
@@ -142,8 +144,11 @@ fn explained(error: Error) -> Error {
     ErrorKind::Compile { kernel: kernel.clone(), log: format!("{log}\n{advice}") }.into()
 }
 
-/// Ops that have been submitted run even if a region before them stops, on bytes that it never wrote.
-/// Copies and built-in ops do no harm that way, but other code might, so a region before any runs on.
+/// For each region, when it checks for cancellation.
+///
+/// Ops that have been submitted run even if a region before them stops early, and then read bytes
+/// that it never wrote. Copies and built-in ops do no harm that way, but other code might. So a
+/// region that such code follows never stops early.
 fn looks(plan: &Planned) -> Vec<Looks> {
     let (steps, regions) = (&plan.schedule.steps, &plan.schedule.regions);
     let (mut needs_inputs, mut looks) =
@@ -201,7 +206,7 @@ impl LoadedRegion {
     }
 }
 
-/// The error for the number of a stalled task, which a region of these tasks has left in the status.
+/// The error for a stalled region. `code` is the number of the stalled task among `tasks`, from 1.
 pub(super) fn failure(plan: &Planned, tasks: &[u32], code: u32) -> Error {
     let error = Error::from(ErrorKind::Stalled { limit: plan.options.stall_limit });
     tasks
