@@ -1,7 +1,9 @@
-//! A run's gates, and the watch for waits on a gate that the waiting work does not follow.
+//! A run's gates, and the detection of deadlocks on them.
 //!
-//! Such a gate may yet be opened by another task, or its holder may be the very one that waits. Only
-//! time tells the two apart.
+//! Work can be held up by a gate that it does not follow in the graph: an earlier run keeps the
+//! instance at that gate, or a budget has reordered the plan. Another tokio task may yet open the
+//! gate, or the one that should open it may be the one that waits. Only a timeout tells the two
+//! apart.
 
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -12,13 +14,15 @@ use fixedbitset::FixedBitSet;
 use futures::FutureExt;
 use futures_timer::Delay;
 
-use super::loaded::Loaded;
+use super::gate_latch::GateLatch;
+use super::loaded::LoadedProgram;
 use super::run_state::RunState;
 use crate::base::error::{Error, ErrorKind};
 use crate::graph::Body;
 use crate::runtime::reactor::Latch;
 
-/// For a gate that only a budget has put in the way. Opening gates out of order is a mistake then.
+/// How long a checkpoint waits for a gate that only a budget has put before it. It is short, as
+/// opening gates out of order is then a mistake.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A shut gate of one run. Dropping it unopened cancels that run.
@@ -54,31 +58,33 @@ impl fmt::Debug for Gate {
     }
 }
 
-/// The shut gates, by op, that keep some work from going on. Empty if none does.
-type Blockers = Vec<(u32, Arc<Latch>)>;
+/// The shut gates that hold some work up. Empty if none does.
+type Blockers = Vec<GateLatch>;
 
-/// Looks twice in each `limit`, and gives up when three looks in a row find the same gates.
+/// A timeout on a wait for gates. It checks twice in each `limit`, and gives up when three checks
+/// in a row find the same gates.
 #[derive(Default)]
 pub(super) struct GateWatch {
     timer: Option<Delay>,
+    /// What the last check found.
     suspects: Blockers,
-    looks: u32,
+    /// How many checks in a row have found `suspects`.
+    checks: u32,
 }
 
 impl GateWatch {
-    /// Resolves if the run waits for an instance, and every instance stays with a run at a shut gate.
+    /// Resolves to an error if the run waits for an instance, and each is kept by a run at a shut gate.
     pub fn poll_instance(
         &mut self,
-        run_state: &Arc<RunState>,
+        run_state: &RunState,
         context: &mut Context<'_>,
     ) -> Poll<Error> {
         if !run_state.program.has_gates || run_state.has_instance() {
             return Poll::Pending;
         }
         let find = || {
-            let at_gate =
-                |holder: Arc<RunState>| holder.gates().into_iter().find(|it| it.1.is_reached());
-            run_state.program.instances.ahead_of(run_state)?.into_iter().map(at_gate).collect()
+            let holders = run_state.program.instances.ahead_of(run_state)?;
+            holders.into_iter().map(|holder| holder.reached_gate()).collect()
         };
         let why = "at which an earlier run holds the arena; open that gate, or raise `in_flight` or `stall_limit`";
         self.poll(
@@ -90,7 +96,8 @@ impl GateWatch {
         )
     }
 
-    /// Resolves if a checkpoint's own gates are open, and one that the budget has added stays shut.
+    /// Resolves to an error if a checkpoint's own gates are open, and one that the budget added
+    /// stays shut.
     pub fn poll_budget(
         &mut self,
         run_state: &RunState,
@@ -102,10 +109,10 @@ impl GateWatch {
         }
         let find = || {
             let mut shut = run_state.gates();
-            shut.retain(|gate| gate.1.submission().is_some());
-            let waits_by_right = shut.iter().any(|gate| gates.own.contains(&gate.0));
-            shut.retain(|gate| gates.imposed.contains(&gate.0));
-            (!waits_by_right).then_some(shut)
+            shut.retain(|gate| gate.latch.submission().is_some());
+            let has_own_gate_shut = shut.iter().any(|gate| gates.own.contains(&gate.op));
+            shut.retain(|gate| gates.imposed.contains(&gate.op));
+            (!has_own_gate_shut).then_some(shut)
         };
         let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
         self.poll(&run_state.program, BUDGET_PATIENCE, why, find, context)
@@ -113,7 +120,7 @@ impl GateWatch {
 
     fn poll(
         &mut self,
-        program: &Loaded,
+        program: &LoadedProgram,
         limit: Duration,
         why: &'static str,
         find: impl Fn() -> Option<Blockers>,
@@ -123,11 +130,11 @@ impl GateWatch {
             ready!(self.timer.get_or_insert_with(|| Delay::new(limit / 2)).poll_unpin(context));
             self.timer = None;
             let found = find().unwrap_or_default();
-            let address = |gate: &(u32, Arc<Latch>)| Arc::as_ptr(&gate.1);
+            let address = |gate: &GateLatch| Arc::as_ptr(&gate.latch);
             let is_same = found.iter().map(address).eq(self.suspects.iter().map(address));
-            self.looks = if is_same { self.looks + 1 } else { 1 };
+            self.checks = if is_same { self.checks + 1 } else { 1 };
             self.suspects = found;
-            if let (Some((op, _)), 3..) = (self.suspects.first(), self.looks) {
+            if let (Some(GateLatch { op, .. }), 3..) = (self.suspects.first(), self.checks) {
                 let gate = program.plan.0.graph.op(*op).name().to_owned();
                 return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
             }
@@ -138,19 +145,20 @@ impl GateWatch {
 /// The gates ahead of a checkpoint, by op.
 #[derive(Default)]
 pub(super) struct CheckpointGates {
-    /// Those that it follows in the graph.
+    /// The gates that the checkpoint follows in the user's graph.
     own: Vec<u32>,
-    /// Those that it follows only in the plan.
+    /// The gates that it follows only because of the plan's budget.
     imposed: Vec<u32>,
 }
 
 impl CheckpointGates {
-    pub fn of(program: &Loaded, segment: usize) -> Self {
+    pub fn of(program: &LoadedProgram, segment: usize) -> Self {
         let plan = &*program.plan.0;
         if !program.has_gates || plan.options.budget.is_none() {
             return Self::default();
         }
         let (dag, schedule) = (&plan.graph.dag, &plan.schedule);
+        // The copies that planning has added come after the user's ops.
         let own_ops = dag.node_count() - schedule.transfers - schedule.spills.copies;
         let in_graph = ancestors(program.steps(segment)[0].op as usize, own_ops, |op| {
             let before = dag.neighbors_directed((op as u32).into(), petgraph::Incoming);
@@ -166,7 +174,7 @@ impl CheckpointGates {
     }
 }
 
-/// Among the numbers below `count`.
+/// The nodes from which `of` can be reached through nodes below `count`. `before` gives predecessors.
 fn ancestors<I: Iterator<Item = usize>>(
     of: usize,
     count: usize,

@@ -1,8 +1,8 @@
-//! The recordings of one segment in one instance.
+//! Caches the CUDA Graphs of one segment in one instance.
 //!
 //! Captured library calls and 2-D copies cannot be updated, and a memset or a memcpy node cannot be
-//! switched off. So one CUDA Graph is cached for each set of values that those have, and is built when
-//! the set is seen a second time.
+//! disabled. So one CUDA Graph is cached for each set of arguments to such nodes, and is built when
+//! that set is seen a second time.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -18,13 +18,17 @@ use crate::kernel::Value;
 const MAX_CACHED_GRAPHS: usize = 32;
 const MAX_REMEMBERED: usize = 4 * MAX_CACHED_GRAPHS;
 
+/// A hash of the values in a segment's commands that a CUDA Graph cannot be updated to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Key(u64);
+
 #[derive(Default)]
 pub(super) struct GraphCache {
-    /// By key, the last used first.
-    kept: VecDeque<(u64, SegmentGraph)>,
-    /// The keys of runs that went on streams for want of a recording.
-    missed: VecDeque<u64>,
-    /// The back end runs this segment on streams.
+    /// The most recently used comes first.
+    kept: VecDeque<(Key, SegmentGraph)>,
+    /// The keys of recent runs that went on streams because they had no recording.
+    missed: VecDeque<Key>,
+    /// Set if the back end has declined to record the segment, which then runs on streams.
     pub is_declined: bool,
 }
 
@@ -32,11 +36,12 @@ pub(super) enum Found {
     /// [`GraphCache::latest`] is ready for the run.
     Ready,
     /// A recording under this key is worth making.
-    Wanted(u64),
+    Wanted(Key),
     /// The key has not been seen, or its recording cannot take the run.
-    Missed(u64),
+    Missed(Key),
 }
 
+/// Hashes the values that a node cannot be updated to.
 fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl Hasher) {
     let is_plain = |access: &Access| access.rect.is_contiguous() && access.follows.is_none();
     for dispatch in dispatches {
@@ -62,9 +67,7 @@ fn hash_fixed(resolver: Resolver<'_>, dispatches: &[Dispatch], state: &mut impl 
                         }
                         Command::Raw { values, .. } => {
                             values.iter().for_each(|value| match value {
-                                Value::Memory(region, ..) => {
-                                    (region.start, region.bytes).hash(state)
-                                }
+                                Value::Memory(rect, ..) => (rect.start, rect.bytes).hash(state),
                                 Value::Bytes(bytes, _) => bytes.hash(state),
                                 Value::Count(count) => count.hash(state),
                             })
@@ -83,6 +86,7 @@ impl GraphCache {
         self.kept.front_mut().map(|kept| &mut kept.1)
     }
 
+    /// Looks for the run's recording. If there is one, updates it and makes it the latest.
     pub fn find(
         &mut self,
         resolver: Resolver<'_>,
@@ -94,7 +98,7 @@ impl GraphCache {
         }
         let mut state = foldhash::fast::FixedState::default().build_hasher();
         hash_fixed(resolver, dispatches, &mut state);
-        let key = state.finish();
+        let key = Key(state.finish());
         let Some(at) = self.kept.iter().position(|kept| kept.0 == key) else {
             return Ok(if self.kept.is_empty() || self.missed.contains(&key) {
                 Found::Wanted(key)
@@ -102,24 +106,29 @@ impl GraphCache {
                 Found::Missed(key)
             });
         };
-        // It goes back only if the whole update succeeds.
-        let (_, mut recorded) = self.kept.remove(at).expect("it has just been found");
-        if recorded.is_stale() || !recorded.update(resolver, dispatches, allocations)? {
+        // The recording goes back into the cache only if the whole update succeeds.
+        let (_, mut segment_graph) =
+            self.kept.remove(at).expect("`at` is the position that was just found");
+        if segment_graph.is_stale() || !segment_graph.update(resolver, dispatches, allocations)? {
             return Ok(Found::Missed(key));
         }
-        self.kept.push_front((key, recorded));
+        self.kept.push_front((key, segment_graph));
         Ok(Found::Ready)
     }
 
-    pub fn miss(&mut self, key: u64) {
+    /// Remembers the key, so that its next run is recorded.
+    pub fn miss(&mut self, key: Key) {
         self.missed.truncate(MAX_REMEMBERED - 1);
         self.missed.push_front(key);
     }
 
-    pub fn keep(&mut self, key: u64, recorded: Option<SegmentGraph>) {
-        self.is_declined = recorded.is_none();
+    /// Caches a new recording as the latest. `None` means that the back end declined.
+    pub fn keep(&mut self, key: Key, segment_graph: Option<SegmentGraph>) {
+        self.is_declined = segment_graph.is_none();
         self.kept.retain(|kept| kept.0 != key);
         self.kept.truncate(MAX_CACHED_GRAPHS - 1);
-        recorded.into_iter().for_each(|recorded| self.kept.push_front((key, recorded)));
+        segment_graph
+            .into_iter()
+            .for_each(|segment_graph| self.kept.push_front((key, segment_graph)));
     }
 }

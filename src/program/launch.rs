@@ -1,10 +1,10 @@
-//! Makes the tasks of one run, and gives the run its place in the order.
+//! Makes the submissions of one run, and gives the run its place in the executor's order.
 
 use std::sync::Arc;
 
 use futures::channel::oneshot;
 
-use super::loaded::{Loaded, Owned};
+use super::loaded::{LoadedProgram, ProgramOwner};
 use super::on_device::OnDevice;
 use super::on_host::{Junction, OnHost, Role};
 use super::options::RunOptions;
@@ -17,10 +17,19 @@ use crate::program::frame::Frame;
 use crate::runtime::lasting::Claims;
 use crate::runtime::reactor::{Latch, Ready, Submission, Work};
 
-pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> Run {
+/// The two ends of a run's submissions. They are the same one if the run has only one.
+struct Submissions {
+    /// Still held, so that nothing starts before the run has its place in the order.
+    first: Arc<Submission>,
+    last: Arc<Submission>,
+    /// The run's gates and checkpoints, each with its op.
+    stops: Vec<(u32, Stop)>,
+}
+
+pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;
     frame.0.turns.clear();
-    let (inputs, claims) = match run_state::prepare(program, &frame) {
+    let (inputs, claims) = match run_state::check_frame(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => {
             program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
@@ -28,9 +37,10 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
         }
     };
     let run_state = RunState::new(program, frame, inputs, &options);
-    let is_one_task =
-        program.parts.len() == 1 && !program.first_op(0).is_on_host() && !is_checkpoint(program, 0);
-    let (first, last, stops) = if is_one_task {
+    let is_one_submission = program.segments.len() == 1
+        && !program.first_op(0).is_on_host()
+        && !is_checkpoint(program, 0);
+    let Submissions { first, last, stops } = if is_one_submission {
         let only = submission(
             &run_state,
             true,
@@ -41,12 +51,13 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
                 watchdog: None,
             },
         );
-        (only.clone(), only, Vec::new())
+        Submissions { first: only.clone(), last: only, stops: Vec::new() }
     } else {
-        segments(&run_state)
+        submission_per_segment(&run_state)
     };
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
-    // The instance is asked for under the same lock, or a later run could hold it and wait for this one.
+    // The instance is requested under the same lock as the claims. Otherwise a later run could take
+    // the instance and then wait for this run, which would deadlock.
     let needs_order = !claims.is_empty() || program.ranks.is_some();
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
@@ -63,7 +74,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
         program.instances.request(&run_state, &first);
     }
     drop(order);
-    // The other devices are not idle before it has ended.
+    // A stand-in keeps each other device from counting as idle before the run has ended.
     for device in &program.devices[1..] {
         let stand_in = Submission::new(&device.reactor, Arc::default(), false, ());
         stand_in.follow_finish(&last);
@@ -73,7 +84,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     Run::new(run_state, last, stops)
 }
 
-fn is_checkpoint(program: &Loaded, segment: usize) -> bool {
+fn is_checkpoint(program: &LoadedProgram, segment: usize) -> bool {
     matches!(program.first_op(segment).body, Body::Checkpoint)
 }
 
@@ -91,7 +102,7 @@ fn submission(
 }
 
 /// A submission for each segment, between a first submission that is still held and a last one.
-fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec<(u32, Stop)>) {
+fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
     let (program, tokio) = (&run_state.program, tokio::runtime::Handle::try_current().ok());
     let junction =
         |role| submission(run_state, false, Junction { run_state: run_state.clone(), role });
@@ -100,13 +111,13 @@ fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec
     let has_work = (0..segments.len()).any(|at| segments[at].after.is_empty() && !is_gate(at));
     let (first, last) = (junction(Role::Start { has_work }), junction(Role::End));
     last.follow(&first);
-    // A run that only waits at its gates keeps no other from the instance.
-    let held = program.has_gates.then(|| junction(Role::HeldInstance));
-    if let Some(held) = &held {
-        last.follow(held);
-        run_state.instance_later(held.clone());
+    // A run with gates takes its instance late, so that waiting at a gate keeps no other run from it.
+    let got_instance = program.has_gates.then(|| junction(Role::GotInstance));
+    if let Some(got_instance) = &got_instance {
+        last.follow(got_instance);
+        run_state.defer_instance(got_instance.clone());
     }
-    let (mut tasks, mut stops, mut none_ready) =
+    let (mut submissions, mut stops, mut none_ready) =
         (Vec::<Arc<Submission>>::new(), Vec::new(), Ready::default());
     for (segment, planned) in segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
@@ -131,8 +142,11 @@ fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec
         if planned.after.is_empty() {
             this.follow_finish(&first);
         }
-        held.iter().filter(|_| !is_gate(segment)).for_each(|held| this.follow_finish(held));
-        planned.after.iter().for_each(|&earlier| this.follow(&tasks[earlier as usize]));
+        got_instance
+            .iter()
+            .filter(|_| !is_gate(segment))
+            .for_each(|got_instance| this.follow_finish(got_instance));
+        planned.after.iter().for_each(|&earlier| this.follow(&submissions[earlier as usize]));
         last.follow(&this);
         if is_gate(segment) {
             let latch = Latch::new(&this);
@@ -152,8 +166,8 @@ fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec
             stops.push((op, Stop::Checkpoint(segment, receiver)));
         }
         this.release(&mut none_ready);
-        tasks.push(this);
+        submissions.push(this);
     }
     last.release(&mut none_ready);
-    (first, last, stops)
+    Submissions { first, last, stops }
 }

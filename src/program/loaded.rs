@@ -1,51 +1,62 @@
-//! A plan on a device: kernels checked, arenas allocated, and what is known of each segment.
+//! Loads a plan on its devices: checks its kernels, allocates its arenas and lowers its segments.
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use super::dispatch::Dispatch;
-use super::instances::InstancePool;
-use super::prepare::{Functions, prepare};
+use super::functions::Functions;
+use super::instances::{InstanceMemory, InstancePool, Reuse};
+use super::prepare::prepare;
 use super::private_loops::private_loops;
-use super::resident;
+use super::resident::{self, Lists};
 use super::resolve::{Inputs, Resolver};
 use super::segment::LoadedSegment;
-use super::status::STOPPED;
+use super::status::DeviceFailure;
 
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Op, Storage};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
-use crate::program::ranks::agreement::Turn;
+use crate::program::ranks::agreement::Agreement;
 
 use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Grant, Need, PoolAlloc, Request, make_room};
+use crate::runtime::memory::{Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
 
-/// What a program's handles share, and its runs do not.
-pub(super) struct Owned {
-    loaded: Arc<Loaded>,
-    /// The buffer index of each slot that an op uses, in order, and what was bound to it at load.
-    pub slots: Vec<(usize, Option<Bound>)>,
+/// What the clones of a `Program` share. Runs do not hold it, so its drop means that no more runs
+/// can be started.
+pub(super) struct ProgramOwner {
+    loaded: Arc<LoadedProgram>,
+    /// Sorted by buffer index.
+    pub slots: Vec<UsedSlot>,
 }
 
-pub(super) struct Loaded {
+/// A slot that some op uses, so that each run needs a buffer bound to it.
+pub(super) struct UsedSlot {
+    /// The slot's index among the graph's buffers.
+    pub buffer: usize,
+    pub bound_at_load: Option<Bound>,
+}
+
+/// What a program shares with its runs, which may outlive it.
+pub(super) struct LoadedProgram {
     /// The first of `devices`.
     pub runtime: Arc<Runtime>,
     pub devices: Arc<[Arc<Runtime>]>,
-    /// Set if it has collectives.
+    /// Set if the plan has collectives.
     pub ranks: Option<Arc<Ranks>>,
     pub plan: Plan,
-    /// How the pools know its frames.
+    /// The name under which the memory pools account for the program's frames.
     pub frame_owner: Arc<str>,
     /// The indices of the scalars and lengths that an op uses.
     pub parameters: Vec<usize>,
     pub instances: InstancePool,
-    pub parts: Vec<LoadedSegment>,
+    pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
+    /// The loops that may end early once their run is dropped, by op, sorted.
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
 }
@@ -68,40 +79,43 @@ pub(super) fn need(plan: &Plan) -> Need {
     Need::of(&instance_requests(&plan.0), plan.0.options.in_flight)
 }
 
-/// The arena of each device, and then the spill area. Blocks.
+/// Allocates the memory of one instance. Blocks.
 fn instance_memory(
     devices: &[Arc<Runtime>],
     plan: &Planned,
     grant: &Grant,
-) -> Result<Vec<PoolAlloc>> {
+) -> Result<InstanceMemory> {
     let [arena, spill] = instance_requests(plan);
     let others = devices.iter().zip(&plan.schedule.arenas).skip(1).map(|(device, &bytes)| {
         block_on(
             device.allocating(Ok(request(plan, "arena", Space::Device, bytes)), |_, block| block),
         )
     });
-    [grant.allocate(&arena)].into_iter().chain(others).chain([grant.allocate(&spill)]).collect()
+    let (arena, spill) = (grant.allocate(&arena), grant.allocate(&spill));
+    let arenas = [arena].into_iter().chain(others).collect::<Result<_>>()?;
+    Ok(InstanceMemory { arenas, spill: spill? })
 }
 
 fn used_slots(
     plan: &Planned,
     bindings: Bindings,
     devices: &[Arc<Runtime>],
-) -> Result<Vec<(usize, Option<Bound>)>> {
+) -> Result<Vec<UsedSlot>> {
     let buffers = plan.graph.buffers.list.iter().zip(&plan.usage).enumerate();
     let used = buffers.filter(|(_, (info, usage))| {
         matches!(info.home, Storage::Slot | Storage::HostSlot) && usage.used
     });
-    let mut slots = Vec::from_iter(used.map(|(index, _)| (index, None)));
+    let mut slots =
+        Vec::from_iter(used.map(|(buffer, _)| UsedSlot { buffer, bound_at_load: None }));
     for bound in bindings.checked(plan, devices)? {
-        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.0) {
-            slots[at].1 = Some(bound);
+        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.buffer) {
+            slots[at].bound_at_load = Some(bound);
         }
     }
     Ok(slots)
 }
 
-/// The ranks that the plan needs, if it needs any.
+/// The communicator that the plan's collectives use, if it has any.
 fn ranks_for(
     plan: &Planned,
     bindings: &Bindings,
@@ -119,47 +133,48 @@ fn ranks_for(
     Ok(found.cloned())
 }
 
-impl Owned {
-    /// Blocks.
+impl ProgramOwner {
+    /// Loads the plan, and agrees on it with the other ranks if there are any. Blocks.
     pub fn new(
         devices: Vec<Arc<Runtime>>,
         plan: Plan,
         bindings: Bindings,
-        turn: Option<Turn>,
+        agreement: Option<Agreement>,
         grant: Grant,
     ) -> Result<Self> {
-        let mut made = used_slots(&plan.0, bindings.clone(), &devices)
-            .and_then(|slots| Ok((slots, Loaded::new(devices, &plan, &bindings, grant)?)));
-        if let Some(turn) = turn {
-            let parts =
-                made.as_mut().map(|it| it.1.parts.iter_mut().filter(|part| part.has_collective));
-            let mut parts = parts.map(Vec::from_iter).map_err(|error| error.clone());
-            let own = parts
+        let mut loaded = used_slots(&plan.0, bindings.clone(), &devices)
+            .and_then(|slots| Ok((slots, LoadedProgram::new(devices, &plan, &bindings, grant)?)));
+        if let Some(agreement) = agreement {
+            let segments = loaded
+                .as_mut()
+                .map(|it| it.1.segments.iter_mut().filter(|segment| segment.has_collective));
+            let mut segments = segments.map(Vec::from_iter).map_err(|error| error.clone());
+            let own = segments
                 .as_ref()
-                .map(|parts| parts.iter().all(|part| part.can_replay))
+                .map(|segments| segments.iter().all(|segment| segment.can_replay))
                 .map_err(Error::clone);
-            let can_replay = turn.agree(&plan.0, own)?;
-            parts.iter_mut().flatten().for_each(|part| part.can_replay = can_replay);
+            let can_replay = agreement.reach(&plan.0, own)?;
+            segments.iter_mut().flatten().for_each(|segment| segment.can_replay = can_replay);
         }
-        made.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
+        loaded.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
     }
 }
 
-impl Deref for Owned {
-    type Target = Arc<Loaded>;
+impl Deref for ProgramOwner {
+    type Target = Arc<LoadedProgram>;
 
-    fn deref(&self) -> &Arc<Loaded> {
+    fn deref(&self) -> &Arc<LoadedProgram> {
         &self.loaded
     }
 }
 
-impl Drop for Owned {
+impl Drop for ProgramOwner {
     fn drop(&mut self) {
         self.instances.close();
     }
 }
 
-impl Loaded {
+impl LoadedProgram {
     fn new(
         devices: Vec<Arc<Runtime>>,
         plan: &Plan,
@@ -176,33 +191,34 @@ impl Loaded {
         let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
         let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
         let (none_yet, mut functions) = (Functions::default(), Functions::default());
-        let resolver = Resolver::has_no_instance(planned, inputs, &none_yet);
+        let resolver = Resolver::without_instance(planned, inputs, &none_yet);
         devices.iter().try_for_each(|device| make_room(device.backend()))?;
         prepare(&devices, resolver, &mut functions)?;
         let cooperative = runtime.backend().resident();
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
         let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
-        let parts =
+        let segments =
             Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
 
-        let blocks = (0..planned.options.in_flight)
+        let memory = (0..planned.options.in_flight)
             .map(|_| instance_memory(&devices, planned, &grant))
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
             let queue = runtime.reactor.queue()?;
-            for (instance, (offset, bytes)) in
-                blocks.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
+            for (instance, Lists { offset, bytes }) in
+                memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {
-                // SAFETY: the arena has room for the lists, and nothing else has it yet.
-                unsafe { device.write(queue.id, instance[0].address + offset, bytes) }?;
+                // SAFETY: the arena was allocated with room for the lists, and no run has it yet.
+                unsafe { device.write(queue.id, instance.arenas[0].address + offset, bytes) }?;
             }
         }
-        let instances = InstancePool::new(blocks, planned);
         let first_ops =
             planned.schedule.segments.iter().map(|it| planned.schedule.steps[it.steps.start].op);
         let has_gates =
             first_ops.map(|op| planned.graph.op(op)).any(|op| matches!(op.body, Body::Gate));
+        let reuse = if ranks.is_some() { Reuse::RoundRobin } else { Reuse::SameFrame };
+        let instances = InstancePool::new(memory, planned, reuse, has_gates);
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,
@@ -212,7 +228,7 @@ impl Loaded {
             frame_owner,
             parameters,
             instances,
-            parts,
+            segments,
             functions,
             private_loops: private_loops(planned),
             has_gates,
@@ -224,40 +240,42 @@ impl Loaded {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// The error that a library call, a loop or a region has left in an instance's status.
-    pub fn failure(&self, status: u64) -> Result<()> {
-        fn find(plan: &Planned, dispatches: &[Dispatch], status: u64) -> Result<()> {
-            dispatches.iter().try_for_each(|dispatch| {
-                let op = plan.graph.op(dispatch.ops[0]);
-                let is_it = dispatch.tag() == (status >> 32) as u32;
-                match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
-                    _ if is_it && dispatch.region.is_some() => {
-                        Err(resident::failure(plan, &dispatch.ops, status as u32))
-                    }
-                    (_, Some(body)) => find(body, &dispatch.body, status),
-                    (Body::Raw(code, _), _) if is_it => {
-                        let pivot = (status as i32).max(1) as usize - 1;
-                        code.failure.map_or(Ok(()), |failure| {
-                            Err(Error::from(failure(pivot)).in_op(&op.label))
-                        })
-                    }
-                    _ => Ok(()),
-                }
-            })
-        }
-        if status as u32 == STOPPED {
+    /// Turns a failure that the device has reported into an error that names its op.
+    pub fn explain(&self, failure: DeviceFailure) -> Result<()> {
+        let DeviceFailure::Dispatch { tag, code } = failure else {
             return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
-        }
-        let mut parts = self.parts.iter().take_while(|_| status != 0);
-        parts.try_for_each(|part| find(&self.plan.0, &part.dispatches, status))
+        };
+        self.segments
+            .iter()
+            .try_for_each(|segment| find_failure(&self.plan.0, &segment.dispatches, tag, code))
     }
 
-    /// Whether every other segment follows this one.
-    pub fn is_first_alone(&self, segment: usize) -> bool {
+    /// Whether every other segment follows this one, so that nothing else of the run starts sooner.
+    pub fn precedes_all_others(&self, segment: usize) -> bool {
         segment == 0 && self.plan.0.schedule.segments[1..].iter().all(|it| !it.after.is_empty())
     }
 
     pub fn first_op(&self, segment: usize) -> &Op {
         self.plan.0.graph.op(self.steps(segment)[0].op)
     }
+}
+
+/// The error of the dispatch with this tag, if it is among `dispatches` or in their loops' bodies.
+fn find_failure(plan: &Planned, dispatches: &[Dispatch], tag: u32, code: u32) -> Result<()> {
+    dispatches.iter().try_for_each(|dispatch| {
+        let op = plan.graph.op(dispatch.ops[0]);
+        let has_tag = dispatch.tag() == tag;
+        match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
+            _ if has_tag && dispatch.region.is_some() => {
+                Err(resident::failure(plan, &dispatch.ops, code))
+            }
+            (_, Some(body)) => find_failure(body, &dispatch.body, tag, code),
+            (Body::Raw(call, _), _) if has_tag => {
+                let pivot = (code as i32).max(1) as usize - 1;
+                call.failure
+                    .map_or(Ok(()), |failure| Err(Error::from(failure(pivot)).in_op(&op.label)))
+            }
+            _ => Ok(()),
+        }
+    })
 }

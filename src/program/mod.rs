@@ -3,6 +3,8 @@
 pub(crate) mod bindings;
 mod dispatch;
 pub(crate) mod frame;
+mod functions;
+mod gate_latch;
 mod gates;
 mod graph_cache;
 mod instances;
@@ -31,7 +33,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures::stream::{self, Stream, StreamExt};
-use loaded::Owned;
+use loaded::ProgramOwner;
 pub use measured::Progress;
 pub use options::RunOptions;
 #[cfg(feature = "testing")]
@@ -47,7 +49,7 @@ use crate::nvidia::nvtx;
 use crate::plan::Plan;
 use crate::program::bindings::Bindings;
 use crate::program::frame::Frame;
-use crate::program::ranks::agreement::Turn;
+use crate::program::ranks::agreement::Agreement;
 use crate::runtime::Runtime;
 use crate::runtime::marker::Marker;
 
@@ -56,17 +58,18 @@ use crate::runtime::marker::Marker;
 /// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph where
 /// that is faster, and allocate no device or pinned memory.
 #[derive(Clone)]
-pub struct Program(Arc<Owned>);
+pub struct Program(Arc<ProgramOwner>);
 
 impl Program {
-    /// The first device has the program's frames and tasks.
+    /// Loads the plan on a worker thread. The first device has the program's frames and submissions.
     pub(crate) fn load(
         mut devices: Vec<Arc<Runtime>>,
         plan: Plan,
         bindings: Bindings,
     ) -> Pending<Self> {
         let _span = tracing::info_span!("load", graph = plan.0.graph.name()).entered();
-        let (turn, wanted) = (bindings.ranks.clone().map(Turn::take), plan.0.options.devices);
+        let (agreement, wanted) =
+            (bindings.ranks.clone().map(Agreement::enlist), plan.0.options.devices);
         let problem = format!(
             "the plan is for {wanted} devices, and there are {}; load it on a `DeviceGroup` of that many",
             devices.len()
@@ -82,34 +85,46 @@ impl Program {
             need,
             |_, grant| {
                 let _range = nvtx::Range::start("load", plan.0.graph.name());
-                match (grant, turn) {
-                    (Err(refusal), Some(turn)) => {
-                        // This may be the caller's thread, and the other ranks have still to be told.
+                match (grant, agreement) {
+                    (Err(refusal), Some(agreement)) => {
+                        // The other ranks must be told. That blocks, and this may be the caller's thread.
                         let told = Err(refusal.clone());
-                        devices[0].reactor.workers.spawn(move || drop(turn.agree(&plan.0, told)));
+                        devices[0]
+                            .reactor
+                            .workers
+                            .spawn(move || drop(agreement.reach(&plan.0, told)));
                         Err(refusal)
                     }
-                    (grant, turn) => Owned::new(devices, plan, bindings, turn, grant?),
+                    (grant, agreement) => {
+                        ProgramOwner::new(devices, plan, bindings, agreement, grant?)
+                    }
                 }
-                .map(|owned| Self(Arc::new(owned)))
+                .map(|owner| Self(Arc::new(owner)))
             },
         ))
     }
 
-    /// The plan that it was loaded from.
+    /// The plan that the program was loaded from.
     pub fn plan(&self) -> &Plan {
         &self.0.plan
     }
 
-    /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget, and
-    /// then only for runs that were dropped.
+    /// A frame of zeros, from the executor's pool of pinned memory. It waits only under a budget,
+    /// and then only for runs that were dropped.
+    ///
+    /// # Errors
+    /// If the memory cannot be had, or the executor has stopped.
     pub fn frame(&self) -> Pending<Frame> {
         Frame::acquire(&self.0.devices, &self.0.plan.0, &self.0.frame_owner)
     }
 
-    /// Starts a run. It takes its place now, whether or not the result is ever polled: runs get
-    /// their arenas, and their turns on lasting buffers, in the order of these calls. One that has gates
-    /// asks for its arena only when it has work to do.
+    /// Starts a run. The run takes its place now, whether or not the result is ever polled: runs
+    /// get their arenas, and their turns on lasting buffers, in the order of these calls. A run
+    /// with gates asks for its arena only when it has work to do.
+    ///
+    /// Errors come from awaiting the [`Run`]. It is refused if the frame is of another plan or
+    /// executor, a scalar or a length is not set, or a slot is not bound or overlaps one that is
+    /// written.
     ///
     /// The frame moves into the run, so safe code cannot touch it until it comes back:
     ///

@@ -1,4 +1,4 @@
-//! The work of a segment that runs on the device: replayed, on streams, or one op at a time.
+//! Submits a segment to the device: as a CUDA Graph, on streams, or one op at a time in debug mode.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +19,7 @@ use crate::runtime::measure::now_us;
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, Pace, Stalled, Start, Work};
 
-// What a caller may submit itself: about 100 µs of work.
+// The most that is submitted without going to a worker thread: about 100 µs of work.
 const MAX_QUICK_COMMANDS: usize = 16;
 const MAX_QUICK_UPDATES: usize = 64;
 const MAX_QUICK_NODES: usize = 4096;
@@ -27,67 +27,83 @@ const MAX_QUICK_NODES: usize = 4096;
 pub(super) struct OnDevice {
     pub run_state: Arc<RunState>,
     pub segment: usize,
-    /// Whether it is the run's only task.
+    /// Whether this is the run's only submission, which then also starts and finishes the run.
     pub is_whole_run: bool,
-    /// Kept while it has collectives on the device.
+    /// Held while the segment has collectives on the device.
     pub watchdog: Option<WatchdogGuard>,
 }
 
+/// How a segment reaches the device.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// By one launch of [`GraphCache::latest`].
+    Replay,
+    /// Dispatch by dispatch.
+    Streams,
+}
+
 impl OnDevice {
-    fn part(&self) -> &LoadedSegment {
-        &self.run_state.program.parts[self.segment]
+    fn loaded(&self) -> &LoadedSegment {
+        &self.run_state.program.segments[self.segment]
     }
 
     fn resolver(&self, probe: Option<&Probe>) -> Resolver<'_> {
         Resolver { stamps: probe.map(Probe::task_stamps), ..self.run_state.resolver() }
     }
 
-    /// With the marks of a measured run.
+    /// How many commands are submitted, counting the marks of a measured run.
     fn commands(&self) -> usize {
-        self.part().commands * if self.run_state.measured.is_some() { 3 } else { 1 }
+        self.loaded().commands * if self.run_state.measured.is_some() { 3 } else { 1 }
     }
 
     fn is_quick_on_streams(&self) -> bool {
-        self.commands() <= MAX_QUICK_COMMANDS && !self.part().has_raw_call && !self.part().has_loop
+        self.commands() <= MAX_QUICK_COMMANDS
+            && !self.loaded().has_raw_call
+            && !self.loaded().has_loop
     }
 
-    /// A loop stays on the device only in a recording, so that is made for its first run.
+    /// A segment is recorded from its second run. One with a loop is recorded for its first, as
+    /// only a CUDA Graph keeps the loop on the device.
     fn is_worth_recording(&self) -> bool {
-        let part = self.part();
-        part.can_replay
+        let loaded = self.loaded();
+        loaded.can_replay
             && !self.run_state.is_debugged
-            && (part.has_loop || part.has_run.load(Relaxed))
+            && (loaded.has_loop || loaded.has_run.load(Relaxed))
     }
 
-    /// Whether the latest recording is ready for this run, or `None` if that takes a worker.
-    fn prepare(
+    /// Chooses how to submit the segment, and updates or builds the recording for a replay. Returns
+    /// `None` if that needs a worker thread and this is not one.
+    fn choose_method(
         &self,
         graph_cache: &mut GraphCache,
         start: &Start<'_>,
         probe: Option<&Probe>,
-    ) -> Result<Option<bool>> {
-        let (resolver, dispatches) = (self.resolver(probe), &self.part().dispatches);
-        let on_streams = (start.may_block() || self.is_quick_on_streams()).then_some(false);
+    ) -> Result<Option<Method>> {
+        let (resolver, dispatches) = (self.resolver(probe), &self.loaded().dispatches);
+        let on_streams =
+            (start.may_block() || self.is_quick_on_streams()).then_some(Method::Streams);
         if graph_cache.is_declined || !self.is_worth_recording() {
             return Ok(on_streams);
         }
         let allocations = &|| self.run_state.allocations();
         match graph_cache.find(resolver, dispatches, allocations)? {
-            Found::Ready => Ok(Some(true)),
-            Found::Missed(key) if !self.part().has_loop => {
+            Found::Ready => Ok(Some(Method::Replay)),
+            Found::Missed(key) if !self.loaded().has_loop => {
                 Ok(on_streams.inspect(|_| graph_cache.miss(key)))
             }
             _ if !start.may_block() => Ok(None),
             Found::Wanted(key) | Found::Missed(key) => {
                 make_room(start.backend())?;
-                let recorded =
+                let segment_graph =
                     SegmentGraph::new(start.backend(), resolver, dispatches, probe, allocations)?;
-                graph_cache.keep(key, recorded);
-                Ok(Some(!graph_cache.is_declined))
+                graph_cache.keep(key, segment_graph);
+                Ok(Some(if graph_cache.is_declined { Method::Streams } else { Method::Replay }))
             }
         }
     }
 
+    /// Debug mode: poisons the arenas, and then waits for each dispatch before submitting the next.
+    ///
     /// # Safety
     /// As for [`Submitter::submit`].
     unsafe fn one_at_a_time(
@@ -112,36 +128,35 @@ impl OnDevice {
                     submitter.on(device).backend(),
                     ByteRect::line(resolver.arenas[device], resolver.plan.schedule.arenas[device]),
                 );
-                // SAFETY: the flight holds the arena, and none of its ops has used it yet.
+                // SAFETY: the run holds the arena, and none of its ops has used it yet.
                 unsafe { backend.enqueue(stream, poison(arena), origin) }?;
                 backend.synchronize(stream)?;
             }
         }
-        let mut dispatches = self.part().dispatches.iter().enumerate();
-        // SAFETY: passed on from the caller.
+        let mut dispatches = self.loaded().dispatches.iter().enumerate();
+        // SAFETY: the caller keeps the submitter's memory alive, and each dispatch ends before the
+        // next starts.
         dispatches.try_for_each(|(at, it)| unsafe {
             submitter.on(it.device).submit(streams[it.device], at, it)
         })
     }
-}
 
-impl OnDevice {
+    /// Whether any thread may submit the segment: it takes little time, and cannot block.
     fn is_quick(&self) -> bool {
-        let (mut held, is_measured) = (
-            self.run_state.held().segments[self.segment].lock(),
-            self.run_state.measured.is_some(),
-        );
-        if self.run_state.is_debugged || (is_measured && held.probe.is_none()) {
+        let mut cache = self.run_state.instance().segments[self.segment].lock();
+        let is_measured = self.run_state.measured.is_some();
+        if self.run_state.is_debugged || (is_measured && cache.probe.is_none()) {
             return false;
         }
-        let graph_cache = &mut held.graph_cache[usize::from(is_measured)];
+        let graph_cache =
+            if is_measured { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
         let is_on_streams = graph_cache.is_declined || !self.is_worth_recording();
         match graph_cache.latest() {
             _ if is_on_streams => self.is_quick_on_streams(),
             None => false,
             Some(latest) => {
                 self.commands() <= MAX_QUICK_NODES
-                    && (self.part().varying <= MAX_QUICK_UPDATES
+                    && (self.loaded().varying <= MAX_QUICK_UPDATES
                         || latest.is_current(&self.run_state.inputs))
             }
         }
@@ -158,71 +173,78 @@ impl Work for OnDevice {
             return Ok(());
         }
         if let Some(ranks) =
-            self.run_state.program.ranks.as_ref().filter(|_| self.part().has_collective)
+            self.run_state.program.ranks.as_ref().filter(|_| self.loaded().has_collective)
         {
             ranks.link.failure().result()?;
             self.watchdog.get_or_insert_with(|| ranks.watchdog());
         }
-        let (run_state, part, runtime) =
-            (&*self.run_state, self.part(), &self.run_state.program.runtime);
+        let (run_state, loaded, runtime) =
+            (&*self.run_state, self.loaded(), &self.run_state.program.runtime);
         let _span = run_state.span.enter();
         run_state.mark_started()?;
-        start.expect(part.duration.get());
-        let held = &mut *run_state.held().segments[self.segment].lock();
-        if let Some(measured) = run_state.measured.as_ref().filter(|_| held.probe.is_none()) {
+        start.expect(loaded.duration.get());
+        let cache = &mut *run_state.instance().segments[self.segment].lock();
+        if let Some(measured) = run_state.measured.as_ref().filter(|_| cache.probe.is_none()) {
             let since_us = now_us();
-            match runtime.reactor.noting(Probe::new(&run_state.program, &part.dispatches)) {
-                Ok(probe) => held.probe = Some(Arc::new(probe)),
+            let program = &run_state.program;
+            let probe = Probe::new(&program.devices, &program.plan.0.graph, &loaded.dispatches);
+            match runtime.reactor.noting(probe) {
+                Ok(probe) => cache.probe = Some(Arc::new(probe)),
                 Err(error) => measured.reading.first_error.fail(error),
             }
-            if run_state.program.is_first_alone(self.segment) {
+            if run_state.program.precedes_all_others(self.segment) {
                 measured.discount(since_us);
             }
         }
-        let measuring = run_state.measured.as_ref().zip(held.probe.as_ref());
+        let measuring = run_state.measured.as_ref().zip(cache.probe.as_ref());
         let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
-        let graph_cache = &mut held.graph_cache[usize::from(probe.is_some())];
-        let Some(is_replayed) = self.prepare(graph_cache, start, probe)? else {
+        let graph_cache =
+            if probe.is_some() { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
+        let Some(method) = self.choose_method(graph_cache, start, probe)? else {
             start.retry_on_worker();
             return Ok(());
         };
-        if !is_replayed && start.may_block() && (part.has_raw_call || !part.has_run.load(Relaxed)) {
+        let is_replayed = method == Method::Replay;
+        if !is_replayed
+            && start.may_block()
+            && (loaded.has_raw_call || !loaded.has_run.load(Relaxed))
+        {
             run_state.program.devices.iter().try_for_each(|device| make_room(device.backend()))?;
         }
-        part.has_run.store(true, Relaxed);
+        loaded.has_run.store(true, Relaxed);
         (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
 
-        let (main, submitter) = (
-            start.main_stream(None)?,
-            Submitter {
-                run_state,
-                resolver: self.resolver(probe),
-                probe,
-                segment: self.segment,
-                device: 0,
-            },
-        );
-        // SAFETY: rule 1: the flight holds the frame, the instance and the claims until it lands.
+        let main = start.main_stream(None)?;
+        let resolver = self.resolver(probe);
+        let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
+        // SAFETY: the run holds the frame, the instance with its probe, and the claims until it has
+        // finished, and leaks them if that is not proven. Loading has checked the commands.
         unsafe {
             match graph_cache.latest() {
-                Some(recorded) if is_replayed => {
-                    run_state.note_started(self.segment, part.dispatches.len());
-                    start.ends_with(recorded.recording.launch(main, start.first_error())?)
+                Some(segment_graph) if is_replayed => {
+                    run_state.note_started(self.segment, loaded.dispatches.len());
+                    start.ends_with(segment_graph.exec.launch(main, start.first_error())?)
                 }
                 _ if run_state.is_debugged => self.one_at_a_time(start, main, submitter)?,
                 // Closures may share a library's handle.
-                _ => streams::submit(start, main, submitter, &part.dispatches, !part.has_raw_call)?,
+                _ => streams::submit(
+                    start,
+                    main,
+                    submitter,
+                    &loaded.dispatches,
+                    !loaded.has_raw_call,
+                )?,
             }
             if let Some((measured, probe)) = measuring {
                 if probe.close(start, main)? {
                     start.ends_with(None);
                 }
-                measured.submitted(self.segment, since_us, run_state.held().number);
+                measured.submitted(self.segment, since_us, run_state.instance().number);
             }
         }
-        // The device has had its time, and little may be left to wait for.
-        if !is_replayed && (part.has_loop || run_state.is_debugged) {
+        // Submitting has waited for the device, so little may be left to wait for.
+        if !is_replayed && (loaded.has_loop || run_state.is_debugged) {
             start.expect(std::time::Duration::ZERO);
         }
         Ok(())
@@ -240,14 +262,14 @@ impl Work for OnDevice {
         if let Some(took) =
             ending.took.filter(|_| !ending.first_error.has_failed() && !run_state.is_debugged)
         {
-            self.part().duration.learn(took);
+            self.loaded().duration.learn(took);
         }
         if let Some(measured) = &run_state.measured {
             measured.read(&run_state.program, self.segment, || {
                 (run_state.resolver(), run_state.status())
             });
         }
-        run_state.part_ended(&mut ending);
+        run_state.submission_ended(&mut ending);
         if self.is_whole_run {
             run_state.finish(ending.ready);
         }

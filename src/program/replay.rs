@@ -1,4 +1,4 @@
-//! Records a segment in the shape of its lanes, and keeps the recording up to date between runs.
+//! Builds a segment's CUDA Graph in the shape of its lanes, and updates its nodes between runs.
 
 use std::ops::Range;
 use std::sync::Weak;
@@ -11,30 +11,34 @@ use super::resolve::{self, Inputs, Resolver};
 use crate::backend::{Backend, Command, GraphExec, Node};
 use crate::base::error::Result;
 
+/// A recording of one segment, with what is needed to update it for another run.
 pub(super) struct SegmentGraph {
-    pub recording: Box<dyn GraphExec>,
+    pub exec: Box<dyn GraphExec>,
     varying: Vec<Varying>,
     /// What the nodes were last made from.
     inputs: Inputs,
-    /// The frame and the lasting buffers that its nodes [bind](Recording::binds_allocations).
+    /// The liveness of the frame and the lasting buffers that the nodes
+    /// [bind](GraphExec::binds_allocations).
     bound: Vec<Weak<()>>,
 }
 
-/// Gives the addresses of a run's frame and lasting buffers, with a sign of whether each is still there.
+/// Gives the address ranges of a run's frame and lasting buffers, each with a `Weak` that dies when
+/// the memory is freed.
 pub(super) type Allocations<'a> = &'a dyn Fn() -> Vec<(Range<u64>, Weak<()>)>;
 
 /// A node that depends on a run's inputs, and the command that it holds now.
 struct Varying {
     node: usize,
     dispatch: usize,
+    /// Which of the dispatch's commands the node is.
     index: usize,
     command: Command,
-    /// Those of a loop's body.
+    /// If the node is a loop, the varying nodes of its body.
     inner: Vec<Varying>,
 }
 
 impl SegmentGraph {
-    /// `None` if the back end declines. Blocks.
+    /// Builds and instantiates the CUDA Graph. `None` if the back end declines. Blocks.
     pub fn new(
         backend: &dyn Backend,
         resolver: Resolver<'_>,
@@ -45,18 +49,19 @@ impl SegmentGraph {
         let mut nodes = Vec::with_capacity(dispatches.len());
         let varying = add_nodes(&mut nodes, resolver, dispatches, probe, None);
         let inputs = resolver.inputs.clone();
-        let Some(recording) = backend.recording(&nodes)? else { return Ok(None) };
-        let mut recorded = Self { recording, varying, inputs, bound: Vec::new() };
-        recorded.note_bound(allocations);
-        Ok(Some(recorded))
+        let Some(exec) = backend.recording(&nodes)? else { return Ok(None) };
+        let mut segment_graph = Self { exec, varying, inputs, bound: Vec::new() };
+        segment_graph.note_bound(allocations);
+        Ok(Some(segment_graph))
     }
 
+    /// Finds the allocations that the nodes bind now.
     fn note_bound(&mut self, allocations: Allocations<'_>) {
-        let (mut addresses, mut left) = (Vec::new(), vec![&self.varying]);
-        while let Some(nodes) = left.pop() {
-            let binding = nodes.iter().filter(|it| self.recording.binds_allocations(it.node));
+        let (mut addresses, mut pending) = (Vec::new(), vec![&self.varying]);
+        while let Some(nodes) = pending.pop() {
+            let binding = nodes.iter().filter(|it| self.exec.binds_allocations(it.node));
             addresses.extend(binding.flat_map(|it| it.command.addresses()));
-            left.extend(nodes.iter().map(|it| &it.inner).filter(|inner| !inner.is_empty()));
+            pending.extend(nodes.iter().map(|it| &it.inner).filter(|inner| !inner.is_empty()));
         }
         self.bound.clear();
         if !addresses.is_empty() {
@@ -70,13 +75,38 @@ impl SegmentGraph {
         }
     }
 
-    /// Whether memory that it binds has been freed. It can then be neither launched nor updated.
+    /// Whether memory that a node binds has been freed. The recording can then be neither launched
+    /// nor updated.
     pub fn is_stale(&self) -> bool {
         self.bound.iter().any(|allocation| allocation.strong_count() == 0)
     }
+
+    /// Whether the nodes already hold these inputs.
+    pub fn is_current(&self, inputs: &Inputs) -> bool {
+        self.inputs == *inputs
+    }
+
+    /// Gives the nodes this run's values. Returns false if a node cannot take them, and the
+    /// recording must then be dropped.
+    pub fn update(
+        &mut self,
+        resolver: Resolver<'_>,
+        dispatches: &[Dispatch],
+        allocations: Allocations<'_>,
+    ) -> Result<bool> {
+        if !self.is_current(resolver.inputs) {
+            if !update(&mut *self.exec, &mut self.varying, resolver, dispatches)? {
+                return Ok(false);
+            }
+            self.inputs = resolver.inputs.clone();
+            self.note_bound(allocations);
+        }
+        Ok(true)
+    }
 }
 
-/// Each node follows the one before it on its lane, and its waits.
+/// Appends the nodes of `dispatches`, and returns those that vary. Each node follows the previous
+/// one on its lane, and the dispatches that it waits for.
 fn add_nodes(
     nodes: &mut Vec<Node>,
     resolver: Resolver<'_>,
@@ -84,13 +114,13 @@ fn add_nodes(
     probe: Option<&Probe>,
     parent: Option<u32>,
 ) -> Vec<Varying> {
-    let (mut last_on_lane, mut lasts) =
+    let (mut last_on_lane, mut last_nodes) =
         (vec![None; resolver.plan.schedule.lanes], Vec::<u32>::new());
     let mut varying = Vec::new();
     for (at, dispatch) in dispatches.iter().enumerate() {
         let (op, last) = (resolver.op(dispatch), &mut last_on_lane[dispatch.lane as usize]);
         let mut after =
-            SmallVec::from_iter(dispatch.waits.iter().map(|&wait| lasts[wait as usize]));
+            SmallVec::from_iter(dispatch.waits.iter().map(|&wait| last_nodes[wait as usize]));
         // A resident kernel takes no programmatic edges: its blocks would hold the chip while they wait.
         let is_fixed = dispatch.region.is_none()
             && op.launches().iter().flat_map(|it| it.grid.items).all(|it| it.follows.is_none());
@@ -127,36 +157,13 @@ fn add_nodes(
             }
         }
         probe.inspect(|probe| add(nodes, probe.end(at), u8::MAX));
-        lasts.extend(*last);
+        last_nodes.extend(*last);
     }
     varying
 }
 
-impl SegmentGraph {
-    pub fn is_current(&self, inputs: &Inputs) -> bool {
-        self.inputs == *inputs
-    }
-
-    /// Returns false if a node cannot take this run's values. The recording is then of no more use.
-    pub fn update(
-        &mut self,
-        resolver: Resolver<'_>,
-        dispatches: &[Dispatch],
-        allocations: Allocations<'_>,
-    ) -> Result<bool> {
-        if !self.is_current(resolver.inputs) {
-            if !update(&mut *self.recording, &mut self.varying, resolver, dispatches)? {
-                return Ok(false);
-            }
-            self.inputs = resolver.inputs.clone();
-            self.note_bound(allocations);
-        }
-        Ok(true)
-    }
-}
-
 fn update(
-    recording: &mut dyn GraphExec,
+    exec: &mut dyn GraphExec,
     varying: &mut [Varying],
     resolver: Resolver<'_>,
     dispatches: &[Dispatch],
@@ -165,7 +172,7 @@ fn update(
         let dispatch = &dispatches[node.dispatch];
         let command = resolver.command(dispatch, node.index);
         if command.has_changed_from(&node.command) {
-            let updated = recording.update(node.node, &command);
+            let updated = exec.update(node.node, &command);
             if !updated.map_err(|error| error.in_op(&resolver.op(dispatch).label))? {
                 return Ok(false);
             }
@@ -173,12 +180,7 @@ fn update(
         }
         if !node.inner.is_empty() {
             let inputs = resolver.body_inputs(dispatch);
-            if !update(
-                recording,
-                &mut node.inner,
-                resolver.body(dispatch, &inputs),
-                &dispatch.body,
-            )? {
+            if !update(exec, &mut node.inner, resolver.body(dispatch, &inputs), &dispatch.body)? {
                 return Ok(false);
             }
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::dispatch::{Dispatch, suits_kernel};
-use super::prepare::Functions;
+use super::functions::Functions;
+use super::resident::{LoadedRegion, RegionArgs};
 use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
@@ -13,25 +14,39 @@ use crate::base::byte_rect::ByteRect;
 use crate::graph::{Access, Anchor, Body, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
+use crate::plan::layout::Input;
 
-/// What can differ between two runs in one arena.
+/// What can differ between two runs of one instance.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Inputs {
+    /// The frame's address.
     pub frame: u64,
+    /// The bits of each scalar and length.
     pub parameters: SmallVec<[u64; 4]>,
-    /// The buffer index and the address of each slot in use, by index.
-    pub slots: SmallVec<[(usize, u64); 2]>,
+    /// The slots in use, sorted by buffer index.
+    pub slots: SmallVec<[SlotAddress; 2]>,
 }
 
+/// Where the memory that is bound to a slot starts.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct SlotAddress {
+    /// The slot's index among the graph's buffers.
+    pub buffer: usize,
+    pub address: u64,
+}
+
+/// Holds all that is needed to turn a dispatch into commands for one run.
 #[derive(Clone, Copy)]
 pub(super) struct Resolver<'a> {
     pub plan: &'a Planned,
     pub inputs: &'a Inputs,
-    /// By device.
+    /// The address of each device's arena.
     pub arenas: &'a [u64],
+    /// The address of the spill area.
     pub spill: u64,
+    /// The address of the instance's status words, or 0 if there are none.
     pub status: u64,
-    /// Where the tasks of regions leave their times, if the run is measured.
+    /// Where block tasks write their timestamps, if the run is measured.
     pub stamps: Option<u64>,
     pub link: Option<&'a Arc<dyn Link>>,
     pub functions: &'a Functions,
@@ -41,13 +56,13 @@ pub(super) struct Resolver<'a> {
 /// Whether a resolver is of a whole plan or of a loop's body.
 #[derive(Clone, Copy)]
 pub(super) enum Level<'a> {
-    /// With the loops that stop when the run is dropped, in order.
+    /// A whole plan. Its private loops, sorted by op, stop when the run is dropped.
     Top { private_loops: &'a [u32] },
-    /// With what the outermost loop passes down.
+    /// A loop's body, which has the device and the requests to stop of the outermost loop.
     Body { device: usize, stops_on: u64 },
 }
 
-/// Whether its commands depend on [`Inputs`].
+/// Whether the dispatch's commands depend on [`Inputs`].
 pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
     let is_outside = |access: &Access| {
         !matches!(plan.graph.buffers.list[access.buffer()].home, Storage::Arena | Storage::Spill)
@@ -70,8 +85,9 @@ pub(super) fn command_count(op: &Op) -> usize {
 }
 
 impl<'a> Resolver<'a> {
-    /// With no memory but that of its slots.
-    pub fn has_no_instance(
+    /// A resolver with no arenas, spill area or status: for checks at load, and for a loop's body,
+    /// whose buffers are all slots.
+    pub fn without_instance(
         plan: &'a Planned,
         inputs: &'a Inputs,
         functions: &'a Functions,
@@ -115,7 +131,7 @@ impl<'a> Resolver<'a> {
         self.plan.graph.op(dispatch.ops[0])
     }
 
-    /// The addresses and values that the body of a loop has.
+    /// The inputs of a loop's body: the addresses of its slots, and its parameters.
     pub fn body_inputs(&self, dispatch: &Dispatch) -> Inputs {
         let op = self.op(dispatch);
         let Body::Loop(looped, operands) = &op.body else { return Inputs::default() };
@@ -123,15 +139,18 @@ impl<'a> Resolver<'a> {
         Inputs {
             frame: 0,
             parameters: body_parameters(operands, &self.inputs.parameters).collect(),
-            slots: slots.collect(),
+            slots: slots.map(|(buffer, address)| SlotAddress { buffer, address }).collect(),
         }
     }
 
     fn anchored(&self, op: &Op, Anchor { access, offset }: Anchor) -> u64 {
-        self.region(&op.accesses[access]).start - offset
+        self.rect(&op.accesses[access]).start - offset
     }
 
-    /// The dispatch is a loop.
+    /// The resolver for a loop's body.
+    ///
+    /// # Panics
+    /// If the dispatch is not a loop.
     pub fn body<'b>(&self, dispatch: &Dispatch, inputs: &'b Inputs) -> Resolver<'b>
     where
         'a: 'b,
@@ -142,7 +161,11 @@ impl<'a> Resolver<'a> {
                 device: self.device(self.op(dispatch)),
                 stops_on: self.stops_on(dispatch),
             },
-            ..Resolver::has_no_instance(&self.plan.bodies[&dispatch.ops[0]], inputs, self.functions)
+            ..Resolver::without_instance(
+                &self.plan.bodies[&dispatch.ops[0]],
+                inputs,
+                self.functions,
+            )
         }
     }
 
@@ -154,13 +177,14 @@ impl<'a> Resolver<'a> {
             Storage::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
             Storage::Spill => self.spill,
             Storage::Frame => self.inputs.frame,
-            Storage::Slot | Storage::HostSlot => {
-                slots.binary_search_by_key(&buffer, |slot| slot.0).map_or(0, |at| slots[at].1)
-            }
+            Storage::Slot | Storage::HostSlot => slots
+                .binary_search_by_key(&buffer, |slot| slot.buffer)
+                .map_or(0, |at| slots[at].address),
         }
     }
 
-    pub fn region(&self, access: &Access) -> ByteRect {
+    /// The bytes that an access names in this run.
+    pub fn rect(&self, access: &Access) -> ByteRect {
         let buffer = access.buffer();
         let start = self.base(buffer) + self.plan.schedule.offsets[buffer] + access.rect.start;
         ByteRect { start, ..access.region_at(&self.inputs.parameters) }
@@ -171,7 +195,7 @@ impl<'a> Resolver<'a> {
         let value = |operand: &Operand| match operand {
             Operand::Access(index) => {
                 let access = &op.accesses[*index];
-                Value::Memory(self.region(access), access.mode, access.element)
+                Value::Memory(self.rect(access), access.mode, access.element)
             }
             Operand::Value(value) => value.clone(),
             Operand::Scalar(key) => Value::from_bits(
@@ -183,15 +207,30 @@ impl<'a> Resolver<'a> {
         operands.iter().map(value).collect()
     }
 
-    /// One of its commands, which run in order.
+    fn resident_launch(&self, region: &LoadedRegion, tag: u32) -> Command {
+        let args = RegionArgs {
+            arena: self.arenas[0],
+            status: self.status,
+            tag,
+            stamps: self.stamps,
+            stall_limit: self.plan.options.stall_limit,
+        };
+        region.command(args, |input| match input {
+            Input::Arena => self.arenas[0],
+            Input::Slot(buffer) => self.base(buffer),
+            Input::Scalar(key) => self.inputs.parameters[key.index()],
+            Input::Count(count) => count.at(&self.inputs.parameters),
+        })
+    }
+
+    /// The dispatch's command number `index`, of [`command_count`]. They run in order.
     pub fn command(&self, dispatch: &Dispatch, index: usize) -> Command {
         if let Some(region) = &dispatch.region {
-            return region.command(*self, dispatch.tag());
+            return self.resident_launch(region, dispatch.tag());
         }
         if dispatch.ops.len() > 1 {
             let copy = |&op: &u32| {
-                let [from, to] =
-                    [0, 1].map(|end| self.region(&self.plan.graph.op(op).accesses[end]));
+                let [from, to] = [0, 1].map(|end| self.rect(&self.plan.graph.op(op).accesses[end]));
                 SmallCopy { from: from.start, to: to.start, bytes: to.total() }
             };
             return Command::Copies(dispatch.ops.iter().map(copy).collect());
@@ -200,8 +239,8 @@ impl<'a> Resolver<'a> {
         let copy = |from: &Access, to: &Access| match to.extent().max {
             0 => Command::Nothing,
             _ => Command::copy(
-                self.region(from),
-                self.region(to),
+                self.rect(from),
+                self.rect(to),
                 suits_kernel(self.plan, op, [from, to]),
             ),
         };
@@ -211,7 +250,7 @@ impl<'a> Resolver<'a> {
                 copy(&views[index], &views[views.len() / 2 + index])
             }
             (&Body::Fill(pattern), [to]) if !to.rect.is_empty() => {
-                Command::Fill { to: self.region(to).flat(), pattern, unit: to.element.size.min(4) }
+                Command::Fill { to: self.rect(to).flat(), pattern, unit: to.element.size.min(4) }
             }
             (Body::Launch { launches, .. }, _) => {
                 let launch = &launches[index];
@@ -224,7 +263,7 @@ impl<'a> Resolver<'a> {
                 }
             }
             (Body::Raw(..), [.., workspace]) if index == 1 => Command::Report {
-                from: self.region(workspace).start,
+                from: self.rect(workspace).start,
                 to: self.status,
                 tag: dispatch.tag(),
             },
@@ -237,7 +276,7 @@ impl<'a> Resolver<'a> {
             }
             (&Body::Collective(collective), all @ [first, ..]) if !first.rect.is_empty() => {
                 let [from, to] =
-                    [first, &all[all.len() - 1]].map(|access| self.region(access).flat());
+                    [first, &all[all.len() - 1]].map(|access| self.rect(access).flat());
                 let exchange = Exchange { collective, from, to, element_bytes: first.element.size };
                 self.link
                     .map_or(Command::Nothing, |link| Command::Collective(link.clone(), exchange))
@@ -246,7 +285,7 @@ impl<'a> Resolver<'a> {
                 flag: looped
                     .flag
                     .map(|flag| self.anchored(op, looped.anchors[flag.slot]) + flag.offset),
-                state: self.region(state).start,
+                state: self.rect(state).start,
                 max: looped.max_turns,
                 status: self.status,
                 stops_on: self.stops_on(dispatch),

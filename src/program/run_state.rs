@@ -1,4 +1,4 @@
-//! What the tasks of one run share: its frame, its instance and its first error.
+//! What the submissions of one run share: its frame, its instance and its first error.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +10,12 @@ use futures::future::{AbortHandle, AbortRegistration};
 use smallvec::SmallVec;
 use tracing::Span;
 
-use super::instances::Instance;
-use super::loaded::{Loaded, Owned};
+use super::gate_latch::GateLatch;
+use super::instances::{Instance, InstanceUser};
+use super::loaded::{LoadedProgram, ProgramOwner, UsedSlot};
 use super::measured::Measured;
 use super::options::RunOptions;
-use super::resolve::{Inputs, Level, Resolver};
+use super::resolve::{Inputs, Level, Resolver, SlotAddress};
 use super::status::Status;
 use crate::backend::{ABANDONED, CANCELLED};
 use crate::base::error::{Error, ErrorKind, FirstError, Result};
@@ -26,7 +27,7 @@ use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::reactor::{Ending, Latch, Ready, Stalled, Start, Submission};
 
 pub(super) struct RunState {
-    pub program: Arc<Loaded>,
+    pub program: Arc<LoadedProgram>,
     pub inputs: Inputs,
     pub first_error: Arc<FirstError>,
     pub measured: Option<Arc<Measured>>,
@@ -34,35 +35,37 @@ pub(super) struct RunState {
     /// Whether debug mode has filled the arena.
     pub has_poisoned: AtomicBool,
     pub span: Span,
-    /// Set by `cancel`. With no communicator, it fails the run only if something is then skipped.
+    /// Set by `cancel`. Without a communicator, it fails the run only if some op is then skipped.
     cancelled: OnceLock<Error>,
     instance: OnceLock<Arc<Instance>>,
-    /// For each segment, how many of its dispatches have been started. Empty if it has no slots.
+    /// For each segment, how many dispatches have been started. Empty if the run uses no slots.
     started: SmallVec<[AtomicUsize; 1]>,
-    held: Mutex<Held, { rank::RUN }>,
+    inner: Mutex<Inner, { rank::RUN }>,
 }
 
-struct Held {
+/// The part of a run's state that is under its lock.
+struct Inner {
     frame: Option<Frame>,
-    /// One for each of `inputs.slots`, unless they were refused.
+    /// A claim for each of `inputs.slots`, unless the claims were refused.
     claims: Option<Arc<Claims>>,
-    /// By op.
-    gates: Vec<(u32, Arc<Latch>)>,
-    /// The task that waits for the instance, in a run with gates that has not asked for one yet.
-    has_no_instance: Option<Arc<Submission>>,
+    /// Emptied when the run fails or is cancelled.
+    gates: Vec<GateLatch>,
+    /// The submission that waits for the instance, in a run with gates that has not asked for one yet.
+    waits_for_instance: Option<Arc<Submission>>,
     async_tasks: Vec<AbortHandle>,
-    /// What has been asked of its loops and resident kernels.
+    /// The requests to stop that have been made of loops and resident kernels, as bits.
     requests: u64,
     /// Whether any op has been started. Until then nothing but the run holds the frame.
-    is_touched: bool,
+    has_started: bool,
+    /// False if the device may still use the run's memory, which must then leak.
     is_proven: bool,
-    /// Once it has, the instance may be another run's.
-    has_landed: bool,
+    /// Once the run has finished, its instance may belong to another run.
+    has_finished: bool,
     range: Option<nvtx::Range>,
 }
 
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
-pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
+pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
     program.devices.iter().try_for_each(|device| device.reactor.admit())?;
     program
@@ -82,117 +85,121 @@ pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Cla
         parameters: frame.parameters.clone(),
         ..Inputs::default()
     };
-    let (mut all, mut claims) = (Vec::<&Bound>::new(), Vec::new());
-    for (slot, at_load) in &program.slots {
+    let (mut all_bound, mut claims) = (Vec::<&Bound>::new(), Vec::new());
+    for UsedSlot { buffer: slot, bound_at_load } in &program.slots {
         let bound =
-            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(at_load.as_ref());
+            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
         let unbound = || {
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push((*slot, bound.part.rect.start));
+        inputs.slots.push(SlotAddress { buffer: *slot, address: bound.part.rect.start });
         claims.push(bound.claim(&plan.usage));
-        all.push(bound);
+        all_bound.push(bound);
     }
-    bindings::ensure_apart(plan, all).map(|()| (inputs, claims))
+    bindings::ensure_apart(plan, all_bound).map(|()| (inputs, claims))
 }
 
 impl RunState {
     pub fn new(
-        program: &Arc<Loaded>,
+        program: &Arc<LoadedProgram>,
         mut frame: Frame,
         inputs: Inputs,
         options: &RunOptions,
     ) -> Arc<Self> {
-        let (graph, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
+        let (name, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
         let is_measured = options.profile || options.progress || !captures.is_empty();
         let measured = is_measured.then(|| Measured::new(program, captures));
         frame.0.reading =
             measured.as_ref().filter(|_| options.profile).map(|it| it.reading.clone());
-        let segments = if inputs.slots.is_empty() { 0 } else { program.parts.len() };
+        let segments = if inputs.slots.is_empty() { 0 } else { program.segments.len() };
         Arc::new(Self {
             started: (0..segments).map(|_| AtomicUsize::new(0)).collect(),
             measured,
             is_debugged: options.debug || program.runtime.debugs_all,
             has_poisoned: AtomicBool::new(false),
-            span: tracing::info_span!("run", graph),
+            span: tracing::info_span!("run", graph = name),
             program: program.clone(),
             inputs,
             first_error: Arc::default(),
             cancelled: OnceLock::new(),
             instance: OnceLock::new(),
-            held: Mutex::new(Held {
+            inner: Mutex::new(Inner {
                 frame: Some(frame),
                 claims: None,
                 gates: Vec::new(),
-                has_no_instance: None,
+                waits_for_instance: None,
                 async_tasks: Vec::new(),
                 requests: 0,
-                is_touched: false,
+                has_started: false,
                 is_proven: true,
-                has_landed: false,
-                range: nvtx::Range::start("run", graph),
+                has_finished: false,
+                range: nvtx::Range::start("run", name),
             }),
         })
     }
 
     pub fn hold_claims(&self, claims: Claims) {
-        self.held.lock().claims = Some(Arc::new(claims));
+        self.inner.lock().claims = Some(Arc::new(claims));
     }
 
-    pub fn add_gate(&self, op: u32, gate: Arc<Latch>) {
-        self.held.lock().gates.push((op, gate));
+    pub fn add_gate(&self, op: u32, latch: Arc<Latch>) {
+        self.inner.lock().gates.push(GateLatch { op, latch });
     }
 
-    /// By op. A run that has failed has none.
-    pub fn gates(&self) -> Vec<(u32, Arc<Latch>)> {
-        self.held.lock().gates.clone()
+    /// The run's gates, open or shut. A run that has failed has none.
+    pub fn gates(&self) -> Vec<GateLatch> {
+        self.inner.lock().gates.clone()
     }
 
-    /// Leaves asking for an instance to [`request_instance`](Self::ask_for_seat), which releases `task`.
-    pub fn instance_later(&self, submission: Arc<Submission>) {
-        self.program.instances.expect();
-        self.held.lock().has_no_instance = Some(submission);
+    /// For a run with gates: holds `submission` back until
+    /// [`request_instance`](Self::request_instance) has been called, and the run has an instance.
+    pub fn defer_instance(&self, submission: Arc<Submission>) {
+        self.program.instances.expect_run();
+        self.inner.lock().waits_for_instance = Some(submission);
     }
 
+    /// Asks for the instance that was deferred. Only the first call does anything.
     pub fn request_instance(self: &Arc<Self>, ready: &mut Ready) {
-        let has_no_instance = self.held.lock().has_no_instance.take();
-        if let Some(submission) = has_no_instance {
-            self.program.instances.arrive(self, &submission);
+        let waits_for_instance = self.inner.lock().waits_for_instance.take();
+        if let Some(submission) = waits_for_instance {
+            // A run that has failed needs no instance.
+            if !self.first_error.has_failed() {
+                self.program.instances.request(self, &submission);
+            }
+            self.program.instances.stop_expecting_run();
             submission.release(ready);
         }
-    }
-
-    pub fn instance(&self, instance: Arc<Instance>) {
-        let status = self.instance.get_or_init(|| instance).status;
-        status.inspect(|status| status.request(self.held.lock().requests));
     }
 
     pub fn has_instance(&self) -> bool {
         self.instance.get().is_some()
     }
 
-    /// That of its instance. It may be used until the run has landed.
+    /// The instance's status words. They may be used only until the run has finished.
     pub fn status(&self) -> Option<Status> {
         self.instance.get()?.status
     }
 
     /// What a library call, a loop or a resident kernel has reported from the device.
     pub fn device_failure(&self) -> Result<()> {
-        self.program.failure(self.status().map_or(0, |status| status.failure()))
+        let failure = self.status().and_then(|status| status.failure());
+        failure.map_or(Ok(()), |failure| self.program.explain(failure))
     }
 
-    pub fn held(&self) -> &Instance {
-        self.instance.get().expect("a run's first task is held until it has a seat")
+    /// # Panics
+    /// If the run has no instance yet.
+    pub fn instance(&self) -> &Instance {
+        self.instance.get().expect("a run's ops are held back until it has an instance")
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
         Resolver {
             plan: &self.program.plan.0,
             inputs: &self.inputs,
-            arenas: &self.held().arenas,
+            arenas: &self.instance().arenas,
             link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
-            spill: self.held().spill,
+            spill: self.instance().spill,
             status: self.status().map_or(0, |status| status.address),
             stamps: None,
             functions: &self.program.functions,
@@ -211,59 +218,61 @@ impl RunState {
         self.cancelled.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Comes before an op is started. After it the frame stays here until the run has ended.
+    /// Called before an op is started. From then on the run keeps its frame until it has finished.
     pub fn mark_started(&self) -> Result<()> {
-        let mut held = self.held.lock();
+        let mut inner = self.inner.lock();
         self.proceed()?;
-        held.is_touched = true;
+        inner.has_started = true;
         Ok(())
     }
 
-    /// Notes that a segment's first `dispatches` may write.
+    /// Notes that a segment's first `dispatches` dispatches may have written to lasting buffers.
     pub fn note_started(&self, segment: usize, dispatches: usize) {
         self.started.get(segment).inspect(|started| _ = started.fetch_max(dispatches, Relaxed));
     }
 
-    /// For each slot.
+    /// For each slot, the bytes that the ops in `scope` read and write.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
-        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.0).is_ok();
-        let parts = self.program.parts.iter().zip(&self.started);
-        let dispatches = parts.flat_map(|(part, started)| match scope {
-            Scope::All => &part.dispatches[..],
-            Scope::Started => &part.dispatches[..started.load(Relaxed)],
+        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.buffer).is_ok();
+        let segments = self.program.segments.iter().zip(&self.started);
+        let dispatches = segments.flat_map(|(segment, started)| match scope {
+            Scope::All => &segment.dispatches[..],
+            Scope::Started => &segment.dispatches[..started.load(Relaxed)],
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
-        let mut all = plan.graph.footprints(ops, parameters, &is_slot);
-        slots.iter().map(|slot| all.remove(&slot.0).unwrap_or_default()).collect()
+        let mut by_buffer = plan.graph.footprints(ops, parameters, &is_slot);
+        slots.iter().map(|slot| by_buffer.remove(&slot.buffer).unwrap_or_default()).collect()
     }
 
-    /// As [`Claims::may_start`], for the run's first task.
+    /// As [`Claims::may_start`], for the run's first submission.
     pub fn may_start(&self, start: &mut Start<'_>) -> Result<bool> {
-        let claims = self.held.lock().claims.clone();
+        let claims = self.inner.lock().claims.clone();
         claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
     }
 
-    /// The addresses of its frame and of its lasting buffers, with a sign of whether each is still there.
+    /// The address ranges of the frame and the lasting buffers, each with a `Weak` that dies when
+    /// the memory is freed.
     pub fn allocations(&self) -> Vec<(Range<u64>, Weak<()>)> {
-        let held = self.held.lock();
-        let frame = held.frame.iter().map(|frame| &frame.0.block);
+        let inner = self.inner.lock();
+        let frame = inner.frame.iter().map(|frame| &frame.0.block);
         let frame = frame.map(|it| (it.address..it.address + it.bytes, it.liveness.downgrade()));
-        frame.chain(held.claims.iter().flat_map(|claims| claims.allocations())).collect()
+        frame.chain(inner.claims.iter().flat_map(|claims| claims.allocations())).collect()
     }
 
-    /// For an async host task, whose future is dropped if the run fails or is cancelled.
+    /// Registers an async host task, so that its future is dropped if the run fails or is cancelled.
     pub fn abortable(&self) -> Result<AbortRegistration> {
         let (handle, registration) = AbortHandle::new_pair();
-        let mut held = self.held.lock();
+        let mut inner = self.inner.lock();
         self.proceed()?;
-        held.async_tasks.push(handle);
+        inner.async_tasks.push(handle);
         Ok(registration)
     }
 
-    fn request(&self, held: &mut Held, bits: u64) {
-        held.requests |= bits;
-        if !held.has_landed {
+    /// Passes `bits` to the device now, or when the run gets its instance.
+    fn request_stop(&self, inner: &mut Inner, bits: u64) {
+        inner.requests |= bits;
+        if !inner.has_finished {
             self.status().inspect(|status| status.request(bits));
         }
     }
@@ -271,105 +280,119 @@ impl RunState {
     /// Stops what could go on for long in a run that has failed or been cancelled: loops, resident
     /// kernels and async host tasks.
     pub fn interrupt(&self) {
-        let mut held = self.held.lock();
-        self.request(&mut held, CANCELLED);
-        let async_tasks = std::mem::take(&mut held.async_tasks);
-        drop(held);
+        let mut inner = self.inner.lock();
+        self.request_stop(&mut inner, CANCELLED);
+        let async_tasks = std::mem::take(&mut inner.async_tasks);
+        drop(inner);
         async_tasks.iter().for_each(AbortHandle::abort);
     }
 
-    /// Nobody can see its frame or its checkpoints any more.
+    /// Lets the private loops end early, as nobody can see the run's frame or checkpoints any more.
     pub fn end_private_loops(&self) {
-        self.request(&mut self.held.lock(), ABANDONED);
+        self.request_stop(&mut self.inner.lock(), ABANDONED);
     }
 
-    /// Returns the error and the frame at once if no op has been started.
+    /// Cancels the run. Returns the error and the frame at once if no op has been started.
     pub fn cancel(&self, error: Error) -> Option<(Error, Frame)> {
         let error = self.cancelled.get_or_init(|| error);
-        let mut held = self.held.lock();
-        let (gates, mut early) = (std::mem::take(&mut held.gates), None);
-        if !held.is_touched && !self.program.parts.is_empty() {
+        let mut inner = self.inner.lock();
+        let (gates, mut early) = (std::mem::take(&mut inner.gates), None);
+        if !inner.has_started && !self.program.segments.is_empty() {
             self.first_error.fail(error.clone());
-            early = self.first_error.result().err().zip(held.frame.take());
-        } else if !held.has_landed {
+            early = self.first_error.result().err().zip(inner.frame.take());
+        } else if !inner.has_finished {
             if let Some(ranks) = &self.program.ranks {
-                // Before the abort, which the run would otherwise take for the cause.
+                // Set first, or the run would report the abort as the cause.
                 self.first_error.fail(error.clone());
                 ranks.link.abort_after(Err(error.clone()));
             }
-            // With no resident kernel, tasks are commands that a failed first error skips.
+            // Without resident kernels each block task is a command, and only a failure skips it.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
             if has_regions && self.program.runtime.backend().resident().is_none() {
                 self.first_error.fail(error.clone());
             }
         }
-        drop(held);
-        gates.iter().for_each(|(_, gate)| gate.fail(|| error.clone()));
+        drop(inner);
+        gates.iter().for_each(|gate| gate.latch.fail(|| error.clone()));
         self.interrupt();
         early
     }
 
-    /// Notes the end of one of the run's tasks. A failed run does not wait for its gates.
-    pub fn part_ended(&self, ending: &mut Ending<'_>) {
+    /// Notes the end of one of the run's submissions. After a failure it opens all gates and
+    /// interrupts the run, so that the run can finish.
+    pub fn submission_ended(&self, ending: &mut Ending<'_>) {
         if ending.first_error.has_failed() || !ending.is_proven {
-            let mut held = self.held.lock();
-            held.is_proven &= ending.is_proven || !held.is_touched;
-            let gates = std::mem::take(&mut held.gates);
-            drop(held);
-            gates.iter().for_each(|(_, gate)| gate.open_into(ending.ready));
+            let mut inner = self.inner.lock();
+            inner.is_proven &= ending.is_proven || !inner.has_started;
+            let gates = std::mem::take(&mut inner.gates);
+            drop(inner);
+            gates.iter().for_each(|gate| gate.latch.open_into(ending.ready));
             self.interrupt();
         }
     }
 
-    /// Ends the run, after all its tasks.
+    /// Settles the claims and gives the instance back. Called once, after all the run's submissions.
     pub fn finish(&self, ready: &mut Ready) {
-        let claims = self.held.lock().claims.take();
+        let claims = self.inner.lock().claims.take();
         claims.iter().for_each(|it| it.settle(&self.first_error, |scope| self.footprints(scope)));
         self.program
             .ranks
             .iter()
             .for_each(|ranks| ranks.link.abort_after(self.first_error.result()));
         self.measured.iter().for_each(|measured| measured.finish());
-        let mut held = self.held.lock();
-        (held.range, held.has_landed) = (None, true);
-        if let (Some(frame), Some(status)) = (&mut held.frame, self.status()) {
+        let mut inner = self.inner.lock();
+        (inner.range, inner.has_finished) = (None, true);
+        if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
             frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
         }
-        if !held.is_proven {
-            // Rule 1. The driver has stopped, so the runs that get the instance next do not use it.
-            let program = self.program.clone();
-            std::mem::forget((
-                held.frame.take(),
-                claims.clone(),
-                self.instance.get().cloned(),
-                program,
-            ));
-            drop(held);
-            self.program.instances.leak();
+        if inner.is_proven {
+            drop(inner);
         } else {
-            drop(held);
+            // The device may still use all of this, so it leaks. The reactor has stopped, so the runs
+            // that get the instance next do not use it.
+            let (frame, instance) = (inner.frame.take(), self.instance.get().cloned());
+            std::mem::forget((frame, claims.clone(), instance, self.program.clone()));
+            drop(inner);
+            self.program.instances.leak();
         }
         self.instance.get().inspect(|&instance| {
             self.program.instances.give_back(instance.clone(), self.inputs.frame, ready)
         });
     }
 
-    /// Nobody will take the frame.
+    /// The `Run` has been dropped, so nobody will take the frame.
     pub fn abandon(&self) {
-        let bound = self.held.lock().frame.as_mut().map(Frame::abandon);
+        let bound = self.inner.lock().frame.as_mut().map(Frame::abandon);
         drop(bound);
     }
 
+    /// Adds what this run keeps from others while it is stalled.
     pub fn stall(&self, stalled: &mut Stalled) {
         if stalled.is_new(&*self.first_error) {
             stalled.memory.insert(self.inputs.frame);
-            stalled.memory.extend(self.held.lock().claims.iter().flat_map(|it| it.addresses()));
+            stalled.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
             self.program.instances.stall(stalled);
         }
     }
 
-    /// The frame of a run that has ended.
+    /// The frame of a run that has finished. `None` if it has leaked or been taken.
     pub fn take_frame(&self) -> Option<Frame> {
-        self.held.lock().frame.take()
+        self.inner.lock().frame.take()
+    }
+}
+
+impl InstanceUser for RunState {
+    fn frame_address(&self) -> u64 {
+        self.inputs.frame
+    }
+
+    fn set_instance(&self, instance: Arc<Instance>) {
+        let status = self.instance.get_or_init(|| instance).status;
+        // Passes on the requests to stop that were made while the run had no instance.
+        status.inspect(|status| status.request(self.inner.lock().requests));
+    }
+
+    fn reached_gate(&self) -> Option<GateLatch> {
+        self.gates().into_iter().find(|gate| gate.latch.is_reached())
     }
 }

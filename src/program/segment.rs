@@ -1,4 +1,4 @@
-//! What is known of one segment of a loaded plan.
+//! One segment of a loaded plan: its dispatches, and what decides how they are submitted.
 
 use std::sync::atomic::AtomicBool;
 
@@ -17,16 +17,18 @@ const PIPELINE_US_PER_COMMAND: f64 = 40.0;
 
 pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
-    /// With those of loops.
+    /// How many commands it has, counting those of loops' bodies.
     pub commands: usize,
-    /// How many of those a replay may have to update.
+    /// How many of the commands depend on a run's inputs, so that a replay may have to update them.
     pub varying: usize,
-    /// It calls a user's closure or NCCL, which may block.
+    /// Whether it calls a closure, a library or NCCL, any of which may block.
     pub has_raw_call: bool,
     pub has_loop: bool,
     pub has_collective: bool,
+    /// Whether it may be run as a CUDA Graph.
     pub can_replay: bool,
     pub has_run: AtomicBool,
+    /// How long it takes on the device: the plan's guess at first, and then learnt from runs.
     pub duration: Estimate,
 }
 
@@ -40,7 +42,7 @@ impl LoadedSegment {
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
         let dispatches = dispatch::lower(resolver.plan, segment, regions);
-        let mut part = Self {
+        let mut loaded = Self {
             dispatches: Box::default(),
             commands: 0,
             varying: 0,
@@ -51,19 +53,20 @@ impl LoadedSegment {
             has_run: AtomicBool::new(false),
             duration: Estimate::new(duration(end - start)),
         };
-        part.take_in(resolver, &dispatches);
+        loaded.tally(resolver, &dispatches);
         let copies =
             steps.iter().filter(|step| matches!(resolver.plan.graph.op(step.op).body, Body::Copy));
         let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
-        let is_long_pipeline = part.commands >= LONG_PIPELINE
-            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * part.commands as f64;
-        part.can_replay &= part.has_loop || !is_long_pipeline;
-        // A recording is of one device.
-        part.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
-        Self { dispatches, ..part }
+        let is_long_pipeline = loaded.commands >= LONG_PIPELINE
+            && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * loaded.commands as f64;
+        loaded.can_replay &= loaded.has_loop || !is_long_pipeline;
+        // A CUDA Graph is built for the first device only.
+        loaded.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
+        Self { dispatches, ..loaded }
     }
 
-    fn take_in(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
+    /// Counts the commands of `dispatches` and of their loops' bodies, and notes their kinds.
+    fn tally(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
         for dispatch in dispatches {
             let op = resolver.op(dispatch);
             let count = resolve::command_count(op);
@@ -78,7 +81,7 @@ impl LoadedSegment {
                 Body::Loop(..) => {
                     self.has_loop = true;
                     let inputs = resolver.body_inputs(dispatch);
-                    self.take_in(resolver.body(dispatch, &inputs), &dispatch.body);
+                    self.tally(resolver.body(dispatch, &inputs), &dispatch.body);
                 }
                 _ => {}
             }

@@ -19,27 +19,34 @@ const DISPATCHES_PER_THREAD: usize = 128;
 struct Lanes<'a> {
     submitter: Submitter<'a>,
     dispatches: &'a [Dispatch],
-    /// Each with its device.
+    /// By lane, the device and the stream. `None` for a lane with no dispatches.
     streams: SmallVec<[Option<(usize, StreamId)>; 8]>,
-    /// For each dispatch, how many waits for it are still to be enqueued, and its event meanwhile.
-    events: Vec<Mutex<(u32, Option<Event>), { rank::STREAM }>>,
+    /// By dispatch.
+    events: Vec<Mutex<EventSlot, { rank::STREAM }>>,
     /// The first error of any thread.
     outcome: FirstError,
 }
 
+/// The event that is recorded after a dispatch for which other lanes wait.
+struct EventSlot {
+    /// How many waits for the event are still to be enqueued.
+    waits_left: u32,
+    /// Set from when it is recorded until the last wait is enqueued.
+    event: Option<Event>,
+}
+
 impl Drop for Lanes<'_> {
     fn drop(&mut self) {
-        for (event, dispatch) in self.events.drain(..).zip(self.dispatches) {
-            event
-                .into_inner()
-                .1
-                .into_iter()
-                .for_each(|event| self.submitter.on(dispatch.device).backend().recycle(event));
+        for (slot, dispatch) in self.events.drain(..).zip(self.dispatches) {
+            if let Some(event) = slot.into_inner().event {
+                self.submitter.on(dispatch.device).backend().recycle(event);
+            }
         }
     }
 }
 
-/// With `may_share`, a long segment's lanes are shared among threads.
+/// Enqueues all dispatches, and joins their streams back into `main`. With `may_share`, a long
+/// segment's lanes are shared among threads.
 ///
 /// # Safety
 /// As for [`Submitter::submit`].
@@ -58,10 +65,13 @@ pub(super) unsafe fn submit(
             None,
             dispatches.iter().map(|it| it.lane as usize + 1).max().unwrap_or(0),
         ),
-        events: dispatches.iter().map(|dispatch| Mutex::new((dispatch.waiters, None))).collect(),
+        events: dispatches
+            .iter()
+            .map(|it| Mutex::new(EventSlot { waits_left: it.waiters, event: None }))
+            .collect(),
         outcome: FirstError::default(),
     };
-    // The main stream waits for earlier tasks. Lanes that start with no wait are forked from it.
+    // The main stream waits for earlier submissions. Lanes that start with no wait are forked from it.
     for (at, dispatch) in dispatches.iter().enumerate() {
         if lanes.streams[dispatch.lane as usize].is_none() {
             let (device, is_main) = (dispatch.device, at == 0 && dispatch.device == 0);
@@ -85,10 +95,9 @@ pub(super) unsafe fn submit(
     let share = |thread: usize| {
         let mut own =
             dispatches.iter().enumerate().filter(|(_, it)| it.lane as usize % threads == thread);
-        // SAFETY: passed on from the caller.
-        lanes
-            .outcome
-            .note(own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(at, dispatch) }));
+        // SAFETY: the caller keeps the submitter's memory alive, and the scope ends within this call.
+        let submitted = own.try_for_each(|(at, dispatch)| unsafe { lanes.submit(at, dispatch) });
+        lanes.outcome.note(submitted);
     };
     std::thread::scope(|scope| {
         for thread in 1..threads {
@@ -112,36 +121,44 @@ pub(super) unsafe fn submit(
 }
 
 impl Lanes<'_> {
+    /// Enqueues a dispatch's waits, the dispatch, and its event.
+    ///
+    /// # Safety
+    /// As for [`Submitter::submit`]. The earlier dispatches of its lane have been enqueued.
     unsafe fn submit(&self, at: usize, dispatch: &Dispatch) -> Result<()> {
         self.outcome.result()?;
         let (device, stream) =
             self.streams[dispatch.lane as usize].expect("every lane in use has a stream");
         let submitter = self.submitter.on(device);
         dispatch.waits.iter().try_for_each(|&wait| self.wait(submitter.backend(), stream, wait))?;
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller keeps the memory alive, and the stream now has the dispatch's waits.
         unsafe { submitter.submit(stream, at, dispatch) }?;
         if dispatch.waiters > 0 {
             let event = submitter.backend().record(stream)?;
-            self.events[at].lock().1 = Some(event);
+            self.events[at].lock().event = Some(event);
         }
         Ok(())
     }
 
-    /// A wait can be enqueued only after its event has been, perhaps by another thread.
+    /// Makes `stream` wait for the dispatch `earlier`. Spins until that one's event has been
+    /// recorded, perhaps by another thread.
     fn wait(&self, backend: &dyn Backend, stream: StreamId, earlier: u32) -> Result<()> {
         let (backoff, maker) =
             (Backoff::new(), self.submitter.on(self.dispatches[earlier as usize].device).backend());
         loop {
-            if let (waits_left, slot @ Some(_)) = &mut *self.events[earlier as usize].lock() {
+            if let EventSlot { waits_left, event: slot @ Some(_) } =
+                &mut *self.events[earlier as usize].lock()
+            {
                 slot.iter().try_for_each(|event| backend.wait(stream, event))?;
                 *waits_left -= 1;
                 slot.take_if(|_| *waits_left == 0).into_iter().for_each(|it| maker.recycle(it));
                 return Ok(());
             }
             self.outcome.result()?;
-            match backoff.is_completed() {
-                true => std::thread::sleep(Duration::from_micros(20)),
-                false => backoff.snooze(),
+            if backoff.is_completed() {
+                std::thread::sleep(Duration::from_micros(20));
+            } else {
+                backoff.snooze();
             }
         }
     }

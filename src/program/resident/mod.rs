@@ -1,13 +1,12 @@
-//! A region on a GPU: one launch, and lists of tasks at the end of each arena.
+//! Loads a resident region: one kernel that walks lists of block tasks at the end of the arena.
 
 mod lists;
 
 use std::time::Duration;
 
-use lists::{Needs, room_for};
+use lists::{Needs, padded_input_count};
 
-use super::resolve::Resolver;
-use crate::backend::{Command, Function, ResidentDevice};
+use crate::backend::{Command, ResidentDevice, Function};
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
@@ -19,18 +18,19 @@ use crate::plan::layout::{Input, Layout};
 const WINDOW: usize = 512;
 /// Room for `Roster` in `resident.cu`.
 const ROSTER_BYTES: u64 = 16;
-/// What a task takes beyond its cost on a block that shares the lists, as it is fetched by itself.
+/// The extra time for a task on a block that shares the lists, and so fetches tasks one by one.
 const SHARED_TASK_US: f64 = 1.5;
-/// Bounds the roll call, whatever the costs say.
+/// Bounds the roll call, in which blocks wait for each other to start, whatever the tasks' costs say.
 const MAX_WORK_US: f64 = 1e6;
-/// A block that waits shows that about once a millisecond, and must do so within half the limit.
+/// A waiting block reports that about once a millisecond, and must do so within half the stall limit.
 const MIN_STALL_LIMIT: Duration = Duration::from_millis(20);
 
-/// When its blocks look whether the run has been cancelled. `Looks` in `resident.cu`.
+/// When the kernel's blocks check whether the run has been cancelled. `Looks` in `resident.cu`.
 #[derive(Clone, Copy, PartialEq)]
 enum Looks {
     Never,
     NowAndThen,
+    /// Also before the first task, as earlier work of the run may have stopped.
     FirstToo,
 }
 
@@ -40,29 +40,47 @@ pub(super) struct LoadedRegion {
     tasks: u64,
     work_nanoseconds: u64,
     geometry: Geometry,
-    /// Where its room starts in the arena.
+    /// Where the region's lists start in the arena.
     offset: u64,
     layout: Layout,
     inputs: Vec<Input>,
-    window: [u64; 2],
+    /// Where a block's window on its list lies in shared memory, in words. The tasks use what is
+    /// before it.
+    window_start: u64,
+    window_length: u64,
     looks: Looks,
-    /// How many tasks earlier regions of its segment have.
+    /// How many tasks the earlier regions of the same segment have.
     pub first_task: usize,
 }
 
-/// Bytes for each arena, and their offset there.
-pub(super) type Lists = (u64, Vec<u8>);
+/// What a run passes to a resident kernel, besides the inputs of its block tasks.
+#[derive(Clone, Copy)]
+pub(super) struct RegionArgs {
+    /// The address of the first device's arena.
+    pub arena: u64,
+    /// The address of the instance's status words.
+    pub status: u64,
+    /// Identifies the dispatch in the status words if the kernel stalls.
+    pub tag: u32,
+    /// Where the segment's block tasks write their timestamps, if the run is measured.
+    pub stamps: Option<u64>,
+    pub stall_limit: Duration,
+}
+
+/// A region's task lists, which are copied to the first device's arena of every instance.
+pub(super) struct Lists {
+    /// From the start of the arena.
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+}
 
 #[cfg(feature = "testing")]
 pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
     plan.schedule.regions.iter().map(|region| Needs::new(plan, region).kernel()).collect()
 }
 
-/// All regions of a plan. Blocks.
-pub(super) fn load(
-    device: &dyn ResidentDevice,
-    plan: &Planned,
-) -> Result<Vec<(LoadedRegion, Lists)>> {
+/// Compiles the kernel and encodes the lists of each region of a plan. Blocks.
+pub(super) fn load(device: &dyn ResidentDevice, plan: &Planned) -> Result<Vec<(LoadedRegion, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
     let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {
@@ -72,13 +90,13 @@ pub(super) fn load(
         }
         let (needs, layout) =
             (Needs::new(plan, region), Layout::new(&plan.graph, &schedule.steps, region));
-        let window =
-            [needs.shared_bytes.div_ceil(8), needs.longest.max(WINDOW)].map(|words| words as u64);
+        let window_start = needs.shared_bytes.div_ceil(8) as u64;
+        let window_length = needs.longest.max(WINDOW) as u64;
         let mut geometry = Geometry {
             blocks: [1; 3],
             threads: [needs.threads() as u32, 1, 1],
             cluster: [1; 3],
-            shared_bytes: (8 * (window[0] + window[1]) + ROSTER_BYTES)
+            shared_bytes: (8 * (window_start + window_length) + ROSTER_BYTES)
                 .try_into()
                 .unwrap_or(u32::MAX),
         };
@@ -88,7 +106,7 @@ pub(super) fn load(
             device.max_blocks(&kernel, &geometry).map_err(|error| explained(error).in_op(label))?;
         let blocks = layout.blocks.min(max);
         geometry.blocks[0] = blocks as u32;
-        let lists = (offset, lists::write(plan, region, &needs, &layout, blocks));
+        let lists = Lists { offset, bytes: lists::write(plan, region, &needs, &layout, blocks) };
         let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
         let steps = &schedule.steps[region.steps.clone()];
         let work_us: f64 =
@@ -105,7 +123,8 @@ pub(super) fn load(
                 offset,
                 layout,
                 inputs,
-                window,
+                window_start,
+                window_length,
                 looks,
                 first_task,
             },
@@ -116,7 +135,8 @@ pub(super) fn load(
     Ok(loaded)
 }
 
-/// Each task has been compiled alone by then, so the trouble comes from putting them together.
+/// Adds advice to a compile error. Each task has already compiled alone, so combining them is the
+/// cause.
 fn explained(error: Error) -> Error {
     let ErrorKind::Compile { kernel, log } = error.kind() else { return error };
     let advice = "The tasks build alone, but not in one kernel, where their static shared memory adds up. \
@@ -124,8 +144,11 @@ fn explained(error: Error) -> Error {
     ErrorKind::Compile { kernel: kernel.clone(), log: format!("{log}\n{advice}") }.into()
 }
 
-/// Ops that have been submitted run even if a region before them stops, on bytes that it never wrote.
-/// Copies and built-in ops do no harm that way, but other code might, so a region before any runs on.
+/// For each region, when it checks for cancellation.
+///
+/// Ops that have been submitted run even if a region before them stops early, and then read bytes
+/// that it never wrote. Copies and built-in ops do no harm that way, but other code might. So a
+/// region that such code follows never stops early.
 fn looks(plan: &Planned) -> Vec<Looks> {
     let (steps, regions) = (&plan.schedule.steps, &plan.schedule.regions);
     let (mut needs_inputs, mut looks) =
@@ -136,10 +159,10 @@ fn looks(plan: &Planned) -> Vec<Looks> {
     let (mut end, mut regions) = (steps.len(), regions.iter().enumerate().rev().peekable());
     while regions.peek().is_some() {
         if let Some((number, region)) = regions.next_if(|(_, region)| region.steps.end == end) {
-            let runs_on = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
-            region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = runs_on);
+            let must_finish = region.steps.clone().any(|at| is_needed(&needs_inputs, at));
+            region.steps.clone().for_each(|at| needs_inputs[steps[at].op as usize] = must_finish);
             let may_follow_a_stop = number > 0 || plan.graph.can_fail();
-            looks[number] = match (runs_on, may_follow_a_stop) {
+            looks[number] = match (must_finish, may_follow_a_stop) {
                 (true, _) => Looks::Never,
                 (false, false) => Looks::NowAndThen,
                 (false, true) => Looks::FirstToo,
@@ -149,34 +172,29 @@ fn looks(plan: &Planned) -> Vec<Looks> {
         }
         end -= 1;
         let op = plan.graph.op(steps[end].op);
-        let is_foreign = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
+        let is_user_code = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
             || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
         // A failed run starts no host task, and nothing after one.
         needs_inputs[steps[end].op as usize] =
-            !op.is_on_host() && (is_foreign || is_needed(&needs_inputs, end));
+            !op.is_on_host() && (is_user_code || is_needed(&needs_inputs, end));
     }
     looks
 }
 
 impl LoadedRegion {
-    /// The one argument is `Launch` of `resident.cu`.
-    pub fn command(&self, resolver: Resolver<'_>, tag: u32) -> Command {
-        let start = resolver.arenas[0] + self.offset;
-        let mut words = Vec::with_capacity(13 + room_for(self.inputs.len()));
+    /// The kernel launch for one run. Its only argument is the struct `Launch` of `resident.cu`.
+    pub fn command(&self, args: RegionArgs, value_of: impl Fn(Input) -> u64) -> Command {
+        let start = args.arena + self.offset;
+        let mut words = Vec::with_capacity(13 + padded_input_count(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
         words.extend([start + self.layout.order, self.tasks, self.work_nanoseconds]);
-        words.extend([resolver.status, tag.into(), self.looks as u64]);
-        words.push(resolver.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
-        words.push(resolver.plan.options.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
-        words.extend(self.window);
-        let end = words.len() + room_for(self.inputs.len());
+        words.extend([args.status, args.tag.into(), self.looks as u64]);
+        words.push(args.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
+        words.push(args.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
+        words.extend([self.window_start, self.window_length]);
+        let end = words.len() + padded_input_count(self.inputs.len());
         words.push(0);
-        words.extend(self.inputs.iter().map(|input| match *input {
-            Input::Arena => resolver.arenas[0],
-            Input::Slot(buffer) => resolver.base(buffer),
-            Input::Scalar(key) => resolver.inputs.parameters[key.index()],
-            Input::Count(count) => count.at(&resolver.inputs.parameters),
-        }));
+        words.extend(self.inputs.iter().copied().map(value_of));
         words.resize(end, 0);
         let launch = Value::Bytes(bytemuck::cast_slice(&words).into(), ElementType::of::<u8>());
         Command::Launch {
@@ -188,7 +206,7 @@ impl LoadedRegion {
     }
 }
 
-/// The error for the number of a stalled task, which a region of these tasks has left in the status.
+/// The error for a stalled region. `code` is the number of the stalled task among `tasks`, from 1.
 pub(super) fn failure(plan: &Planned, tasks: &[u32], code: u32) -> Error {
     let error = Error::from(ErrorKind::Stalled { limit: plan.options.stall_limit });
     tasks
