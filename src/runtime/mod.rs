@@ -2,7 +2,7 @@
 
 pub(crate) mod enqueue;
 pub(crate) mod lasting;
-pub(crate) mod leases;
+pub(crate) mod lease_registry;
 pub(crate) mod marker;
 pub(crate) mod measure;
 pub(crate) mod memory;
@@ -22,7 +22,7 @@ use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::threads;
 use crate::nvidia::nvtx;
-use crate::runtime::leases::Leases;
+use crate::runtime::lease_registry::Leases;
 use crate::runtime::measure::{Captures, Clock};
 use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
 use crate::runtime::reactor::{Reactor, Stalled, Workers};

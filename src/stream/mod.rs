@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::arg::{self, StreamArg};
 use crate::runtime::enqueue::destination::Destination;
-use crate::runtime::enqueue::lease::Lease;
+use crate::runtime::enqueue::leased_stream::Lease;
 use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::base::lock::Mutex;
 
-use super::lease::{Lease, Outcome, Unreported};
+use super::leased_stream::{Lease, Outcome, Unreported};
 use crate::backend::{Command, StreamId};
 use crate::base::error::{Error, FirstError, Label, Result};
 use crate::graph::Footprint;

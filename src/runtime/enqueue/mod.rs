@@ -2,6 +2,6 @@
 //! the pool or on one that the user has leased.
 
 pub(crate) mod destination;
-pub(crate) mod lease;
+pub(crate) mod leased_stream;
 pub(crate) mod poisoned;
 pub(crate) mod transfer;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::base::lock::{Mutex, rank};
 
 use super::destination::{Destination, Job};
-use super::lease::Outcome;
+use super::leased_stream::Outcome;
 use crate::backend::{Command, StreamId};
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, FirstError, Label, Name, Result};

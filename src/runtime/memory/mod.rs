@@ -3,7 +3,7 @@
 //! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
 //! block that is dropped goes back to its pool, and is freed only by a call that may block.
 
-mod block;
+mod pool_alloc;
 mod budget;
 mod ledger;
 mod pressure;
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::lock::{Condvar, Mutex, rank};
-pub(crate) use block::{Liveness, PoolAlloc, UserRef};
+pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
 use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};

@@ -13,7 +13,7 @@
 
 mod epoch;
 mod latch;
-mod queue;
+mod stream_pool;
 mod submission;
 mod timing;
 mod watch;
@@ -28,8 +28,8 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::Shared;
 pub(crate) use latch::Latch;
-pub(crate) use queue::PooledStream;
-use queue::StreamPool;
+pub(crate) use stream_pool::PooledStream;
+use stream_pool::StreamPool;
 pub(crate) use submission::{Ending, Pace, Ready, Stalled, Start, Submission, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;

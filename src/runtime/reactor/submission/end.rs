@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::super::threads::{self, MutexGuard};
 use super::{Ending, Looker, Ready, State, Submission, Watched};
 
-use super::super::queue::PooledStream;
+use super::super::stream_pool::PooledStream;
 use super::super::timing::{SHORTEST_NAP, TICK, Timing};
 use crate::base::error::{Result, contain};
 

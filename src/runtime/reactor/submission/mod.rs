@@ -18,7 +18,7 @@ pub(crate) use start::Start;
 
 use super::Reactor;
 use super::epoch::Epoch;
-use super::queue::{Fence, PooledStream};
+use super::stream_pool::{Fence, PooledStream};
 use super::threads::{self, AtomicBool, AtomicUsize, Mutex};
 use super::timing::Timing;
 use crate::backend::StreamId;

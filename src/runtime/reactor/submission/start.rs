@@ -7,7 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::super::Reactor;
-use super::super::queue::{Fence, PooledStream};
+use super::super::stream_pool::{Fence, PooledStream};
 use super::{Ready, Submission};
 use crate::backend::{Backend, Command, Origin, PinnedCounter, StreamId};
 use crate::base::error::{ErrorKind, FirstError, Label, Result};
