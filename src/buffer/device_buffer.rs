@@ -40,8 +40,8 @@ impl<T: Element> DeviceBuffer<T> {
     pub(crate) fn zeros(runtime: &Arc<Runtime>, name: &str, len: usize) -> Pending<Self> {
         let name = name.into();
         let request = request::<T>(&name, Space::Device, len);
-        let allocated = runtime.allocating(request, |runtime, block| {
-            let buffer = Self::new(BufferRange::new(runtime, name, block?, None));
+        let allocated = runtime.allocating(request, |runtime, alloc| {
+            let buffer = Self::new(BufferRange::new(runtime, name, alloc?, None));
             let submission = transfer::zero(&buffer.whole)?;
             Ok((buffer, submission))
         });
@@ -58,8 +58,8 @@ impl<T: Element> DeviceBuffer<T> {
     ) -> Pending<Self, Failed<Vec<T>>> {
         let name = name.into();
         let request = request::<T>(&name, Space::Device, data.len());
-        let started = runtime.allocating(request, |runtime, block| {
-            Ok(match block.map(|block| Self::new(BufferRange::new(runtime, name, block, None))) {
+        let started = runtime.allocating(request, |runtime, alloc| {
+            Ok(match alloc.map(|alloc| Self::new(BufferRange::new(runtime, name, alloc, None))) {
                 Ok(buffer) => Ok((buffer.upload(data), buffer)),
                 Err(error) => Err(Failed::new(error, Some(data))),
             })
@@ -107,7 +107,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
     pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
-        poisoned::<T>(self.part())
+        poisoned::<T>(self.buffer_range())
     }
 
     /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
@@ -137,7 +137,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Its addresses, and a claim on its memory.
     pub(crate) fn claim(&self, mode: Mode) -> Result<(ByteRect, Claim)> {
-        self.part().map(|part| (part.rect, part.claim(mode)))
+        self.buffer_range().map(|range| (range.rect, range.claim(mode)))
     }
 }
 
@@ -146,7 +146,7 @@ impl<T: Element> LastingBuffer<T> for DeviceBuffer<T> {}
 impl<T: Element> HasRange for DeviceBuffer<T> {
     type Element = T;
 
-    fn part(&self) -> Result<BufferRange> {
+    fn buffer_range(&self) -> Result<BufferRange> {
         if let Some(error) = self.window.error {
             return Err(error.explain(self.name()).into());
         }

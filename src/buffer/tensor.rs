@@ -18,7 +18,9 @@ use crate::ops::nn::TensorDescriptor;
 use crate::runtime::Runtime;
 use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::transfer;
-use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Side, Sides, request};
+use crate::runtime::lasting::{
+    BufferRange, HasRange, LastingBuffer, Newer, Side, SidesAfter, request,
+};
 
 const MAX_PRINTED: usize = 4096;
 
@@ -137,7 +139,7 @@ impl<T: Element> Tensor<T> {
     /// Overwrites the host side, stale or poisoned as it may be, with as many elements.
     pub fn set(&self, data: &[T]) -> Result<()> {
         transfer::ensure_same_len(data.len(), self.len())?;
-        self.0.host.whole().lend(Mode::Write).map(HostSliceMut::new)?.copy_from_slice(data);
+        self.0.host.whole().borrow(Mode::Write).map(HostSliceMut::new)?.copy_from_slice(data);
         Ok(())
     }
 
@@ -157,13 +159,13 @@ impl<T: Element> Tensor<T> {
     /// Copies the host side to the device side, which it allocates if need be. Such a first upload
     /// must have resolved before the device side is used.
     pub fn upload(&self) -> Pending<()> {
-        if let Ok(device) = self.part() {
-            return even::<T>(Ok((self.0.host.whole(), device)));
+        if let Ok(device) = self.buffer_range() {
+            return copy_side::<T>(Ok((self.0.host.whole(), device)));
         }
         // The loan keeps the elements as they are now, until the copy has taken its turn.
-        let started = self.0.host.whole().lend(Mode::Read).map(|borrow| {
+        let started = self.0.host.whole().borrow(Mode::Read).map(|borrow| {
             self.allocate_then(move |device| {
-                transfer::direct::<T>(&borrow.part, device, Sides::Even)
+                transfer::direct::<T>(&borrow.range, device, SidesAfter::Equal)
             })
         });
         Pending::new(async { started?.await?.ended().await })
@@ -171,15 +173,15 @@ impl<T: Element> Tensor<T> {
 
     /// Copies the device side to the host side, after all work that was started before this call.
     pub fn download(&self) -> Pending<()> {
-        even::<T>(self.part().map(|device| (device, self.0.host.whole())))
+        copy_side::<T>(self.buffer_range().map(|device| (device, self.0.host.whole())))
     }
 
     /// Gives the device side back to the pool, if it is there. Refused while it is the newer, and
     /// while work in flight, a program, a frame or a [`device`](Self::device) handle holds it.
     pub fn free_device(&self) -> Result<()> {
         let mut device = self.0.device.lock();
-        let Some(part) = device.clone() else { return Ok(()) };
-        let borrow = part.lend(Mode::Write)?;
+        let Some(range) = device.clone() else { return Ok(()) };
+        let borrow = range.borrow(Mode::Write)?;
         borrow.ensure_unshared()?;
         self.0.host.whole().memory.ensure_current()?;
         self.mark_newer(Side::Host)?;
@@ -192,7 +194,7 @@ impl<T: Element> Tensor<T> {
     /// The device side, for launches on a stream and for ranges. What is written through it makes
     /// the host side stale.
     pub fn device(&self) -> Result<DeviceBuffer<T>> {
-        self.part().map(DeviceBuffer::new)
+        self.buffer_range().map(DeviceBuffer::new)
     }
 
     /// The address of a side that is there and not stale.
@@ -201,9 +203,9 @@ impl<T: Element> Tensor<T> {
     /// The pointer must not be used after that side has been freed, nor in conflict with a slice or
     /// with work in flight. Follow a write with [`mark_newer`](Self::mark_newer).
     pub unsafe fn raw(&self, side: Side) -> Result<*mut T> {
-        let part = self.side(side)?;
-        part.memory.ensure_current()?;
-        Ok(std::ptr::with_exposed_provenance_mut(part.rect.start as usize))
+        let range = self.side(side)?;
+        range.memory.ensure_current()?;
+        Ok(std::ptr::with_exposed_provenance_mut(range.rect.start as usize))
     }
 
     /// Resolves when all work on either side that was started before this call has ended. It fails
@@ -211,7 +213,7 @@ impl<T: Element> Tensor<T> {
     pub fn idle(&self) -> Pending<()> {
         let sides = [Some(self.0.host.whole()), self.0.device.lock().clone()];
         let submissions: Vec<_> =
-            sides.iter().flatten().flat_map(|it| it.memory.last_tasks()).collect();
+            sides.iter().flatten().flat_map(|it| it.memory.last_submissions()).collect();
         Pending::new(Destination::pool(&self.0.runtime).mark(&submissions).ended())
     }
 
@@ -237,7 +239,7 @@ impl<T: Element> Tensor<T> {
     fn side(&self, side: Side) -> Result<BufferRange> {
         match side {
             Side::Host => Ok(self.0.host.whole()),
-            Side::Device => self.part(),
+            Side::Device => self.buffer_range(),
         }
     }
 
@@ -248,24 +250,26 @@ impl<T: Element> Tensor<T> {
     ) -> impl Future<Output = Result<R>> + use<T, R, F> {
         let (this, name) = (self.clone(), Arc::from(self.name()));
         let request = request::<T>(&name, Space::Device, self.len());
-        self.0.runtime.allocating(request, move |runtime, block| {
-            let new = block
-                .map(|block| BufferRange::new(runtime, name, block, Some(this.0.newer.clone())));
+        self.0.runtime.allocating(request, move |runtime, alloc| {
+            let new = alloc
+                .map(|alloc| BufferRange::new(runtime, name, alloc, Some(this.0.newer.clone())));
             // Nobody gets it unless it holds zeros. This waits only for a stream with no other work.
-            let new = new.and_then(|part| block_on(transfer::zero(&part)?.ended()).map(|()| part));
+            let new =
+                new.and_then(|range| block_on(transfer::zero(&range)?.ended()).map(|()| range));
             // Another call may have been first.
             let mut device = this.0.device.lock();
-            let part = device.clone().map_or_else(|| new.clone(), Ok)?;
-            *device = Some(part.clone());
+            let range = device.clone().map_or_else(|| new.clone(), Ok)?;
+            *device = Some(range.clone());
             drop(device);
-            then(&part)
+            then(&range)
         })
     }
 }
 
 /// Copies the first side over the second.
-fn even<T>(sides: Result<(BufferRange, BufferRange)>) -> Pending<()> {
-    let submission = sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, Sides::Even));
+fn copy_side<T>(sides: Result<(BufferRange, BufferRange)>) -> Pending<()> {
+    let submission =
+        sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, SidesAfter::Equal));
     Pending::new(async { submission?.ended().await })
 }
 
@@ -274,7 +278,7 @@ impl<T: Element> LastingBuffer<T> for Tensor<T> {}
 impl<T: Element> HasRange for Tensor<T> {
     type Element = T;
 
-    fn part(&self) -> Result<BufferRange> {
+    fn buffer_range(&self) -> Result<BufferRange> {
         let absent = || ErrorKind::NotOnDevice { tensor: self.name().to_owned() }.into();
         self.0.device.lock().clone().ok_or_else(absent)
     }

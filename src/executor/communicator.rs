@@ -93,7 +93,7 @@ impl Communicator {
                     "`time_limit` is {time_limit:?}; use 1 ms to a day"
                 )));
             }
-            runtime.reactor.admit()?;
+            runtime.reactor.ensure_open()?;
             Ranks::join(runtime, member).map(Self)
         }))
     }

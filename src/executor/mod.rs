@@ -103,7 +103,7 @@ impl Executor {
 
     /// The device's free memory, as its driver reports it.
     pub fn free_memory(&self) -> Result<Bytes> {
-        let free = self.0.reactor.noting(self.0.backend().free_bytes(Space::Device))?;
+        let free = self.0.reactor.stop_on_fault(self.0.backend().free_bytes(Space::Device))?;
         Ok(Bytes(free.unwrap_or(0)))
     }
 
@@ -168,7 +168,7 @@ impl Executor {
     pub fn prepare(&self, kernel: &Kernel) -> Pending<()> {
         let kernel = kernel.clone();
         Pending::new(self.0.blocking(move |runtime| {
-            runtime.reactor.admit()?;
+            runtime.reactor.ensure_open()?;
             make_room(runtime.backend())?;
             runtime.backend().prepare(&kernel).map(drop)
         }))

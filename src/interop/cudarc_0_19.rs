@@ -111,7 +111,7 @@ pub fn adopt<T: Element>(
         true => gpu
             .0
             .reactor
-            .admit()
+            .ensure_open()
             .and_then(|()| checked_bytes(name, ElementType::of::<T>(), slice.len() as u64)),
         false => Err(ErrorKind::Foreign { what: "slice", owner: "CUDA context" }.into()),
     };

@@ -55,7 +55,7 @@ pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
 
 impl Bound {
     pub fn new<T: Element>(slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Result<Self> {
-        Ok(Self { slot: slot.key, part: buffer.part()? })
+        Ok(Self { slot: slot.key, part: buffer.buffer_range()? })
     }
 
     pub fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Self> {

@@ -57,7 +57,7 @@ impl Frame {
         owner: &Arc<str>,
     ) -> Pending<Self> {
         let (runtime, devices) = (&devices[0], devices.clone());
-        if let Err(error) = runtime.reactor.admit() {
+        if let Err(error) = runtime.reactor.ensure_open() {
             return Pending::ready(Err(error));
         }
         let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);

@@ -50,7 +50,7 @@ pub(super) fn launch(program: &Owned, mut frame: Frame, options: RunOptions) -> 
     let needs_order = !claims.is_empty() || program.ranks.is_some();
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
-    match Claims::admit(claims) {
+    match Claims::checked(claims) {
         Ok(_) if run_state.inputs.slots.is_empty() => {}
         Ok(claims) => {
             claims.enlist(&first, &last);
@@ -136,7 +136,7 @@ fn segments(run_state: &Arc<RunState>) -> (Arc<Submission>, Arc<Submission>, Vec
         last.follow(&this);
         if is_gate(segment) {
             let latch = Latch::new(&this);
-            program.devices[1..].iter().for_each(|device| latch.yield_to(&device.reactor));
+            program.devices[1..].iter().for_each(|device| latch.register_with(&device.reactor));
             run_state.add_gate(op, latch.clone());
             stops.push((op, Stop::Gate(latch)));
         } else if is_checkpoint(program, segment) {

@@ -190,7 +190,7 @@ impl Loaded {
             .map(|_| instance_memory(&devices, planned, &grant))
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
-            let queue = runtime.reactor.queue()?;
+            let queue = runtime.reactor.take_stream()?;
             for (instance, (offset, bytes)) in
                 blocks.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {

@@ -77,7 +77,7 @@ impl Program {
             Err(Error::invalid(problem))
         };
         devices.truncate(wanted);
-        Pending::new(devices[0].clone().admitted(
+        Pending::new(devices[0].clone().spawn_within_budget(
             |reactor| &reactor.workers,
             need,
             |_, grant| {

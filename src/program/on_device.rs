@@ -171,7 +171,7 @@ impl Work for OnDevice {
         let held = &mut *run_state.held().segments[self.segment].lock();
         if let Some(measured) = run_state.measured.as_ref().filter(|_| held.probe.is_none()) {
             let since_us = now_us();
-            match runtime.reactor.noting(Probe::new(&run_state.program, &part.dispatches)) {
+            match runtime.reactor.stop_on_fault(Probe::new(&run_state.program, &part.dispatches)) {
                 Ok(probe) => held.probe = Some(Arc::new(probe)),
                 Err(error) => measured.reading.first_error.fail(error),
             }

@@ -64,7 +64,7 @@ struct Held {
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
 pub(super) fn prepare(program: &Owned, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
-    program.devices.iter().try_for_each(|device| device.reactor.admit())?;
+    program.devices.iter().try_for_each(|device| device.reactor.ensure_open())?;
     program
         .devices
         .iter()

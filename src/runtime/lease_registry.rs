@@ -11,9 +11,9 @@ const MAX_LEASES: usize = 1024;
 
 /// How many leases are held, by the source line that took them.
 #[derive(Default)]
-pub(crate) struct Leases(Mutex<BTreeMap<&'static Location<'static>, usize>>);
+pub(crate) struct LeaseRegistry(Mutex<BTreeMap<&'static Location<'static>, usize>>);
 
-impl Leases {
+impl LeaseRegistry {
     pub fn take(&self, at: &'static Location<'static>) -> Result<()> {
         let mut held = self.0.lock();
         if held.values().sum::<usize>() == MAX_LEASES {

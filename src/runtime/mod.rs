@@ -22,7 +22,7 @@ use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::threads;
 use crate::nvidia::nvtx;
-use crate::runtime::lease_registry::Leases;
+use crate::runtime::lease_registry::LeaseRegistry;
 use crate::runtime::measure::{Captures, Clock};
 use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
 use crate::runtime::reactor::{Reactor, Stalled, Workers};
@@ -30,7 +30,7 @@ use crate::runtime::reactor::{Reactor, Stalled, Workers};
 pub(crate) struct Runtime {
     pub reactor: Arc<Reactor>,
     pub memory: Arc<Memory>,
-    pub leases: Leases,
+    pub leases: LeaseRegistry,
     /// Held while work takes its place on lasting buffers, so that all of them agree on one order.
     pub order: Mutex<(), { rank::ORDER }>,
     pub on_streams: AtomicU64,
@@ -76,7 +76,7 @@ impl Runtime {
             free_at_start: free.and_then(Result::ok).flatten(),
             memory: Memory::new(backend),
             reactor,
-            leases: Leases::default(),
+            leases: LeaseRegistry::default(),
             order: Mutex::new(()),
             on_streams: AtomicU64::new(0),
             replayed: AtomicU64::new(0),
@@ -104,7 +104,7 @@ impl Runtime {
     }
 
     /// A call that runs `job` within the caller's span, and the future of its result.
-    fn deferred<A, T, F>(
+    fn with_result_channel<A, T, F>(
         self: &Arc<Self>,
         job: F,
     ) -> (impl FnOnce(A) + Send + use<A, T, F>, impl Future<Output = Result<T>> + Send + use<A, T, F>)
@@ -116,7 +116,7 @@ impl Runtime {
             (self.clone(), Span::current(), oneshot::channel());
         let call = move |argument| {
             let result = span.in_scope(|| contain(|| job(&runtime, argument)));
-            _ = sender.send(runtime.reactor.noting(result));
+            _ = sender.send(runtime.reactor.stop_on_fault(result));
         };
         let received = self.reactor.process.awaits(receiver);
         (call, async { received.await?.unwrap_or_else(|_| Err(ErrorKind::ShutDown.into())) })
@@ -144,7 +144,7 @@ impl Runtime {
         T: Send + 'static,
         F: FnOnce(&Arc<Self>) -> Result<T> + Send + 'static,
     {
-        let (call, result) = self.deferred(|runtime, ()| job(runtime));
+        let (call, result) = self.with_result_channel(|runtime, ()| job(runtime));
         if self.reactor.process.is_current() {
             workers.spawn(|| call(()));
         }
@@ -153,7 +153,7 @@ impl Runtime {
 
     /// Starts `job` on one of `workers` once the budgets have room, unless the future is dropped before
     /// that. A refusal is given to `job` too, on any thread, so that it can give back what it owns.
-    pub fn admitted<T, F>(
+    pub fn spawn_within_budget<T, F>(
         self: &Arc<Self>,
         workers: fn(&Reactor) -> &Workers,
         need: Result<Need>,
@@ -163,27 +163,27 @@ impl Runtime {
         T: Send + 'static,
         F: FnOnce(&Arc<Self>, Result<Grant>) -> Result<T> + Send + 'static,
     {
-        let ((call, result), runtime) = (self.deferred(job), self.clone());
-        let answer = move |grant: Result<Grant>| match grant {
+        let ((call, result), runtime) = (self.with_result_channel(job), self.clone());
+        let on_answer = move |grant: Result<Grant>| match grant {
             Ok(_) => {
                 let reactor = runtime.reactor.clone();
-                workers(&runtime.reactor).spawn(move || call(reactor.admit().and(grant)));
+                workers(&runtime.reactor).spawn(move || call(reactor.ensure_open().and(grant)));
             }
             Err(_) => call(grant),
         };
-        let place = match self.reactor.admit().and(need) {
-            Ok(need) => self.memory.request(need, Stalled::memory, Box::new(answer)),
+        let waiter = match self.reactor.ensure_open().and(need) {
+            Ok(need) => self.memory.request(need, Stalled::memory, Box::new(on_answer)),
             Err(error) => {
-                answer(Err(error));
+                on_answer(Err(error));
                 None
             }
         };
-        let waiting = place.map(|place| (place, self.reactor.idle(), self.clone()));
+        let waiting = waiter.map(|waiter| (waiter, self.reactor.idle(), self.clone()));
         if waiting.is_some() {
             self.refuse_waiters_if_stopped();
         }
         async move {
-            let Some((_place, work_ended, runtime)) = waiting else { return result.await };
+            let Some((_waiter, work_ended, runtime)) = waiting else { return result.await };
             match select(std::pin::pin!(result), std::pin::pin!(work_ended)).await {
                 Either::Left((result, _)) => result,
                 // A fault ends all work, but its memory may leak rather than come back.
@@ -206,20 +206,22 @@ impl Runtime {
         F: FnOnce(&Arc<Self>, Result<PoolAlloc>) -> Result<T> + Send + 'static,
     {
         let need = request.clone().map(|request| Need::of(&[request], 1));
-        self.admitted(
+        self.spawn_within_budget(
             |reactor| &reactor.allocators,
             need,
             |runtime, grant| {
                 job(
                     runtime,
-                    runtime.reactor.noting(grant.and_then(|grant| grant.allocate(&request?))),
+                    runtime
+                        .reactor
+                        .stop_on_fault(grant.and_then(|grant| grant.allocate(&request?))),
                 )
             },
         )
     }
 
     pub fn refuse_waiters_if_stopped(&self) {
-        if let Err(error) = self.reactor.admit() {
+        if let Err(error) = self.reactor.ensure_open() {
             self.memory.refuse_waiters(&error);
         }
     }

@@ -42,7 +42,7 @@ impl Stream {
     /// Whether the stream has a handle now, and whose it is.
     pub fn handle_state(&self, library: Library) -> HandleState {
         cuda(self.runtime.backend())
-            .map_or(HandleState::Absent, |it| it.handle_state(self.lease.queue.id, library))
+            .map_or(HandleState::Absent, |it| it.handle_state(self.lease.stream.id, library))
     }
 
     /// Makes its handle unless it has one, which spares the first use that wait.

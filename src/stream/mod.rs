@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::arg::{self, StreamArg};
 use crate::runtime::enqueue::destination::Destination;
-use crate::runtime::enqueue::leased_stream::Lease;
+use crate::runtime::enqueue::leased_stream::LeasedStream;
 use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};
@@ -37,7 +37,7 @@ const SIGNAL_LAG: Duration = Duration::from_micros(50);
 /// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to write.
 pub struct Stream {
     runtime: Arc<Runtime>,
-    lease: Lease,
+    lease: LeasedStream,
     /// By library, whether it has been lent a handle.
     borrowed: [AtomicBool; crate::base::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
@@ -47,12 +47,12 @@ pub struct Stream {
 impl Stream {
     #[track_caller]
     pub(crate) fn lease(runtime: &Arc<Runtime>) -> Result<Self> {
-        runtime.reactor.admit()?;
-        let (queue, taken_at) = (runtime.reactor.queue()?, Location::caller());
+        runtime.reactor.ensure_open()?;
+        let (stream, taken_at) = (runtime.reactor.take_stream()?, Location::caller());
         runtime.leases.take(taken_at)?;
         Ok(Self {
             runtime: runtime.clone(),
-            lease: Lease { queue, line: Default::default(), taken_at },
+            lease: LeasedStream { stream, fifo: Default::default(), taken_at },
             borrowed: Default::default(),
             is_exposed: AtomicBool::new(false),
         })
@@ -131,7 +131,7 @@ impl Stream {
 
     /// A timer that keeps the moment at which the work so far ends, and its task.
     pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Submission>)> {
-        let timer = self.runtime.reactor.noting(self.runtime.backend().timer())?;
+        let timer = self.runtime.reactor.stop_on_fault(self.runtime.backend().timer())?;
         let op = Label { name: Name::Fixed("stopwatch"), location: None };
         // SAFETY: it touches no memory.
         let submission =
@@ -141,7 +141,7 @@ impl Stream {
 
     /// Makes later work on this stream wait for a run, or for another stream's work so far.
     pub fn wait_for(&self, earlier: impl Into<Marker>) -> Result<()> {
-        self.runtime.reactor.admit()?;
+        self.runtime.reactor.ensure_open()?;
         self.destination().mark(earlier.into().0.as_ref());
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Stream {
     /// Resolves when all that was enqueued before this call has ended, with the stream's first
     /// error since one was last reported.
     pub fn idle(&self) -> Pending<()> {
-        let (mark, errors) = (self.destination().mark(None), self.lease.line.lock().errors.clone());
+        let (mark, errors) = (self.destination().mark(None), self.lease.fifo.lock().errors.clone());
         Pending::new(async move {
             let result = mark.ended().await;
             std::mem::take(&mut *errors.lock()).first.map_or(result, Err)
@@ -165,8 +165,8 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         let reactor = &self.runtime.reactor;
         reactor.check()?;
-        let last = self.lease.line.lock().last();
-        if !last.is_none_or(|last| last.hasten()) {
+        let last = self.lease.fifo.lock().last();
+        if !last.is_none_or(|last| last.flush_and_check()) {
             return Ok(false);
         }
         if !self.is_exposed.load(Relaxed) {
@@ -174,7 +174,7 @@ impl Stream {
         }
         // The driver learns of the end of our last signal a moment after the host has seen it.
         let start = Instant::now();
-        while !reactor.noting(self.runtime.backend().query(self.lease.queue.id))? {
+        while !reactor.stop_on_fault(self.runtime.backend().query(self.lease.stream.id))? {
             if start.elapsed() > SIGNAL_LAG {
                 return Ok(false);
             }
@@ -191,7 +191,9 @@ impl Stream {
     /// The handle must not be destroyed, captured, or used after this `Stream` is dropped.
     pub unsafe fn raw(&self) -> Option<*mut c_void> {
         self.is_exposed.store(self.device().is_gpu(), Relaxed);
-        self.device().is_gpu().then(|| std::ptr::with_exposed_provenance_mut(self.lease.queue.id.0))
+        self.device()
+            .is_gpu()
+            .then(|| std::ptr::with_exposed_provenance_mut(self.lease.stream.id.0))
     }
 }
 

@@ -121,7 +121,7 @@ impl Stopwatch {
         let (mut laps, unread) = (self.laps, self.unread.clone());
         // A task takes one future, so each point is awaited through a task of its own.
         let ends =
-            Vec::from_iter(unread.iter().flatten().map(|point| point.submission.afterwards()));
+            Vec::from_iter(unread.iter().flatten().map(|point| point.submission.successor()));
         Pending::new(async move {
             for end in ends {
                 end.ended().await?;

@@ -21,7 +21,7 @@ use crate::runtime::Runtime;
 use crate::runtime::enqueue::destination::Destination;
 use crate::runtime::enqueue::poisoned::poisoned;
 use crate::runtime::enqueue::transfer;
-use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Sides, request};
+use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, SidesAfter, request};
 
 /// Pinned host memory that can grow, and that the device copies to and from directly. Clones name
 /// the same buffer, whose memory goes back to the pool once the last clone and the last work on it
@@ -46,7 +46,7 @@ use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Sides
 pub struct HostBuffer<T> {
     name: Arc<str>,
     /// Its region is the length, and its memory the capacity.
-    part: Arc<Mutex<BufferRange, { rank::HOST_BUFFER }>>,
+    range: Arc<Mutex<BufferRange, { rank::HOST_BUFFER }>>,
     element: PhantomData<fn() -> T>,
 }
 
@@ -60,19 +60,19 @@ impl<T: Element> HostBuffer<T> {
         let name = Arc::from(name);
         Pending::new(runtime.allocating(
             request::<T>(&name, Space::Pinned, len),
-            |runtime, block| {
-                let block = block?;
+            |runtime, alloc| {
+                let alloc = alloc?;
                 // SAFETY: the block has just come from the pool, so it is ours alone.
-                unsafe { &mut *block.host_bytes() }.fill(0);
-                let part =
-                    Arc::new(Mutex::new(BufferRange::new(runtime, name.clone(), block, newer)));
-                Ok(Self { name, part, element: PhantomData })
+                unsafe { &mut *alloc.host_bytes() }.fill(0);
+                let range =
+                    Arc::new(Mutex::new(BufferRange::new(runtime, name.clone(), alloc, newer)));
+                Ok(Self { name, range, element: PhantomData })
             },
         ))
     }
 
     pub(crate) fn whole(&self) -> BufferRange {
-        self.part.lock().clone()
+        self.range.lock().clone()
     }
 
     /// The name that errors and the tracker know it by.
@@ -82,7 +82,7 @@ impl<T: Element> HostBuffer<T> {
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.part.lock().rect.bytes as usize / size_of::<T>()
+        self.range.lock().rect.bytes as usize / size_of::<T>()
     }
 
     /// Whether it has no elements.
@@ -92,29 +92,29 @@ impl<T: Element> HostBuffer<T> {
 
     /// How many elements it can hold without new memory.
     pub fn capacity(&self) -> usize {
-        self.part.lock().memory.bytes as usize / size_of::<T>()
+        self.range.lock().memory.bytes as usize / size_of::<T>()
     }
 
     /// Its elements. Refused while work in flight or a mutable slice writes them.
     pub fn as_slice(&self) -> Result<HostSlice<T>> {
-        self.whole().lend(Mode::Read).map(HostSlice::new)
+        self.whole().borrow(Mode::Read).map(HostSlice::new)
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
     pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
-        poisoned::<T>(self.part())
+        poisoned::<T>(self.buffer_range())
     }
 
     /// As [`as_slice`](Self::as_slice), but poisoned elements come as they are, and stay poisoned.
     pub fn as_poisoned_slice(&self) -> Result<HostSlice<T>> {
-        let part = self.whole();
-        let claim = part.claim(Mode::Read).tolerating_poison();
-        part.lend_for(&claim).map(HostSlice::new)
+        let range = self.whole();
+        let claim = range.claim(Mode::Read).tolerating_poison();
+        range.borrow_for(&claim).map(HostSlice::new)
     }
 
     /// Its elements, to write to. Refused while work in flight or another slice uses them.
     pub fn as_mut_slice(&self) -> Result<HostSliceMut<T>> {
-        self.whole().lend(Mode::Update).map(HostSliceMut::new)
+        self.whole().borrow(Mode::Update).map(HostSliceMut::new)
     }
 
     /// The address of its first element.
@@ -123,14 +123,14 @@ impl<T: Element> HostBuffer<T> {
     /// The pointer must not be used after the buffer has grown or been freed, nor in conflict with
     /// a slice or with work in flight.
     pub unsafe fn raw(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.part.lock().rect.start as usize)
+        std::ptr::with_exposed_provenance_mut(self.range.lock().rect.start as usize)
     }
 
     /// Resolves when all work on it that was started before this call has ended. It fails only if
     /// the device has.
     pub fn idle(&self) -> Pending<()> {
         let memory = self.whole().memory;
-        Pending::new(Destination::pool(&memory.runtime).mark(&memory.last_tasks()).ended())
+        Pending::new(Destination::pool(&memory.runtime).mark(&memory.last_submissions()).ended())
     }
 
     /// Overwrites `to`, which is on the device and has as many elements.
@@ -160,14 +160,14 @@ impl<T: Element> HostBuffer<T> {
         mode: Mode,
         len: Option<usize>,
     ) -> Pending<()> {
-        let submission = device.part().and_then(|device| {
+        let submission = device.buffer_range().and_then(|device| {
             if device.memory.space != Space::Device {
                 let buffer = device.memory.name.to_string();
                 return Err(ErrorKind::WrongSpace { buffer, needed: Space::Device }.into());
             }
             let (host, device) = (first::<T>(self.whole(), len)?, first::<T>(device, len)?);
             let (from, to) = if mode.writes() { (host, device) } else { (device, host) };
-            transfer::direct::<T>(&from, &to, Sides::Diverge)
+            transfer::direct::<T>(&from, &to, SidesAfter::WrittenIsNewer)
         });
         Pending::new(async { submission?.ended().await })
     }
@@ -190,15 +190,15 @@ impl<T: Number> HostBuffer<T> {
 }
 
 /// The first `len` elements, or all.
-fn first<T>(part: BufferRange, len: Option<usize>) -> Result<BufferRange> {
-    let all = part.rect.bytes / size_of::<T>() as u64;
+fn first<T>(range: BufferRange, len: Option<usize>) -> Result<BufferRange> {
+    let all = range.rect.bytes / size_of::<T>() as u64;
     let end = len.map_or(all, |len| len as u64);
     if end > all {
-        let buffer = part.memory.name.to_string();
+        let buffer = range.memory.name.to_string();
         return Err(ErrorKind::OutOfRange { buffer, start: 0, end, len: all }.into());
     }
-    let rect = ByteRect::line(part.rect.start, end * size_of::<T>() as u64);
-    Ok(BufferRange { rect, is_whole: part.is_whole && end == all, ..part })
+    let rect = ByteRect::line(range.rect.start, end * size_of::<T>() as u64);
+    Ok(BufferRange { rect, is_whole: range.is_whole && end == all, ..range })
 }
 
 impl<T: Element> LastingBuffer<T> for HostBuffer<T> {}
@@ -206,7 +206,7 @@ impl<T: Element> LastingBuffer<T> for HostBuffer<T> {}
 impl<T: Element> HasRange for HostBuffer<T> {
     type Element = T;
 
-    fn part(&self) -> Result<BufferRange> {
+    fn buffer_range(&self) -> Result<BufferRange> {
         Ok(self.whole())
     }
 }

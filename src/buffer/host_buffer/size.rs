@@ -23,7 +23,7 @@ impl<T: Element> HostBuffer<T> {
         if capacity <= self.capacity() {
             return Pending::ready(Ok(()));
         }
-        self.with_loan(Mode::Update, |borrow| {
+        self.with_borrow(Mode::Update, |borrow| {
             let len = borrow.elements::<T>().len();
             self.grow(borrow, capacity, len, copy_old)
         })
@@ -31,24 +31,24 @@ impl<T: Element> HostBuffer<T> {
 
     /// Changes the length. New elements are zero.
     pub fn resize(&self, len: usize) -> Pending<()> {
-        self.with_loan(Mode::Update, |borrow| {
+        self.with_borrow(Mode::Update, |borrow| {
             let old = borrow.elements::<T>().len();
             if len > self.capacity() {
                 return self.grow(borrow, len, len, copy_old);
             }
-            self.relength(borrow, len)?[old.min(len)..].fill(T::zeroed());
+            self.set_len(borrow, len)?[old.min(len)..].fill(T::zeroed());
             Ok(Pending::ready(Ok(())))
         })
     }
 
     /// Makes it a copy of `data`, which is read before this returns. That ends any poison.
     pub fn set(&self, data: &[T]) -> Pending<()> {
-        self.with_loan(Mode::Write, |borrow| {
+        self.with_borrow(Mode::Write, |borrow| {
             if data.len() <= self.capacity() {
-                self.relength(borrow, data.len())?.copy_from_slice(data);
+                self.set_len(borrow, data.len())?.copy_from_slice(data);
                 return Ok(Pending::ready(Ok(())));
             }
-            let mut copy = borrow.part.memory.runtime.host_vec(&self.name, data.len())?;
+            let mut copy = borrow.range.memory.runtime.host_vec(&self.name, data.len())?;
             copy.elements.copy_from_slice(data);
             self.grow(borrow, data.len(), data.len(), move |_, new| copy.copy_to(new))
         })
@@ -56,35 +56,35 @@ impl<T: Element> HostBuffer<T> {
 
     /// Gives its memory back to the pool now. It is then empty, and can grow again.
     pub fn free(&self) -> Result<()> {
-        let borrow = self.whole().lend(Mode::Write)?;
-        let runtime = &borrow.part.memory.runtime;
+        let borrow = self.whole().borrow(Mode::Write)?;
+        let runtime = &borrow.range.memory.runtime;
         let nothing = PoolAlloc::empty(&runtime.memory, Space::Pinned);
         self.replace(&borrow, BufferRange::new(runtime, self.name.clone(), nothing, None))
     }
 
-    fn with_loan(
+    fn with_borrow(
         &self,
         mode: Mode,
         call: impl FnOnce(HostBorrow) -> Result<Pending<()>>,
     ) -> Pending<()> {
-        self.whole().lend(mode).and_then(call).unwrap_or_else(|error| Pending::ready(Err(error)))
+        self.whole().borrow(mode).and_then(call).unwrap_or_else(|error| Pending::ready(Err(error)))
     }
 
     /// Under the lock, so that nobody takes the old memory between the check and the change.
     fn replace(&self, borrow: &HostBorrow, new: BufferRange) -> Result<()> {
-        let mut part = self.part.lock();
+        let mut range = self.range.lock();
         borrow.ensure_unshared()?;
-        *part = new;
+        *range = new;
         Ok(())
     }
 
     /// `len` is within the capacity.
-    fn relength(&self, mut borrow: HostBorrow, len: usize) -> Result<HostSliceMut<T>> {
-        let rect = ByteRect::line(borrow.part.rect.start, (len * size_of::<T>()) as u64);
-        if rect != borrow.part.rect {
-            let mut part = self.part.lock();
+    fn set_len(&self, mut borrow: HostBorrow, len: usize) -> Result<HostSliceMut<T>> {
+        let rect = ByteRect::line(borrow.range.rect.start, (len * size_of::<T>()) as u64);
+        if rect != borrow.range.rect {
+            let mut range = self.range.lock();
             borrow.ensure_unshared()?;
-            (part.rect, borrow.part.rect) = (rect, rect);
+            (range.rect, borrow.range.rect) = (rect, rect);
         }
         Ok(HostSliceMut::new(borrow))
     }
@@ -98,17 +98,17 @@ impl<T: Element> HostBuffer<T> {
         fill: impl FnOnce(&[T], &mut [T]) + Send + 'static,
     ) -> Result<Pending<()>> {
         borrow.ensure_unshared()?;
-        let (this, runtime) = (self.clone(), Arc::clone(&borrow.part.memory.runtime));
+        let (this, runtime) = (self.clone(), Arc::clone(&borrow.range.memory.runtime));
         let request = request::<T>(&self.name, Space::Pinned, capacity);
-        Ok(Pending::new(runtime.allocating(request, move |runtime, block| {
-            let block = block?;
+        Ok(Pending::new(runtime.allocating(request, move |runtime, alloc| {
+            let alloc = alloc?;
             // SAFETY: the block has just come from the pool, and the loan keeps work off the old one.
-            let (old, new) = unsafe { (&*borrow.elements(), &mut *block.host_bytes()) };
+            let (old, new) = unsafe { (&*borrow.elements(), &mut *alloc.host_bytes()) };
             new.fill(0);
             fill(old, &mut bytemuck::cast_slice_mut(new)[..len]);
-            let mut part = BufferRange::new(runtime, this.name.clone(), block, None);
-            part.rect = ByteRect::line(part.rect.start, (len * size_of::<T>()) as u64);
-            this.replace(&borrow, part)
+            let mut range = BufferRange::new(runtime, this.name.clone(), alloc, None);
+            range.rect = ByteRect::line(range.rect.start, (len * size_of::<T>()) as u64);
+            this.replace(&borrow, range)
         })))
     }
 }

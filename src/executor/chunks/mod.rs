@@ -52,7 +52,7 @@ pub struct Chunk<In, Out> {
 impl<In, Out> Chunk<In, Out> {
     /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
-        let part = buffer.part()?;
+        let part = buffer.buffer_range()?;
         let (name, len) = (&part.memory.name, part.rect.bytes as usize / size_of::<T>());
         let slot = match part.memory.space {
             Space::Device => self.graph.slot(name, len),
@@ -94,21 +94,21 @@ impl Executor {
     ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
         let job = Job::fitting(self, [input.len(), output.len()], items, build);
         let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
-        let both = Arc::new(Mutex::<_, { rank::CHUNKS }>::new((input, output)));
+        let vectors = Arc::new(Mutex::<_, { rank::CHUNKS }>::new((input, output)));
         let submission = job.and_then(|mut job| {
-            let both = both.clone();
+            let vectors = vectors.clone();
             let shared = std::mem::take(&mut job.chunk.shared);
             let (graph, items) = (job.chunk.graph.data.clone(), job.chunk.items);
             // With no chunk, nothing is used.
             let shared = if job.items == 0 { Vec::new() } else { shared };
             turn::take(&self.0, graph, items, shared, move |bindings, has_started| {
-                let (input, output) = &mut *both.lock();
+                let (input, output) = &mut *vectors.lock();
                 job.run(&gpu, tokio, (bindings, has_started), input, output)
             })
         });
         Pending::new(async move {
             let result = async { submission?.ended().await }.await;
-            Failed::take_back(result, &both, std::mem::take)
+            Failed::take_back(result, &vectors, std::mem::take)
         })
     }
 }
@@ -198,30 +198,32 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let program = gpu.load_with(plan, bindings).wait()?;
         *has_started = true;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
-        let left =
+        let remaining =
             Mutex::<_>::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
-        let (outcome, threads) = (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
+        let (first_error, threads) =
+            (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
         let serve = || {
-            let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
-            let (_runtime, mut flying) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
-            outcome.note(self.serve(&program, in_flight / threads, &mut flying, next));
-            flying.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
+            let next = || (!first_error.has_failed()).then(|| remaining.lock().next()).flatten();
+            let (_runtime, mut runs) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
+            first_error.note(self.serve(&program, in_flight / threads, &mut runs, next));
+            runs.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
         };
         std::thread::scope(|scope| {
             for _ in 1..threads {
                 let thread = std::thread::Builder::new().name("overlane-staging".into());
-                outcome.note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
+                first_error
+                    .note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
             }
             serve();
         });
-        outcome.result()
+        first_error.result()
     }
 
     fn serve<'a>(
         &self,
         program: &Program,
         frames: usize,
-        flying: &mut VecDeque<(Run, &'a mut [Out])>,
+        runs: &mut VecDeque<(Run, &'a mut [Out])>,
         next: impl Fn() -> Option<(usize, (&'a [In], &'a mut [Out]))>,
     ) -> Result<()> {
         let chunk = &self.chunk;
@@ -234,14 +236,14 @@ impl<In: Element, Out: Element> Job<In, Out> {
             Ok(frame)
         };
         while let Some((index, (input, output))) = next() {
-            let oldest = (flying.len() == frames).then(|| flying.pop_front()).flatten();
+            let oldest = (runs.len() == frames).then(|| runs.pop_front()).flatten();
             let mut frame = oldest.map_or_else(|| program.frame().wait(), drain)?;
             frame.set_len(chunk.items, input.len() / self.widths[0])?;
             frame.set(chunk.first_item, (index * self.items_per_chunk) as u64)?;
             frame.get_mut(chunk.input)?.copy_from_slice(input);
-            flying.push_back((program.run(frame), output));
+            runs.push_back((program.run(frame), output));
         }
-        std::iter::from_fn(|| flying.pop_front()).try_for_each(|run| drain(run).map(drop))
+        std::iter::from_fn(|| runs.pop_front()).try_for_each(|run| drain(run).map(drop))
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) fn take(
     mut shared: Vec<Bound>,
     run_chunks: impl FnOnce(Bindings, &mut bool) -> Result<()> + Send + 'static,
 ) -> Result<Arc<Submission>> {
-    runtime.reactor.admit()?;
+    runtime.reactor.ensure_open()?;
     let order = Topology::new(&graph.dag)?.order;
     let usage = usage::analyse(&graph, &order)?;
     for bound in &shared {
@@ -44,7 +44,7 @@ pub(super) fn take(
     shared.retain(|bound| usage[bound.slot.index()].used);
 
     let in_order = runtime.order.lock();
-    let claims = Arc::new(Claims::admit(shared.iter().map(|it| it.claim(&usage)).collect())?);
+    let claims = Arc::new(Claims::checked(shared.iter().map(|it| it.claim(&usage)).collect())?);
     let first_error = Arc::<FirstError>::default();
     let last = Submission::new(&runtime.reactor, first_error.clone(), false, ());
     // The chunks have yet to get their memory. Like a gate, this keeps a budget from counting on

@@ -158,7 +158,7 @@ impl Turn {
     fn all_gather(&self, own: &[u8]) -> Result<Vec<u8>> {
         let (Ranks { runtime, link, member, scratch: [host, device], .. }, len) =
             (&*self.ranks, own.len() as u64);
-        let queue = runtime.reactor.queue()?;
+        let queue = runtime.reactor.take_stream()?;
         let parts = |start: u64| {
             [ByteRect::line(start, len), ByteRect::line(start + len, len * member.world as u64)]
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::base::lock::Mutex;
 
-use super::leased_stream::{Lease, Outcome, Unreported};
+use super::leased_stream::{LeasedStream, Reporting, Unreported};
 use crate::backend::{Command, StreamId};
 use crate::base::error::{Error, FirstError, Label, Result};
 use crate::graph::Footprint;
@@ -16,7 +16,7 @@ use crate::runtime::reactor::{Ending, Pace, PooledStream, Stalled, Start, Submis
 #[derive(Clone, Copy)]
 pub(crate) struct Destination<'a> {
     pub runtime: &'a Arc<Runtime>,
-    pub(crate) lease: Option<&'a Lease>,
+    pub(crate) lease: Option<&'a LeasedStream>,
 }
 
 /// Work on one stream.
@@ -24,8 +24,8 @@ pub(crate) trait Job: Send + 'static {
     fn pace(&self) -> Pace;
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
 
-    fn outcome(&self) -> Outcome {
-        Outcome::Awaited
+    fn reporting(&self) -> Reporting {
+        Reporting::Awaited
     }
 
     /// Comes when it has ended, after all that it follows.
@@ -45,20 +45,20 @@ impl Job for Mark {
     }
 }
 
-struct Single {
+struct CommandJob {
     command: Command,
     op: Label,
     is_checked: bool,
     is_awaited: bool,
 }
 
-impl Job for Single {
+impl Job for CommandJob {
     fn pace(&self) -> Pace {
         Pace::quick_if(self.is_checked && !matches!(self.command, Command::Raw { .. }))
     }
 
-    fn outcome(&self) -> Outcome {
-        if self.is_awaited { Outcome::Awaited } else { Outcome::Unseen }
+    fn reporting(&self) -> Reporting {
+        if self.is_awaited { Reporting::Awaited } else { Reporting::NextIdle }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -81,15 +81,15 @@ impl Job for Single {
     }
 }
 
-struct Enqueued<J> {
+struct JobWork<J> {
     job: J,
     claims: Arc<Claims>,
     has_started: bool,
-    queue: Option<Arc<PooledStream>>,
+    stream: Option<Arc<PooledStream>>,
     errors: Option<Arc<Mutex<Unreported>>>,
 }
 
-impl<J> Enqueued<J> {
+impl<J> JobWork<J> {
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let mut footprints = self.claims.footprints();
         if scope == Scope::Started && !self.has_started {
@@ -99,7 +99,7 @@ impl<J> Enqueued<J> {
     }
 }
 
-impl<J: Job> Work for Enqueued<J> {
+impl<J: Job> Work for JobWork<J> {
     fn pace(&self) -> Pace {
         self.job.pace()
     }
@@ -108,7 +108,7 @@ impl<J: Job> Work for Enqueued<J> {
         if !self.claims.may_start(start, |scope| self.footprints(scope))? {
             return Ok(());
         }
-        let stream = start.main_stream(self.queue.as_ref())?;
+        let stream = start.main_stream(self.stream.as_ref())?;
         let enqueued = self.job.enqueue(start, stream);
         self.has_started = start.has_enqueued();
         enqueued
@@ -118,7 +118,7 @@ impl<J: Job> Work for Enqueued<J> {
         self.claims.settle(ending.first_error, |scope| self.footprints(scope));
         self.job.finish();
         if let Some(errors) = &self.errors {
-            errors.lock().note(self.job.outcome(), ending.first_error);
+            errors.lock().note(self.job.reporting(), ending.first_error);
         }
         if !ending.is_proven {
             std::mem::forget(self);
@@ -137,7 +137,7 @@ impl<'a> Destination<'a> {
 
     /// Starts a job behind the lease's earlier ones and all that its claims conflict with.
     pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Submission>> {
-        self.runtime.reactor.admit()?;
+        self.runtime.reactor.ensure_open()?;
         claims
             .iter()
             .try_for_each(|claim| self.runtime.ensure_owns(&claim.memory.runtime, "buffer"))?;
@@ -160,23 +160,23 @@ impl<'a> Destination<'a> {
             return Submission::new(&self.runtime.reactor, Arc::default(), false, ());
         }
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
-        let mut line = self.lease.map(|lease| lease.line.lock());
-        let (queue, errors) = (
-            self.lease.map(|lease| lease.queue.clone()),
-            line.as_ref().map(|line| line.errors.clone()),
+        let mut fifo = self.lease.map(|lease| lease.fifo.lock());
+        let (stream, errors) = (
+            self.lease.map(|lease| lease.stream.clone()),
+            fifo.as_ref().map(|fifo| fifo.errors.clone()),
         );
         let first_error = Arc::<FirstError>::default();
-        let claims = Arc::new(Claims::admit(claims).unwrap_or_else(|refusal| {
+        let claims = Arc::new(Claims::checked(claims).unwrap_or_else(|refusal| {
             first_error.fail(refusal);
             Claims::default()
         }));
-        let work = Enqueued { job, claims: claims.clone(), has_started: false, queue, errors };
+        let work = JobWork { job, claims: claims.clone(), has_started: false, stream, errors };
         let submission = Submission::new(&self.runtime.reactor, first_error, true, work);
         claims.enlist(&submission, &submission);
         drop(claims);
-        line.iter_mut().for_each(|line| line.join(&submission));
+        fifo.iter_mut().for_each(|fifo| fifo.push(&submission));
         after.into_iter().for_each(|earlier| submission.follow(earlier));
-        drop((line, order));
+        drop((fifo, order));
         submission.go();
         submission
     }
@@ -201,6 +201,9 @@ impl<'a> Destination<'a> {
         if is_checked {
             backend.check(&command).map_err(|error| error.in_op(&op))?;
         }
-        self.submit(Single { command, op, is_checked, is_awaited: self.lease.is_none() }, claims)
+        self.submit(
+            CommandJob { command, op, is_checked, is_awaited: self.lease.is_none() },
+            claims,
+        )
     }
 }

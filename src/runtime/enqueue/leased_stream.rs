@@ -13,22 +13,22 @@ use crate::runtime::reactor::{PooledStream, Submission};
 /// three. Later submissions wait on the host.
 const MAX_ON_DEVICE: usize = 256;
 
-pub(crate) struct Lease {
-    pub queue: Arc<PooledStream>,
-    pub line: Mutex<Fifo, { rank::LEASE }>,
+pub(crate) struct LeasedStream {
+    pub stream: Arc<PooledStream>,
+    pub fifo: Mutex<Fifo, { rank::LEASE }>,
     pub taken_at: &'static Location<'static>,
 }
 
 /// Who learns how a job on a leased stream has ended.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Outcome {
+pub(crate) enum Reporting {
     /// Its own future.
     Awaited,
     /// Its own future, which gets data. That may not look like the result of work that has failed
     /// unseen, so such a failure fails this job too.
-    Data,
+    AwaitedData,
     /// Only the stream's next `idle`.
-    Unseen,
+    NextIdle,
 }
 
 /// The errors of a stream that `idle` has not reported yet.
@@ -36,18 +36,18 @@ pub(crate) enum Outcome {
 pub(crate) struct Unreported {
     pub first: Option<Error>,
     /// The first of a job that has no future.
-    unseen: Option<Error>,
+    unawaited: Option<Error>,
 }
 
 impl Unreported {
     /// Comes as each job ends.
-    pub fn note(&mut self, outcome: Outcome, first_error: &FirstError) {
-        if let (Outcome::Data, Some(unseen)) = (outcome, &self.unseen) {
-            first_error.fail(unseen.clone());
+    pub fn note(&mut self, reporting: Reporting, first_error: &FirstError) {
+        if let (Reporting::AwaitedData, Some(unawaited)) = (reporting, &self.unawaited) {
+            first_error.fail(unawaited.clone());
         }
         let Err(error) = first_error.result() else { return };
-        if outcome == Outcome::Unseen {
-            self.unseen.get_or_insert_with(|| error.clone());
+        if reporting == Reporting::NextIdle {
+            self.unawaited.get_or_insert_with(|| error.clone());
         }
         self.first.get_or_insert(error);
     }
@@ -61,7 +61,7 @@ pub(crate) struct Fifo {
 
 impl Fifo {
     /// Puts a submission that is still held at the end.
-    pub fn join(&mut self, submission: &Arc<Submission>) {
+    pub fn push(&mut self, submission: &Arc<Submission>) {
         while self.recent.front().is_some_and(|oldest| oldest.is_finished()) {
             self.recent.pop_front();
         }

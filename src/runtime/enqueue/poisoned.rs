@@ -14,13 +14,13 @@ use crate::runtime::lasting::BufferRange;
 use crate::runtime::reactor::{Pace, Start};
 
 /// Looks when its submission ends: earlier writers have ended by then, and later ones have not.
-struct Look<T> {
-    part: BufferRange,
+struct FindPoison<T> {
+    range: BufferRange,
     found: Arc<Mutex<Vec<Range<usize>>>>,
     element: std::marker::PhantomData<fn() -> T>,
 }
 
-impl<T: 'static> Job for Look<T> {
+impl<T: 'static> Job for FindPoison<T> {
     fn pace(&self) -> Pace {
         Pace::Quick
     }
@@ -30,16 +30,16 @@ impl<T: 'static> Job for Look<T> {
     }
 
     fn finish(&self) {
-        *self.found.lock() = self.part.poisoned::<T>();
+        *self.found.lock() = self.range.poisoned::<T>();
     }
 }
 
-pub(crate) fn poisoned<T: 'static>(part: Result<BufferRange>) -> Pending<Vec<Range<usize>>> {
+pub(crate) fn poisoned<T: 'static>(range: Result<BufferRange>) -> Pending<Vec<Range<usize>>> {
     let found = Arc::<Mutex<Vec<_>>>::default();
-    let submission = part.and_then(|part| {
-        let (runtime, claim) = (part.memory.runtime.clone(), part.claim(Mode::Read));
-        let look = Look::<T> { part, found: found.clone(), element: Default::default() };
-        Destination::pool(&runtime).submit(look, vec![claim.tolerating_poison()])
+    let submission = range.and_then(|range| {
+        let (runtime, claim) = (range.memory.runtime.clone(), range.claim(Mode::Read));
+        let job = FindPoison::<T> { range, found: found.clone(), element: Default::default() };
+        Destination::pool(&runtime).submit(job, vec![claim.tolerating_poison()])
     });
     Pending::new(async move {
         submission?.ended().await?;

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use crate::base::lock::{Mutex, rank};
 
 use super::destination::{Destination, Job};
-use super::leased_stream::Outcome;
+use super::leased_stream::Reporting;
 use crate::backend::{Command, StreamId};
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, FirstError, Label, Name, Result};
 use crate::base::pending::Pending;
 use crate::kernel::Mode;
-use crate::runtime::lasting::{BufferRange, Claim, Sides};
+use crate::runtime::lasting::{BufferRange, Claim, SidesAfter};
 use crate::runtime::memory::PoolAlloc;
 use crate::runtime::reactor::{Pace, Start, Submission, cores};
 
@@ -40,8 +40,8 @@ impl<T: Element> Job for Transfer<T> {
         Pace::quick_if(self.device.is_empty())
     }
 
-    fn outcome(&self) -> Outcome {
-        if self.is_upload { Outcome::Awaited } else { Outcome::Data }
+    fn reporting(&self) -> Reporting {
+        if self.is_upload { Reporting::Awaited } else { Reporting::AwaitedData }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -64,7 +64,7 @@ impl<T: Element> Job for Transfer<T> {
             start.backend().join(side, (start.backend(), stream))?;
             streams.push(side);
         }
-        let (start, outcome) = (&*start, &FirstError::default());
+        let (start, first_error) = (&*start, &FirstError::default());
         let shares =
             bytemuck::cast_slice_mut::<T, u8>(&mut data.elements).chunks_mut(share as usize);
         std::thread::scope(|scope| {
@@ -74,20 +74,20 @@ impl<T: Element> Job for Transfer<T> {
                     self.device.start + nth as u64 * share,
                 );
                 let (ring, is_upload) =
-                    (Ring { start, stream, slots, slot_bytes, device }, self.is_upload);
+                    (StagingRing { start, stream, slots, slot_bytes, device }, self.is_upload);
                 // SAFETY: rule 1: the submission holds the staging block, and a claim on the buffer. Each
                 // thread has its own part of both.
-                let mut copy = move || outcome.note(unsafe { ring.copy(host, is_upload) });
+                let mut copy = move || first_error.note(unsafe { ring.copy(host, is_upload) });
                 if nth == 0 {
                     copy();
                 } else {
                     let thread = std::thread::Builder::new().name("overlane-staging".into());
-                    outcome
+                    first_error
                         .note(thread.spawn_scoped(scope, copy).map(drop).map_err(Error::no_thread));
                 }
             }
         });
-        outcome.result()?;
+        first_error.result()?;
         streams[1..]
             .iter()
             .try_for_each(|&side| start.backend().join(stream, (start.backend(), side)))
@@ -96,7 +96,7 @@ impl<T: Element> Job for Transfer<T> {
 
 /// One thread's way between its share of a `Vec` and the device.
 #[derive(Clone, Copy)]
-struct Ring<'a> {
+struct StagingRing<'a> {
     start: &'a Start<'a>,
     stream: StreamId,
     /// The address of the first of its two slots.
@@ -105,7 +105,7 @@ struct Ring<'a> {
     device: u64,
 }
 
-impl Ring<'_> {
+impl StagingRing<'_> {
     /// # Safety
     /// The slots, and as many bytes of the device as `host` has, are the caller's.
     unsafe fn copy(self, host: &mut [u8], is_upload: bool) -> Result<()> {
@@ -176,11 +176,11 @@ fn transfer<T: Element>(
 pub(crate) fn direct<T>(
     from: &BufferRange,
     to: &BufferRange,
-    sides: Sides,
+    sides_after: SidesAfter,
 ) -> Result<Arc<Submission>> {
-    let len = |part: &BufferRange| part.rect.bytes as usize / size_of::<T>();
+    let len = |range: &BufferRange| range.rect.bytes as usize / size_of::<T>();
     ensure_same_len(len(from), len(to))?;
-    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides(sides)];
+    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides_after(sides_after)];
     let copy = Command::copy(from.rect, to.rect, false);
     let op = Label { name: Name::Fixed("copy"), location: None };
     // SAFETY: the claims are for these two regions.
@@ -212,10 +212,10 @@ pub(crate) fn download<T: Element>(
 }
 
 /// Fills new device memory, which holds whatever its last owner left there.
-pub(crate) fn zero(part: &BufferRange) -> Result<Arc<Submission>> {
-    let fill = Command::Fill { to: part.rect, pattern: 0, unit: 1 };
-    let claim = part.claim(Mode::Write).with_sides(Sides::Stay);
+pub(crate) fn zero(range: &BufferRange) -> Result<Arc<Submission>> {
+    let fill = Command::Fill { to: range.rect, pattern: 0, unit: 1 };
+    let claim = range.claim(Mode::Write).with_sides_after(SidesAfter::Unchanged);
     let op = Label { name: Name::Fixed("zero"), location: None };
     // SAFETY: the claim is for the region that it fills.
-    unsafe { Destination::pool(&part.memory.runtime).command(fill, vec![claim], op) }
+    unsafe { Destination::pool(&range.memory.runtime).command(fill, vec![claim], op) }
 }

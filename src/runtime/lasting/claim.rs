@@ -23,24 +23,24 @@ pub(crate) struct Claim {
     pub(super) mode: Mode,
     /// It reads what was there, or leaves some of that in place. So a tensor's side may not be stale.
     pub(super) needs_current: bool,
-    sides: Sides,
+    sides_after: SidesAfter,
     /// It reads poisoned bytes as they are.
     tolerates_poison: bool,
     /// It overwrites a stale side, which counts as current from the call on.
     replaces_stale: bool,
     /// Set on a claim that a user can hold. Work in flight keeps only the memory.
-    keep: Option<UserRef>,
+    user_ref: Option<UserRef>,
 }
 
 /// What a write does to the two sides of a tensor.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Sides {
+pub(crate) enum SidesAfter {
     /// The written one is then the newer.
-    Diverge,
+    WrittenIsNewer,
     /// They are then equal.
-    Even,
+    Equal,
     /// The newer stays the newer.
-    Stay,
+    Unchanged,
 }
 
 /// Which ops of some work a list of footprints is of.
@@ -61,17 +61,17 @@ impl BufferRange {
             rect: self.rect,
             mode,
             needs_current: mode.reads() || !self.is_whole,
-            sides: Sides::Diverge,
+            sides_after: SidesAfter::WrittenIsNewer,
             tolerates_poison: false,
             replaces_stale: false,
-            keep: Some(self.keep.clone()),
+            user_ref: Some(self.user_ref.clone()),
         }
     }
 }
 
 impl Claim {
-    pub fn with_sides(self, sides: Sides) -> Self {
-        Self { sides, ..self }
+    pub fn with_sides_after(self, sides_after: SidesAfter) -> Self {
+        Self { sides_after, ..self }
     }
 
     pub fn tolerating_poison(self) -> Self {
@@ -87,7 +87,7 @@ impl Claim {
         offsets.iter().map(|run| self.rect.start + run.start..self.rect.start + run.end)
     }
 
-    fn meets_poison(&self) -> bool {
+    fn overlaps_poison(&self) -> bool {
         self.memory.poison.first_within(self.rect.start..self.rect.end()).is_some()
     }
 
@@ -103,12 +103,12 @@ impl Claim {
 impl Claims {
     /// Refuses work that meets a loan or a stale side. Such work takes no turn, and poisons nothing.
     /// The caller holds the runtime's order lock until it has called [`enlist`](Self::enlist).
-    pub fn admit(mut claims: Vec<Claim>) -> Result<Self> {
+    pub fn checked(mut claims: Vec<Claim>) -> Result<Self> {
         for claim in &mut claims {
-            claim.memory.admit(&claim.memory.history.lock(), claim)?;
-            claim.replaces_stale =
-                claim.sides != Sides::Stay && claim.memory.ensure_current().is_err();
-            claim.keep = None;
+            claim.memory.ensure_accessible(&claim.memory.history.lock(), claim)?;
+            claim.replaces_stale = claim.sides_after != SidesAfter::Unchanged
+                && claim.memory.ensure_current().is_err();
+            claim.user_ref = None;
         }
         Ok(Self(claims))
     }
@@ -122,10 +122,10 @@ impl Claims {
             history.writer.iter().chain(readers).for_each(|earlier| first.follow(earlier));
         }
         // Only now, as two claims may name one buffer and the work must not follow itself.
-        for Claim { memory, mode, sides, .. } in &self.0 {
+        for Claim { memory, mode, sides_after, .. } in &self.0 {
             let mut history = memory.history.lock();
             if mode.writes() {
-                memory.note_write(&mut history, Some(last.clone()), *sides);
+                memory.note_write(&mut history, Some(last.clone()), *sides_after);
             } else {
                 push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished());
             }
@@ -148,8 +148,8 @@ impl Claims {
         self.0.iter().map(Claim::footprint).collect()
     }
 
-    fn meet_poison(&self) -> bool {
-        self.0.iter().any(Claim::meets_poison)
+    fn overlap_poison(&self) -> bool {
+        self.0.iter().any(Claim::overlaps_poison)
     }
 
     fn ensure_unpoisoned(&self, footprints: &[Footprint]) -> Result<()> {
@@ -163,14 +163,14 @@ impl Claims {
         start: &mut Start<'_>,
         footprints: impl FnOnce(Scope) -> Vec<Footprint>,
     ) -> Result<bool> {
-        if !self.meet_poison() {
+        if !self.overlap_poison() {
             return Ok(true);
         }
         // Asked first, or a cure could come between the check and this answer.
-        let is_exact = !start.follows_unfinished();
+        let is_final = !start.follows_unfinished();
         match self.ensure_unpoisoned(&footprints(Scope::All)) {
-            Err(_) if !is_exact => {
-                start.retry_after_earlier_tasks();
+            Err(_) if !is_final => {
+                start.retry_after_predecessors();
                 Ok(false)
             }
             checked => checked.map(|()| true),
@@ -180,7 +180,7 @@ impl Claims {
     /// Comes when the work has ended. It may have been on the device already when work before it
     /// failed, so it can still fail here.
     pub fn settle(&self, first_error: &FirstError, footprints: impl Fn(Scope) -> Vec<Footprint>) {
-        if !first_error.has_failed() && self.meet_poison() {
+        if !first_error.has_failed() && self.overlap_poison() {
             let all = footprints(Scope::All);
             first_error.note(self.ensure_unpoisoned(&all));
             for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !first_error.has_failed())
@@ -191,8 +191,8 @@ impl Claims {
         let Err(cause) = first_error.result() else { return };
         if self.0.iter().any(|claim| claim.mode.writes()) {
             for (claim, started) in self.0.iter().zip(footprints(Scope::Started)) {
-                let spoiled = if claim.replaces_stale { claim.footprint() } else { started };
-                claim.memory.poison.add(claim.addresses(&spoiled.writes), &cause);
+                let written = if claim.replaces_stale { claim.footprint() } else { started };
+                claim.memory.poison.add(claim.addresses(&written.writes), &cause);
             }
         }
     }

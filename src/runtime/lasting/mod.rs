@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::lock::{Mutex, rank};
-pub(crate) use claim::{Claim, Claims, Scope, Sides};
+pub(crate) use claim::{Claim, Claims, Scope, SidesAfter};
 use poison::Poison;
 
 use crate::base::byte_rect::ByteRect;
@@ -28,7 +28,7 @@ pub trait LastingBuffer<T>: HasRange<Element = T> {}
 pub trait HasRange {
     type Element;
     #[doc(hidden)]
-    fn part(&self) -> Result<BufferRange>;
+    fn buffer_range(&self) -> Result<BufferRange>;
 }
 
 /// One of the two copies of a [`Tensor`](crate::Tensor)'s elements.
@@ -66,16 +66,16 @@ struct History {
     writer: Option<Arc<Submission>>,
     /// Those since the writer.
     readers: Vec<Arc<Submission>>,
-    loans: usize,
+    borrows: usize,
     /// Then there is only the one loan.
-    is_lent_to_write: bool,
+    is_borrowed_mutably: bool,
 }
 
 /// Bytes of a lasting buffer that a user holds.
 #[derive(Clone)]
 pub struct BufferRange {
     pub(crate) memory: Arc<Lasting>,
-    pub(crate) keep: UserRef,
+    pub(crate) user_ref: UserRef,
     pub(crate) rect: ByteRect,
     /// Whether it is all that the buffer has in use.
     pub(crate) is_whole: bool,
@@ -83,7 +83,7 @@ pub struct BufferRange {
 
 /// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
 pub(crate) struct HostBorrow {
-    pub part: BufferRange,
+    pub range: BufferRange,
     writes: bool,
 }
 
@@ -98,19 +98,19 @@ impl BufferRange {
     pub(crate) fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
-        mut block: PoolAlloc,
+        mut alloc: PoolAlloc,
         newer: Option<Newer>,
     ) -> Self {
-        let (keep, PoolAlloc { space, address, bytes, .. }) = (block.keep(), &block);
+        let (user_ref, PoolAlloc { space, address, bytes, .. }) = (alloc.user_ref(), &alloc);
         let (space, rect) = (*space, ByteRect::line(*address, *bytes));
-        let liveness = block.liveness.clone();
-        let memory = Lasting { space, newer, liveness, ..Lasting::new(runtime, name, rect, block) };
-        Self { keep, ..Self::whole(memory) }
+        let liveness = alloc.liveness.clone();
+        let memory = Lasting { space, newer, liveness, ..Lasting::new(runtime, name, rect, alloc) };
+        Self { user_ref, ..Self::whole(memory) }
     }
 
     pub(crate) fn whole(memory: Lasting) -> Self {
         let rect = ByteRect::line(memory.address, memory.bytes);
-        Self { memory: Arc::new(memory), keep: UserRef::default(), rect, is_whole: true }
+        Self { memory: Arc::new(memory), user_ref: UserRef::default(), rect, is_whole: true }
     }
 
     /// The same bytes with a history of their own, for work that holds a claim on them and orders
@@ -123,7 +123,7 @@ impl BufferRange {
             liveness: self.memory.liveness.clone(),
             ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
         };
-        Self { memory: Arc::new(memory), keep: UserRef::default(), ..*self }
+        Self { memory: Arc::new(memory), user_ref: UserRef::default(), ..*self }
     }
 
     /// Its poisoned elements, once all work on the buffer so far has ended.
@@ -134,26 +134,26 @@ impl BufferRange {
     }
 
     /// Gives the host its turn now, or says what is in the way.
-    pub(crate) fn lend(self, mode: Mode) -> Result<HostBorrow> {
+    pub(crate) fn borrow(self, mode: Mode) -> Result<HostBorrow> {
         let claim = self.claim(mode);
-        self.lend_for(&claim)
+        self.borrow_for(&claim)
     }
 
-    pub(crate) fn lend_for(self, claim: &Claim) -> Result<HostBorrow> {
+    pub(crate) fn borrow_for(self, claim: &Claim) -> Result<HostBorrow> {
         let (memory, writes) = (&*self.memory, claim.mode.writes());
         memory.runtime.reactor.process.ensure_current()?;
         let order = memory.runtime.order.lock();
         let mut history = memory.history.lock();
-        memory.admit(&history, claim)?;
+        memory.ensure_accessible(&history, claim)?;
         let readers = history.readers.iter().filter(|_| writes);
         if history.writer.iter().chain(readers).any(|submission| !submission.is_finished()) {
             return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
         }
         claim.ensure_unpoisoned(&claim.footprint())?;
-        history.loans += 1;
-        history.is_lent_to_write = writes;
+        history.borrows += 1;
+        history.is_borrowed_mutably = writes;
         drop((history, order));
-        Ok(HostBorrow { part: self, writes })
+        Ok(HostBorrow { range: self, writes })
     }
 }
 
@@ -180,7 +180,7 @@ impl Lasting {
     }
 
     /// The submissions that all work on it so far ends with.
-    pub fn last_tasks(&self) -> Vec<Arc<Submission>> {
+    pub fn last_submissions(&self) -> Vec<Arc<Submission>> {
         let history = self.history.lock();
         history.writer.iter().chain(&history.readers).cloned().collect()
     }
@@ -203,18 +203,23 @@ impl Lasting {
         Err(ErrorKind::Stale { tensor: self.name.to_string(), side, remedy }.into())
     }
 
-    fn admit(&self, history: &History, claim: &Claim) -> Result<()> {
-        if history.is_lent_to_write || (claim.mode.writes() && history.loans > 0) {
+    fn ensure_accessible(&self, history: &History, claim: &Claim) -> Result<()> {
+        if history.is_borrowed_mutably || (claim.mode.writes() && history.borrows > 0) {
             return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
         }
         if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
-    fn note_write(&self, history: &mut History, writer: Option<Arc<Submission>>, sides: Sides) {
+    fn note_write(
+        &self,
+        history: &mut History,
+        writer: Option<Arc<Submission>>,
+        sides_after: SidesAfter,
+    ) {
         (history.writer, history.readers) = (writer, Vec::new());
-        match (&self.newer, sides) {
-            (Some(newer), Sides::Diverge) => *newer.lock() = Some(self.side()),
-            (Some(newer), Sides::Even) => *newer.lock() = None,
+        match (&self.newer, sides_after) {
+            (Some(newer), SidesAfter::WrittenIsNewer) => *newer.lock() = Some(self.side()),
+            (Some(newer), SidesAfter::Equal) => *newer.lock() = None,
             _ => {}
         }
     }
@@ -223,23 +228,23 @@ impl Lasting {
 impl HostBorrow {
     /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
     pub fn note_write(&self) {
-        let memory = &self.part.memory;
+        let memory = &self.range.memory;
         let _order = memory.runtime.order.lock();
-        memory.note_write(&mut memory.history.lock(), None, Sides::Diverge);
+        memory.note_write(&mut memory.history.lock(), None, SidesAfter::WrittenIsNewer);
         memory.poison.cure(std::iter::once(0..u64::MAX));
     }
 
     /// Refuses memory that a user can reach other than through its owner and this loan.
     pub fn ensure_unshared(&self) -> Result<()> {
-        match self.part.keep.clones() {
+        match self.range.user_ref.clones() {
             ..=2 => Ok(()),
-            _ => Err(self.part.memory.in_use("a program, a frame or a handle to it; drop that")),
+            _ => Err(self.range.memory.in_use("a program, a frame or a handle to it; drop that")),
         }
     }
 
     /// The elements of host memory, which may be written only if the loan was made for that.
     pub fn elements<T>(&self) -> *mut [T] {
-        let ByteRect { start, bytes, .. } = self.part.rect;
+        let ByteRect { start, bytes, .. } = self.range.rect;
         let start = std::ptr::with_exposed_provenance_mut(start as usize);
         std::ptr::slice_from_raw_parts_mut(start, bytes as usize / size_of::<T>())
     }
@@ -247,8 +252,8 @@ impl HostBorrow {
 
 impl Drop for HostBorrow {
     fn drop(&mut self) {
-        let mut history = self.part.memory.history.lock();
-        history.loans -= 1;
-        history.is_lent_to_write &= !self.writes;
+        let mut history = self.range.memory.history.lock();
+        history.borrows -= 1;
+        history.is_borrowed_mutably &= !self.writes;
     }
 }

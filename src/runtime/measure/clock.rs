@@ -94,12 +94,13 @@ impl Clock {
     }
 
     fn measure(runtime: &Runtime) -> Result<Self> {
-        let (cells, queue) = (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.reactor.queue()?);
+        let (cells, stream) =
+            (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.reactor.take_stream()?);
         // SAFETY: the cells are kept until the stream has ended, or for good.
-        let measured = unsafe { Self::stamp(runtime, queue.id, &cells) };
-        if let Err(error) = runtime.backend().synchronize(queue.id) {
+        let measured = unsafe { Self::stamp(runtime, stream.id, &cells) };
+        if let Err(error) = runtime.backend().synchronize(stream.id) {
             std::mem::forget(cells);
-            return runtime.reactor.noting(Err(error));
+            return runtime.reactor.stop_on_fault(Err(error));
         }
         let stamp = |at: usize| cells[at].load(Acquire);
         let mut gaps = Vec::from_iter(rows().map(|at| stamp(at + 2).saturating_sub(stamp(at)) / 2));

@@ -77,7 +77,7 @@ pub(crate) fn profile(
         let mut others = HashMap::new();
         let runs = readings.iter().map(|reading| {
             let mut run = reading.times().clone();
-            on_device(&mut run, |device, at| match &reading.devices[device] {
+            visit_device_times(&mut run, |device, at| match &reading.devices[device] {
                 _ if device == 0 => *at = on_host_clock(*at) - late,
                 other => {
                     let correction = others
@@ -98,7 +98,7 @@ pub(crate) fn profile(
 }
 
 /// Visits each moment that a device has timed, with that device.
-fn on_device(run: &mut RunTimes<Plan>, mut visit: impl FnMut(usize, &mut f64)) {
+fn visit_device_times(run: &mut RunTimes<Plan>, mut visit: impl FnMut(usize, &mut f64)) {
     for (op, span) in
         run.outline.dag().node_weights().zip(&mut run.ops).filter(|(op, _)| !op.is_on_host())
     {

@@ -29,13 +29,13 @@ pub(crate) struct Need {
 /// Room under the budgets. What has not been allocated from it goes back when it is dropped.
 pub(crate) struct Grant {
     memory: Arc<Memory>,
-    number: u64,
+    id: u64,
 }
 
 /// A place in the line, which is given up when this is dropped.
-pub(crate) struct Place {
+pub(crate) struct QueuePlace {
     memory: Arc<Memory>,
-    number: u64,
+    id: u64,
 }
 
 /// Called once and with no lock held, unless the place is given up. It may not block.
@@ -43,7 +43,7 @@ type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
 
 #[derive(Default)]
 pub(super) struct WaitQueue {
-    last_number: u64,
+    last_id: u64,
     waiting: BTreeMap<u64, (Need, Answer)>,
     /// What is left of each grant.
     granted: HashMap<u64, Need>,
@@ -53,10 +53,10 @@ pub(super) struct WaitQueue {
 
 struct Listed {
     /// Tells it from a later block at the same address.
-    number: u64,
+    id: u64,
     space: Space,
     capacity: u64,
-    keep: Weak<()>,
+    user_ref: Weak<()>,
     is_staging: bool,
 }
 
@@ -74,14 +74,21 @@ impl Need {
 }
 
 impl WaitQueue {
-    fn next_number(&mut self) -> u64 {
-        self.last_number += 1;
-        self.last_number
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
     }
 
-    pub fn list(&mut self, at: u64, space: Space, capacity: u64, keep: Weak<()>, is_staging: bool) {
-        let number = self.next_number();
-        self.listed.insert(at, Listed { number, space, capacity, keep, is_staging });
+    pub fn list(
+        &mut self,
+        at: u64,
+        space: Space,
+        capacity: u64,
+        user_ref: Weak<()>,
+        is_staging: bool,
+    ) {
+        let id = self.next_id();
+        self.listed.insert(at, Listed { id, space, capacity, user_ref, is_staging });
     }
 
     pub fn unlist(&mut self, address: u64) {
@@ -103,14 +110,14 @@ impl State {
         (0..2).find(|&at| !self.pools[at].has_room(need.bytes[at], returning[at]))
     }
 
-    fn take_from_line(&mut self, number: u64) -> Option<(Need, Answer)> {
-        let waiter = self.line.waiting.remove(&number)?;
+    fn dequeue(&mut self, id: u64) -> Option<(Need, Answer)> {
+        let waiter = self.queue.waiting.remove(&id)?;
         (0..2).for_each(|at| self.pools[at].queued -= waiter.0.bytes[at]);
         Some(waiter)
     }
 
     pub(super) fn spend(&mut self, grant: u64, space: Space, bytes: u64) {
-        if let Some(left) = self.line.granted.get_mut(&grant) {
+        if let Some(left) = self.queue.granted.get_mut(&grant) {
             left.bytes[index(space)] -= bytes;
             self.pools[index(space)].taken -= bytes;
         }
@@ -134,7 +141,7 @@ impl Memory {
             return Err(self.refusal(state, space, held, budget));
         }
         pool.budget = budget;
-        self.advance(state);
+        self.grant_waiters(state);
         Ok(())
     }
 
@@ -151,33 +158,34 @@ impl Memory {
         need: Need,
         stalled: impl FnOnce() -> HashSet<u64>,
         answer: Answer,
-    ) -> Option<Place> {
+    ) -> Option<QueuePlace> {
         let (mut state, mut returning) = (self.state.lock(), [0; 2]);
         if state.shortage(&need, returning).is_some() {
             // No new work can take a block that no user holds. So these are found first: one that
             // is not stalled afterwards never will be.
-            let unkept = state.line.listed.values().filter(|block| block.keep.strong_count() == 0);
-            let unkept: HashSet<_> = unkept.map(|block| block.number).collect();
-            if !unkept.is_empty() {
+            let unreferenced =
+                state.queue.listed.values().filter(|alloc| alloc.user_ref.strong_count() == 0);
+            let unreferenced: HashSet<_> = unreferenced.map(|alloc| alloc.id).collect();
+            if !unreferenced.is_empty() {
                 let stalled = MutexGuard::unlocked(&mut state, stalled);
-                for (address, block) in &state.line.listed {
-                    if unkept.contains(&block.number) && !stalled.contains(address) {
-                        returning[index(block.space)] += block.capacity;
+                for (address, alloc) in &state.queue.listed {
+                    if unreferenced.contains(&alloc.id) && !stalled.contains(address) {
+                        returning[index(alloc.space)] += alloc.capacity;
                     }
                 }
             }
         }
-        let number = state.line.next_number();
+        let id = state.queue.next_id();
         if let Some(at) = state.shortage(&need, returning) {
             let budget = state.pools[at].budget.unwrap_or(0);
             answer(Err(self.refusal(state, POOLED[at], need.bytes[at], budget)));
             None
         } else if state.shortage(&need, [0; 2]).is_some() {
             (0..2).for_each(|at| state.pools[at].queued += need.bytes[at]);
-            state.line.waiting.insert(number, (need, answer));
-            Some(Place { memory: self.clone(), number })
+            state.queue.waiting.insert(id, (need, answer));
+            Some(QueuePlace { memory: self.clone(), id })
         } else {
-            let grant = self.grant(&mut state, number, need);
+            let grant = self.grant(&mut state, id, need);
             drop(state);
             answer(Ok(grant));
             None
@@ -191,7 +199,7 @@ impl Memory {
     pub fn staging(
         self: &Arc<Self>,
         max: u64,
-        proceed: impl Fn() -> Result<()>,
+        check_device: impl Fn() -> Result<()>,
     ) -> Result<PoolAlloc> {
         let (owner, min) = ("staging".into(), padded(max.min(MIN_STAGING)));
         let mut state = self.state.lock();
@@ -202,20 +210,20 @@ impl Memory {
             if room >= min {
                 break room;
             }
-            let is_coming = state.line.granted.values().any(|need| need.owner == owner);
-            if !is_coming && !state.line.listed.values().any(|block| block.is_staging) {
+            let is_coming = state.queue.granted.values().any(|need| need.owner == owner);
+            if !is_coming && !state.queue.listed.values().any(|alloc| alloc.is_staging) {
                 return Err(self.refusal(state, Space::Pinned, min, budget));
             }
-            proceed()?;
-            self.room_came.wait_for(&mut state, FAULT_CHECK);
+            check_device()?;
+            self.room_freed.wait_for(&mut state, FAULT_CHECK);
         };
         let request = [Request::untyped(&owner, Space::Pinned, max.min(1 << room.ilog2()))];
-        let number = state.line.next_number();
-        let grant = self.grant(&mut state, number, Need::of(&request, 1));
+        let id = state.queue.next_id();
+        let grant = self.grant(&mut state, id, Need::of(&request, 1));
         drop(state);
-        let mut block = grant.allocate(&request[0])?;
-        block.list(Weak::new(), true);
-        Ok(block)
+        let mut alloc = grant.allocate(&request[0])?;
+        alloc.list(Weak::new(), true);
+        Ok(alloc)
     }
 
     /// A block for work that has started. It never waits its turn, as the line may wait for that work.
@@ -225,8 +233,8 @@ impl Memory {
             let budget = state.pools[at].budget.unwrap_or(0);
             return Err(self.refusal(state, request.space, request.bytes, budget));
         }
-        let number = state.line.next_number();
-        let grant = self.grant(&mut state, number, need);
+        let id = state.queue.next_id();
+        let grant = self.grant(&mut state, id, need);
         drop(state);
         grant.allocate(&request)
     }
@@ -234,30 +242,30 @@ impl Memory {
     /// Ends every wait.
     pub fn refuse_waiters(&self, error: &Error) {
         let mut state = self.state.lock();
-        let waiting = std::mem::take(&mut state.line.waiting);
+        let waiting = std::mem::take(&mut state.queue.waiting);
         state.pools.iter_mut().for_each(|pool| pool.queued = 0);
         drop(state);
         waiting.into_values().for_each(|(_, answer)| answer(Err(error.clone())));
     }
 
-    fn grant(self: &Arc<Self>, state: &mut State, number: u64, need: Need) -> Grant {
+    fn grant(self: &Arc<Self>, state: &mut State, id: u64, need: Need) -> Grant {
         (0..2).for_each(|at| state.pools[at].taken += need.bytes[at]);
-        state.line.granted.insert(number, need);
-        Grant { memory: self.clone(), number }
+        state.queue.granted.insert(id, need);
+        Grant { memory: self.clone(), id }
     }
 
     /// Admits those at the head of the line that fit now.
-    pub(super) fn advance(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let mut admitted = Vec::new();
-        while let Some((&number, (need, _))) = state.line.waiting.first_key_value()
+    pub(super) fn grant_waiters(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let mut granted = Vec::new();
+        while let Some((&id, (need, _))) = state.queue.waiting.first_key_value()
             && state.shortage(need, state.pools.each_ref().map(|pool| pool.queued)).is_none()
-            && let Some((need, answer)) = state.take_from_line(number)
+            && let Some((need, answer)) = state.dequeue(id)
         {
-            admitted.push((answer, self.grant(&mut state, number, need)));
+            granted.push((answer, self.grant(&mut state, id, need)));
         }
         drop(state);
-        self.room_came.notify_all();
-        admitted.into_iter().for_each(|(answer, grant)| answer(Ok(grant)));
+        self.room_freed.notify_all();
+        granted.into_iter().for_each(|(answer, grant)| answer(Ok(grant)));
     }
 
     fn refusal(
@@ -267,8 +275,8 @@ impl Memory {
         asked: u64,
         budget: u64,
     ) -> Error {
-        let waiting = state.line.waiting.values().map(|waiter| &waiter.0);
-        let promised = state.line.granted.values().chain(waiting);
+        let waiting = state.queue.waiting.values().map(|waiter| &waiter.0);
+        let promised = state.queue.granted.values().chain(waiting);
         let promised =
             promised.map(|need| (need.owner.clone(), need.bytes[index(space)])).collect();
         drop(state);
@@ -280,25 +288,25 @@ impl Memory {
 impl Grant {
     /// One of the requests that it was granted for. May block.
     pub fn allocate(&self, request: &Request) -> Result<PoolAlloc> {
-        self.memory.allocate(self.number, request)
+        self.memory.allocate(self.id, request)
     }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
-        if let Some(left) = state.line.granted.remove(&self.number) {
+        if let Some(left) = state.queue.granted.remove(&self.id) {
             (0..2).for_each(|at| state.pools[at].taken -= left.bytes[at]);
         }
-        self.memory.advance(state);
+        self.memory.grant_waiters(state);
     }
 }
 
-impl Drop for Place {
+impl Drop for QueuePlace {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
         // It may own blocks, so it is dropped after the lock.
-        let _waiter = state.take_from_line(self.number);
-        self.memory.advance(state);
+        let _waiter = state.dequeue(self.id);
+        self.memory.grant_waiters(state);
     }
 }

@@ -3,9 +3,9 @@
 //! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
 //! block that is dropped goes back to its pool, and is freed only by a call that may block.
 
-mod pool_alloc;
 mod budget;
 mod ledger;
+mod pool_alloc;
 mod pressure;
 mod tracker;
 
@@ -13,10 +13,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::lock::{Condvar, Mutex, rank};
-pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
 use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
+pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
 pub(crate) use pressure::make_room;
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};
@@ -37,13 +37,13 @@ pub(crate) struct Memory {
     state: Mutex<State, { rank::MEMORY }>,
     /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
     freeing: Mutex<(), { rank::FREEING }>,
-    room_came: Condvar,
+    room_freed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     pools: [Pool; 2],
-    line: WaitQueue,
+    queue: WaitQueue,
 }
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ struct Pool {
 }
 
 /// One allocation of the back end's.
-struct Piece {
+struct RawAlloc {
     capacity: u64,
     address: u64,
     liveness: Liveness,
@@ -86,15 +86,15 @@ fn padded(bytes: u64) -> u64 {
 
 impl Pool {
     /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
-    fn take_spare(&mut self, min: u64) -> Option<Piece> {
+    fn take_spare(&mut self, min: u64) -> Option<RawAlloc> {
         let max = if self.budget.is_some() { min } else { min + min / 8 };
         let (&(capacity, address), _) = self.spare.range((min, 0)..=(max, u64::MAX)).next()?;
         let liveness = self.spare.remove(&(capacity, address))?;
         self.counts.spare -= capacity;
-        Some(Piece { capacity, address, liveness })
+        Some(RawAlloc { capacity, address, liveness })
     }
 
-    fn lend(&mut self, capacity: u64) {
+    fn count_live(&mut self, capacity: u64) {
         self.taken += capacity;
         self.counts.live += capacity;
         self.counts.peak = self.counts.peak.max(self.counts.live);
@@ -114,7 +114,7 @@ impl Memory {
             tracker: Tracker::real(),
             state: Mutex::default(),
             freeing: Mutex::default(),
-            room_came: Condvar::new(),
+            room_freed: Condvar::new(),
         });
         pressure::register(&memory);
         memory
@@ -136,10 +136,10 @@ impl Memory {
         }
         let mut state = self.state.lock();
         let (pool, min) = (&mut state.pools[index(request.space)], padded(request.bytes));
-        let piece = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
-        pool.lend(piece.capacity);
+        let raw = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
+        pool.count_live(raw.capacity);
         drop(state);
-        Some(PoolAlloc::new(self, request, piece))
+        Some(PoolAlloc::new(self, request, raw))
     }
 
     /// Turns a part of a grant into a block. May block.
@@ -150,7 +150,7 @@ impl Memory {
         }
         let mut state = self.state.lock();
         let pool = &mut state.pools[index(space)];
-        let piece = match pool.take_spare(min) {
+        let raw = match pool.take_spare(min) {
             Some(spare) => spare,
             None => {
                 let must_trim = pool.has_too_much_spare();
@@ -158,13 +158,13 @@ impl Memory {
                 let address = self.allocate_fresh(request, must_trim)?;
                 state = self.state.lock();
                 state.pools[index(space)].counts.allocations += 1;
-                Piece { capacity: min, address, liveness: Liveness::default() }
+                RawAlloc { capacity: min, address, liveness: Liveness::default() }
             }
         };
         state.spend(grant, space, min);
-        state.pools[index(space)].lend(piece.capacity);
+        state.pools[index(space)].count_live(raw.capacity);
         drop(state);
-        Ok(PoolAlloc::new(self, request, piece))
+        Ok(PoolAlloc::new(self, request, raw))
     }
 
     fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::{Booking, Memory, Piece, Request, index};
+use super::{Booking, Memory, RawAlloc, Request, index};
 use crate::base::device::Space;
 use crate::graph::ALIGN;
 
@@ -42,8 +42,8 @@ impl UserRef {
 }
 
 impl PoolAlloc {
-    pub(super) fn new(memory: &Arc<Memory>, request: &Request, piece: Piece) -> Self {
-        let Piece { capacity, address, liveness } = piece;
+    pub(super) fn new(memory: &Arc<Memory>, request: &Request, raw: RawAlloc) -> Self {
+        let RawAlloc { capacity, address, liveness } = raw;
         let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
         let booking = (capacity > 0).then(|| memory.book(request.clone()));
         Self { memory, space, address, bytes, capacity, liveness, booking, is_listed: false }
@@ -70,10 +70,10 @@ impl PoolAlloc {
     }
 
     /// From now on, only holders of the result and work in flight may hold the block.
-    pub fn keep(&mut self) -> UserRef {
-        let keep = UserRef::default();
-        self.list(Arc::downgrade(&keep.0), false);
-        keep
+    pub fn user_ref(&mut self) -> UserRef {
+        let user_ref = UserRef::default();
+        self.list(Arc::downgrade(&user_ref.0), false);
+        user_ref
     }
 
     /// From now on, only work in flight holds the block.
@@ -81,11 +81,11 @@ impl PoolAlloc {
         self.list(Weak::new(), false);
     }
 
-    pub(super) fn list(&mut self, keep: Weak<()>, is_staging: bool) {
+    pub(super) fn list(&mut self, user_ref: Weak<()>, is_staging: bool) {
         if self.capacity > 0 {
             self.is_listed = true;
-            let line = &mut self.memory.state.lock().line;
-            line.list(self.address, self.space, self.capacity, keep, is_staging);
+            let queue = &mut self.memory.state.lock().queue;
+            queue.list(self.address, self.space, self.capacity, user_ref, is_staging);
         }
     }
 }
@@ -97,13 +97,13 @@ impl Drop for PoolAlloc {
         drop(booking);
         let mut state = self.memory.state.lock();
         if self.is_listed {
-            state.line.unlist(self.address);
+            state.queue.unlist(self.address);
         }
         let pool = &mut state.pools[index(self.space)];
         pool.spare.insert((self.capacity, self.address), std::mem::take(&mut self.liveness));
         pool.taken -= self.capacity;
         pool.counts.live -= self.capacity;
         pool.counts.spare += self.capacity;
-        self.memory.advance(state);
+        self.memory.grant_waiters(state);
     }
 }

@@ -15,30 +15,30 @@ const DRIVER_RESERVE: u64 = 1 << 30;
 /// Less spare memory than this is not worth a wait for the device.
 const MIN_SPARE: u64 = 32 << 20;
 
-static ALL: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
+static ALL_POOLS: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
 
 pub(super) fn register(memory: &Arc<Memory>) {
-    let mut all = ALL.lock();
+    let mut all = ALL_POOLS.lock();
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(memory));
 }
 
 /// The pools that draw on the same memory, and what they have spare.
-fn rivals(backend: &dyn Backend, space: Space) -> (Vec<Arc<Memory>>, u64) {
-    let all = Vec::from_iter(ALL.lock().iter().filter_map(Weak::upgrade));
-    let is_rival = |other: &Arc<Memory>| backend.shares_memory(&*other.backend, space);
-    let rivals = Vec::from_iter(all.into_iter().filter(is_rival));
-    let spare = rivals.iter().map(|rival| rival.counts(space).spare).sum();
-    (rivals, spare)
+fn sharing_pools(backend: &dyn Backend, space: Space) -> (Vec<Arc<Memory>>, u64) {
+    let all = Vec::from_iter(ALL_POOLS.lock().iter().filter_map(Weak::upgrade));
+    let is_shared = |other: &Arc<Memory>| backend.shares_memory(&*other.backend, space);
+    let sharing_pools = Vec::from_iter(all.into_iter().filter(is_shared));
+    let spare = sharing_pools.iter().map(|memory| memory.counts(space).spare).sum();
+    (sharing_pools, spare)
 }
 
 /// For an allocation that has failed. Nothing is freed for one that could not succeed anyway. Blocks.
 pub(super) fn reclaim(backend: &dyn Backend, space: Space, bytes: u64) -> Result<()> {
-    let (rivals, spare) = rivals(backend, space);
+    let (sharing_pools, spare) = sharing_pools(backend, space);
     if backend.free_bytes(space)?.is_some_and(|free| free.saturating_add(spare) < bytes) {
         return Ok(());
     }
-    rivals.iter().try_for_each(|rival| rival.trim_space(space))
+    sharing_pools.iter().try_for_each(|memory| memory.trim_space(space))
 }
 
 /// Comes before calls in which the driver or a library may allocate. Those cannot be tried again, as
@@ -47,9 +47,9 @@ pub(crate) fn make_room(backend: &dyn Backend) -> Result<()> {
     if !backend.info().is_gpu() {
         return Ok(());
     }
-    let (rivals, spare) = rivals(backend, Space::Device);
+    let (sharing_pools, spare) = sharing_pools(backend, Space::Device);
     if spare < MIN_SPARE || backend.free_bytes(Space::Device)? >= Some(DRIVER_RESERVE) {
         return Ok(());
     }
-    rivals.iter().try_for_each(|rival| rival.trim_space(Space::Device))
+    sharing_pools.iter().try_for_each(|memory| memory.trim_space(Space::Device))
 }

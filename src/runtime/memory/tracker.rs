@@ -64,7 +64,7 @@ impl Request {
         Self { owner: owner.clone(), space, bytes, items: bytes }
     }
 
-    fn under(self, device: Device, handle: u64) -> Allocation {
+    fn into_allocation(self, device: Device, handle: u64) -> Allocation {
         let Self { owner, space, bytes, items } = self;
         Allocation { owner, device, space, handle, items, bytes: Bytes(bytes) }
     }
@@ -112,7 +112,7 @@ impl Tracker {
         let (bytes, items) = (bytes as u64, items as u64);
         self.add(
             ledger,
-            Request { owner: owner.into(), space, bytes, items }.under(device, handle),
+            Request { owner: owner.into(), space, bytes, items }.into_allocation(device, handle),
         );
         Ok(Bytes(bytes))
     }
@@ -142,7 +142,7 @@ impl Tracker {
     /// everything has been dropped these are its leaks.
     pub fn leaks(&self) -> Vec<Allocation> {
         let mut live: Vec<_> = self.0.ledger.lock().live.values().cloned().collect();
-        live.sort_by_key(|allocation| (rank(allocation.device), allocation.handle));
+        live.sort_by_key(|allocation| (device_order(allocation.device), allocation.handle));
         live
     }
 
@@ -163,7 +163,7 @@ impl Tracker {
 
     pub(super) fn enter(&self, device: Device, request: Request) -> Booking {
         let handle = self.0.last_handle.fetch_add(1, Relaxed) + 1;
-        self.add(self.0.ledger.lock(), request.under(device, handle));
+        self.add(self.0.ledger.lock(), request.into_allocation(device, handle));
         Booking { tracker: self.clone(), device, handle }
     }
 
@@ -193,7 +193,7 @@ fn trace(action: &str, allocation: &Allocation, ledger: MutexGuard<'_, Ledger>) 
     );
 }
 
-fn rank(device: Device) -> Option<usize> {
+fn device_order(device: Device) -> Option<usize> {
     if let Device::Cuda(index) = device { Some(index) } else { None }
 }
 
@@ -202,7 +202,7 @@ fn accounts(ledger: MutexGuard<'_, Ledger>) -> Vec<Account> {
     let mut accounts: Vec<_> = ledger.owners.clone().into_iter().map(account).collect();
     drop(ledger);
     accounts.sort_by_cached_key(|Account { owner, device, space, tally }| {
-        (rank(*device), *space, Reverse((tally.bytes, tally.peak_bytes)), owner.clone())
+        (device_order(*device), *space, Reverse((tally.bytes, tally.peak_bytes)), owner.clone())
     });
     accounts
 }
@@ -217,7 +217,7 @@ impl fmt::Display for Tracker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ledger = self.0.ledger.lock();
         let mut places = ledger.places.clone();
-        places.sort_by_key(|&(device, space, _)| (device.map(rank), space));
+        places.sort_by_key(|&(device, space, _)| (device.map(device_order), space));
         let (accounts, mut rows) = (accounts(ledger), Vec::new());
         for (device, space, tally) in places {
             let Some(device) = device else { continue };

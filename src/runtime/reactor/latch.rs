@@ -13,16 +13,16 @@ impl Latch {
     pub fn new(submission: &Arc<Submission>) -> Arc<Self> {
         submission.hold();
         let latch = Arc::new(Self(Mutex::new(Some(submission.clone()))));
-        latch.yield_to(&submission.reactor);
+        latch.register_with(&submission.reactor);
         latch
     }
 
     /// Lets a driver's fault or shutdown break it.
-    pub fn yield_to(self: &Arc<Self>, reactor: &Reactor) {
+    pub fn register_with(self: &Arc<Self>, reactor: &Reactor) {
         push_pruned(&mut reactor.latches.lock(), Arc::downgrade(self), |latch| {
             latch.strong_count() > 0
         });
-        if let Err(error) = reactor.admit() {
+        if let Err(error) = reactor.ensure_open() {
             self.fail(|| error);
         }
     }
@@ -38,12 +38,12 @@ impl Latch {
     }
 
     pub fn open(&self) {
-        self.let_go(|_| {});
+        self.release_after(|_| {});
     }
 
     /// Fails the submission and lets it go, unless it has been let go already.
     pub fn fail(&self, error: impl FnOnce() -> Error) {
-        self.let_go(|submission| submission.first_error.fail(error()));
+        self.release_after(|submission| submission.first_error.fail(error()));
     }
 
     /// Lets the submission go from within another's ending, where starting it at once could recurse.
@@ -52,10 +52,10 @@ impl Latch {
         submission.inspect(|submission| submission.release(ready));
     }
 
-    fn let_go(&self, first: impl FnOnce(&Submission)) {
+    fn release_after(&self, prepare: impl FnOnce(&Submission)) {
         let submission = self.0.lock().take();
         if let Some(submission) = submission {
-            first(&submission);
+            prepare(&submission);
             submission.go();
         }
     }

@@ -53,7 +53,7 @@ pub(crate) struct Reactor {
     pub allocators: Workers,
     pub process: Process,
     epochs: Epochs,
-    queues: Arc<StreamPool>,
+    stream_pool: Arc<StreamPool>,
     watch: Watch,
     /// Set once nothing more can run.
     fault: FirstError,
@@ -72,7 +72,7 @@ impl Reactor {
         backend.wake_on_signal(watch.unparker());
         let (fault_sender, faulted) = oneshot::channel();
         Arc::new(Self {
-            queues: StreamPool::new(backend.clone()),
+            stream_pool: StreamPool::new(backend.clone()),
             backend,
             workers: Workers::growing(),
             allocators: Workers::up_to(ALLOCATOR_THREADS),
@@ -89,19 +89,19 @@ impl Reactor {
     }
 
     /// Why nothing more can run, if that is so.
-    fn failure(&self) -> Result<()> {
+    fn ensure_healthy(&self) -> Result<()> {
         self.process.ensure_current()?;
         self.fault.result()
     }
 
     /// Whether new work may come.
-    pub fn admit(&self) -> Result<()> {
-        self.failure()?;
+    pub fn ensure_open(&self) -> Result<()> {
+        self.ensure_healthy()?;
         if self.is_closed.load(Ordering::SeqCst) { Err(ErrorKind::ShutDown.into()) } else { Ok(()) }
     }
 
-    pub fn queue(&self) -> Result<Arc<PooledStream>> {
-        self.noting(self.queues.take())
+    pub fn take_stream(&self) -> Result<Arc<PooledStream>> {
+        self.stop_on_fault(self.stream_pool.take())
     }
 
     /// `None` if a call to the back end may block now.
@@ -111,9 +111,9 @@ impl Reactor {
 
     /// Asks the device whether it has faulted, unless that would block.
     pub fn check(&self) -> Result<()> {
-        self.failure()?;
+        self.ensure_healthy()?;
         let Some(_quick) = self.quick_calls() else { return Ok(()) };
-        self.noting(self.backend.query(self.queue()?.id)).map(drop)
+        self.stop_on_fault(self.backend.query(self.queue()?.id)).map(drop)
     }
 
     /// Resolves when every submission made so far has ended.
@@ -129,7 +129,7 @@ impl Reactor {
 
     /// Takes the result of asking about a stream, and says whether to ask again. Only a fault stops
     /// the driver at once. `failing_since` is the caller's record of other errors.
-    fn must_ask_again(&self, result: Result<()>, failing_since: &mut Option<Instant>) -> bool {
+    fn must_retry(&self, result: Result<()>, failing_since: &mut Option<Instant>) -> bool {
         let Err(error) = result else {
             *failing_since = None;
             return false;
@@ -144,15 +144,15 @@ impl Reactor {
     }
 
     /// Repeats a call on a stream until it succeeds or the driver has stopped. Blocks.
-    fn insist(&self, call: impl Fn() -> Result<()>) {
+    fn retry_until_stopped(&self, call: impl Fn() -> Result<()>) {
         let mut failing_since = None;
-        while self.must_ask_again(call(), &mut failing_since) {
+        while self.must_retry(call(), &mut failing_since) {
             std::thread::sleep(timing::TICK);
         }
     }
 
     /// Stops the driver if a call has met a device fault.
-    pub fn noting<T>(&self, result: Result<T>) -> Result<T> {
+    pub fn stop_on_fault<T>(&self, result: Result<T>) -> Result<T> {
         if let Some(fault) = result.as_ref().err().filter(|error| error.is_device_fault()) {
             self.stop(fault.clone());
         }
@@ -164,17 +164,17 @@ impl Reactor {
         self.fault.fail(error.clone());
         let sender = self.fault_sender.lock().take();
         drop(sender);
-        self.break_latches(&error);
+        self.fail_latches(&error);
         self.watch.unparker().unpark();
     }
 
     /// Refuses new work, and cancels runs that are held at a gate.
     pub fn close(&self) {
         self.is_closed.store(true, Ordering::SeqCst);
-        self.break_latches(&ErrorKind::ShutDown.into());
+        self.fail_latches(&ErrorKind::ShutDown.into());
     }
 
-    fn break_latches(&self, error: &Error) {
+    fn fail_latches(&self, error: &Error) {
         let latches = std::mem::take(&mut *self.latches.lock());
         latches.iter().filter_map(Weak::upgrade).for_each(|latch| latch.fail(|| error.clone()));
     }

@@ -16,7 +16,7 @@ pub(super) struct StreamPool {
 /// A stream that has one user. It goes back to the pool when the last submission on it has ended.
 pub(crate) struct PooledStream {
     pub id: StreamId,
-    word: PinnedCounter,
+    counter: PinnedCounter,
     /// The value of the last signal that was enqueued.
     signalled: Mutex<u64, { rank::STREAM }>,
     pool: Arc<StreamPool>,
@@ -25,13 +25,13 @@ pub(crate) struct PooledStream {
 /// Work has ended once `word` has reached `value`.
 #[derive(Clone, Copy)]
 pub(super) struct Fence {
-    pub word: PinnedCounter,
+    pub counter: PinnedCounter,
     pub value: u64,
 }
 
 impl Fence {
     pub fn is_reached(&self) -> bool {
-        self.word.get() >= self.value
+        self.counter.get() >= self.value
     }
 }
 
@@ -42,13 +42,13 @@ impl StreamPool {
 
     pub fn take(self: &Arc<Self>) -> Result<Arc<PooledStream>> {
         let spare = self.spare.lock().pop();
-        let (id, word, signalled) = match spare {
+        let (id, counter, signalled) = match spare {
             Some(spare) => spare,
-            None => self.backend.stream().map(|(id, word)| (id, word, 0))?,
+            None => self.backend.stream().map(|(id, counter)| (id, counter, 0))?,
         };
         Ok(Arc::new(PooledStream {
             id,
-            word,
+            counter,
             signalled: Mutex::new(signalled),
             pool: self.clone(),
         }))
@@ -62,14 +62,14 @@ impl PooledStream {
 
     /// The next signal, which covers all that is enqueued now. One signal can serve many fences.
     pub(super) fn fence(&self) -> Fence {
-        Fence { word: self.word, value: *self.signalled.lock() + 1 }
+        Fence { counter: self.counter, value: *self.signalled.lock() + 1 }
     }
 
     /// Enqueues the fence's signal, unless that has been done.
     pub(super) fn flush(&self, fence: Fence) -> Result<()> {
         let mut signalled = self.signalled.lock();
         if *signalled < fence.value {
-            self.pool.backend.signal(self.id, self.word, fence.value)?;
+            self.pool.backend.signal(self.id, self.counter, fence.value)?;
             *signalled = fence.value;
         }
         Ok(())
@@ -78,6 +78,6 @@ impl PooledStream {
 
 impl Drop for PooledStream {
     fn drop(&mut self) {
-        self.pool.spare.lock().push((self.id, self.word, *self.signalled.get_mut()));
+        self.pool.spare.lock().push((self.id, self.counter, *self.signalled.get_mut()));
     }
 }

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 /// Covers the watcher's oversleeping and the hop to the future's thread.
 const LEAD: Duration = Duration::from_micros(350);
-const SHORTEST_TAIL: Duration = Duration::from_micros(250);
-const LONGEST_TAIL: Duration = Duration::from_millis(2);
-pub(super) const SHORTEST_NAP: Duration = Duration::from_micros(30);
+const MIN_TAIL: Duration = Duration::from_micros(250);
+const MAX_TAIL: Duration = Duration::from_millis(2);
+pub(super) const MIN_SLEEP: Duration = Duration::from_micros(30);
 pub(super) const TICK: Duration = Duration::from_millis(1);
-pub(super) const LONGEST_NAP: Duration = Duration::from_millis(4);
+pub(super) const MAX_SLEEP: Duration = Duration::from_millis(4);
 
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
@@ -31,18 +31,17 @@ impl Timing {
     }
 
     pub fn is_near(&self, now: Instant) -> bool {
-        let tail = (self.expected / 16).clamp(SHORTEST_TAIL, LONGEST_TAIL);
+        let tail = (self.expected / 16).clamp(MIN_TAIL, MAX_TAIL);
         (self.near_from()..self.due() + tail).contains(&now)
     }
 
     /// When the watcher should look next, if no future is looking.
-    pub fn next_look(&self, now: Instant) -> Instant {
-        let nap = |since: Instant| {
-            (now.saturating_duration_since(since) / 8).clamp(SHORTEST_NAP, LONGEST_NAP)
-        };
+    pub fn next_check(&self, now: Instant) -> Instant {
+        let sleep =
+            |since: Instant| (now.saturating_duration_since(since) / 8).clamp(MIN_SLEEP, MAX_SLEEP);
         match now < self.near_from() {
-            true => self.near_from().min(now + nap(self.submitted).max(TICK / 2)),
-            false => now + nap(self.due()),
+            true => self.near_from().min(now + sleep(self.submitted).max(TICK / 2)),
+            false => now + sleep(self.due()),
         }
     }
 }

@@ -9,7 +9,7 @@ use crossbeam_utils::sync::{Parker, Unparker};
 use smallvec::SmallVec;
 
 use super::threads::{self, AtomicBool, AtomicU64, Mutex};
-use super::timing::{LONGEST_NAP, TICK};
+use super::timing::{MAX_SLEEP, TICK};
 use super::{PooledStream, Reactor, Ready, Submission};
 use crate::base::error::Error;
 use crate::base::lock::rank;
@@ -31,7 +31,7 @@ pub(super) struct Watch {
     /// The thread sweeps again by this time, in nanoseconds from `origin`.
     alarm: AtomicU64,
     /// Whether a worker is asking the device for a fault.
-    is_asking: AtomicBool,
+    is_querying: AtomicBool,
 }
 
 impl Watch {
@@ -44,7 +44,7 @@ impl Watch {
             parker: Mutex::new(Some(parker)),
             origin: threads::now(),
             alarm: AtomicU64::new(u64::MAX),
-            is_asking: AtomicBool::new(false),
+            is_querying: AtomicBool::new(false),
         }
     }
 
@@ -75,30 +75,31 @@ impl Watch {
         ready: &mut Ready,
     ) -> (Option<Instant>, SmallVec<[Arc<PooledStream>; 1]>) {
         submissions.extend((0..self.incoming.len()).map_while(|_| self.incoming.pop()));
-        let (now, mut next, mut queues) = (threads::now(), None::<Instant>, SmallVec::new());
+        let (now, mut next, mut streams) = (threads::now(), None::<Instant>, SmallVec::new());
         submissions.retain(|submission| {
-            let Some(outlook) = submission.look(now, ready) else { return false };
-            next = Some(next.map_or(outlook.next_look, |next| next.min(outlook.next_look)));
-            if queues.is_empty() {
-                queues = outlook.queues;
+            let Some(progress) = submission.check_progress(now, ready) else { return false };
+            next = Some(next.map_or(progress.next_check, |next| next.min(progress.next_check)));
+            if streams.is_empty() {
+                streams = progress.streams;
             }
             true
         });
-        (next, queues)
+        (next, streams)
     }
 }
 
 impl Reactor {
     /// Makes the watcher sweep by `time`, or with `None`, at its own pace.
-    pub(super) fn look_by(self: &Arc<Self>, time: Option<Instant>, now: Instant) {
+    pub(super) fn sweep_by(self: &Arc<Self>, time: Option<Instant>, now: Instant) {
         let watch = &self.watch;
-        let wanted = watch.nanos(time.unwrap_or(now + LONGEST_NAP));
+        let wanted = watch.nanos(time.unwrap_or(now + MAX_SLEEP));
         if watch.alarm.load(SeqCst) <= wanted || watch.alarm.fetch_min(wanted, SeqCst) <= wanted {
             return;
         }
         let Some(parker) = watch.parker.lock().take() else { return watch.unparker.unpark() };
         let reactor = self.clone();
-        if let Err(error) = threads::spawn("overlane-watcher", move || reactor.keep_watch(parker)) {
+        if let Err(error) = threads::spawn("overlane-watcher", move || reactor.run_watcher(parker))
+        {
             self.stop(Error::no_thread(error));
             let mut ready = Ready::default();
             watch.try_sweep(&mut ready);
@@ -107,45 +108,45 @@ impl Reactor {
     }
 
     /// While a query may block, one worker at a time makes it.
-    fn look_for_fault(
+    fn query_for_fault(
         self: &Arc<Self>,
-        queues: SmallVec<[Arc<PooledStream>; 1]>,
+        streams: SmallVec<[Arc<PooledStream>; 1]>,
         failing_since: &mut Option<Instant>,
     ) {
-        let query = move || queues.iter().try_for_each(|it| it.backend().query(it.id).map(drop));
+        let query = move || streams.iter().try_for_each(|it| it.backend().query(it.id).map(drop));
         if let Some(_quick) = self.quick_calls() {
-            self.must_ask_again(query(), failing_since);
-        } else if !self.watch.is_asking.swap(true, SeqCst) {
+            self.must_retry(query(), failing_since);
+        } else if !self.watch.is_querying.swap(true, SeqCst) {
             let reactor = self.clone();
             self.workers.spawn(move || {
-                _ = reactor.noting(query());
-                reactor.watch.is_asking.store(false, SeqCst);
+                _ = reactor.stop_on_fault(query());
+                reactor.watch.is_querying.store(false, SeqCst);
             });
         }
     }
 
-    fn keep_watch(self: Arc<Self>, parker: Parker) {
+    fn run_watcher(self: Arc<Self>, parker: Parker) {
         let watch = &self.watch;
         let (mut last_busy, mut last_check) = (threads::now(), threads::now());
         let mut failing_since = None;
         loop {
             // A request that comes during the sweep lowers this again, and is not lost.
-            watch.alarm.store(watch.nanos(threads::now() + LONGEST_NAP), SeqCst);
-            let (had_news, mut ready) = (!watch.incoming.is_empty(), Ready::default());
-            let (next, queues) = watch.sweep(&mut watch.submissions.lock(), &mut ready);
+            watch.alarm.store(watch.nanos(threads::now() + MAX_SLEEP), SeqCst);
+            let (had_incoming, mut ready) = (!watch.incoming.is_empty(), Ready::default());
+            let (next, streams) = watch.sweep(&mut watch.submissions.lock(), &mut ready);
             ready.drive(Some(STARTS_PER_SWEEP));
             let now = threads::now();
-            if had_news || next.is_some() {
+            if had_incoming || next.is_some() {
                 last_busy = now;
             }
-            if !queues.is_empty() && now - last_check >= FAULT_CHECK && !self.fault.has_failed() {
+            if !streams.is_empty() && now - last_check >= FAULT_CHECK && !self.fault.has_failed() {
                 last_check = now;
-                self.look_for_fault(queues, &mut failing_since);
+                self.query_for_fault(streams, &mut failing_since);
             } else {
-                drop(queues);
+                drop(streams);
             }
             if now - last_busy > LINGER {
-                let mut home = watch.parker.lock();
+                let mut idle_parker = watch.parker.lock();
                 watch.alarm.store(u64::MAX, SeqCst);
                 if watch.incoming.is_empty()
                     && watch
@@ -153,7 +154,7 @@ impl Reactor {
                         .try_lock()
                         .is_some_and(|submissions| submissions.is_empty())
                 {
-                    *home = Some(parker);
+                    *idle_parker = Some(parker);
                     return;
                 }
                 continue;

@@ -27,7 +27,7 @@ pub(crate) struct Workers(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
-    job_came: Condvar,
+    job_queued: Condvar,
     eager_threads: usize,
     /// Whether it adds threads past those when it is stuck.
     grows: bool,
@@ -55,14 +55,14 @@ impl Workers {
     }
 
     fn new(eager_threads: usize, grows: bool) -> Self {
-        let (state, job_came) = Default::default();
-        Self(Arc::new(Shared { state, job_came, eager_threads, grows }))
+        let (state, job_queued) = Default::default();
+        Self(Arc::new(Shared { state, job_queued, eager_threads, grows }))
     }
 
     pub fn spawn(&self, job: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state.lock();
         state.jobs.push_back(Box::new(job));
-        self.0.job_came.notify_one();
+        self.0.job_queued.notify_one();
         if state.jobs.len() + state.busy <= state.threads {
             return;
         }
@@ -120,7 +120,7 @@ impl Shared {
                     })
                 });
                 state.busy -= 1;
-            } else if self.job_came.wait_for(&mut state, linger).timed_out()
+            } else if self.job_queued.wait_for(&mut state, linger).timed_out()
                 && state.jobs.is_empty()
             {
                 state.threads -= 1;

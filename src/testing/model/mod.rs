@@ -122,7 +122,7 @@ fn explore(scenario: fn(World)) {
 #[test]
 fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
     explore(|world| {
-        let [(first, early), (second, late)] = [world.task(), world.task()];
+        let [(first, early), (second, late)] = [world.submission(), world.submission()];
         let waiter = spawn({
             let (first, early) = (first.clone(), early.clone());
             move || {
@@ -147,7 +147,7 @@ fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
 fn work_that_comes_as_the_watcher_ends_is_still_seen() {
     explore(|world| {
         for _ in 0..3 {
-            let (submission, record) = world.task();
+            let (submission, record) = world.submission();
             submission.go();
             // Nobody polls it, so only the watcher can end it.
             world.idle();
@@ -157,9 +157,9 @@ fn work_that_comes_as_the_watcher_ends_is_still_seen() {
 }
 
 #[test]
-fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
+fn work_goes_on_when_its_future_and_the_reactor_are_dropped() {
     explore(|world| {
-        let [(first, _), (second, _)] = [world.task(), world.task()];
+        let [(first, _), (second, _)] = [world.submission(), world.submission()];
         second.follow_finish(&first);
         second.go();
         spawn(move || drop(futures::FutureExt::now_or_never(second.ended())));
@@ -168,9 +168,9 @@ fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
 }
 
 #[test]
-fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
+fn a_shutdown_that_races_with_a_gate_ends_its_submission_one_way_or_the_other() {
     explore(|world| {
-        let ((submission, record), closing) = (world.task(), world.clone());
+        let ((submission, record), closing) = (world.submission(), world.clone());
         let closer = spawn(move || closing.reactor.close());
         let gate = Latch::new(&submission);
         submission.go();
@@ -183,15 +183,15 @@ fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
         }
         closer.join().unwrap();
         world.idle();
-        assert!(world.reactor.admit().is_err());
+        assert!(world.reactor.ensure_open().is_err());
     });
 }
 
 #[test]
-fn a_fault_at_any_moment_ends_every_task_and_none_looks_like_success() {
+fn a_fault_at_any_moment_ends_every_submission_and_none_looks_like_success() {
     explore(|world| {
         let (submissions, device) =
-            ([world.task(), world.task(), world.task()], world.device.clone());
+            ([world.submission(), world.submission(), world.submission()], world.device.clone());
         submissions[1].0.follow(&submissions[0].0);
         spawn(move || {
             (0..thread_rng().gen_range(0..60)).for_each(|_| shuttle::thread::yield_now());

@@ -9,17 +9,17 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::super::threads::{self, MutexGuard};
-use super::{Ending, Looker, Ready, State, Submission, Watched};
+use super::{Ending, FutureState, Ready, State, Submission, Watched};
 
 use super::super::stream_pool::PooledStream;
-use super::super::timing::{SHORTEST_NAP, TICK, Timing};
+use super::super::timing::{MIN_SLEEP, TICK, Timing};
 use crate::base::error::{Result, contain};
 
 /// What the watcher needs to know of a submission that has not ended.
-pub(crate) struct Outlook {
-    pub next_look: Instant,
+pub(crate) struct Progress {
+    pub next_check: Instant,
     /// Its main stream, and any others if those may be of other devices.
-    pub queues: SmallVec<[Arc<PooledStream>; 1]>,
+    pub streams: SmallVec<[Arc<PooledStream>; 1]>,
 }
 
 fn wake(wakers: impl IntoIterator<Item = Waker>) {
@@ -33,34 +33,38 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 
 impl Submission {
     /// Ends a submission that has nothing on the device, once those before it have ended.
-    pub(super) fn settle(self: &Arc<Self>, ready: &mut Ready) {
+    pub(super) fn end_without_fence(self: &Arc<Self>, ready: &mut Ready) {
         let timing = Timing { submitted: threads::now(), expected: Duration::ZERO };
         let mut state = self.state.lock();
         state.watched =
-            Some(Watched { queues: SmallVec::new(), fence: None, is_flushed: true, timing });
+            Some(Watched { streams: SmallVec::new(), fence: None, is_flushed: true, timing });
         if let Some(state) = self.try_end(state, ready) {
             drop(state);
             self.reactor.watch.add(self);
-            self.reactor.look_by(Some(timing.submitted), timing.submitted);
+            self.reactor.sweep_by(Some(timing.submitted), timing.submitted);
         }
     }
 
     /// Called by `start` and by the `Deferred`. The later of the two ends the submission.
     pub(crate) fn end_deferred(self: &Arc<Self>, ready: &mut Ready) {
         if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.settle(ready);
+            self.end_without_fence(ready);
         }
     }
 
     /// After a submission that failed part way, no signal will come, so a worker waits instead.
-    pub(super) fn drain(self: &Arc<Self>, queues: SmallVec<[Arc<PooledStream>; 1]>) {
+    pub(super) fn end_after_synchronize(
+        self: &Arc<Self>,
+        streams: SmallVec<[Arc<PooledStream>; 1]>,
+    ) {
         let submission = self.clone();
         self.reactor.workers.spawn(move || {
-            let wait = || queues.iter().try_for_each(|queue| queue.backend().synchronize(queue.id));
-            submission.reactor.insist(wait);
-            drop(queues);
+            let wait =
+                || streams.iter().try_for_each(|stream| stream.backend().synchronize(stream.id));
+            submission.reactor.retry_until_stopped(wait);
+            drop(streams);
             let mut ready = Ready::default();
-            submission.settle(&mut ready);
+            submission.end_without_fence(&mut ready);
             ready.drive(None);
         });
     }
@@ -110,44 +114,47 @@ impl Submission {
     }
 
     /// The watcher's look. `None` means that the submission has ended.
-    pub(crate) fn look(&self, now: Instant, ready: &mut Ready) -> Option<Outlook> {
+    pub(crate) fn check_progress(&self, now: Instant, ready: &mut Ready) -> Option<Progress> {
         if self.is_finished() {
             return None;
         }
         let mut state = self.try_end(self.state.lock(), ready)?;
-        let looker = state.looker;
+        let future = state.future;
         let watched = state.watched.as_mut()?;
-        let asked = if self.reactor.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
-        let (timing, queues) = (
+        let max_streams =
+            if self.reactor.has_peers.load(Ordering::SeqCst) { usize::MAX } else { 1 };
+        let (timing, streams) = (
             watched.timing,
-            SmallVec::<[_; 1]>::from_iter(watched.queues.iter().take(asked).cloned()),
+            SmallVec::<[_; 1]>::from_iter(watched.streams.iter().take(max_streams).cloned()),
         );
         let unflushed = watched.fence.filter(|_| !std::mem::replace(&mut watched.is_flushed, true));
-        let is_roused = looker == Looker::Parked && timing.is_near(now);
-        let wakers = if is_roused { state.wakers.clone() } else { SmallVec::new() };
-        if is_roused {
-            state.looker = Looker::Spinning;
+        let must_wake = future == FutureState::Parked && timing.is_near(now);
+        let wakers = if must_wake { state.wakers.clone() } else { SmallVec::new() };
+        if must_wake {
+            state.future = FutureState::Spinning;
         }
-        let next_look = match state.looker {
-            Looker::Spinning => timing.next_look(now).max(now + TICK),
-            _ => timing.next_look(now),
+        let next_check = match state.future {
+            FutureState::Spinning => timing.next_check(now).max(now + TICK),
+            _ => timing.next_check(now),
         };
         drop(state);
         wake(wakers);
-        if let (Some(fence), Some(queue)) = (unflushed, queues.first()) {
+        if let (Some(fence), Some(stream)) = (unflushed, streams.first()) {
             match self.reactor.quick_calls() {
                 // A signal that cannot be enqueued is tried again at the next look.
-                Some(_quick) if self.reactor.noting(queue.flush(fence)).is_err() => {
+                Some(_quick) if self.reactor.stop_on_fault(stream.flush(fence)).is_err() => {
                     self.state.lock().watched.iter_mut().for_each(|it| it.is_flushed = false);
                 }
                 Some(_) => {}
                 None => {
-                    let (reactor, queue) = (self.reactor.clone(), queue.clone());
-                    self.reactor.workers.spawn(move || reactor.insist(|| queue.flush(fence)));
+                    let (reactor, stream) = (self.reactor.clone(), stream.clone());
+                    self.reactor
+                        .workers
+                        .spawn(move || reactor.retry_until_stopped(|| stream.flush(fence)));
                 }
             }
         }
-        Some(Outlook { next_look, queues })
+        Some(Progress { next_check, streams })
     }
 
     /// Whether it has ended, found out without waiting.
@@ -176,10 +183,10 @@ impl Submission {
 
     /// As [`has_ended`](Self::has_ended), for a caller who will ask again: a signal that was left
     /// to the watcher is enqueued now.
-    pub fn hasten(&self) -> bool {
+    pub fn flush_and_check(&self) -> bool {
         let mut ready = Ready::default();
-        let outlook = self.look(threads::now(), &mut ready);
-        drop(outlook);
+        let progress = self.check_progress(threads::now(), &mut ready);
+        drop(progress);
         ready.drive_briefly();
         self.has_ended()
     }
@@ -199,15 +206,15 @@ impl Submission {
         let stale = std::mem::replace(&mut state.wakers, [context.waker().clone()].into());
         let timing = state.watched.as_ref().map(|watched| watched.timing);
         let is_near = timing.is_some_and(|timing| timing.is_near(now));
-        state.looker = if is_near { Looker::Spinning } else { Looker::Parked };
+        state.future = if is_near { FutureState::Spinning } else { FutureState::Parked };
         drop(state);
         drop(stale);
         if is_near {
             // On tokio this lets timers, I/O and other submissions run first. Elsewhere it wakes at once.
             _ = pin!(tokio::task::yield_now()).poll(context);
         } else {
-            self.reactor.look_by(
-                Some(timing.map_or(now + SHORTEST_NAP, |timing| timing.next_look(now))),
+            self.reactor.sweep_by(
+                Some(timing.map_or(now + MIN_SLEEP, |timing| timing.next_check(now))),
                 now,
             );
         }

@@ -101,11 +101,11 @@ struct State {
     on_submit: SmallVec<[Arc<Submission>; 1]>,
     on_finish: SmallVec<[Arc<Submission>; 1]>,
     wakers: SmallVec<[Waker; 1]>,
-    looker: Looker,
+    future: FutureState,
 }
 
 struct Watched {
-    queues: SmallVec<[Arc<PooledStream>; 1]>,
+    streams: SmallVec<[Arc<PooledStream>; 1]>,
     /// `None` if it has nothing on the device.
     fence: Option<Fence>,
     is_flushed: bool,
@@ -114,7 +114,7 @@ struct Watched {
 
 /// What the submission's future last did.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Looker {
+enum FutureState {
     #[default]
     Absent,
     Spinning,
@@ -171,7 +171,7 @@ impl Submission {
     }
 
     /// A submission that ends after this one, for a future of its own.
-    pub fn afterwards(self: &Arc<Self>) -> Arc<Self> {
+    pub fn successor(self: &Arc<Self>) -> Arc<Self> {
         let next = Self::new(&self.reactor, self.first_error.clone(), false, ());
         next.follow_finish(self);
         next.go();
@@ -231,13 +231,13 @@ impl Submission {
 
     /// Makes `stream` wait for the submissions that this one follows and that are still on the device,
     /// and says whether there were any.
-    pub(super) fn fence(&self, stream: StreamId) -> Result<bool> {
+    pub(super) fn wait_for_predecessors(&self, stream: StreamId) -> Result<bool> {
         let (after, mut has_waited) = (self.state.lock().after.clone(), false);
         for earlier in after {
             let state = earlier.state.lock();
-            let queue = state.watched.as_ref().and_then(|watched| watched.queues.first());
-            if let Some(queue) = queue.filter(|queue| queue.id != stream) {
-                self.reactor.backend.join(stream, (queue.backend(), queue.id))?;
+            let pooled = state.watched.as_ref().and_then(|watched| watched.streams.first());
+            if let Some(pooled) = pooled.filter(|pooled| pooled.id != stream) {
+                self.reactor.backend.join(stream, (pooled.backend(), pooled.id))?;
                 has_waited = true;
             }
         }
@@ -247,7 +247,7 @@ impl Submission {
     fn start(self: &Arc<Self>, ready: &mut Ready, may_block: bool) {
         let mut state = self.state.lock();
         let Some(mut work) = state.work.take() else { return };
-        self.first_error.note(self.reactor.failure());
+        self.first_error.note(self.reactor.ensure_healthy());
         drop(state);
 
         let mut start = Start::new(self, may_block);
@@ -255,38 +255,38 @@ impl Submission {
             true => Ok(None),
             false => contain(|| work.start(&mut start)).and_then(|()| start.fence()),
         };
-        let Start { queues, expected, is_lazy, is_deferred, retry, .. } = start;
+        let Start { streams, expected, is_lazy, is_deferred, retry, .. } = start;
         let mut state = self.state.lock();
         state.work = Some(work);
         let timing = Timing { submitted: threads::now(), expected };
         match started {
             Ok(Some(fence)) => {
                 state.watched =
-                    Some(Watched { queues, fence: Some(fence), is_flushed: !is_lazy, timing });
-                let is_awaited = state.looker == Looker::Parked || !state.on_finish.is_empty();
+                    Some(Watched { streams, fence: Some(fence), is_flushed: !is_lazy, timing });
+                let is_awaited = state.future == FutureState::Parked || !state.on_finish.is_empty();
                 // Watched before its successors are, so that one sweep can end them all in turn.
                 self.reactor.watch.add(self);
                 let next = std::mem::take(&mut state.on_submit);
                 drop(state);
-                self.reactor.look_by(is_awaited.then_some(timing.submitted), timing.submitted);
+                self.reactor.sweep_by(is_awaited.then_some(timing.submitted), timing.submitted);
                 next.iter().for_each(|submission| submission.release(ready));
             }
             unsubmitted => {
                 drop(state);
-                self.first_error.note(self.reactor.noting(unsubmitted).map(drop));
+                self.first_error.note(self.reactor.stop_on_fault(unsubmitted).map(drop));
                 if retry == Some(Retry::OnWorker) {
                     Ready::start_on_worker(self.clone());
-                } else if retry == Some(Retry::AfterEarlierTasks) {
+                } else if retry == Some(Retry::AfterPredecessors) {
                     self.hold();
                     let after = self.state.lock().after.clone();
                     after.iter().for_each(|earlier| self.follow_finish(earlier));
                     self.release(ready);
                 } else if is_deferred {
                     self.end_deferred(ready);
-                } else if queues.is_empty() {
-                    self.settle(ready);
+                } else if streams.is_empty() {
+                    self.end_without_fence(ready);
                 } else {
-                    self.drain(queues);
+                    self.end_after_synchronize(streams);
                 }
             }
         }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Submission;
 
 /// How many submissions a caller starts before it hands the rest to a worker.
-const BRIEFLY: usize = 4;
+const MAX_INLINE_STARTS: usize = 4;
 
 /// A list rather than direct calls, so that a long line of submissions needs no deep stack.
 #[derive(Default)]
@@ -20,7 +20,7 @@ impl Ready {
 
     /// Rule 5.
     pub fn drive_briefly(self) {
-        self.drive(Some(BRIEFLY));
+        self.drive(Some(MAX_INLINE_STARTS));
     }
 
     /// With no `allowance` this is a worker, which may block when nothing else waits for it.
@@ -28,7 +28,7 @@ impl Ready {
         while let Some(submission) = self.0.pop() {
             if allowance == Some(0) {
                 self.push(submission);
-                return self.hand_over();
+                return self.hand_to_worker();
             }
             let may_block = allowance.is_none() && self.0.is_empty();
             let quick = if may_block { None } else { submission.quick_start() };
@@ -42,10 +42,10 @@ impl Ready {
     }
 
     pub(super) fn start_on_worker(submission: Arc<Submission>) {
-        Self(smallvec::smallvec![submission]).hand_over();
+        Self(smallvec::smallvec![submission]).hand_to_worker();
     }
 
-    fn hand_over(self) {
+    fn hand_to_worker(self) {
         let reactor = self.0[0].reactor.clone();
         reactor.workers.spawn(move || self.drive(None));
     }

@@ -29,8 +29,8 @@ impl Stalled {
 
     /// The addresses of the blocks that are held by submissions behind shut gates.
     pub fn memory() -> HashSet<u64> {
-        let (mut stalled, drivers) = (Self::default(), REACTORS.lock().clone());
-        for reactor in drivers.iter().filter_map(Weak::upgrade) {
+        let (mut stalled, reactors) = (Self::default(), REACTORS.lock().clone());
+        for reactor in reactors.iter().filter_map(Weak::upgrade) {
             let latches = reactor.latches.lock().clone();
             stalled
                 .submissions

@@ -15,8 +15,8 @@ use crate::base::error::{ErrorKind, FirstError, Label, Result};
 pub(crate) struct Start<'a> {
     pub(super) submission: &'a Arc<Submission>,
     /// The first is the main one, whose end is the submission's end.
-    pub(super) queues: SmallVec<[Arc<PooledStream>; 1]>,
-    pub(super) word: Option<PinnedCounter>,
+    pub(super) streams: SmallVec<[Arc<PooledStream>; 1]>,
+    pub(super) counter: Option<PinnedCounter>,
     pub(super) expected: Duration,
     pub(super) is_lazy: bool,
     pub(super) is_deferred: bool,
@@ -30,7 +30,7 @@ pub(crate) struct Start<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Retry {
     OnWorker,
-    AfterEarlierTasks,
+    AfterPredecessors,
 }
 
 /// Ends a submission whose work goes on after `start` has returned. Dropping it unfinished fails the submission.
@@ -43,8 +43,8 @@ impl<'a> Start<'a> {
     pub(super) fn new(submission: &'a Arc<Submission>, may_block: bool) -> Self {
         Self {
             submission,
-            queues: SmallVec::new(),
-            word: None,
+            streams: SmallVec::new(),
+            counter: None,
             expected: Duration::ZERO,
             is_lazy: false,
             is_deferred: false,
@@ -69,10 +69,10 @@ impl<'a> Start<'a> {
 
     /// The submission's main stream, `own` or one of the pool, made to wait for the submissions before it.
     pub fn main_stream(&mut self, own: Option<&Arc<PooledStream>>) -> Result<StreamId> {
-        let queue = own.cloned().map_or_else(|| self.submission.reactor.queue(), Ok)?;
-        let stream = queue.id;
-        self.queues.insert(0, queue);
-        self.follows_others = self.submission.fence(stream)?;
+        let pooled = own.cloned().map_or_else(|| self.submission.reactor.take_stream(), Ok)?;
+        let stream = pooled.id;
+        self.streams.insert(0, pooled);
+        self.follows_others = self.submission.wait_for_predecessors(stream)?;
         Ok(stream)
     }
 
@@ -97,8 +97,8 @@ impl<'a> Start<'a> {
     }
 
     /// As [`retry_on_worker`](Self::retry_on_worker), once the submissions before it have finished.
-    pub fn retry_after_earlier_tasks(&mut self) {
-        self.retry = Some(Retry::AfterEarlierTasks);
+    pub fn retry_after_predecessors(&mut self) {
+        self.retry = Some(Retry::AfterPredecessors);
     }
 
     /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
@@ -106,9 +106,9 @@ impl<'a> Start<'a> {
         if !std::ptr::eq(device, &*self.submission.reactor) {
             self.submission.reactor.has_peers.store(true, Ordering::SeqCst);
         }
-        let queue = device.queue()?;
-        let stream = queue.id;
-        self.queues.push(queue);
+        let pooled = device.take_stream()?;
+        let stream = pooled.id;
+        self.streams.push(pooled);
         Ok(stream)
     }
 
@@ -133,8 +133,8 @@ impl<'a> Start<'a> {
     }
 
     /// The work signals its own end by setting `word` to 1.
-    pub fn ends_with(&mut self, word: Option<PinnedCounter>) {
-        self.word = word;
+    pub fn ends_with(&mut self, counter: Option<PinnedCounter>) {
+        self.counter = counter;
     }
 
     pub fn expect(&mut self, duration: Duration) {
@@ -158,13 +158,13 @@ impl<'a> Start<'a> {
     }
 
     pub(super) fn fence(&self) -> Result<Option<Fence>> {
-        let Some(queue) = self.queues.first() else { return Ok(None) };
-        if let Some(word) = self.word {
-            return Ok(Some(Fence { word, value: 1 }));
+        let Some(pooled) = self.streams.first() else { return Ok(None) };
+        if let Some(counter) = self.counter {
+            return Ok(Some(Fence { counter, value: 1 }));
         }
-        let fence = queue.fence();
+        let fence = pooled.fence();
         if !self.is_lazy {
-            queue.flush(fence)?;
+            pooled.flush(fence)?;
         }
         Ok(Some(fence))
     }
