@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use crate::base::byte_rect::ByteRect;
 use crate::base::element::{Element, ElementType, Number};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::ArgList;
@@ -12,7 +11,7 @@ use crate::runtime::lasting::Claim;
 /// A [`DeviceBuffer`](crate::DeviceBuffer) together with what a launch does to it.
 #[derive(Clone)]
 pub struct StreamAccess {
-    pub(crate) claimed: Result<(ByteRect, Claim)>,
+    pub(crate) claimed: Result<Claim>,
     pub(crate) mode: Mode,
     pub(crate) element: &'static ElementType,
 }
@@ -23,7 +22,7 @@ pub struct StreamArg(Result<(Value, Option<Claim>)>);
 
 impl From<StreamAccess> for StreamArg {
     fn from(StreamAccess { claimed, mode, element }: StreamAccess) -> Self {
-        Self(claimed.map(|(rect, claim)| (Value::Memory(rect, mode, element), Some(claim))))
+        Self(claimed.map(|claim| (Value::Memory(claim.rect(), mode, element), Some(claim))))
     }
 }
 

@@ -6,7 +6,6 @@ use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use super::arg::StreamAccess;
-use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{Failed, Result};
@@ -112,7 +111,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
     pub fn download_poisoned(&self) -> Pending<Vec<T>> {
-        let claimed = self.claim(Mode::Read).map(|(at, claim)| (at, claim.tolerating_poison()));
+        let claimed = self.claim(Mode::Read).map(Claim::tolerating_poison);
         transfer::download(Destination::pool(&self.whole.memory.runtime), claimed)
     }
 
@@ -136,8 +135,8 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     /// Its addresses, and a claim on its memory.
-    pub(crate) fn claim(&self, mode: Mode) -> Result<(ByteRect, Claim)> {
-        self.buffer_range().map(|range| (range.rect, range.claim(mode)))
+    pub(crate) fn claim(&self, mode: Mode) -> Result<Claim> {
+        self.buffer_range().map(|range| range.claim(mode))
     }
 }
 

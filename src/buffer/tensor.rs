@@ -139,8 +139,7 @@ impl<T: Element> Tensor<T> {
     /// Overwrites the host side, stale or poisoned as it may be, with as many elements.
     pub fn set(&self, data: &[T]) -> Result<()> {
         transfer::ensure_same_len(data.len(), self.len())?;
-        self.0.host.whole().borrow(Mode::Write).map(HostSliceMut::new)?.copy_from_slice(data);
-        Ok(())
+        self.0.host.overwrite(data)
     }
 
     /// Whether the device side is there.
@@ -163,7 +162,7 @@ impl<T: Element> Tensor<T> {
             return copy_side::<T>(Ok((self.0.host.whole(), device)));
         }
         // The loan keeps the elements as they are now, until the copy has taken its turn.
-        let started = self.0.host.whole().borrow(Mode::Read).map(|borrow| {
+        let started = self.0.host.whole().borrow_on_host(Mode::Read).map(|borrow| {
             self.allocate_then(move |device| {
                 transfer::direct::<T>(&borrow.range, device, SidesAfter::Equal)
             })
@@ -181,7 +180,7 @@ impl<T: Element> Tensor<T> {
     pub fn free_device(&self) -> Result<()> {
         let mut device = self.0.device.lock();
         let Some(range) = device.clone() else { return Ok(()) };
-        let borrow = range.borrow(Mode::Write)?;
+        let borrow = range.borrow_on_host(Mode::Write)?;
         borrow.ensure_unshared()?;
         self.0.host.whole().memory.ensure_current()?;
         self.mark_newer(Side::Host)?;

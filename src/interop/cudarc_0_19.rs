@@ -122,7 +122,9 @@ pub fn adopt<T: Element>(
     let stream = slice.stream().clone();
     let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
     let (rect, owner) = (ByteRect::line(address, bytes), Mutex::<_>::new(Adopted(Some(slice))));
-    let whole = BufferRange::whole(Lasting::new(&gpu.0, name.into(), rect, owner));
+    // SAFETY: `owner` holds the slice, which owns `rect` in this executor's context. `follow`
+    // orders all later work after the slice's earlier uses.
+    let whole = BufferRange::whole(unsafe { Lasting::new(&gpu.0, name.into(), rect, owner) });
     match follow(gpu, &stream, vec![whole.claim(Mode::Write)]) {
         Ok(_) => Ok(DeviceBuffer::new(whole)),
         Err(error) => Err(Failed::new(error, take_slice(&whole.memory))),

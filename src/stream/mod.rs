@@ -87,7 +87,7 @@ impl Stream {
         let op = Label::here(Name::Fixed("copy"));
         let checked = arg::resolve((from.read(), to.write())).and_then(|(_, claims)| {
             transfer::ensure_same_len(from.len(), to.len())?;
-            Ok((from.claim(Mode::Read)?.0, to.claim(Mode::Write)?.0, claims))
+            Ok((from.claim(Mode::Read)?.rect(), to.claim(Mode::Write)?.rect(), claims))
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
         // SAFETY: the claims are for these two regions.

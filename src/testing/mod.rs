@@ -31,22 +31,24 @@ impl Simulator {
 
 /// The plan with each one of its waits, between lanes and between segments, taken out in turn.
 pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
+    enum Wait {
+        OfStep { at: usize, wait: usize },
+        OfSegment { at: usize, wait: usize },
+    }
+
     let schedule = &plan.0.schedule;
-    let lanes = schedule
-        .steps
-        .iter()
-        .enumerate()
-        .flat_map(|(at, step)| (0..step.waits.len()).map(move |wait| (true, at, wait)));
-    let segments = schedule
-        .segments
-        .iter()
-        .enumerate()
-        .flat_map(|(at, part)| (0..part.after.len()).map(move |wait| (false, at, wait)));
-    lanes.chain(segments).map(|(is_step, at, wait)| {
+    let lanes =
+        schedule.steps.iter().enumerate().flat_map(|(at, step)| {
+            (0..step.waits.len()).map(move |wait| Wait::OfStep { at, wait })
+        });
+    let segments = schedule.segments.iter().enumerate().flat_map(|(at, segment)| {
+        (0..segment.after.len()).map(move |wait| Wait::OfSegment { at, wait })
+    });
+    lanes.chain(segments).map(|removed| {
         let mut mutant = (*plan.0).clone();
-        match is_step {
-            true => mutant.schedule.steps[at].waits.remove(wait),
-            false => mutant.schedule.segments[at].after.remove(wait),
+        match removed {
+            Wait::OfStep { at, wait } => mutant.schedule.steps[at].waits.remove(wait),
+            Wait::OfSegment { at, wait } => mutant.schedule.segments[at].after.remove(wait),
         };
         Plan(Arc::new(mutant))
     })

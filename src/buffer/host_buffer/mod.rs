@@ -97,7 +97,9 @@ impl<T: Element> HostBuffer<T> {
 
     /// Its elements. Refused while work in flight or a mutable slice writes them.
     pub fn as_slice(&self) -> Result<HostSlice<T>> {
-        self.whole().borrow(Mode::Read).map(HostSlice::new)
+        let borrow = self.whole().borrow_on_host(Mode::Read)?;
+        // SAFETY: a host buffer's memory is pinned, and holds `T`s.
+        Ok(unsafe { HostSlice::new(borrow) })
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
@@ -109,12 +111,24 @@ impl<T: Element> HostBuffer<T> {
     pub fn as_poisoned_slice(&self) -> Result<HostSlice<T>> {
         let range = self.whole();
         let claim = range.claim(Mode::Read).tolerating_poison();
-        range.borrow_for(&claim).map(HostSlice::new)
+        let borrow = range.borrow_with_claim(&claim)?;
+        // SAFETY: a host buffer's memory is pinned, and any bytes are valid `T`s, poisoned or not.
+        Ok(unsafe { HostSlice::new(borrow) })
     }
 
     /// Its elements, to write to. Refused while work in flight or another slice uses them.
     pub fn as_mut_slice(&self) -> Result<HostSliceMut<T>> {
-        self.whole().borrow(Mode::Update).map(HostSliceMut::new)
+        let borrow = self.whole().borrow_on_host(Mode::Update)?;
+        // SAFETY: `Update` writes, and a host buffer's memory is pinned and holds `T`s.
+        Ok(unsafe { HostSliceMut::new(borrow) })
+    }
+
+    /// Replaces all elements, stale or poisoned as they may be. `data` has as many.
+    pub(super) fn overwrite(&self, data: &[T]) -> Result<()> {
+        let borrow = self.whole().borrow_on_host(Mode::Write)?;
+        // SAFETY: `Write` writes, and a host buffer's memory is pinned and holds `T`s.
+        unsafe { HostSliceMut::new(borrow) }.copy_from_slice(data);
+        Ok(())
     }
 
     /// The address of its first element.

@@ -36,7 +36,9 @@ impl<T: Element> HostBuffer<T> {
             if len > self.capacity() {
                 return self.grow(borrow, len, len, copy_old);
             }
-            self.set_len(borrow, len)?[old.min(len)..].fill(T::zeroed());
+            // SAFETY: `Update` writes, and `len` was just compared with the capacity.
+            let mut elements = unsafe { self.set_len(borrow, len) }?;
+            elements[old.min(len)..].fill(T::zeroed());
             Ok(Pending::ready(Ok(())))
         })
     }
@@ -45,7 +47,8 @@ impl<T: Element> HostBuffer<T> {
     pub fn set(&self, data: &[T]) -> Pending<()> {
         self.with_borrow(Mode::Write, |borrow| {
             if data.len() <= self.capacity() {
-                self.set_len(borrow, data.len())?.copy_from_slice(data);
+                // SAFETY: `Write` writes, and the length was just compared with the capacity.
+                unsafe { self.set_len(borrow, data.len()) }?.copy_from_slice(data);
                 return Ok(Pending::ready(Ok(())));
             }
             let mut copy = borrow.range.memory.runtime.host_vec(&self.name, data.len())?;
@@ -56,7 +59,7 @@ impl<T: Element> HostBuffer<T> {
 
     /// Gives its memory back to the pool now. It is then empty, and can grow again.
     pub fn free(&self) -> Result<()> {
-        let borrow = self.whole().borrow(Mode::Write)?;
+        let borrow = self.whole().borrow_on_host(Mode::Write)?;
         let runtime = &borrow.range.memory.runtime;
         let nothing = PoolAlloc::empty(&runtime.memory, Space::Pinned);
         self.replace(&borrow, BufferRange::new(runtime, self.name.clone(), nothing, None))
@@ -67,7 +70,10 @@ impl<T: Element> HostBuffer<T> {
         mode: Mode,
         call: impl FnOnce(HostBorrow) -> Result<Pending<()>>,
     ) -> Pending<()> {
-        self.whole().borrow(mode).and_then(call).unwrap_or_else(|error| Pending::ready(Err(error)))
+        self.whole()
+            .borrow_on_host(mode)
+            .and_then(call)
+            .unwrap_or_else(|error| Pending::ready(Err(error)))
     }
 
     /// Under the lock, so that nobody takes the old memory between the check and the change.
@@ -78,15 +84,18 @@ impl<T: Element> HostBuffer<T> {
         Ok(())
     }
 
-    /// `len` is within the capacity.
-    fn set_len(&self, mut borrow: HostBorrow, len: usize) -> Result<HostSliceMut<T>> {
+    /// # Safety
+    /// `borrow` is of this buffer, in a mode that writes, and `len` is within the capacity.
+    unsafe fn set_len(&self, mut borrow: HostBorrow, len: usize) -> Result<HostSliceMut<T>> {
         let rect = ByteRect::line(borrow.range.rect.start, (len * size_of::<T>()) as u64);
         if rect != borrow.range.rect {
             let mut range = self.range.lock();
             borrow.ensure_unshared()?;
             (range.rect, borrow.range.rect) = (rect, rect);
         }
-        Ok(HostSliceMut::new(borrow))
+        // SAFETY: the caller promises a writing borrow of this buffer, whose memory is pinned and
+        // holds `T`s, and a `len` that keeps `rect` within it.
+        Ok(unsafe { HostSliceMut::new(borrow) })
     }
 
     /// `fill` gets the old elements and the new ones, which are zero.

@@ -14,15 +14,17 @@ pub struct HostSlice<T>(HostBorrow, PhantomData<T>);
 pub struct HostSliceMut<T>(HostSlice<T>);
 
 impl<T: Element> HostSlice<T> {
-    /// `loan` is of pinned memory with elements of this type.
-    pub(super) fn new(borrow: HostBorrow) -> Self {
+    /// # Safety
+    /// `borrow` is of pinned memory with elements of type `T`.
+    pub(super) unsafe fn new(borrow: HostBorrow) -> Self {
         Self(borrow, PhantomData)
     }
 }
 
 impl<T: Element> HostSliceMut<T> {
-    /// `loan` was made to write pinned memory with elements of this type.
-    pub(crate) fn new(borrow: HostBorrow) -> Self {
+    /// # Safety
+    /// `borrow` was made in a mode that writes, and is of pinned memory with elements of type `T`.
+    pub(super) unsafe fn new(borrow: HostBorrow) -> Self {
         borrow.note_write();
         Self(HostSlice(borrow, PhantomData))
     }

@@ -46,7 +46,7 @@ pub(super) fn take(
     let in_order = runtime.order.lock();
     let claims = Arc::new(Claims::checked(shared.iter().map(|it| it.claim(&usage)).collect())?);
     let first_error = Arc::<FirstError>::default();
-    let last = Submission::new(&runtime.reactor, first_error.clone(), false, ());
+    let last = Submission::empty(&runtime.reactor, first_error.clone());
     // The chunks have yet to get their memory. Like a gate, this keeps a budget from counting on
     // memory that later work gives back.
     let end = Latch::new(&last);
@@ -73,7 +73,10 @@ impl<F> Turn<F> {
     fn aliases(&self) -> Bindings {
         let mut by_memory = HashMap::default();
         Bindings::of(self.shared.iter().map(|Bound { slot, part }| {
-            let alias = by_memory.entry(Arc::as_ptr(&part.memory)).or_insert_with(|| part.alias());
+            // SAFETY: only the chunks get the alias. They run within `start`, which is this
+            // submission's turn on `part`, and the claims come from the same graph.
+            let new_alias = || unsafe { part.alias() };
+            let alias = by_memory.entry(Arc::as_ptr(&part.memory)).or_insert_with(new_alias);
             let part = BufferRange { rect: part.rect, is_whole: part.is_whole, ..alias.clone() };
             Bound { slot: *slot, part }
         }))

@@ -157,7 +157,7 @@ impl<'a> Destination<'a> {
     ) -> Arc<Submission> {
         // In a forked child, a thread that is gone may have the lock of any earlier submission.
         if !self.runtime.reactor.process.is_current() {
-            return Submission::new(&self.runtime.reactor, Arc::default(), false, ());
+            return Submission::empty(&self.runtime.reactor, Arc::default());
         }
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
         let mut fifo = self.lease.map(|lease| lease.fifo.lock());

@@ -26,11 +26,18 @@ const MAX_THREADS: u64 = 8;
 /// A thread is worth starting for this much.
 const MIN_SHARE: u64 = 4 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Upload,
+    Download,
+}
+
+/// A copy between a `Vec` and device memory.
 struct Transfer<T> {
     runtime: Arc<Runtime>,
     data: Arc<Mutex<HostVec<T>, { rank::TRANSFER }>>,
     device: ByteRect,
-    is_upload: bool,
+    direction: Direction,
     /// Kept until the submission ends.
     staging: Option<PoolAlloc>,
 }
@@ -41,7 +48,10 @@ impl<T: Element> Job for Transfer<T> {
     }
 
     fn reporting(&self) -> Reporting {
-        if self.is_upload { Reporting::Awaited } else { Reporting::AwaitedData }
+        match self.direction {
+            Direction::Upload => Reporting::Awaited,
+            Direction::Download => Reporting::AwaitedData,
+        }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -53,7 +63,7 @@ impl<T: Element> Job for Transfer<T> {
         let max = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
         let staging = self.runtime.memory.staging(max, || self.runtime.reactor.check());
         let (staging, mut data) = (self.staging.insert(staging?), self.data.lock());
-        if !self.is_upload {
+        if self.direction == Direction::Download {
             *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
         }
         let threads = (staging.bytes / (2 * SLOT_BYTES)).clamp(1, wanted);
@@ -73,11 +83,11 @@ impl<T: Element> Job for Transfer<T> {
                     staging.address + nth as u64 * 2 * slot_bytes,
                     self.device.start + nth as u64 * share,
                 );
-                let (ring, is_upload) =
-                    (StagingRing { start, stream, slots, slot_bytes, device }, self.is_upload);
+                let ring = StagingRing { start, stream, slots, slot_bytes, device };
+                let direction = self.direction;
                 // SAFETY: rule 1: the submission holds the staging block, and a claim on the buffer. Each
                 // thread has its own part of both.
-                let mut copy = move || first_error.note(unsafe { ring.copy(host, is_upload) });
+                let mut copy = move || first_error.note(unsafe { ring.copy(host, direction) });
                 if nth == 0 {
                     copy();
                 } else {
@@ -108,8 +118,9 @@ struct StagingRing<'a> {
 impl StagingRing<'_> {
     /// # Safety
     /// The slots, and as many bytes of the device as `host` has, are the caller's.
-    unsafe fn copy(self, host: &mut [u8], is_upload: bool) -> Result<()> {
+    unsafe fn copy(self, host: &mut [u8], direction: Direction) -> Result<()> {
         let Self { start, stream, slot_bytes, .. } = self;
+        let is_upload = direction == Direction::Upload;
         let op = Label {
             name: Name::Fixed(if is_upload { "upload" } else { "download" }),
             location: None,
@@ -149,19 +160,20 @@ impl StagingRing<'_> {
 fn transfer<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    claimed: Result<(ByteRect, Claim)>,
-    is_upload: bool,
+    claimed: Result<Claim>,
+    direction: Direction,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
     let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
-    let submission = claimed.and_then(|(device, claim)| {
-        if is_upload {
+    let submission = claimed.and_then(|claim| {
+        let device = claim.rect();
+        if direction == Direction::Upload {
             ensure_same_len(len, device.bytes as usize / size_of::<T>())?;
         }
         let job = Transfer {
             runtime: destination.runtime.clone(),
             data: data.clone(),
             device,
-            is_upload,
+            direction,
             staging: None,
         };
         destination.submit(job, vec![claim])
@@ -198,16 +210,16 @@ pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
 pub(crate) fn upload<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    claimed: Result<(ByteRect, Claim)>,
+    claimed: Result<Claim>,
 ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-    Pending::new(transfer(destination, data, claimed, true))
+    Pending::new(transfer(destination, data, claimed, Direction::Upload))
 }
 
 pub(crate) fn download<T: Element>(
     destination: Destination<'_>,
-    claimed: Result<(ByteRect, Claim)>,
+    claimed: Result<Claim>,
 ) -> Pending<Vec<T>> {
-    let transfer = transfer(destination, Vec::new(), claimed, false);
+    let transfer = transfer(destination, Vec::new(), claimed, Direction::Download);
     Pending::new(async { Ok(transfer.await?) })
 }
 

@@ -74,6 +74,10 @@ impl Claim {
         Self { sides_after, ..self }
     }
 
+    pub fn rect(&self) -> ByteRect {
+        self.rect
+    }
+
     pub fn tolerating_poison(self) -> Self {
         Self { tolerates_poison: true, ..self }
     }

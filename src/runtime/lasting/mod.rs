@@ -104,7 +104,9 @@ impl BufferRange {
         let (user_ref, PoolAlloc { space, address, bytes, .. }) = (alloc.user_ref(), &alloc);
         let (space, rect) = (*space, ByteRect::line(*address, *bytes));
         let liveness = alloc.liveness.clone();
-        let memory = Lasting { space, newer, liveness, ..Lasting::new(runtime, name, rect, alloc) };
+        // SAFETY: `alloc` owns `rect`, in the `space` that is set below.
+        let memory = unsafe { Lasting::new(runtime, name, rect, alloc) };
+        let memory = Lasting { space, newer, liveness, ..memory };
         Self { user_ref, ..Self::whole(memory) }
     }
 
@@ -115,14 +117,16 @@ impl BufferRange {
 
     /// The same bytes with a history of their own, for work that holds a claim on them and orders
     /// its parts by itself.
-    pub(crate) fn alias(&self) -> Self {
+    ///
+    /// # Safety
+    /// The alias is used only while the caller has its turn on the original, and as it has claimed.
+    pub(crate) unsafe fn alias(&self) -> Self {
         let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
         let all = ByteRect::line(*address, *bytes);
-        let memory = Lasting {
-            space: *space,
-            liveness: self.memory.liveness.clone(),
-            ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
-        };
+        // SAFETY: the original buffer is the owner and keeps `all` allocated, in the `space` that
+        // is set below. The caller's claim keeps its other users away.
+        let memory = unsafe { Lasting::new(runtime, name.clone(), all, self.memory.clone()) };
+        let memory = Lasting { space: *space, liveness: self.memory.liveness.clone(), ..memory };
         Self { memory: Arc::new(memory), user_ref: UserRef::default(), ..*self }
     }
 
@@ -134,12 +138,12 @@ impl BufferRange {
     }
 
     /// Gives the host its turn now, or says what is in the way.
-    pub(crate) fn borrow(self, mode: Mode) -> Result<HostBorrow> {
+    pub(crate) fn borrow_on_host(self, mode: Mode) -> Result<HostBorrow> {
         let claim = self.claim(mode);
-        self.borrow_for(&claim)
+        self.borrow_with_claim(&claim)
     }
 
-    pub(crate) fn borrow_for(self, claim: &Claim) -> Result<HostBorrow> {
+    pub(crate) fn borrow_with_claim(self, claim: &Claim) -> Result<HostBorrow> {
         let (memory, writes) = (&*self.memory, claim.mode.writes());
         memory.runtime.reactor.process.ensure_current()?;
         let order = memory.runtime.order.lock();
@@ -159,7 +163,11 @@ impl BufferRange {
 
 impl Lasting {
     /// Device memory that lives as long as `owner`.
-    pub fn new(
+    ///
+    /// # Safety
+    /// `rect` is contiguous memory that `runtime`'s device can read and write for as long as `owner`
+    /// lives. Nothing uses it in conflict with work on the result.
+    pub unsafe fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
         rect: ByteRect,

@@ -44,20 +44,41 @@ type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
 #[derive(Default)]
 pub(super) struct WaitQueue {
     last_id: u64,
-    waiting: BTreeMap<u64, (Need, Answer)>,
+    waiting: BTreeMap<u64, Waiter>,
     /// What is left of each grant.
     granted: HashMap<u64, Need>,
     /// By address.
     listed: HashMap<u64, Listed>,
 }
 
+struct Waiter {
+    need: Need,
+    answer: Answer,
+}
+
+/// Who may hold a [`Listed`] allocation, apart from work in flight.
+pub(super) enum HeldBy {
+    /// Whoever has a clone of its `UserRef`.
+    Users(Weak<()>),
+    /// Nobody else.
+    Work,
+    /// Nobody else, and the work is a copy that has started and stages through it.
+    Staging,
+}
+
+impl HeldBy {
+    fn has_users(&self) -> bool {
+        matches!(self, Self::Users(users) if users.strong_count() > 0)
+    }
+}
+
+/// A live allocation that returns to the pool by itself once only work in flight holds it.
 struct Listed {
     /// Tells it from a later block at the same address.
     id: u64,
     space: Space,
     capacity: u64,
-    user_ref: Weak<()>,
-    is_staging: bool,
+    held_by: HeldBy,
 }
 
 impl Need {
@@ -79,16 +100,9 @@ impl WaitQueue {
         self.last_id
     }
 
-    pub fn list(
-        &mut self,
-        at: u64,
-        space: Space,
-        capacity: u64,
-        user_ref: Weak<()>,
-        is_staging: bool,
-    ) {
+    pub fn list(&mut self, at: u64, space: Space, capacity: u64, held_by: HeldBy) {
         let id = self.next_id();
-        self.listed.insert(at, Listed { id, space, capacity, user_ref, is_staging });
+        self.listed.insert(at, Listed { id, space, capacity, held_by });
     }
 
     pub fn unlist(&mut self, address: u64) {
@@ -110,9 +124,9 @@ impl State {
         (0..2).find(|&at| !self.pools[at].has_room(need.bytes[at], returning[at]))
     }
 
-    fn dequeue(&mut self, id: u64) -> Option<(Need, Answer)> {
+    fn dequeue(&mut self, id: u64) -> Option<Waiter> {
         let waiter = self.queue.waiting.remove(&id)?;
-        (0..2).for_each(|at| self.pools[at].queued -= waiter.0.bytes[at]);
+        (0..2).for_each(|at| self.pools[at].queued -= waiter.need.bytes[at]);
         Some(waiter)
     }
 
@@ -164,7 +178,7 @@ impl Memory {
             // No new work can take a block that no user holds. So these are found first: one that
             // is not stalled afterwards never will be.
             let unreferenced =
-                state.queue.listed.values().filter(|alloc| alloc.user_ref.strong_count() == 0);
+                state.queue.listed.values().filter(|alloc| !alloc.held_by.has_users());
             let unreferenced: HashSet<_> = unreferenced.map(|alloc| alloc.id).collect();
             if !unreferenced.is_empty() {
                 let stalled = MutexGuard::unlocked(&mut state, stalled);
@@ -182,7 +196,7 @@ impl Memory {
             None
         } else if state.shortage(&need, [0; 2]).is_some() {
             (0..2).for_each(|at| state.pools[at].queued += need.bytes[at]);
-            state.queue.waiting.insert(id, (need, answer));
+            state.queue.waiting.insert(id, Waiter { need, answer });
             Some(QueuePlace { memory: self.clone(), id })
         } else {
             let grant = self.grant(&mut state, id, need);
@@ -211,7 +225,13 @@ impl Memory {
                 break room;
             }
             let is_coming = state.queue.granted.values().any(|need| need.owner == owner);
-            if !is_coming && !state.queue.listed.values().any(|alloc| alloc.is_staging) {
+            if !is_coming
+                && !state
+                    .queue
+                    .listed
+                    .values()
+                    .any(|alloc| matches!(alloc.held_by, HeldBy::Staging))
+            {
                 return Err(self.refusal(state, Space::Pinned, min, budget));
             }
             check_device()?;
@@ -222,7 +242,7 @@ impl Memory {
         let grant = self.grant(&mut state, id, Need::of(&request, 1));
         drop(state);
         let mut alloc = grant.allocate(&request[0])?;
-        alloc.list(Weak::new(), true);
+        alloc.list(HeldBy::Staging);
         Ok(alloc)
     }
 
@@ -245,7 +265,7 @@ impl Memory {
         let waiting = std::mem::take(&mut state.queue.waiting);
         state.pools.iter_mut().for_each(|pool| pool.queued = 0);
         drop(state);
-        waiting.into_values().for_each(|(_, answer)| answer(Err(error.clone())));
+        waiting.into_values().for_each(|Waiter { answer, .. }| answer(Err(error.clone())));
     }
 
     fn grant(self: &Arc<Self>, state: &mut State, id: u64, need: Need) -> Grant {
@@ -257,9 +277,9 @@ impl Memory {
     /// Admits those at the head of the line that fit now.
     pub(super) fn grant_waiters(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         let mut granted = Vec::new();
-        while let Some((&id, (need, _))) = state.queue.waiting.first_key_value()
+        while let Some((&id, Waiter { need, .. })) = state.queue.waiting.first_key_value()
             && state.shortage(need, state.pools.each_ref().map(|pool| pool.queued)).is_none()
-            && let Some((need, answer)) = state.dequeue(id)
+            && let Some(Waiter { need, answer }) = state.dequeue(id)
         {
             granted.push((answer, self.grant(&mut state, id, need)));
         }
@@ -275,7 +295,7 @@ impl Memory {
         asked: u64,
         budget: u64,
     ) -> Error {
-        let waiting = state.queue.waiting.values().map(|waiter| &waiter.0);
+        let waiting = state.queue.waiting.values().map(|waiter| &waiter.need);
         let promised = state.queue.granted.values().chain(waiting);
         let promised =
             promised.map(|need| (need.owner.clone(), need.bytes[index(space)])).collect();

@@ -81,11 +81,20 @@ impl Tally {
     }
 }
 
+/// The tally of one space.
+#[derive(Clone)]
+pub(super) struct Place {
+    /// `None` for the sum over all devices.
+    pub device: Option<Device>,
+    pub space: Space,
+    pub tally: Tally,
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     pub live: HashMap<(Device, u64), Allocation>,
     /// By space, for one device or for all. There are few.
-    pub places: Vec<(Option<Device>, Space, Tally)>,
+    pub places: Vec<Place>,
     pub owners: HashMap<(Arc<str>, Device, Space), Tally>,
     idle_owners: usize,
     freed: VecDeque<(Device, u64)>,
@@ -93,17 +102,18 @@ pub(super) struct Ledger {
 
 impl Ledger {
     pub fn tally(&self, device: Option<Device>, space: Space) -> Tally {
-        let found = self.places.iter().find(|place| (place.0, place.1) == (device, space));
-        found.map_or_else(Tally::default, |place| place.2)
+        let found = self.places.iter().find(|place| (place.device, place.space) == (device, space));
+        found.map_or_else(Tally::default, |place| place.tally)
     }
 
     fn place(&mut self, device: Option<Device>, space: Space) -> &mut Tally {
-        let found = self.places.iter().position(|place| (place.0, place.1) == (device, space));
+        let found =
+            self.places.iter().position(|place| (place.device, place.space) == (device, space));
         let at = found.unwrap_or_else(|| {
-            self.places.push((device, space, Tally::default()));
+            self.places.push(Place { device, space, tally: Tally::default() });
             self.places.len() - 1
         });
-        &mut self.places[at].2
+        &mut self.places[at].tally
     }
 
     /// Its handle is not live, and the bytes of its space do not overflow with it. No element is
@@ -154,7 +164,7 @@ impl Ledger {
     pub fn reset_peaks(&mut self) {
         self.owners.retain(|_, tally| tally.count > 0);
         self.idle_owners = 0;
-        let places = self.places.iter_mut().map(|place| &mut place.2);
+        let places = self.places.iter_mut().map(|place| &mut place.tally);
         places.chain(self.owners.values_mut()).for_each(Tally::reset_peaks);
     }
 }

@@ -139,7 +139,8 @@ impl Memory {
         let raw = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
         pool.count_live(raw.capacity);
         drop(state);
-        Some(PoolAlloc::new(self, request, raw))
+        // SAFETY: `raw` has just left this space's spare list, and is at least `min` bytes long.
+        Some(unsafe { PoolAlloc::new(self, request, raw) })
     }
 
     /// Turns a part of a grant into a block. May block.
@@ -164,7 +165,8 @@ impl Memory {
         state.spend(grant, space, min);
         state.pools[index(space)].count_live(raw.capacity);
         drop(state);
-        Ok(PoolAlloc::new(self, request, raw))
+        // SAFETY: `raw` is fresh or has just left this space's spare list, and has `min` bytes or more.
+        Ok(unsafe { PoolAlloc::new(self, request, raw) })
     }
 
     fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {

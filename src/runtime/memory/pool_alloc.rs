@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use super::budget::HeldBy;
 use super::{Booking, Memory, RawAlloc, Request, index};
 use crate::base::device::Space;
 use crate::graph::ALIGN;
@@ -42,7 +43,10 @@ impl UserRef {
 }
 
 impl PoolAlloc {
-    pub(super) fn new(memory: &Arc<Memory>, request: &Request, raw: RawAlloc) -> Self {
+    /// # Safety
+    /// `raw` is an allocation of `memory`'s back end in the request's space, with at least the
+    /// request's bytes, and nothing else uses it.
+    pub(super) unsafe fn new(memory: &Arc<Memory>, request: &Request, raw: RawAlloc) -> Self {
         let RawAlloc { capacity, address, liveness } = raw;
         let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
         let booking = (capacity > 0).then(|| memory.book(request.clone()));
@@ -72,20 +76,20 @@ impl PoolAlloc {
     /// From now on, only holders of the result and work in flight may hold the block.
     pub fn user_ref(&mut self) -> UserRef {
         let user_ref = UserRef::default();
-        self.list(Arc::downgrade(&user_ref.0), false);
+        self.list(HeldBy::Users(Arc::downgrade(&user_ref.0)));
         user_ref
     }
 
     /// From now on, only work in flight holds the block.
     pub fn abandon(&mut self) {
-        self.list(Weak::new(), false);
+        self.list(HeldBy::Work);
     }
 
-    pub(super) fn list(&mut self, user_ref: Weak<()>, is_staging: bool) {
+    pub(super) fn list(&mut self, held_by: HeldBy) {
         if self.capacity > 0 {
             self.is_listed = true;
             let queue = &mut self.memory.state.lock().queue;
-            queue.list(self.address, self.space, self.capacity, user_ref, is_staging);
+            queue.list(self.address, self.space, self.capacity, held_by);
         }
     }
 }

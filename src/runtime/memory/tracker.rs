@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::base::lock::{Mutex, MutexGuard};
 
-use super::ledger::{Account, Allocation, Ledger, Tally};
+use super::ledger::{Account, Allocation, Ledger, Place, Tally};
 use crate::base::bytes::Bytes;
 use crate::base::device::{Device, Space};
 use crate::base::element::Element;
@@ -217,9 +217,9 @@ impl fmt::Display for Tracker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ledger = self.0.ledger.lock();
         let mut places = ledger.places.clone();
-        places.sort_by_key(|&(device, space, _)| (device.map(device_order), space));
+        places.sort_by_key(|place| (place.device.map(device_order), place.space));
         let (accounts, mut rows) = (accounts(ledger), Vec::new());
-        for (device, space, tally) in places {
+        for Place { device, space, tally } in places {
             let Some(device) = device else { continue };
             rows.push((format!("{device}, {space} memory"), tally));
             let here = accounts.iter().filter(|it| (it.device, it.space) == (device, space));

@@ -11,7 +11,14 @@ pub(crate) struct Epochs(Mutex<Arc<Epoch>>);
 
 /// Held by each of its submissions, and by the epoch before it. So it is dropped after all of those.
 #[derive(Default)]
-pub(super) struct Epoch(Mutex<Option<(oneshot::Sender<()>, Arc<Epoch>)>>);
+pub(super) struct Epoch(Mutex<Option<Closed>>);
+
+/// Set when an epoch stops taking submissions.
+struct Closed {
+    /// Fires when the epoch is dropped.
+    sender: oneshot::Sender<()>,
+    next: Arc<Epoch>,
+}
 
 impl Epochs {
     pub(super) fn current(&self) -> Arc<Epoch> {
@@ -22,7 +29,7 @@ impl Epochs {
     pub fn end(&self) -> oneshot::Receiver<()> {
         let (next, (sender, receiver)) = (Arc::<Epoch>::default(), oneshot::channel());
         let ended = std::mem::replace(&mut *self.0.lock(), next.clone());
-        *ended.0.lock() = Some((sender, next));
+        *ended.0.lock() = Some(Closed { sender, next });
         receiver
     }
 }
@@ -31,7 +38,7 @@ impl Drop for Epoch {
     /// A loop, as the chain can be long.
     fn drop(&mut self) {
         let mut link = self.0.get_mut().take();
-        while let Some((sender, next)) = link {
+        while let Some(Closed { sender, next }) = link {
             _ = sender.send(());
             link = Arc::into_inner(next).and_then(|mut next| next.0.get_mut().take());
         }

@@ -113,7 +113,7 @@ impl Reactor {
     pub fn check(&self) -> Result<()> {
         self.ensure_healthy()?;
         let Some(_quick) = self.quick_calls() else { return Ok(()) };
-        self.stop_on_fault(self.backend.query(self.queue()?.id)).map(drop)
+        self.stop_on_fault(self.backend.query(self.take_stream()?.id)).map(drop)
     }
 
     /// Resolves when every submission made so far has ended.

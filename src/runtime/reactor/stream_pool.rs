@@ -10,7 +10,14 @@ use crate::base::lock::rank;
 /// It grows on demand, so no submission ever waits for a stream.
 pub(super) struct StreamPool {
     backend: Arc<dyn Backend>,
-    spare: Mutex<Vec<(StreamId, PinnedCounter, u64)>>,
+    spare: Mutex<Vec<SpareStream>>,
+}
+
+/// What the pool keeps of a [`PooledStream`] between users.
+struct SpareStream {
+    id: StreamId,
+    counter: PinnedCounter,
+    signalled: u64,
 }
 
 /// A stream that has one user. It goes back to the pool when the last submission on it has ended.
@@ -42,9 +49,13 @@ impl StreamPool {
 
     pub fn take(self: &Arc<Self>) -> Result<Arc<PooledStream>> {
         let spare = self.spare.lock().pop();
-        let (id, counter, signalled) = match spare {
+        let SpareStream { id, counter, signalled } = match spare {
             Some(spare) => spare,
-            None => self.backend.stream().map(|(id, counter)| (id, counter, 0))?,
+            None => self.backend.stream().map(|(id, counter)| SpareStream {
+                id,
+                counter,
+                signalled: 0,
+            })?,
         };
         Ok(Arc::new(PooledStream {
             id,
@@ -78,6 +89,7 @@ impl PooledStream {
 
 impl Drop for PooledStream {
     fn drop(&mut self) {
-        self.pool.spare.lock().push((self.id, self.counter, *self.signalled.get_mut()));
+        let signalled = *self.signalled.get_mut();
+        self.pool.spare.lock().push(SpareStream { id: self.id, counter: self.counter, signalled });
     }
 }

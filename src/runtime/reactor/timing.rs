@@ -15,6 +15,9 @@ pub(super) const MIN_SLEEP: Duration = Duration::from_micros(30);
 pub(super) const TICK: Duration = Duration::from_millis(1);
 pub(super) const MAX_SLEEP: Duration = Duration::from_millis(4);
 
+/// An [`Estimate`]'s learned time before its first sample.
+const UNLEARNED: u64 = 0;
+
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub submitted: Instant,
@@ -56,13 +59,13 @@ impl Estimate {
     pub fn new(guess: Duration) -> Self {
         Self {
             guess: guess.min(Duration::from_secs(3600)).as_nanos() as u64,
-            learned: AtomicU64::new(0),
+            learned: AtomicU64::new(UNLEARNED),
         }
     }
 
     pub fn get(&self) -> Duration {
         Duration::from_nanos(match self.learned.load(Relaxed) {
-            0 => self.guess,
+            UNLEARNED => self.guess,
             learned => learned,
         })
     }
@@ -70,8 +73,11 @@ impl Estimate {
     /// An end is seen late but never early, so the estimate falls at once and rises slowly.
     pub fn learn(&self, took: Duration) {
         let (took, old) = (took.as_nanos() as u64, self.learned.load(Relaxed));
-        let new =
-            if old == 0 || took < old { took } else { old + (took - old).min(old + 100_000) / 4 };
+        let new = if old == UNLEARNED || took < old {
+            took
+        } else {
+            old + (took - old).min(old + 100_000) / 4
+        };
         self.learned.store(new, Relaxed);
     }
 }

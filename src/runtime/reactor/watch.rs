@@ -19,6 +19,8 @@ const FAULT_CHECK: Duration = Duration::from_millis(10);
 /// It keeps ticking for this long after the last submission, so that a busy caller never has to wake it.
 const LINGER: Duration = Duration::from_millis(30);
 const STARTS_PER_SWEEP: usize = 64;
+/// The alarm while there is no watcher thread: later than any request.
+const NO_ALARM: u64 = u64::MAX;
 
 pub(super) struct Watch {
     incoming: SegQueue<Arc<Submission>>,
@@ -43,7 +45,7 @@ impl Watch {
             unparker: parker.unparker().clone(),
             parker: Mutex::new(Some(parker)),
             origin: threads::now(),
-            alarm: AtomicU64::new(u64::MAX),
+            alarm: AtomicU64::new(NO_ALARM),
             is_querying: AtomicBool::new(false),
         }
     }
@@ -134,7 +136,7 @@ impl Reactor {
             watch.alarm.store(watch.nanos(threads::now() + MAX_SLEEP), SeqCst);
             let (had_incoming, mut ready) = (!watch.incoming.is_empty(), Ready::default());
             let (next, streams) = watch.sweep(&mut watch.submissions.lock(), &mut ready);
-            ready.drive(Some(STARTS_PER_SWEEP));
+            ready.drive_up_to(STARTS_PER_SWEEP);
             let now = threads::now();
             if had_incoming || next.is_some() {
                 last_busy = now;
@@ -147,7 +149,7 @@ impl Reactor {
             }
             if now - last_busy > LINGER {
                 let mut idle_parker = watch.parker.lock();
-                watch.alarm.store(u64::MAX, SeqCst);
+                watch.alarm.store(NO_ALARM, SeqCst);
                 if watch.incoming.is_empty()
                     && watch
                         .submissions

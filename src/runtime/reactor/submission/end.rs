@@ -65,7 +65,7 @@ impl Submission {
             drop(streams);
             let mut ready = Ready::default();
             submission.end_without_fence(&mut ready);
-            ready.drive(None);
+            ready.drive_on_worker();
         });
     }
 

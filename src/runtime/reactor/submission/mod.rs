@@ -144,6 +144,11 @@ impl Submission {
         })
     }
 
+    /// A held submission with no work, which only marks a point in the order.
+    pub fn empty(reactor: &Arc<Reactor>, first_error: Arc<FirstError>) -> Arc<Self> {
+        Self::new(reactor, first_error, false, ())
+    }
+
     /// Orders this submission, which is still held, after `earlier`: on the device where that can be.
     pub fn follow(self: &Arc<Self>, earlier: &Arc<Submission>) {
         if !self.is_on_device || !Arc::ptr_eq(&self.reactor, &earlier.reactor) {
@@ -172,7 +177,7 @@ impl Submission {
 
     /// A submission that ends after this one, for a future of its own.
     pub fn successor(self: &Arc<Self>) -> Arc<Self> {
-        let next = Self::new(&self.reactor, self.first_error.clone(), false, ());
+        let next = Self::empty(&self.reactor, self.first_error.clone());
         next.follow_finish(self);
         next.go();
         next

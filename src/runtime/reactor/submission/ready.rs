@@ -20,11 +20,21 @@ impl Ready {
 
     /// Rule 5.
     pub fn drive_briefly(self) {
-        self.drive(Some(MAX_INLINE_STARTS));
+        self.drive_up_to(MAX_INLINE_STARTS);
+    }
+
+    /// Starts up to `max` submissions that cannot block, and hands the rest to workers.
+    pub fn drive_up_to(self, max: usize) {
+        self.drive(Some(max));
+    }
+
+    /// Starts all submissions. Only a worker may call this, as it can block.
+    pub(super) fn drive_on_worker(self) {
+        self.drive(None);
     }
 
     /// With no `allowance` this is a worker, which may block when nothing else waits for it.
-    pub(crate) fn drive(mut self, mut allowance: Option<usize>) {
+    fn drive(mut self, mut allowance: Option<usize>) {
         while let Some(submission) = self.0.pop() {
             if allowance == Some(0) {
                 self.push(submission);
@@ -47,6 +57,6 @@ impl Ready {
 
     fn hand_to_worker(self) {
         let reactor = self.0[0].reactor.clone();
-        reactor.workers.spawn(move || self.drive(None));
+        reactor.workers.spawn(move || self.drive_on_worker());
     }
 }
