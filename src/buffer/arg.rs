@@ -44,7 +44,7 @@ impl From<usize> for StreamArg {
     }
 }
 
-/// Refuses a write that overlaps another of the arguments.
+/// Splits arguments into values and claims. Fails if a written buffer overlaps another argument.
 pub(crate) fn resolve(args: impl ArgList<StreamArg>) -> Result<(Values, Vec<Claim>)> {
     let (mut values, mut claims, mut refusal) = (Values::new(), Vec::new(), None);
     args.each(|StreamArg(arg)| match arg {

@@ -24,6 +24,12 @@ use crate::runtime::lasting::{BufferRange, Claim, HasRange, LastingBuffer, reque
 /// Runs, copies and launches that conflict on a buffer happen in the order of their calls. If one
 /// fails or is cancelled, the bytes that it had started to write are poisoned: work that needs them
 /// fails, until they have been overwritten.
+///
+/// # Errors
+/// Any call that starts work can fail with [`DeviceFault`](crate::ErrorKind::DeviceFault),
+/// [`ShutDown`](crate::ErrorKind::ShutDown) or [`Forked`](crate::ErrorKind::Forked), and with
+/// [`OutOfRange`](crate::ErrorKind::OutOfRange) if the buffer is a [`range`](Self::range) that
+/// reaches past the end.
 pub struct DeviceBuffer<T> {
     pub(crate) whole: BufferRange,
     window: Window,
@@ -84,13 +90,20 @@ impl<T: Element> DeviceBuffer<T> {
         self.len() == 0
     }
 
-    /// A range of the same memory. Order goes by the whole buffer. A range that reaches
-    /// past the end is refused where it is used.
+    /// A range of the same memory. Work on it is ordered as if it used the whole buffer. A range
+    /// that reaches past the end is refused where it is used.
     pub fn range(&self, range: impl RangeBounds<usize>) -> Self {
         Self { window: self.window.range(range), ..self.clone() }
     }
 
-    /// Overwrites it with `data`, which has as many elements, and gives `data` back.
+    /// Overwrites the buffer with `data`, which has as many elements, and gives `data` back.
+    ///
+    /// # Errors
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the lengths differ,
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no pinned memory to stage
+    /// through, and [`Stale`](crate::ErrorKind::Stale) for a part of a tensor's stale side. `data`
+    /// comes back with the error.
     pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
         transfer::upload(
             Destination::pool(&self.whole.memory.runtime),
@@ -100,16 +113,28 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     /// Its contents after all work on it that was started before this call.
+    ///
+    /// # Errors
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) if any element is poisoned,
+    /// [`Stale`](crate::ErrorKind::Stale) for a tensor's stale side, and
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no host memory for the copy.
     pub fn download(&self) -> Pending<Vec<T>> {
         transfer::download(Destination::pool(&self.whole.memory.runtime), self.claim(Mode::Read))
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    ///
+    /// # Errors
+    /// [`Stale`](crate::ErrorKind::Stale) for a tensor's stale side.
     pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
         poisoned::<T>(self.buffer_range())
     }
 
     /// As [`download`](Self::download), but poisoned elements come as they are, and stay poisoned.
+    ///
+    /// # Errors
+    /// As for `download`, except for poison.
     pub fn download_poisoned(&self) -> Pending<Vec<T>> {
         let claimed = self.claim(Mode::Read).map(Claim::tolerating_poison);
         transfer::download(Destination::pool(&self.whole.memory.runtime), claimed)
@@ -134,7 +159,7 @@ impl<T: Element> DeviceBuffer<T> {
         StreamAccess { claimed: self.claim(mode), mode, element: ElementType::of::<T>() }
     }
 
-    /// Its addresses, and a claim on its memory.
+    /// A claim on the bytes of this range. Fails if the range reaches past the end.
     pub(crate) fn claim(&self, mode: Mode) -> Result<Claim> {
         self.buffer_range().map(|range| range.claim(mode))
     }

@@ -51,6 +51,10 @@ const MAX_PRINTED: usize = 4096;
 /// assert_eq!(*tensor.as_slice()?, [2.0, 4.0, 6.0, 8.0]);
 /// # Ok::<(), overlane::Error>(())
 /// ```
+///
+/// # Errors
+/// Any call that starts work can fail with [`DeviceFault`](crate::ErrorKind::DeviceFault),
+/// [`ShutDown`](crate::ErrorKind::ShutDown) or [`Forked`](crate::ErrorKind::Forked).
 #[derive(Clone)]
 pub struct Tensor<T>(Arc<Shared<T>>);
 
@@ -58,7 +62,7 @@ struct Shared<T> {
     runtime: Arc<Runtime>,
     shape: TensorShape,
     host: HostBuffer<T>,
-    /// While there is none, the host side is the newer.
+    /// While this is `None`, the host side is the newer.
     device: Mutex<Option<BufferRange>, { rank::TENSOR }>,
     newer: Newer,
     gradient: OnceLock<Tensor<T>>,
@@ -100,6 +104,10 @@ impl<T: Element> Tensor<T> {
     }
 
     /// Gives it a gradient plane of zeros, unless it has one, and resolves to that plane.
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no pinned memory for the plane.
     pub fn add_gradient(&self) -> Pending<Self> {
         if let Some(gradient) = self.gradient() {
             return Pending::ready(Ok(gradient.clone()));
@@ -112,13 +120,16 @@ impl<T: Element> Tensor<T> {
         })
     }
 
-    /// The side that is ahead once all work so far has ended, or `None` if they are alike.
+    /// The side that is newer once all work so far has ended, or `None` if they are equal.
     pub fn newer(&self) -> Option<Side> {
         *self.0.newer.lock()
     }
 
     /// Declares a side the newer: after writing it through [`raw`](Self::raw), or to discard what
     /// the other holds.
+    ///
+    /// # Errors
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if that side has not been allocated.
     pub fn mark_newer(&self, side: Side) -> Result<()> {
         let _exists = self.side(side)?;
         let _order = self.0.runtime.order.lock();
@@ -127,27 +138,43 @@ impl<T: Element> Tensor<T> {
     }
 
     /// The elements of the host side, in the order of its layout.
+    ///
+    /// # Errors
+    /// [`Stale`](crate::ErrorKind::Stale) if the device side is newer, and otherwise as for
+    /// [`HostBuffer::as_slice`].
     pub fn as_slice(&self) -> Result<HostSlice<T>> {
         self.0.host.as_slice()
     }
 
-    /// The elements of the host side, to write to. It becomes the newer.
+    /// The elements of the host side, to write to. That side becomes the newer.
+    ///
+    /// # Errors
+    /// [`Stale`](crate::ErrorKind::Stale) if the device side is newer, and otherwise as for
+    /// [`HostBuffer::as_mut_slice`].
     pub fn as_mut_slice(&self) -> Result<HostSliceMut<T>> {
         self.0.host.as_mut_slice()
     }
 
-    /// Overwrites the host side, stale or poisoned as it may be, with as many elements.
+    /// Overwrites the host side with `data`, even if that side is stale or poisoned.
+    ///
+    /// # Errors
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the lengths differ, and
+    /// [`InUse`](crate::ErrorKind::InUse) while work in flight or a slice uses the host side.
     pub fn set(&self, data: &[T]) -> Result<()> {
         transfer::ensure_same_len(data.len(), self.len())?;
         self.0.host.overwrite(data)
     }
 
-    /// Whether the device side is there.
+    /// Whether the device side has been allocated.
     pub fn is_on_device(&self) -> bool {
         self.0.device.lock().is_some()
     }
 
-    /// Allocates the device side, unless it is there. It starts out as zeros, and stale.
+    /// Allocates the device side, unless it exists. It starts out as zeros, and stale.
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device has no room.
     pub fn allocate(&self) -> Pending<()> {
         if self.is_on_device() {
             return Pending::ready(Ok(()));
@@ -157,11 +184,18 @@ impl<T: Element> Tensor<T> {
 
     /// Copies the host side to the device side, which it allocates if need be. Such a first upload
     /// must have resolved before the device side is used.
+    ///
+    /// # Errors
+    /// [`Stale`](crate::ErrorKind::Stale) if the device side is newer,
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) if the host side is, and
+    /// [`InUse`](crate::ErrorKind::InUse) while a mutable slice exists. A first upload also fails
+    /// as [`allocate`](Self::allocate) does, and with `InUse` while work in flight writes the host
+    /// side.
     pub fn upload(&self) -> Pending<()> {
         if let Ok(device) = self.buffer_range() {
             return copy_side::<T>(Ok((self.0.host.whole(), device)));
         }
-        // The loan keeps the elements as they are now, until the copy has taken its turn.
+        // The borrow keeps the elements unchanged until the copy has its place in the order.
         let started = self.0.host.whole().borrow_on_host(Mode::Read).map(|borrow| {
             self.allocate_then(move |device| {
                 transfer::direct::<T>(&borrow.range, device, SidesAfter::Equal)
@@ -171,12 +205,21 @@ impl<T: Element> Tensor<T> {
     }
 
     /// Copies the device side to the host side, after all work that was started before this call.
+    ///
+    /// # Errors
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if there is no device side,
+    /// [`Stale`](crate::ErrorKind::Stale) or [`Poisoned`](crate::ErrorKind::Poisoned) if that side
+    /// is, and [`InUse`](crate::ErrorKind::InUse) while a slice exists.
     pub fn download(&self) -> Pending<()> {
         copy_side::<T>(self.buffer_range().map(|device| (device, self.0.host.whole())))
     }
 
-    /// Gives the device side back to the pool, if it is there. Refused while it is the newer, and
-    /// while work in flight, a program, a frame or a [`device`](Self::device) handle holds it.
+    /// Gives the device side back to the pool, if it exists.
+    ///
+    /// # Errors
+    /// [`Stale`](crate::ErrorKind::Stale) while the device side is the newer.
+    /// [`InUse`](crate::ErrorKind::InUse) while work in flight, a program, a frame or a
+    /// [`device`](Self::device) handle holds it.
     pub fn free_device(&self) -> Result<()> {
         let mut device = self.0.device.lock();
         let Some(range) = device.clone() else { return Ok(()) };
@@ -185,18 +228,25 @@ impl<T: Element> Tensor<T> {
         self.0.host.whole().memory.ensure_current()?;
         self.mark_newer(Side::Host)?;
         *device = None;
-        // The loan is the last to hold the memory, and lets go after the lock.
+        // `borrow` is now the memory's last holder, and is dropped after the lock.
         drop(device);
         Ok(())
     }
 
     /// The device side, for launches on a stream and for ranges. What is written through it makes
     /// the host side stale.
+    ///
+    /// # Errors
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if the device side has not been allocated.
     pub fn device(&self) -> Result<DeviceBuffer<T>> {
         self.buffer_range().map(DeviceBuffer::new)
     }
 
-    /// The address of a side that is there and not stale.
+    /// The address of one side.
+    ///
+    /// # Errors
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if that side has not been allocated, and
+    /// [`Stale`](crate::ErrorKind::Stale) if the other is newer.
     ///
     /// # Safety
     /// The pointer must not be used after that side has been freed, nor in conflict with a slice or
@@ -218,6 +268,10 @@ impl<T: Element> Tensor<T> {
 
     /// The device side as text, a line for each row of the fastest axis, up to 4,096 elements. The
     /// host side stays as it is.
+    ///
+    /// # Errors
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if there is no device side, and otherwise as
+    /// for [`DeviceBuffer::download`].
     pub fn format_device(&self) -> Pending<String>
     where
         T: fmt::Debug,
@@ -242,7 +296,7 @@ impl<T: Element> Tensor<T> {
         }
     }
 
-    /// Calls `then`, on a worker, with the device side.
+    /// Allocates and zeroes the device side, then calls `then` with it on a worker.
     fn allocate_then<R: Send + 'static, F: FnOnce(&BufferRange) -> Result<R> + Send + 'static>(
         &self,
         then: F,
@@ -252,10 +306,11 @@ impl<T: Element> Tensor<T> {
         self.0.runtime.allocating(request, move |runtime, alloc| {
             let new = alloc
                 .map(|alloc| BufferRange::new(runtime, name, alloc, Some(this.0.newer.clone())));
-            // Nobody gets it unless it holds zeros. This waits only for a stream with no other work.
+            // The memory is published only once it is zeroed. The wait is short, as the stream has
+            // no other work.
             let new =
                 new.and_then(|range| block_on(transfer::zero(&range)?.ended()).map(|()| range));
-            // Another call may have been first.
+            // Another call may have allocated the side meanwhile, and then that one is kept.
             let mut device = this.0.device.lock();
             let range = device.clone().map_or_else(|| new.clone(), Ok)?;
             *device = Some(range.clone());
@@ -265,7 +320,7 @@ impl<T: Element> Tensor<T> {
     }
 }
 
-/// Copies the first side over the second.
+/// Copies the first side over the second, which leaves them equal.
 fn copy_side<T>(sides: Result<(BufferRange, BufferRange)>) -> Pending<()> {
     let submission =
         sides.and_then(|(from, to)| transfer::direct::<T>(&from, &to, SidesAfter::Equal));
@@ -295,7 +350,12 @@ impl<T: Element> fmt::Debug for Tensor<T> {
 }
 
 impl<T: Float> Tensor<T> {
-    /// Its shape and element type for cuDNN, which this loads. The first call blocks for that.
+    /// The tensor's shape and element type as a cuDNN descriptor. The first call blocks while cuDNN
+    /// loads.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if cuDNN is missing. It also fails for a
+    /// shape that cuDNN cannot describe.
     pub fn descriptor(&self) -> Result<TensorDescriptor> {
         TensorDescriptor::new::<T>(self.shape())
     }

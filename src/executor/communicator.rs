@@ -11,14 +11,18 @@ use crate::executor::Executor;
 use crate::program::bindings::Bindings;
 use crate::program::ranks::Ranks;
 
-/// What the ranks of one [`Communicator`] find each other by: NCCL's id. One rank makes it, and you
-/// hand its bytes to the others. It serves once.
+/// NCCL's unique id, by which the ranks of one [`Communicator`] find each other. One rank makes it,
+/// and you hand its bytes to the others. An id serves for one communicator only.
 #[derive(Clone, PartialEq, Eq)]
 pub struct CommunicatorId([u8; ID_BYTES]);
 
 impl CommunicatorId {
     /// A new id for executors of this kind. On a GPU it loads NCCL, which blocks, and this process
     /// listens for the others until they have joined.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if NCCL is missing, and
+    /// [`Driver`](crate::ErrorKind::Driver) if NCCL refuses.
     pub fn new(executor: &Executor) -> Result<Self> {
         executor.0.backend().new_id().map(Self)
     }
@@ -29,6 +33,9 @@ impl CommunicatorId {
     }
 
     /// The id with these bytes, which may also come from `ncclGetUniqueId`.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) unless there are 128 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let wrong = |_| {
             Error::invalid(format!("a communicator's id has {ID_BYTES} bytes, not {}", bytes.len()))
@@ -41,10 +48,10 @@ impl CommunicatorId {
 ///
 /// GPUs talk through NCCL. Executors of the CPU can be ranks within one process.
 ///
-/// Give it to a program with [`Bindings::communicator`](crate::Bindings::communicator). All ranks must
-/// load their programs, and start their runs, in the same order and with the same options.
-/// It is aborted for good if a run of
-/// it is refused, fails, is cancelled, or does not end within the time limit.
+/// Give it to a program with [`Bindings::communicator`](crate::Bindings::communicator). All ranks
+/// must load their programs, and start their runs, in the same order and with the same options. The
+/// communicator is aborted for good if one of its runs is refused, fails, is cancelled, or does not
+/// end within the time limit.
 ///
 /// ```
 /// use overlane::{Bindings, Communicator, CommunicatorId, Device, Executor, Graph, ops};
@@ -74,6 +81,11 @@ impl Communicator {
     /// `time_limit`, from 1 ms to a day, bounds every wait for the others: this one, a load, and each
     /// run once it has been submitted and the one before it has ended. So it must be above the time that
     /// a run takes, and above the time by which one rank may be behind another.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if `rank`, `world` or `time_limit` is out of range,
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if NCCL is missing, and
+    /// [`Aborted`](crate::ErrorKind::Aborted) if the other ranks do not join in time.
     pub fn join(
         executor: &Executor,
         id: &CommunicatorId,
@@ -98,7 +110,7 @@ impl Communicator {
         }))
     }
 
-    /// Its own number, from 0.
+    /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
         self.0.member.rank
     }
@@ -108,7 +120,10 @@ impl Communicator {
         self.0.member.world
     }
 
-    /// Reports why it has been aborted, if it has.
+    /// Checks that the communicator is still usable, without waiting.
+    ///
+    /// # Errors
+    /// The reason why it was aborted, if it was.
     pub fn check(&self) -> Result<()> {
         self.0.link.failure().result()
     }

@@ -15,21 +15,33 @@ use crate::nvidia::files::NCCL;
 use crate::nvidia::libraries::{self, Found};
 
 /// How many GPUs there are.
+///
+/// # Errors
+/// Fails if there is a GPU whose driver is missing, too old or broken.
 pub fn count() -> Result<usize> {
     discover::count()
 }
 
 /// Every GPU, by index.
+///
+/// # Errors
+/// As for [`count`].
 pub fn list() -> Result<Vec<DeviceInfo>> {
     (0..count()?).map(discover::describe).collect()
 }
 
 /// The index of the GPU whose context is current on this thread, if any is.
+///
+/// # Errors
+/// As for [`count`].
 pub fn current() -> Result<Option<usize>> {
     discover::current()
 }
 
 /// The free memory of the GPU with this index. It blocks while a context is made on that GPU.
+///
+/// # Errors
+/// Fails if there is no such GPU, or the driver cannot make a context on it.
 pub fn free_memory(index: usize) -> Result<Bytes> {
     discover::free_memory(index).map(Bytes)
 }

@@ -39,6 +39,10 @@ pub struct DeviceGroup {
 impl DeviceGroup {
     /// Takes 1 to 64 different executors, all of GPUs or all of the CPU. It turns on peer access
     /// between the cards that allow it, which may block.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the executors break those rules, and
+    /// [`Driver`](crate::ErrorKind::Driver) if turning on peer access fails.
     pub fn new(executors: impl IntoIterator<Item = Executor>) -> Result<Self> {
         let executors = Arc::<[_]>::from_iter(executors);
         if !(1..=64).contains(&executors.len()) {
@@ -65,14 +69,17 @@ impl DeviceGroup {
         Ok(Self { executors, are_peers })
     }
 
-    /// Every GPU of this machine. Where there is none, it is an error.
+    /// Opens every GPU of this machine.
+    ///
+    /// # Errors
+    /// As for [`Executor::open`] and [`new`](Self::new). A machine with no GPU is an error.
     pub fn all_gpus() -> Result<Self> {
         let all = (0..crate::executor::devices::count()?.max(1))
             .map(|index| Executor::open(Device::Cuda(index)));
         Self::new(all.collect::<Result<Vec<_>>>()?)
     }
 
-    /// Its executors. A slot that is placed on a device takes a buffer of that one.
+    /// Its executors. A slot that is placed on a device takes a buffer of that device's executor.
     pub fn executors(&self) -> &[Executor] {
         &self.executors
     }
@@ -83,11 +90,19 @@ impl DeviceGroup {
     }
 
     /// As [`Executor::load`]. A plan for fewer devices takes the first ones.
+    ///
+    /// # Errors
+    /// As for [`DeviceGroup::load_with`].
     pub fn load(&self, plan: Plan) -> Pending<Program> {
         self.load_with(plan, Bindings::new())
     }
 
     /// As [`Executor::load_with`].
+    ///
+    /// # Errors
+    /// As for [`Executor::load_with`].
+    /// Also [`Invalid`](crate::ErrorKind::Invalid) if the plan copies directly between devices that
+    /// have no peer access.
     pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
         let options = &plan.0.options;
         if options.devices > 1 && options.peer_to_peer && !self.are_peers {

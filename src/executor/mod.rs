@@ -1,4 +1,4 @@
-//! The entry point: a device, with its pools and its driver.
+//! The entry point: a device, with its pools and its reactor.
 
 pub(crate) mod chunks;
 pub(crate) mod communicator;
@@ -33,6 +33,12 @@ use crate::stream::Stream;
 ///
 /// It may be dropped at any time. Work in flight goes on to its end, and the device's memory is
 /// released after the last program, frame, buffer and stream has gone.
+///
+/// # Errors
+/// Any call that reaches the device can fail with [`Driver`](crate::ErrorKind::Driver), with
+/// [`DeviceFault`](crate::ErrorKind::DeviceFault) after a fault, and with
+/// [`Forked`](crate::ErrorKind::Forked) in a forked child. After [`shutdown`](Self::shutdown), new
+/// work fails with [`ShutDown`](crate::ErrorKind::ShutDown).
 #[derive(Clone)]
 pub struct Executor(pub(crate) Arc<Runtime>);
 
@@ -61,7 +67,7 @@ pub struct Stats {
 pub struct Footprint {
     /// Arenas and lasting buffers, as the tracker has them.
     pub tracked: Bytes,
-    /// What the pool holds beyond that: spare blocks, and the padding of those in use.
+    /// What the pool holds beyond that: spare allocations, and the padding of those in use.
     pub pooled: Bytes,
     /// The rest of the fall in a GPU's free memory: what its driver takes for modules, streams,
     /// handles, CUDA Graphs and whole pages. Whatever else has used the card meanwhile shows here too.
@@ -73,6 +79,10 @@ pub struct Footprint {
 impl Executor {
     /// Opens the device that `OVERLANE_DEVICE` names, or else [`Device::Auto`].
     /// [`device`](Self::device) says which it is.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the variable names no device, and otherwise as for
+    /// [`open`](Self::open).
     pub fn new() -> Result<Self> {
         let chosen = std::env::var_os("OVERLANE_DEVICE").filter(|name| !name.is_empty());
         let device = chosen.map_or(Ok(Device::Auto), |name| name.to_string_lossy().parse());
@@ -81,6 +91,10 @@ impl Executor {
 
     /// Opens this device, whatever the environment says. A GPU's first opening in a process blocks
     /// for some tenths of a second.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no such GPU, or its driver is
+    /// missing or too old.
     pub fn open(device: Device) -> Result<Self> {
         let backend = match device {
             Device::Cpu => cpu::open(),
@@ -127,10 +141,10 @@ impl Executor {
         self.0.memory.budget(space).map(Bytes)
     }
 
-    /// Bounds all its device or pinned memory from now on, or with `None` lifts the bound. A budget
-    /// below what is in use is refused. Resolves when spare memory above it has been freed.
+    /// Bounds all its device or pinned memory from now on, or with `None` lifts the bound. Resolves
+    /// when spare memory above the budget has been freed.
     ///
-    /// A program is admitted by its planned peak, and a frame or a lasting buffer by its size. A
+    /// A program counts with its planned peak, and a frame or a lasting buffer with its size. A
     /// request that does not fit waits its turn if work in flight is sure to make room for it, and
     /// otherwise fails at once with [`ErrorKind::OverBudget`](crate::ErrorKind::OverBudget).
     /// Dropping a request that waits gives up its turn.
@@ -145,6 +159,10 @@ impl Executor {
     /// assert!(refusal.to_string().contains("held by `weights` (1.00 MiB)"));
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) if more than `budget` is in use or waited for,
+    /// and [`Invalid`](crate::ErrorKind::Invalid) for a space other than device or pinned memory.
     pub fn set_budget(&self, space: Space, budget: impl Into<Option<Bytes>>) -> Pending<()> {
         match self.0.memory.set_budget(space, budget.into().map(Bytes::get)) {
             Ok(()) => Pending::new(self.0.blocking(move |runtime| runtime.memory.fit_spare(space))),
@@ -154,17 +172,32 @@ impl Executor {
 
     /// Compiles a plan's kernels, checks their arguments and allocates its arenas. Nothing runs.
     /// The CPU back end looks only at twins.
+    ///
+    /// # Errors
+    /// [`Compile`](crate::ErrorKind::Compile) or [`Arguments`](crate::ErrorKind::Arguments) for a
+    /// kernel that does not compile or fit its arguments,
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if a library or a twin is missing, and
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the arenas do not fit.
     pub fn load(&self, plan: Plan) -> Pending<Program> {
         self.load_with(plan, Bindings::new())
     }
 
     /// As [`load`](Self::load), with lasting buffers bound to slots for every run.
+    ///
+    /// # Errors
+    /// As for `load`. Also [`Binding`](crate::ErrorKind::Binding) if a buffer does not suit its
+    /// slot, and [`Foreign`](crate::ErrorKind::Foreign) if either belongs elsewhere.
     pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
         Program::load(vec![self.0.clone()], plan, bindings)
     }
 
     /// Compiles and loads a kernel now, which spares its first use the wait. It stays loaded for as
     /// long as `kernel` or a clone of it lives. Headers on disk are read anew.
+    ///
+    /// # Errors
+    /// [`Compile`](crate::ErrorKind::Compile) if the kernel does not compile or load, and
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if NVRTC or, on the CPU, its twin is missing.
     pub fn prepare(&self, kernel: &Kernel) -> Pending<()> {
         let kernel = kernel.clone();
         Pending::new(self.0.blocking(move |runtime| {
@@ -175,11 +208,20 @@ impl Executor {
     }
 
     /// A lasting buffer of `len` elements, all zero.
+    ///
+    /// # Errors
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room,
+    /// [`Limit`](crate::ErrorKind::Limit) if the size is above what a buffer can have, and
+    /// [`Invalid`](crate::ErrorKind::Invalid) if `T` is zero-sized or too strictly aligned.
     pub fn zeros<T: Element>(&self, name: &str, len: usize) -> Pending<DeviceBuffer<T>> {
         DeviceBuffer::zeros(&self.0, name, len)
     }
 
     /// A lasting buffer that holds `data`.
+    ///
+    /// # Errors
+    /// As for [`zeros`](Self::zeros). `data` comes back with the error.
     pub fn upload<T: Element>(
         &self,
         name: &str,
@@ -189,17 +231,26 @@ impl Executor {
     }
 
     /// A lasting buffer of `len` elements in pinned host memory, all zero.
+    ///
+    /// # Errors
+    /// As for [`zeros`](Self::zeros).
     pub fn host_buffer<T: Element>(&self, name: &str, len: usize) -> Pending<HostBuffer<T>> {
         HostBuffer::zeros(&self.0, name, len, None)
     }
 
     /// A tensor of zeros, with no device side yet.
+    ///
+    /// # Errors
+    /// As for [`zeros`](Self::zeros).
     pub fn tensor<T: Element>(&self, name: &str, shape: TensorShape) -> Pending<Tensor<T>> {
         Tensor::zeros(&self.0, name, shape)
     }
 
     /// Leases a stream of the pool, to use without a graph. Up to 1,024 can be held at once, and
     /// runs never wait for them.
+    ///
+    /// # Errors
+    /// [`LeasesHeld`](crate::ErrorKind::LeasesHeld) if 1,024 are held already.
     #[track_caller]
     pub fn stream(&self) -> Result<Stream> {
         Stream::lease(&self.0)

@@ -41,6 +41,10 @@ pub trait CudaStreamExt: sealed::Sealed {
     ///
     /// The first call for a context blocks for some milliseconds, and keeps that context alive
     /// until the process ends.
+    ///
+    /// # Errors
+    /// [`DeviceFault`](crate::ErrorKind::DeviceFault) if the device has faulted, and
+    /// [`Driver`](crate::ErrorKind::Driver) if the driver refuses the stream or its context.
     fn idle(&self) -> Pending<()>;
 }
 
@@ -56,6 +60,7 @@ impl CudaStreamExt for CudaStream {
     }
 }
 
+/// The executor whose reactor watches this context's streams. It is opened on first use.
 fn watcher(context: &Arc<CudaContext>) -> Result<Executor> {
     static BY_CONTEXT: Mutex<BTreeMap<usize, Executor>, { rank::CONTEXTS }> =
         Mutex::new(BTreeMap::new());
@@ -64,8 +69,8 @@ fn watcher(context: &Arc<CudaContext>) -> Result<Executor> {
     Ok(known.entry(key).or_insert(gpu).clone())
 }
 
-/// A job that ends after a foreign stream's work so far. Nothing holds it, so it starts within the
-/// call that submits it.
+/// A job that ends after a foreign stream's work so far. It has no predecessors, so it starts
+/// within the call that submits it, while that stream is still borrowed.
 struct Follow(StreamId);
 
 impl Job for Follow {
@@ -84,6 +89,9 @@ fn follow(gpu: &Executor, stream: &CudaStream, claims: Vec<Claim>) -> Result<Arc
 }
 
 /// An executor on a cudarc context, which it keeps alive and leaves as it is.
+///
+/// # Errors
+/// [`Driver`](crate::ErrorKind::Driver) if the driver refuses a call on the context.
 pub fn executor(context: &Arc<CudaContext>) -> Result<Executor> {
     Cuda::borrow(context.cu_ctx(), context.ordinal(), context.clone()).map(Executor::on)
 }
@@ -101,6 +109,11 @@ impl<T: Element> Drop for Adopted<T> {
 
 /// Makes a slice a lasting buffer, with no copy. Work on it starts after what its own stream has
 /// been given so far, and after any use that cudarc's event tracking knows of.
+///
+/// # Errors
+/// [`Foreign`](crate::ErrorKind::Foreign) if the slice is of another context than `gpu`. Otherwise
+/// as for [`Executor::zeros`], except that nothing is allocated. The slice comes back with the
+/// error.
 pub fn adopt<T: Element>(
     gpu: &Executor,
     name: &str,
@@ -135,8 +148,12 @@ fn take_slice<T: Element>(memory: &Lasting) -> Option<CudaSlice<T>> {
     memory.owner.downcast_ref::<Mutex<Adopted<T>>>()?.lock().0.take()
 }
 
-/// Gives an adopted slice back, after the work on it so far. It is refused while a clone of the
-/// buffer, a program or a frame still holds it, and if the buffer is poisoned.
+/// Gives an adopted slice back, after the work on it so far.
+///
+/// # Errors
+/// [`Invalid`](crate::ErrorKind::Invalid) if the buffer was not adopted, or a clone, a program or a
+/// frame still holds it. [`Poisoned`](crate::ErrorKind::Poisoned) if it is poisoned. The buffer
+/// comes back with the error.
 pub fn release<T: Element>(
     buffer: DeviceBuffer<T>,
 ) -> Pending<CudaSlice<T>, Failed<DeviceBuffer<T>>> {
@@ -145,7 +162,7 @@ pub fn release<T: Element>(
     Pending::new(async move {
         let taken = async { submission?.ended().await }.await.and_then(|()| {
             let refusal = |why| Error::invalid(format!("`{}` {why}", buffer.name()));
-            // Nobody can make a new count out of the only one, which is ours.
+            // If ours is the only `Arc`, nobody can clone it meanwhile.
             if Arc::strong_count(&buffer.whole.memory) > 1 {
                 return Err(refusal("is still held by a clone, a program or a frame"));
             }

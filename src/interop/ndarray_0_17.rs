@@ -23,6 +23,10 @@ use crate::executor::Executor;
 
 /// A tensor whose host side is a copy of `array`, which is read before this returns. The array has
 /// two axes for [`Layout::Batch`] and otherwise four, and may have any strides.
+///
+/// # Errors
+/// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the number of axes does not suit `layout`,
+/// and otherwise as for [`Executor::tensor`].
 pub fn from_array<T: Element, D: Dimension>(
     gpu: &Executor,
     name: &str,
@@ -46,7 +50,11 @@ pub fn from_array<T: Element, D: Dimension>(
     })
 }
 
-/// A copy of the tensor's host side. It is refused whenever [`Tensor::as_slice`] is.
+/// A copy of the tensor's host side.
+///
+/// # Errors
+/// As for [`Tensor::as_slice`], and [`Invalid`](crate::ErrorKind::Invalid) if ndarray cannot hold
+/// the shape.
 pub fn to_array<T: Element>(tensor: &Tensor<T>) -> Result<ArrayD<T>> {
     let shape = tensor.shape();
     ArrayD::from_shape_vec(shape.in_memory(), tensor.as_slice()?.to_vec())

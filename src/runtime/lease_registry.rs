@@ -1,4 +1,4 @@
-//! The register of who holds leased streams.
+//! Limits how many streams users can lease, and names the holders when the limit is hit.
 
 use std::collections::BTreeMap;
 use std::panic::Location;
@@ -9,7 +9,7 @@ use crate::base::error::{ErrorKind, Result};
 
 const MAX_LEASES: usize = 1024;
 
-/// How many leases are held, by the source line that took them.
+/// The number of live [`Stream`](crate::Stream)s, by the source line that leased them.
 #[derive(Default)]
 pub(crate) struct LeaseRegistry(Mutex<BTreeMap<&'static Location<'static>, usize>>);
 

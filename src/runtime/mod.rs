@@ -1,4 +1,4 @@
-//! What the public types of one executor share.
+//! The state behind an executor, which its programs, buffers and streams share.
 
 pub(crate) mod enqueue;
 pub(crate) mod lasting;
@@ -31,9 +31,11 @@ pub(crate) struct Runtime {
     pub reactor: Arc<Reactor>,
     pub memory: Arc<Memory>,
     pub leases: LeaseRegistry,
-    /// Held while work takes its place on lasting buffers, so that all of them agree on one order.
+    /// Held while work is ordered on lasting buffers, so that all buffers agree on one order.
     pub order: Mutex<(), { rank::ORDER }>,
+    /// How many segments have been submitted op by op.
     pub on_streams: AtomicU64,
+    /// How many segments have been replayed as a CUDA Graph.
     pub replayed: AtomicU64,
     /// A GPU's free memory before this executor took any.
     pub free_at_start: Option<u64>,
@@ -46,7 +48,7 @@ pub(crate) struct Runtime {
     pub debugging: Mutex<(), { rank::DEBUGGING }>,
 }
 
-/// Ordinary memory that the library holds for a user's data, and that is tracked meanwhile.
+/// A `Vec` of a user's data, which shows in the tracker while the library holds it.
 #[derive(Debug)]
 pub(crate) struct HostVec<T> {
     pub elements: Vec<T>,
@@ -54,7 +56,7 @@ pub(crate) struct HostVec<T> {
 }
 
 impl<T> From<Vec<T>> for HostVec<T> {
-    /// A user's own, which is not tracked.
+    /// Wraps a `Vec` that the user allocated, which is not tracked.
     fn from(elements: Vec<T>) -> Self {
         Self { elements, _booking: None }
     }
@@ -103,7 +105,7 @@ impl Runtime {
         Ok(HostVec { elements, _booking: (bytes > 0).then(|| self.memory.book(request)) })
     }
 
-    /// A call that runs `job` within the caller's span, and the future of its result.
+    /// Splits `job` into a closure that runs it in the caller's span, and a future of its result.
     fn with_result_channel<A, T, F>(
         self: &Arc<Self>,
         job: F,
@@ -151,8 +153,11 @@ impl Runtime {
         result
     }
 
-    /// Starts `job` on one of `workers` once the budgets have room, unless the future is dropped before
-    /// that. A refusal is given to `job` too, on any thread, so that it can give back what it owns.
+    /// Starts `job` on one of `workers` once the budgets have room for `need`, unless the future is
+    /// dropped before that.
+    ///
+    /// If the request is refused, `job` gets the error, on any thread, so that it can give back
+    /// what it owns.
     pub fn spawn_within_budget<T, F>(
         self: &Arc<Self>,
         workers: fn(&Reactor) -> &Workers,
@@ -195,7 +200,8 @@ impl Runtime {
         }
     }
 
-    /// As [`admitted`](Self::admitted), for one block. `job` may not wait for other calls of the user's.
+    /// As [`spawn_within_budget`](Self::spawn_within_budget), for one allocation. `job` runs on a
+    /// pool of fixed size, so it must not wait for other calls of the user's.
     pub fn allocating<T, F>(
         self: &Arc<Self>,
         request: Result<Request>,
@@ -220,12 +226,14 @@ impl Runtime {
         )
     }
 
+    /// After a fault or a shutdown, fails the requests that wait for room in a budget.
     pub fn refuse_waiters_if_stopped(&self) {
         if let Err(error) = self.reactor.ensure_open() {
             self.memory.refuse_waiters(&error);
         }
     }
 
+    /// Fails unless `other`, the runtime of a `what`, is this one.
     pub fn ensure_owns(&self, other: &Self, what: &'static str) -> Result<(), Error> {
         match std::ptr::eq(self, other) {
             true => Ok(()),

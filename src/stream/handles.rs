@@ -15,6 +15,7 @@ use crate::runtime::enqueue::destination::Job;
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Pace, Start};
 
+/// A job that creates, destroys or borrows the stream's handle for a library.
 struct Change(Library, HandleChange);
 
 fn cuda(backend: &dyn Backend) -> Result<&Cuda> {
@@ -45,21 +46,31 @@ impl Stream {
             .map_or(HandleState::Absent, |it| it.handle_state(self.lease.stream.id, library))
     }
 
-    /// Makes its handle unless it has one, which spares the first use that wait.
+    /// Creates the stream's handle unless it has one, so that the first use need not wait for that.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) on the CPU back end or if the library is
+    /// missing, and [`Driver`](crate::ErrorKind::Driver) if the library refuses.
     pub fn create_handle(&self, library: Library) -> Pending<()> {
         self.change(library, HandleChange::Create)
     }
 
-    /// Destroys its handle after the work so far, or lets go of a borrowed one.
+    /// Destroys the stream's handle after the work so far, or lets go of a borrowed one.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) on the CPU back end.
     pub fn destroy_handle(&self, library: Library) -> Pending<()> {
         self.change(library, HandleChange::Destroy)
     }
 
-    /// Uses a handle of yours until [`destroy_handle`](Self::destroy_handle) or the end of the lease.
-    /// Its stream is set, and nothing else. It is never destroyed.
+    /// Uses a handle of yours until [`destroy_handle`](Self::destroy_handle) or the end of the
+    /// lease. Overlane sets the handle's stream and nothing else, and never destroys the handle.
+    ///
+    /// # Errors
+    /// As for [`create_handle`](Self::create_handle).
     ///
     /// # Safety
-    /// It is a handle of that library in the executor's context. It stays valid, and is not used
+    /// `handle` is a handle of `library` in the executor's context. It stays valid, and is not used
     /// elsewhere, until the stream has let go of it and that work has ended.
     pub unsafe fn borrow_handle(&self, library: Library, handle: *mut c_void) -> Pending<()> {
         self.borrowed[library as usize].store(true, Relaxed);
@@ -68,6 +79,11 @@ impl Stream {
 
     /// Calls a closure that enqueues work on this stream, on a thread of the executor. It can have
     /// no workspace, as there is no arena.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if `call` asks for a workspace, and
+    /// [`SelfOverlap`](crate::ErrorKind::SelfOverlap) if a written buffer overlaps another
+    /// argument. The closure's own error is reported by [`idle`](Self::idle).
     ///
     /// # Safety
     /// As for [`Op::raw`](crate::Op::raw).
@@ -80,7 +96,8 @@ impl Stream {
             );
         }
         let (values, claims) = arg::resolve(args).map_err(|error| error.in_op(&op))?;
-        // SAFETY: the caller promises that the closure keeps to its claims.
+        // SAFETY: the caller promises that the closure touches only its arguments, as declared, and
+        // `claims` were made from those arguments.
         unsafe {
             self.destination().command(Command::Raw { code: Arc::new(call.0), values }, claims, op)
         }
@@ -93,7 +110,7 @@ impl Stream {
         Pending::new(async { submission?.ended().await })
     }
 
-    /// The stream's next user must not get them.
+    /// Lets go of all borrowed handles, which the stream's next user must not get.
     pub(super) fn return_borrowed(&self) {
         for library in
             Library::ALL.into_iter().filter(|&it| self.borrowed[it as usize].load(Relaxed))

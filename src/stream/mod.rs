@@ -28,17 +28,25 @@ use crate::runtime::Runtime;
 use crate::runtime::marker::Marker;
 use crate::runtime::reactor::Submission;
 
+/// How long the driver may still call a stream busy after the host has seen its last signal.
 const SIGNAL_LAG: Duration = Duration::from_micros(50);
 
 /// A stream on lease from [`Executor::stream`](crate::Executor::stream). Its work happens in the
 /// order of the calls, none of which blocks. It may be dropped with work in flight.
 ///
+/// # Errors
+/// Any call that starts work can fail with [`DeviceFault`](crate::ErrorKind::DeviceFault),
+/// [`ShutDown`](crate::ErrorKind::ShutDown) or [`Forked`](crate::ErrorKind::Forked). It fails with
+/// [`Foreign`](crate::ErrorKind::Foreign) for another executor's buffer, and with
+/// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range past a buffer's end.
+///
 /// An error that shows only after its call has returned is reported by the next
-/// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to write.
+/// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to
+/// write.
 pub struct Stream {
     runtime: Arc<Runtime>,
     lease: LeasedStream,
-    /// By library, whether it has been lent a handle.
+    /// By library, whether the user has lent this stream a handle.
     borrowed: [AtomicBool; crate::base::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
     is_exposed: AtomicBool,
@@ -68,6 +76,9 @@ impl Stream {
     }
 
     /// Overwrites `to` with `data`, which has as many elements, and gives `data` back.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuffer::upload`].
     pub fn upload<T: Element>(
         &self,
         data: Vec<T>,
@@ -77,11 +88,18 @@ impl Stream {
     }
 
     /// Copies `from` to the host.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuffer::download`], or the unreported error of earlier work on this stream.
     pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
         transfer::download(self.destination(), from.claim(Mode::Read))
     }
 
     /// Copies between buffers with equally many elements.
+    ///
+    /// # Errors
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the lengths differ, and
+    /// [`SelfOverlap`](crate::ErrorKind::SelfOverlap) if the two overlap.
     #[track_caller]
     pub fn copy<T: Element>(&self, from: &DeviceBuffer<T>, to: &DeviceBuffer<T>) -> Result<()> {
         let op = Label::here(Name::Fixed("copy"));
@@ -90,12 +108,18 @@ impl Stream {
             Ok((from.claim(Mode::Read)?.rect(), to.claim(Mode::Write)?.rect(), claims))
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
-        // SAFETY: the claims are for these two regions.
+        // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
         unsafe { self.destination().command(Command::copy(from, to, false), claims, op) }.map(drop)
     }
 
     /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
     /// is reported by `idle`; after [`Executor::prepare`](crate::Executor::prepare), by this call.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) or [`Limit`](crate::ErrorKind::Limit) for a grid that
+    /// cannot be launched, [`Arguments`](crate::ErrorKind::Arguments) if `args` do not fit the
+    /// kernel, and [`SelfOverlap`](crate::ErrorKind::SelfOverlap) if a written buffer overlaps
+    /// another argument.
     ///
     /// # Safety
     /// The kernel must touch only the buffers that it is given, and only as they are declared.
@@ -125,15 +149,17 @@ impl Stream {
             geometry: grid.geometry(|items| items.max),
             values,
         };
-        // SAFETY: the caller promises that the kernel keeps to its claims.
+        // SAFETY: the caller promises that the kernel touches only its arguments, as declared, and
+        // `claims` were made from those arguments.
         unsafe { self.destination().command(command, claims, op) }.map(drop)
     }
 
-    /// A timer that keeps the moment at which the work so far ends, and its task.
+    /// Records the moment at which the work so far ends. Returns the timer, and the submission that
+    /// sets it.
     pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Submission>)> {
         let timer = self.runtime.reactor.stop_on_fault(self.runtime.backend().timer())?;
         let op = Label { name: Name::Fixed("stopwatch"), location: None };
-        // SAFETY: it touches no memory.
+        // SAFETY: recording a timer touches no memory, so it needs no claims.
         let submission =
             unsafe { self.destination().command(Command::Time(timer.clone()), Vec::new(), op) }?;
         Ok((timer, submission))
@@ -146,8 +172,10 @@ impl Stream {
         Ok(())
     }
 
-    /// Resolves when all that was enqueued before this call has ended, with the stream's first
-    /// error since one was last reported.
+    /// Resolves when all that was enqueued before this call has ended.
+    ///
+    /// # Errors
+    /// The stream's first error since one was last reported.
     pub fn idle(&self) -> Pending<()> {
         let (mark, errors) = (self.destination().mark(None), self.lease.fifo.lock().errors.clone());
         Pending::new(async move {
@@ -157,6 +185,9 @@ impl Stream {
     }
 
     /// Blocks until the stream is [`idle`](Self::idle).
+    ///
+    /// # Errors
+    /// As for `idle`.
     pub fn wait(&self) -> Result<()> {
         self.idle().wait()
     }

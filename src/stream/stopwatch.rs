@@ -48,6 +48,7 @@ pub struct Laps {
     pub count: u64,
 }
 
+/// A moment on a stream. The timer can be read once the submission has finished.
 #[derive(Clone)]
 struct Point {
     timer: Arc<dyn Timer>,
@@ -80,12 +81,16 @@ impl Point {
 }
 
 impl Stopwatch {
-    /// One with no laps.
+    /// A stopwatch with no laps.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Starts a lap when the stream's work so far has ended.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if a lap is running. It also fails if `stream` takes
+    /// no more work, or if an earlier lap has failed, until [`reset`](Self::reset).
     pub fn start(&mut self, stream: &Stream) -> Result<()> {
         if self.started.is_some() {
             return Err(Error::invalid("the stopwatch is running; stop it first"));
@@ -102,6 +107,11 @@ impl Stopwatch {
 
     /// Ends the lap when the stream's work so far has ended. It may be another stream of the same
     /// executor.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if no lap is running, and
+    /// [`Foreign`](crate::ErrorKind::Foreign) for a stream of another executor. It also fails if
+    /// `stream` takes no more work.
     pub fn stop(&mut self, stream: &Stream) -> Result<()> {
         let start = self
             .started
@@ -117,9 +127,12 @@ impl Stopwatch {
     }
 
     /// The laps that have been stopped, once the device has finished them.
+    ///
+    /// # Errors
+    /// Fails if a lap could not be timed, as after a device fault.
     pub fn laps(&self) -> Pending<Laps> {
         let (mut laps, unread) = (self.laps, self.unread.clone());
-        // A task takes one future, so each point is awaited through a task of its own.
+        // A submission has only one future, so each point is awaited through a successor.
         let ends =
             Vec::from_iter(unread.iter().flatten().map(|point| point.submission.successor()));
         Pending::new(async move {

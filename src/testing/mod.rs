@@ -1,4 +1,4 @@
-//! For this crate's own tests. Nothing here is a stable API.
+//! Hooks for this crate's own tests: simulated devices and broken plans. None is a stable API.
 
 #[cfg(all(test, shuttle))]
 mod model;
@@ -29,7 +29,7 @@ impl Simulator {
     }
 }
 
-/// The plan with each one of its waits, between lanes and between segments, taken out in turn.
+/// One broken plan for each wait between lanes or between segments, with that wait taken out.
 pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
     enum Wait {
         OfStep { at: usize, wait: usize },
@@ -54,7 +54,7 @@ pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
     })
 }
 
-/// The plan with the first task of its first region waiting for the last one of another block.
+/// The plan with the first block task of its first region waiting for the last one of another block.
 pub fn with_a_deadlock(plan: &Plan) -> Plan {
     let mut mutant = (*plan.0).clone();
     let steps = mutant.schedule.regions[0].steps.clone();
@@ -72,7 +72,7 @@ pub fn with_one_offset(plan: &Plan) -> Plan {
     Plan(Arc::new(mutant))
 }
 
-/// The plan with each fetch in turn reading the copy that its buffer had spilled before the right one.
+/// One broken plan for each fetch from spill memory: it reads an older spilled copy of its buffer.
 pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
     let (graph, buffers) = (&plan.0.graph, &plan.0.graph.buffers.list);
     graph.dag.node_indices().filter_map(move |op| {
@@ -87,7 +87,7 @@ pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
     })
 }
 
-/// The plan with each copy to a replica in turn doing nothing.
+/// One broken plan for each copy to a replica: that copy does nothing.
 pub fn reading_stale_replicas(plan: &Plan) -> impl Iterator<Item = Plan> {
     let moves = plan.dag().node_indices().filter(|&op| plan.dag()[op].name().starts_with("move "));
     moves.map(|op| {

@@ -42,10 +42,14 @@ use crate::runtime::lasting::{BufferRange, HasRange, LastingBuffer, Newer, Sides
 /// assert_eq!(*host.as_slice()?, [1.0, 2.0, 0.0]);
 /// # Ok::<(), overlane::Error>(())
 /// ```
+///
+/// # Errors
+/// Any call that starts work can fail with [`DeviceFault`](crate::ErrorKind::DeviceFault),
+/// [`ShutDown`](crate::ErrorKind::ShutDown) or [`Forked`](crate::ErrorKind::Forked).
 #[derive(Clone)]
 pub struct HostBuffer<T> {
     name: Arc<str>,
-    /// Its region is the length, and its memory the capacity.
+    /// The range is the buffer's length, and the memory behind it is the capacity.
     range: Arc<Mutex<BufferRange, { rank::HOST_BUFFER }>>,
     element: PhantomData<fn() -> T>,
 }
@@ -62,7 +66,8 @@ impl<T: Element> HostBuffer<T> {
             request::<T>(&name, Space::Pinned, len),
             |runtime, alloc| {
                 let alloc = alloc?;
-                // SAFETY: the block has just come from the pool, so it is ours alone.
+                // SAFETY: the allocation is pinned and has just come from the pool, so nothing else
+                // uses it.
                 unsafe { &mut *alloc.host_bytes() }.fill(0);
                 let range =
                     Arc::new(Mutex::new(BufferRange::new(runtime, name.clone(), alloc, newer)));
@@ -95,7 +100,11 @@ impl<T: Element> HostBuffer<T> {
         self.range.lock().memory.bytes as usize / size_of::<T>()
     }
 
-    /// Its elements. Refused while work in flight or a mutable slice writes them.
+    /// Borrows the elements, to read.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while work in flight or a mutable slice writes them, and
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) if any is poisoned.
     pub fn as_slice(&self) -> Result<HostSlice<T>> {
         let borrow = self.whole().borrow_on_host(Mode::Read)?;
         // SAFETY: a host buffer's memory is pinned, and holds `T`s.
@@ -103,11 +112,17 @@ impl<T: Element> HostBuffer<T> {
     }
 
     /// The ranges of its elements that are poisoned, after all work that was started before this call.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while a mutable slice exists.
     pub fn poisoned(&self) -> Pending<Vec<Range<usize>>> {
         poisoned::<T>(self.buffer_range())
     }
 
     /// As [`as_slice`](Self::as_slice), but poisoned elements come as they are, and stay poisoned.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while work in flight or a mutable slice writes them.
     pub fn as_poisoned_slice(&self) -> Result<HostSlice<T>> {
         let range = self.whole();
         let claim = range.claim(Mode::Read).tolerating_poison();
@@ -116,7 +131,11 @@ impl<T: Element> HostBuffer<T> {
         Ok(unsafe { HostSlice::new(borrow) })
     }
 
-    /// Its elements, to write to. Refused while work in flight or another slice uses them.
+    /// Borrows the elements, to write to.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while work in flight or another slice uses them, and
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) if any is poisoned.
     pub fn as_mut_slice(&self) -> Result<HostSliceMut<T>> {
         let borrow = self.whole().borrow_on_host(Mode::Update)?;
         // SAFETY: `Update` writes, and a host buffer's memory is pinned and holds `T`s.
@@ -148,21 +167,40 @@ impl<T: Element> HostBuffer<T> {
     }
 
     /// Overwrites `to`, which is on the device and has as many elements.
+    ///
+    /// # Errors
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the lengths differ,
+    /// [`WrongSpace`](crate::ErrorKind::WrongSpace) or
+    /// [`NotOnDevice`](crate::ErrorKind::NotOnDevice) if the other buffer is not on the device, and
+    /// [`Foreign`](crate::ErrorKind::Foreign) if it is another executor's.
+    /// [`InUse`](crate::ErrorKind::InUse) if a slice conflicts with the copy, and
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) or [`Stale`](crate::ErrorKind::Stale) if the source
+    /// is.
     pub fn copy_to(&self, to: &impl LastingBuffer<T>) -> Pending<()> {
         self.copy(to, Mode::Write, None)
     }
 
-    /// Overwrites it with `from`, which is on the device and has as many elements.
+    /// Overwrites this buffer with `from`, which is on the device and has as many elements.
+    ///
+    /// # Errors
+    /// As for [`copy_to`](Self::copy_to).
     pub fn copy_from(&self, from: &impl LastingBuffer<T>) -> Pending<()> {
         self.copy(from, Mode::Read, None)
     }
 
     /// As [`copy_to`](Self::copy_to), for the first `len` elements of both.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) if either has fewer than `len` elements, and
+    /// otherwise as for `copy_to`.
     pub fn copy_first_to(&self, to: &impl LastingBuffer<T>, len: usize) -> Pending<()> {
         self.copy(to, Mode::Write, Some(len))
     }
 
     /// As [`copy_from`](Self::copy_from), for the first `len` elements of both.
+    ///
+    /// # Errors
+    /// As for [`copy_first_to`](Self::copy_first_to).
     pub fn copy_first_from(&self, from: &impl LastingBuffer<T>, len: usize) -> Pending<()> {
         self.copy(from, Mode::Read, Some(len))
     }
@@ -189,11 +227,17 @@ impl<T: Element> HostBuffer<T> {
 
 impl<T: Number> HostBuffer<T> {
     /// Its elements, each converted as by `as`.
+    ///
+    /// # Errors
+    /// As for [`as_slice`](Self::as_slice).
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         self.converted()
     }
 
     /// Its elements, each converted as by `as`.
+    ///
+    /// # Errors
+    /// As for [`as_slice`](Self::as_slice).
     pub fn to_f64(&self) -> Result<Vec<f64>> {
         self.converted()
     }

@@ -19,6 +19,12 @@ use crate::runtime::memory::PoolAlloc;
 /// call has resolved, the buffer is in use.
 impl<T: Element> HostBuffer<T> {
     /// Makes the capacity at least `capacity`.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while anything else holds the buffer,
+    /// [`Poisoned`](crate::ErrorKind::Poisoned) if an element is poisoned, and
+    /// [`OverBudget`](crate::ErrorKind::OverBudget) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room to grow.
     pub fn reserve(&self, capacity: usize) -> Pending<()> {
         if capacity <= self.capacity() {
             return Pending::ready(Ok(()));
@@ -30,6 +36,9 @@ impl<T: Element> HostBuffer<T> {
     }
 
     /// Changes the length. New elements are zero.
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve).
     pub fn resize(&self, len: usize) -> Pending<()> {
         self.with_borrow(Mode::Update, |borrow| {
             let old = borrow.elements::<T>().len();
@@ -43,7 +52,10 @@ impl<T: Element> HostBuffer<T> {
         })
     }
 
-    /// Makes it a copy of `data`, which is read before this returns. That ends any poison.
+    /// Makes the buffer a copy of `data`, which is read before this returns. That clears any poison.
+    ///
+    /// # Errors
+    /// As for [`reserve`](Self::reserve), except for poison.
     pub fn set(&self, data: &[T]) -> Pending<()> {
         self.with_borrow(Mode::Write, |borrow| {
             if data.len() <= self.capacity() {
@@ -58,6 +70,9 @@ impl<T: Element> HostBuffer<T> {
     }
 
     /// Gives its memory back to the pool now. It is then empty, and can grow again.
+    ///
+    /// # Errors
+    /// [`InUse`](crate::ErrorKind::InUse) while anything else holds the buffer.
     pub fn free(&self) -> Result<()> {
         let borrow = self.whole().borrow_on_host(Mode::Write)?;
         let runtime = &borrow.range.memory.runtime;
@@ -76,7 +91,8 @@ impl<T: Element> HostBuffer<T> {
             .unwrap_or_else(|error| Pending::ready(Err(error)))
     }
 
-    /// Under the lock, so that nobody takes the old memory between the check and the change.
+    /// Swaps in new memory. The check is under the lock, so that nobody can take the old memory
+    /// between the check and the swap.
     fn replace(&self, borrow: &HostBorrow, new: BufferRange) -> Result<()> {
         let mut range = self.range.lock();
         borrow.ensure_unshared()?;
@@ -98,7 +114,8 @@ impl<T: Element> HostBuffer<T> {
         Ok(unsafe { HostSliceMut::new(borrow) })
     }
 
-    /// `fill` gets the old elements and the new ones, which are zero.
+    /// Moves to a new allocation. `fill` gets the old elements, and the `len` new ones, which are
+    /// zero.
     fn grow(
         &self,
         borrow: HostBorrow,
@@ -111,7 +128,8 @@ impl<T: Element> HostBuffer<T> {
         let request = request::<T>(&self.name, Space::Pinned, capacity);
         Ok(Pending::new(runtime.allocating(request, move |runtime, alloc| {
             let alloc = alloc?;
-            // SAFETY: the block has just come from the pool, and the loan keeps work off the old one.
+            // SAFETY: both are pinned. The new allocation has just come from the pool, so nothing
+            // else uses it, and `borrow` keeps all work and other slices off the old one.
             let (old, new) = unsafe { (&*borrow.elements(), &mut *alloc.host_bytes()) };
             new.fill(0);
             fill(old, &mut bytemuck::cast_slice_mut(new)[..len]);

@@ -34,7 +34,8 @@ impl<T: Element> Deref for HostSlice<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: rule 1: the loan began after the last writer had ended, and keeps others away.
+        // SAFETY: `new` was promised pinned `T`s, which the borrow keeps allocated. The borrow
+        // began after the last writer had ended, and new writers are refused while it lives.
         unsafe { &*self.0.elements() }
     }
 }
@@ -49,7 +50,8 @@ impl<T: Element> Deref for HostSliceMut<T> {
 
 impl<T: Element> DerefMut for HostSliceMut<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: rule 1: the loan began after all work had ended, and it is the only one.
+        // SAFETY: `new` was promised a mutable borrow of pinned `T`s. It began after all work on
+        // them had ended, and every other use is refused while it lives.
         unsafe { &mut *self.0.0.elements() }
     }
 }

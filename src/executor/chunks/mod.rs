@@ -1,6 +1,6 @@
 //! Runs a graph over ordinary memory in chunks, staged through pinned frames by several threads.
 //!
-//! One thread copies about 5 GB/s and the link takes ten times that, so each thread fills and drains
+//! One thread copies about 5 GB/s and PCIe takes ten times that, so each thread fills and drains
 //! frames of its own. It has two, and works on one while the other is on the device.
 
 mod turn;
@@ -27,16 +27,16 @@ use crate::runtime::reactor::cores;
 
 const FRAMES_PER_THREAD: usize = 2;
 const MAX_THREADS: usize = 16;
-/// Each run in flight would record the graph anew, which pays only for more ops than this.
+/// Each run in flight would build a CUDA Graph of its own, which pays only for more ops than this.
 const MAX_OPS_ON_STREAMS: usize = 8;
-/// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
+/// The bytes of a chunk's input and output together. Smaller copies do not saturate PCIe, and larger
 /// frames fall out of the CPU's caches.
 const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
 
 /// One chunk of [`Executor::map_chunks`], whose ops are to be added to `graph`.
 #[non_exhaustive]
 pub struct Chunk<In, Out> {
-    /// It has the upload of `input` and the download of `output`.
+    /// The chunk's graph. It already has the upload of `input` and the download of `output`.
     pub graph: Graph,
     /// The chunk's items, on the device.
     pub input: Buffer<In>,
@@ -51,6 +51,10 @@ pub struct Chunk<In, Out> {
 
 impl<In, Out> Chunk<In, Out> {
     /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range that reaches past its buffer's end,
+    /// and [`NotOnDevice`](crate::ErrorKind::NotOnDevice) for a tensor with no device side.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
         let part = buffer.buffer_range()?;
         let (name, len) = (&part.memory.name, part.rect.bytes as usize / size_of::<T>());
@@ -67,10 +71,10 @@ impl Executor {
     /// Computes `output` from `input` in chunks, with uploads, ops and downloads overlapped. It picks
     /// the chunks, and gives both `Vec`s back, on error too.
     ///
-    /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
-    /// for one chunk, and is called again for a smaller one if a budget needs that. The chunks run in
-    /// any order. On the buffers that they [share](Chunk::share), all of them together take one turn,
-    /// at this call. `shutdown` fails the call.
+    /// Each `Vec` holds `items` items of equally many elements, and no item is cut. `build` adds
+    /// the ops for one chunk, and is called again for a smaller chunk if a budget needs that. The
+    /// chunks run in any order. On the buffers that they [share](Chunk::share), they are ordered
+    /// together as one piece of work, at this call. `shutdown` fails the call.
     ///
     /// ```
     /// use overlane::ops;
@@ -84,6 +88,10 @@ impl Executor {
     /// assert!(y.iter().all(|&y| y == 9.0));
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if either length is not `items` times a number above
+    /// 0. Otherwise the first error of `build`, or of planning, loading or running a chunk.
     #[expect(clippy::type_complexity, reason = "both come back, either way")]
     pub fn map_chunks<In: Element, Out: Element, T>(
         &self,
@@ -113,6 +121,7 @@ impl Executor {
     }
 }
 
+/// One call of `map_chunks`: the graph of a chunk, and how the items are cut into chunks.
 struct Job<In, Out> {
     chunk: Chunk<In, Out>,
     items: usize,
@@ -163,7 +172,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
         Ok(Self { chunk, items, items_per_chunk, widths })
     }
 
-    /// How many runs fit in half of what the budgets have left, if there are any.
+    /// How many runs fit in half of what the budgets have left, or `None` if there is no budget.
     fn room(&self, gpu: &Executor) -> Result<Option<usize>> {
         let (stats, mut room) = (gpu.stats(), None::<u64>);
         for (space, used) in [(Space::Device, stats.device), (Space::Pinned, stats.pinned)] {
@@ -219,6 +228,8 @@ impl<In: Element, Out: Element> Job<In, Out> {
         first_error.result()
     }
 
+    /// One thread's loop: fills a frame from the `next` chunk and runs it, with at most `frames`
+    /// runs in flight. After an error, the unfinished runs are left in `runs`.
     fn serve<'a>(
         &self,
         program: &Program,
@@ -247,8 +258,8 @@ impl<In: Element, Out: Element> Job<In, Out> {
     }
 }
 
-/// A chunk is too small for `memcpy` to see that the whole is larger than the caches. Stores that
-/// pass them by need not read the old bytes first.
+/// Copies with non-temporal stores, which need not read the old bytes first. `memcpy` would not use
+/// them: it sees one chunk, and not that the whole output is larger than the caches.
 fn copy_past_caches(from: &[u8], to: &mut [u8]) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
@@ -258,7 +269,8 @@ fn copy_past_caches(from: &[u8], to: &mut [u8]) {
         let (from_middle, from_tail) = rest.as_chunks::<16>();
         head.copy_from_slice(from_head);
         tail.copy_from_slice(from_tail);
-        // SAFETY: each store is to an aligned element, and the fence comes before any other access.
+        // SAFETY: x86-64 always has SSE2. Each store is to an aligned element of `middle`, and the
+        // `sfence` comes before any other access to it.
         unsafe {
             middle
                 .iter_mut()

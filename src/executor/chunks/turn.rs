@@ -1,7 +1,8 @@
-//! The one turn that all chunks of a call take on the lasting buffers that they share.
+//! Orders all chunks of a `map_chunks` call as one piece of work on the lasting buffers they share.
 //!
-//! A task claims those buffers at the call, and runs the chunks when its turn has come. The chunks
-//! are bound to aliases of the buffers, so they are ordered among themselves and by nothing else.
+//! One submission claims those buffers at the call, and runs the chunks when its turn has come. The
+//! chunks are bound to aliases of the buffers, so they are ordered among themselves and by nothing
+//! else.
 
 use std::sync::Arc;
 
@@ -14,19 +15,23 @@ use crate::runtime::Runtime;
 use crate::runtime::lasting::{BufferRange, Claims, Scope};
 use crate::runtime::reactor::{Ending, Latch, Pace, Start, Submission, Work};
 
+/// The work that runs all chunks, within its `start`.
 struct Turn<F> {
     /// Gets the aliases, and a flag to set before the first chunk starts.
     run_chunks: Option<F>,
     has_started: bool,
     graph: Arc<GraphData>,
+    /// The graph's ops in topological order.
     order: Vec<u32>,
     items: Length,
     shared: Vec<Bound>,
     claims: Arc<Claims>,
+    /// Holds the submission that the caller awaits, until this work has finished.
     end: Arc<Latch>,
 }
 
-/// Returns the task that ends after the last chunk.
+/// Claims the `shared` buffers and submits `run_chunks`. Returns a submission that ends after the
+/// last chunk.
 pub(super) fn take(
     runtime: &Arc<Runtime>,
     graph: Arc<GraphData>,
@@ -47,8 +52,8 @@ pub(super) fn take(
     let claims = Arc::new(Claims::checked(shared.iter().map(|it| it.claim(&usage)).collect())?);
     let first_error = Arc::<FirstError>::default();
     let last = Submission::empty(&runtime.reactor, first_error.clone());
-    // The chunks have yet to get their memory. Like a gate, this keeps a budget from counting on
-    // memory that later work gives back.
+    // The chunks have yet to allocate. Like a gate, the latch keeps a budget from waiting for
+    // memory that is held by work ordered after them.
     let end = Latch::new(&last);
     let turn = Turn {
         run_chunks: Some(run_chunks),
@@ -82,7 +87,8 @@ impl<F> Turn<F> {
         }))
     }
 
-    /// A chunk needs and writes at most what the longest does, and overwrites what one item does.
+    /// A safe bound for all chunks: none needs or writes more than the longest chunk does, and each
+    /// overwrites at least what a chunk of one item does.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let parameters = &self.graph.buffers.parameters;
         let longest = Vec::from_iter(parameters.iter().map(|it| it.default.unwrap_or(0)));

@@ -13,13 +13,14 @@ use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, Pace, PooledStream, Stalled, Start, Submission, Work};
 
+/// Where a [`Job`] goes: to a leased stream, or with no `lease` to any stream of the pool.
 #[derive(Clone, Copy)]
 pub(crate) struct Destination<'a> {
     pub runtime: &'a Arc<Runtime>,
     pub(crate) lease: Option<&'a LeasedStream>,
 }
 
-/// Work on one stream.
+/// Work on one stream, outside any graph.
 pub(crate) trait Job: Send + 'static {
     fn pace(&self) -> Pace;
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
@@ -28,7 +29,7 @@ pub(crate) trait Job: Send + 'static {
         Reporting::Awaited
     }
 
-    /// Comes when it has ended, after all that it follows.
+    /// Called when the job and all its predecessors have ended.
     fn finish(&self) {}
 }
 
@@ -45,9 +46,11 @@ impl Job for Mark {
     }
 }
 
+/// A job that enqueues one command.
 struct CommandJob {
     command: Command,
     op: Label,
+    /// False for a launch whose kernel was not loaded at the call. A worker loads and checks it.
     is_checked: bool,
     is_awaited: bool,
 }
@@ -75,17 +78,21 @@ impl Job for CommandJob {
         if !self.is_awaited {
             start.signal_lazily();
         }
-        // SAFETY: it has been checked, and the claims that `Destination::command` was given are held. So is
-        // the command, which keeps its kernel loaded.
+        // SAFETY: the command was checked at the call or just above. It touches only the claims
+        // that `Destination::command` was given, which the submission holds. The submission also
+        // holds the command, which keeps its kernel loaded.
         unsafe { start.enqueue(stream, self.command.clone(), &self.op) }
     }
 }
 
+/// A [`Job`] with its claims, as the reactor's [`Work`].
 struct JobWork<J> {
     job: J,
     claims: Arc<Claims>,
     has_started: bool,
+    /// The leased stream, if the job is on one.
     stream: Option<Arc<PooledStream>>,
+    /// That stream's errors.
     errors: Option<Arc<Mutex<Unreported>>>,
 }
 
@@ -135,7 +142,8 @@ impl<'a> Destination<'a> {
         Self { runtime, lease: None }
     }
 
-    /// Starts a job behind the lease's earlier ones and all that its claims conflict with.
+    /// Submits a job after the leased stream's earlier jobs, and after all work that conflicts with
+    /// its claims.
     pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Submission>> {
         self.runtime.reactor.ensure_open()?;
         claims
@@ -144,7 +152,8 @@ impl<'a> Destination<'a> {
         Ok(self.start(job, claims, None))
     }
 
-    /// A mark is no new work, so it is taken after a shutdown too.
+    /// Submits a [`Mark`] that also follows `after`. It adds no work, so a shutdown does not refuse
+    /// it.
     pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Submission>>) -> Arc<Submission> {
         self.start(Mark, Vec::new(), after)
     }
@@ -155,7 +164,8 @@ impl<'a> Destination<'a> {
         claims: Vec<Claim>,
         after: impl IntoIterator<Item = &'t Arc<Submission>>,
     ) -> Arc<Submission> {
-        // In a forked child, a thread that is gone may have the lock of any earlier submission.
+        // In a forked child, any earlier submission may be locked by a thread that no longer
+        // exists.
         if !self.runtime.reactor.process.is_current() {
             return Submission::empty(&self.runtime.reactor, Arc::default());
         }
@@ -181,10 +191,11 @@ impl<'a> Destination<'a> {
         submission
     }
 
-    /// A launch whose kernel is not loaded yet is checked later, on a worker.
+    /// Checks and submits one command. A launch whose kernel is not loaded yet is checked later, on
+    /// a worker.
     ///
     /// # Safety
-    /// The command touches only memory that `claims` name, as they say.
+    /// The command touches only memory that `claims` name, and only in their modes.
     pub unsafe fn command(
         self,
         mut command: Command,

@@ -1,4 +1,4 @@
-//! A leased stream's line of submissions.
+//! The state of a leased stream: its submissions in order, and its unreported errors.
 
 use std::collections::VecDeque;
 use std::panic::Location;
@@ -13,21 +13,22 @@ use crate::runtime::reactor::{PooledStream, Submission};
 /// three. Later submissions wait on the host.
 const MAX_ON_DEVICE: usize = 256;
 
+/// A stream of the pool that a user holds through a [`Stream`](crate::Stream).
 pub(crate) struct LeasedStream {
     pub stream: Arc<PooledStream>,
     pub fifo: Mutex<Fifo, { rank::LEASE }>,
     pub taken_at: &'static Location<'static>,
 }
 
-/// Who learns how a job on a leased stream has ended.
+/// Where the result of a job on a leased stream is reported.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reporting {
-    /// Its own future.
+    /// To the job's future.
     Awaited,
-    /// Its own future, which gets data. That may not look like the result of work that has failed
-    /// unseen, so such a failure fails this job too.
+    /// To the job's future, which also gets data. That data must not pass for the result of earlier
+    /// work that failed unnoticed, so such a failure fails this job too.
     AwaitedData,
-    /// Only the stream's next `idle`.
+    /// Only to the stream's next `idle`, as the job has no future.
     NextIdle,
 }
 
@@ -35,12 +36,12 @@ pub(crate) enum Reporting {
 #[derive(Default)]
 pub(crate) struct Unreported {
     pub first: Option<Error>,
-    /// The first of a job that has no future.
+    /// The first error among the jobs that have no future.
     unawaited: Option<Error>,
 }
 
 impl Unreported {
-    /// Comes as each job ends.
+    /// Records the result of a job that has ended. It may also fail the job: see `AwaitedData`.
     pub fn note(&mut self, reporting: Reporting, first_error: &FirstError) {
         if let (Reporting::AwaitedData, Some(unawaited)) = (reporting, &self.unawaited) {
             first_error.fail(unawaited.clone());
@@ -53,14 +54,16 @@ impl Unreported {
     }
 }
 
+/// Keeps a leased stream's submissions in the order of their calls.
 #[derive(Default)]
 pub(crate) struct Fifo {
+    /// The newest submissions, at most `MAX_ON_DEVICE`.
     recent: VecDeque<Arc<Submission>>,
     pub errors: Arc<Mutex<Unreported>>,
 }
 
 impl Fifo {
-    /// Puts a submission that is still held at the end.
+    /// Orders `submission`, which is still held, after all earlier ones.
     pub fn push(&mut self, submission: &Arc<Submission>) {
         while self.recent.front().is_some_and(|oldest| oldest.is_finished()) {
             self.recent.pop_front();

@@ -13,7 +13,8 @@ use crate::kernel::Mode;
 use crate::runtime::lasting::BufferRange;
 use crate::runtime::reactor::{Pace, Start};
 
-/// Looks when its submission ends: earlier writers have ended by then, and later ones have not.
+/// Reads the poison as its submission ends. Earlier writers have ended by then, and later ones have
+/// not.
 struct FindPoison<T> {
     range: BufferRange,
     found: Arc<Mutex<Vec<Range<usize>>>>,

@@ -1,7 +1,8 @@
 //! Copies between the host and the device, outside any graph.
 //!
-//! A `Vec` is shared among threads, each with a stream and two pinned slots that take turns. The
-//! device never touches the `Vec`, so it always comes back.
+//! A `Vec` is split among threads. Each has a stream and two pinned staging slots, and copies
+//! through one slot while the device uses the other. The device never touches the `Vec`, so it can
+//! always be given back.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use crate::runtime::{HostVec, Runtime};
 
 const SLOT_BYTES: u64 = 2 << 20;
 const MAX_THREADS: u64 = 8;
-/// A thread is worth starting for this much.
+/// A thread is worth starting for this many bytes.
 const MIN_SHARE: u64 = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,8 +86,9 @@ impl<T: Element> Job for Transfer<T> {
                 );
                 let ring = StagingRing { start, stream, slots, slot_bytes, device };
                 let direction = self.direction;
-                // SAFETY: rule 1: the submission holds the staging block, and a claim on the buffer. Each
-                // thread has its own part of both.
+                // SAFETY: the submission holds the staging memory and a claim on the buffer until
+                // the device has finished. Each thread gets slots of its own, and its own share of
+                // the buffer.
                 let mut copy = move || first_error.note(unsafe { ring.copy(host, direction) });
                 if nth == 0 {
                     copy();
@@ -104,7 +106,7 @@ impl<T: Element> Job for Transfer<T> {
     }
 }
 
-/// One thread's way between its share of a `Vec` and the device.
+/// One thread's two staging slots, and the stream that copies between them and the device.
 #[derive(Clone, Copy)]
 struct StagingRing<'a> {
     start: &'a Start<'a>,
@@ -112,12 +114,14 @@ struct StagingRing<'a> {
     /// The address of the first of its two slots.
     slots: u64,
     slot_bytes: u64,
+    /// The device address of this thread's share.
     device: u64,
 }
 
 impl StagingRing<'_> {
     /// # Safety
-    /// The slots, and as many bytes of the device as `host` has, are the caller's.
+    /// The two slots, and `host.len()` bytes at `device`, are valid and are the caller's alone
+    /// until the submission ends.
     unsafe fn copy(self, host: &mut [u8], direction: Direction) -> Result<()> {
         let Self { start, stream, slot_bytes, .. } = self;
         let is_upload = direction == Direction::Upload;
@@ -130,7 +134,8 @@ impl StagingRing<'_> {
             let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]
                 .map(|at| ByteRect::line(at, len as u64));
             let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
-            // SAFETY: passed on from the caller.
+            // SAFETY: the copy is between one slot and a piece of the device's share, of equal
+            // length. The caller keeps both until the submission ends.
             unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
         };
         if !is_upload {
@@ -140,7 +145,8 @@ impl StagingRing<'_> {
         while let Some((index, piece)) = pieces.next() {
             let slot = std::ptr::with_exposed_provenance_mut::<u8>(slot(index) as usize);
             if is_upload {
-                // SAFETY: the copy that last used this slot ended before the one after it was enqueued.
+                // SAFETY: `piece` fits the slot. The slot's last copy was two pieces ago, and the
+                // stream was synchronized after it.
                 unsafe { slot.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
                 if index > 0 {
                     start.backend().synchronize(stream)?;
@@ -149,7 +155,8 @@ impl StagingRing<'_> {
             } else {
                 start.backend().synchronize(stream)?;
                 pieces.peek().map_or(Ok(()), |(next, piece)| enqueue(*next, piece.len()))?;
-                // SAFETY: this slot's copy has ended, and the next one goes to the other slot.
+                // SAFETY: `piece` is no longer than the slot. The copy into this slot has been
+                // synchronized, and the next one goes to the other slot.
                 unsafe { slot.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
             }
         }
@@ -195,7 +202,7 @@ pub(crate) fn direct<T>(
     let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides_after(sides_after)];
     let copy = Command::copy(from.rect, to.rect, false);
     let op = Label { name: Name::Fixed("copy"), location: None };
-    // SAFETY: the claims are for these two regions.
+    // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
     unsafe { Destination::pool(&from.memory.runtime).command(copy, claims, op) }
 }
 
@@ -223,11 +230,11 @@ pub(crate) fn download<T: Element>(
     Pending::new(async { Ok(transfer.await?) })
 }
 
-/// Fills new device memory, which holds whatever its last owner left there.
+/// Zeroes new device memory, which holds whatever its last owner left there.
 pub(crate) fn zero(range: &BufferRange) -> Result<Arc<Submission>> {
     let fill = Command::Fill { to: range.rect, pattern: 0, unit: 1 };
     let claim = range.claim(Mode::Write).with_sides_after(SidesAfter::Unchanged);
     let op = Label { name: Name::Fixed("zero"), location: None };
-    // SAFETY: the claim is for the region that it fills.
+    // SAFETY: the fill writes only `range`, which `claim` declares as written.
     unsafe { Destination::pool(&range.memory.runtime).command(fill, vec![claim], op) }
 }

@@ -1,5 +1,5 @@
-//! What a piece of work does to lasting buffers: its place in their order, and the poison that it
-//! meets, cures or leaves.
+//! Declared accesses to lasting buffers: how they order work, and how they read, clear and leave
+//! poison.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -14,43 +14,47 @@ use crate::kernel::Mode;
 use crate::runtime::memory::UserRef;
 use crate::runtime::reactor::{Start, Submission, push_pruned};
 
-/// What some work does to one lasting buffer. Holding it keeps the memory alive.
+/// One declared access to a lasting buffer: which bytes, and whether they are read or written.
+///
+/// Holding a claim keeps the memory alive.
 #[derive(Clone)]
 pub(crate) struct Claim {
     pub memory: Arc<Lasting>,
     /// Contiguous addresses.
     rect: ByteRect,
     pub(super) mode: Mode,
-    /// It reads what was there, or leaves some of that in place. So a tensor's side may not be stale.
+    /// The work reads the old contents, or leaves some in place, so a stale tensor side is refused.
     pub(super) needs_current: bool,
     sides_after: SidesAfter,
-    /// It reads poisoned bytes as they are.
+    /// The work reads poisoned bytes as they are.
     tolerates_poison: bool,
-    /// It overwrites a stale side, which counts as current from the call on.
+    /// The work overwrites a stale tensor side, which counts as current from the call on.
     replaces_stale: bool,
-    /// Set on a claim that a user can hold. Work in flight keeps only the memory.
+    /// `Some` while a user can hold the claim. Work in flight keeps only the memory.
     user_ref: Option<UserRef>,
 }
 
-/// What a write does to the two sides of a tensor.
+/// Which side of a tensor, host or device, is the newer after a write.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SidesAfter {
-    /// The written one is then the newer.
+    /// The other side becomes stale.
     WrittenIsNewer,
-    /// They are then equal.
+    /// Neither is stale, as the write copies one side to the other.
     Equal,
-    /// The newer stays the newer.
+    /// The same side as before is the newer.
     Unchanged,
 }
 
-/// Which ops of some work a list of footprints is of.
+/// Which ops a list of footprints covers: all of the work's, or only those that have started.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
     All,
     Started,
 }
 
-/// The claims of work that has taken its place. A footprint goes with each, in offsets from its start.
+/// All the claims of one piece of work, once they have been checked.
+///
+/// Methods that take footprints want one for each claim, in offsets from that claim's start.
 #[derive(Default)]
 pub(crate) struct Claims(Vec<Claim>);
 
@@ -82,7 +86,7 @@ impl Claim {
         Self { tolerates_poison: true, ..self }
     }
 
-    /// That of work which uses all of its bytes alike.
+    /// The footprint of work that uses every claimed byte in the claim's mode.
     pub fn footprint(&self) -> Footprint {
         Footprint::of(ByteRect::line(0, self.rect.bytes), self.mode)
     }
@@ -105,7 +109,9 @@ impl Claim {
 }
 
 impl Claims {
-    /// Refuses work that meets a loan or a stale side. Such work takes no turn, and poisons nothing.
+    /// Refuses claims that conflict with a host borrow, or need a stale tensor side. Refused work
+    /// takes no place in the order, and poisons nothing.
+    ///
     /// The caller holds the runtime's order lock until it has called [`enlist`](Self::enlist).
     pub fn checked(mut claims: Vec<Claim>) -> Result<Self> {
         for claim in &mut claims {
@@ -117,15 +123,15 @@ impl Claims {
         Ok(Self(claims))
     }
 
-    /// Rule 2: puts work that begins with `first`, which is still held, and ends with `last` behind
-    /// all that conflicts with it.
+    /// Orders the work after all earlier work that conflicts with it, and records it in each
+    /// buffer's history. The work begins with `first`, which is still held, and ends with `last`.
     pub fn enlist(&self, first: &Arc<Submission>, last: &Arc<Submission>) {
         for Claim { memory, mode, .. } in &self.0 {
             let history = memory.history.lock();
             let readers = history.readers.iter().filter(|_| mode.writes());
             history.writer.iter().chain(readers).for_each(|earlier| first.follow(earlier));
         }
-        // Only now, as two claims may name one buffer and the work must not follow itself.
+        // A second pass, as two claims may name one buffer and the work must not follow itself.
         for Claim { memory, mode, sides_after, .. } in &self.0 {
             let mut history = memory.history.lock();
             if mode.writes() {
@@ -140,14 +146,14 @@ impl Claims {
         self.0.iter().map(|claim| claim.memory.address)
     }
 
-    /// The addresses of each allocation, and a sign of whether it is still there.
+    /// The addresses of each allocation, and a `Weak` that dies when the allocation is freed.
     pub fn allocations(&self) -> impl Iterator<Item = (Range<u64>, Weak<()>)> {
         self.0.iter().map(|Claim { memory, .. }| {
             (memory.address..memory.address + memory.bytes, memory.liveness.downgrade())
         })
     }
 
-    /// Those of work which uses all the bytes of each claim alike.
+    /// [`Claim::footprint`] for each claim.
     pub fn footprints(&self) -> Vec<Footprint> {
         self.0.iter().map(Claim::footprint).collect()
     }
@@ -160,8 +166,10 @@ impl Claims {
         self.0.iter().zip(footprints).try_for_each(|(claim, it)| claim.ensure_unpoisoned(it))
     }
 
-    /// Comes first when the work starts, and refuses it if it needs poisoned bytes. Returns false if
-    /// it is to be started again later, as work before it may yet cure them.
+    /// Call this first in `Work::start`. It fails if the work needs poisoned bytes.
+    ///
+    /// It returns false if an unfinished predecessor may yet overwrite those bytes. `start` must
+    /// then return, and is called again later.
     pub fn may_start(
         &self,
         start: &mut Start<'_>,
@@ -170,7 +178,7 @@ impl Claims {
         if !self.overlap_poison() {
             return Ok(true);
         }
-        // Asked first, or a cure could come between the check and this answer.
+        // Read before the poison, or a predecessor could clear it and finish in between.
         let is_final = !start.follows_unfinished();
         match self.ensure_unpoisoned(&footprints(Scope::All)) {
             Err(_) if !is_final => {
@@ -181,8 +189,11 @@ impl Claims {
         }
     }
 
-    /// Comes when the work has ended. It may have been on the device already when work before it
-    /// failed, so it can still fail here.
+    /// Call this in `Work::finish`. Success clears the poison on overwritten bytes, and failure
+    /// poisons the bytes that may have been written.
+    ///
+    /// The work may have been on the device already when a predecessor failed, so it can still fail
+    /// here.
     pub fn settle(&self, first_error: &FirstError, footprints: impl Fn(Scope) -> Vec<Footprint>) {
         if !first_error.has_failed() && self.overlap_poison() {
             let all = footprints(Scope::All);

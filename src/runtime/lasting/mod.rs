@@ -1,4 +1,4 @@
-//! Memory that outlives runs, and the order in which work and the host take their turns on it.
+//! Lasting buffers: memory that outlives runs, and the order in which work and the host access it.
 
 mod claim;
 mod poison;
@@ -25,6 +25,7 @@ use crate::runtime::reactor::Submission;
 /// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
 pub trait LastingBuffer<T>: HasRange<Element = T> {}
 
+/// Seals [`LastingBuffer`], and gives the crate the bytes behind it.
 pub trait HasRange {
     type Element;
     #[doc(hidden)]
@@ -41,10 +42,11 @@ pub enum Side {
     Device,
 }
 
-/// The side of a tensor that is ahead of the other, once all work so far has ended. It changes
-/// only under the runtime's order lock.
+/// The side of a tensor that is newer once all work so far has ended, or `None` if they are equal.
+/// It changes only under the runtime's order lock.
 pub(crate) type Newer = Arc<Mutex<Option<Side>>>;
 
+/// The memory of one lasting buffer, with the record of who uses it.
 pub(crate) struct Lasting {
     pub runtime: Arc<Runtime>,
     pub name: Arc<str>,
@@ -56,18 +58,21 @@ pub(crate) struct Lasting {
     liveness: Liveness,
     /// Set if this is a side of a tensor.
     newer: Option<Newer>,
-    /// A block of the pool, or memory that a user handed over.
+    /// Keeps the memory allocated: a `PoolAlloc`, or memory that a user handed over.
     #[cfg_attr(not(feature = "cudarc_0_19"), expect(dead_code, reason = "it is only kept alive"))]
     pub owner: Box<dyn Any + Send + Sync>,
 }
 
+/// The accesses that a new one may have to wait for, or be refused by.
 #[derive(Default)]
 struct History {
+    /// The last submission that writes the buffer.
     writer: Option<Arc<Submission>>,
-    /// Those since the writer.
+    /// The submissions that read the buffer after `writer`.
     readers: Vec<Arc<Submission>>,
+    /// How many [`HostBorrow`]s are alive.
     borrows: usize,
-    /// Then there is only the one loan.
+    /// Whether the host is writing. `borrows` is then 1.
     is_borrowed_mutably: bool,
 }
 
@@ -77,11 +82,12 @@ pub struct BufferRange {
     pub(crate) memory: Arc<Lasting>,
     pub(crate) user_ref: UserRef,
     pub(crate) rect: ByteRect,
-    /// Whether it is all that the buffer has in use.
+    /// Whether the range covers the buffer's whole length.
     pub(crate) is_whole: bool,
 }
 
-/// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
+/// The host's borrow of a lasting buffer, shared or exclusive as with a `RefCell`. Work that
+/// conflicts with it is refused until it is dropped.
 pub(crate) struct HostBorrow {
     pub range: BufferRange,
     writes: bool,
@@ -115,11 +121,11 @@ impl BufferRange {
         Self { memory: Arc::new(memory), user_ref: UserRef::default(), rect, is_whole: true }
     }
 
-    /// The same bytes with a history of their own, for work that holds a claim on them and orders
-    /// its parts by itself.
+    /// The same bytes with a history of their own, for work that has claimed them and orders its
+    /// own pieces among themselves.
     ///
     /// # Safety
-    /// The alias is used only while the caller has its turn on the original, and as it has claimed.
+    /// The alias is used only within the caller's turn on the original, and only as claimed there.
     pub(crate) unsafe fn alias(&self) -> Self {
         let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
         let all = ByteRect::line(*address, *bytes);
@@ -130,19 +136,21 @@ impl BufferRange {
         Self { memory: Arc::new(memory), user_ref: UserRef::default(), ..*self }
     }
 
-    /// Its poisoned elements, once all work on the buffer so far has ended.
+    /// The range's poisoned elements. Exact once all work on the buffer so far has ended.
     pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
         let element = |address: u64| (address - self.rect.start) as usize / size_of::<T>();
         let runs = self.memory.poison.within(self.rect).into_iter();
         runs.map(|run| element(run.start)..element(run.end - 1) + 1).collect()
     }
 
-    /// Gives the host its turn now, or says what is in the way.
+    /// Borrows the bytes for the host without waiting. Fails if they are in use, stale or poisoned.
     pub(crate) fn borrow_on_host(self, mode: Mode) -> Result<HostBorrow> {
         let claim = self.claim(mode);
         self.borrow_with_claim(&claim)
     }
 
+    /// As [`borrow_on_host`](Self::borrow_on_host), with a claim on this range that the caller has
+    /// made.
     pub(crate) fn borrow_with_claim(self, claim: &Claim) -> Result<HostBorrow> {
         let (memory, writes) = (&*self.memory, claim.mode.writes());
         memory.runtime.reactor.process.ensure_current()?;
@@ -187,7 +195,7 @@ impl Lasting {
         }
     }
 
-    /// The submissions that all work on it so far ends with.
+    /// The last writer and the readers since. All work on the buffer so far ends with these.
     pub fn last_submissions(&self) -> Vec<Arc<Submission>> {
         let history = self.history.lock();
         history.writer.iter().chain(&history.readers).cloned().collect()
@@ -201,6 +209,7 @@ impl Lasting {
         ErrorKind::InUse { buffer: self.name.to_string(), by }.into()
     }
 
+    /// Fails if this is the stale side of a tensor.
     pub fn ensure_current(&self) -> Result<()> {
         let newer = self.newer.as_ref().and_then(|newer| *newer.lock());
         let (side, remedy) = match newer.filter(|&newer| newer != self.side()) {
@@ -211,6 +220,7 @@ impl Lasting {
         Err(ErrorKind::Stale { tensor: self.name.to_string(), side, remedy }.into())
     }
 
+    /// Fails if `claim` conflicts with a host borrow, or needs the contents of a stale side.
     fn ensure_accessible(&self, history: &History, claim: &Claim) -> Result<()> {
         if history.is_borrowed_mutably || (claim.mode.writes() && history.borrows > 0) {
             return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
@@ -218,6 +228,7 @@ impl Lasting {
         if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
+    /// Records a write by `writer`, or with `None` by the host.
     fn note_write(
         &self,
         history: &mut History,
@@ -234,7 +245,8 @@ impl Lasting {
 }
 
 impl HostBorrow {
-    /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
+    /// Records that the host writes the buffer. That clears all poison, and makes a tensor's other
+    /// side stale.
     pub fn note_write(&self) {
         let memory = &self.range.memory;
         let _order = memory.runtime.order.lock();
@@ -242,15 +254,17 @@ impl HostBorrow {
         memory.poison.cure(std::iter::once(0..u64::MAX));
     }
 
-    /// Refuses memory that a user can reach other than through its owner and this loan.
+    /// Fails if a user can reach the memory other than through its owner and this borrow.
     pub fn ensure_unshared(&self) -> Result<()> {
         match self.range.user_ref.clones() {
+            // The owner's reference and this borrow's.
             ..=2 => Ok(()),
             _ => Err(self.range.memory.in_use("a program, a frame or a handle to it; drop that")),
         }
     }
 
-    /// The elements of host memory, which may be written only if the loan was made for that.
+    /// A pointer to the elements, if the memory is the host's. Write to it only if the borrow is
+    /// mutable.
     pub fn elements<T>(&self) -> *mut [T] {
         let ByteRect { start, bytes, .. } = self.range.rect;
         let start = std::ptr::with_exposed_provenance_mut(start as usize);

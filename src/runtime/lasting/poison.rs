@@ -10,16 +10,19 @@ use rangemap::RangeMap;
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::Error;
 
-/// It changes as work *ends*, and work that conflicts ends in the order of its calls. So it is exact
-/// for a submission once all that the submission follows has finished.
+/// The poisoned bytes of one buffer.
+///
+/// The set changes when work *ends*, and conflicting work ends in the order of its calls. So it is
+/// exact for a submission once all its predecessors have finished.
 #[derive(Default)]
 pub(super) struct Poison {
     /// By address.
     causes: Mutex<RangeMap<u64, Cause>>,
-    /// Spares the lock while there is none.
+    /// Saves taking the lock while nothing is poisoned.
     has_any: AtomicBool,
 }
 
+/// Compared by identity, so that the map merges neighbouring ranges of the same failure.
 #[derive(Clone)]
 struct Cause(Arc<Error>);
 
@@ -42,7 +45,7 @@ impl Poison {
         Some((found.start.max(run.start)..found.end.min(run.end), (*cause.0).clone()))
     }
 
-    /// All poisoned addresses of a contiguous region, whatever their causes.
+    /// All poisoned addresses of a contiguous `rect`, whatever their causes.
     pub fn within(&self, rect: ByteRect) -> rangemap::RangeSet<u64> {
         let causes = self.causes.lock();
         let clipped = |run: Range<u64>| {
@@ -63,6 +66,7 @@ impl Poison {
         self.has_any.store(!causes.is_empty(), Ordering::Release);
     }
 
+    /// Clears the poison on bytes that have been overwritten.
     pub fn cure(&self, runs: impl Iterator<Item = Range<u64>>) {
         if self.has_any.load(Ordering::Acquire) {
             let mut causes = self.causes.lock();

@@ -12,7 +12,7 @@ use crate::runtime::Runtime;
 use crate::runtime::memory::{PoolAlloc, Request};
 
 const TRIES: usize = 8;
-/// The host watches for a stamp this long, before it waits in a way that sleeps. Another
+/// The host spins on a stamp this long before it synchronizes the stream, which sleeps. Another
 /// process can keep the device for some milliseconds.
 const SPIN_US: f64 = 20_000.0;
 
@@ -20,16 +20,17 @@ pub(crate) fn now_us() -> f64 {
     host_nanos() as f64 / 1e3
 }
 
-/// The first cell of each row of three stamps and a hold.
+/// The index of each row's first cell. The first `TRIES` cells hold single stamps. Then come
+/// `TRIES` rows, each of three stamps and a flag that releases the first of them.
 fn rows() -> impl Iterator<Item = usize> {
     (TRIES..5 * TRIES).step_by(4)
 }
 
-/// Pinned words that both the device and the host write.
+/// Pinned `u64`s that both the device and the host write.
 pub(crate) struct Cells(PoolAlloc);
 
 impl Cells {
-    /// Blocks.
+    /// Allocates `len` cells of zero. Blocks.
     pub fn new(runtime: &Runtime, owner: &str, len: usize) -> Result<Self> {
         let request = Request::untyped(&owner.into(), Space::Pinned, 8 * len as u64);
         runtime.memory.at_once(request).map(Self).inspect(Self::clear)
@@ -49,7 +50,8 @@ impl Index<usize> for Cells {
 
     fn index(&self, at: usize) -> &AtomicU64 {
         assert!(at < self.0.bytes as usize / 8);
-        // SAFETY: it is within the block, which is aligned and is used only through atomics.
+        // SAFETY: the assertion keeps the cell within the pinned allocation, which is aligned,
+        // lives as long as `self`, and is accessed by the host only through atomics.
         unsafe { AtomicU64::from_ptr(self.0.host_bytes().cast::<u64>().add(at)) }
     }
 }
@@ -59,12 +61,13 @@ impl Index<usize> for Cells {
 pub(crate) struct Clock {
     device_ns: u64,
     host_us: f64,
-    /// The time from one stamp to the next on a stream, which lies on each side of an op there.
+    /// The time between two consecutive stamps on a stream. An op between stamps has this overhead
+    /// on each side.
     pub gap_us: f64,
 }
 
 impl Clock {
-    /// The executor's first. Blocks for that.
+    /// The executor's reference moment. The first call on a GPU measures it, and blocks.
     pub fn of(runtime: &Runtime) -> Result<Self> {
         let mut first = runtime.clock.lock();
         match *first {
@@ -79,8 +82,9 @@ impl Clock {
         (stamp > 0).then(|| self.host_us + stamp.wrapping_sub(self.device_ns) as i64 as f64 / 1e3)
     }
 
-    /// The two clocks drift apart by some microseconds a second. This undoes that for what `micros`
-    /// has given until now, unless the device no longer answers. Blocks.
+    /// A function that corrects the times which `micros` has given so far, as the two clocks drift
+    /// apart by some microseconds a second. It changes nothing if the device no longer answers.
+    /// Blocks.
     pub fn correction(runtime: &Runtime) -> impl Fn(f64) -> f64 + use<> {
         let first = *runtime.clock.lock();
         let rate = first.and_then(|first| {
@@ -96,7 +100,8 @@ impl Clock {
     fn measure(runtime: &Runtime) -> Result<Self> {
         let (cells, stream) =
             (Cells::new(runtime, "clock", 5 * TRIES)?, runtime.reactor.take_stream()?);
-        // SAFETY: the cells are kept until the stream has ended, or for good.
+        // SAFETY: `cells` has `5 * TRIES` cells. It is dropped only after the stream has been
+        // synchronized, and leaks if that fails.
         let measured = unsafe { Self::stamp(runtime, stream.id, &cells) };
         if let Err(error) = runtime.backend().synchronize(stream.id) {
             std::mem::forget(cells);
@@ -108,13 +113,18 @@ impl Clock {
         Ok(Self { gap_us: gaps[gaps.len() / 2] as f64 / 1e3, ..measured? })
     }
 
-    /// Watches single stamps come in, and then enqueues rows of three, as an op and its marks are.
+    /// Pairs the clocks by watching single stamps arrive. Then it enqueues rows of three stamps,
+    /// launched as an op and the stamps around it are.
+    ///
+    /// # Safety
+    /// `cells` has `5 * TRIES` cells, and stays allocated until `stream` has finished this work.
     unsafe fn stamp(runtime: &Runtime, stream: StreamId, cells: &Cells) -> Result<Self> {
         let (backend, first_error) = (runtime.backend(), &Arc::default());
         let op = &Label { name: Name::Fixed("clock"), location: None };
         let enqueue = |at, hold, priority, is_early| {
             let stamp = Command::Stamp { at: cells.address(at), hold };
-            // SAFETY: passed on from the caller.
+            // SAFETY: a stamp touches only its cell and its flag, both within `cells`, which the
+            // caller keeps until the stream has finished.
             unsafe {
                 backend.enqueue(stream, stamp, Origin { first_error, op, priority, is_early })
             }

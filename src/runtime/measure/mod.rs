@@ -17,10 +17,10 @@ use crate::plan::Plan;
 use crate::profile::{HostTimes, Outline, Profile, RunMode, RunTimes};
 use crate::runtime::Runtime;
 
-/// The times of one run, while they come in. Those of the device are still on its own clock's rate.
+/// The times of one run, as they come in. Device times are not yet corrected for clock drift.
 pub(crate) struct Reading {
     times: Mutex<RunTimes<Plan>, { rank::TIMES }>,
-    /// A profiler keeps readings, and its executor keeps that.
+    /// Weak to avoid a cycle: a runtime holds its captures, and those hold readings.
     devices: Vec<Weak<Runtime>>,
     /// Fails if a part of the run could not be measured. The run itself goes on.
     pub first_error: FirstError,
@@ -50,7 +50,8 @@ impl Reading {
         })
     }
 
-    /// The list of ops is made here, so that the call to `run` stays short.
+    /// Locks the times. The list of ops is sized here and not in `new`, to keep the call to `run`
+    /// short.
     pub fn times(&self) -> MutexGuard<'_, RunTimes<Plan>> {
         let mut times = self.times.lock();
         let ops = times.outline.dag().node_count();
@@ -58,11 +59,14 @@ impl Reading {
         times
     }
 
+    /// Records that the run's future has been woken.
     pub fn woke(&self) {
         self.times().host.get_or_insert_default().woke = Some(now_us());
     }
 }
 
+/// Builds a profile on a worker, with all times on the host's clock. `dropped` counts the runs that
+/// are left out.
 pub(crate) fn profile(
     runtime: &Arc<Runtime>,
     readings: Vec<Arc<Reading>>,
@@ -71,7 +75,8 @@ pub(crate) fn profile(
     Pending::new(runtime.blocking(move |runtime| {
         readings.iter().try_for_each(|reading| reading.first_error.result())?;
         let (on_host_clock, mut outlines) = (Clock::correction(runtime), HashMap::new());
-        // A busy device makes its clock seem late, but no segment ends after it was seen to.
+        // Measuring the clock on a busy device shifts its times later. No segment can end after the
+        // host saw it end, so the largest such excess is subtracted.
         let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());
         let late = ends.map(|(last, seen)| on_host_clock(last) - seen).fold(0.0, f64::max);
         let mut others = HashMap::new();

@@ -13,7 +13,7 @@ use crate::base::pending::Pending;
 use crate::profile::Profile;
 use crate::runtime::Runtime;
 
-/// What a run weighs beside its ops, as a number of ops.
+/// The least that a run counts against a profiler's limit, as a number of ops.
 const RUN_WEIGHT: usize = 8;
 
 /// Times every run that an executor starts, from [`Executor::profiler`](crate::Executor::profiler)
@@ -24,6 +24,7 @@ pub struct Profiler {
     capture: Arc<Capture>,
 }
 
+/// The runs that one [`Profiler`] has collected. It has nothing to do with CUDA's stream capture.
 pub(crate) struct Capture(Mutex<Kept>);
 
 #[derive(Default)]
@@ -35,16 +36,16 @@ struct Kept {
     started: u64,
 }
 
-/// Those of one executor.
+/// The captures of an executor's live profilers.
 #[derive(Default)]
 pub(crate) struct Captures {
-    /// Spares runs the lock while there are none.
+    /// Saves each run the lock while there is no profiler.
     has_any: AtomicBool,
     all: Mutex<Vec<Arc<Capture>>>,
 }
 
 impl Captures {
-    /// Those that a run which starts now is part of.
+    /// Counts a run that starts now in every capture, and returns those captures.
     pub fn join(&self) -> Vec<Arc<Capture>> {
         let all = if self.has_any.load(Acquire) { self.all.lock().clone() } else { Vec::new() };
         all.iter().for_each(|capture| capture.0.lock().started += 1);
@@ -59,7 +60,7 @@ impl Captures {
 }
 
 impl Capture {
-    /// Takes a run that has ended, in place of the oldest if there is no room.
+    /// Keeps a run that has ended, and drops the oldest runs if there is no room.
     pub fn keep(&self, reading: &Arc<Reading>) {
         if reading.first_error.has_failed() {
             return;

@@ -1,7 +1,8 @@
-//! Admits requests under the budgets: at once, in their turn, or not at all.
+//! Grants requests for memory under the budgets: at once, after a wait in a queue, or not at all.
 //!
-//! A request joins the line only if it fits, with all those before it, once the blocks that are sure
-//! to come back have done so. Nothing that could hold it up gets ahead of it, so every wait ends.
+//! A request joins the queue only if it will fit, with all requests before it, once the allocations
+//! that are sure to come back have done so. Nothing that could hold it up overtakes it, so every
+//! wait ends.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -16,13 +17,15 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 /// A copy makes do with this much staging memory, if the budget has no more.
 const MIN_STAGING: u64 = 4 << 10;
-/// A block that leaks after a fault never comes back, so a wait for staging looks up this often.
+/// Memory that leaks after a fault never comes back, so a wait for staging checks for a fault this
+/// often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
 
 /// All that one request takes from the pools.
 #[derive(Clone)]
 pub(crate) struct Need {
     owner: Arc<str>,
+    /// By pool, in the order of `POOLED`.
     bytes: [u64; 2],
 }
 
@@ -32,18 +35,21 @@ pub(crate) struct Grant {
     id: u64,
 }
 
-/// A place in the line, which is given up when this is dropped.
+/// A request's place in the wait queue, which is given up when this is dropped.
 pub(crate) struct QueuePlace {
     memory: Arc<Memory>,
     id: u64,
 }
 
-/// Called once and with no lock held, unless the place is given up. It may not block.
+/// Receives a request's grant or refusal. It is called once, with no lock held, unless the place is
+/// given up. It must not block.
 type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
 
+/// The requests that wait for room, and the records that tell whether room will come.
 #[derive(Default)]
 pub(super) struct WaitQueue {
     last_id: u64,
+    /// By id, which is the order of arrival.
     waiting: BTreeMap<u64, Waiter>,
     /// What is left of each grant.
     granted: HashMap<u64, Need>,
@@ -74,7 +80,7 @@ impl HeldBy {
 
 /// A live allocation that returns to the pool by itself once only work in flight holds it.
 struct Listed {
-    /// Tells it from a later block at the same address.
+    /// Tells it from a later allocation at the same address.
     id: u64,
     space: Space,
     capacity: u64,
@@ -82,7 +88,7 @@ struct Listed {
 }
 
 impl Need {
-    /// `times` of each request. Errors know it by the first.
+    /// The need for `times` copies of each request. Errors name it by the first request's owner.
     pub fn of(requests: &[Request], times: usize) -> Self {
         let mut bytes = [0u64; 2];
         for request in requests {
@@ -119,7 +125,7 @@ impl Pool {
 }
 
 impl State {
-    /// The first space that has no room.
+    /// The index of the first pool with no room for `need`, after `returning` bytes have come back.
     fn shortage(&self, need: &Need, returning: [u64; 2]) -> Option<usize> {
         (0..2).find(|&at| !self.pools[at].has_room(need.bytes[at], returning[at]))
     }
@@ -130,6 +136,7 @@ impl State {
         Some(waiter)
     }
 
+    /// Takes `bytes` out of a grant, as they have become an allocation.
     pub(super) fn spend(&mut self, grant: u64, space: Space, bytes: u64) {
         if let Some(left) = self.queue.granted.get_mut(&grant) {
             left.bytes[index(space)] -= bytes;
@@ -143,7 +150,7 @@ impl Memory {
         POOLED.contains(&space).then(|| self.state.lock().pools[index(space)].budget)?
     }
 
-    /// Refuses a budget below what is held or waited for. Spare blocks are left to `fit_spare`.
+    /// Refuses a budget below what is held or waited for. Spare memory is left to `fit_spare`.
     pub fn set_budget(self: &Arc<Self>, space: Space, budget: Option<u64>) -> Result<()> {
         if !POOLED.contains(&space) {
             return Err(Error::invalid("only device and pinned memory can have a budget"));
@@ -159,14 +166,14 @@ impl Memory {
         Ok(())
     }
 
-    /// Frees a pool's spare blocks if they take it over its budget. May block.
+    /// Frees a pool's spare memory if that takes the pool over its budget. May block.
     pub fn fit_spare(&self, space: Space) -> Result<()> {
         let has_too_much = self.state.lock().pools[index(space)].has_too_much_spare();
         if has_too_much { self.trim_space(space) } else { Ok(()) }
     }
 
-    /// Answers now, or returns a place in the line. `stalled` gives the addresses of the blocks
-    /// that cannot come back before some gate is opened.
+    /// Calls `answer` now, or queues the request and returns its place. `stalled` gives the
+    /// addresses of the allocations that cannot come back before some gate is opened.
     pub fn request(
         self: &Arc<Self>,
         need: Need,
@@ -175,8 +182,8 @@ impl Memory {
     ) -> Option<QueuePlace> {
         let (mut state, mut returning) = (self.state.lock(), [0; 2]);
         if state.shortage(&need, returning).is_some() {
-            // No new work can take a block that no user holds. So these are found first: one that
-            // is not stalled afterwards never will be.
+            // No new work can take an allocation that no user holds. So those are found before the
+            // walk: if the walk does not find one stalled, it never will be.
             let unreferenced =
                 state.queue.listed.values().filter(|alloc| !alloc.held_by.has_users());
             let unreferenced: HashSet<_> = unreferenced.map(|alloc| alloc.id).collect();
@@ -206,10 +213,12 @@ impl Memory {
         }
     }
 
-    /// Pinned memory for a copy that has started: `most` bytes, a power of two, or a smaller one.
+    /// Pinned memory for a copy that has started: `max` bytes, which is a power of two, or a
+    /// smaller power of two if the budget is tight.
     ///
-    /// Runs that the line waits for may follow the copy. So it goes ahead of the line, which it
-    /// holds up only until it ends, and blocks only for other such copies.
+    /// The queue may be waiting for runs that follow this copy. So the copy overtakes the queue,
+    /// which it delays only until it ends. It blocks only for other copies' staging memory, and
+    /// gives up if `check_device` fails.
     pub fn staging(
         self: &Arc<Self>,
         max: u64,
@@ -246,7 +255,8 @@ impl Memory {
         Ok(alloc)
     }
 
-    /// A block for work that has started. It never waits its turn, as the line may wait for that work.
+    /// Allocates for work that has started, or fails. It never queues, as the queue may be waiting
+    /// for that very work.
     pub fn at_once(self: &Arc<Self>, request: Request) -> Result<PoolAlloc> {
         let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
         if let Some(at) = state.shortage(&need, [0; 2]) {
@@ -259,7 +269,7 @@ impl Memory {
         grant.allocate(&request)
     }
 
-    /// Ends every wait.
+    /// Fails every queued request with `error`.
     pub fn refuse_waiters(&self, error: &Error) {
         let mut state = self.state.lock();
         let waiting = std::mem::take(&mut state.queue.waiting);
@@ -274,7 +284,7 @@ impl Memory {
         Grant { memory: self.clone(), id }
     }
 
-    /// Admits those at the head of the line that fit now.
+    /// Grants the requests at the head of the queue that fit now, and unlocks.
     pub(super) fn grant_waiters(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         let mut granted = Vec::new();
         while let Some((&id, Waiter { need, .. })) = state.queue.waiting.first_key_value()
@@ -306,7 +316,7 @@ impl Memory {
 }
 
 impl Grant {
-    /// One of the requests that it was granted for. May block.
+    /// Allocates one of the requests that this was granted for. May block.
     pub fn allocate(&self, request: &Request) -> Result<PoolAlloc> {
         self.memory.allocate(self.id, request)
     }
@@ -325,7 +335,7 @@ impl Drop for Grant {
 impl Drop for QueuePlace {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
-        // It may own blocks, so it is dropped after the lock.
+        // The waiter's closure may own allocations, so it is dropped after the lock.
         let _waiter = state.dequeue(self.id);
         self.memory.grant_waiters(state);
     }

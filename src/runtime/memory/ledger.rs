@@ -7,7 +7,8 @@ use crate::base::bytes::Bytes;
 use crate::base::device::{Device, Space};
 use crate::base::error::{ErrorKind, Result};
 
-/// So many owners that hold nothing keep their peaks, and so many freed handles are remembered.
+/// How many owners keep their peaks once they hold nothing, and how many freed handles are
+/// remembered.
 const REMEMBERED: usize = 1024;
 
 /// What is live, and the most that has been. Each peak is reached on its own.
@@ -96,7 +97,9 @@ pub(super) struct Ledger {
     /// By space, for one device or for all. There are few.
     pub places: Vec<Place>,
     pub owners: HashMap<(Arc<str>, Device, Space), Tally>,
+    /// How many of `owners` hold nothing.
     idle_owners: usize,
+    /// The last handles that were freed, to tell a double free from an unknown handle.
     freed: VecDeque<(Device, u64)>,
 }
 
@@ -116,8 +119,8 @@ impl Ledger {
         &mut self.places[at].tally
     }
 
-    /// Its handle is not live, and the bytes of its space do not overflow with it. No element is
-    /// smaller than a byte, so no other sum does.
+    /// The caller ensures that the handle is not live, and that the space's total bytes do not
+    /// overflow. No element is smaller than a byte, so no other sum can overflow then.
     pub fn add(&mut self, allocation: Allocation) {
         let Allocation { device, space, handle, .. } = allocation;
         self.place(None, space).add(&allocation);

@@ -1,7 +1,8 @@
 //! Pools of device and pinned memory, with their budgets and their tracker.
 //!
-//! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
-//! block that is dropped goes back to its pool, and is freed only by a call that may block.
+//! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So an
+//! allocation that is dropped goes back to its pool as spare memory, and is freed only by a call
+//! that may block.
 
 mod budget;
 mod ledger;
@@ -29,13 +30,15 @@ use crate::graph::ALIGN;
 
 /// A pool may keep this much spare, or as much as it has ever had in use, before it is emptied.
 const SPARE_ALLOWANCE: u64 = 1 << 30;
+/// The spaces that have a pool, in the order of `State::pools`.
 const POOLED: [Space; 2] = [Space::Device, Space::Pinned];
 
+/// One executor's pools.
 pub(crate) struct Memory {
     backend: Arc<dyn Backend>,
     pub tracker: Tracker,
     state: Mutex<State, { rank::MEMORY }>,
-    /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
+    /// Held while spare memory is freed, so that whoever needs its room can wait for that.
     freeing: Mutex<(), { rank::FREEING }>,
     room_freed: Condvar,
 }
@@ -52,13 +55,13 @@ struct Pool {
     spare: BTreeMap<(u64, u64), Liveness>,
     counts: PoolCounts,
     budget: Option<u64>,
-    /// The capacity of live blocks, and what has been granted but not yet allocated.
+    /// The capacity of live allocations, and what has been granted but not yet allocated.
     taken: u64,
-    /// What those who wait in line need.
+    /// The bytes that queued requests need.
     queued: u64,
 }
 
-/// One allocation of the back end's.
+/// An allocation as the back end made it, before it is handed out as a [`PoolAlloc`].
 struct RawAlloc {
     capacity: u64,
     address: u64,
@@ -67,15 +70,16 @@ struct RawAlloc {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PoolCounts {
-    /// The capacity of live blocks.
+    /// The capacity of live allocations.
     pub live: u64,
     peak: u64,
-    /// The capacity of spare blocks, until they have been freed.
+    /// The capacity of spare allocations, until they have been freed.
     pub spare: u64,
     /// Calls to the back end's allocator.
     pub allocations: u64,
 }
 
+/// The position of a space's pool in `POOLED`.
 fn index(space: Space) -> usize {
     usize::from(space != Space::Device)
 }
@@ -85,7 +89,8 @@ fn padded(bytes: u64) -> u64 {
 }
 
 impl Pool {
-    /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
+    /// The smallest spare allocation of at least `min` bytes. It may be an eighth larger, but not
+    /// under a budget, which counts the size that was asked for.
     fn take_spare(&mut self, min: u64) -> Option<RawAlloc> {
         let max = if self.budget.is_some() { min } else { min + min / 8 };
         let (&(capacity, address), _) = self.spare.range((min, 0)..=(max, u64::MAX)).next()?;
@@ -129,7 +134,7 @@ impl Memory {
         self.tracker.enter(self.backend.info().id, request)
     }
 
-    /// A block from the pool, without blocking, if that holds up nobody who waits in line.
+    /// Reuses a spare allocation without blocking, if one fits and that delays no queued request.
     pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<PoolAlloc> {
         if request.bytes == 0 {
             return Some(PoolAlloc::empty(self, request.space));
@@ -143,7 +148,7 @@ impl Memory {
         Some(unsafe { PoolAlloc::new(self, request, raw) })
     }
 
-    /// Turns a part of a grant into a block. May block.
+    /// Turns a part of a grant into an allocation. May block.
     fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<PoolAlloc> {
         let (space, min) = (request.space, padded(request.bytes));
         if min == 0 {
@@ -185,7 +190,8 @@ impl Memory {
         Err(Error::out_of_memory(space, bytes, free, self.holders(space, Vec::new())))
     }
 
-    /// Frees every spare block, and unloads the kernels that nothing uses. Blocks until the device is idle.
+    /// Frees all spare memory, and unloads the kernels that nothing uses. Blocks until the device
+    /// is idle.
     pub fn trim(&self) -> Result<()> {
         let [device, pinned] = POOLED.map(|space| self.trim_space(space));
         device.and(pinned).and(self.backend.unload_unused())
@@ -195,9 +201,11 @@ impl Memory {
         let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
         let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
         for ((capacity, address), liveness) in spare {
-            // First, as the next allocation may get this address.
+            // Dropped before the free, as the next allocation may get this address.
             drop(liveness);
-            // SAFETY: rule 1: a block is dropped only after the device has let go of it.
+            // SAFETY: the back end allocated `address` in `space`, and it has just left the spare
+            // list. It got there when its `PoolAlloc` was dropped, which work does only after the
+            // device has finished with it.
             result = result.and(unsafe { self.backend.free(space, address) });
             self.state.lock().pools[index(space)].counts.spare -= capacity;
         }

@@ -1,4 +1,4 @@
-//! A piece of a pool, and the sign that a user still holds it.
+//! An allocation from a pool, and the tokens that tell who still holds it.
 
 use std::sync::{Arc, Weak};
 
@@ -16,17 +16,17 @@ pub(crate) struct PoolAlloc {
     capacity: u64,
     pub liveness: Liveness,
     booking: Option<Booking>,
-    /// Whether the budget knows it as one that work in flight may be left alone with.
+    /// Whether the wait queue lists it, as memory that may come back when work in flight ends.
     is_listed: bool,
 }
 
-/// Held by everything through which a user can reach a block, and by no work in flight. Once the
-/// last clone has gone, the block comes back when that work ends.
+/// A token held by everything through which a user can reach an allocation, and never by work in
+/// flight. Once the last clone has gone, the allocation is sure to come back when that work ends.
 #[derive(Clone, Default)]
 pub(crate) struct UserRef(Arc<()>);
 
-/// Lives from an allocation until it is freed, through all its stays in the pool. An address says
-/// nothing of that, as the next allocation may get the same.
+/// A token that lives from the back end's allocation until its free, however often the pool reuses
+/// the memory. An address cannot tell that, as the next allocation may get the same one.
 #[derive(Clone, Default)]
 pub(crate) struct Liveness(Arc<()>);
 
@@ -67,20 +67,21 @@ impl PoolAlloc {
         }
     }
 
-    /// The bytes of a pinned block. The caller sees to it that the device is not using them.
+    /// The bytes of a pinned allocation. Dereference this only while the device is not using them.
     pub fn host_bytes(&self) -> *mut [u8] {
         let start = std::ptr::with_exposed_provenance_mut(self.address as usize);
         std::ptr::slice_from_raw_parts_mut(start, self.bytes as usize)
     }
 
-    /// From now on, only holders of the result and work in flight may hold the block.
+    /// Tells the budget that, from now on, only clones of the result and work in flight hold this
+    /// allocation.
     pub fn user_ref(&mut self) -> UserRef {
         let user_ref = UserRef::default();
         self.list(HeldBy::Users(Arc::downgrade(&user_ref.0)));
         user_ref
     }
 
-    /// From now on, only work in flight holds the block.
+    /// Tells the budget that, from now on, only work in flight holds this allocation.
     pub fn abandon(&mut self) {
         self.list(HeldBy::Work);
     }
@@ -96,7 +97,8 @@ impl PoolAlloc {
 
 impl Drop for PoolAlloc {
     fn drop(&mut self) {
-        // First, so that the tracker never shows this block and the next user of its room at once.
+        // The booking goes first, so that the tracker never shows both this allocation and the next
+        // user of its memory.
         let Some(booking) = self.booking.take() else { return };
         drop(booking);
         let mut state = self.memory.state.lock();

@@ -1,5 +1,5 @@
-//! Takes spare memory back from all executors of a device when it runs short, so that one's pool
-//! starves neither another's nor the driver and the libraries.
+//! Frees the spare memory of all executors on a device when it runs short, so that no pool starves
+//! another executor, the driver or a library.
 
 use std::sync::{Arc, Weak};
 
@@ -23,7 +23,7 @@ pub(super) fn register(memory: &Arc<Memory>) {
     all.push(Arc::downgrade(memory));
 }
 
-/// The pools that draw on the same memory, and what they have spare.
+/// The pools that draw on the same physical memory as `backend`, and their spare bytes in all.
 fn sharing_pools(backend: &dyn Backend, space: Space) -> (Vec<Arc<Memory>>, u64) {
     let all = Vec::from_iter(ALL_POOLS.lock().iter().filter_map(Weak::upgrade));
     let is_shared = |other: &Arc<Memory>| backend.shares_memory(&*other.backend, space);
@@ -32,7 +32,8 @@ fn sharing_pools(backend: &dyn Backend, space: Space) -> (Vec<Arc<Memory>>, u64)
     (sharing_pools, spare)
 }
 
-/// For an allocation that has failed. Nothing is freed for one that could not succeed anyway. Blocks.
+/// Frees all pools' spare memory after an allocation of `bytes` has failed, unless even that would
+/// be too little. Blocks.
 pub(super) fn reclaim(backend: &dyn Backend, space: Space, bytes: u64) -> Result<()> {
     let (sharing_pools, spare) = sharing_pools(backend, space);
     if backend.free_bytes(space)?.is_some_and(|free| free.saturating_add(spare) < bytes) {
@@ -41,8 +42,10 @@ pub(super) fn reclaim(backend: &dyn Backend, space: Space, bytes: u64) -> Result
     sharing_pools.iter().try_for_each(|memory| memory.trim_space(space))
 }
 
-/// Comes before calls in which the driver or a library may allocate. Those cannot be tried again, as
-/// one that fails may have enqueued a part of its work. Blocks.
+/// Frees spare memory if the device is nearly full. Blocks.
+///
+/// Call it before the driver or a library may allocate. Such a call cannot be retried, as it may
+/// fail after it has enqueued some of its work.
 pub(crate) fn make_room(backend: &dyn Backend) -> Result<()> {
     if !backend.info().is_gpu() {
         return Ok(());

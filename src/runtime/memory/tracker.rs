@@ -36,12 +36,12 @@ pub struct Tracker(Arc<Shared>);
 struct Shared {
     ledger: Mutex<Ledger>,
     is_traced: AtomicBool,
-    /// Whether an executor keeps it.
+    /// True for an executor's tracker, and false in a dry run.
     is_real: bool,
     last_handle: AtomicU64,
 }
 
-/// An entry for real memory, which ends when this is dropped.
+/// A tracker's entry for real memory, which is removed when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Booking {
     tracker: Tracker,
@@ -82,6 +82,12 @@ impl Tracker {
 
     /// Books an imagined allocation of `items` elements, and returns its size. `handle` is any
     /// number that is not live on `device`, which is [`Device::Cpu`] or a [`Device::Cuda`].
+    ///
+    /// # Errors
+    /// [`NotDryRun`](crate::ErrorKind::NotDryRun) on an executor's tracker,
+    /// [`HandleInUse`](crate::ErrorKind::HandleInUse) if `handle` is live,
+    /// [`Invalid`](crate::ErrorKind::Invalid) for another `device` or a zero-sized `T`, and
+    /// [`Limit`](crate::ErrorKind::Limit) if the space's total would overflow a `u64`.
     pub fn book<T: Element>(
         &self,
         owner: &str,
@@ -118,6 +124,11 @@ impl Tracker {
     }
 
     /// Frees an imagined allocation, and returns its size. Its handle can then be booked again.
+    ///
+    /// # Errors
+    /// [`NotDryRun`](crate::ErrorKind::NotDryRun) on an executor's tracker.
+    /// [`DoubleFree`](crate::ErrorKind::DoubleFree) or
+    /// [`UnknownHandle`](crate::ErrorKind::UnknownHandle) if `handle` is not live.
     pub fn free(&self, device: Device, handle: u64) -> Result<Bytes> {
         self.ensure_dry().and_then(|()| self.remove(device, handle))
     }
@@ -183,7 +194,7 @@ impl Tracker {
     }
 }
 
-/// It lets go of the ledger first, as a subscriber may look at the tracker.
+/// Emits the event after unlocking the ledger, as a subscriber may read the tracker.
 fn trace(action: &str, allocation: &Allocation, ledger: MutexGuard<'_, Ledger>) {
     let Allocation { owner, device, space, handle, items, bytes } = allocation;
     let (bytes, live) = (bytes.0, ledger.tally(Some(*device), *space).bytes.0);
@@ -193,6 +204,7 @@ fn trace(action: &str, allocation: &Allocation, ledger: MutexGuard<'_, Ledger>) 
     );
 }
 
+/// A sort key: the CPU first, then the GPUs by index.
 fn device_order(device: Device) -> Option<usize> {
     if let Device::Cuda(index) = device { Some(index) } else { None }
 }

@@ -6,10 +6,12 @@ use futures::channel::oneshot;
 
 use super::threads::Mutex;
 
+/// The epoch that new submissions join.
 #[derive(Default)]
 pub(crate) struct Epochs(Mutex<Arc<Epoch>>);
 
-/// Held by each of its submissions, and by the epoch before it. So it is dropped after all of those.
+/// The submissions made between two calls of [`Epochs::end`]. Each of them holds the epoch, and so
+/// does the previous epoch, so it is dropped once all of those have ended.
 #[derive(Default)]
 pub(super) struct Epoch(Mutex<Option<Closed>>);
 
@@ -35,7 +37,7 @@ impl Epochs {
 }
 
 impl Drop for Epoch {
-    /// A loop, as the chain can be long.
+    /// Unlinks the chain in a loop, as a recursive drop could overflow the stack.
     fn drop(&mut self) {
         let mut link = self.0.get_mut().take();
         while let Some(Closed { sender, next }) = link {

@@ -1,14 +1,15 @@
 //! Submits work, watches for its completion, wakes futures and retires what has ended.
 //!
-//! Everything that runs is a [`Submission`]: a segment of a run, a host task, an op on a leased stream.
-//! The ownership rules, which `unsafe` blocks cite by number:
+//! Everything that runs is a [`Submission`]: a segment of a run, a host task, an op on a leased
+//! stream. The ownership rules, which comments cite by number:
 //!
-//! 1. What the device may touch belongs to a submission until its completion is proven. If it cannot be
-//!    proven, that memory leaks.
-//! 2. A submission takes its place in the order when it is made. Futures only receive.
-//! 3. A submission whose first error has failed is skipped, and still ends after those before it.
+//! 1. What the device may touch belongs to a submission until its completion is proven. If it
+//!    cannot be proven, that memory leaks.
+//! 2. A submission takes its place in the order when it is made. Futures only receive its result.
+//! 3. A submission whose `FirstError` is set is skipped, and still ends after its predecessors.
 //! 4. A fault ends every submission, present and later, with that error.
-//! 5. A caller or the watcher starts only submissions that cannot block, and only a few. Workers do the rest.
+//! 5. A caller or the watcher starts only submissions that cannot block, and only a few. Workers
+//!    do the rest.
 //! 6. A submission waits only for submissions made before it, and for gates.
 
 mod epoch;
@@ -43,11 +44,13 @@ use crate::base::fork::Process;
 
 /// For how long every query of a stream may fail, with no fault, before the context counts as lost.
 const QUERY_PATIENCE: Duration = Duration::from_secs(10);
-/// Allocations wait for nothing but the driver, which does one at a time.
+/// An allocation waits only for the driver, which serves one at a time.
 const ALLOCATOR_THREADS: usize = 8;
 
+/// One executor's scheduler. As in tokio, the reactor is what turns completions into wake-ups.
 pub(crate) struct Reactor {
     pub backend: Arc<dyn Backend>,
+    /// For jobs that may block, even on each other.
     pub workers: Workers,
     /// For jobs that wait for no other job.
     pub allocators: Workers,
@@ -55,14 +58,17 @@ pub(crate) struct Reactor {
     epochs: Epochs,
     stream_pool: Arc<StreamPool>,
     watch: Watch,
-    /// Set once nothing more can run.
+    /// The error that stopped the reactor. Nothing runs once it is set.
     fault: FirstError,
     /// Dropped at a fault, which resolves `faulted`.
     fault_sender: Mutex<Option<oneshot::Sender<()>>>,
     faulted: Shared<oneshot::Receiver<()>>,
+    /// Set by a shutdown.
     is_closed: AtomicBool,
-    /// Whether its submissions have used other devices, which go on when one of them faults.
+    /// Whether a submission has used another device. That device goes on after a fault of this one,
+    /// so a fault no longer proves that memory is unused.
     has_peers: AtomicBool,
+    /// The latches to fail at a fault or a shutdown.
     latches: Mutex<Vec<Weak<Latch>>>,
 }
 
@@ -88,13 +94,13 @@ impl Reactor {
         })
     }
 
-    /// Why nothing more can run, if that is so.
+    /// Fails after a fault, and in a forked child.
     fn ensure_healthy(&self) -> Result<()> {
         self.process.ensure_current()?;
         self.fault.result()
     }
 
-    /// Whether new work may come.
+    /// Fails if new work must be refused: after a shutdown or a fault, and in a forked child.
     pub fn ensure_open(&self) -> Result<()> {
         self.ensure_healthy()?;
         if self.is_closed.load(Ordering::SeqCst) { Err(ErrorKind::ShutDown.into()) } else { Ok(()) }
@@ -104,7 +110,7 @@ impl Reactor {
         self.stop_on_fault(self.stream_pool.take())
     }
 
-    /// `None` if a call to the back end may block now.
+    /// A guard under which calls to the back end return quickly, or `None` if one may block now.
     pub fn quick_calls(&self) -> Option<QuickCalls> {
         QuickCalls::begin(self.backend.info().is_gpu())
     }
@@ -127,8 +133,10 @@ impl Reactor {
         self.fault.result().expect_err("the sender is dropped only after the fault is set")
     }
 
-    /// Takes the result of asking about a stream, and says whether to ask again. Only a fault stops
-    /// the driver at once. `failing_since` is the caller's record of other errors.
+    /// Judges the result of a call on a stream, and returns true if the call should be repeated.
+    ///
+    /// A device fault stops the reactor at once. Other errors stop it after `QUERY_PATIENCE`,
+    /// counted from `failing_since`, which the caller keeps between calls.
     fn must_retry(&self, result: Result<()>, failing_since: &mut Option<Instant>) -> bool {
         let Err(error) = result else {
             *failing_since = None;
@@ -143,7 +151,7 @@ impl Reactor {
         true
     }
 
-    /// Repeats a call on a stream until it succeeds or the driver has stopped. Blocks.
+    /// Repeats a call on a stream until it succeeds or the reactor has stopped. Blocks.
     fn retry_until_stopped(&self, call: impl Fn() -> Result<()>) {
         let mut failing_since = None;
         while self.must_retry(call(), &mut failing_since) {
@@ -151,7 +159,7 @@ impl Reactor {
         }
     }
 
-    /// Stops the driver if a call has met a device fault.
+    /// Passes `result` through, and stops the reactor if it is a device fault.
     pub fn stop_on_fault<T>(&self, result: Result<T>) -> Result<T> {
         if let Some(fault) = result.as_ref().err().filter(|error| error.is_device_fault()) {
             self.stop(fault.clone());
@@ -159,7 +167,8 @@ impl Reactor {
         result
     }
 
-    /// Rule 4. Submissions on the device end at the watcher's next sweep, and the rest follow them.
+    /// Ends every submission with `error` (rule 4). Those on the device end at the watcher's next
+    /// sweep, and their successors follow.
     fn stop(&self, error: Error) {
         self.fault.fail(error.clone());
         let sender = self.fault_sender.lock().take();
@@ -180,7 +189,8 @@ impl Reactor {
     }
 }
 
-/// Removes dead entries whenever a list is full, so that it stays in proportion to its live ones.
+/// Pushes `item`. A full list first drops its dead entries, so that its size stays in proportion to
+/// the live ones.
 pub(crate) fn push_pruned<T>(list: &mut Vec<T>, item: T, is_live: impl FnMut(&T) -> bool) {
     if list.len() == list.capacity() {
         list.retain(is_live);

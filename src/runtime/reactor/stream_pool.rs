@@ -7,7 +7,7 @@ use crate::backend::{Backend, PinnedCounter, StreamId};
 use crate::base::error::Result;
 use crate::base::lock::rank;
 
-/// It grows on demand, so no submission ever waits for a stream.
+/// The streams that nobody uses. The pool grows on demand, so no submission waits for a stream.
 pub(super) struct StreamPool {
     backend: Arc<dyn Backend>,
     spare: Mutex<Vec<SpareStream>>,
@@ -20,16 +20,17 @@ struct SpareStream {
     signalled: u64,
 }
 
-/// A stream that has one user. It goes back to the pool when the last submission on it has ended.
+/// A stream taken from the pool for one user. It goes back when its last submission has ended.
 pub(crate) struct PooledStream {
     pub id: StreamId,
+    /// The stream writes a signal's value here when it reaches that signal.
     counter: PinnedCounter,
     /// The value of the last signal that was enqueued.
     signalled: Mutex<u64, { rank::STREAM }>,
     pool: Arc<StreamPool>,
 }
 
-/// Work has ended once `word` has reached `value`.
+/// Work has ended once `counter` has reached `value`.
 #[derive(Clone, Copy)]
 pub(super) struct Fence {
     pub counter: PinnedCounter,
@@ -71,7 +72,8 @@ impl PooledStream {
         &*self.pool.backend
     }
 
-    /// The next signal, which covers all that is enqueued now. One signal can serve many fences.
+    /// A fence for all that is enqueued now. It waits for the stream's next signal, which `flush`
+    /// enqueues, so one signal can serve many fences.
     pub(super) fn fence(&self) -> Fence {
         Fence { counter: self.counter, value: *self.signalled.lock() + 1 }
     }

@@ -1,16 +1,20 @@
-//! When to look for a submission's end.
+//! When to check for a submission's end.
 //!
-//! A hop between threads costs 20 µs or more. So a future checks the word itself, and yields, while
-//! the end is near. Before that it is parked, and the watcher wakes it just ahead of the predicted
-//! end. If the end is late it parks again, and the watcher polls at a rate that falls with the wait.
+//! A hop between threads costs 20 µs or more. So while the predicted end is near, a future polls
+//! the pinned counter itself and yields in between. Before that the future is parked, and the
+//! watcher wakes it just ahead of time. If the work is late the future parks again, and the watcher
+//! polls at a rate that falls with the wait.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Covers the watcher's oversleeping and the hop to the future's thread.
+/// How long before the predicted end a future is woken. It covers the watcher's oversleeping and
+/// the hop to the future's thread.
 const LEAD: Duration = Duration::from_micros(350);
+/// Bounds on how long a future goes on polling past the predicted end.
 const MIN_TAIL: Duration = Duration::from_micros(250);
 const MAX_TAIL: Duration = Duration::from_millis(2);
+/// Bounds on the watcher's sleep between checks of a submission, with `MAX_SLEEP`.
 pub(super) const MIN_SLEEP: Duration = Duration::from_micros(30);
 pub(super) const TICK: Duration = Duration::from_millis(1);
 pub(super) const MAX_SLEEP: Duration = Duration::from_millis(4);
@@ -18,6 +22,7 @@ pub(super) const MAX_SLEEP: Duration = Duration::from_millis(4);
 /// An [`Estimate`]'s learned time before its first sample.
 const UNLEARNED: u64 = 0;
 
+/// When work went to the device, and how long it should take there.
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub submitted: Instant,
@@ -33,12 +38,13 @@ impl Timing {
         self.submitted + self.expected.saturating_sub(LEAD)
     }
 
+    /// Whether the end is close enough for the future to poll rather than park.
     pub fn is_near(&self, now: Instant) -> bool {
         let tail = (self.expected / 16).clamp(MIN_TAIL, MAX_TAIL);
         (self.near_from()..self.due() + tail).contains(&now)
     }
 
-    /// When the watcher should look next, if no future is looking.
+    /// When the watcher should check next, if no future is polling.
     pub fn next_check(&self, now: Instant) -> Instant {
         let sleep =
             |since: Instant| (now.saturating_duration_since(since) / 8).clamp(MIN_SLEEP, MAX_SLEEP);

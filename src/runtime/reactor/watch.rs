@@ -1,4 +1,5 @@
-//! The one thread that looks for the ends of submissions and for faults. It ends when there are none.
+//! The watcher: one thread that polls for completions and faults. It ends when nothing is in
+//! flight.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,25 +15,27 @@ use super::{PooledStream, Reactor, Ready, Submission};
 use crate::base::error::Error;
 use crate::base::lock::rank;
 
-/// A word is never written after a fault, so the device is also asked this often.
+/// A faulted device writes no more counters, so the watcher also queries a stream this often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
-/// It keeps ticking for this long after the last submission, so that a busy caller never has to wake it.
+/// The watcher goes on this long after the last submission, so that a busy caller need not wake it.
 const LINGER: Duration = Duration::from_millis(30);
 const STARTS_PER_SWEEP: usize = 64;
 /// The alarm while there is no watcher thread: later than any request.
 const NO_ALARM: u64 = u64::MAX;
 
+/// The submissions that have started and not ended. A sweep checks each of them once.
 pub(super) struct Watch {
+    /// Added since the last sweep. Lock-free, so that submitting never waits for a sweep.
     incoming: SegQueue<Arc<Submission>>,
     /// In the order of submission.
     submissions: Mutex<Vec<Arc<Submission>>, { rank::SWEEP }>,
-    /// Here while there is no thread. The thread takes it.
+    /// `Some` while there is no watcher thread. A new thread takes it, and puts it back as it ends.
     parker: Mutex<Option<Parker>>,
     unparker: Unparker,
     origin: Instant,
     /// The thread sweeps again by this time, in nanoseconds from `origin`.
     alarm: AtomicU64,
-    /// Whether a worker is asking the device for a fault.
+    /// Whether a worker is querying the device for a fault.
     is_querying: AtomicBool,
 }
 
@@ -54,7 +57,7 @@ impl Watch {
         self.unparker.clone()
     }
 
-    /// The caller then calls `Reactor::look_by`.
+    /// The caller then calls `Reactor::sweep_by`.
     pub fn add(&self, submission: &Arc<Submission>) {
         self.incoming.push(submission.clone());
     }
@@ -63,14 +66,16 @@ impl Watch {
         time.saturating_duration_since(self.origin).as_nanos() as u64
     }
 
-    /// Lets a future end the submissions before its own, unless the thread is doing so.
+    /// Sweeps on the caller's thread, unless a sweep is under way. This lets a future end the
+    /// predecessors of its own submission.
     pub fn try_sweep(&self, ready: &mut Ready) {
         if let Some(mut submissions) = self.submissions.try_lock() {
             self.sweep(&mut submissions, ready);
         }
     }
 
-    /// Returns when to look next, and the streams of the oldest submission that has any.
+    /// Ends the submissions that have completed. Returns when to sweep next, and the streams to
+    /// query for a fault: those of the oldest submission that has any.
     fn sweep(
         &self,
         submissions: &mut Vec<Arc<Submission>>,
@@ -91,7 +96,8 @@ impl Watch {
 }
 
 impl Reactor {
-    /// Makes the watcher sweep by `time`, or with `None`, at its own pace.
+    /// Makes the watcher sweep by `time`, or with `None` within `MAX_SLEEP`. Starts its thread if
+    /// there is none.
     pub(super) fn sweep_by(self: &Arc<Self>, time: Option<Instant>, now: Instant) {
         let watch = &self.watch;
         let wanted = watch.nanos(time.unwrap_or(now + MAX_SLEEP));
@@ -109,7 +115,7 @@ impl Reactor {
         }
     }
 
-    /// While a query may block, one worker at a time makes it.
+    /// Queries `streams` for a fault. If the driver may block now, a worker does it, one at a time.
     fn query_for_fault(
         self: &Arc<Self>,
         streams: SmallVec<[Arc<PooledStream>; 1]>,
@@ -132,7 +138,7 @@ impl Reactor {
         let (mut last_busy, mut last_check) = (threads::now(), threads::now());
         let mut failing_since = None;
         loop {
-            // A request that comes during the sweep lowers this again, and is not lost.
+            // A `sweep_by` during the sweep lowers the alarm again, and is not lost.
             watch.alarm.store(watch.nanos(threads::now() + MAX_SLEEP), SeqCst);
             let (had_incoming, mut ready) = (!watch.incoming.is_empty(), Ready::default());
             let (next, streams) = watch.sweep(&mut watch.submissions.lock(), &mut ready);

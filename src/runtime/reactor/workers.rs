@@ -10,10 +10,11 @@ use crate::base::error::contain;
 
 /// Up to this many threads, a job that finds none idle gets a new one at once.
 const EAGER_THREADS: usize = 64;
-/// Past that, one is added when no job has started for this long, as those that run may be waiting
-/// for those that are queued. Past `MANY_THREADS` it takes ten times as long.
+/// Past `EAGER_THREADS`, a thread is added when no job has started for this long, as the running
+/// jobs may be waiting for queued ones. Past `MANY_THREADS` the delay is ten times as long.
 const PATIENCE: Duration = Duration::from_millis(1);
 const MANY_THREADS: usize = 512;
+/// An idle worker ends after this long.
 const LINGER: Duration = Duration::from_secs(2);
 
 /// How many threads can run at once.
@@ -23,13 +24,14 @@ pub(crate) fn cores() -> usize {
     *CORES
 }
 
+/// A thread pool for blocking jobs, like that behind tokio's `spawn_blocking`.
 pub(crate) struct Workers(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
     job_queued: Condvar,
     eager_threads: usize,
-    /// Whether it adds threads past those when it is stuck.
+    /// Whether threads are added past `eager_threads` when the queue stands still.
     grows: bool,
 }
 
@@ -40,16 +42,17 @@ struct State {
     busy: usize,
     /// How many jobs have been taken from the queue.
     started: u64,
-    /// Whether one more thread stands by, to join the others if they are stuck.
+    /// Whether a standby thread is watching the queue, to become a worker if it stands still.
     has_standby: bool,
 }
 
 impl Workers {
-    /// For jobs that may wait for each other. None is queued for good.
+    /// A pool with no limit, for jobs that may wait for each other. Every job starts in the end.
     pub fn growing() -> Self {
         Self::new(EAGER_THREADS, true)
     }
 
+    /// A pool of at most `threads`, for jobs that wait for no other job.
     pub fn up_to(threads: usize) -> Self {
         Self::new(threads, false)
     }
@@ -90,7 +93,8 @@ impl Shared {
         }
     }
 
-    /// Becomes a worker if the queue stands still, and ends if it is empty.
+    /// The standby thread. It becomes a worker if the queue stands still, and ends if the queue
+    /// empties.
     fn stand_by(self: &Arc<Self>) {
         let mut state = self.state.lock();
         while !state.jobs.is_empty() {
@@ -107,12 +111,14 @@ impl Shared {
         state.has_standby = false;
     }
 
+    /// Runs jobs until none has come for `linger`. The caller has counted this thread in `threads`.
     fn serve(&self, mut state: MutexGuard<'_, State>, linger: Duration) {
         loop {
             if let Some(job) = state.jobs.pop_front() {
                 state.busy += 1;
                 state.started += 1;
-                // Jobs report their own failures. This keeps the counts right whatever they drop.
+                // Jobs report their own failures. Catching a panic, even from a drop, keeps the
+                // counts right.
                 MutexGuard::unlocked(&mut state, || {
                     _ = contain(|| {
                         job();

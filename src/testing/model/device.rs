@@ -24,7 +24,8 @@ impl Device {
         self.0.lock().has_faulted = true;
     }
 
-    /// Waits only point backwards, so some stream can always go on.
+    /// Performs the next item of a random stream. A stream waits only for earlier work, so some
+    /// stream can always go on.
     fn step(&self) {
         let state = &mut *self.0.lock();
         let open = state

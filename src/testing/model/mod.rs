@@ -1,5 +1,5 @@
-//! Model-checks the driver's hand-offs with shuttle. The driver's own files are compiled a second time
-//! here, on other `threads`.
+//! Model-checks the reactor's hand-offs with shuttle. The reactor's own files are compiled a second
+//! time here, against this module's `threads`.
 //!
 //! A lost wake-up of a future shows as a deadlock, and a thread that never ends as too many steps. Two
 //! things are not tested: a wake-up that only cuts a timed wait short, and orderings weaker than
@@ -29,7 +29,7 @@ use crate::base::error::{ErrorKind, Label, Name, Result};
 #[derive(Default)]
 struct Record {
     written: AtomicU64,
-    /// What `written` was then, plus 1.
+    /// The value of `written` when the submission finished, plus 1.
     retired: AtomicU64,
 }
 
@@ -62,7 +62,8 @@ impl Work for Stamp {
         if self.is_lazy {
             start.signal_lazily();
         }
-        // SAFETY: the test keeps the record until every thread has ended.
+        // SAFETY: the stamp writes only `record.written`, and `explore` keeps every record until
+        // all threads have ended.
         unsafe {
             start.enqueue(
                 stream,
@@ -86,8 +87,8 @@ struct World {
 }
 
 impl World {
-    /// A submission that is still held. It may be the caller's to start or a worker's, and may leave its
-    /// signal to the watcher.
+    /// A submission that is still held. Chance decides whether a worker must start it, and whether
+    /// it leaves its signal to the watcher.
     fn submission(&self) -> (Arc<Submission>, Arc<Record>) {
         let (record, mut random) = (Arc::<Record>::default(), thread_rng());
         self.records.lock().push(record.clone());

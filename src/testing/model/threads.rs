@@ -26,7 +26,7 @@ pub(crate) fn spawn(_: &str, work: impl FnOnce() + Send + 'static) -> std::io::R
 
 pub(crate) fn park_until(_: &Parker, deadline: Instant) {
     shuttle::thread::yield_now();
-    // Sometimes it oversleeps so far that the watcher ends, which is the hand-off to test.
+    // Sometimes the thread oversleeps so far that the watcher ends, which is the hand-off to test.
     NOW.set(NOW.get().max(deadline) + Duration::from_millis(thread_rng().gen_range(0..2) * 40));
 }
 

@@ -1,4 +1,4 @@
-//! How a submission's end is seen, by its future or by the watcher, and what follows from it.
+//! Detects a submission's end, from its future or from the watcher, and releases its successors.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use crate::base::error::{Result, contain};
 /// What the watcher needs to know of a submission that has not ended.
 pub(crate) struct Progress {
     pub next_check: Instant,
-    /// Its main stream, and any others if those may be of other devices.
+    /// The streams to query for a fault: the main one, and the rest if they may be on other
+    /// devices.
     pub streams: SmallVec<[Arc<PooledStream>; 1]>,
 }
 
@@ -32,7 +33,7 @@ fn wake(wakers: impl IntoIterator<Item = Waker>) {
 }
 
 impl Submission {
-    /// Ends a submission that has nothing on the device, once those before it have ended.
+    /// Ends a submission that has nothing on the device, once its predecessors have ended.
     pub(super) fn end_without_fence(self: &Arc<Self>, ready: &mut Ready) {
         let timing = Timing { submitted: threads::now(), expected: Duration::ZERO };
         let mut state = self.state.lock();
@@ -52,7 +53,8 @@ impl Submission {
         }
     }
 
-    /// After a submission that failed part way, no signal will come, so a worker waits instead.
+    /// Ends a submission that failed after it took streams. No signal will come, so a worker
+    /// synchronizes them.
     pub(super) fn end_after_synchronize(
         self: &Arc<Self>,
         streams: SmallVec<[Arc<PooledStream>; 1]>,
@@ -69,7 +71,8 @@ impl Submission {
         });
     }
 
-    /// Finishes the submission if it has ended. Otherwise it gives the lock back.
+    /// Finishes the submission and returns `None` if it and its predecessors have completed.
+    /// Otherwise it returns the guard.
     fn try_end<'a>(
         &'a self,
         mut state: MutexGuard<'a, State>,
@@ -84,7 +87,8 @@ impl Submission {
         }
         let took = watched.fence.map(|_| threads::now() - watched.timing.submitted);
         let fault = self.reactor.fault.result();
-        // A faulted device has stopped. After any other failure to ask it, nothing is known.
+        // A device that has faulted touches no more memory, but its peers may. If the reactor
+        // stopped for any other reason, the work may still be running.
         let is_proven = (is_reached && took.is_some())
             || fault.as_ref().err().is_none_or(|error| {
                 error.is_device_fault() && !self.reactor.has_peers.load(Ordering::SeqCst)
@@ -113,7 +117,8 @@ impl Submission {
         None
     }
 
-    /// The watcher's look. `None` means that the submission has ended.
+    /// The watcher's check of one submission, which returns `None` if that has ended. Otherwise it
+    /// wakes a parked future if the end is near, and enqueues a lazy signal.
     pub(crate) fn check_progress(&self, now: Instant, ready: &mut Ready) -> Option<Progress> {
         if self.is_finished() {
             return None;
@@ -141,7 +146,7 @@ impl Submission {
         wake(wakers);
         if let (Some(fence), Some(stream)) = (unflushed, streams.first()) {
             match self.reactor.quick_calls() {
-                // A signal that cannot be enqueued is tried again at the next look.
+                // A signal that cannot be enqueued is tried again at the next check.
                 Some(_quick) if self.reactor.stop_on_fault(stream.flush(fence)).is_err() => {
                     self.state.lock().watched.iter_mut().for_each(|it| it.is_flushed = false);
                 }
@@ -157,7 +162,8 @@ impl Submission {
         Some(Progress { next_check, streams })
     }
 
-    /// Whether it has ended, found out without waiting.
+    /// Whether the submission has ended. It never waits, but finishes a submission that has
+    /// completed.
     pub fn has_ended(&self) -> bool {
         if !self.reactor.process.is_current() {
             return true;
@@ -173,7 +179,7 @@ impl Submission {
                 .is_some_and(|fence| fence.is_reached());
             drop(state);
             if is_reached {
-                // Only submissions before it are in the way, and they have ended on the device too.
+                // Only its predecessors are in the way, and they have completed on the device too.
                 self.reactor.watch.try_sweep(&mut ready);
             }
         }
@@ -181,8 +187,8 @@ impl Submission {
         self.is_finished()
     }
 
-    /// As [`has_ended`](Self::has_ended), for a caller who will ask again: a signal that was left
-    /// to the watcher is enqueued now.
+    /// As [`has_ended`](Self::has_ended), for a caller that will poll again: a lazy signal is
+    /// enqueued now, rather than left to the watcher.
     pub fn flush_and_check(&self) -> bool {
         let mut ready = Ready::default();
         let progress = self.check_progress(threads::now(), &mut ready);
@@ -193,7 +199,7 @@ impl Submission {
 
     pub fn poll(&self, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.reactor.process.ensure_current()?;
-        // Ending it here need not wake the future that is being polled.
+        // If this poll ends the submission, it need not wake this very future.
         self.state.lock().wakers.retain(|waker| !waker.will_wake(context.waker()));
         if self.has_ended() {
             return Poll::Ready(self.first_error.result());
@@ -210,7 +216,7 @@ impl Submission {
         drop(state);
         drop(stale);
         if is_near {
-            // On tokio this lets timers, I/O and other submissions run first. Elsewhere it wakes at once.
+            // On tokio this lets timers, I/O and other tasks run first. Elsewhere it wakes at once.
             _ = pin!(tokio::task::yield_now()).poll(context);
         } else {
             self.reactor.sweep_by(
@@ -221,6 +227,7 @@ impl Submission {
         Poll::Pending
     }
 
+    /// The submission's one future. For another, use [`successor`](Self::successor).
     pub fn ended(self: Arc<Self>) -> impl Future<Output = Result<()>> + Send {
         std::future::poll_fn(move |context| self.poll(context))
     }

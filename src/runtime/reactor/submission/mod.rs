@@ -1,4 +1,5 @@
-//! One unit of work, from waiting for others, through the device, to its end.
+//! The reactor's unit of work. A submission waits for its predecessors, starts, is watched while
+//! the device works, and finishes.
 
 mod end;
 mod ready;
@@ -26,14 +27,15 @@ use crate::backend::stalls::QuickCalls;
 use crate::base::error::{FirstError, Result, contain};
 use crate::base::lock::rank;
 
-/// Which threads may start a submission.
+/// Whether a work's `start` may block, which decides the thread that calls it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Pace {
-    /// A worker, as `start` is long or may block.
+    /// `start` is long or may block, so a worker calls it.
     Slow,
-    /// Any, unless NVIDIA's driver may block its calls just then.
+    /// Any thread may call `start`, unless the driver may block its calls just then.
     Quick,
-    /// The one that releases it, even if that blocks, as the work borrows from that caller.
+    /// The thread that releases the last hold calls `start`, even if that blocks, as the work
+    /// borrows from that caller.
     #[cfg_attr(not(feature = "cudarc_0_19"), allow(dead_code, reason = "only interop borrows"))]
     Immediate,
 }
@@ -48,13 +50,14 @@ impl Pace {
 pub(crate) trait Work: Send {
     fn pace(&self) -> Pace;
 
-    /// Not called if the first error has failed by then.
+    /// Enqueues or does the work. Not called if the submission has failed by then.
     fn start(&mut self, start: &mut Start<'_>) -> Result<()>;
 
-    /// Called once, after the submissions before it have finished. It may not block.
+    /// Called once, after the predecessors have finished. It must not block.
     fn finish(self: Box<Self>, ending: Ending<'_>);
 
-    /// A shut gate holds it up: adds the memory that it keeps, and submissions that wait for that.
+    /// Called if a shut gate holds this work up. Adds the memory that the work holds to
+    /// [`Stalled`], and the submissions that wait for that memory.
     fn stall(&self, _: &mut Stalled) {}
 }
 
@@ -70,21 +73,26 @@ impl Work for () {
     fn finish(self: Box<Self>, _: Ending<'_>) {}
 }
 
+/// What [`Work::finish`] is told.
 pub(crate) struct Ending<'a> {
     /// False if the device may still touch the work's memory, which must then leak.
     pub is_proven: bool,
     /// From submission until the end was seen, if it went to the device.
     pub took: Option<Duration>,
     pub first_error: &'a FirstError,
+    /// Takes the submissions that `finish` releases.
     pub ready: &'a mut Ready,
 }
 
+/// A piece of [`Work`] with its place in the order. Its predecessors are the submissions that it
+/// follows.
 pub(crate) struct Submission {
     pub reactor: Arc<Reactor>,
     pub first_error: Arc<FirstError>,
-    /// Such a submission starts once those before it are submitted, and waits for them on the device.
+    /// True if it starts as soon as its predecessors are submitted, and waits for them on the
+    /// device. Otherwise it starts when they have finished.
     is_on_device: bool,
-    /// What it still waits for. Its maker holds one until `go`.
+    /// How many things keep it from starting. Its maker has one hold, until `go`.
     holds: AtomicUsize,
     is_finished: AtomicBool,
     state: Mutex<State, { rank::SUBMISSION }>,
@@ -94,20 +102,24 @@ pub(crate) struct Submission {
 struct State {
     work: Option<Box<dyn Work>>,
     epoch: Option<Arc<Epoch>>,
-    /// Submissions that it follows on the device. They may be unfinished when it starts.
+    /// The predecessors that it waits for on the device. They may be unfinished when it starts.
     after: SmallVec<[Arc<Submission>; 1]>,
     /// Set from the end of its start until its end is seen.
     watched: Option<Watched>,
+    /// Successors to release once this one is on the device, or has ended.
     on_submit: SmallVec<[Arc<Submission>; 1]>,
+    /// Successors to release once this one has ended.
     on_finish: SmallVec<[Arc<Submission>; 1]>,
     wakers: SmallVec<[Waker; 1]>,
     future: FutureState,
 }
 
+/// A submission that has started, as the watcher sees it.
 struct Watched {
     streams: SmallVec<[Arc<PooledStream>; 1]>,
     /// `None` if it has nothing on the device.
     fence: Option<Fence>,
+    /// Whether the fence's signal has been enqueued.
     is_flushed: bool,
     timing: Timing,
 }
@@ -115,9 +127,12 @@ struct Watched {
 /// What the submission's future last did.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum FutureState {
+    /// It has not been polled.
     #[default]
     Absent,
+    /// It polls the fence and yields, as the end is near.
     Spinning,
+    /// It waits to be woken.
     Parked,
 }
 
@@ -149,7 +164,8 @@ impl Submission {
         Self::new(reactor, first_error, false, ())
     }
 
-    /// Orders this submission, which is still held, after `earlier`: on the device where that can be.
+    /// Orders this submission, which is still held, after `earlier`. The wait is on the device if
+    /// possible, and otherwise on the host.
     pub fn follow(self: &Arc<Self>, earlier: &Arc<Submission>) {
         if !self.is_on_device || !Arc::ptr_eq(&self.reactor, &earlier.reactor) {
             return self.follow_finish(earlier);
@@ -175,7 +191,7 @@ impl Submission {
         }
     }
 
-    /// A submission that ends after this one, for a future of its own.
+    /// An empty submission that ends after this one with the same result, to give a second future.
     pub fn successor(self: &Arc<Self>) -> Arc<Self> {
         let next = Self::empty(&self.reactor, self.first_error.clone());
         next.follow_finish(self);
@@ -183,6 +199,7 @@ impl Submission {
         next
     }
 
+    /// Keeps the submission from starting until a matching `release` or `go`.
     pub fn hold(&self) {
         self.holds.fetch_add(1, Ordering::AcqRel);
     }
@@ -191,6 +208,7 @@ impl Submission {
         self.holds.load(Ordering::Acquire) == 1
     }
 
+    /// Releases one hold, and puts the submission into `ready` if that was the last.
     pub fn release(self: &Arc<Self>, ready: &mut Ready) {
         if self.holds.fetch_sub(1, Ordering::AcqRel) == 1 {
             ready.push(self.clone());
@@ -208,7 +226,7 @@ impl Submission {
         self.is_finished.load(Ordering::Acquire)
     }
 
-    /// The work is asked outside the submission's lock, as it takes locks that rank before that one.
+    /// Calls `Work::pace` outside the submission's lock, as that takes locks of lower rank.
     fn pace(&self) -> Pace {
         let Some(work) = self.state.lock().work.take() else { return Pace::Quick };
         let pace = work.pace();
@@ -216,7 +234,8 @@ impl Submission {
         pace
     }
 
-    /// If a thread that must not block may start it now, what to hold meanwhile.
+    /// `Some` if a thread that must not block may start the submission now. Hold the guard
+    /// meanwhile.
     fn quick_start(&self) -> Option<QuickCalls> {
         let (pace, may_call_device) = match self.first_error.has_failed() {
             true => (Pace::Quick, false),
@@ -229,13 +248,13 @@ impl Submission {
         }
     }
 
-    /// Whether a submission that it follows on the device has yet to finish.
+    /// Whether a predecessor on the device has yet to finish.
     pub(super) fn follows_unfinished(&self) -> bool {
         self.state.lock().after.iter().any(|earlier| !earlier.is_finished())
     }
 
-    /// Makes `stream` wait for the submissions that this one follows and that are still on the device,
-    /// and says whether there were any.
+    /// Makes `stream` wait for the predecessors that are still on the device, on other streams.
+    /// Returns whether there were any.
     pub(super) fn wait_for_predecessors(&self, stream: StreamId) -> Result<bool> {
         let (after, mut has_waited) = (self.state.lock().after.clone(), false);
         for earlier in after {

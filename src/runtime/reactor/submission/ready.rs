@@ -9,7 +9,8 @@ use super::Submission;
 /// How many submissions a caller starts before it hands the rest to a worker.
 const MAX_INLINE_STARTS: usize = 4;
 
-/// A list rather than direct calls, so that a long line of submissions needs no deep stack.
+/// Submissions with no holds left. Starting one can release more, which join this list, so that a
+/// long chain needs no deep stack.
 #[derive(Default)]
 pub(crate) struct Ready(SmallVec<[Arc<Submission>; 2]>);
 
@@ -18,7 +19,8 @@ impl Ready {
         self.0.push(submission);
     }
 
-    /// Rule 5.
+    /// For a user's thread: starts a few submissions that cannot block, and hands the rest to
+    /// workers (rule 5).
     pub fn drive_briefly(self) {
         self.drive_up_to(MAX_INLINE_STARTS);
     }
@@ -33,7 +35,8 @@ impl Ready {
         self.drive(None);
     }
 
-    /// With no `allowance` this is a worker, which may block when nothing else waits for it.
+    /// `allowance` is how many this thread may start. `None` means a worker, which may also block,
+    /// but only on the last in the list, so that it delays no other.
     fn drive(mut self, mut allowance: Option<usize>) {
         while let Some(submission) = self.0.pop() {
             if allowance == Some(0) {

@@ -8,26 +8,28 @@ use crate::base::lock::Mutex;
 use super::super::{Reactor, push_pruned};
 use super::Submission;
 
-/// A marker can put a submission behind a gate of another executor.
+/// Every reactor of the process, as a marker can put a submission behind another executor's gate.
 static REACTORS: Mutex<Vec<Weak<Reactor>>> = Mutex::new(Vec::new());
 
-/// What shut gates hold up.
+/// A walk over the submissions behind shut gates, which collects the memory that they hold.
+///
+/// A budget must not wait for that memory, as the gate may never be opened.
 #[derive(Default)]
 pub(crate) struct Stalled {
-    /// Those that are still to be visited.
+    /// The submissions that are still to be visited.
     pub submissions: Vec<Arc<Submission>>,
-    /// The addresses of blocks.
+    /// The addresses of the pool allocations found so far.
     pub memory: HashSet<u64>,
     visited: HashSet<usize>,
 }
 
 impl Stalled {
-    /// Makes a driver's gates count.
+    /// Includes this reactor's gates in every later walk.
     pub fn watch(reactor: &Arc<Reactor>) {
         push_pruned(&mut REACTORS.lock(), Arc::downgrade(reactor), |it| it.strong_count() > 0);
     }
 
-    /// The addresses of the blocks that are held by submissions behind shut gates.
+    /// The addresses of the pool allocations held by submissions behind shut gates.
     pub fn memory() -> HashSet<u64> {
         let (mut stalled, reactors) = (Self::default(), REACTORS.lock().clone());
         for reactor in reactors.iter().filter_map(Weak::upgrade) {

@@ -12,10 +12,12 @@ use super::{Ready, Submission};
 use crate::backend::{Backend, Command, Origin, PinnedCounter, StreamId};
 use crate::base::error::{ErrorKind, FirstError, Label, Result};
 
+/// The context of one call to [`Work::start`](super::Work::start).
 pub(crate) struct Start<'a> {
     pub(super) submission: &'a Arc<Submission>,
     /// The first is the main one, whose end is the submission's end.
     pub(super) streams: SmallVec<[Arc<PooledStream>; 1]>,
+    /// A counter that the work sets to 1 itself, in place of the stream's signal.
     pub(super) counter: Option<PinnedCounter>,
     pub(super) expected: Duration,
     pub(super) is_lazy: bool,
@@ -33,7 +35,8 @@ pub(super) enum Retry {
     AfterPredecessors,
 }
 
-/// Ends a submission whose work goes on after `start` has returned. Dropping it unfinished fails the submission.
+/// Ends a submission whose work goes on after `start` has returned, such as an async host task.
+/// Dropping it without `finish` fails the submission.
 pub(crate) struct Deferred {
     submission: Arc<Submission>,
     result: Result<()>,
@@ -67,7 +70,8 @@ impl<'a> Start<'a> {
         &self.submission.first_error
     }
 
-    /// The submission's main stream, `own` or one of the pool, made to wait for the submissions before it.
+    /// Sets the main stream, to `own` or else to one from the pool, and makes it wait for the
+    /// predecessors.
     pub fn main_stream(&mut self, own: Option<&Arc<PooledStream>>) -> Result<StreamId> {
         let pooled = own.cloned().map_or_else(|| self.submission.reactor.take_stream(), Ok)?;
         let stream = pooled.id;
@@ -81,27 +85,29 @@ impl<'a> Start<'a> {
         self.follows_others
     }
 
-    /// Whether this is a worker.
+    /// Whether `start` may block, which it may only on a worker.
     pub fn may_block(&self) -> bool {
         self.may_block
     }
 
-    /// For work that turns out not to be quick, before it has taken a stream: `start` is called again.
+    /// Has `start` called again on a worker. For work that turns out to be slow, and has taken no
+    /// stream yet.
     pub fn retry_on_worker(&mut self) {
         self.retry = Some(Retry::OnWorker);
     }
 
-    /// Whether a submission that it follows on the device has yet to finish.
+    /// Whether a predecessor on the device has yet to finish.
     pub fn follows_unfinished(&self) -> bool {
         self.submission.follows_unfinished()
     }
 
-    /// As [`retry_on_worker`](Self::retry_on_worker), once the submissions before it have finished.
+    /// As [`retry_on_worker`](Self::retry_on_worker), once the predecessors have finished.
     pub fn retry_after_predecessors(&mut self) {
         self.retry = Some(Retry::AfterPredecessors);
     }
 
-    /// Another stream, of this device or of another. The work forks it from the main one and joins it back.
+    /// Takes another stream, of this device or another. The work must fork it from the main stream
+    /// and join it back.
     pub fn side_stream(&mut self, device: &Reactor) -> Result<StreamId> {
         if !std::ptr::eq(device, &*self.submission.reactor) {
             self.submission.reactor.has_peers.store(true, Ordering::SeqCst);
@@ -116,7 +122,8 @@ impl<'a> Start<'a> {
     /// The command passed the back end's check, and the work owns its memory until it finishes.
     pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
         self.has_enqueued.store(true, Ordering::Relaxed);
-        // SAFETY: rule 1, from the caller.
+        // SAFETY: the caller promises that the command has been checked and that the work owns its
+        // memory. The submission keeps the work until the device has finished (rule 1).
         let enqueued = unsafe {
             self.backend().enqueue(
                 stream,
@@ -132,22 +139,26 @@ impl<'a> Start<'a> {
         self.has_enqueued.load(Ordering::Relaxed)
     }
 
-    /// The work signals its own end by setting `word` to 1.
+    /// The work signals its own end by setting `counter` to 1.
     pub fn ends_with(&mut self, counter: Option<PinnedCounter>) {
         self.counter = counter;
     }
 
+    /// Predicts the time on the device, which decides when the end is polled for.
     pub fn expect(&mut self, duration: Duration) {
         self.expected = duration;
     }
 
-    /// Leaves the signal to a later submission on the stream or to the watcher, as nobody awaits this one.
+    /// Leaves the completion signal to the watcher or to a later submission on the stream. For work
+    /// that nobody awaits.
     pub fn signal_lazily(&mut self) {
         self.is_lazy = true;
     }
 
+    /// Keeps the submission from ending until the result is finished or dropped.
     pub fn defer(&mut self) -> Deferred {
         self.is_deferred = true;
+        // One hold for each call of `end_deferred`.
         self.submission.hold();
         self.submission.hold();
         let reason = "the async runtime dropped its host task";
@@ -157,6 +168,7 @@ impl<'a> Start<'a> {
         }
     }
 
+    /// The fence that marks the work's end, or `None` if the work took no stream.
     pub(super) fn fence(&self) -> Result<Option<Fence>> {
         let Some(pooled) = self.streams.first() else { return Ok(None) };
         if let Some(counter) = self.counter {
@@ -171,7 +183,8 @@ impl<'a> Start<'a> {
 }
 
 impl Deferred {
-    /// The work must have let go of all that the submission owns.
+    /// Ends the submission with `result`. The work must no longer use anything that the submission
+    /// owns.
     pub fn finish(mut self, result: Result<()>) {
         self.result = result;
     }
