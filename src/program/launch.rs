@@ -61,7 +61,7 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     let needs_order = !claims.is_empty() || program.ranks.is_some();
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
-    match Claims::admit(claims) {
+    match Claims::checked(claims) {
         Ok(_) if run_state.inputs.slots.is_empty() => {}
         Ok(claims) => {
             claims.enlist(&first, &last);
@@ -150,7 +150,7 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
         last.follow(&this);
         if is_gate(segment) {
             let latch = Latch::new(&this);
-            program.devices[1..].iter().for_each(|device| latch.yield_to(&device.reactor));
+            program.devices[1..].iter().for_each(|device| latch.register_with(&device.reactor));
             run_state.add_gate(op, latch.clone());
             stops.push((op, Stop::Gate(latch)));
         } else if is_checkpoint(program, segment) {

@@ -205,7 +205,7 @@ impl LoadedProgram {
             .map(|_| instance_memory(&devices, planned, &grant))
             .collect::<Result<Vec<_>>>()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
-            let queue = runtime.reactor.queue()?;
+            let queue = runtime.reactor.take_stream()?;
             for (instance, Lists { offset, bytes }) in
                 memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
             {

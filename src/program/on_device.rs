@@ -188,7 +188,7 @@ impl Work for OnDevice {
             let since_us = now_us();
             let program = &run_state.program;
             let probe = Probe::new(&program.devices, &program.plan.0.graph, &loaded.dispatches);
-            match runtime.reactor.noting(probe) {
+            match runtime.reactor.stop_on_fault(probe) {
                 Ok(probe) => cache.probe = Some(Arc::new(probe)),
                 Err(error) => measured.reading.first_error.fail(error),
             }

@@ -67,7 +67,7 @@ struct Inner {
 /// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
 pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
     let (plan, frame) = (&*program.plan.0, &*frame.0);
-    program.devices.iter().try_for_each(|device| device.reactor.admit())?;
+    program.devices.iter().try_for_each(|device| device.reactor.ensure_open())?;
     program
         .devices
         .iter()

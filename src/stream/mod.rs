@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::buffer::arg::{self, StreamArg};
 use crate::runtime::enqueue::destination::Destination;
-use crate::runtime::enqueue::lease::Lease;
+use crate::runtime::enqueue::leased_stream::LeasedStream;
 use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};
@@ -28,17 +28,25 @@ use crate::runtime::Runtime;
 use crate::runtime::marker::Marker;
 use crate::runtime::reactor::Submission;
 
+/// How long the driver may still call a stream busy after the host has seen its last signal.
 const SIGNAL_LAG: Duration = Duration::from_micros(50);
 
 /// A stream on lease from [`Executor::stream`](crate::Executor::stream). Its work happens in the
 /// order of the calls, none of which blocks. It may be dropped with work in flight.
 ///
+/// # Errors
+/// Any call that starts work can fail with [`DeviceFault`](crate::ErrorKind::DeviceFault),
+/// [`ShutDown`](crate::ErrorKind::ShutDown) or [`Forked`](crate::ErrorKind::Forked). It fails with
+/// [`Foreign`](crate::ErrorKind::Foreign) for another executor's buffer, and with
+/// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range past a buffer's end.
+///
 /// An error that shows only after its call has returned is reported by the next
-/// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to write.
+/// [`idle`](Self::idle), and by every download until then. It poisons what the work had started to
+/// write.
 pub struct Stream {
     runtime: Arc<Runtime>,
-    lease: Lease,
-    /// By library, whether it has been lent a handle.
+    lease: LeasedStream,
+    /// By library, whether the user has lent this stream a handle.
     borrowed: [AtomicBool; crate::base::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
     is_exposed: AtomicBool,
@@ -47,12 +55,12 @@ pub struct Stream {
 impl Stream {
     #[track_caller]
     pub(crate) fn lease(runtime: &Arc<Runtime>) -> Result<Self> {
-        runtime.reactor.admit()?;
-        let (queue, taken_at) = (runtime.reactor.queue()?, Location::caller());
+        runtime.reactor.ensure_open()?;
+        let (stream, taken_at) = (runtime.reactor.take_stream()?, Location::caller());
         runtime.leases.take(taken_at)?;
         Ok(Self {
             runtime: runtime.clone(),
-            lease: Lease { queue, line: Default::default(), taken_at },
+            lease: LeasedStream { stream, fifo: Default::default(), taken_at },
             borrowed: Default::default(),
             is_exposed: AtomicBool::new(false),
         })
@@ -68,6 +76,9 @@ impl Stream {
     }
 
     /// Overwrites `to` with `data`, which has as many elements, and gives `data` back.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuffer::upload`].
     pub fn upload<T: Element>(
         &self,
         data: Vec<T>,
@@ -77,25 +88,38 @@ impl Stream {
     }
 
     /// Copies `from` to the host.
+    ///
+    /// # Errors
+    /// As for [`DeviceBuffer::download`], or the unreported error of earlier work on this stream.
     pub fn download<T: Element>(&self, from: &DeviceBuffer<T>) -> Pending<Vec<T>> {
         transfer::download(self.destination(), from.claim(Mode::Read))
     }
 
     /// Copies between buffers with equally many elements.
+    ///
+    /// # Errors
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if the lengths differ, and
+    /// [`SelfOverlap`](crate::ErrorKind::SelfOverlap) if the two overlap.
     #[track_caller]
     pub fn copy<T: Element>(&self, from: &DeviceBuffer<T>, to: &DeviceBuffer<T>) -> Result<()> {
         let op = Label::here(Name::Fixed("copy"));
         let checked = arg::resolve((from.read(), to.write())).and_then(|(_, claims)| {
             transfer::ensure_same_len(from.len(), to.len())?;
-            Ok((from.claim(Mode::Read)?.0, to.claim(Mode::Write)?.0, claims))
+            Ok((from.claim(Mode::Read)?.rect(), to.claim(Mode::Write)?.rect(), claims))
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
-        // SAFETY: the claims are for these two regions.
+        // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
         unsafe { self.destination().command(Command::copy(from, to, false), claims, op) }.map(drop)
     }
 
     /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
     /// is reported by `idle`; after [`Executor::prepare`](crate::Executor::prepare), by this call.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) or [`Limit`](crate::ErrorKind::Limit) for a grid that
+    /// cannot be launched, [`Arguments`](crate::ErrorKind::Arguments) if `args` do not fit the
+    /// kernel, and [`SelfOverlap`](crate::ErrorKind::SelfOverlap) if a written buffer overlaps
+    /// another argument.
     ///
     /// # Safety
     /// The kernel must touch only the buffers that it is given, and only as they are declared.
@@ -125,15 +149,17 @@ impl Stream {
             geometry: grid.geometry(|items| items.max),
             values,
         };
-        // SAFETY: the caller promises that the kernel keeps to its claims.
+        // SAFETY: the caller promises that the kernel touches only its arguments, as declared, and
+        // `claims` were made from those arguments.
         unsafe { self.destination().command(command, claims, op) }.map(drop)
     }
 
-    /// A timer that keeps the moment at which the work so far ends, and its task.
+    /// Records the moment at which the work so far ends. Returns the timer, and the submission that
+    /// sets it.
     pub(crate) fn time(&self) -> Result<(Arc<dyn Timer>, Arc<Submission>)> {
-        let timer = self.runtime.reactor.noting(self.runtime.backend().timer())?;
+        let timer = self.runtime.reactor.stop_on_fault(self.runtime.backend().timer())?;
         let op = Label { name: Name::Fixed("stopwatch"), location: None };
-        // SAFETY: it touches no memory.
+        // SAFETY: recording a timer touches no memory, so it needs no claims.
         let submission =
             unsafe { self.destination().command(Command::Time(timer.clone()), Vec::new(), op) }?;
         Ok((timer, submission))
@@ -141,15 +167,17 @@ impl Stream {
 
     /// Makes later work on this stream wait for a run, or for another stream's work so far.
     pub fn wait_for(&self, earlier: impl Into<Marker>) -> Result<()> {
-        self.runtime.reactor.admit()?;
+        self.runtime.reactor.ensure_open()?;
         self.destination().mark(earlier.into().0.as_ref());
         Ok(())
     }
 
-    /// Resolves when all that was enqueued before this call has ended, with the stream's first
-    /// error since one was last reported.
+    /// Resolves when all that was enqueued before this call has ended.
+    ///
+    /// # Errors
+    /// The stream's first error since one was last reported.
     pub fn idle(&self) -> Pending<()> {
-        let (mark, errors) = (self.destination().mark(None), self.lease.line.lock().errors.clone());
+        let (mark, errors) = (self.destination().mark(None), self.lease.fifo.lock().errors.clone());
         Pending::new(async move {
             let result = mark.ended().await;
             std::mem::take(&mut *errors.lock()).first.map_or(result, Err)
@@ -157,6 +185,9 @@ impl Stream {
     }
 
     /// Blocks until the stream is [`idle`](Self::idle).
+    ///
+    /// # Errors
+    /// As for `idle`.
     pub fn wait(&self) -> Result<()> {
         self.idle().wait()
     }
@@ -165,8 +196,8 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         let reactor = &self.runtime.reactor;
         reactor.check()?;
-        let last = self.lease.line.lock().last();
-        if !last.is_none_or(|last| last.hasten()) {
+        let last = self.lease.fifo.lock().last();
+        if !last.is_none_or(|last| last.flush_and_check()) {
             return Ok(false);
         }
         if !self.is_exposed.load(Relaxed) {
@@ -174,7 +205,7 @@ impl Stream {
         }
         // The driver learns of the end of our last signal a moment after the host has seen it.
         let start = Instant::now();
-        while !reactor.noting(self.runtime.backend().query(self.lease.queue.id))? {
+        while !reactor.stop_on_fault(self.runtime.backend().query(self.lease.stream.id))? {
             if start.elapsed() > SIGNAL_LAG {
                 return Ok(false);
             }
@@ -191,7 +222,9 @@ impl Stream {
     /// The handle must not be destroyed, captured, or used after this `Stream` is dropped.
     pub unsafe fn raw(&self) -> Option<*mut c_void> {
         self.is_exposed.store(self.device().is_gpu(), Relaxed);
-        self.device().is_gpu().then(|| std::ptr::with_exposed_provenance_mut(self.lease.queue.id.0))
+        self.device()
+            .is_gpu()
+            .then(|| std::ptr::with_exposed_provenance_mut(self.lease.stream.id.0))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Runs a graph over ordinary memory in chunks, staged through pinned frames by several threads.
 //!
-//! One thread copies about 5 GB/s and the link takes ten times that, so each thread fills and drains
+//! One thread copies about 5 GB/s and PCIe takes ten times that, so each thread fills and drains
 //! frames of its own. It has two, and works on one while the other is on the device.
 
 mod turn;
@@ -27,16 +27,16 @@ use crate::runtime::reactor::cores;
 
 const FRAMES_PER_THREAD: usize = 2;
 const MAX_THREADS: usize = 16;
-/// Each run in flight would record the graph anew, which pays only for more ops than this.
+/// Each run in flight would build a CUDA Graph of its own, which pays only for more ops than this.
 const MAX_OPS_ON_STREAMS: usize = 8;
-/// The bytes of a chunk's input and output together. Smaller copies do not fill the link, and larger
+/// The bytes of a chunk's input and output together. Smaller copies do not saturate PCIe, and larger
 /// frames fall out of the CPU's caches.
 const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
 
 /// One chunk of [`Executor::map_chunks`], whose ops are to be added to `graph`.
 #[non_exhaustive]
 pub struct Chunk<In, Out> {
-    /// It has the upload of `input` and the download of `output`.
+    /// The chunk's graph. It already has the upload of `input` and the download of `output`.
     pub graph: Graph,
     /// The chunk's items, on the device.
     pub input: Buffer<In>,
@@ -51,8 +51,12 @@ pub struct Chunk<In, Out> {
 
 impl<In, Out> Chunk<In, Out> {
     /// A slot with a lasting buffer bound to it, such as weights that every chunk reads.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range that reaches past its buffer's end,
+    /// and [`NotOnDevice`](crate::ErrorKind::NotOnDevice) for a tensor with no device side.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
-        let part = buffer.part()?;
+        let part = buffer.buffer_range()?;
         let (name, len) = (&part.memory.name, part.rect.bytes as usize / size_of::<T>());
         let slot = match part.memory.space {
             Space::Device => self.graph.slot(name, len),
@@ -67,10 +71,10 @@ impl Executor {
     /// Computes `output` from `input` in chunks, with uploads, ops and downloads overlapped. It picks
     /// the chunks, and gives both `Vec`s back, on error too.
     ///
-    /// Each holds `items` items of equally many elements, and no item is cut. `build` adds the ops
-    /// for one chunk, and is called again for a smaller one if a budget needs that. The chunks run in
-    /// any order. On the buffers that they [share](Chunk::share), all of them together take one turn,
-    /// at this call. `shutdown` fails the call.
+    /// Each `Vec` holds `items` items of equally many elements, and no item is cut. `build` adds
+    /// the ops for one chunk, and is called again for a smaller chunk if a budget needs that. The
+    /// chunks run in any order. On the buffers that they [share](Chunk::share), they are ordered
+    /// together as one piece of work, at this call. `shutdown` fails the call.
     ///
     /// ```
     /// use overlane::ops;
@@ -84,6 +88,10 @@ impl Executor {
     /// assert!(y.iter().all(|&y| y == 9.0));
     /// # Ok::<(), overlane::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid) if either length is not `items` times a number above
+    /// 0. Otherwise the first error of `build`, or of planning, loading or running a chunk.
     #[expect(clippy::type_complexity, reason = "both come back, either way")]
     pub fn map_chunks<In: Element, Out: Element, T>(
         &self,
@@ -94,25 +102,26 @@ impl Executor {
     ) -> Pending<(Vec<In>, Vec<Out>), Failed<(Vec<In>, Vec<Out>)>> {
         let job = Job::fitting(self, [input.len(), output.len()], items, build);
         let (gpu, tokio) = (self.clone(), Handle::try_current().ok());
-        let both = Arc::new(Mutex::<_, { rank::CHUNKS }>::new((input, output)));
+        let vectors = Arc::new(Mutex::<_, { rank::CHUNKS }>::new((input, output)));
         let submission = job.and_then(|mut job| {
-            let both = both.clone();
+            let vectors = vectors.clone();
             let shared = std::mem::take(&mut job.chunk.shared);
             let (graph, items) = (job.chunk.graph.data.clone(), job.chunk.items);
             // With no chunk, nothing is used.
             let shared = if job.items == 0 { Vec::new() } else { shared };
             turn::take(&self.0, graph, items, shared, move |bindings, has_started| {
-                let (input, output) = &mut *both.lock();
+                let (input, output) = &mut *vectors.lock();
                 job.run(&gpu, tokio, (bindings, has_started), input, output)
             })
         });
         Pending::new(async move {
             let result = async { submission?.ended().await }.await;
-            Failed::take_back(result, &both, std::mem::take)
+            Failed::take_back(result, &vectors, std::mem::take)
         })
     }
 }
 
+/// One call of `map_chunks`: the graph of a chunk, and how the items are cut into chunks.
 struct Job<In, Out> {
     chunk: Chunk<In, Out>,
     items: usize,
@@ -163,7 +172,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
         Ok(Self { chunk, items, items_per_chunk, widths })
     }
 
-    /// How many runs fit in half of what the budgets have left, if there are any.
+    /// How many runs fit in half of what the budgets have left, or `None` if there is no budget.
     fn room(&self, gpu: &Executor) -> Result<Option<usize>> {
         let (stats, mut room) = (gpu.stats(), None::<u64>);
         for (space, used) in [(Space::Device, stats.device), (Space::Pinned, stats.pinned)] {
@@ -198,30 +207,34 @@ impl<In: Element, Out: Element> Job<In, Out> {
         let program = gpu.load_with(plan, bindings).wait()?;
         *has_started = true;
         let [inputs, outputs] = self.widths.map(|width| width * self.items_per_chunk);
-        let left =
+        let remaining =
             Mutex::<_>::new(input.chunks(inputs).zip(output.chunks_mut(outputs)).enumerate());
-        let (outcome, threads) = (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
+        let (first_error, threads) =
+            (FirstError::default(), (in_flight / FRAMES_PER_THREAD).max(1));
         let serve = || {
-            let next = || (!outcome.has_failed()).then(|| left.lock().next()).flatten();
-            let (_runtime, mut flying) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
-            outcome.note(self.serve(&program, in_flight / threads, &mut flying, next));
-            flying.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
+            let next = || (!first_error.has_failed()).then(|| remaining.lock().next()).flatten();
+            let (_runtime, mut runs) = (tokio.as_ref().map(Handle::enter), VecDeque::new());
+            first_error.note(self.serve(&program, in_flight / threads, &mut runs, next));
+            runs.into_iter().for_each(|(run, _)| drop(run.cancel().wait()));
         };
         std::thread::scope(|scope| {
             for _ in 1..threads {
                 let thread = std::thread::Builder::new().name("overlane-staging".into());
-                outcome.note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
+                first_error
+                    .note(thread.spawn_scoped(scope, serve).map(drop).map_err(Error::no_thread));
             }
             serve();
         });
-        outcome.result()
+        first_error.result()
     }
 
+    /// One thread's loop: fills a frame from the `next` chunk and runs it, with at most `frames`
+    /// runs in flight. After an error, the unfinished runs are left in `runs`.
     fn serve<'a>(
         &self,
         program: &Program,
         frames: usize,
-        flying: &mut VecDeque<(Run, &'a mut [Out])>,
+        runs: &mut VecDeque<(Run, &'a mut [Out])>,
         next: impl Fn() -> Option<(usize, (&'a [In], &'a mut [Out]))>,
     ) -> Result<()> {
         let chunk = &self.chunk;
@@ -234,19 +247,19 @@ impl<In: Element, Out: Element> Job<In, Out> {
             Ok(frame)
         };
         while let Some((index, (input, output))) = next() {
-            let oldest = (flying.len() == frames).then(|| flying.pop_front()).flatten();
+            let oldest = (runs.len() == frames).then(|| runs.pop_front()).flatten();
             let mut frame = oldest.map_or_else(|| program.frame().wait(), drain)?;
             frame.set_len(chunk.items, input.len() / self.widths[0])?;
             frame.set(chunk.first_item, (index * self.items_per_chunk) as u64)?;
             frame.get_mut(chunk.input)?.copy_from_slice(input);
-            flying.push_back((program.run(frame), output));
+            runs.push_back((program.run(frame), output));
         }
-        std::iter::from_fn(|| flying.pop_front()).try_for_each(|run| drain(run).map(drop))
+        std::iter::from_fn(|| runs.pop_front()).try_for_each(|run| drain(run).map(drop))
     }
 }
 
-/// A chunk is too small for `memcpy` to see that the whole is larger than the caches. Stores that
-/// pass them by need not read the old bytes first.
+/// Copies with non-temporal stores, which need not read the old bytes first. `memcpy` would not use
+/// them: it sees one chunk, and not that the whole output is larger than the caches.
 fn copy_past_caches(from: &[u8], to: &mut [u8]) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
@@ -256,7 +269,8 @@ fn copy_past_caches(from: &[u8], to: &mut [u8]) {
         let (from_middle, from_tail) = rest.as_chunks::<16>();
         head.copy_from_slice(from_head);
         tail.copy_from_slice(from_tail);
-        // SAFETY: each store is to an aligned element, and the fence comes before any other access.
+        // SAFETY: x86-64 always has SSE2. Each store is to an aligned element of `middle`, and the
+        // `sfence` comes before any other access to it.
         unsafe {
             middle
                 .iter_mut()

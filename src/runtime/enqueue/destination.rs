@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::base::lock::Mutex;
 
-use super::lease::{Lease, Outcome, Unreported};
+use super::leased_stream::{LeasedStream, Reporting, Unreported};
 use crate::backend::{Command, StreamId};
 use crate::base::error::{Error, FirstError, Label, Result};
 use crate::graph::Footprint;
@@ -13,22 +13,23 @@ use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, Pace, PooledStream, Stalled, Start, Submission, Work};
 
+/// Where a [`Job`] goes: to a leased stream, or with no `lease` to any stream of the pool.
 #[derive(Clone, Copy)]
 pub(crate) struct Destination<'a> {
     pub runtime: &'a Arc<Runtime>,
-    pub(crate) lease: Option<&'a Lease>,
+    pub(crate) lease: Option<&'a LeasedStream>,
 }
 
-/// Work on one stream.
+/// Work on one stream, outside any graph.
 pub(crate) trait Job: Send + 'static {
     fn pace(&self) -> Pace;
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
 
-    fn outcome(&self) -> Outcome {
-        Outcome::Awaited
+    fn reporting(&self) -> Reporting {
+        Reporting::Awaited
     }
 
-    /// Comes when it has ended, after all that it follows.
+    /// Called when the job and all its predecessors have ended.
     fn finish(&self) {}
 }
 
@@ -45,20 +46,22 @@ impl Job for Mark {
     }
 }
 
-struct Single {
+/// A job that enqueues one command.
+struct CommandJob {
     command: Command,
     op: Label,
+    /// False for a launch whose kernel was not loaded at the call. A worker loads and checks it.
     is_checked: bool,
     is_awaited: bool,
 }
 
-impl Job for Single {
+impl Job for CommandJob {
     fn pace(&self) -> Pace {
         Pace::quick_if(self.is_checked && !matches!(self.command, Command::Raw { .. }))
     }
 
-    fn outcome(&self) -> Outcome {
-        if self.is_awaited { Outcome::Awaited } else { Outcome::Unseen }
+    fn reporting(&self) -> Reporting {
+        if self.is_awaited { Reporting::Awaited } else { Reporting::NextIdle }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -75,21 +78,25 @@ impl Job for Single {
         if !self.is_awaited {
             start.signal_lazily();
         }
-        // SAFETY: it has been checked, and the claims that `Destination::command` was given are held. So is
-        // the command, which keeps its kernel loaded.
+        // SAFETY: the command was checked at the call or just above. It touches only the claims
+        // that `Destination::command` was given, which the submission holds. The submission also
+        // holds the command, which keeps its kernel loaded.
         unsafe { start.enqueue(stream, self.command.clone(), &self.op) }
     }
 }
 
-struct Enqueued<J> {
+/// A [`Job`] with its claims, as the reactor's [`Work`].
+struct JobWork<J> {
     job: J,
     claims: Arc<Claims>,
     has_started: bool,
-    queue: Option<Arc<PooledStream>>,
+    /// The leased stream, if the job is on one.
+    stream: Option<Arc<PooledStream>>,
+    /// That stream's errors.
     errors: Option<Arc<Mutex<Unreported>>>,
 }
 
-impl<J> Enqueued<J> {
+impl<J> JobWork<J> {
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let mut footprints = self.claims.footprints();
         if scope == Scope::Started && !self.has_started {
@@ -99,7 +106,7 @@ impl<J> Enqueued<J> {
     }
 }
 
-impl<J: Job> Work for Enqueued<J> {
+impl<J: Job> Work for JobWork<J> {
     fn pace(&self) -> Pace {
         self.job.pace()
     }
@@ -108,7 +115,7 @@ impl<J: Job> Work for Enqueued<J> {
         if !self.claims.may_start(start, |scope| self.footprints(scope))? {
             return Ok(());
         }
-        let stream = start.main_stream(self.queue.as_ref())?;
+        let stream = start.main_stream(self.stream.as_ref())?;
         let enqueued = self.job.enqueue(start, stream);
         self.has_started = start.has_enqueued();
         enqueued
@@ -118,7 +125,7 @@ impl<J: Job> Work for Enqueued<J> {
         self.claims.settle(ending.first_error, |scope| self.footprints(scope));
         self.job.finish();
         if let Some(errors) = &self.errors {
-            errors.lock().note(self.job.outcome(), ending.first_error);
+            errors.lock().note(self.job.reporting(), ending.first_error);
         }
         if !ending.is_proven {
             std::mem::forget(self);
@@ -135,16 +142,18 @@ impl<'a> Destination<'a> {
         Self { runtime, lease: None }
     }
 
-    /// Starts a job behind the lease's earlier ones and all that its claims conflict with.
+    /// Submits a job after the leased stream's earlier jobs, and after all work that conflicts with
+    /// its claims.
     pub fn submit(self, job: impl Job, claims: Vec<Claim>) -> Result<Arc<Submission>> {
-        self.runtime.reactor.admit()?;
+        self.runtime.reactor.ensure_open()?;
         claims
             .iter()
             .try_for_each(|claim| self.runtime.ensure_owns(&claim.memory.runtime, "buffer"))?;
         Ok(self.start(job, claims, None))
     }
 
-    /// A mark is no new work, so it is taken after a shutdown too.
+    /// Submits a [`Mark`] that also follows `after`. It adds no work, so a shutdown does not refuse
+    /// it.
     pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Submission>>) -> Arc<Submission> {
         self.start(Mark, Vec::new(), after)
     }
@@ -155,36 +164,38 @@ impl<'a> Destination<'a> {
         claims: Vec<Claim>,
         after: impl IntoIterator<Item = &'t Arc<Submission>>,
     ) -> Arc<Submission> {
-        // In a forked child, a thread that is gone may have the lock of any earlier submission.
+        // In a forked child, any earlier submission may be locked by a thread that no longer
+        // exists.
         if !self.runtime.reactor.process.is_current() {
-            return Submission::new(&self.runtime.reactor, Arc::default(), false, ());
+            return Submission::empty(&self.runtime.reactor, Arc::default());
         }
         let order = (!claims.is_empty()).then(|| self.runtime.order.lock());
-        let mut line = self.lease.map(|lease| lease.line.lock());
-        let (queue, errors) = (
-            self.lease.map(|lease| lease.queue.clone()),
-            line.as_ref().map(|line| line.errors.clone()),
+        let mut fifo = self.lease.map(|lease| lease.fifo.lock());
+        let (stream, errors) = (
+            self.lease.map(|lease| lease.stream.clone()),
+            fifo.as_ref().map(|fifo| fifo.errors.clone()),
         );
         let first_error = Arc::<FirstError>::default();
-        let claims = Arc::new(Claims::admit(claims).unwrap_or_else(|refusal| {
+        let claims = Arc::new(Claims::checked(claims).unwrap_or_else(|refusal| {
             first_error.fail(refusal);
             Claims::default()
         }));
-        let work = Enqueued { job, claims: claims.clone(), has_started: false, queue, errors };
+        let work = JobWork { job, claims: claims.clone(), has_started: false, stream, errors };
         let submission = Submission::new(&self.runtime.reactor, first_error, true, work);
         claims.enlist(&submission, &submission);
         drop(claims);
-        line.iter_mut().for_each(|line| line.join(&submission));
+        fifo.iter_mut().for_each(|fifo| fifo.push(&submission));
         after.into_iter().for_each(|earlier| submission.follow(earlier));
-        drop((line, order));
+        drop((fifo, order));
         submission.go();
         submission
     }
 
-    /// A launch whose kernel is not loaded yet is checked later, on a worker.
+    /// Checks and submits one command. A launch whose kernel is not loaded yet is checked later, on
+    /// a worker.
     ///
     /// # Safety
-    /// The command touches only memory that `claims` name, as they say.
+    /// The command touches only memory that `claims` name, and only in their modes.
     pub unsafe fn command(
         self,
         mut command: Command,
@@ -201,6 +212,9 @@ impl<'a> Destination<'a> {
         if is_checked {
             backend.check(&command).map_err(|error| error.in_op(&op))?;
         }
-        self.submit(Single { command, op, is_checked, is_awaited: self.lease.is_none() }, claims)
+        self.submit(
+            CommandJob { command, op, is_checked, is_awaited: self.lease.is_none() },
+            claims,
+        )
     }
 }

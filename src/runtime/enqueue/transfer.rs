@@ -1,20 +1,21 @@
 //! Copies between the host and the device, outside any graph.
 //!
-//! A `Vec` is shared among threads, each with a stream and two pinned slots that take turns. The
-//! device never touches the `Vec`, so it always comes back.
+//! A `Vec` is split among threads. Each has a stream and two pinned staging slots, and copies
+//! through one slot while the device uses the other. The device never touches the `Vec`, so it can
+//! always be given back.
 
 use std::sync::Arc;
 
 use crate::base::lock::{Mutex, rank};
 
 use super::destination::{Destination, Job};
-use super::lease::Outcome;
+use super::leased_stream::Reporting;
 use crate::backend::{Command, StreamId};
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, FirstError, Label, Name, Result};
 use crate::base::pending::Pending;
 use crate::kernel::Mode;
-use crate::runtime::lasting::{BufferRange, Claim, Sides};
+use crate::runtime::lasting::{BufferRange, Claim, SidesAfter};
 use crate::runtime::memory::PoolAlloc;
 use crate::runtime::reactor::{Pace, Start, Submission, cores};
 
@@ -23,14 +24,21 @@ use crate::runtime::{HostVec, Runtime};
 
 const SLOT_BYTES: u64 = 2 << 20;
 const MAX_THREADS: u64 = 8;
-/// A thread is worth starting for this much.
+/// A thread is worth starting for this many bytes.
 const MIN_SHARE: u64 = 4 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Upload,
+    Download,
+}
+
+/// A copy between a `Vec` and device memory.
 struct Transfer<T> {
     runtime: Arc<Runtime>,
     data: Arc<Mutex<HostVec<T>, { rank::TRANSFER }>>,
     device: ByteRect,
-    is_upload: bool,
+    direction: Direction,
     /// Kept until the submission ends.
     staging: Option<PoolAlloc>,
 }
@@ -40,8 +48,11 @@ impl<T: Element> Job for Transfer<T> {
         Pace::quick_if(self.device.is_empty())
     }
 
-    fn outcome(&self) -> Outcome {
-        if self.is_upload { Outcome::Awaited } else { Outcome::Data }
+    fn reporting(&self) -> Reporting {
+        match self.direction {
+            Direction::Upload => Reporting::Awaited,
+            Direction::Download => Reporting::AwaitedData,
+        }
     }
 
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()> {
@@ -53,7 +64,7 @@ impl<T: Element> Job for Transfer<T> {
         let max = 2 * wanted * total.next_power_of_two().min(SLOT_BYTES);
         let staging = self.runtime.memory.staging(max, || self.runtime.reactor.check());
         let (staging, mut data) = (self.staging.insert(staging?), self.data.lock());
-        if !self.is_upload {
+        if self.direction == Direction::Download {
             *data = self.runtime.host_vec(&"downloads".into(), total as usize / size_of::<T>())?;
         }
         let threads = (staging.bytes / (2 * SLOT_BYTES)).clamp(1, wanted);
@@ -64,7 +75,7 @@ impl<T: Element> Job for Transfer<T> {
             start.backend().join(side, (start.backend(), stream))?;
             streams.push(side);
         }
-        let (start, outcome) = (&*start, &FirstError::default());
+        let (start, first_error) = (&*start, &FirstError::default());
         let shares =
             bytemuck::cast_slice_mut::<T, u8>(&mut data.elements).chunks_mut(share as usize);
         std::thread::scope(|scope| {
@@ -73,43 +84,47 @@ impl<T: Element> Job for Transfer<T> {
                     staging.address + nth as u64 * 2 * slot_bytes,
                     self.device.start + nth as u64 * share,
                 );
-                let (ring, is_upload) =
-                    (Ring { start, stream, slots, slot_bytes, device }, self.is_upload);
-                // SAFETY: rule 1: the submission holds the staging block, and a claim on the buffer. Each
-                // thread has its own part of both.
-                let mut copy = move || outcome.note(unsafe { ring.copy(host, is_upload) });
+                let ring = StagingRing { start, stream, slots, slot_bytes, device };
+                let direction = self.direction;
+                // SAFETY: the submission holds the staging memory and a claim on the buffer until
+                // the device has finished. Each thread gets slots of its own, and its own share of
+                // the buffer.
+                let mut copy = move || first_error.note(unsafe { ring.copy(host, direction) });
                 if nth == 0 {
                     copy();
                 } else {
                     let thread = std::thread::Builder::new().name("overlane-staging".into());
-                    outcome
+                    first_error
                         .note(thread.spawn_scoped(scope, copy).map(drop).map_err(Error::no_thread));
                 }
             }
         });
-        outcome.result()?;
+        first_error.result()?;
         streams[1..]
             .iter()
             .try_for_each(|&side| start.backend().join(stream, (start.backend(), side)))
     }
 }
 
-/// One thread's way between its share of a `Vec` and the device.
+/// One thread's two staging slots, and the stream that copies between them and the device.
 #[derive(Clone, Copy)]
-struct Ring<'a> {
+struct StagingRing<'a> {
     start: &'a Start<'a>,
     stream: StreamId,
     /// The address of the first of its two slots.
     slots: u64,
     slot_bytes: u64,
+    /// The device address of this thread's share.
     device: u64,
 }
 
-impl Ring<'_> {
+impl StagingRing<'_> {
     /// # Safety
-    /// The slots, and as many bytes of the device as `host` has, are the caller's.
-    unsafe fn copy(self, host: &mut [u8], is_upload: bool) -> Result<()> {
+    /// The two slots, and `host.len()` bytes at `device`, are valid and are the caller's alone
+    /// until the submission ends.
+    unsafe fn copy(self, host: &mut [u8], direction: Direction) -> Result<()> {
         let Self { start, stream, slot_bytes, .. } = self;
+        let is_upload = direction == Direction::Upload;
         let op = Label {
             name: Name::Fixed(if is_upload { "upload" } else { "download" }),
             location: None,
@@ -119,7 +134,8 @@ impl Ring<'_> {
             let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]
                 .map(|at| ByteRect::line(at, len as u64));
             let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
-            // SAFETY: passed on from the caller.
+            // SAFETY: the copy is between one slot and a piece of the device's share, of equal
+            // length. The caller keeps both until the submission ends.
             unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
         };
         if !is_upload {
@@ -129,7 +145,8 @@ impl Ring<'_> {
         while let Some((index, piece)) = pieces.next() {
             let slot = std::ptr::with_exposed_provenance_mut::<u8>(slot(index) as usize);
             if is_upload {
-                // SAFETY: the copy that last used this slot ended before the one after it was enqueued.
+                // SAFETY: `piece` fits the slot. The slot's last copy was two pieces ago, and the
+                // stream was synchronized after it.
                 unsafe { slot.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
                 if index > 0 {
                     start.backend().synchronize(stream)?;
@@ -138,7 +155,8 @@ impl Ring<'_> {
             } else {
                 start.backend().synchronize(stream)?;
                 pieces.peek().map_or(Ok(()), |(next, piece)| enqueue(*next, piece.len()))?;
-                // SAFETY: this slot's copy has ended, and the next one goes to the other slot.
+                // SAFETY: `piece` is no longer than the slot. The copy into this slot has been
+                // synchronized, and the next one goes to the other slot.
                 unsafe { slot.copy_to_nonoverlapping(piece.as_mut_ptr(), piece.len()) };
             }
         }
@@ -149,19 +167,20 @@ impl Ring<'_> {
 fn transfer<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    claimed: Result<(ByteRect, Claim)>,
-    is_upload: bool,
+    claimed: Result<Claim>,
+    direction: Direction,
 ) -> impl Future<Output = Result<Vec<T>, Failed<Vec<T>>>> + use<T> {
     let (len, data) = (data.len(), Arc::new(Mutex::new(HostVec::from(data))));
-    let submission = claimed.and_then(|(device, claim)| {
-        if is_upload {
+    let submission = claimed.and_then(|claim| {
+        let device = claim.rect();
+        if direction == Direction::Upload {
             ensure_same_len(len, device.bytes as usize / size_of::<T>())?;
         }
         let job = Transfer {
             runtime: destination.runtime.clone(),
             data: data.clone(),
             device,
-            is_upload,
+            direction,
             staging: None,
         };
         destination.submit(job, vec![claim])
@@ -176,14 +195,14 @@ fn transfer<T: Element>(
 pub(crate) fn direct<T>(
     from: &BufferRange,
     to: &BufferRange,
-    sides: Sides,
+    sides_after: SidesAfter,
 ) -> Result<Arc<Submission>> {
-    let len = |part: &BufferRange| part.rect.bytes as usize / size_of::<T>();
+    let len = |range: &BufferRange| range.rect.bytes as usize / size_of::<T>();
     ensure_same_len(len(from), len(to))?;
-    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides(sides)];
+    let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides_after(sides_after)];
     let copy = Command::copy(from.rect, to.rect, false);
     let op = Label { name: Name::Fixed("copy"), location: None };
-    // SAFETY: the claims are for these two regions.
+    // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
     unsafe { Destination::pool(&from.memory.runtime).command(copy, claims, op) }
 }
 
@@ -198,24 +217,24 @@ pub(crate) fn ensure_same_len(first: usize, second: usize) -> Result<()> {
 pub(crate) fn upload<T: Element>(
     destination: Destination<'_>,
     data: Vec<T>,
-    claimed: Result<(ByteRect, Claim)>,
+    claimed: Result<Claim>,
 ) -> Pending<Vec<T>, Failed<Vec<T>>> {
-    Pending::new(transfer(destination, data, claimed, true))
+    Pending::new(transfer(destination, data, claimed, Direction::Upload))
 }
 
 pub(crate) fn download<T: Element>(
     destination: Destination<'_>,
-    claimed: Result<(ByteRect, Claim)>,
+    claimed: Result<Claim>,
 ) -> Pending<Vec<T>> {
-    let transfer = transfer(destination, Vec::new(), claimed, false);
+    let transfer = transfer(destination, Vec::new(), claimed, Direction::Download);
     Pending::new(async { Ok(transfer.await?) })
 }
 
-/// Fills new device memory, which holds whatever its last owner left there.
-pub(crate) fn zero(part: &BufferRange) -> Result<Arc<Submission>> {
-    let fill = Command::Fill { to: part.rect, pattern: 0, unit: 1 };
-    let claim = part.claim(Mode::Write).with_sides(Sides::Stay);
+/// Zeroes new device memory, which holds whatever its last owner left there.
+pub(crate) fn zero(range: &BufferRange) -> Result<Arc<Submission>> {
+    let fill = Command::Fill { to: range.rect, pattern: 0, unit: 1 };
+    let claim = range.claim(Mode::Write).with_sides_after(SidesAfter::Unchanged);
     let op = Label { name: Name::Fixed("zero"), location: None };
-    // SAFETY: the claim is for the region that it fills.
-    unsafe { Destination::pool(&part.memory.runtime).command(fill, vec![claim], op) }
+    // SAFETY: the fill writes only `range`, which `claim` declares as written.
+    unsafe { Destination::pool(&range.memory.runtime).command(fill, vec![claim], op) }
 }

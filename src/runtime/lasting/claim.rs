@@ -1,5 +1,5 @@
-//! What a piece of work does to lasting buffers: its place in their order, and the poison that it
-//! meets, cures or leaves.
+//! Declared accesses to lasting buffers: how they order work, and how they read, clear and leave
+//! poison.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -14,43 +14,47 @@ use crate::kernel::Mode;
 use crate::runtime::memory::UserRef;
 use crate::runtime::reactor::{Start, Submission, push_pruned};
 
-/// What some work does to one lasting buffer. Holding it keeps the memory alive.
+/// One declared access to a lasting buffer: which bytes, and whether they are read or written.
+///
+/// Holding a claim keeps the memory alive.
 #[derive(Clone)]
 pub(crate) struct Claim {
     pub memory: Arc<Lasting>,
     /// Contiguous addresses.
     rect: ByteRect,
     pub(super) mode: Mode,
-    /// It reads what was there, or leaves some of that in place. So a tensor's side may not be stale.
+    /// The work reads the old contents, or leaves some in place, so a stale tensor side is refused.
     pub(super) needs_current: bool,
-    sides: Sides,
-    /// It reads poisoned bytes as they are.
+    sides_after: SidesAfter,
+    /// The work reads poisoned bytes as they are.
     tolerates_poison: bool,
-    /// It overwrites a stale side, which counts as current from the call on.
+    /// The work overwrites a stale tensor side, which counts as current from the call on.
     replaces_stale: bool,
-    /// Set on a claim that a user can hold. Work in flight keeps only the memory.
-    keep: Option<UserRef>,
+    /// `Some` while a user can hold the claim. Work in flight keeps only the memory.
+    user_ref: Option<UserRef>,
 }
 
-/// What a write does to the two sides of a tensor.
+/// Which side of a tensor, host or device, is the newer after a write.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Sides {
-    /// The written one is then the newer.
-    Diverge,
-    /// They are then equal.
-    Even,
-    /// The newer stays the newer.
-    Stay,
+pub(crate) enum SidesAfter {
+    /// The other side becomes stale.
+    WrittenIsNewer,
+    /// Neither is stale, as the write copies one side to the other.
+    Equal,
+    /// The same side as before is the newer.
+    Unchanged,
 }
 
-/// Which ops of some work a list of footprints is of.
+/// Which ops a list of footprints covers: all of the work's, or only those that have started.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
     All,
     Started,
 }
 
-/// The claims of work that has taken its place. A footprint goes with each, in offsets from its start.
+/// All the claims of one piece of work, once they have been checked.
+///
+/// Methods that take footprints want one for each claim, in offsets from that claim's start.
 #[derive(Default)]
 pub(crate) struct Claims(Vec<Claim>);
 
@@ -61,24 +65,28 @@ impl BufferRange {
             rect: self.rect,
             mode,
             needs_current: mode.reads() || !self.is_whole,
-            sides: Sides::Diverge,
+            sides_after: SidesAfter::WrittenIsNewer,
             tolerates_poison: false,
             replaces_stale: false,
-            keep: Some(self.keep.clone()),
+            user_ref: Some(self.user_ref.clone()),
         }
     }
 }
 
 impl Claim {
-    pub fn with_sides(self, sides: Sides) -> Self {
-        Self { sides, ..self }
+    pub fn with_sides_after(self, sides_after: SidesAfter) -> Self {
+        Self { sides_after, ..self }
+    }
+
+    pub fn rect(&self) -> ByteRect {
+        self.rect
     }
 
     pub fn tolerating_poison(self) -> Self {
         Self { tolerates_poison: true, ..self }
     }
 
-    /// That of work which uses all of its bytes alike.
+    /// The footprint of work that uses every claimed byte in the claim's mode.
     pub fn footprint(&self) -> Footprint {
         Footprint::of(ByteRect::line(0, self.rect.bytes), self.mode)
     }
@@ -87,7 +95,7 @@ impl Claim {
         offsets.iter().map(|run| self.rect.start + run.start..self.rect.start + run.end)
     }
 
-    fn meets_poison(&self) -> bool {
+    fn overlaps_poison(&self) -> bool {
         self.memory.poison.first_within(self.rect.start..self.rect.end()).is_some()
     }
 
@@ -101,31 +109,33 @@ impl Claim {
 }
 
 impl Claims {
-    /// Refuses work that meets a loan or a stale side. Such work takes no turn, and poisons nothing.
+    /// Refuses claims that conflict with a host borrow, or need a stale tensor side. Refused work
+    /// takes no place in the order, and poisons nothing.
+    ///
     /// The caller holds the runtime's order lock until it has called [`enlist`](Self::enlist).
-    pub fn admit(mut claims: Vec<Claim>) -> Result<Self> {
+    pub fn checked(mut claims: Vec<Claim>) -> Result<Self> {
         for claim in &mut claims {
-            claim.memory.admit(&claim.memory.history.lock(), claim)?;
-            claim.replaces_stale =
-                claim.sides != Sides::Stay && claim.memory.ensure_current().is_err();
-            claim.keep = None;
+            claim.memory.ensure_accessible(&claim.memory.history.lock(), claim)?;
+            claim.replaces_stale = claim.sides_after != SidesAfter::Unchanged
+                && claim.memory.ensure_current().is_err();
+            claim.user_ref = None;
         }
         Ok(Self(claims))
     }
 
-    /// Rule 2: puts work that begins with `first`, which is still held, and ends with `last` behind
-    /// all that conflicts with it.
+    /// Orders the work after all earlier work that conflicts with it, and records it in each
+    /// buffer's history. The work begins with `first`, which is still held, and ends with `last`.
     pub fn enlist(&self, first: &Arc<Submission>, last: &Arc<Submission>) {
         for Claim { memory, mode, .. } in &self.0 {
             let history = memory.history.lock();
             let readers = history.readers.iter().filter(|_| mode.writes());
             history.writer.iter().chain(readers).for_each(|earlier| first.follow(earlier));
         }
-        // Only now, as two claims may name one buffer and the work must not follow itself.
-        for Claim { memory, mode, sides, .. } in &self.0 {
+        // A second pass, as two claims may name one buffer and the work must not follow itself.
+        for Claim { memory, mode, sides_after, .. } in &self.0 {
             let mut history = memory.history.lock();
             if mode.writes() {
-                memory.note_write(&mut history, Some(last.clone()), *sides);
+                memory.note_write(&mut history, Some(last.clone()), *sides_after);
             } else {
                 push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished());
             }
@@ -136,51 +146,56 @@ impl Claims {
         self.0.iter().map(|claim| claim.memory.address)
     }
 
-    /// The addresses of each allocation, and a sign of whether it is still there.
+    /// The addresses of each allocation, and a `Weak` that dies when the allocation is freed.
     pub fn allocations(&self) -> impl Iterator<Item = (Range<u64>, Weak<()>)> {
         self.0.iter().map(|Claim { memory, .. }| {
             (memory.address..memory.address + memory.bytes, memory.liveness.downgrade())
         })
     }
 
-    /// Those of work which uses all the bytes of each claim alike.
+    /// [`Claim::footprint`] for each claim.
     pub fn footprints(&self) -> Vec<Footprint> {
         self.0.iter().map(Claim::footprint).collect()
     }
 
-    fn meet_poison(&self) -> bool {
-        self.0.iter().any(Claim::meets_poison)
+    fn overlap_poison(&self) -> bool {
+        self.0.iter().any(Claim::overlaps_poison)
     }
 
     fn ensure_unpoisoned(&self, footprints: &[Footprint]) -> Result<()> {
         self.0.iter().zip(footprints).try_for_each(|(claim, it)| claim.ensure_unpoisoned(it))
     }
 
-    /// Comes first when the work starts, and refuses it if it needs poisoned bytes. Returns false if
-    /// it is to be started again later, as work before it may yet cure them.
+    /// Call this first in `Work::start`. It fails if the work needs poisoned bytes.
+    ///
+    /// It returns false if an unfinished predecessor may yet overwrite those bytes. `start` must
+    /// then return, and is called again later.
     pub fn may_start(
         &self,
         start: &mut Start<'_>,
         footprints: impl FnOnce(Scope) -> Vec<Footprint>,
     ) -> Result<bool> {
-        if !self.meet_poison() {
+        if !self.overlap_poison() {
             return Ok(true);
         }
-        // Asked first, or a cure could come between the check and this answer.
-        let is_exact = !start.follows_unfinished();
+        // Read before the poison, or a predecessor could clear it and finish in between.
+        let is_final = !start.follows_unfinished();
         match self.ensure_unpoisoned(&footprints(Scope::All)) {
-            Err(_) if !is_exact => {
-                start.retry_after_earlier_tasks();
+            Err(_) if !is_final => {
+                start.retry_after_predecessors();
                 Ok(false)
             }
             checked => checked.map(|()| true),
         }
     }
 
-    /// Comes when the work has ended. It may have been on the device already when work before it
-    /// failed, so it can still fail here.
+    /// Call this in `Work::finish`. Success clears the poison on overwritten bytes, and failure
+    /// poisons the bytes that may have been written.
+    ///
+    /// The work may have been on the device already when a predecessor failed, so it can still fail
+    /// here.
     pub fn settle(&self, first_error: &FirstError, footprints: impl Fn(Scope) -> Vec<Footprint>) {
-        if !first_error.has_failed() && self.meet_poison() {
+        if !first_error.has_failed() && self.overlap_poison() {
             let all = footprints(Scope::All);
             first_error.note(self.ensure_unpoisoned(&all));
             for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !first_error.has_failed())
@@ -191,8 +206,8 @@ impl Claims {
         let Err(cause) = first_error.result() else { return };
         if self.0.iter().any(|claim| claim.mode.writes()) {
             for (claim, started) in self.0.iter().zip(footprints(Scope::Started)) {
-                let spoiled = if claim.replaces_stale { claim.footprint() } else { started };
-                claim.memory.poison.add(claim.addresses(&spoiled.writes), &cause);
+                let written = if claim.replaces_stale { claim.footprint() } else { started };
+                claim.memory.poison.add(claim.addresses(&written.writes), &cause);
             }
         }
     }

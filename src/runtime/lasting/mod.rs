@@ -1,4 +1,4 @@
-//! Memory that outlives runs, and the order in which work and the host take their turns on it.
+//! Lasting buffers: memory that outlives runs, and the order in which work and the host access it.
 
 mod claim;
 mod poison;
@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::lock::{Mutex, rank};
-pub(crate) use claim::{Claim, Claims, Scope, Sides};
+pub(crate) use claim::{Claim, Claims, Scope, SidesAfter};
 use poison::Poison;
 
 use crate::base::byte_rect::ByteRect;
@@ -25,10 +25,11 @@ use crate::runtime::reactor::Submission;
 /// [`HostBuffer`](crate::HostBuffer), or the device side of a [`Tensor`](crate::Tensor). Sealed.
 pub trait LastingBuffer<T>: HasRange<Element = T> {}
 
+/// Seals [`LastingBuffer`], and gives the crate the bytes behind it.
 pub trait HasRange {
     type Element;
     #[doc(hidden)]
-    fn part(&self) -> Result<BufferRange>;
+    fn buffer_range(&self) -> Result<BufferRange>;
 }
 
 /// One of the two copies of a [`Tensor`](crate::Tensor)'s elements.
@@ -41,10 +42,11 @@ pub enum Side {
     Device,
 }
 
-/// The side of a tensor that is ahead of the other, once all work so far has ended. It changes
-/// only under the runtime's order lock.
+/// The side of a tensor that is newer once all work so far has ended, or `None` if they are equal.
+/// It changes only under the runtime's order lock.
 pub(crate) type Newer = Arc<Mutex<Option<Side>>>;
 
+/// The memory of one lasting buffer, with the record of who uses it.
 pub(crate) struct Lasting {
     pub runtime: Arc<Runtime>,
     pub name: Arc<str>,
@@ -56,34 +58,38 @@ pub(crate) struct Lasting {
     liveness: Liveness,
     /// Set if this is a side of a tensor.
     newer: Option<Newer>,
-    /// A block of the pool, or memory that a user handed over.
+    /// Keeps the memory allocated: a `PoolAlloc`, or memory that a user handed over.
     #[cfg_attr(not(feature = "cudarc_0_19"), expect(dead_code, reason = "it is only kept alive"))]
     pub owner: Box<dyn Any + Send + Sync>,
 }
 
+/// The accesses that a new one may have to wait for, or be refused by.
 #[derive(Default)]
 struct History {
+    /// The last submission that writes the buffer.
     writer: Option<Arc<Submission>>,
-    /// Those since the writer.
+    /// The submissions that read the buffer after `writer`.
     readers: Vec<Arc<Submission>>,
-    loans: usize,
-    /// Then there is only the one loan.
-    is_lent_to_write: bool,
+    /// How many [`HostBorrow`]s are alive.
+    borrows: usize,
+    /// Whether the host is writing. `borrows` is then 1.
+    is_borrowed_mutably: bool,
 }
 
 /// Bytes of a lasting buffer that a user holds.
 #[derive(Clone)]
 pub struct BufferRange {
     pub(crate) memory: Arc<Lasting>,
-    pub(crate) keep: UserRef,
+    pub(crate) user_ref: UserRef,
     pub(crate) rect: ByteRect,
-    /// Whether it is all that the buffer has in use.
+    /// Whether the range covers the buffer's whole length.
     pub(crate) is_whole: bool,
 }
 
-/// The host's turn on a lasting buffer. Work that conflicts with it is refused meanwhile.
+/// The host's borrow of a lasting buffer, shared or exclusive as with a `RefCell`. Work that
+/// conflicts with it is refused until it is dropped.
 pub(crate) struct HostBorrow {
-    pub part: BufferRange,
+    pub range: BufferRange,
     writes: bool,
 }
 
@@ -98,68 +104,78 @@ impl BufferRange {
     pub(crate) fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
-        mut block: PoolAlloc,
+        mut alloc: PoolAlloc,
         newer: Option<Newer>,
     ) -> Self {
-        let (keep, PoolAlloc { space, address, bytes, .. }) = (block.keep(), &block);
+        let (user_ref, PoolAlloc { space, address, bytes, .. }) = (alloc.user_ref(), &alloc);
         let (space, rect) = (*space, ByteRect::line(*address, *bytes));
-        let liveness = block.liveness.clone();
-        let memory = Lasting { space, newer, liveness, ..Lasting::new(runtime, name, rect, block) };
-        Self { keep, ..Self::whole(memory) }
+        let liveness = alloc.liveness.clone();
+        // SAFETY: `alloc` owns `rect`, in the `space` that is set below.
+        let memory = unsafe { Lasting::new(runtime, name, rect, alloc) };
+        let memory = Lasting { space, newer, liveness, ..memory };
+        Self { user_ref, ..Self::whole(memory) }
     }
 
     pub(crate) fn whole(memory: Lasting) -> Self {
         let rect = ByteRect::line(memory.address, memory.bytes);
-        Self { memory: Arc::new(memory), keep: UserRef::default(), rect, is_whole: true }
+        Self { memory: Arc::new(memory), user_ref: UserRef::default(), rect, is_whole: true }
     }
 
-    /// The same bytes with a history of their own, for work that holds a claim on them and orders
-    /// its parts by itself.
-    pub(crate) fn alias(&self) -> Self {
+    /// The same bytes with a history of their own, for work that has claimed them and orders its
+    /// own pieces among themselves.
+    ///
+    /// # Safety
+    /// The alias is used only within the caller's turn on the original, and only as claimed there.
+    pub(crate) unsafe fn alias(&self) -> Self {
         let Lasting { runtime, name, space, address, bytes, .. } = &*self.memory;
         let all = ByteRect::line(*address, *bytes);
-        let memory = Lasting {
-            space: *space,
-            liveness: self.memory.liveness.clone(),
-            ..Lasting::new(runtime, name.clone(), all, self.memory.clone())
-        };
-        Self { memory: Arc::new(memory), keep: UserRef::default(), ..*self }
+        // SAFETY: the original buffer is the owner and keeps `all` allocated, in the `space` that
+        // is set below. The caller's claim keeps its other users away.
+        let memory = unsafe { Lasting::new(runtime, name.clone(), all, self.memory.clone()) };
+        let memory = Lasting { space: *space, liveness: self.memory.liveness.clone(), ..memory };
+        Self { memory: Arc::new(memory), user_ref: UserRef::default(), ..*self }
     }
 
-    /// Its poisoned elements, once all work on the buffer so far has ended.
+    /// The range's poisoned elements. Exact once all work on the buffer so far has ended.
     pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
         let element = |address: u64| (address - self.rect.start) as usize / size_of::<T>();
         let runs = self.memory.poison.within(self.rect).into_iter();
         runs.map(|run| element(run.start)..element(run.end - 1) + 1).collect()
     }
 
-    /// Gives the host its turn now, or says what is in the way.
-    pub(crate) fn lend(self, mode: Mode) -> Result<HostBorrow> {
+    /// Borrows the bytes for the host without waiting. Fails if they are in use, stale or poisoned.
+    pub(crate) fn borrow_on_host(self, mode: Mode) -> Result<HostBorrow> {
         let claim = self.claim(mode);
-        self.lend_for(&claim)
+        self.borrow_with_claim(&claim)
     }
 
-    pub(crate) fn lend_for(self, claim: &Claim) -> Result<HostBorrow> {
+    /// As [`borrow_on_host`](Self::borrow_on_host), with a claim on this range that the caller has
+    /// made.
+    pub(crate) fn borrow_with_claim(self, claim: &Claim) -> Result<HostBorrow> {
         let (memory, writes) = (&*self.memory, claim.mode.writes());
         memory.runtime.reactor.process.ensure_current()?;
         let order = memory.runtime.order.lock();
         let mut history = memory.history.lock();
-        memory.admit(&history, claim)?;
+        memory.ensure_accessible(&history, claim)?;
         let readers = history.readers.iter().filter(|_| writes);
         if history.writer.iter().chain(readers).any(|submission| !submission.is_finished()) {
             return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
         }
         claim.ensure_unpoisoned(&claim.footprint())?;
-        history.loans += 1;
-        history.is_lent_to_write = writes;
+        history.borrows += 1;
+        history.is_borrowed_mutably = writes;
         drop((history, order));
-        Ok(HostBorrow { part: self, writes })
+        Ok(HostBorrow { range: self, writes })
     }
 }
 
 impl Lasting {
     /// Device memory that lives as long as `owner`.
-    pub fn new(
+    ///
+    /// # Safety
+    /// `rect` is contiguous memory that `runtime`'s device can read and write for as long as `owner`
+    /// lives. Nothing uses it in conflict with work on the result.
+    pub unsafe fn new(
         runtime: &Arc<Runtime>,
         name: Arc<str>,
         rect: ByteRect,
@@ -179,8 +195,8 @@ impl Lasting {
         }
     }
 
-    /// The submissions that all work on it so far ends with.
-    pub fn last_tasks(&self) -> Vec<Arc<Submission>> {
+    /// The last writer and the readers since. All work on the buffer so far ends with these.
+    pub fn last_submissions(&self) -> Vec<Arc<Submission>> {
         let history = self.history.lock();
         history.writer.iter().chain(&history.readers).cloned().collect()
     }
@@ -193,6 +209,7 @@ impl Lasting {
         ErrorKind::InUse { buffer: self.name.to_string(), by }.into()
     }
 
+    /// Fails if this is the stale side of a tensor.
     pub fn ensure_current(&self) -> Result<()> {
         let newer = self.newer.as_ref().and_then(|newer| *newer.lock());
         let (side, remedy) = match newer.filter(|&newer| newer != self.side()) {
@@ -203,43 +220,53 @@ impl Lasting {
         Err(ErrorKind::Stale { tensor: self.name.to_string(), side, remedy }.into())
     }
 
-    fn admit(&self, history: &History, claim: &Claim) -> Result<()> {
-        if history.is_lent_to_write || (claim.mode.writes() && history.loans > 0) {
+    /// Fails if `claim` conflicts with a host borrow, or needs the contents of a stale side.
+    fn ensure_accessible(&self, history: &History, claim: &Claim) -> Result<()> {
+        if history.is_borrowed_mutably || (claim.mode.writes() && history.borrows > 0) {
             return Err(self.in_use("the host; drop its slice, or await the call that changes it"));
         }
         if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
-    fn note_write(&self, history: &mut History, writer: Option<Arc<Submission>>, sides: Sides) {
+    /// Records a write by `writer`, or with `None` by the host.
+    fn note_write(
+        &self,
+        history: &mut History,
+        writer: Option<Arc<Submission>>,
+        sides_after: SidesAfter,
+    ) {
         (history.writer, history.readers) = (writer, Vec::new());
-        match (&self.newer, sides) {
-            (Some(newer), Sides::Diverge) => *newer.lock() = Some(self.side()),
-            (Some(newer), Sides::Even) => *newer.lock() = None,
+        match (&self.newer, sides_after) {
+            (Some(newer), SidesAfter::WrittenIsNewer) => *newer.lock() = Some(self.side()),
+            (Some(newer), SidesAfter::Equal) => *newer.lock() = None,
             _ => {}
         }
     }
 }
 
 impl HostBorrow {
-    /// Notes that the host writes the buffer, which ends any poison and outdates any other side.
+    /// Records that the host writes the buffer. That clears all poison, and makes a tensor's other
+    /// side stale.
     pub fn note_write(&self) {
-        let memory = &self.part.memory;
+        let memory = &self.range.memory;
         let _order = memory.runtime.order.lock();
-        memory.note_write(&mut memory.history.lock(), None, Sides::Diverge);
+        memory.note_write(&mut memory.history.lock(), None, SidesAfter::WrittenIsNewer);
         memory.poison.cure(std::iter::once(0..u64::MAX));
     }
 
-    /// Refuses memory that a user can reach other than through its owner and this loan.
+    /// Fails if a user can reach the memory other than through its owner and this borrow.
     pub fn ensure_unshared(&self) -> Result<()> {
-        match self.part.keep.clones() {
+        match self.range.user_ref.clones() {
+            // The owner's reference and this borrow's.
             ..=2 => Ok(()),
-            _ => Err(self.part.memory.in_use("a program, a frame or a handle to it; drop that")),
+            _ => Err(self.range.memory.in_use("a program, a frame or a handle to it; drop that")),
         }
     }
 
-    /// The elements of host memory, which may be written only if the loan was made for that.
+    /// A pointer to the elements, if the memory is the host's. Write to it only if the borrow is
+    /// mutable.
     pub fn elements<T>(&self) -> *mut [T] {
-        let ByteRect { start, bytes, .. } = self.part.rect;
+        let ByteRect { start, bytes, .. } = self.range.rect;
         let start = std::ptr::with_exposed_provenance_mut(start as usize);
         std::ptr::slice_from_raw_parts_mut(start, bytes as usize / size_of::<T>())
     }
@@ -247,8 +274,8 @@ impl HostBorrow {
 
 impl Drop for HostBorrow {
     fn drop(&mut self) {
-        let mut history = self.part.memory.history.lock();
-        history.loans -= 1;
-        history.is_lent_to_write &= !self.writes;
+        let mut history = self.range.memory.history.lock();
+        history.borrows -= 1;
+        history.is_borrowed_mutably &= !self.writes;
     }
 }

@@ -1,7 +1,8 @@
-//! Admits requests under the budgets: at once, in their turn, or not at all.
+//! Grants requests for memory under the budgets: at once, after a wait in a queue, or not at all.
 //!
-//! A request joins the line only if it fits, with all those before it, once the blocks that are sure
-//! to come back have done so. Nothing that could hold it up gets ahead of it, so every wait ends.
+//! A request joins the queue only if it will fit, with all requests before it, once the allocations
+//! that are sure to come back have done so. Nothing that could hold it up overtakes it, so every
+//! wait ends.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -16,52 +17,78 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 /// A copy makes do with this much staging memory, if the budget has no more.
 const MIN_STAGING: u64 = 4 << 10;
-/// A block that leaks after a fault never comes back, so a wait for staging looks up this often.
+/// Memory that leaks after a fault never comes back, so a wait for staging checks for a fault this
+/// often.
 const FAULT_CHECK: Duration = Duration::from_millis(10);
 
 /// All that one request takes from the pools.
 #[derive(Clone)]
 pub(crate) struct Need {
     owner: Arc<str>,
+    /// By pool, in the order of `POOLED`.
     bytes: [u64; 2],
 }
 
 /// Room under the budgets. What has not been allocated from it goes back when it is dropped.
 pub(crate) struct Grant {
     memory: Arc<Memory>,
-    number: u64,
+    id: u64,
 }
 
-/// A place in the line, which is given up when this is dropped.
-pub(crate) struct Place {
+/// A request's place in the wait queue, which is given up when this is dropped.
+pub(crate) struct QueuePlace {
     memory: Arc<Memory>,
-    number: u64,
+    id: u64,
 }
 
-/// Called once and with no lock held, unless the place is given up. It may not block.
+/// Receives a request's grant or refusal. It is called once, with no lock held, unless the place is
+/// given up. It must not block.
 type Answer = Box<dyn FnOnce(Result<Grant>) + Send>;
 
+/// The requests that wait for room, and the records that tell whether room will come.
 #[derive(Default)]
 pub(super) struct WaitQueue {
-    last_number: u64,
-    waiting: BTreeMap<u64, (Need, Answer)>,
+    last_id: u64,
+    /// By id, which is the order of arrival.
+    waiting: BTreeMap<u64, Waiter>,
     /// What is left of each grant.
     granted: HashMap<u64, Need>,
     /// By address.
     listed: HashMap<u64, Listed>,
 }
 
+struct Waiter {
+    need: Need,
+    answer: Answer,
+}
+
+/// Who may hold a [`Listed`] allocation, apart from work in flight.
+pub(super) enum HeldBy {
+    /// Whoever has a clone of its `UserRef`.
+    Users(Weak<()>),
+    /// Nobody else.
+    Work,
+    /// Nobody else, and the work is a copy that has started and stages through it.
+    Staging,
+}
+
+impl HeldBy {
+    fn has_users(&self) -> bool {
+        matches!(self, Self::Users(users) if users.strong_count() > 0)
+    }
+}
+
+/// A live allocation that returns to the pool by itself once only work in flight holds it.
 struct Listed {
-    /// Tells it from a later block at the same address.
-    number: u64,
+    /// Tells it from a later allocation at the same address.
+    id: u64,
     space: Space,
     capacity: u64,
-    keep: Weak<()>,
-    is_staging: bool,
+    held_by: HeldBy,
 }
 
 impl Need {
-    /// `times` of each request. Errors know it by the first.
+    /// The need for `times` copies of each request. Errors name it by the first request's owner.
     pub fn of(requests: &[Request], times: usize) -> Self {
         let mut bytes = [0u64; 2];
         for request in requests {
@@ -74,14 +101,14 @@ impl Need {
 }
 
 impl WaitQueue {
-    fn next_number(&mut self) -> u64 {
-        self.last_number += 1;
-        self.last_number
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
     }
 
-    pub fn list(&mut self, at: u64, space: Space, capacity: u64, keep: Weak<()>, is_staging: bool) {
-        let number = self.next_number();
-        self.listed.insert(at, Listed { number, space, capacity, keep, is_staging });
+    pub fn list(&mut self, at: u64, space: Space, capacity: u64, held_by: HeldBy) {
+        let id = self.next_id();
+        self.listed.insert(at, Listed { id, space, capacity, held_by });
     }
 
     pub fn unlist(&mut self, address: u64) {
@@ -98,19 +125,20 @@ impl Pool {
 }
 
 impl State {
-    /// The first space that has no room.
+    /// The index of the first pool with no room for `need`, after `returning` bytes have come back.
     fn shortage(&self, need: &Need, returning: [u64; 2]) -> Option<usize> {
         (0..2).find(|&at| !self.pools[at].has_room(need.bytes[at], returning[at]))
     }
 
-    fn take_from_line(&mut self, number: u64) -> Option<(Need, Answer)> {
-        let waiter = self.line.waiting.remove(&number)?;
-        (0..2).for_each(|at| self.pools[at].queued -= waiter.0.bytes[at]);
+    fn dequeue(&mut self, id: u64) -> Option<Waiter> {
+        let waiter = self.queue.waiting.remove(&id)?;
+        (0..2).for_each(|at| self.pools[at].queued -= waiter.need.bytes[at]);
         Some(waiter)
     }
 
+    /// Takes `bytes` out of a grant, as they have become an allocation.
     pub(super) fn spend(&mut self, grant: u64, space: Space, bytes: u64) {
-        if let Some(left) = self.line.granted.get_mut(&grant) {
+        if let Some(left) = self.queue.granted.get_mut(&grant) {
             left.bytes[index(space)] -= bytes;
             self.pools[index(space)].taken -= bytes;
         }
@@ -122,7 +150,7 @@ impl Memory {
         POOLED.contains(&space).then(|| self.state.lock().pools[index(space)].budget)?
     }
 
-    /// Refuses a budget below what is held or waited for. Spare blocks are left to `fit_spare`.
+    /// Refuses a budget below what is held or waited for. Spare memory is left to `fit_spare`.
     pub fn set_budget(self: &Arc<Self>, space: Space, budget: Option<u64>) -> Result<()> {
         if !POOLED.contains(&space) {
             return Err(Error::invalid("only device and pinned memory can have a budget"));
@@ -134,64 +162,67 @@ impl Memory {
             return Err(self.refusal(state, space, held, budget));
         }
         pool.budget = budget;
-        self.advance(state);
+        self.grant_waiters(state);
         Ok(())
     }
 
-    /// Frees a pool's spare blocks if they take it over its budget. May block.
+    /// Frees a pool's spare memory if that takes the pool over its budget. May block.
     pub fn fit_spare(&self, space: Space) -> Result<()> {
         let has_too_much = self.state.lock().pools[index(space)].has_too_much_spare();
         if has_too_much { self.trim_space(space) } else { Ok(()) }
     }
 
-    /// Answers now, or returns a place in the line. `stalled` gives the addresses of the blocks
-    /// that cannot come back before some gate is opened.
+    /// Calls `answer` now, or queues the request and returns its place. `stalled` gives the
+    /// addresses of the allocations that cannot come back before some gate is opened.
     pub fn request(
         self: &Arc<Self>,
         need: Need,
         stalled: impl FnOnce() -> HashSet<u64>,
         answer: Answer,
-    ) -> Option<Place> {
+    ) -> Option<QueuePlace> {
         let (mut state, mut returning) = (self.state.lock(), [0; 2]);
         if state.shortage(&need, returning).is_some() {
-            // No new work can take a block that no user holds. So these are found first: one that
-            // is not stalled afterwards never will be.
-            let unkept = state.line.listed.values().filter(|block| block.keep.strong_count() == 0);
-            let unkept: HashSet<_> = unkept.map(|block| block.number).collect();
-            if !unkept.is_empty() {
+            // No new work can take an allocation that no user holds. So those are found before the
+            // walk: if the walk does not find one stalled, it never will be.
+            let unreferenced =
+                state.queue.listed.values().filter(|alloc| !alloc.held_by.has_users());
+            let unreferenced: HashSet<_> = unreferenced.map(|alloc| alloc.id).collect();
+            if !unreferenced.is_empty() {
                 let stalled = MutexGuard::unlocked(&mut state, stalled);
-                for (address, block) in &state.line.listed {
-                    if unkept.contains(&block.number) && !stalled.contains(address) {
-                        returning[index(block.space)] += block.capacity;
+                for (address, alloc) in &state.queue.listed {
+                    if unreferenced.contains(&alloc.id) && !stalled.contains(address) {
+                        returning[index(alloc.space)] += alloc.capacity;
                     }
                 }
             }
         }
-        let number = state.line.next_number();
+        let id = state.queue.next_id();
         if let Some(at) = state.shortage(&need, returning) {
             let budget = state.pools[at].budget.unwrap_or(0);
             answer(Err(self.refusal(state, POOLED[at], need.bytes[at], budget)));
             None
         } else if state.shortage(&need, [0; 2]).is_some() {
             (0..2).for_each(|at| state.pools[at].queued += need.bytes[at]);
-            state.line.waiting.insert(number, (need, answer));
-            Some(Place { memory: self.clone(), number })
+            state.queue.waiting.insert(id, Waiter { need, answer });
+            Some(QueuePlace { memory: self.clone(), id })
         } else {
-            let grant = self.grant(&mut state, number, need);
+            let grant = self.grant(&mut state, id, need);
             drop(state);
             answer(Ok(grant));
             None
         }
     }
 
-    /// Pinned memory for a copy that has started: `most` bytes, a power of two, or a smaller one.
+    /// Pinned memory for a copy that has started: `max` bytes, which is a power of two, or a
+    /// smaller power of two if the budget is tight.
     ///
-    /// Runs that the line waits for may follow the copy. So it goes ahead of the line, which it
-    /// holds up only until it ends, and blocks only for other such copies.
+    /// The queue may be waiting for runs that follow this copy. So the copy overtakes the queue,
+    /// which it delays only until it ends. It blocks only for other copies' staging memory, and
+    /// gives up if `check_device` fails.
     pub fn staging(
         self: &Arc<Self>,
         max: u64,
-        proceed: impl Fn() -> Result<()>,
+        check_device: impl Fn() -> Result<()>,
     ) -> Result<PoolAlloc> {
         let (owner, min) = ("staging".into(), padded(max.min(MIN_STAGING)));
         let mut state = self.state.lock();
@@ -202,62 +233,69 @@ impl Memory {
             if room >= min {
                 break room;
             }
-            let is_coming = state.line.granted.values().any(|need| need.owner == owner);
-            if !is_coming && !state.line.listed.values().any(|block| block.is_staging) {
+            let is_coming = state.queue.granted.values().any(|need| need.owner == owner);
+            if !is_coming
+                && !state
+                    .queue
+                    .listed
+                    .values()
+                    .any(|alloc| matches!(alloc.held_by, HeldBy::Staging))
+            {
                 return Err(self.refusal(state, Space::Pinned, min, budget));
             }
-            proceed()?;
-            self.room_came.wait_for(&mut state, FAULT_CHECK);
+            check_device()?;
+            self.room_freed.wait_for(&mut state, FAULT_CHECK);
         };
         let request = [Request::untyped(&owner, Space::Pinned, max.min(1 << room.ilog2()))];
-        let number = state.line.next_number();
-        let grant = self.grant(&mut state, number, Need::of(&request, 1));
+        let id = state.queue.next_id();
+        let grant = self.grant(&mut state, id, Need::of(&request, 1));
         drop(state);
-        let mut block = grant.allocate(&request[0])?;
-        block.list(Weak::new(), true);
-        Ok(block)
+        let mut alloc = grant.allocate(&request[0])?;
+        alloc.list(HeldBy::Staging);
+        Ok(alloc)
     }
 
-    /// A block for work that has started. It never waits its turn, as the line may wait for that work.
+    /// Allocates for work that has started, or fails. It never queues, as the queue may be waiting
+    /// for that very work.
     pub fn at_once(self: &Arc<Self>, request: Request) -> Result<PoolAlloc> {
         let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
         if let Some(at) = state.shortage(&need, [0; 2]) {
             let budget = state.pools[at].budget.unwrap_or(0);
             return Err(self.refusal(state, request.space, request.bytes, budget));
         }
-        let number = state.line.next_number();
-        let grant = self.grant(&mut state, number, need);
+        let id = state.queue.next_id();
+        let grant = self.grant(&mut state, id, need);
         drop(state);
         grant.allocate(&request)
     }
 
-    /// Ends every wait.
+    /// Fails every queued request with `error`.
     pub fn refuse_waiters(&self, error: &Error) {
         let mut state = self.state.lock();
-        let waiting = std::mem::take(&mut state.line.waiting);
+        let waiting = std::mem::take(&mut state.queue.waiting);
         state.pools.iter_mut().for_each(|pool| pool.queued = 0);
         drop(state);
-        waiting.into_values().for_each(|(_, answer)| answer(Err(error.clone())));
+        waiting.into_values().for_each(|Waiter { answer, .. }| answer(Err(error.clone())));
     }
 
-    fn grant(self: &Arc<Self>, state: &mut State, number: u64, need: Need) -> Grant {
+    fn grant(self: &Arc<Self>, state: &mut State, id: u64, need: Need) -> Grant {
         (0..2).for_each(|at| state.pools[at].taken += need.bytes[at]);
-        state.line.granted.insert(number, need);
-        Grant { memory: self.clone(), number }
+        state.queue.granted.insert(id, need);
+        Grant { memory: self.clone(), id }
     }
 
-    /// Admits those at the head of the line that fit now.
-    pub(super) fn advance(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let mut admitted = Vec::new();
-        while let Some((&number, (need, _))) = state.line.waiting.first_key_value()
+    /// Grants the requests at the head of the queue that fit now, and unlocks.
+    pub(super) fn grant_waiters(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        let mut granted = Vec::new();
+        while let Some((&id, Waiter { need, .. })) = state.queue.waiting.first_key_value()
             && state.shortage(need, state.pools.each_ref().map(|pool| pool.queued)).is_none()
-            && let Some((need, answer)) = state.take_from_line(number)
+            && let Some(Waiter { need, answer }) = state.dequeue(id)
         {
-            admitted.push((answer, self.grant(&mut state, number, need)));
+            granted.push((answer, self.grant(&mut state, id, need)));
         }
         drop(state);
-        self.room_came.notify_all();
-        admitted.into_iter().for_each(|(answer, grant)| answer(Ok(grant)));
+        self.room_freed.notify_all();
+        granted.into_iter().for_each(|(answer, grant)| answer(Ok(grant)));
     }
 
     fn refusal(
@@ -267,8 +305,8 @@ impl Memory {
         asked: u64,
         budget: u64,
     ) -> Error {
-        let waiting = state.line.waiting.values().map(|waiter| &waiter.0);
-        let promised = state.line.granted.values().chain(waiting);
+        let waiting = state.queue.waiting.values().map(|waiter| &waiter.need);
+        let promised = state.queue.granted.values().chain(waiting);
         let promised =
             promised.map(|need| (need.owner.clone(), need.bytes[index(space)])).collect();
         drop(state);
@@ -278,27 +316,27 @@ impl Memory {
 }
 
 impl Grant {
-    /// One of the requests that it was granted for. May block.
+    /// Allocates one of the requests that this was granted for. May block.
     pub fn allocate(&self, request: &Request) -> Result<PoolAlloc> {
-        self.memory.allocate(self.number, request)
+        self.memory.allocate(self.id, request)
     }
 }
 
 impl Drop for Grant {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
-        if let Some(left) = state.line.granted.remove(&self.number) {
+        if let Some(left) = state.queue.granted.remove(&self.id) {
             (0..2).for_each(|at| state.pools[at].taken -= left.bytes[at]);
         }
-        self.memory.advance(state);
+        self.memory.grant_waiters(state);
     }
 }
 
-impl Drop for Place {
+impl Drop for QueuePlace {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
-        // It may own blocks, so it is dropped after the lock.
-        let _waiter = state.take_from_line(self.number);
-        self.memory.advance(state);
+        // The waiter's closure may own allocations, so it is dropped after the lock.
+        let _waiter = state.dequeue(self.id);
+        self.memory.grant_waiters(state);
     }
 }

@@ -7,7 +7,8 @@ use crate::base::bytes::Bytes;
 use crate::base::device::{Device, Space};
 use crate::base::error::{ErrorKind, Result};
 
-/// So many owners that hold nothing keep their peaks, and so many freed handles are remembered.
+/// How many owners keep their peaks once they hold nothing, and how many freed handles are
+/// remembered.
 const REMEMBERED: usize = 1024;
 
 /// What is live, and the most that has been. Each peak is reached on its own.
@@ -81,33 +82,45 @@ impl Tally {
     }
 }
 
+/// The tally of one space.
+#[derive(Clone)]
+pub(super) struct Place {
+    /// `None` for the sum over all devices.
+    pub device: Option<Device>,
+    pub space: Space,
+    pub tally: Tally,
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     pub live: HashMap<(Device, u64), Allocation>,
     /// By space, for one device or for all. There are few.
-    pub places: Vec<(Option<Device>, Space, Tally)>,
+    pub places: Vec<Place>,
     pub owners: HashMap<(Arc<str>, Device, Space), Tally>,
+    /// How many of `owners` hold nothing.
     idle_owners: usize,
+    /// The last handles that were freed, to tell a double free from an unknown handle.
     freed: VecDeque<(Device, u64)>,
 }
 
 impl Ledger {
     pub fn tally(&self, device: Option<Device>, space: Space) -> Tally {
-        let found = self.places.iter().find(|place| (place.0, place.1) == (device, space));
-        found.map_or_else(Tally::default, |place| place.2)
+        let found = self.places.iter().find(|place| (place.device, place.space) == (device, space));
+        found.map_or_else(Tally::default, |place| place.tally)
     }
 
     fn place(&mut self, device: Option<Device>, space: Space) -> &mut Tally {
-        let found = self.places.iter().position(|place| (place.0, place.1) == (device, space));
+        let found =
+            self.places.iter().position(|place| (place.device, place.space) == (device, space));
         let at = found.unwrap_or_else(|| {
-            self.places.push((device, space, Tally::default()));
+            self.places.push(Place { device, space, tally: Tally::default() });
             self.places.len() - 1
         });
-        &mut self.places[at].2
+        &mut self.places[at].tally
     }
 
-    /// Its handle is not live, and the bytes of its space do not overflow with it. No element is
-    /// smaller than a byte, so no other sum does.
+    /// The caller ensures that the handle is not live, and that the space's total bytes do not
+    /// overflow. No element is smaller than a byte, so no other sum can overflow then.
     pub fn add(&mut self, allocation: Allocation) {
         let Allocation { device, space, handle, .. } = allocation;
         self.place(None, space).add(&allocation);
@@ -154,7 +167,7 @@ impl Ledger {
     pub fn reset_peaks(&mut self) {
         self.owners.retain(|_, tally| tally.count > 0);
         self.idle_owners = 0;
-        let places = self.places.iter_mut().map(|place| &mut place.2);
+        let places = self.places.iter_mut().map(|place| &mut place.tally);
         places.chain(self.owners.values_mut()).for_each(Tally::reset_peaks);
     }
 }

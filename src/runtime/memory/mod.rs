@@ -1,11 +1,12 @@
 //! Pools of device and pinned memory, with their budgets and their tracker.
 //!
-//! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So a
-//! block that is dropped goes back to its pool, and is freed only by a call that may block.
+//! Freeing waits for the whole device and stalls every other thread's launches meanwhile. So an
+//! allocation that is dropped goes back to its pool as spare memory, and is freed only by a call
+//! that may block.
 
-mod block;
 mod budget;
 mod ledger;
+mod pool_alloc;
 mod pressure;
 mod tracker;
 
@@ -13,10 +14,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::lock::{Condvar, Mutex, rank};
-pub(crate) use block::{Liveness, PoolAlloc, UserRef};
 use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
+pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
 pub(crate) use pressure::make_room;
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};
@@ -29,21 +30,23 @@ use crate::graph::ALIGN;
 
 /// A pool may keep this much spare, or as much as it has ever had in use, before it is emptied.
 const SPARE_ALLOWANCE: u64 = 1 << 30;
+/// The spaces that have a pool, in the order of `State::pools`.
 const POOLED: [Space; 2] = [Space::Device, Space::Pinned];
 
+/// One executor's pools.
 pub(crate) struct Memory {
     backend: Arc<dyn Backend>,
     pub tracker: Tracker,
     state: Mutex<State, { rank::MEMORY }>,
-    /// Held while spare blocks are freed, so that whoever needs their room can wait for it.
+    /// Held while spare memory is freed, so that whoever needs its room can wait for that.
     freeing: Mutex<(), { rank::FREEING }>,
-    room_came: Condvar,
+    room_freed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     pools: [Pool; 2],
-    line: WaitQueue,
+    queue: WaitQueue,
 }
 
 #[derive(Default)]
@@ -52,14 +55,14 @@ struct Pool {
     spare: BTreeMap<(u64, u64), Liveness>,
     counts: PoolCounts,
     budget: Option<u64>,
-    /// The capacity of live blocks, and what has been granted but not yet allocated.
+    /// The capacity of live allocations, and what has been granted but not yet allocated.
     taken: u64,
-    /// What those who wait in line need.
+    /// The bytes that queued requests need.
     queued: u64,
 }
 
-/// One allocation of the back end's.
-struct Piece {
+/// An allocation as the back end made it, before it is handed out as a [`PoolAlloc`].
+struct RawAlloc {
     capacity: u64,
     address: u64,
     liveness: Liveness,
@@ -67,15 +70,16 @@ struct Piece {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PoolCounts {
-    /// The capacity of live blocks.
+    /// The capacity of live allocations.
     pub live: u64,
     peak: u64,
-    /// The capacity of spare blocks, until they have been freed.
+    /// The capacity of spare allocations, until they have been freed.
     pub spare: u64,
     /// Calls to the back end's allocator.
     pub allocations: u64,
 }
 
+/// The position of a space's pool in `POOLED`.
 fn index(space: Space) -> usize {
     usize::from(space != Space::Device)
 }
@@ -85,16 +89,17 @@ fn padded(bytes: u64) -> u64 {
 }
 
 impl Pool {
-    /// It wastes an eighth at most, and nothing under a budget, which admits by the size asked.
-    fn take_spare(&mut self, min: u64) -> Option<Piece> {
+    /// The smallest spare allocation of at least `min` bytes. It may be an eighth larger, but not
+    /// under a budget, which counts the size that was asked for.
+    fn take_spare(&mut self, min: u64) -> Option<RawAlloc> {
         let max = if self.budget.is_some() { min } else { min + min / 8 };
         let (&(capacity, address), _) = self.spare.range((min, 0)..=(max, u64::MAX)).next()?;
         let liveness = self.spare.remove(&(capacity, address))?;
         self.counts.spare -= capacity;
-        Some(Piece { capacity, address, liveness })
+        Some(RawAlloc { capacity, address, liveness })
     }
 
-    fn lend(&mut self, capacity: u64) {
+    fn count_live(&mut self, capacity: u64) {
         self.taken += capacity;
         self.counts.live += capacity;
         self.counts.peak = self.counts.peak.max(self.counts.live);
@@ -114,7 +119,7 @@ impl Memory {
             tracker: Tracker::real(),
             state: Mutex::default(),
             freeing: Mutex::default(),
-            room_came: Condvar::new(),
+            room_freed: Condvar::new(),
         });
         pressure::register(&memory);
         memory
@@ -129,20 +134,21 @@ impl Memory {
         self.tracker.enter(self.backend.info().id, request)
     }
 
-    /// A block from the pool, without blocking, if that holds up nobody who waits in line.
+    /// Reuses a spare allocation without blocking, if one fits and that delays no queued request.
     pub fn reuse(self: &Arc<Self>, request: &Request) -> Option<PoolAlloc> {
         if request.bytes == 0 {
             return Some(PoolAlloc::empty(self, request.space));
         }
         let mut state = self.state.lock();
         let (pool, min) = (&mut state.pools[index(request.space)], padded(request.bytes));
-        let piece = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
-        pool.lend(piece.capacity);
+        let raw = pool.has_room(min, 0).then(|| pool.take_spare(min))??;
+        pool.count_live(raw.capacity);
         drop(state);
-        Some(PoolAlloc::new(self, request, piece))
+        // SAFETY: `raw` has just left this space's spare list, and is at least `min` bytes long.
+        Some(unsafe { PoolAlloc::new(self, request, raw) })
     }
 
-    /// Turns a part of a grant into a block. May block.
+    /// Turns a part of a grant into an allocation. May block.
     fn allocate(self: &Arc<Self>, grant: u64, request: &Request) -> Result<PoolAlloc> {
         let (space, min) = (request.space, padded(request.bytes));
         if min == 0 {
@@ -150,7 +156,7 @@ impl Memory {
         }
         let mut state = self.state.lock();
         let pool = &mut state.pools[index(space)];
-        let piece = match pool.take_spare(min) {
+        let raw = match pool.take_spare(min) {
             Some(spare) => spare,
             None => {
                 let must_trim = pool.has_too_much_spare();
@@ -158,13 +164,14 @@ impl Memory {
                 let address = self.allocate_fresh(request, must_trim)?;
                 state = self.state.lock();
                 state.pools[index(space)].counts.allocations += 1;
-                Piece { capacity: min, address, liveness: Liveness::default() }
+                RawAlloc { capacity: min, address, liveness: Liveness::default() }
             }
         };
         state.spend(grant, space, min);
-        state.pools[index(space)].lend(piece.capacity);
+        state.pools[index(space)].count_live(raw.capacity);
         drop(state);
-        Ok(PoolAlloc::new(self, request, piece))
+        // SAFETY: `raw` is fresh or has just left this space's spare list, and has `min` bytes or more.
+        Ok(unsafe { PoolAlloc::new(self, request, raw) })
     }
 
     fn allocate_fresh(&self, &Request { space, bytes, .. }: &Request, trim: bool) -> Result<u64> {
@@ -183,7 +190,8 @@ impl Memory {
         Err(Error::out_of_memory(space, bytes, free, self.holders(space, Vec::new())))
     }
 
-    /// Frees every spare block, and unloads the kernels that nothing uses. Blocks until the device is idle.
+    /// Frees all spare memory, and unloads the kernels that nothing uses. Blocks until the device
+    /// is idle.
     pub fn trim(&self) -> Result<()> {
         let [device, pinned] = POOLED.map(|space| self.trim_space(space));
         device.and(pinned).and(self.backend.unload_unused())
@@ -193,9 +201,11 @@ impl Memory {
         let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
         let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
         for ((capacity, address), liveness) in spare {
-            // First, as the next allocation may get this address.
+            // Dropped before the free, as the next allocation may get this address.
             drop(liveness);
-            // SAFETY: rule 1: a block is dropped only after the device has let go of it.
+            // SAFETY: the back end allocated `address` in `space`, and it has just left the spare
+            // list. It got there when its `PoolAlloc` was dropped, which work does only after the
+            // device has finished with it.
             result = result.and(unsafe { self.backend.free(space, address) });
             self.state.lock().pools[index(space)].counts.spare -= capacity;
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::base::lock::{Mutex, MutexGuard};
 
-use super::ledger::{Account, Allocation, Ledger, Tally};
+use super::ledger::{Account, Allocation, Ledger, Place, Tally};
 use crate::base::bytes::Bytes;
 use crate::base::device::{Device, Space};
 use crate::base::element::Element;
@@ -36,12 +36,12 @@ pub struct Tracker(Arc<Shared>);
 struct Shared {
     ledger: Mutex<Ledger>,
     is_traced: AtomicBool,
-    /// Whether an executor keeps it.
+    /// True for an executor's tracker, and false in a dry run.
     is_real: bool,
     last_handle: AtomicU64,
 }
 
-/// An entry for real memory, which ends when this is dropped.
+/// A tracker's entry for real memory, which is removed when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Booking {
     tracker: Tracker,
@@ -64,7 +64,7 @@ impl Request {
         Self { owner: owner.clone(), space, bytes, items: bytes }
     }
 
-    fn under(self, device: Device, handle: u64) -> Allocation {
+    fn into_allocation(self, device: Device, handle: u64) -> Allocation {
         let Self { owner, space, bytes, items } = self;
         Allocation { owner, device, space, handle, items, bytes: Bytes(bytes) }
     }
@@ -82,6 +82,12 @@ impl Tracker {
 
     /// Books an imagined allocation of `items` elements, and returns its size. `handle` is any
     /// number that is not live on `device`, which is [`Device::Cpu`] or a [`Device::Cuda`].
+    ///
+    /// # Errors
+    /// [`NotDryRun`](crate::ErrorKind::NotDryRun) on an executor's tracker,
+    /// [`HandleInUse`](crate::ErrorKind::HandleInUse) if `handle` is live,
+    /// [`Invalid`](crate::ErrorKind::Invalid) for another `device` or a zero-sized `T`, and
+    /// [`Limit`](crate::ErrorKind::Limit) if the space's total would overflow a `u64`.
     pub fn book<T: Element>(
         &self,
         owner: &str,
@@ -112,12 +118,17 @@ impl Tracker {
         let (bytes, items) = (bytes as u64, items as u64);
         self.add(
             ledger,
-            Request { owner: owner.into(), space, bytes, items }.under(device, handle),
+            Request { owner: owner.into(), space, bytes, items }.into_allocation(device, handle),
         );
         Ok(Bytes(bytes))
     }
 
     /// Frees an imagined allocation, and returns its size. Its handle can then be booked again.
+    ///
+    /// # Errors
+    /// [`NotDryRun`](crate::ErrorKind::NotDryRun) on an executor's tracker.
+    /// [`DoubleFree`](crate::ErrorKind::DoubleFree) or
+    /// [`UnknownHandle`](crate::ErrorKind::UnknownHandle) if `handle` is not live.
     pub fn free(&self, device: Device, handle: u64) -> Result<Bytes> {
         self.ensure_dry().and_then(|()| self.remove(device, handle))
     }
@@ -142,7 +153,7 @@ impl Tracker {
     /// everything has been dropped these are its leaks.
     pub fn leaks(&self) -> Vec<Allocation> {
         let mut live: Vec<_> = self.0.ledger.lock().live.values().cloned().collect();
-        live.sort_by_key(|allocation| (rank(allocation.device), allocation.handle));
+        live.sort_by_key(|allocation| (device_order(allocation.device), allocation.handle));
         live
     }
 
@@ -163,7 +174,7 @@ impl Tracker {
 
     pub(super) fn enter(&self, device: Device, request: Request) -> Booking {
         let handle = self.0.last_handle.fetch_add(1, Relaxed) + 1;
-        self.add(self.0.ledger.lock(), request.under(device, handle));
+        self.add(self.0.ledger.lock(), request.into_allocation(device, handle));
         Booking { tracker: self.clone(), device, handle }
     }
 
@@ -183,7 +194,7 @@ impl Tracker {
     }
 }
 
-/// It lets go of the ledger first, as a subscriber may look at the tracker.
+/// Emits the event after unlocking the ledger, as a subscriber may read the tracker.
 fn trace(action: &str, allocation: &Allocation, ledger: MutexGuard<'_, Ledger>) {
     let Allocation { owner, device, space, handle, items, bytes } = allocation;
     let (bytes, live) = (bytes.0, ledger.tally(Some(*device), *space).bytes.0);
@@ -193,7 +204,8 @@ fn trace(action: &str, allocation: &Allocation, ledger: MutexGuard<'_, Ledger>) 
     );
 }
 
-fn rank(device: Device) -> Option<usize> {
+/// A sort key: the CPU first, then the GPUs by index.
+fn device_order(device: Device) -> Option<usize> {
     if let Device::Cuda(index) = device { Some(index) } else { None }
 }
 
@@ -202,7 +214,7 @@ fn accounts(ledger: MutexGuard<'_, Ledger>) -> Vec<Account> {
     let mut accounts: Vec<_> = ledger.owners.clone().into_iter().map(account).collect();
     drop(ledger);
     accounts.sort_by_cached_key(|Account { owner, device, space, tally }| {
-        (rank(*device), *space, Reverse((tally.bytes, tally.peak_bytes)), owner.clone())
+        (device_order(*device), *space, Reverse((tally.bytes, tally.peak_bytes)), owner.clone())
     });
     accounts
 }
@@ -217,9 +229,9 @@ impl fmt::Display for Tracker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ledger = self.0.ledger.lock();
         let mut places = ledger.places.clone();
-        places.sort_by_key(|&(device, space, _)| (device.map(rank), space));
+        places.sort_by_key(|place| (place.device.map(device_order), place.space));
         let (accounts, mut rows) = (accounts(ledger), Vec::new());
-        for (device, space, tally) in places {
+        for Place { device, space, tally } in places {
             let Some(device) = device else { continue };
             rows.push((format!("{device}, {space} memory"), tally));
             let here = accounts.iter().filter(|it| (it.device, it.space) == (device, space));

@@ -6,12 +6,21 @@ use futures::channel::oneshot;
 
 use super::threads::Mutex;
 
+/// The epoch that new submissions join.
 #[derive(Default)]
 pub(crate) struct Epochs(Mutex<Arc<Epoch>>);
 
-/// Held by each of its submissions, and by the epoch before it. So it is dropped after all of those.
+/// The submissions made between two calls of [`Epochs::end`]. Each of them holds the epoch, and so
+/// does the previous epoch, so it is dropped once all of those have ended.
 #[derive(Default)]
-pub(super) struct Epoch(Mutex<Option<(oneshot::Sender<()>, Arc<Epoch>)>>);
+pub(super) struct Epoch(Mutex<Option<Closed>>);
+
+/// Set when an epoch stops taking submissions.
+struct Closed {
+    /// Fires when the epoch is dropped.
+    sender: oneshot::Sender<()>,
+    next: Arc<Epoch>,
+}
 
 impl Epochs {
     pub(super) fn current(&self) -> Arc<Epoch> {
@@ -22,16 +31,16 @@ impl Epochs {
     pub fn end(&self) -> oneshot::Receiver<()> {
         let (next, (sender, receiver)) = (Arc::<Epoch>::default(), oneshot::channel());
         let ended = std::mem::replace(&mut *self.0.lock(), next.clone());
-        *ended.0.lock() = Some((sender, next));
+        *ended.0.lock() = Some(Closed { sender, next });
         receiver
     }
 }
 
 impl Drop for Epoch {
-    /// A loop, as the chain can be long.
+    /// Unlinks the chain in a loop, as a recursive drop could overflow the stack.
     fn drop(&mut self) {
         let mut link = self.0.get_mut().take();
-        while let Some((sender, next)) = link {
+        while let Some(Closed { sender, next }) = link {
             _ = sender.send(());
             link = Arc::into_inner(next).and_then(|mut next| next.0.get_mut().take());
         }

@@ -1,20 +1,28 @@
-//! When to look for a submission's end.
+//! When to check for a submission's end.
 //!
-//! A hop between threads costs 20 µs or more. So a future checks the word itself, and yields, while
-//! the end is near. Before that it is parked, and the watcher wakes it just ahead of the predicted
-//! end. If the end is late it parks again, and the watcher polls at a rate that falls with the wait.
+//! A hop between threads costs 20 µs or more. So while the predicted end is near, a future polls
+//! the pinned counter itself and yields in between. Before that the future is parked, and the
+//! watcher wakes it just ahead of time. If the work is late the future parks again, and the watcher
+//! polls at a rate that falls with the wait.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Covers the watcher's oversleeping and the hop to the future's thread.
+/// How long before the predicted end a future is woken. It covers the watcher's oversleeping and
+/// the hop to the future's thread.
 const LEAD: Duration = Duration::from_micros(350);
-const SHORTEST_TAIL: Duration = Duration::from_micros(250);
-const LONGEST_TAIL: Duration = Duration::from_millis(2);
-pub(super) const SHORTEST_NAP: Duration = Duration::from_micros(30);
+/// Bounds on how long a future goes on polling past the predicted end.
+const MIN_TAIL: Duration = Duration::from_micros(250);
+const MAX_TAIL: Duration = Duration::from_millis(2);
+/// Bounds on the watcher's sleep between checks of a submission, with `MAX_SLEEP`.
+pub(super) const MIN_SLEEP: Duration = Duration::from_micros(30);
 pub(super) const TICK: Duration = Duration::from_millis(1);
-pub(super) const LONGEST_NAP: Duration = Duration::from_millis(4);
+pub(super) const MAX_SLEEP: Duration = Duration::from_millis(4);
 
+/// An [`Estimate`]'s learned time before its first sample.
+const UNLEARNED: u64 = 0;
+
+/// When work went to the device, and how long it should take there.
 #[derive(Clone, Copy)]
 pub(super) struct Timing {
     pub submitted: Instant,
@@ -30,19 +38,19 @@ impl Timing {
         self.submitted + self.expected.saturating_sub(LEAD)
     }
 
+    /// Whether the end is close enough for the future to poll rather than park.
     pub fn is_near(&self, now: Instant) -> bool {
-        let tail = (self.expected / 16).clamp(SHORTEST_TAIL, LONGEST_TAIL);
+        let tail = (self.expected / 16).clamp(MIN_TAIL, MAX_TAIL);
         (self.near_from()..self.due() + tail).contains(&now)
     }
 
-    /// When the watcher should look next, if no future is looking.
-    pub fn next_look(&self, now: Instant) -> Instant {
-        let nap = |since: Instant| {
-            (now.saturating_duration_since(since) / 8).clamp(SHORTEST_NAP, LONGEST_NAP)
-        };
+    /// When the watcher should check next, if no future is polling.
+    pub fn next_check(&self, now: Instant) -> Instant {
+        let sleep =
+            |since: Instant| (now.saturating_duration_since(since) / 8).clamp(MIN_SLEEP, MAX_SLEEP);
         match now < self.near_from() {
-            true => self.near_from().min(now + nap(self.submitted).max(TICK / 2)),
-            false => now + nap(self.due()),
+            true => self.near_from().min(now + sleep(self.submitted).max(TICK / 2)),
+            false => now + sleep(self.due()),
         }
     }
 }
@@ -57,13 +65,13 @@ impl Estimate {
     pub fn new(guess: Duration) -> Self {
         Self {
             guess: guess.min(Duration::from_secs(3600)).as_nanos() as u64,
-            learned: AtomicU64::new(0),
+            learned: AtomicU64::new(UNLEARNED),
         }
     }
 
     pub fn get(&self) -> Duration {
         Duration::from_nanos(match self.learned.load(Relaxed) {
-            0 => self.guess,
+            UNLEARNED => self.guess,
             learned => learned,
         })
     }
@@ -71,8 +79,11 @@ impl Estimate {
     /// An end is seen late but never early, so the estimate falls at once and rises slowly.
     pub fn learn(&self, took: Duration) {
         let (took, old) = (took.as_nanos() as u64, self.learned.load(Relaxed));
-        let new =
-            if old == 0 || took < old { took } else { old + (took - old).min(old + 100_000) / 4 };
+        let new = if old == UNLEARNED || took < old {
+            took
+        } else {
+            old + (took - old).min(old + 100_000) / 4
+        };
         self.learned.store(new, Relaxed);
     }
 }

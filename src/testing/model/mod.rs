@@ -1,5 +1,5 @@
-//! Model-checks the driver's hand-offs with shuttle. The driver's own files are compiled a second time
-//! here, on other `threads`.
+//! Model-checks the reactor's hand-offs with shuttle. The reactor's own files are compiled a second
+//! time here, against this module's `threads`.
 //!
 //! A lost wake-up of a future shows as a deadlock, and a thread that never ends as too many steps. Two
 //! things are not tested: a wake-up that only cuts a timed wait short, and orderings weaker than
@@ -29,7 +29,7 @@ use crate::base::error::{ErrorKind, Label, Name, Result};
 #[derive(Default)]
 struct Record {
     written: AtomicU64,
-    /// What `written` was then, plus 1.
+    /// The value of `written` when the submission finished, plus 1.
     retired: AtomicU64,
 }
 
@@ -62,7 +62,8 @@ impl Work for Stamp {
         if self.is_lazy {
             start.signal_lazily();
         }
-        // SAFETY: the test keeps the record until every thread has ended.
+        // SAFETY: the stamp writes only `record.written`, and `explore` keeps every record until
+        // all threads have ended.
         unsafe {
             start.enqueue(
                 stream,
@@ -86,8 +87,8 @@ struct World {
 }
 
 impl World {
-    /// A submission that is still held. It may be the caller's to start or a worker's, and may leave its
-    /// signal to the watcher.
+    /// A submission that is still held. Chance decides whether a worker must start it, and whether
+    /// it leaves its signal to the watcher.
     fn submission(&self) -> (Arc<Submission>, Arc<Record>) {
         let (record, mut random) = (Arc::<Record>::default(), thread_rng());
         self.records.lock().push(record.clone());
@@ -122,7 +123,7 @@ fn explore(scenario: fn(World)) {
 #[test]
 fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
     explore(|world| {
-        let [(first, early), (second, late)] = [world.task(), world.task()];
+        let [(first, early), (second, late)] = [world.submission(), world.submission()];
         let waiter = spawn({
             let (first, early) = (first.clone(), early.clone());
             move || {
@@ -147,7 +148,7 @@ fn every_future_is_woken_after_its_work_and_work_keeps_its_order() {
 fn work_that_comes_as_the_watcher_ends_is_still_seen() {
     explore(|world| {
         for _ in 0..3 {
-            let (submission, record) = world.task();
+            let (submission, record) = world.submission();
             submission.go();
             // Nobody polls it, so only the watcher can end it.
             world.idle();
@@ -157,9 +158,9 @@ fn work_that_comes_as_the_watcher_ends_is_still_seen() {
 }
 
 #[test]
-fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
+fn work_goes_on_when_its_future_and_the_reactor_are_dropped() {
     explore(|world| {
-        let [(first, _), (second, _)] = [world.task(), world.task()];
+        let [(first, _), (second, _)] = [world.submission(), world.submission()];
         second.follow_finish(&first);
         second.go();
         spawn(move || drop(futures::FutureExt::now_or_never(second.ended())));
@@ -168,9 +169,9 @@ fn work_goes_on_when_its_future_and_the_driver_are_dropped() {
 }
 
 #[test]
-fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
+fn a_shutdown_that_races_with_a_gate_ends_its_submission_one_way_or_the_other() {
     explore(|world| {
-        let ((submission, record), closing) = (world.task(), world.clone());
+        let ((submission, record), closing) = (world.submission(), world.clone());
         let closer = spawn(move || closing.reactor.close());
         let gate = Latch::new(&submission);
         submission.go();
@@ -183,15 +184,15 @@ fn a_shutdown_that_races_with_a_gate_ends_its_task_one_way_or_the_other() {
         }
         closer.join().unwrap();
         world.idle();
-        assert!(world.reactor.admit().is_err());
+        assert!(world.reactor.ensure_open().is_err());
     });
 }
 
 #[test]
-fn a_fault_at_any_moment_ends_every_task_and_none_looks_like_success() {
+fn a_fault_at_any_moment_ends_every_submission_and_none_looks_like_success() {
     explore(|world| {
         let (submissions, device) =
-            ([world.task(), world.task(), world.task()], world.device.clone());
+            ([world.submission(), world.submission(), world.submission()], world.device.clone());
         submissions[1].0.follow(&submissions[0].0);
         spawn(move || {
             (0..thread_rng().gen_range(0..60)).for_each(|_| shuttle::thread::yield_now());

@@ -7,31 +7,39 @@ use crate::backend::{Backend, PinnedCounter, StreamId};
 use crate::base::error::Result;
 use crate::base::lock::rank;
 
-/// It grows on demand, so no submission ever waits for a stream.
+/// The streams that nobody uses. The pool grows on demand, so no submission waits for a stream.
 pub(super) struct StreamPool {
     backend: Arc<dyn Backend>,
-    spare: Mutex<Vec<(StreamId, PinnedCounter, u64)>>,
+    spare: Mutex<Vec<SpareStream>>,
 }
 
-/// A stream that has one user. It goes back to the pool when the last submission on it has ended.
+/// What the pool keeps of a [`PooledStream`] between users.
+struct SpareStream {
+    id: StreamId,
+    counter: PinnedCounter,
+    signalled: u64,
+}
+
+/// A stream taken from the pool for one user. It goes back when its last submission has ended.
 pub(crate) struct PooledStream {
     pub id: StreamId,
-    word: PinnedCounter,
+    /// The stream writes a signal's value here when it reaches that signal.
+    counter: PinnedCounter,
     /// The value of the last signal that was enqueued.
     signalled: Mutex<u64, { rank::STREAM }>,
     pool: Arc<StreamPool>,
 }
 
-/// Work has ended once `word` has reached `value`.
+/// Work has ended once `counter` has reached `value`.
 #[derive(Clone, Copy)]
 pub(super) struct Fence {
-    pub word: PinnedCounter,
+    pub counter: PinnedCounter,
     pub value: u64,
 }
 
 impl Fence {
     pub fn is_reached(&self) -> bool {
-        self.word.get() >= self.value
+        self.counter.get() >= self.value
     }
 }
 
@@ -42,13 +50,17 @@ impl StreamPool {
 
     pub fn take(self: &Arc<Self>) -> Result<Arc<PooledStream>> {
         let spare = self.spare.lock().pop();
-        let (id, word, signalled) = match spare {
+        let SpareStream { id, counter, signalled } = match spare {
             Some(spare) => spare,
-            None => self.backend.stream().map(|(id, word)| (id, word, 0))?,
+            None => self.backend.stream().map(|(id, counter)| SpareStream {
+                id,
+                counter,
+                signalled: 0,
+            })?,
         };
         Ok(Arc::new(PooledStream {
             id,
-            word,
+            counter,
             signalled: Mutex::new(signalled),
             pool: self.clone(),
         }))
@@ -60,16 +72,17 @@ impl PooledStream {
         &*self.pool.backend
     }
 
-    /// The next signal, which covers all that is enqueued now. One signal can serve many fences.
+    /// A fence for all that is enqueued now. It waits for the stream's next signal, which `flush`
+    /// enqueues, so one signal can serve many fences.
     pub(super) fn fence(&self) -> Fence {
-        Fence { word: self.word, value: *self.signalled.lock() + 1 }
+        Fence { counter: self.counter, value: *self.signalled.lock() + 1 }
     }
 
     /// Enqueues the fence's signal, unless that has been done.
     pub(super) fn flush(&self, fence: Fence) -> Result<()> {
         let mut signalled = self.signalled.lock();
         if *signalled < fence.value {
-            self.pool.backend.signal(self.id, self.word, fence.value)?;
+            self.pool.backend.signal(self.id, self.counter, fence.value)?;
             *signalled = fence.value;
         }
         Ok(())
@@ -78,6 +91,7 @@ impl PooledStream {
 
 impl Drop for PooledStream {
     fn drop(&mut self) {
-        self.pool.spare.lock().push((self.id, self.word, *self.signalled.get_mut()));
+        let signalled = *self.signalled.get_mut();
+        self.pool.spare.lock().push(SpareStream { id: self.id, counter: self.counter, signalled });
     }
 }
