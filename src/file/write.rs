@@ -91,7 +91,7 @@ fn buffer_names(graph: &GraphData) -> Vec<String> {
 }
 
 fn buffer(info: &BufferInfo, usage: Usage, name: &str) -> String {
-    let kind = match info.home {
+    let kind = match info.storage {
         Storage::Arena | Storage::Spill => BufferKind::Temp,
         _ if usage.covered && !usage.reads_old => BufferKind::Output,
         _ => BufferKind::Input,

@@ -48,7 +48,7 @@ pub(crate) enum Role {
 pub(crate) struct BufferInfo {
     pub key: Key,
     pub name: Name,
-    pub home: Storage,
+    pub storage: Storage,
     pub role: Role,
     pub element: &'static ElementType,
     pub len: Extent,
@@ -75,7 +75,7 @@ impl BufferInfo {
     }
 
     pub fn space(&self) -> Space {
-        match self.home {
+        match self.storage {
             Storage::Arena | Storage::Slot => Space::Device,
             Storage::Frame | Storage::HostSlot | Storage::Spill => Space::Pinned,
         }
@@ -154,15 +154,15 @@ impl Buffers {
         Ok(())
     }
 
-    fn declare<T: Element>(&mut self, name: &str, home: Storage, len: Extent) -> View<T> {
-        let key = self.push(Name::Shared(name.into()), home, ElementType::of::<T>(), len);
+    fn declare<T: Element>(&mut self, name: &str, storage: Storage, len: Extent) -> View<T> {
+        let key = self.push(Name::Shared(name.into()), storage, ElementType::of::<T>(), len);
         View::new(key, Window::whole(len))
     }
 
     pub(crate) fn push(
         &mut self,
         name: Name,
-        home: Storage,
+        storage: Storage,
         element: &'static ElementType,
         len: Extent,
     ) -> Key {
@@ -170,7 +170,7 @@ impl Buffers {
         self.list.push(BufferInfo {
             key,
             name,
-            home,
+            storage,
             role: Role::Data,
             element,
             len,

@@ -196,7 +196,7 @@ impl Remap {
             return Ok(place);
         }
         let info = &data.buffers.list[buffer];
-        if info.home != Storage::Arena && !is_hidden {
+        if info.storage != Storage::Arena && !is_hidden {
             return Err(unlinked(&info.name));
         }
         let key = Key::new(self.first_added + self.added.len());

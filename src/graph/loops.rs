@@ -138,7 +138,7 @@ impl Graph {
         op.label = label;
         let mut buffers = body.buffers;
         super::validate::validate(&mut buffers, &mut op)?;
-        self.loop_locals.extend(own.filter(|&at| buffers.list[at].home == Storage::Arena));
+        self.loop_locals.extend(own.filter(|&at| buffers.list[at].storage == Storage::Arena));
         self.edit().buffers = buffers;
         let position = self.insert(op);
         Ok(self.hand_out(position))
@@ -194,7 +194,7 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     let (mut accesses, mut anchors) = (SmallVec::new(), Vec::new());
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
-        if buffer < first_own || info.home != Storage::Arena {
+        if buffer < first_own || info.storage != Storage::Arena {
             accesses.extend(merge_accesses(uses, flag.is_none() && max_turns > 0));
         } else if usage.reads_old {
             let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
@@ -230,9 +230,9 @@ fn as_slots(
     let mut slots =
         GraphData { name: body.name.clone(), dag: body.dag.clone(), ..GraphData::default() };
     for (at, info) in buffers.keys().map(|&buffer| &body.buffers.list[buffer]).enumerate() {
-        let home = if info.space() == Space::Device { Storage::Slot } else { Storage::HostSlot };
+        let storage = if info.space() == Space::Device { Storage::Slot } else { Storage::HostSlot };
         let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.max));
-        slots.buffers.list.push(BufferInfo { key, home, len, device: None, ..info.clone() });
+        slots.buffers.list.push(BufferInfo { key, storage, len, device: None, ..info.clone() });
     }
     for (at, key) in parameters.iter().enumerate() {
         slots.buffers.parameters.push(body.buffers.parameters[key.index()].clone());

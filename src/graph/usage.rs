@@ -71,7 +71,7 @@ pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
                 None => Some(access.rect.start),
             };
             if let Some(offset) = (access.mode.reads() && !usage.reads_old).then(gap).flatten() {
-                if info.home == Storage::Arena {
+                if info.storage == Storage::Arena {
                     let unwritten = ErrorKind::Unwritten { buffer: info.name.to_string(), offset };
                     return Err(Error::from(unwritten).in_op(&op.label));
                 }

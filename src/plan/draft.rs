@@ -55,7 +55,7 @@ impl Draft {
         lanes: usize,
         effort: &mut Effort,
     ) -> Self {
-        let has_arena = graph.buffers.list.iter().any(|info| info.home == Storage::Arena);
+        let has_arena = graph.buffers.list.iter().any(|info| info.storage == Storage::Arena);
         if lanes > 1 || graph.devices() > 1 {
             let parts = if has_arena { 2 } else { 1 };
             let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));

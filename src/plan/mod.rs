@@ -128,10 +128,10 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let Chosen { mut draft, unbounded, critical_path_us } = choose(&graph, &problem, &options)?;
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
-        if info.home == Storage::Frame {
+        if info.storage == Storage::Frame {
             *offset = frame_bytes;
             frame_bytes += info.padded();
-        } else if info.home == Storage::Spill {
+        } else if info.storage == Storage::Spill {
             spill_bytes = (*offset + info.padded()).max(spill_bytes);
         }
     }
@@ -266,7 +266,7 @@ impl Plan {
     /// offset 0.
     pub fn placements(&self) -> Vec<Placement> {
         let buffers = self.0.graph.buffers.list.iter().zip(&self.0.schedule.offsets);
-        (buffers.filter(|(info, _)| info.home == Storage::Arena))
+        (buffers.filter(|(info, _)| info.storage == Storage::Arena))
             .map(|(info, &offset)| Placement {
                 buffer: info.name.to_string(),
                 device: info.device(),

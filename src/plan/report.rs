@@ -119,7 +119,7 @@ impl MemoryReport {
         let in_all = |bytes: u64| Bytes(bytes.saturating_mul(options.in_flight as u64));
         let placed = || graph.buffers.list.iter().zip(&packing.offsets);
         let workspaces =
-            placed().filter(|(info, _)| info.is_workspace() && info.home == Storage::Arena);
+            placed().filter(|(info, _)| info.is_workspace() && info.storage == Storage::Arena);
         let place = |(info, &at): (&BufferInfo, &u64)| {
             (info.device(), at)..(info.device(), at + info.padded())
         };
@@ -135,15 +135,16 @@ impl MemoryReport {
         let arena = devices.iter().map(|it| it.arena.0).sum();
         let fullest =
             packing.arenas.iter().rev().max_by_key(|it| it.bytes).unwrap_or(&packing.arenas[0]);
-        let slots = graph.buffers.list.iter().filter(|info| info.home == Storage::Slot);
+        let slots = graph.buffers.list.iter().filter(|info| info.storage == Storage::Slot);
 
         let first_copy = graph.dag.node_count() - draft.spills.copies;
         let moved = |from: Space| {
             let copies =
                 graph.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
-            let is_out = |home: Storage| (home == Storage::Arena) == (from == Space::Device);
+            let is_out = |storage: Storage| (storage == Storage::Arena) == (from == Space::Device);
             let sources = copies.map(|op| &op.accesses[0]);
-            let sources = sources.filter(|source| is_out(graph.buffers.list[source.buffer()].home));
+            let sources =
+                sources.filter(|source| is_out(graph.buffers.list[source.buffer()].storage));
             Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.rect.total())))
         };
         Self {

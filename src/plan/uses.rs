@@ -32,7 +32,7 @@ impl Uses {
         let buffers = graph.buffers.list.iter();
         let sizes: Vec<_> = buffers
             .map(|info| {
-                if info.home == Storage::Arena && info.device() == device {
+                if info.storage == Storage::Arena && info.device() == device {
                     info.padded()
                 } else {
                     0

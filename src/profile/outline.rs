@@ -253,7 +253,7 @@ fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
         plan.graph.op(op).accesses.iter().filter_map(|access| {
             let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
             let start = plan.schedule.offsets[buffer];
-            (info.home == Storage::Arena && info.bytes() > 0)
+            (info.storage == Storage::Arena && info.bytes() > 0)
                 .then(|| (buffer, info.device(), start..start + info.bytes()))
         })
     };
@@ -267,13 +267,15 @@ fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
 fn buffers(Planned { graph, schedule, usage, .. }: &Planned) -> Vec<BufferOutline> {
     let mut found: Vec<_> = (graph.buffers.list.iter().zip(&schedule.offsets).zip(usage))
         .map(|((info, &offset), usage)| {
-            (info.home == Storage::Arena && info.bytes() > 0 && usage.used).then(|| BufferOutline {
-                name: shared(&info.name),
-                offset: offset + schedule.arenas[..info.device()].iter().sum::<u64>(),
-                bytes: info.padded(),
-                ops: SmallVec::new(),
-                from_start: false,
-                to_end: false,
+            (info.storage == Storage::Arena && info.bytes() > 0 && usage.used).then(|| {
+                BufferOutline {
+                    name: shared(&info.name),
+                    offset: offset + schedule.arenas[..info.device()].iter().sum::<u64>(),
+                    bytes: info.padded(),
+                    ops: SmallVec::new(),
+                    from_start: false,
+                    to_end: false,
+                }
             })
         })
         .collect();

@@ -26,7 +26,7 @@ pub struct Bindings {
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub slot: Key,
-    pub part: BufferRange,
+    pub range: BufferRange,
 }
 
 impl Bindings {
@@ -57,12 +57,12 @@ pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
 
 impl Bound {
     pub fn new<T: Element>(slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Result<Self> {
-        Ok(Self { slot: slot.key, part: buffer.buffer_range()? })
+        Ok(Self { slot: slot.key, range: buffer.buffer_range()? })
     }
 
     pub fn checked(self, plan: &Planned, devices: &[Arc<Runtime>]) -> Result<Self> {
         let (info, BufferRange { memory, rect, .. }) =
-            (plan.graph.buffers.buffer(self.slot)?, &self.part);
+            (plan.graph.buffers.buffer(self.slot)?, &self.range);
         devices[info.device()].ensure_owns(&memory.runtime, "buffer")?;
         let (name, len) = (&memory.name, rect.bytes / info.element.size);
         let problem = if memory.space != info.space() {
@@ -77,7 +77,7 @@ impl Bound {
 
     /// A run's claim on the bound buffer. `usage` says what the graph does to each of its buffers.
     pub fn claim(&self, usage: &[Usage]) -> Claim {
-        self.part.claim(match usage[self.slot.index()] {
+        self.range.claim(match usage[self.slot.index()] {
             Usage { written: false, .. } => Mode::Read,
             Usage { covered: true, reads_old: false, .. } => Mode::Write,
             _ => Mode::Update,
@@ -87,18 +87,19 @@ impl Bound {
 
 /// The plan assumes that slots are separate memory, so a slot that is written must overlap no other.
 pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()> {
-    bound.sort_unstable_by_key(|bound| bound.part.rect.start);
+    bound.sort_unstable_by_key(|bound| bound.range.rect.start);
     let is_written = |bound: &Bound| plan.usage[bound.slot.index()].written;
     for (at, first) in bound.iter().enumerate() {
-        let mut near =
-            bound[at + 1..].iter().take_while(|next| next.part.rect.start < first.part.rect.end());
+        let mut near = bound[at + 1..]
+            .iter()
+            .take_while(|next| next.range.rect.start < first.range.rect.end());
         if let Some(second) =
-            near.find(|next| !next.part.rect.is_empty() && (is_written(first) || is_written(next)))
+            near.find(|next| !next.range.rect.is_empty() && (is_written(first) || is_written(next)))
         {
             let other = &*plan.graph.buffers.list[second.slot.index()].name;
             let problem = format!(
                 "shares `{}` with slot `{other}`, and one of them is written",
-                first.part.memory.name
+                first.range.memory.name
             );
             return Err(misbound(plan, first.slot.index(), problem));
         }
@@ -109,7 +110,7 @@ pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()>
 impl fmt::Debug for Bindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_list()
-            .entries(self.slots.iter().flatten().map(|bound| &bound.part.memory.name))
+            .entries(self.slots.iter().flatten().map(|bound| &bound.range.memory.name))
             .finish()
     }
 }

@@ -88,9 +88,9 @@ fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
     let place = |access: &Access| {
         let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
         let start = plan.schedule.offsets[buffer] + access.rect.start;
-        let slot = matches!(info.home, Storage::Slot | Storage::HostSlot).then_some(buffer);
+        let slot = matches!(info.storage, Storage::Slot | Storage::HostSlot).then_some(buffer);
         (
-            (info.home, (info.home == Storage::Arena).then(|| info.device()), slot),
+            (info.storage, (info.storage == Storage::Arena).then(|| info.device()), slot),
             start..start + access.rect.total(),
         )
     };

@@ -183,7 +183,7 @@ impl Frame {
         // A forked child does not have pinned memory.
         self.0.devices[0].reactor.process.ensure_current()?;
         let info = self.0.plan.graph.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
-        if info.home != Storage::Frame {
+        if info.storage != Storage::Frame {
             return Err(ErrorKind::WrongSpace {
                 buffer: info.name.to_string(),
                 needed: Space::Pinned,
@@ -229,7 +229,7 @@ impl Frame {
     fn results(&self) -> Vec<Range<u64>> {
         let Planned { graph, schedule, .. } = &*self.0.plan;
         let ops = schedule.steps.iter().map(|step| step.op);
-        let is_here = |buffer: usize| graph.buffers.list[buffer].home == Storage::Frame;
+        let is_here = |buffer: usize| graph.buffers.list[buffer].storage == Storage::Frame;
         let mut results = Vec::new();
         for (buffer, mut footprint) in graph.footprints(ops, &self.0.parameters, &is_here) {
             let (info, offset) = (&graph.buffers.list[buffer], schedule.offsets[buffer]);

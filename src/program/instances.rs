@@ -11,7 +11,7 @@ use super::status::Status;
 use crate::base::lock::{Mutex, MutexGuard, rank};
 use crate::plan::Planned;
 use crate::runtime::memory::PoolAlloc;
-use crate::runtime::reactor::{Ready, Stalled, Submission};
+use crate::runtime::reactor::{GatedMemory, Ready, Submission};
 
 /// What one run in flight uses: arenas, a spill area, and the CUDA Graphs built on their addresses.
 pub(super) struct Instance {
@@ -201,12 +201,12 @@ impl InstancePool {
 
     /// A run is stalled. So are the instances' memory and the runs that wait here, since any of them
     /// may need the stalled run's instance.
-    pub fn stall(&self, stalled: &mut Stalled) {
-        if stalled.is_new(self) {
+    pub fn add_gated(&self, gated: &mut GatedMemory) {
+        if gated.is_new(self) {
             let state = self.state.lock();
             let all = state.memory.iter().flat_map(|it| it.arenas.iter().chain([&it.spill]));
-            stalled.memory.extend(all.map(|allocation| allocation.address));
-            stalled.submissions.extend(state.waiting.iter().map(|it| it.submission.clone()));
+            gated.memory.extend(all.map(|allocation| allocation.address));
+            gated.submissions.extend(state.waiting.iter().map(|it| it.submission.clone()));
         }
     }
 }

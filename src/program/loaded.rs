@@ -103,7 +103,7 @@ fn used_slots(
 ) -> Result<Vec<UsedSlot>> {
     let buffers = plan.graph.buffers.list.iter().zip(&plan.usage).enumerate();
     let used = buffers.filter(|(_, (info, usage))| {
-        matches!(info.home, Storage::Slot | Storage::HostSlot) && usage.used
+        matches!(info.storage, Storage::Slot | Storage::HostSlot) && usage.used
     });
     let mut slots =
         Vec::from_iter(used.map(|(buffer, _)| UsedSlot { buffer, bound_at_load: None }));

@@ -17,7 +17,7 @@ use crate::base::error::{Label, Name, Result};
 use crate::program::ranks::WatchdogGuard;
 use crate::runtime::measure::now_us;
 use crate::runtime::memory::make_room;
-use crate::runtime::reactor::{Ending, Pace, Stalled, Start, Work};
+use crate::runtime::reactor::{Ending, GatedMemory, Pace, Start, Work};
 
 // The most that is submitted without going to a worker thread: about 100 µs of work.
 const MAX_QUICK_COMMANDS: usize = 16;
@@ -275,7 +275,7 @@ impl Work for OnDevice {
         }
     }
 
-    fn stall(&self, stalled: &mut Stalled) {
-        self.run_state.stall(stalled);
+    fn add_gated(&self, gated: &mut GatedMemory) {
+        self.run_state.add_gated(gated);
     }
 }

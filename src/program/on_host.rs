@@ -16,7 +16,7 @@ use crate::base::pending::{self, block_on};
 use crate::graph::{AsyncCode, Body, Op, Operand};
 use crate::kernel::Args;
 use crate::runtime::measure::now_us;
-use crate::runtime::reactor::{Ending, Pace, Stalled, Start, Work};
+use crate::runtime::reactor::{Ending, GatedMemory, Pace, Start, Work};
 
 /// The work of a host task.
 pub(super) struct OnHost {
@@ -148,7 +148,7 @@ impl Work for Junction {
         }
     }
 
-    fn stall(&self, stalled: &mut Stalled) {
-        self.run_state.stall(stalled);
+    fn add_gated(&self, gated: &mut GatedMemory) {
+        self.run_state.add_gated(gated);
     }
 }

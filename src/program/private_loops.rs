@@ -24,8 +24,9 @@ pub(super) fn private_loops(plan: &Planned) -> Vec<u32> {
 
 fn writes_a_slot(graph: &GraphData, op: &Op) -> bool {
     let mut written = op.accesses.iter().filter(|access| access.mode.writes());
-    written
-        .any(|it| matches!(graph.buffers.list[it.buffer()].home, Storage::Slot | Storage::HostSlot))
+    written.any(|it| {
+        matches!(graph.buffers.list[it.buffer()].storage, Storage::Slot | Storage::HostSlot)
+    })
 }
 
 /// Whether the op may have effects beyond its declared accesses.

@@ -65,7 +65,7 @@ pub(super) enum Level<'a> {
 /// Whether the dispatch's commands depend on [`Inputs`].
 pub(super) fn varies(plan: &Planned, dispatch: &Dispatch) -> bool {
     let is_outside = |access: &Access| {
-        !matches!(plan.graph.buffers.list[access.buffer()].home, Storage::Arena | Storage::Spill)
+        !matches!(plan.graph.buffers.list[access.buffer()].storage, Storage::Arena | Storage::Spill)
     };
     let mut ops = dispatch.ops.iter().map(|&op| plan.graph.op(op));
     ops.any(|op| {
@@ -173,7 +173,7 @@ impl<'a> Resolver<'a> {
     pub fn base(&self, buffer: usize) -> u64 {
         let slots = &self.inputs.slots;
         let info = &self.plan.graph.buffers.list[buffer];
-        match info.home {
+        match info.storage {
             Storage::Arena => self.arenas.get(info.device()).copied().unwrap_or(0),
             Storage::Spill => self.spill,
             Storage::Frame => self.inputs.frame,

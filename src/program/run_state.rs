@@ -24,7 +24,7 @@ use crate::nvidia::nvtx;
 use crate::program::bindings::{self, Bound};
 use crate::program::frame::Frame;
 use crate::runtime::lasting::{Claim, Claims, Scope};
-use crate::runtime::reactor::{Ending, Latch, Ready, Stalled, Start, Submission};
+use crate::runtime::reactor::{Ending, GatedMemory, Latch, Ready, Start, Submission};
 
 pub(super) struct RunState {
     pub program: Arc<LoadedProgram>,
@@ -93,7 +93,7 @@ pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inpu
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push(SlotAddress { buffer: *slot, address: bound.part.rect.start });
+        inputs.slots.push(SlotAddress { buffer: *slot, address: bound.range.rect.start });
         claims.push(bound.claim(&plan.usage));
         all_bound.push(bound);
     }
@@ -367,11 +367,11 @@ impl RunState {
     }
 
     /// Adds what this run keeps from others while it is stalled.
-    pub fn stall(&self, stalled: &mut Stalled) {
-        if stalled.is_new(&*self.first_error) {
-            stalled.memory.insert(self.inputs.frame);
-            stalled.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
-            self.program.instances.stall(stalled);
+    pub fn add_gated(&self, gated: &mut GatedMemory) {
+        if gated.is_new(&*self.first_error) {
+            gated.memory.insert(self.inputs.frame);
+            gated.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
+            self.program.instances.add_gated(gated);
         }
     }
 

@@ -25,7 +25,7 @@ use crate::nvidia::nvtx;
 use crate::runtime::lease_registry::LeaseRegistry;
 use crate::runtime::measure::{Captures, Clock};
 use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
-use crate::runtime::reactor::{Reactor, Stalled, Workers};
+use crate::runtime::reactor::{GatedMemory, Reactor, Workers};
 
 pub(crate) struct Runtime {
     pub reactor: Arc<Reactor>,
@@ -71,7 +71,7 @@ impl<T: Element> HostVec<T> {
 impl Runtime {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
         let reactor = Reactor::new(backend.clone());
-        Stalled::watch(&reactor);
+        GatedMemory::watch(&reactor);
         nvtx::load();
         let free = backend.info().is_gpu().then(|| backend.free_bytes(Space::Device));
         Arc::new(Self {
@@ -177,7 +177,7 @@ impl Runtime {
             Err(_) => call(grant),
         };
         let waiter = match self.reactor.ensure_open().and(need) {
-            Ok(need) => self.memory.request(need, Stalled::memory, Box::new(on_answer)),
+            Ok(need) => self.memory.request(need, GatedMemory::memory, Box::new(on_answer)),
             Err(error) => {
                 on_answer(Err(error));
                 None

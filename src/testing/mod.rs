@@ -68,7 +68,7 @@ pub fn with_a_deadlock(plan: &Plan) -> Plan {
 pub fn with_one_offset(plan: &Plan) -> Plan {
     let mut mutant = (*plan.0).clone();
     let buffers = plan.0.graph.buffers.list.iter().zip(&mut mutant.schedule.offsets);
-    buffers.filter(|(info, _)| info.home == Storage::Arena).for_each(|(_, offset)| *offset = 0);
+    buffers.filter(|(info, _)| info.storage == Storage::Arena).for_each(|(_, offset)| *offset = 0);
     Plan(Arc::new(mutant))
 }
 
@@ -77,10 +77,12 @@ pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
     let (graph, buffers) = (&plan.0.graph, &plan.0.graph.buffers.list);
     graph.dag.node_indices().filter_map(move |op| {
         let source = &buffers[graph.dag[op].accesses.first()?.buffer()];
-        let mut earlier =
-            buffers[..source.key.index()].iter().rev().filter(|info| info.home == Storage::Spill);
+        let mut earlier = buffers[..source.key.index()]
+            .iter()
+            .rev()
+            .filter(|info| info.storage == Storage::Spill);
         let older = earlier
-            .find(|info| source.home == Storage::Spill && info.key.stands_for(source.key))?;
+            .find(|info| source.storage == Storage::Spill && info.key.stands_for(source.key))?;
         let mut mutant = (*plan.0).clone();
         Arc::make_mut(&mut mutant.graph).dag[op].accesses[0].key = older.key;
         Some(Plan(Arc::new(mutant)))

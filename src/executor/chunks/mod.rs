@@ -56,13 +56,13 @@ impl<In, Out> Chunk<In, Out> {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range that reaches past its buffer's end,
     /// and [`NotOnDevice`](crate::ErrorKind::NotOnDevice) for a tensor with no device side.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
-        let part = buffer.buffer_range()?;
-        let (name, len) = (&part.memory.name, part.rect.bytes as usize / size_of::<T>());
-        let slot = match part.memory.space {
+        let range = buffer.buffer_range()?;
+        let (name, len) = (&range.memory.name, range.rect.bytes as usize / size_of::<T>());
+        let slot = match range.memory.space {
             Space::Device => self.graph.slot(name, len),
             _ => self.graph.host_slot(name, len),
         };
-        self.shared.push(Bound { slot: slot.key, part });
+        self.shared.push(Bound { slot: slot.key, range });
         Ok(slot)
     }
 }

@@ -44,7 +44,7 @@ pub(super) fn take(
     let usage = usage::analyse(&graph, &order)?;
     for bound in &shared {
         graph.buffers.buffer(bound.slot)?;
-        runtime.ensure_owns(&bound.part.memory.runtime, "buffer")?;
+        runtime.ensure_owns(&bound.range.memory.runtime, "buffer")?;
     }
     shared.retain(|bound| usage[bound.slot.index()].used);
 
@@ -77,13 +77,13 @@ pub(super) fn take(
 impl<F> Turn<F> {
     fn aliases(&self) -> Bindings {
         let mut by_memory = HashMap::default();
-        Bindings::of(self.shared.iter().map(|Bound { slot, part }| {
+        Bindings::of(self.shared.iter().map(|Bound { slot, range }| {
             // SAFETY: only the chunks get the alias. They run within `start`, which is this
             // submission's turn on `part`, and the claims come from the same graph.
-            let new_alias = || unsafe { part.alias() };
-            let alias = by_memory.entry(Arc::as_ptr(&part.memory)).or_insert_with(new_alias);
-            let part = BufferRange { rect: part.rect, is_whole: part.is_whole, ..alias.clone() };
-            Bound { slot: *slot, part }
+            let new_alias = || unsafe { range.alias() };
+            let alias = by_memory.entry(Arc::as_ptr(&range.memory)).or_insert_with(new_alias);
+            let range = BufferRange { rect: range.rect, is_whole: range.is_whole, ..alias.clone() };
+            Bound { slot: *slot, range }
         }))
     }
 

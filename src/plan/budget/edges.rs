@@ -17,7 +17,8 @@ pub(super) fn with_reuse(graph: &GraphData, order: &[u32], offsets: &[u64]) -> R
     let used = |op: u32| {
         let all = graph.op(op).accesses.iter().map(|access| access.buffer());
         all.filter(|&at| {
-            matches!(buffers[at].home, Storage::Arena | Storage::Spill) && buffers[at].bytes() > 0
+            matches!(buffers[at].storage, Storage::Arena | Storage::Spill)
+                && buffers[at].bytes() > 0
         })
     };
     let pairs = order.iter().flat_map(|&op| used(op).map(move |buffer| (buffer as u32, op)));
@@ -44,7 +45,7 @@ pub(super) fn with_reuse(graph: &GraphData, order: &[u32], offsets: &[u64]) -> R
             ops
         };
         let (mut firsts, mut lasts) = (outermost(&topology.before), outermost(&topology.after));
-        let owners = &mut owners[if buffers[buffer].home == Storage::Spill {
+        let owners = &mut owners[if buffers[buffer].storage == Storage::Spill {
             graph.devices()
         } else {
             buffers[buffer].device()

@@ -85,7 +85,7 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
     let (graph, order) = (&placed.graph.clone(), &std::mem::take(&mut placed.order)[..]);
     let (uses, mut spill_area) = (&Uses::new(graph, device), Gaps::new(u64::MAX));
     let spilled =
-        graph.buffers.list.iter().zip(&placed.offsets).filter(|it| it.0.home == Storage::Spill);
+        graph.buffers.list.iter().zip(&placed.offsets).filter(|it| it.0.storage == Storage::Spill);
     spilled
         .map(|(info, offset)| offset + info.padded())
         .max()
@@ -195,7 +195,7 @@ impl Spiller<'_> {
 
     fn forget_mirror(&mut self, buffer: u32) {
         let Some(mirror) = self.states[buffer as usize].mirror.take() else { return };
-        if self.placed.graph.buffers.list[mirror.buffer()].home == Storage::Spill {
+        if self.placed.graph.buffers.list[mirror.buffer()].storage == Storage::Spill {
             let offset = self.placed.offsets[mirror.buffer()];
             self.spill_area.give_back(offset..offset + self.uses.sizes[buffer as usize]);
         }
@@ -266,7 +266,7 @@ impl Spiller<'_> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
         if !is_whole(self.original, ours)
-            || self.original.buffers.list[theirs.buffer()].home == Storage::Arena
+            || self.original.buffers.list[theirs.buffer()].storage == Storage::Arena
         {
             return None;
         }
@@ -288,10 +288,10 @@ impl Spiller<'_> {
 }
 
 impl Placed {
-    fn add_buffer(&mut self, original: u32, home: Storage) -> u32 {
+    fn add_buffer(&mut self, original: u32, storage: Storage) -> u32 {
         let buffers = &mut Arc::make_mut(&mut self.graph).buffers.list;
         let info = buffers[original as usize].clone();
-        buffers.push(BufferInfo { key: info.key.moved_to(buffers.len()), home, ..info });
+        buffers.push(BufferInfo { key: info.key.moved_to(buffers.len()), storage, ..info });
         self.spills.stands_for.push(original);
         self.offsets.push(0);
         buffers.len() as u32 - 1

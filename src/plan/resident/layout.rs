@@ -25,7 +25,7 @@ pub(crate) fn input(graph: &GraphData, op: &Op, operand: &Operand) -> Option<Inp
     match *operand {
         Operand::Access(access) => {
             let buffer = op.accesses[access].buffer();
-            Some(if graph.buffers.list[buffer].home == Storage::Slot {
+            Some(if graph.buffers.list[buffer].storage == Storage::Slot {
                 Input::Slot(buffer)
             } else {
                 Input::Arena

@@ -43,7 +43,7 @@ pub(super) fn place(
     load: Load,
 ) -> Vec<u32> {
     let initial_holders = |info: &crate::graph::BufferInfo| {
-        let is_there = info.home == Storage::Slot && info.bytes() > 0;
+        let is_there = info.storage == Storage::Slot && info.bytes() > 0;
         RangeMap::from_iter(
             is_there.then(|| (0..info.bytes(), Holder::Devices(1 << info.device()))),
         )
@@ -96,7 +96,7 @@ impl<'a> Placer<'a> {
     /// True for an upload or a fill of arena buffers, whose device can be left to the first user.
     fn can_defer(&self, op: &'a Op) -> bool {
         let is_fresh = |it: &Access| {
-            !it.mode.reads() && self.graph.buffers.list[it.buffer()].home == Storage::Arena
+            !it.mode.reads() && self.graph.buffers.list[it.buffer()].storage == Storage::Arena
         };
         matches!(op.body, Body::Copy | Body::Fill(_)) && self.on_devices(op).all(is_fresh)
     }
@@ -113,7 +113,7 @@ impl<'a> Placer<'a> {
             let bytes: u64 =
                 away.map(|(part, _)| part.end.min(row.end) - part.start.max(row.start)).sum();
             let goes_back = access.mode.writes()
-                && info.home == Storage::Slot
+                && info.storage == Storage::Slot
                 && info.device() != device as usize;
             let bytes =
                 bytes * access.rect.flat().rows + u64::from(goes_back) * access.rect.total();

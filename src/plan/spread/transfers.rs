@@ -52,7 +52,7 @@ pub(super) fn add(
         staging: vec![Vec::new(); options.devices],
     };
     let slots =
-        || graph.buffers.list.iter().enumerate().filter(|(_, info)| info.home == Storage::Slot);
+        || graph.buffers.list.iter().enumerate().filter(|(_, info)| info.storage == Storage::Slot);
     for (buffer, info) in slots() {
         replicator.graph.buffers.list[buffer].device = Some(info.device() as u32);
         replicator.wrote(buffer, ByteRect::line(0, info.bytes()), info.device() as u32);
@@ -133,7 +133,7 @@ impl Replicator {
         *self.replicas.entry((buffer, device)).or_insert_with(|| {
             let info = buffers[buffer].clone();
             let key = info.key.moved_to(buffers.len());
-            buffers.push(BufferInfo { key, home: Storage::Arena, device: Some(device), ..info });
+            buffers.push(BufferInfo { key, storage: Storage::Arena, device: Some(device), ..info });
             key
         })
     }

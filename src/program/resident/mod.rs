@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lists::{Needs, padded_input_count};
 
-use crate::backend::{Command, ResidentDevice, Function};
+use crate::backend::{Command, Function, ResidentDevice};
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
@@ -80,7 +80,10 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
 }
 
 /// Compiles the kernel and encodes the lists of each region of a plan. Blocks.
-pub(super) fn load(device: &dyn ResidentDevice, plan: &Planned) -> Result<Vec<(LoadedRegion, Lists)>> {
+pub(super) fn load(
+    device: &dyn ResidentDevice,
+    plan: &Planned,
+) -> Result<Vec<(LoadedRegion, Lists)>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
     let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {

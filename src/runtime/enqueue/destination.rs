@@ -11,7 +11,7 @@ use crate::graph::Footprint;
 use crate::runtime::Runtime;
 use crate::runtime::lasting::{Claim, Claims, Scope};
 use crate::runtime::memory::make_room;
-use crate::runtime::reactor::{Ending, Pace, PooledStream, Stalled, Start, Submission, Work};
+use crate::runtime::reactor::{Ending, GatedMemory, Pace, PooledStream, Start, Submission, Work};
 
 /// Where a [`Job`] goes: to a leased stream, or with no `lease` to any stream of the pool.
 #[derive(Clone, Copy)]
@@ -132,8 +132,8 @@ impl<J: Job> Work for JobWork<J> {
         }
     }
 
-    fn stall(&self, stalled: &mut Stalled) {
-        stalled.memory.extend(self.claims.addresses());
+    fn add_gated(&self, gated: &mut GatedMemory) {
+        gated.memory.extend(self.claims.addresses());
     }
 }
 

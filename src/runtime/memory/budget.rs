@@ -177,7 +177,7 @@ impl Memory {
     pub fn request(
         self: &Arc<Self>,
         need: Need,
-        stalled: impl FnOnce() -> HashSet<u64>,
+        gated: impl FnOnce() -> HashSet<u64>,
         answer: Answer,
     ) -> Option<QueuePlace> {
         let (mut state, mut returning) = (self.state.lock(), [0; 2]);
@@ -188,9 +188,9 @@ impl Memory {
                 state.queue.listed.values().filter(|alloc| !alloc.held_by.has_users());
             let unreferenced: HashSet<_> = unreferenced.map(|alloc| alloc.id).collect();
             if !unreferenced.is_empty() {
-                let stalled = MutexGuard::unlocked(&mut state, stalled);
+                let gated = MutexGuard::unlocked(&mut state, gated);
                 for (address, alloc) in &state.queue.listed {
-                    if unreferenced.contains(&alloc.id) && !stalled.contains(address) {
+                    if unreferenced.contains(&alloc.id) && !gated.contains(address) {
                         returning[index(alloc.space)] += alloc.capacity;
                     }
                 }

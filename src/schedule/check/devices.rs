@@ -63,7 +63,7 @@ fn follow_transfers(order: &Order<'_>) -> Result<()> {
         buffers
             .iter()
             .enumerate()
-            .filter(|(_, info)| info.home == Storage::Slot && info.bytes() > 0)
+            .filter(|(_, info)| info.storage == Storage::Slot && info.bytes() > 0)
     };
     for (buffer, info) in slots() {
         actual[buffer].insert(0..info.bytes(), Origin { writer: None, shift: 0 });

@@ -17,7 +17,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     ensure(schedule.offsets.iter().all(|offset| offset % ALIGN == 0), "an offset is not aligned")?;
 
     let mut frame = RangeSet::new();
-    for bytes in (0..buffers.len()).filter(|&at| buffers[at].home == Storage::Frame).map(place) {
+    for bytes in (0..buffers.len()).filter(|&at| buffers[at].storage == Storage::Frame).map(place) {
         ensure(bytes.end <= schedule.frame_bytes, "a buffer leaves the frame")?;
         if !bytes.is_empty() {
             ensure(!frame.overlaps(&bytes), "two host buffers overlap")?;
@@ -28,12 +28,12 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     for (device, &bytes) in schedule.arenas.iter().enumerate() {
         check_area(
             order,
-            |info| info.home == Storage::Arena && info.device() == device,
+            |info| info.storage == Storage::Arena && info.device() == device,
             bytes,
             place,
         )?;
     }
-    check_area(order, |info| info.home == Storage::Spill, schedule.spill_bytes, place)
+    check_area(order, |info| info.storage == Storage::Spill, schedule.spill_bytes, place)
 }
 
 fn check_area(

@@ -34,7 +34,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
         Some(added) => spills.stands_for[added] as usize,
         None => access.buffer(),
     };
-    let is_in_arena = |access: &Access| buffers[access.buffer()].home == Storage::Arena;
+    let is_in_arena = |access: &Access| buffers[access.buffer()].storage == Storage::Arena;
     // What each buffer would hold with no spills, and what it does hold.
     let (mut expected, mut actual) =
         (vec![Writers::new(); own_buffers], vec![Writers::new(); buffers.len()]);
@@ -82,7 +82,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             let now = within(&actual[from.buffer()], from.rect);
             let key = mirror(to, from);
             if mirrors.get(&key).is_none_or(|(then, _): &(_, Writers)| *then != now) {
-                if buffers[from.buffer()].home == Storage::Spill {
+                if buffers[from.buffer()].storage == Storage::Spill {
                     return Err(stale(to));
                 }
                 mirrors.insert(key, (now, to.rect.runs().map(|run| (run, step)).collect()));

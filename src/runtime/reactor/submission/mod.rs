@@ -2,8 +2,8 @@
 //! the device works, and finishes.
 
 mod end;
+mod gated;
 mod ready;
-mod stalled;
 mod start;
 
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Duration;
 
+pub(crate) use gated::GatedMemory;
 pub(crate) use ready::Ready;
 use smallvec::SmallVec;
-pub(crate) use stalled::Stalled;
 use start::Retry;
 pub(crate) use start::Start;
 
@@ -57,8 +57,8 @@ pub(crate) trait Work: Send {
     fn finish(self: Box<Self>, ending: Ending<'_>);
 
     /// Called if a shut gate holds this work up. Adds the memory that the work holds to
-    /// [`Stalled`], and the submissions that wait for that memory.
-    fn stall(&self, _: &mut Stalled) {}
+    /// [`GatedMemory`], and the submissions that wait for that memory.
+    fn add_gated(&self, _: &mut GatedMemory) {}
 }
 
 impl Work for () {

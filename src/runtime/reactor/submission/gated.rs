@@ -15,7 +15,7 @@ static REACTORS: Mutex<Vec<Weak<Reactor>>> = Mutex::new(Vec::new());
 ///
 /// A budget must not wait for that memory, as the gate may never be opened.
 #[derive(Default)]
-pub(crate) struct Stalled {
+pub(crate) struct GatedMemory {
     /// The submissions that are still to be visited.
     pub submissions: Vec<Arc<Submission>>,
     /// The addresses of the pool allocations found so far.
@@ -23,7 +23,7 @@ pub(crate) struct Stalled {
     visited: HashSet<usize>,
 }
 
-impl Stalled {
+impl GatedMemory {
     /// Includes this reactor's gates in every later walk.
     pub fn watch(reactor: &Arc<Reactor>) {
         push_pruned(&mut REACTORS.lock(), Arc::downgrade(reactor), |it| it.strong_count() > 0);
@@ -31,21 +31,21 @@ impl Stalled {
 
     /// The addresses of the pool allocations held by submissions behind shut gates.
     pub fn memory() -> HashSet<u64> {
-        let (mut stalled, reactors) = (Self::default(), REACTORS.lock().clone());
+        let (mut gated, reactors) = (Self::default(), REACTORS.lock().clone());
         for reactor in reactors.iter().filter_map(Weak::upgrade) {
             let latches = reactor.latches.lock().clone();
-            stalled
+            gated
                 .submissions
                 .extend(latches.iter().filter_map(|latch| latch.upgrade()?.submission()));
         }
-        while let Some(submission) = stalled.submissions.pop() {
-            if stalled.is_new(&*submission) {
+        while let Some(submission) = gated.submissions.pop() {
+            if gated.is_new(&*submission) {
                 let state = submission.state.lock();
-                stalled.submissions.extend(state.on_submit.iter().chain(&state.on_finish).cloned());
-                state.work.iter().for_each(|work| work.stall(&mut stalled));
+                gated.submissions.extend(state.on_submit.iter().chain(&state.on_finish).cloned());
+                state.work.iter().for_each(|work| work.add_gated(&mut gated));
             }
         }
-        stalled.memory
+        gated.memory
     }
 
     /// Whether this is the first visit to `item`.
