@@ -207,10 +207,11 @@ __device__ __forceinline__ u64 progress(const u64* flags) {
 template <class Launch> __device__ __forceinline__ bool is_any_at_work(const Launch& launch, u64 since) {
     const Roster roster = *roster_of(launch);
     bool is_at_work = false;
+    // Every thread makes the same turns and takes no branch, for the reason given at `wait_for`.
 #pragma unroll 1
-    for (u32 block = threadIdx.x % 32; block < roster.blocks; block += 32) {
-        const u64* line = launch.flags + block * FLAG_WORDS;
-        is_at_work |= load_relaxed(line + WAITED_AT) < since && load_relaxed(line + LEFT_RUN) != roster.run;
+    for (u32 first = 0; first < roster.blocks; first += 32) {
+        const u64* line = launch.flags + min(first + threadIdx.x % 32, roster.blocks - 1) * FLAG_WORDS;
+        is_at_work |= (load_relaxed(line + WAITED_AT) < since) & (load_relaxed(line + LEFT_RUN) != roster.run);
     }
     return is_at_work;
 }

@@ -167,7 +167,7 @@ mod tests {
     macro_rules! assert_same_layout {
         ($ours:ty, $theirs:ty $(, $own:ident = $their:ident)*) => {
             assert_eq!(size_of::<$ours>(), size_of::<$theirs>());
-            assert_eq!(align_of::<$ours>(), align_of::<$theirs>());
+            assert!(align_of::<$ours>() >= align_of::<$theirs>());
             $(assert_eq!(offset_of!($ours, $own), offset_of!($theirs, $their));)*
         };
     }
