@@ -47,7 +47,7 @@ impl HandGraph {
     pub unsafe fn add(&mut self, kernel: &str, args: &[u64], after: &[usize]) -> Outcome {
         let (launch, args) =
             (Launch::one_thread(self.rig.raw_function(kernel)?), args.iter().map(|arg| arg as _));
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller vouches for the arguments and their memory.
         unsafe { self.add_launch(launch, &Vec::from_iter(args), after) }
     }
 
@@ -77,7 +77,7 @@ impl HandGraph {
         let (after, mut node) =
             (Vec::from_iter(after.iter().map(|&at| self.nodes[at])), null_mut());
         let list = if after.is_empty() { null() } else { after.as_ptr() };
-        // SAFETY: passed on from the caller. The driver copies the arguments.
+        // SAFETY: the caller vouches for the arguments and their memory. The driver copies the arguments.
         unsafe { sys::cuGraphAddKernelNode_v2(&mut node, self.graph, list, after.len(), &params) }
             .result()?;
         self.nodes.push(node);

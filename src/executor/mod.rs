@@ -116,6 +116,9 @@ impl Executor {
     }
 
     /// The device's free memory, as its driver reports it.
+    ///
+    /// # Errors
+    /// If the driver cannot be asked, as after a device fault.
     pub fn free_memory(&self) -> Result<Bytes> {
         let free = self.0.reactor.stop_on_fault(self.0.backend().free_bytes(Space::Device))?;
         Ok(Bytes(free.unwrap_or(0)))
@@ -128,6 +131,9 @@ impl Executor {
 
     /// Its device memory, with what the driver takes set apart. Ask while nothing is being
     /// allocated or freed.
+    ///
+    /// # Errors
+    /// If the driver cannot be asked, as after a device fault.
     pub fn footprint(&self) -> Result<Footprint> {
         let (free, pool) = (self.free_memory()?, self.0.memory.counts(Space::Device));
         let (tracked, held) = (self.tracker().total(Space::Device).bytes, pool.live + pool.spare);
@@ -273,6 +279,9 @@ impl Executor {
     }
 
     /// Reports a device fault, without waiting for anything.
+    ///
+    /// # Errors
+    /// The error that has stopped the executor, usually a [`DeviceFault`](crate::ErrorKind::DeviceFault).
     pub fn check(&self) -> Result<()> {
         self.0.reactor.check()
     }

@@ -166,6 +166,9 @@ impl Stream {
     }
 
     /// Makes later work on this stream wait for a run, or for another stream's work so far.
+    ///
+    /// # Errors
+    /// If the executor has shut down, or its device has faulted.
     pub fn wait_for(&self, earlier: impl Into<Marker>) -> Result<()> {
         self.runtime.reactor.ensure_open()?;
         self.destination().mark(earlier.into().0.as_ref());
@@ -192,7 +195,10 @@ impl Stream {
         self.idle().wait()
     }
 
-    /// Whether all that was enqueued has ended. It does not wait, and fails if the device has.
+    /// Whether all that was enqueued has ended. It does not wait.
+    ///
+    /// # Errors
+    /// If the device has faulted.
     pub fn is_idle(&self) -> Result<bool> {
         let reactor = &self.runtime.reactor;
         reactor.check()?;

@@ -34,7 +34,7 @@ pub fn register(suite: &mut Suite) {
 /// `F` is the function's type.
 unsafe fn function<F: Copy>(library: Library, name: &str) -> F {
     let found = devices::libraries().into_iter().find(|it| it.name == library.to_string());
-    // SAFETY: passed on from the caller. The library is never unloaded.
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
     unsafe {
         *Box::leak(Box::new(libloading::Library::new(found.unwrap().path.unwrap()).unwrap()))
             .get::<F>(name)

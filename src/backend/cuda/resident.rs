@@ -33,7 +33,7 @@ impl ResidentDevice for Cuda {
 
     unsafe fn write(&self, stream: StreamId, address: u64, bytes: &[u8]) -> Result<()> {
         let _current = self.0.context.enter()?;
-        // SAFETY: passed on from the caller. The driver has taken ordinary memory in when it returns.
+        // SAFETY: the caller owns the stream and the target. The driver has staged `bytes` when it returns.
         unsafe {
             cu!(cuMemcpyHtoDAsync_v2(
                 address,

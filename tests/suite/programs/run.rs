@@ -32,7 +32,7 @@ enum Lasting {
 }
 
 /// A run in flight, and what its frame must come to hold.
-struct Flight {
+struct StartedRun {
     call: usize,
     run: Run,
     mode: Mode,
@@ -52,7 +52,7 @@ struct Player<'a> {
     /// By device, leased on first use.
     streams: Vec<Option<Stream>>,
     idle_frames: Vec<(Frame, Memory)>,
-    flights: Vec<Flight>,
+    started: Vec<StartedRun>,
     /// In the order of their runs and their steps. Opened before every wait, or it might never end.
     shut_gates: Vec<Gate>,
     /// Copies and checkpoints that have been started and not yet awaited.
@@ -88,7 +88,7 @@ pub async fn play(
         is_bound_at_load: vec![case.options.binds_at_load; case.buffers.len()],
         streams: group.executors().iter().map(|_| None).collect(),
         idle_frames: Vec::new(),
-        flights: Vec::new(),
+        started: Vec::new(),
         shut_gates: Vec::new(),
         pending: Vec::new(),
         played: Played::default(),
@@ -201,15 +201,15 @@ impl Player<'_> {
         if !call.holds_gates {
             self.open_gates();
         }
-        let mut flight = Flight { call: at, run, mode: call.mode, expected, turns };
+        let mut started_run = StartedRun { call: at, run, mode: call.mode, expected, turns };
         match call.end {
-            End::Await => self.land(flight).await?,
-            End::AwaitLater => self.flights.push(flight),
-            End::Drop => drop(flight),
+            End::Await => self.check_run(started_run).await?,
+            End::AwaitLater => self.started.push(started_run),
+            End::Drop => drop(started_run),
             End::Cancel { after_micros } => {
                 std::thread::sleep(Duration::from_micros(after_micros));
-                flight.run = flight.run.cancel();
-                match self.land(flight).await {
+                started_run.run = started_run.run.cancel();
+                match self.check_run(started_run).await {
                     Err(Failure::Error(error))
                         if matches!(error.kind(), ErrorKind::Cancelled { .. }) =>
                     {
@@ -317,7 +317,10 @@ impl Player<'_> {
     }
 
     /// Awaits a run, and checks its frame.
-    async fn land(&mut self, Flight { call, run, mode, expected, turns }: Flight) -> Checked {
+    async fn check_run(
+        &mut self,
+        StartedRun { call, run, mode, expected, turns }: StartedRun,
+    ) -> Checked {
         self.open_gates();
         let mut frame = run.await?;
         if mode == Mode::Profile {
@@ -338,8 +341,8 @@ impl Player<'_> {
 
     async fn settle(&mut self) -> Checked {
         self.open_gates();
-        for flight in std::mem::take(&mut self.flights) {
-            self.land(flight).await?;
+        for started_run in std::mem::take(&mut self.started) {
+            self.check_run(started_run).await?;
         }
         for stream in self.streams.iter().flatten() {
             stream.idle().await?;
