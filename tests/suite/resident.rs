@@ -29,9 +29,10 @@ pub fn register(suite: &mut Suite) {
         overlane::Device::Cpu,
         cancel_stops_it_between_tasks,
     );
+    // Another test's module load could hold up its launch until after the cancel.
+    tests!(suite.exclusively_on_cuda: a_region_runs_on_if_a_kernel_needs_what_it_writes);
     tests!(suite.on_cuda:
         cancel_stops_it_between_tasks,
-        a_region_runs_on_if_a_kernel_needs_what_it_writes,
         a_long_task_is_waited_for_and_a_deadlock_is_not,
         sources_keep_their_own_names_macros_and_headers,
         wrong_arguments_and_too_much_shared_memory_are_refused_at_load,

@@ -210,26 +210,36 @@ fn a_node_of_a_body_names_no_op_outside_it() -> Outcome {
     Ok(())
 }
 
-async fn small_loops_of_many_programs_run_at_once(gpu: Executor) -> Outcome {
-    let mut tasks = Vec::new();
-    for kind in 0..12 {
+/// For each number of kernels, a program with a loop whose body has that many, which each add 1.
+async fn counting_loops(
+    gpu: &Executor,
+    turns: u32,
+    kernels: impl Iterator<Item = u32>,
+) -> overlane::Result<Vec<impl Fn() -> overlane::Result<()> + Send + 'static>> {
+    let mut runners = Vec::new();
+    for kernels in kernels {
         let mut graph = Graph::new();
         let x = graph.output::<u32>("x", 64);
         graph.add(ops::fill(x, 0))?;
-        // Bodies of no, one and two kernels.
-        let node = graph.repeat("loop", 3, |body| {
-            (0..kind % 3).try_for_each(|_| body.add(ops::shift(x, 1)).map(drop))
+        let node = graph.repeat("loop", turns.into(), |body| {
+            (0..kernels).try_for_each(|_| body.add(ops::shift(x, 1)).map(drop))
         })?;
-        let program = load(&gpu, &graph, 1).await?;
-        tasks.push(tokio::task::spawn_blocking(move || -> overlane::Result<()> {
-            let mut frame = program.frame().wait()?;
-            for _ in 0..10_000 {
+        let program = load(gpu, &graph, 1).await?;
+        runners.push(move || {
+            let (mut frame, start) = (program.frame().wait()?, Instant::now());
+            while start.elapsed() < Duration::from_secs(5) {
                 frame = program.run(frame).wait()?;
-                assert_eq!((frame[x][63], frame.turns(node)?), (3 * (kind % 3), 3));
+                assert_eq!((frame[x][63], frame.turns(node)?), (turns * kernels, turns.into()));
             }
             Ok(())
-        }));
+        });
     }
+    Ok(runners)
+}
+
+async fn small_loops_of_many_programs_run_at_once(gpu: Executor) -> Outcome {
+    let runners = counting_loops(&gpu, 3, (0..4).cycle().take(12)).await?;
+    let tasks = runners.into_iter().map(tokio::task::spawn_blocking);
     futures::future::try_join_all(tasks).await?.into_iter().try_for_each(|result| Ok(result?))
 }
 
@@ -241,29 +251,13 @@ async fn small_loops_run_beside_a_kernel_that_floods_pinned_memory(gpu: Executor
         __threadfence_system();
     }";
     let (flood, stream) = (Kernel::cuda("flood", source), gpu.stream()?);
+    gpu.prepare(&flood).await?;
     let pinned = gpu.host_buffer::<u32>("flooded", 4 * ITEMS).await?;
     // SAFETY: the buffer keeps its size, and is read only after the last launch has ended.
     let address = unsafe { pinned.raw() }.addr() as u64;
-    let start = Instant::now();
 
-    let mut tasks = Vec::new();
-    for kernels in 0..7 {
-        let mut graph = Graph::new();
-        let x = graph.output::<u32>("x", 64);
-        graph.add(ops::fill(x, 0))?;
-        graph.repeat("loop", 200, |body| {
-            (0..kernels).try_for_each(|_| body.add(ops::shift(x, 1)).map(drop))
-        })?;
-        let program = load(&gpu, &graph, 1).await?;
-        tasks.push(tokio::task::spawn_blocking(move || -> overlane::Result<()> {
-            let mut frame = program.frame().wait()?;
-            while start.elapsed() < Duration::from_secs(6) {
-                frame = program.run(frame).wait()?;
-                assert_eq!(frame[x][63], 200 * kernels);
-            }
-            Ok(())
-        }));
-    }
+    let runners = counting_loops(&gpu, 200, 0..7).await?;
+    let tasks = Vec::from_iter(runners.into_iter().map(tokio::task::spawn_blocking));
     while !tasks.iter().all(|task| task.is_finished()) {
         // SAFETY: it writes the pinned buffer, which nothing else uses until the stream is idle.
         unsafe { stream.launch(&flood, Grid::new(16, 256), (address, ITEMS as i32)) }?;
