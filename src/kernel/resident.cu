@@ -304,6 +304,9 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
     u32 max_seen = launch.looks == FIRST_TOO ? wait_for(launch, run, go_ahead, 0) : 0;
 
     while (true) {
+        // All threads are done with the window. It must come before the branch: only then does the
+        // compiler know that the warp is converged, as `wait_for` explains.
+        __syncthreads();
         if (at >= end) {
             const Place place = next_shared_task(launch, next);
             if (__any_sync(~0u, place.bits == 0)) break;
@@ -313,7 +316,6 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
             end = at + Header{launch.words[at]}.words();
         }
         const u32 length = min(end - at, (u32)launch.window_length);
-        __syncthreads();
         fetch<THREADS>(launch, window, at, at + length);
         __syncthreads();
         const u64* record = window;
