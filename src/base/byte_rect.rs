@@ -60,6 +60,23 @@ impl ByteRect {
         (0..rows).map(move |row| start + row * pitch..start + row * pitch + bytes)
     }
 
+    /// The same bytes as ranges of rows and of columns, in a grid whose rows are `width` bytes long
+    /// and start at 0. That takes three such pairs at most, unless the pitch differs from `width`.
+    pub(crate) fn on_grid(self, width: u64) -> impl Iterator<Item = (Range<u64>, Range<u64>)> {
+        let fits = !self.is_contiguous() && self.pitch == width;
+        let (runs, height) = if fits { (1, self.rows) } else { (usize::MAX, 1) };
+        self.runs().take(runs).flat_map(move |Range { start, end }| {
+            let (first, last) = (start / width, (end - 1) / width);
+            let (left, right) = (start % width, (end - 1) % width + 1);
+            let parts = [
+                (first..first + height, left..if first == last { right } else { width }),
+                (first + 1..last, 0..width),
+                (last..last + height, 0..if first == last { 0 } else { right }),
+            ];
+            parts.into_iter().filter(|(rows, columns)| !rows.is_empty() && !columns.is_empty())
+        })
+    }
+
     pub(crate) fn overlaps(self, other: Self) -> bool {
         if self.is_empty() || other.is_empty() {
             return false;
@@ -117,6 +134,13 @@ mod tests {
             let ((a, in_a), (b, in_b)) = (draw(), draw());
             assert_eq!(a.overlaps(b), !in_a.is_disjoint(&in_b), "{a:?} {b:?}");
             assert!(!a.surely_contains(b) || in_b.is_subset(&in_a), "{a:?} {b:?}");
+            let width = b.pitch + 1;
+            let cells = a.on_grid(width).flat_map(|(rows, columns)| {
+                rows.flat_map(move |row| columns.clone().map(move |column| row * width + column))
+            });
+            let mut cells = Vec::from_iter(cells);
+            cells.sort_unstable();
+            assert!(cells.iter().eq(&in_a), "{a:?} in rows of {width}");
         }
     }
 }

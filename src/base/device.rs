@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::base::bytes::Bytes;
+use crate::base::card::Card;
 
 /// Which device an executor runs on. It parses from `auto`, `cpu`, `cuda` and `cuda:N`, as
 /// `OVERLANE_DEVICE` does.
@@ -47,6 +48,9 @@ pub struct DeviceInfo {
     pub compute_capability: Option<(u32, u32)>,
     /// The most shared memory that one block can ask for. The CPU has none.
     pub shared_memory_per_block: Option<Bytes>,
+    /// The GPU's rates, for planning. They are estimated from its clocks and its generation. The CPU
+    /// has none.
+    pub card: Option<Card>,
 }
 
 impl DeviceInfo {

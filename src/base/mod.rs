@@ -1,7 +1,9 @@
 //! The vocabulary of every other layer. Nothing here knows of graphs or of the CUDA driver.
 
 pub(crate) mod byte_rect;
+pub(crate) mod byte_set;
 pub(crate) mod bytes;
+pub(crate) mod card;
 pub(crate) mod device;
 pub(crate) mod element;
 pub(crate) mod error;

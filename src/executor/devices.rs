@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use crate::backend::cuda::{discover, nvrtc};
 use crate::base::bytes::Bytes;
+pub use crate::base::card::Card;
 pub use crate::base::device::DeviceInfo;
 use crate::base::device::Library;
 use crate::base::error::Result;

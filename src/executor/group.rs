@@ -86,7 +86,7 @@ impl DeviceGroup {
 
     /// The default options, with its number of devices, and direct copies if all of them allow that.
     pub fn plan_options(&self) -> PlanOptions {
-        PlanOptions::new().devices(self.executors.len()).peer_to_peer(self.are_peers)
+        self.executors[0].plan_options().devices(self.executors.len()).peer_to_peer(self.are_peers)
     }
 
     /// As [`Executor::load`]. A plan for fewer devices takes the first ones.

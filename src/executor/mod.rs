@@ -21,7 +21,7 @@ use crate::buffer::device_buffer::DeviceBuffer;
 use crate::buffer::host_buffer::HostBuffer;
 use crate::buffer::tensor::Tensor;
 use crate::kernel::Kernel;
-use crate::plan::Plan;
+use crate::plan::{Plan, PlanOptions};
 use crate::program::Program;
 use crate::program::bindings::Bindings;
 use crate::runtime::Runtime;
@@ -113,6 +113,11 @@ impl Executor {
     /// The device and its properties.
     pub fn device(&self) -> &DeviceInfo {
         self.0.backend().info()
+    }
+
+    /// The default options, with this device's [`card`](PlanOptions::card) if it is a GPU.
+    pub fn plan_options(&self) -> PlanOptions {
+        PlanOptions::new().card(self.device().card.unwrap_or_default())
     }
 
     /// The device's free memory, as its driver reports it.

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::VERSION;
 use super::document::{BufferKind, BufferSpace, MAX_COST_US, OpKind, Word};
 use super::names::Distinct;
+use crate::base::card::Card;
 use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::graph::usage::{self, Usage};
@@ -120,7 +121,8 @@ fn ops(graph: &GraphData, topology: &Topology, buffers: &[String]) -> Vec<String
     for &index in &topology.order {
         let op = graph.op(index);
         let pieces = pieces(graph, op);
-        let cost_us = cost::cost_us(op, cost::class(graph, op)) / pieces.len() as f64;
+        let cost_us =
+            cost::cost_us(op, cost::class(graph, op), &Card::default()) / pieces.len() as f64;
         let mut before = topology.before.of(index).to_vec();
         before.retain(|&earlier| !is_inferred(graph.op(earlier), op));
         before.sort_unstable();

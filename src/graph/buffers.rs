@@ -17,6 +17,14 @@ use crate::base::error::{Error, ErrorKind, Name, Result};
 pub struct Buffers {
     pub(crate) list: Vec<BufferInfo>,
     pub(crate) parameters: Vec<ParameterInfo>,
+    /// The entries that have changed since they were declared, for [`catch_up`](Self::catch_up).
+    edits: Vec<Edit>,
+}
+
+#[derive(Clone, Copy)]
+enum Edit {
+    Buffer(usize),
+    Parameter(usize),
 }
 
 /// Who provides a buffer's memory.
@@ -41,6 +49,8 @@ pub(crate) enum Role {
     Data,
     /// Hidden scratch memory of one op.
     Workspace,
+    /// Carries data within one turn of a loop whose body is finished, so no new op may use it.
+    LoopLocal,
 }
 
 /// A buffer's entry in the graph's table.
@@ -150,8 +160,39 @@ impl Buffers {
                 &*info.name
             )));
         }
-        self.list[key.index()].device = Some(device.try_into().unwrap_or(u32::MAX));
+        self.edit_buffer(key.index()).device = Some(device.try_into().unwrap_or(u32::MAX));
         Ok(())
+    }
+
+    pub(super) fn edit_buffer(&mut self, index: usize) -> &mut BufferInfo {
+        self.edits.push(Edit::Buffer(index));
+        &mut self.list[index]
+    }
+
+    pub(super) fn edit_parameter(&mut self, index: usize) -> &mut ParameterInfo {
+        self.edits.push(Edit::Parameter(index));
+        &mut self.parameters[index]
+    }
+
+    /// Whether `later` has all of this table's entries.
+    pub(super) fn is_start_of(&self, later: &Self) -> bool {
+        self.list.last().is_none_or(|info| later.buffer(info.key).is_ok())
+            && self.parameters.last().is_none_or(|info| later.parameter(info.key).is_ok())
+            && self.edits.len() <= later.edits.len()
+    }
+
+    /// Makes this a copy of `later`, which it [is the start of](Self::is_start_of), in time that goes
+    /// by their difference.
+    pub(super) fn catch_up(&mut self, later: &Self) {
+        self.list.extend_from_slice(&later.list[self.list.len()..]);
+        self.parameters.extend_from_slice(&later.parameters[self.parameters.len()..]);
+        for &edit in &later.edits[self.edits.len()..] {
+            match edit {
+                Edit::Buffer(at) => self.list[at] = later.list[at].clone(),
+                Edit::Parameter(at) => self.parameters[at] = later.parameters[at].clone(),
+            }
+            self.edits.push(edit);
+        }
     }
 
     fn declare<T: Element>(&mut self, name: &str, storage: Storage, len: Extent) -> View<T> {

@@ -1,16 +1,16 @@
 //! Proves that a DAG built by hand orders every pair of ops that conflict.
 
-use petgraph::graph::NodeIndex;
-
-use super::hazards::Hazards;
+use super::hazards::{Hazards, Nodes};
 use super::topology::Topology;
 use super::{GraphData, validate};
 use crate::base::error::{ErrorKind, Result};
 
-struct Conflict {
-    first: u32,
-    second: u32,
-    buffer: usize,
+/// An op or a join, with the inferred edges into it that no edge of the user's matches.
+struct Unproven {
+    /// `None` for a join.
+    op: Option<u32>,
+    /// Positions in the list of all these, which is in topological order.
+    before: Nodes,
 }
 
 /// Validates every op and checks for races. Returns the hazards, for ops that are added later.
@@ -19,50 +19,71 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
         validate::validate(&mut data.buffers, op)?;
     }
     let topology = Topology::new(&data.dag)?;
-    let (mut hazards, mut unproven) = (Hazards::default(), Vec::new());
-    let mut precedes = vec![u32::MAX; topology.order.len()];
-    for &second in &topology.order {
-        topology.before.of(second).iter().for_each(|&first| precedes[first as usize] = second);
-        hazards.record(NodeIndex::new(second as usize), data.op(second), |first, buffer| {
-            if precedes[first.index()] != second {
-                unproven.push(Conflict { first: first.index() as u32, second, buffer });
-            }
-        });
+    let ops = topology.order.len();
+    let (mut nodes, mut positions) = (Vec::with_capacity(ops), vec![0; ops]);
+    let mut has_edge_to = vec![u32::MAX; ops];
+    let hazards = Hazards::of(data, &topology.order, |node, before| {
+        let op = Some(node).filter(|&node| (node as usize) < ops);
+        match op {
+            Some(op) => topology.before.of(op).iter().for_each(|&it| has_edge_to[it as usize] = op),
+            None => positions.push(0),
+        }
+        positions[node as usize] = nodes.len() as u32;
+        let unproven = before.iter().filter(|&&it| has_edge_to.get(it as usize) != Some(&node));
+        nodes.push(Unproven { op, before: unproven.map(|&it| positions[it as usize]).collect() });
+    });
+    match first_unordered(&topology, &nodes, &positions) {
+        Some(ops) => Err(race(data, ops).into()),
+        None => Ok(hazards),
     }
-    let Some(&Conflict { first, second, buffer }) = first_unordered(&topology, &mut unproven)
-    else {
-        return Ok(hazards);
-    };
-    let [first, second] = [first, second].map(|op| data.op(op).name().to_owned());
-    let buffer = data.buffers.list[buffer].name.to_string();
-    Err(ErrorKind::Race { first, second, buffer }.into())
 }
 
-/// Finds a conflict that no path orders. Computes reachability from 64 source ops at a time, a bit
-/// for each, over only the part of the topological order that their conflicts span.
-fn first_unordered<'a>(topology: &Topology, unproven: &'a mut [Conflict]) -> Option<&'a Conflict> {
-    let ranks = topology.ranks();
-    let rank = |op: u32| ranks[op as usize] as usize;
-    unproven.sort_by_key(|conflict| rank(conflict.first));
-    let by_source: Vec<_> = unproven.chunk_by(|a, b| a.first == b.first).collect();
-    for batch in by_source.chunks(64) {
-        let low = rank(batch[0][0].first);
-        let high = batch.iter().copied().flatten().map(|conflict| rank(conflict.second)).max()?;
-        let mut reached = vec![0u64; high - low + 1];
-        for (bit, conflicts) in batch.iter().enumerate() {
-            reached[rank(conflicts[0].first) - low] = 1 << bit;
-        }
-        for at in low..=high {
-            for &earlier in topology.before.of(topology.order[at]) {
-                reached[at - low] |= rank(earlier).checked_sub(low).map_or(0, |from| reached[from]);
+/// Finds two ops that conflict, and that no path orders. Takes 64 earlier ops at a time, a bit for
+/// each, and sweeps only the part of the order that their conflicts span.
+fn first_unordered(topology: &Topology, nodes: &[Unproven], positions: &[u32]) -> Option<[u32; 2]> {
+    // For each node, the position of the last op that is yet to be shown to follow it.
+    let mut last = vec![0; nodes.len()];
+    for (at, node) in nodes.iter().enumerate().rev() {
+        let reach = if node.op.is_some() { at } else { last[at] };
+        node.before.iter().for_each(|&it| last[it as usize] = last[it as usize].max(reach));
+    }
+    let sources =
+        Vec::from_iter((0..nodes.len()).filter(|&at| nodes[at].op.is_some() && last[at] > 0));
+    for batch in sources.chunks(64) {
+        let (low, high) = (batch[0], batch.iter().map(|&at| last[at]).max()?);
+        // The sources that each node stands for, and those from which the user's edges lead to it.
+        let mut stands_for = vec![0u64; high - low + 1];
+        batch.iter().enumerate().for_each(|(bit, at)| stands_for[at - low] = 1 << bit);
+        let mut reached = stands_for.clone();
+        let bits = |all: &[u64], at: u32| (at as usize).checked_sub(low).map_or(0, |at| all[at]);
+        for (at, node) in nodes[low..=high].iter().enumerate() {
+            let needed = node.before.iter().fold(0, |all, &it| all | bits(&stands_for, it));
+            let Some(op) = node.op else {
+                stands_for[at] = needed;
+                continue;
+            };
+            for &earlier in topology.before.of(op) {
+                reached[at] |= bits(&reached, positions[earlier as usize]);
             }
-        }
-        for (bit, conflicts) in batch.iter().enumerate() {
-            let unordered = |c: &&Conflict| reached[rank(c.second) - low] >> bit & 1 == 0;
-            if let Some(conflict) = conflicts.iter().find(unordered) {
-                return Some(conflict);
+            let missing = needed & !reached[at];
+            if missing != 0 {
+                return Some([nodes[batch[missing.trailing_zeros() as usize]].op?, op]);
             }
         }
     }
     None
+}
+
+fn race(data: &GraphData, ops: [u32; 2]) -> ErrorKind {
+    let [first, second] = ops.map(|op| data.op(op));
+    let shared = first.accesses.iter().find(|a| {
+        let mut others = second.accesses.iter().filter(|b| a.key == b.key);
+        others.any(|b| (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect))
+    });
+    let buffer = shared.expect("only ops that conflict have inferred edges").buffer();
+    ErrorKind::Race {
+        first: first.name().to_owned(),
+        second: second.name().to_owned(),
+        buffer: data.buffers.list[buffer].name.to_string(),
+    }
 }

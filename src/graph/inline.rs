@@ -92,7 +92,7 @@ impl Graph {
         for (theirs, ours) in
             map.parameters.iter().map(|(key, ours)| (&theirs.buffers.parameters[key.index()], ours))
         {
-            buffers.parameters[ours.index()].narrow(theirs);
+            buffers.edit_parameter(ours.index()).narrow(theirs);
         }
         let mut nodes = vec![None; ops.len()];
         for (&index, op) in topology.order.iter().zip(ops) {

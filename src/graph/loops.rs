@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use petgraph::graph::NodeIndex;
-use rangemap::RangeMap;
 use smallvec::SmallVec;
 
+use super::buffers::Role;
+use super::loop_accesses::merge_accesses;
 use super::op::{Anchor, Flag};
 use super::{
     Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology,
@@ -106,14 +107,14 @@ impl Graph {
         ensure_nesting(self.nesting + 1).map_err(|error| error.in_op(&label))?;
         let flag =
             flag.map(|flag| self.flag(flag)).transpose().map_err(|error| error.in_op(&label))?;
-        let data = GraphData {
-            name: Some(name.into()),
-            buffers: self.data.buffers.clone(),
-            ..GraphData::default()
-        };
+        let mut spare_tables = std::mem::take(&mut self.spare_tables);
+        let spare = spare_tables.pop().filter(|spare| spare.is_start_of(&self.data.buffers));
+        let mut buffers = spare.unwrap_or_default();
+        buffers.catch_up(&self.data.buffers);
+        let data = GraphData { name: Some(name.into()), buffers, ..GraphData::default() };
         let mut inner = Self {
             data: Arc::new(data),
-            loop_locals: self.loop_locals.clone(),
+            spare_tables,
             nesting: self.nesting + 1,
             ..Self::default()
         };
@@ -125,9 +126,7 @@ impl Graph {
         let (GraphData { buffers, dag, .. }, outer) =
             (Arc::unwrap_or_clone(inner.data), &self.data.buffers);
         let own = outer.list.len()..buffers.list.len();
-        let extends_outer = outer.list.last().is_none_or(|info| buffers.buffer(info.key).is_ok())
-            && outer.parameters.last().is_none_or(|info| buffers.parameter(info.key).is_ok());
-        if !extends_outer {
+        if !outer.is_start_of(&buffers) {
             return Err(
                 Error::from(ErrorKind::Foreign { what: "body", owner: "graph" }).in_op(&label)
             );
@@ -138,8 +137,14 @@ impl Graph {
         op.label = label;
         let mut buffers = body.buffers;
         super::validate::validate(&mut buffers, &mut op)?;
-        self.loop_locals.extend(own.filter(|&at| buffers.list[at].storage == Storage::Arena));
-        self.edit().buffers = buffers;
+        for at in own {
+            if (buffers.list[at].storage, buffers.list[at].role) == (Storage::Arena, Role::Data) {
+                buffers.edit_buffer(at).role = Role::LoopLocal;
+            }
+        }
+        self.edit().buffers.catch_up(&buffers);
+        self.spare_tables = inner.spare_tables;
+        self.spare_tables.push(buffers);
         let position = self.insert(op);
         Ok(self.hand_out(position))
     }
@@ -156,9 +161,9 @@ impl Graph {
     }
 
     pub(super) fn ensure_not_loop_local(&self, accesses: &[Access]) -> Result<()> {
-        let is_loop_local = |access: &&Access| self.loop_locals.contains(access.buffer());
-        accesses.iter().find(is_loop_local).map_or(Ok(()), |access| {
-            let name = &*self.data.buffers.buffer(access.key)?.name;
+        let mut infos = accesses.iter().filter_map(|it| self.data.buffers.buffer(it.key).ok());
+        infos.find(|info| info.role == Role::LoopLocal).map_or(Ok(()), |info| {
+            let name = &*info.name;
             Err(Error::invalid(format!(
                 "`{name}` was declared in a loop or a branch; declare it outside"
             )))
@@ -245,51 +250,4 @@ fn as_slots(
         }
     }
     slots
-}
-
-/// Merges a body's accesses to one buffer, given in order, into accesses of the loop op: at least
-/// one, and no two that overlap. Old contents count as read unless a turn is sure to overwrite them
-/// first.
-fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
-    let first_mode = |access: &Access, is_exact: bool| match access.mode {
-        Mode::Write if !(has_a_turn && is_exact) => Mode::Update,
-        mode => mode,
-    };
-    let (first, mut modes) = (uses[0], RangeMap::new());
-    let widest =
-        uses.iter().copied().rev().max_by_key(|access| access.rect.total()).unwrap_or(first);
-    let length = |access: &Access| access.follows.map(|(key, _)| (key, access.rect.start));
-    let is_within = |it: &&Access| {
-        it.names_same_bytes(widest)
-            || it.rect.is_empty()
-            || length(it).is_some_and(|own| Some(own) == length(widest))
-    };
-    if uses.iter().all(is_within) {
-        let is_changed = uses.iter().any(|access| access.mode.writes() && !access.rect.is_empty());
-        let mode = match first.mode {
-            _ if !is_changed => Mode::Read,
-            Mode::Write => first_mode(first, first.names_same_bytes(widest)),
-            _ => Mode::Update,
-        };
-        return vec![Access { mode, ..widest.clone() }];
-    }
-    for access in uses {
-        for run in access.rect.runs() {
-            let fresh =
-                modes.gaps(&run).map(|gap| (gap, first_mode(access, access.follows.is_none())));
-            let read = modes
-                .overlapping(&run)
-                .filter(|(_, mode)| **mode == Mode::Read && access.mode.writes());
-            let changed = read
-                .map(|(part, _)| (part.start.max(run.start)..part.end.min(run.end), Mode::Update));
-            modes.extend(Vec::from_iter(fresh.chain(changed)));
-        }
-    }
-    let access = |(part, mode): (std::ops::Range<u64>, Mode)| Access {
-        rect: ByteRect::line(part.start, part.end - part.start),
-        follows: None,
-        mode,
-        ..first.clone()
-    };
-    modes.into_iter().map(access).collect()
 }

@@ -11,6 +11,7 @@ mod handle;
 mod hazards;
 mod import;
 mod inline;
+mod loop_accesses;
 mod loops;
 mod nodes;
 mod op;
@@ -25,7 +26,6 @@ mod view;
 use std::fmt;
 use std::sync::Arc;
 
-use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
@@ -41,14 +41,14 @@ pub(crate) use footprint::{Footprint, body_parameters};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MAX_BYTES};
-pub(crate) use hazards::Hazards;
+use hazards::{Hazards, Nodes};
 pub use inline::Links;
 use nodes::BodyNodes;
 pub use op::Op;
 pub(crate) use op::{Anchor, AsyncCode, Body, Launch, Loop, Stage};
 pub(crate) use parameter::ParameterInfo;
 pub use parameter::{Extent, Length, Scalar};
-pub(crate) use raw::{Failure, Launcher, RawCode};
+pub(crate) use raw::{Failure, Flops, Launcher, RawCode};
 pub use raw::{RawCall, RawLane};
 pub(crate) use task::MAX_TASK_ELEMENTS;
 pub(crate) use topology::{Lists, Topology};
@@ -89,14 +89,27 @@ impl GraphData {
     /// Infers edges for the ops from index `first` on, as if all ops ran in `order`. Older ops
     /// already have their edges among themselves.
     pub fn order_added(&mut self, first: usize, order: &[u32]) {
-        let (mut hazards, mut edges) = (Hazards::default(), Vec::new());
-        for &op in order {
-            hazards.record(op.into(), self.op(op), |earlier, _| {
-                if earlier.index().max(op as usize) >= first {
-                    edges.push((earlier, NodeIndex::from(op)));
+        let (ops, mut edges) = (self.dag.node_count(), Vec::new());
+        // For each join: its members, and those that are added ops or stand for some.
+        let mut joins = Vec::<[Nodes; 2]>::new();
+        Hazards::of(self, order, |node, before| {
+            let is_added = |&it: &u32| match (it as usize).checked_sub(ops) {
+                Some(join) => !joins[join][1].is_empty(),
+                None => it as usize >= first,
+            };
+            let only_added = (node as usize) < first;
+            let added = Nodes::from_iter(before.iter().copied().filter(is_added));
+            if node as usize >= ops {
+                return joins.push([before.into(), added]);
+            }
+            let mut stack = if only_added { added } else { before.into() };
+            while let Some(earlier) = stack.pop() {
+                match (earlier as usize).checked_sub(ops) {
+                    Some(join) => stack.extend_from_slice(&joins[join][usize::from(only_added)]),
+                    None => edges.push((earlier, node)),
                 }
-            });
-        }
+            }
+        });
         self.dag.extend_with_edges(edges);
     }
 
@@ -138,8 +151,9 @@ pub struct Graph {
     downloads: HashMap<usize, NodeIndex>,
     /// The host side of each input and output, by the index of its device side.
     host_sides: HashMap<usize, usize>,
-    /// The buffers that were declared in the body of a loop.
-    loop_locals: FixedBitSet,
+    /// The buffer tables of earlier loops' bodies, the outermost last. The next body brings one up
+    /// to date, which is cheaper than a new copy of this graph's table.
+    spare_tables: Vec<Buffers>,
     /// How many loops enclose this graph. 0 unless it is a loop's body.
     nesting: usize,
     body_nodes: BodyNodes,
@@ -206,6 +220,9 @@ impl Graph {
     }
 
     /// The ops and edges, for petgraph's algorithms.
+    ///
+    /// Two ops that conflict are always linked by a path, but not always by an edge. Where many ops
+    /// each follow many others, the DAG also has barriers named `join` between them.
     pub fn dag(&self) -> &Dag {
         &self.data.dag
     }
@@ -286,36 +303,40 @@ impl Graph {
     /// Adds a validated op, with the edges that its accesses imply.
     fn insert_with(&mut self, op: Op, fencing: Fencing) -> NodeIndex {
         let fences = fencing == Fencing::On;
-        let node = NodeIndex::new(self.dag().node_count());
-        let mut before = SmallVec::<[NodeIndex; 8]>::new();
-        self.hazards.record(node, &op, |earlier, _| before.push(earlier));
+        let mut hazards = std::mem::take(&mut self.hazards);
+        let mut before =
+            hazards.conflicts(&op, |members| self.link(Op::join(), members).index() as u32);
+        hazards.record(self.dag().node_count() as u32, &op, &before);
+        self.hazards = hazards;
         if fences && matches!(op.body, Body::Barrier | Body::Checkpoint) {
-            before.extend(self.frontier.drain(..).filter(|op| !self.has_successor[op.index()]));
+            let open = self.frontier.drain(..).filter(|op| !self.has_successor[op.index()]);
+            before.extend(open.map(|op| op.index() as u32));
+            before.sort_unstable();
+            before.dedup();
         }
-        before.sort_unstable();
-        before.dedup();
-        if let Some(last_fence) = self
-            .last_fence
-            .filter(|&last_fence| before.last().is_none_or(|&last| last < last_fence))
-        {
-            before.push(last_fence);
-        }
-        if fences && matches!(op.body, Body::Barrier | Body::Gate) {
+        let is_fence = fences && matches!(op.body, Body::Barrier | Body::Gate);
+        let written = op.accesses.iter().filter(|access| access.mode.writes());
+        let downloads: SmallVec<[NodeIndex; 2]> =
+            written.filter_map(|access| self.downloads.get(&access.buffer()).copied()).collect();
+        let node = self.link(op, &before);
+        downloads.into_iter().for_each(|download| _ = self.edit().dag.add_edge(node, download, ()));
+        if is_fence {
             self.last_fence = Some(node);
         }
-        let mut after = SmallVec::<[NodeIndex; 2]>::new();
-        for access in op.accesses.iter().filter(|access| access.mode.writes()) {
-            self.downloads.get(&access.buffer()).inspect(|&&download| after.push(download));
-        }
-        self.has_successor.push(false);
+        node
+    }
+
+    /// Adds a node that follows `before` and the last fence.
+    fn link(&mut self, op: Op, before: &[u32]) -> NodeIndex {
+        let node = self.push(op);
         self.frontier.push(node);
+        let before = before.iter().map(|&earlier| NodeIndex::from(earlier));
+        let fence = self.last_fence.filter(|&fence| before.clone().all(|earlier| earlier < fence));
         let dag = &mut Arc::make_mut(&mut self.data).dag;
-        dag.add_node(op);
-        for &earlier in &before {
+        for earlier in before.chain(fence) {
             self.has_successor[earlier.index()] = true;
             dag.add_edge(earlier, node, ());
         }
-        after.iter().for_each(|&download| _ = dag.add_edge(node, download, ()));
         node
     }
 }

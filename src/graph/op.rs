@@ -136,6 +136,12 @@ impl Op {
         Self { label, stage, ..Self::new(Name::Fixed(""), accesses.into(), Body::Copy) }
     }
 
+    /// A barrier that edge inference adds, so that later ops need one edge in place of many.
+    pub(super) fn join() -> Self {
+        let label = Label { name: Name::Fixed("join"), location: None };
+        Self { label, ..Self::new(Name::Fixed(""), SmallVec::new(), Body::Barrier) }
+    }
+
     #[track_caller]
     fn with_args(name: Name, args: impl ArgList, body: impl FnOnce(Vec<Operand>) -> Body) -> Self {
         let (mut accesses, mut operands) = (SmallVec::new(), Vec::with_capacity(args.count()));

@@ -34,6 +34,16 @@ pub(crate) struct RawCode {
     /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program,
     /// and are instances of templates, which are never unloaded.
     pub kernels: Vec<Kernel>,
+    /// The arithmetic of a library call, for estimating its cost.
+    pub flops: Option<Flops>,
+}
+
+/// A number of floating-point operations, by their precision.
+#[derive(Clone, Copy)]
+pub(crate) enum Flops {
+    Half(f64),
+    Single(f64),
+    Double(f64),
 }
 
 impl RawCode {
@@ -67,6 +77,7 @@ impl RawCall {
             libraries: [false; Library::COUNT],
             failure: None,
             kernels: Vec::new(),
+            flops: None,
         })
     }
 

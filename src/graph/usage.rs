@@ -1,11 +1,11 @@
 //! What a whole run needs from each buffer and does to it. Refuses reads of unwritten bytes.
 
-use rangemap::RangeSet;
-
 use super::GraphData;
 use super::access::Access;
 use super::buffers::Storage;
 use super::handle::Key;
+use crate::base::byte_rect::ByteRect;
+use crate::base::byte_set::ByteSet;
 use crate::base::error::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,16 +20,16 @@ pub(crate) struct Usage {
     pub covered: bool,
 }
 
-/// The bytes of one buffer that are sure to have been written, tracked until that is all of them.
+/// The bytes of one buffer that are sure to have been written.
 #[derive(Default)]
 struct Written {
-    fixed: RangeSet<u64>,
+    fixed: ByteSet,
     /// Starts of writes that follow a length, with that length and its factor.
     varying: Vec<(u64, Key, u64)>,
 }
 
 impl Written {
-    fn first_gap(&self, access: &Access) -> Option<u64> {
+    fn first_gap(&mut self, access: &Access) -> Option<u64> {
         if let Some((length, factor)) = access.follows {
             let covers = |&(start, key, max): &(u64, Key, u64)| {
                 start == access.rect.start && key == length && max >= factor
@@ -38,14 +38,19 @@ impl Written {
                 return None;
             }
         }
-        access.rect.runs().find_map(|run| self.fixed.gaps(&run).next().map(|gap| gap.start))
+        let gap = self.fixed.first_gap(access.rect);
+        if gap.is_none() && access.rect.is_contiguous() {
+            // One run is quicker to look up again than the pieces that it was written in.
+            self.fixed.insert(access.rect);
+        }
+        gap
     }
 
     fn add(&mut self, access: &Access) {
         match access.follows.map(|(key, factor)| (access.rect.start, key, factor)) {
             Some(write) if self.varying.contains(&write) => {}
             Some(write) => self.varying.push(write),
-            None => access.rect.runs().for_each(|run| self.fixed.insert(run)),
+            None => self.fixed.insert(access.rect),
         }
     }
 }
@@ -66,7 +71,7 @@ pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
             if usage.covered || access.rect.is_empty() {
                 continue;
             }
-            let gap = || match &written[index] {
+            let gap = || match &mut written[index] {
                 Some(written) => written.first_gap(access),
                 None => Some(access.rect.start),
             };
@@ -83,11 +88,13 @@ pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
             {
                 usage.covered = true;
             } else if access.mode.writes() {
-                let written = written[index].get_or_insert_default();
-                written.add(access);
-                usage.covered = written.fixed.get(&0).is_some_and(|run| run.end == info.bytes());
+                written[index].get_or_insert_default().add(access);
             }
         }
+    }
+    for ((usage, written), info) in usage.iter_mut().zip(written).zip(buffers) {
+        let all = ByteRect::line(0, info.bytes());
+        usage.covered |= written.is_some_and(|written| written.fixed.first_gap(all).is_none());
     }
     Ok(usage)
 }

@@ -5,18 +5,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::float::is_half;
 use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind, Name, Result};
-use crate::graph::{Access, Body, Extent, Failure, Launch, Op, Operand, RawCall, RawLane};
+use crate::graph::{Access, Body, Extent, Failure, Flops, Launch, Op, Operand, RawCall, RawLane};
 use crate::kernel::{HostCode, Kernel, Value};
 
 // What the planner assumes of a GPU until it has measured costs.
-const LAUNCH_US: f64 = 5.0;
-const FLOPS_PER_US: f64 = 50e6;
-const HALF_FLOPS_PER_US: f64 = 500e6;
-const BYTES_PER_US: f64 = 2e6;
-
 /// Builds the op for a library call, one argument at a time.
 pub(super) struct Call {
     name: &'static str,
@@ -108,14 +102,11 @@ impl Call {
         code.is_library = true;
         code.kernels = kernels;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
-        let flops_per_us = if is_half::<T>() { HALF_FLOPS_PER_US } else { FLOPS_PER_US };
-        let bytes: f64 =
-            accesses.iter().map(|access| access.rect.bytes as f64 * access.rect.rows as f64).sum();
-        let cost_us = Some(LAUNCH_US + (flops / flops_per_us).max(bytes / BYTES_PER_US));
-        Op {
-            cost_us,
-            defect,
-            ..Op::new(Name::Fixed(name), accesses, Body::Raw(Arc::new(code), operands))
-        }
+        code.flops = Some(match size_of::<T>() {
+            2 => Flops::Half(flops),
+            4 => Flops::Single(flops),
+            _ => Flops::Double(flops),
+        });
+        Op { defect, ..Op::new(Name::Fixed(name), accesses, Body::Raw(Arc::new(code), operands)) }
     }
 }

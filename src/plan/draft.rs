@@ -10,8 +10,8 @@ use super::resident::layout::Layout;
 use super::serial::Orders;
 use super::timetable::Timetable;
 use super::uses::Uses;
-use super::{lanes, shorten};
-use crate::graph::{GraphData, Storage};
+use super::{PlanOptions, lanes, lean, shorten};
+use crate::graph::GraphData;
 use crate::schedule::Spills;
 
 pub(super) struct Draft {
@@ -48,22 +48,28 @@ impl Draft {
         self.packing.bytes() + self.list_bytes
     }
 
-    /// The best draft without a budget: minimises the makespan first, and then the arena.
+    /// The best draft without a budget: minimises the makespan first, and then the arena. `uses`
+    /// covers all devices, and no arena is below `min_bytes`.
     pub fn unbounded(
         graph: &Arc<GraphData>,
         problem: &Problem,
-        lanes: usize,
+        uses: &Uses,
+        min_bytes: u64,
+        options: &PlanOptions,
         effort: &mut Effort,
     ) -> Self {
-        let has_arena = graph.buffers.list.iter().any(|info| info.storage == Storage::Arena);
-        if lanes > 1 || graph.devices() > 1 {
-            let parts = if has_arena { 2 } else { 1 };
-            let table = effort.share(parts, |effort| shorten::shortest(problem, lanes, effort));
-            return Self::packed(graph, problem, table, None, effort);
+        if options.lanes > 1 || graph.devices() > 1 {
+            let parts = if min_bytes > 0 { 2 } else { 1 };
+            let table =
+                effort.share(parts, |effort| shorten::shortest(problem, options.lanes, effort));
+            if !lean::applies(uses, options) {
+                return Self::packed(graph, problem, table, None, effort);
+            }
+            let fastest = effort.share(2, |it| Self::packed(graph, problem, table, None, it));
+            return lean::shrink(fastest, problem, uses, min_bytes, options, effort);
         }
         // On one lane every order has the same makespan, so choose the order by memory.
-        let uses = Uses::new(graph, 0);
-        let orders = Orders::new(graph, &problem.topology, &uses);
+        let orders = Orders::new(graph, &problem.topology, uses);
         let min_peak_order = effort.share(8, |effort| orders.min_peak_order(0, effort));
         let draft = |order: &[u32], effort: &mut Effort| {
             Self::packed(graph, problem, lanes::assign_in_order(problem, 1, order), None, effort)

@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::problem::{LaneKind, POOLS, Problem};
+use super::throttle::Throttle;
 use super::timetable::{Needs, Timetable};
 
 /// Maps a non-negative time to an integer that sorts the same way. Adding 0 normalises -0.
@@ -50,20 +51,36 @@ pub(super) fn min_makespan_us(problem: &Problem, lanes: usize) -> f64 {
     if problem.costs.iter().all(is_whole) { (bound - 1e-6).ceil() } else { bound }
 }
 
-/// As [`assign`], with ops that come earlier in `order` as the more urgent.
-pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) -> Timetable {
+/// The urgencies by which ops that come earlier in `order` go first.
+pub(super) fn urgency_of(order: &[u32]) -> Vec<f64> {
     let mut urgency = vec![0.0; order.len()];
     order.iter().rev().enumerate().for_each(|(later, &op)| urgency[op as usize] = later as f64);
-    assign(problem, lanes, &urgency)
+    urgency
+}
+
+/// As [`assign`], with ops that come earlier in `order` as the more urgent.
+pub(super) fn assign_in_order(problem: &Problem, lanes: usize, order: &[u32]) -> Timetable {
+    assign(problem, lanes, &urgency_of(order))
 }
 
 /// Schedules the ops on at most `lanes` lanes of each device. A higher `urgency` goes first, and
 /// ties go by the order in which the ops were added.
 pub(super) fn assign(problem: &Problem, lanes: usize, urgency: &[f64]) -> Timetable {
+    assign_throttled(problem, lanes, urgency, None)
+}
+
+/// As [`assign`], with each op also waiting to be admitted by any `throttle`.
+pub(super) fn assign_throttled(
+    problem: &Problem,
+    lanes: usize,
+    urgency: &[f64],
+    throttle: Option<Throttle<'_>>,
+) -> Timetable {
     let ranges = lanes_by_pool(problem, lanes);
     let mut scheduler = ListScheduler {
         problem,
         urgency,
+        throttle,
         ranks: problem.topology.ranks(),
         table: Timetable::new(problem.costs.len(), ranges[ranges.len() - 1].end),
         ranges,
@@ -95,11 +112,13 @@ struct Penalty {
 struct ListScheduler<'a> {
     problem: &'a Problem,
     urgency: &'a [f64],
+    throttle: Option<Throttle<'a>>,
     ranks: Vec<u32>,
     /// The lanes of each pool.
     ranges: Vec<Range<usize>>,
     table: Timetable,
-    /// For each op, how many predecessors and successors in its segment have no lane yet.
+    /// For each op, how many predecessors and successors in its segment have no lane yet. An op
+    /// that the throttle has not admitted counts one more predecessor.
     unplaced_before: Vec<u32>,
     unplaced_after: Vec<u32>,
     ready_at: Vec<f64>,
@@ -113,7 +132,8 @@ impl ListScheduler<'_> {
         let mut now = self.table.begin_segment(segments.after[segment as usize].clone());
         for &op in segments.ops.of(segment) {
             self.unplaced_before[op as usize] =
-                self.problem.in_same_segment(op, topology.before.of(op)).count() as u32;
+                self.problem.in_same_segment(op, topology.before.of(op)).count() as u32
+                    + u32::from(self.throttle.is_some());
             self.unplaced_after[op as usize] =
                 self.problem.in_same_segment(op, topology.after.of(op)).count() as u32;
             if self.unplaced_before[op as usize] == 0 {
@@ -122,6 +142,12 @@ impl ListScheduler<'_> {
         }
         let mut ready = vec![BinaryHeap::<(u64, Reverse<u32>)>::new(); self.ranges.len()];
         loop {
+            let is_ours = |op: u32| segments.of_op[op as usize] == segment;
+            while let Some(op) =
+                self.throttle.as_mut().and_then(|it| it.admit(sortable(now), is_ours))
+            {
+                self.unblock(op, now);
+            }
             while let Some(&Reverse((_, op))) =
                 self.pending.peek().filter(|next| next.0.0 <= sortable(now))
             {
@@ -142,7 +168,8 @@ impl ListScheduler<'_> {
                     self.place(topology.order[rank as usize], pool, now);
                 }
                 None => {
-                    let times = soonest.map(|next| next.0).into_iter();
+                    let release = self.throttle.as_ref().and_then(Throttle::next_release);
+                    let times = soonest.map(|next| next.0).into_iter().chain(release);
                     let Some(next) = times.chain(self.pending.peek().map(|next| next.0.0)).min()
                     else {
                         break;
@@ -172,13 +199,19 @@ impl ListScheduler<'_> {
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
+        self.throttle.iter_mut().for_each(|throttle| throttle.scheduled(op, sortable(end)));
         for next in self.problem.in_same_segment(op, topology.after.of(op)) {
-            let at = next as usize;
-            self.ready_at[at] = self.ready_at[at].max(end);
-            self.unplaced_before[at] -= 1;
-            if self.unplaced_before[at] == 0 {
-                self.pending.push(Reverse((sortable(self.ready_at[at]), next)));
-            }
+            self.unblock(next, end);
+        }
+    }
+
+    /// Notes that one thing that `op` waits for is over at `time`.
+    fn unblock(&mut self, op: u32, time: f64) {
+        let at = op as usize;
+        self.ready_at[at] = self.ready_at[at].max(time);
+        self.unplaced_before[at] -= 1;
+        if self.unplaced_before[at] == 0 {
+            self.pending.push(Reverse((sortable(self.ready_at[at]), op)));
         }
     }
 

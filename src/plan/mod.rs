@@ -1,11 +1,13 @@
 //! Turns a graph into a schedule. A pure function: no device, thread or clock takes part.
 
+mod bounds;
 mod budget;
 pub(crate) mod cost;
 mod dot;
 mod draft;
 mod effort;
 mod lanes;
+mod lean;
 mod options;
 mod pack;
 mod problem;
@@ -15,7 +17,9 @@ mod segments;
 mod serial;
 mod shorten;
 mod spread;
+mod throttle;
 mod timetable;
+mod trade_offs;
 mod uses;
 
 use std::collections::BTreeMap;
@@ -31,6 +35,7 @@ use problem::Problem;
 use report::Unbounded;
 pub use report::{BudgetReport, DeviceMemory, MemoryReport};
 pub(crate) use resident::layout;
+use uses::Uses;
 
 use crate::base::bytes::Bytes;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -124,8 +129,9 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let all = graph.buffers.list.iter().map(|info| u128::from(info.padded())).sum();
     ErrorKind::limit("the size of all buffers in bytes", all, MAX_BYTES << 5)?;
 
-    let problem = Problem::new(&graph, topology)?;
+    let problem = Problem::new(&graph, topology, &options.card)?;
     let Chosen { mut draft, unbounded, critical_path_us } = choose(&graph, &problem, &options)?;
+    drop(problem);
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.storage == Storage::Frame {
@@ -141,7 +147,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let status_bytes =
         if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
-    let memory = MemoryReport::new(&draft, &options, frame_bytes, spill_bytes, unbounded);
+    let memory = MemoryReport::new(&graph, &draft, &options, frame_bytes, spill_bytes, unbounded);
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();
@@ -195,14 +201,16 @@ struct Chosen {
 
 /// Finds the best draft that the options allow, with resident kernels if they pay off and fit.
 fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> Result<Chosen> {
-    let mut effort = Effort::new(options.effort, problem.costs.len());
+    let full_effort = Effort::new(options.effort, problem.costs.len());
+    let (mut effort, uses) = (full_effort, Uses::on_all_devices(graph));
+    let min_bytes = bounds::for_any_lanes(graph, problem, &uses);
     let capacity = options.budget.map_or(u64::MAX, |budget| budget::capacity(budget, options));
     if let Some(scheduled) =
         effort.share(2, |effort| resident::schedule(graph, problem, options, effort))
     {
         let draft = Draft::packed(graph, problem, scheduled.table, None, &mut effort);
         if draft.bytes() <= capacity {
-            let unbounded = Unbounded::of(&draft);
+            let unbounded = Unbounded::of(&draft, min_bytes);
             return Ok(Chosen { draft, unbounded, critical_path_us: scheduled.critical_path_us });
         }
         if options.resident == Resident::Always {
@@ -213,12 +221,11 @@ fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> R
             )));
         }
     }
-    let parts = if options.budget.is_some() { 2 } else { 1 };
-    let mut draft =
-        effort.share(parts, |effort| Draft::unbounded(graph, problem, options.lanes, effort));
-    let unbounded = Unbounded::of(&draft);
+    let mut draft = Draft::unbounded(graph, problem, &uses, min_bytes, options, &mut effort);
+    let unbounded = Unbounded::of(&draft, min_bytes);
     if let Some(budget) = options.budget {
-        draft = budget::fit(budget, draft, problem, options, effort)?;
+        // With effort of its own, a budget that the draft already keeps changes nothing.
+        draft = budget::fit(budget, draft, problem, options, Effort(full_effort.0 / 2))?;
     }
     Ok(Chosen { draft, unbounded, critical_path_us: problem.critical_path_us() })
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::base::bytes::Bytes;
+use crate::base::card::Card;
 use crate::base::error::{Error, Result};
 
 /// Options for [`Graph::plan_with`](crate::Graph::plan_with), which refuses any that are out of
@@ -26,6 +27,7 @@ pub struct PlanOptions {
     pub(crate) devices: usize,
     pub(crate) peer_to_peer: bool,
     pub(crate) stall_limit: Duration,
+    pub(crate) card: Card,
 }
 
 /// Which program's kernels go first when the device is full. A running block is never preempted.
@@ -69,6 +71,7 @@ impl Default for PlanOptions {
             devices: 1,
             peer_to_peer: true,
             stall_limit: Duration::from_secs(10),
+            card: Card::default(),
         }
     }
 }
@@ -107,6 +110,13 @@ impl PlanOptions {
     /// The default is 25 µs for each op, and 30 ms at most. Zero turns the search off.
     pub fn effort(self, effort: Duration) -> Self {
         Self { effort: Some(effort), ..self }
+    }
+
+    /// The GPU for which to estimate the ops that have no [cost](crate::Op::cost). The default is an
+    /// H200, and [`Executor::plan_options`](crate::Executor::plan_options) has an executor's own.
+    /// A plan runs on any device, with the same results.
+    pub fn card(self, card: Card) -> Self {
+        Self { card, ..self }
     }
 
     /// Whether planning ends with [`Plan::check`](crate::Plan::check). On in debug builds.
@@ -172,6 +182,9 @@ impl PlanOptions {
         if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&self.stall_limit) {
             let limit = self.stall_limit;
             return Err(Error::invalid(format!("`stall_limit` is {limit:?}; use 1 ms to an hour")));
+        }
+        if self.card.rates().contains(&0) {
+            return Err(Error::invalid(format!("a rate of `card` is 0: {:?}", self.card)));
         }
         if self.resident == Resident::Always && self.devices > 1 {
             return Err(Error::invalid(

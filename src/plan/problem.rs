@@ -2,6 +2,7 @@
 
 use super::cost::{self, Class};
 use super::segments::Segments;
+use crate::base::card::Card;
 use crate::base::error::Result;
 use crate::graph::{GraphData, Op, Topology};
 
@@ -29,7 +30,7 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(graph: &GraphData, topology: Topology) -> Result<Self> {
+    pub fn new(graph: &GraphData, topology: Topology, card: &Card) -> Result<Self> {
         let describe = |op: &Op| {
             let class = cost::class(graph, op);
             let kind = match class {
@@ -38,7 +39,7 @@ impl Problem {
                 Class::Download => LaneKind::CopyOut,
                 Class::Collective => LaneKind::Collective,
             };
-            ((op.device() * POOLS + kind as usize) as u16, cost::cost_us(op, class))
+            ((op.device() * POOLS + kind as usize) as u16, cost::cost_us(op, class, card))
         };
         let (pools, costs) = graph.dag.node_weights().map(describe).unzip();
         let segments = Segments::new(graph, &topology)?;

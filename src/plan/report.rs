@@ -1,16 +1,22 @@
 //! The memory that a plan needs, and what its budget cost.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rangemap::RangeSet;
 
 use super::draft::Draft;
-use super::duration;
+use super::trade_offs::TradeOffs;
+use super::uses::Uses;
+use super::{PlanOptions, duration};
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;
 use crate::base::error::{Holder, Holders};
 use crate::graph::{BufferInfo, GraphData, Stage, Storage};
+
+/// A printed report has its trade-offs only up to this many ops, as they take time to find.
+const MAX_OPS_WITH_TRADE_OFFS: usize = 10_000;
 
 /// The memory that a [`Plan`](crate::Plan) needs, known before anything is allocated.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,6 +26,11 @@ pub struct MemoryReport {
     pub arena: Bytes,
     /// No arena for these lanes and waits can be smaller than this.
     pub lower_bound: Bytes,
+    /// No arena for any lanes and any order of the ops can be smaller than this, unless it spills.
+    pub bound_for_any_lanes: Bytes,
+    /// The smallest [budget](crate::PlanOptions::budget) that works: what the largest op needs, for
+    /// all runs in flight.
+    pub min_budget: Bytes,
     /// What the arena would take if no two buffers shared bytes.
     pub without_reuse: Bytes,
     /// The part of the arena that serves, at some time, as the workspace of a library call or a
@@ -46,6 +57,7 @@ pub struct MemoryReport {
     pub devices: Vec<DeviceMemory>,
     /// What the budget cost, if one was set.
     pub budget: Option<BudgetReport>,
+    trade_offs: TradeOffs,
 }
 
 /// What a plan needs on one of its devices.
@@ -82,11 +94,13 @@ pub(super) struct Unbounded {
     pub arena: u64,
     pub without_reuse: u64,
     pub makespan_us: f64,
+    pub bound_for_any_lanes: u64,
 }
 
 impl Unbounded {
-    pub fn of(draft: &Draft) -> Self {
+    pub fn of(draft: &Draft, bound_for_any_lanes: u64) -> Self {
         Self {
+            bound_for_any_lanes,
             arena: draft.bytes(),
             without_reuse: draft.packing.arenas.iter().map(|it| it.without_reuse).sum(),
             makespan_us: draft.table.makespan_us(),
@@ -106,11 +120,41 @@ pub(super) fn largest_first(
     holders
 }
 
+impl BudgetReport {
+    /// `None` if the options have no budget.
+    pub(super) fn new(draft: &Draft, options: &PlanOptions, no_budget: Unbounded) -> Option<Self> {
+        let (limit, graph) = (options.budget?, &draft.graph);
+        let first_copy = graph.dag.node_count() - draft.spills.copies;
+        let moved = |from: Space| {
+            let copies =
+                graph.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
+            let is_out = |storage: Storage| (storage == Storage::Arena) == (from == Space::Device);
+            let sources = copies.map(|op| &op.accesses[0]);
+            let sources =
+                sources.filter(|source| is_out(graph.buffers.list[source.buffer()].storage));
+            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.rect.total())))
+        };
+        Some(Self {
+            limit,
+            unbounded: Bytes(no_budget.arena.saturating_mul(options.in_flight as u64)),
+            delay: duration((draft.table.makespan_us() - no_budget.makespan_us).max(0.0)),
+            spilled: moved(Space::Device),
+            fetched: moved(Space::Pinned),
+        })
+    }
+
+    fn cost(&self) -> String {
+        let Self { delay, spilled, fetched, .. } = self;
+        format!("each run takes {delay:.1?} longer, spills {spilled} and fetches {fetched}")
+    }
+}
+
 impl MemoryReport {
     /// `spill_bytes` is the size of one run's spill area.
     pub(super) fn new(
+        unspilled: &Arc<GraphData>,
         draft: &Draft,
-        options: &super::PlanOptions,
+        options: &PlanOptions,
         frame_bytes: u64,
         spill_bytes: u64,
         no_budget: Unbounded,
@@ -137,15 +181,9 @@ impl MemoryReport {
             packing.arenas.iter().rev().max_by_key(|it| it.bytes).unwrap_or(&packing.arenas[0]);
         let slots = graph.buffers.list.iter().filter(|info| info.storage == Storage::Slot);
 
-        let first_copy = graph.dag.node_count() - draft.spills.copies;
-        let moved = |from: Space| {
-            let copies =
-                graph.dag.node_weights().skip(first_copy).filter(|op| op.stage == Stage::Main);
-            let is_out = |storage: Storage| (storage == Storage::Arena) == (from == Space::Device);
-            let sources = copies.map(|op| &op.accesses[0]);
-            let sources =
-                sources.filter(|source| is_out(graph.buffers.list[source.buffer()].storage));
-            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.rect.total())))
+        let max_need = |device| {
+            let uses = Uses::new(unspilled, device);
+            (0..unspilled.dag.node_count() as u32).map(|op| uses.need(op)).max().unwrap_or(0)
         };
         Self {
             arena: Bytes(arena),
@@ -161,19 +199,26 @@ impl MemoryReport {
             peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
             live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),
             devices,
-            budget: options.budget.map(|limit| BudgetReport {
-                limit,
-                unbounded: in_all(no_budget.arena),
-                delay: duration((draft.table.makespan_us() - no_budget.makespan_us).max(0.0)),
-                spilled: moved(Space::Device),
-                fetched: moved(Space::Pinned),
-            }),
+            bound_for_any_lanes: Bytes(no_budget.bound_for_any_lanes),
+            min_budget: in_all((0..graph.devices()).map(max_need).max().unwrap_or(0)),
+            budget: BudgetReport::new(draft, options, no_budget),
+            trade_offs: TradeOffs::new(unspilled, options, no_budget),
         }
     }
 
     /// What sharing bytes saves in each arena, together with any spilling.
     pub fn saved(&self) -> Bytes {
         Bytes(self.without_reuse.0.saturating_sub(self.arena.0))
+    }
+
+    /// What up to four smaller budgets would cost, from the largest down to about
+    /// [`min_budget`](Self::min_budget). Delays count from the plan with no budget.
+    ///
+    /// The first call plans the graph for each, and so does printing the report of a graph with up
+    /// to 10,000 ops.
+    pub fn trade_offs(&self) -> &[BudgetReport] {
+        let peak = self.devices.iter().map(|device| device.peak).max().unwrap_or_default();
+        self.trade_offs.get(peak, self.min_budget)
     }
 }
 
@@ -193,7 +238,11 @@ impl fmt::Display for MemoryReport {
                     .try_for_each(|(number, it)| writeln!(f, "  device {number:<4} {}", it.peak))?;
             }
         }
-        writeln!(f, "  each run    {arena} (lower bound {lower_bound})")?;
+        let any = self.bound_for_any_lanes;
+        writeln!(
+            f,
+            "  each run    {arena} (lower bound {lower_bound} for these lanes, {any} for any)"
+        )?;
         writeln!(f, "  reuse       saves {} of {without_reuse}", self.saved())?;
         if let Some(op) = &self.peak_op {
             writeln!(
@@ -213,14 +262,19 @@ impl fmt::Display for MemoryReport {
         }
         match &self.budget {
             Some(BudgetReport { limit, unbounded, .. }) if unbounded <= limit => {
-                write!(f, "\n  budget      {limit}, kept at no cost")
+                write!(f, "\n  budget      {limit}, kept at no cost")?;
             }
-            Some(BudgetReport { limit, unbounded, delay, spilled, fetched }) => write!(
-                f,
-                "\n  budget      {limit}, down from {unbounded}: each run takes {delay:.1?} longer, \
-                 spills {spilled} and fetches {fetched}"
-            ),
-            None => Ok(()),
+            Some(it @ BudgetReport { limit, unbounded, .. }) => {
+                write!(f, "\n  budget      {limit}, down from {unbounded}: {}", it.cost())?;
+            }
+            None => {}
         }
+        if self.trade_offs.ops() > MAX_OPS_WITH_TRADE_OFFS {
+            return write!(f, "\n  less memory a budget can go down to {}", self.min_budget);
+        }
+        self.trade_offs().iter().enumerate().try_for_each(|(at, it)| {
+            let title = if at == 0 { "less memory" } else { "" };
+            write!(f, "\n  {title:11} in a budget of {}, {}", it.limit, it.cost())
+        })
     }
 }

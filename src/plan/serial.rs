@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::effort::Effort;
+use super::timetable::Timetable;
 use super::uses::Uses;
 use crate::graph::{Body, GraphData, Lists, Stage, Topology};
 
@@ -11,6 +12,9 @@ const NANOSECONDS_PER_OP: usize = 150;
 const NANOSECONDS_PER_EDGE: usize = 25;
 /// The random search stops after this many tries in a row without a gain.
 const PATIENCE: usize = 300;
+
+/// The weights of the fastest order, in blends of it with the order of lowest peak.
+const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
 
 pub(super) struct Orders<'a> {
     topology: &'a Topology,
@@ -88,6 +92,16 @@ impl<'a> Orders<'a> {
         best
     }
 
+    /// Orders in which to allocate memory, from that of the `fastest` timetable to that of the
+    /// lowest peak.
+    pub fn candidates(&self, fastest: &Timetable, min_peak_order: &[u32]) -> Vec<Vec<u32>> {
+        let fastest = Vec::from_iter(fastest.steps.iter().map(|step| step.op));
+        let mut all =
+            Vec::from(BLENDS.map(|weight| self.tiered(blend(&fastest, min_peak_order, weight))));
+        all.extend([self.as_added(), self.tiered(self.topology.order.clone())]);
+        distinct(all)
+    }
+
     /// Moves one random op earlier, together with its ancestors.
     fn shifted(&self, order: &[u32], random: &mut Rng) -> Vec<u32> {
         let from = random.usize(..order.len());
@@ -151,6 +165,28 @@ pub(super) fn depth_first(
         }
     }
     order
+}
+
+/// Interpolates between two topological orders. Each op follows its predecessors in both, and so
+/// also in the blend.
+fn blend(first: &[u32], second: &[u32], weight: f64) -> Vec<u32> {
+    let mut keys = vec![0.0; first.len()];
+    for (order, weight) in [(first, weight), (second, 1.0 - weight)] {
+        order.iter().enumerate().for_each(|(at, &op)| keys[op as usize] += weight * at as f64);
+    }
+    let mut order = second.to_vec();
+    order.sort_by(|&a, &b| keys[a as usize].total_cmp(&keys[b as usize]));
+    order
+}
+
+fn distinct(orders: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
+    let mut kept = Vec::new();
+    for order in orders {
+        if !kept.contains(&order) {
+            kept.push(order);
+        }
+    }
+    kept
 }
 
 /// Tracks the live bytes as ops run one at a time.

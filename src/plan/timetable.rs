@@ -9,6 +9,7 @@ use crate::schedule::{ResidentSteps, Segment, Step};
 /// The steps that must happen before an op. None of them happens before another.
 pub(super) type Needs = SmallVec<[u32; 8]>;
 
+#[derive(Clone)]
 pub(super) struct Timetable {
     pub steps: Vec<Step>,
     pub segments: Vec<Segment>,

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::graph::{Access, GraphData, Lists, Storage};
+use crate::graph::{Access, BufferInfo, GraphData, Lists, Storage};
 use crate::kernel::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,11 +14,9 @@ pub(super) enum Effect {
 }
 
 pub(super) struct Uses {
-    /// Only buffers in this device's arena are listed.
-    pub device: usize,
     /// For each op, its uses, each packed as `buffer << 2 | effect` and sorted by buffer.
     by_op: Lists,
-    /// Each buffer's padded size in the arena, or 0 if it is outside the arena.
+    /// Each buffer's padded size in the arena, or 0 if it is not listed.
     pub sizes: Vec<u64>,
 }
 
@@ -28,17 +26,20 @@ pub(super) fn is_whole(graph: &GraphData, access: &Access) -> bool {
 }
 
 impl Uses {
+    /// Lists the buffers in one device's arena.
     pub fn new(graph: &GraphData, device: usize) -> Self {
-        let buffers = graph.buffers.list.iter();
-        let sizes: Vec<_> = buffers
-            .map(|info| {
-                if info.storage == Storage::Arena && info.device() == device {
-                    info.padded()
-                } else {
-                    0
-                }
-            })
-            .collect();
+        Self::of_buffers(graph, |info| info.device() == device)
+    }
+
+    pub fn on_all_devices(graph: &GraphData) -> Self {
+        Self::of_buffers(graph, |_| true)
+    }
+
+    fn of_buffers(graph: &GraphData, is_wanted: impl Fn(&BufferInfo) -> bool) -> Self {
+        let size = |info: &BufferInfo| {
+            if info.storage == Storage::Arena && is_wanted(info) { info.padded() } else { 0 }
+        };
+        let sizes = Vec::from_iter(graph.buffers.list.iter().map(size));
         let mut pairs = Vec::new();
         let has_arena = sizes.iter().any(|&size| size > 0);
         for (index, op) in (0..).zip(graph.dag.node_weights()).take_while(|_| has_arena) {
@@ -56,7 +57,7 @@ impl Uses {
             codes.dedup_by_key(|code| *code >> 2);
             pairs.extend(codes.into_iter().rev().map(|code| (index, code)));
         }
-        Self { device, by_op: Lists::new(graph.dag.node_count(), pairs.into_iter()), sizes }
+        Self { by_op: Lists::new(graph.dag.node_count(), pairs.into_iter()), sizes }
     }
 
     /// Each of the op's arena buffers once, by index.

@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -42,8 +43,8 @@ pub(crate) struct ResidentSteps {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Spills {
     pub copies: usize,
-    /// For each added buffer, the original buffer whose contents it holds for a time.
-    pub stands_for: Vec<u32>,
+    /// For each added buffer that holds only a part of its original, where that part starts.
+    pub part_starts: BTreeMap<usize, u64>,
 }
 
 /// One op on a lane. It follows the lane's earlier steps in its segment, and its waits.

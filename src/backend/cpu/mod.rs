@@ -84,6 +84,7 @@ impl<E: Engine> Cpu<E> {
             processors: std::thread::available_parallelism().map_or(1, usize::from),
             compute_capability: None,
             shared_memory_per_block: None,
+            card: None,
         };
         Self {
             engine,

@@ -6,6 +6,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::current::Current;
 use crate::base::bytes::Bytes;
+use crate::base::card::{Attributes, Card};
 use crate::base::device::{Device, DeviceInfo};
 use crate::base::error::{ErrorKind, Result};
 use crate::nvidia::call::{Handle, cu, cu_get};
@@ -43,6 +44,14 @@ pub(crate) fn describe(index: usize) -> Result<DeviceInfo> {
         let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let shared = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let attributes = Attributes {
+            compute_capability: (major, minor),
+            multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            clock_khz: get(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
+            memory_clock_khz: get(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
+            memory_bus_bits: get(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,
+            f64_ratio: get(Attribute::CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
+        };
         Ok(DeviceInfo {
             id: Device::Cuda(index),
             name: CStr::from_bytes_until_nul(&name)
@@ -50,9 +59,10 @@ pub(crate) fn describe(index: usize) -> Result<DeviceInfo> {
                 .to_string_lossy()
                 .into_owned(),
             total_memory: Bytes(cu_get!(cuDeviceTotalMem_v2(device))? as u64),
-            processors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            processors: attributes.multiprocessors as usize,
             compute_capability: Some((major, minor)),
             shared_memory_per_block: Some(Bytes(shared.into())),
+            card: Some(Card::estimate(attributes)),
         })
     }
 }

@@ -6,12 +6,14 @@
 //! prefetch. Several orders and settings are tried, and the shortest makespan wins.
 
 mod arena_map;
+mod bands;
 mod edges;
 mod gaps;
 mod spill;
 
 use std::sync::Arc;
 
+use bands::Bands;
 use spill::{Placed, Rules};
 
 use super::draft::Draft;
@@ -27,10 +29,10 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{ALIGN, GraphData};
 use crate::schedule::Spills;
 
-/// The weights of the fastest order, in blends of it with the order of lowest peak.
-const BLENDS: [f64; 6] = [1.0, 0.6, 0.3, 0.1, 0.03, 0.0];
 /// The values of [`Rules::lookahead`] to try when spilling.
 const LOOKAHEADS: [u32; 6] = [0, 8, 2, 32, 4, 1];
+/// The band that moves least may leave no room to fetch ahead, so the next best is tried too.
+const BANDS_TRIED: usize = 2;
 /// Even with no effort left, more drafts are tried until this many ops have been scheduled in all.
 const MIN_OPS_TRIED: usize = 100_000;
 const NANOSECONDS_PER_OP: usize = 4000;
@@ -38,7 +40,7 @@ const NANOSECONDS_PER_OP: usize = 4000;
 struct Search<'a> {
     graph: &'a Arc<GraphData>,
     problem: &'a Problem,
-    lanes: usize,
+    options: &'a PlanOptions,
     /// The most bytes for one arena.
     capacity: u64,
     effort: Effort,
@@ -51,7 +53,7 @@ pub(super) fn capacity(budget: Bytes, options: &PlanOptions) -> u64 {
     budget.get() / options.in_flight as u64 / ALIGN * ALIGN
 }
 
-/// Finds the shortest draft within `budget`. `fastest` is the best draft without a budget.
+/// Finds the shortest draft within `budget`. `fastest` is the draft without a budget.
 pub(super) fn fit(
     budget: Bytes,
     fastest: Draft,
@@ -72,18 +74,12 @@ pub(super) fn fit(
     // Orders are chosen for the device whose ops need most.
     let uses = fullest.unwrap_or(&each[0]);
     ensure_possible(graph, uses, budget, options.in_flight)?;
-    let lanes = options.lanes;
-    let mut search = Search { graph, problem, lanes, capacity, effort, ops_tried: 0, best: None };
+    let mut search = Search { graph, problem, options, capacity, effort, ops_tried: 0, best: None };
 
     let orders = Orders::new(graph, &problem.topology, uses);
     let min_peak_order =
         search.effort.share(4, |effort| orders.min_peak_order(capacity - capacity / 8, effort));
-    let fastest_order: Vec<_> = fastest.table.steps.iter().map(|step| step.op).collect();
-    let mut candidates = Vec::from(
-        BLENDS.map(|weight| orders.tiered(blend(&fastest_order, &min_peak_order, weight))),
-    );
-    candidates.extend([orders.as_added(), orders.tiered(problem.topology.order.clone())]);
-    let mut fitting = distinct(candidates);
+    let mut fitting = orders.candidates(&fastest.table, &min_peak_order);
     let others =
         Vec::from_iter(each.iter().map(|uses| Orders::new(graph, &problem.topology, uses)));
     fitting.retain(|order| others.iter().all(|orders| orders.peak(order) <= capacity));
@@ -92,7 +88,9 @@ pub(super) fn fit(
         search.add_waits(&fitting)?;
     }
     if search.best.is_none() {
-        search.spill(&distinct(vec![orders.as_added(), min_peak_order]))?;
+        let mut plain = vec![orders.as_added(), min_peak_order];
+        plain.dedup();
+        search.spill(&orders, plain)?;
     }
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
@@ -109,28 +107,6 @@ fn ensure_possible(graph: &GraphData, uses: &Uses, budget: Bytes, in_flight: usi
     let buffers = report::largest_first(graph, uses.of(op).map(|used| used.0 as usize));
     let refusal = ErrorKind::Budget { budget, least: min, in_flight, buffers };
     Err(Error::from(refusal).in_op(&graph.op(op).label))
-}
-
-/// Interpolates between two topological orders. Each op follows its predecessors in both, and so
-/// also in the blend.
-fn blend(first: &[u32], second: &[u32], weight: f64) -> Vec<u32> {
-    let mut keys = vec![0.0; first.len()];
-    for (order, weight) in [(first, weight), (second, 1.0 - weight)] {
-        order.iter().enumerate().for_each(|(at, &op)| keys[op as usize] += weight * at as f64);
-    }
-    let mut order = second.to_vec();
-    order.sort_by(|&a, &b| keys[a as usize].total_cmp(&keys[b as usize]));
-    order
-}
-
-fn distinct(orders: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
-    let mut kept = Vec::new();
-    for order in orders {
-        if !kept.contains(&order) {
-            kept.push(order);
-        }
-    }
-    kept
 }
 
 impl Search<'_> {
@@ -153,7 +129,7 @@ impl Search<'_> {
     }
 
     fn reorder(&mut self, order: &[u32]) {
-        let table = lanes::assign_in_order(self.problem, self.lanes, order);
+        let table = lanes::assign_in_order(self.problem, self.options.lanes, order);
         let (graph, problem, capacity) = (self.graph, self.problem, self.capacity);
         let draft = self
             .effort
@@ -187,9 +163,23 @@ impl Search<'_> {
         self.schedule(Placed { graph, spills, order, offsets: packing.offsets })
     }
 
-    fn spill(&mut self, orders: &[Vec<u32>]) -> Result<()> {
+    /// Tries the `plain` orders, and before them any orders in bands that move clearly fewer bytes.
+    fn spill(&mut self, orders: &Orders<'_>, plain: Vec<Vec<u32>>) -> Result<()> {
+        let rules = Rules { capacity: self.capacity, lookahead: 0, may_spill: true };
+        let traffic = |order: &[u32]| {
+            spill::place(self.graph, order, rules).map_or(u64::MAX, |it| it.traffic())
+        };
+        let bands = Bands::new(self.graph, &self.problem.topology);
+        let mut heights = bands.best_heights(|order| traffic(&orders.tiered(order)));
+        if !heights.is_empty() {
+            let to_beat = plain.iter().map(|order| traffic(order)).min().unwrap_or(u64::MAX);
+            heights.retain(|&(bytes, _)| bytes < to_beat - to_beat / 10);
+        }
+        let banded =
+            heights.iter().take(BANDS_TRIED).map(|&(_, height)| orders.tiered(bands.order(height)));
+        let orders = Vec::from_iter(banded.chain(plain));
         for lookahead in LOOKAHEADS {
-            for order in orders {
+            for order in &orders {
                 self.place(order, Rules { capacity: self.capacity, lookahead, may_spill: true })?;
             }
         }
@@ -202,8 +192,9 @@ impl Search<'_> {
     }
 
     fn schedule(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
-        let problem = Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?)?;
-        let table = lanes::assign(&problem, self.lanes, &problem.levels);
+        let problem =
+            Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?, &self.options.card)?;
+        let table = lanes::assign(&problem, self.options.lanes, &problem.levels);
         let packing = pack::from_offsets(&graph, &table, &problem.segments, offsets);
         self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });
         Ok(())

@@ -3,8 +3,10 @@
 //!
 //! The result is an ordinary graph. A buffer that is fetched back becomes a new arena buffer, later
 //! ops are rewritten to use the new buffer, and the moves are copy ops. So lanes, back ends and the
-//! race checker need to know nothing of spilling.
+//! race checker need to know nothing of spilling. An op that reads only a small part of a buffer
+//! that is not in the arena gets a new buffer for just that part.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
@@ -12,7 +14,8 @@ use petgraph::graph::NodeIndex;
 use super::arena_map::{ArenaMap, Cell, Owner, Request};
 use super::gaps::Gaps;
 use crate::base::byte_rect::ByteRect;
-use crate::graph::{Access, Body, BufferInfo, GraphData, Lists, Op, Storage};
+use crate::base::element::ElementType;
+use crate::graph::{ALIGN, Access, Body, BufferInfo, Extent, GraphData, Lists, Op, Storage};
 use crate::kernel::Mode;
 use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
@@ -21,6 +24,9 @@ use crate::schedule::Spills;
 /// A user's buffer is not used as a mirror if proving it unchanged means checking more writes than
 /// this.
 const MAX_WRITES_SEARCHED: usize = 4096;
+
+/// Starting a copy takes about as long as moving this many bytes.
+const COPY_OVERHEAD_BYTES: u64 = 96 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
@@ -50,10 +56,13 @@ struct State {
     /// Whether the arena has the only copy.
     is_dirty: bool,
     has_been_placed: bool,
+    /// What fetching parts has cost since the whole buffer was last in the arena, in bytes.
+    fetched_in_parts: u64,
 }
 
 struct Spiller<'a> {
     original: &'a GraphData,
+    device: usize,
     uses: &'a Uses,
     order: &'a [u32],
     rules: Rules,
@@ -98,6 +107,7 @@ fn place_on(device: usize, mut placed: Placed, rules: Rules) -> Option<Placed> {
     });
     let mut spiller = Spiller {
         original: graph,
+        device,
         uses,
         order,
         rules,
@@ -127,16 +137,21 @@ impl Spiller<'_> {
             .filter(|used| self.states[used.0 as usize].in_arena.is_none())
             .collect();
         missing.sort_by_key(|used| std::cmp::Reverse(self.uses.sizes[used.0 as usize]));
-        for (buffer, _) in missing {
+        for (buffer, effect) in missing {
+            let part = self.small_part(op, buffer).filter(|_| effect == Effect::Reads);
+            let whole = self.uses.sizes[buffer as usize];
             let request = Request {
-                size: self.uses.sizes[buffer as usize],
+                size: part.as_ref().map_or(whole, |it| (it.end - it.start).next_multiple_of(ALIGN)),
                 now: self.now,
                 lookahead: self.rules.lookahead,
                 is_uploaded: is_upload || self.states[buffer as usize].mirror.is_some(),
                 may_evict: self.rules.may_spill,
             };
             match self.arena_map.choose(&request) {
-                Some(place) => self.put(buffer, place.start),
+                Some(place) => match part {
+                    Some(part) => self.put_part(buffer, part, place),
+                    None => self.put(buffer, place.start),
+                },
                 None if self.rules.may_spill => {
                     self.compact(op);
                     break;
@@ -147,12 +162,31 @@ impl Spiller<'_> {
         Some(())
     }
 
+    /// The bytes of a mirrored buffer that the op uses, if it pays to fetch only those. Once parts
+    /// have cost half as much as the whole, the whole is fetched. A part starts at a multiple of
+    /// `ALIGN`, so that the op's pointers keep their alignment.
+    fn small_part(&self, op: u32, buffer: u32) -> Option<Range<u64>> {
+        let (op, state) = (self.original.op(op), &self.states[buffer as usize]);
+        // A loop's body addresses its buffers from their starts.
+        if !state.mirror.as_ref()?.rect.is_contiguous() || matches!(op.body, Body::Loop(..)) {
+            return None;
+        }
+        let rects =
+            op.accesses.iter().filter(|it| it.buffer() == buffer as usize).map(|it| it.rect);
+        let start = rects.clone().map(|rect| rect.start).min()? / ALIGN * ALIGN;
+        let end = rects.map(|rect| rect.end()).max()?;
+        let cost = state.fetched_in_parts + (end - start);
+        (start < end && cost <= self.uses.sizes[buffer as usize] / 2).then_some(start..end)
+    }
+
     /// Moves all the op's buffers to the bottom of the arena. This is the fallback when they
     /// fragment the arena so that a missing one fits nowhere.
     fn compact(&mut self, op: u32) {
         let (uses, mut offset) = (self.uses, 0);
         for (buffer, _) in uses.of(op) {
-            let in_arena = self.states[buffer as usize].in_arena;
+            let in_arena = self.states[buffer as usize]
+                .in_arena
+                .filter(|&it| self.placed.part_start(it).is_none());
             if in_arena.is_none_or(|in_arena| self.placed.offsets[in_arena as usize] != offset) {
                 self.evict(buffer);
                 self.put(buffer, offset);
@@ -161,12 +195,39 @@ impl Spiller<'_> {
         }
     }
 
-    fn put(&mut self, buffer: u32, offset: u64) {
-        let place = offset..offset + self.uses.sizes[buffer as usize];
+    /// Evicts whatever is at `place`, and gives that to `buffer`.
+    fn take(&mut self, buffer: u32, place: Range<u64>) {
         let victims: Vec<_> =
             self.arena_map.overlapping(place.clone()).filter_map(|cell| cell.1.owner).collect();
         victims.into_iter().for_each(|victim| self.evict(victim.buffer));
         self.arena_map.take(place, buffer, self.now);
+    }
+
+    /// Fetches `part` of a mirrored buffer to `place`, for the current op alone.
+    fn put_part(&mut self, buffer: u32, part: Range<u64>, place: Range<u64>) {
+        self.take(buffer, place.clone());
+        let (in_arena, bytes) = (self.placed.add_part(buffer, &part), part.end - part.start);
+        self.placed.offsets[in_arena as usize] = place.start;
+        let state = &mut self.states[buffer as usize];
+        state.in_arena = Some(in_arena);
+        state.fetched_in_parts += bytes + COPY_OVERHEAD_BYTES;
+        if let Some(mirror) = state.mirror.clone() {
+            let (rect, to) = (
+                ByteRect::line(mirror.rect.start + part.start, bytes),
+                self.placed.whole(in_arena),
+            );
+            self.add_copy(
+                "fetch part of",
+                buffer,
+                Access { rect, element: to.element, ..mirror },
+                to,
+            );
+        }
+    }
+
+    fn put(&mut self, buffer: u32, offset: u64) {
+        self.take(buffer, offset..offset + self.uses.sizes[buffer as usize]);
+        self.states[buffer as usize].fetched_in_parts = 0;
         let in_arena =
             match std::mem::replace(&mut self.states[buffer as usize].has_been_placed, true) {
                 true => self.placed.add_buffer(buffer, Storage::Arena),
@@ -209,8 +270,7 @@ impl Spiller<'_> {
             format!("{verb} {name} #{}", self.placed.spills.copies),
             self.original.op(self.order[self.now as usize]).stage,
         );
-        let copy =
-            Op { device: Some(self.uses.device as u32), ..Op::added_copy(name, accesses, stage) };
+        let copy = Op { device: Some(self.device as u32), ..Op::added_copy(name, accesses, stage) };
         let node = Arc::make_mut(&mut self.placed.graph).dag.add_node(copy);
         self.placed.order.push(node.index() as u32);
     }
@@ -220,9 +280,11 @@ impl Spiller<'_> {
         for (index, access) in original.accesses.iter().enumerate() {
             let in_arena = self.states[access.buffer()].in_arena.map(|in_arena| in_arena as usize);
             if let Some(in_arena) = in_arena.filter(|&in_arena| in_arena != access.buffer()) {
+                let part_start = self.placed.part_start(in_arena as u32).unwrap_or(0);
                 let graph = Arc::make_mut(&mut self.placed.graph);
-                graph.dag[NodeIndex::from(op)].accesses[index].key =
-                    graph.buffers.list[in_arena].key;
+                let access = &mut graph.dag[NodeIndex::from(op)].accesses[index];
+                access.key = graph.buffers.list[in_arena].key;
+                access.rect.start -= part_start;
             }
         }
         self.placed.order.push(op);
@@ -242,12 +304,13 @@ impl Spiller<'_> {
                 self.states[at].is_dirty = self.states[at].mirror.is_none();
             }
             let (state, idle_from) = (&mut self.states[at], self.now + 1);
-            let (size, needs_download) = (uses.sizes[at], is_download || state.is_dirty);
-            let owner = next.filter(|_| !is_dead).map(|(next_use, _)| Owner { buffer, next_use });
-            let offset = self.placed.offsets[state.in_arena.unwrap_or(buffer) as usize];
-            state.in_arena.take_if(|_| is_dead);
-            self.arena_map.update(offset, |cell| {
-                *cell = Cell { size, idle_from, needs_download, owner };
+            let needs_download = is_download || state.is_dirty;
+            let in_arena = state.in_arena.unwrap_or(buffer);
+            let stays = !is_dead && self.placed.part_start(in_arena).is_none();
+            let owner = next.filter(|_| stays).map(|(next_use, _)| Owner { buffer, next_use });
+            state.in_arena.take_if(|_| !stays);
+            self.arena_map.update(self.placed.offsets[in_arena as usize], |cell| {
+                *cell = Cell { idle_from, needs_download, owner, ..*cell };
             });
         }
     }
@@ -292,9 +355,26 @@ impl Placed {
         let buffers = &mut Arc::make_mut(&mut self.graph).buffers.list;
         let info = buffers[original as usize].clone();
         buffers.push(BufferInfo { key: info.key.moved_to(buffers.len()), storage, ..info });
-        self.spills.stands_for.push(original);
         self.offsets.push(0);
         buffers.len() as u32 - 1
+    }
+
+    fn add_part(&mut self, original: u32, part: &Range<u64>) -> u32 {
+        let buffer = self.add_buffer(original, Storage::Arena);
+        let info = &mut Arc::make_mut(&mut self.graph).buffers.list[buffer as usize];
+        (info.element, info.len) = (ElementType::of::<u8>(), Extent::fixed(part.end - part.start));
+        self.spills.part_starts.insert(buffer as usize, part.start);
+        buffer
+    }
+
+    fn part_start(&self, buffer: u32) -> Option<u64> {
+        self.spills.part_starts.get(&(buffer as usize)).copied()
+    }
+
+    /// The bytes that the added copies move, in both directions.
+    pub fn traffic(&self) -> u64 {
+        let copies = self.graph.dag.raw_nodes().iter().rev().take(self.spills.copies);
+        copies.fold(0, |sum, copy| sum.saturating_add(copy.weight.accesses[0].rect.total()))
     }
 
     /// All of a buffer, up to the bound of any length.

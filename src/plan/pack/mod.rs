@@ -41,6 +41,11 @@ impl Packing {
     pub fn bytes(&self) -> u64 {
         self.arenas.iter().map(|arena| arena.bytes).max().unwrap_or(0)
     }
+
+    /// The size of all arenas together.
+    pub fn total(&self) -> u64 {
+        self.arenas.iter().map(|arena| arena.bytes).sum()
+    }
 }
 
 /// Packs each device's arena. With a `target`, the search stops at that many bytes, and is skipped

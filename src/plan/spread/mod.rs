@@ -41,7 +41,7 @@ pub(super) fn spread(
 /// Estimates the makespan. Costs do not say whether a kernel fills its device, so this is the mean
 /// of two extremes: one op at a time on each device, and all lanes at full speed.
 fn makespan_us(graph: &GraphData, options: &PlanOptions) -> Result<f64> {
-    let problem = Problem::new(graph, Topology::new(&graph.dag)?)?;
+    let problem = Problem::new(graph, Topology::new(&graph.dag)?, &options.card)?;
     let on = |lanes| lanes::assign(&problem, lanes, &problem.levels).makespan_us();
     Ok(on(1).midpoint(on(options.lanes)))
 }

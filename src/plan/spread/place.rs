@@ -67,7 +67,7 @@ pub(super) fn place(
         };
         let soonest = || (0..options.devices as u32).min_by(|&a, &b| start(a).total_cmp(&start(b)));
         let device = required.or_else(|| soonest().filter(|_| !placer.can_defer(op)));
-        let cost_us = cost::cost_us(op, class);
+        let cost_us = cost::cost_us(op, class, &options.card);
         ends[index as usize] = device.map_or(ready, start) + cost_us;
         device.filter(|_| class == Class::Compute).inspect(|&it| loads[it as usize] += cost_us);
         placer.record(index, device);
@@ -117,7 +117,8 @@ impl<'a> Placer<'a> {
                 && info.device() != device as usize;
             let bytes =
                 bytes * access.rect.flat().rows + u64::from(goes_back) * access.rect.total();
-            (bytes > 0).then(|| cost::transfer_us(bytes, self.options.peer_to_peer))
+            (bytes > 0)
+                .then(|| cost::transfer_us(bytes, self.options.peer_to_peer, &self.options.card))
         };
         self.on_devices(op).filter_map(moved).sum()
     }

@@ -1,11 +1,11 @@
 //! Proves a schedule free of races. It shares no code with the planner or with edge inference.
 
+mod contents;
 mod devices;
 mod order;
 mod races;
 mod regions;
 mod reuse;
-mod spills;
 
 use order::Order;
 
@@ -23,7 +23,7 @@ pub(crate) fn check(graph: &GraphData, schedule: &Schedule) -> Result<()> {
     devices::check(&order)?;
     regions::check(&order)?;
     reuse::check(&order)?;
-    spills::check(&order)
+    contents::check(&order)
 }
 
 fn unsound(reason: impl Into<String>) -> Error {

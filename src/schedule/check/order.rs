@@ -108,14 +108,18 @@ impl<'a> Order<'a> {
         }
     }
 
-    /// Fails unless step `first` happens before step `second`. `because` says why it must.
-    pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
+    /// Whether step `first` happens before step `second`.
+    pub fn precedes(&self, first: usize, second: usize) -> bool {
         let (segment, lane) = self.track(first);
-        let is_ordered = match segment == self.segment_of[second] {
+        match segment == self.segment_of[second] {
             true => self.ended[second * self.schedule.lanes + lane] >= self.position[first],
             false => self.earlier_segments[self.segment_of[second]].contains(segment),
-        };
-        if is_ordered {
+        }
+    }
+
+    /// Fails unless step `first` happens before step `second`. `because` says why it must.
+    pub fn require(&self, first: usize, second: usize, because: impl Fn() -> String) -> Result<()> {
+        if self.precedes(first, second) {
             return Ok(());
         }
         let (first, second) = (self.op(first), self.op(second));

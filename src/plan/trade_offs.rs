@@ -1,0 +1,71 @@
+//! What smaller budgets would cost a plan. That takes a few more plans, so it is found on request.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use super::problem::Problem;
+use super::report::{BudgetReport, Unbounded};
+use super::{PlanOptions, choose};
+use crate::base::bytes::Bytes;
+use crate::graph::{GraphData, Topology};
+
+const MAX_BUDGETS: i32 = 4;
+
+#[derive(Clone)]
+pub(super) struct TradeOffs {
+    /// Spread over its devices, but with nothing spilled.
+    graph: Arc<GraphData>,
+    options: PlanOptions,
+    unbounded: Unbounded,
+    found: OnceLock<Vec<BudgetReport>>,
+}
+
+impl TradeOffs {
+    pub fn new(graph: &Arc<GraphData>, options: &PlanOptions, unbounded: Unbounded) -> Self {
+        Self { graph: graph.clone(), options: options.clone(), unbounded, found: OnceLock::new() }
+    }
+
+    pub fn ops(&self) -> usize {
+        self.graph.dag.node_count()
+    }
+
+    /// Plans for budgets below `peak` and down to `min`, in equal ratios.
+    pub fn get(&self, peak: Bytes, min: Bytes) -> &[BudgetReport] {
+        self.found.get_or_init(|| {
+            let ratio = (min.get() as f64 / peak.get() as f64).powf(1.0 / f64::from(MAX_BUDGETS));
+            let exact = (0..MAX_BUDGETS).rev().map(|step| min.get() as f64 / ratio.powi(step));
+            let mut budgets =
+                Vec::from_iter(exact.map(|bytes| round_up(bytes as u64).max(round_up(min.get()))));
+            budgets.retain(|budget| (1..peak.get()).contains(budget));
+            budgets.dedup();
+            budgets.into_iter().filter_map(|budget| self.cost_of(Bytes(budget))).collect()
+        })
+    }
+
+    /// `None` if the options cannot keep the budget, as when they insist on resident kernels.
+    fn cost_of(&self, budget: Bytes) -> Option<BudgetReport> {
+        let options = PlanOptions { budget: Some(budget), ..self.options.clone() };
+        let topology = Topology::new(&self.graph.dag).ok()?;
+        let problem = Problem::new(&self.graph, topology, &options.card).ok()?;
+        let draft = choose(&self.graph, &problem, &options).ok()?.draft;
+        BudgetReport::new(&draft, &options, self.unbounded)
+    }
+}
+
+/// Rounds up to three binary digits, so that the size is printed exactly and can be typed back.
+fn round_up(bytes: u64) -> u64 {
+    bytes.next_multiple_of(1 << bytes.max(4).ilog2().saturating_sub(2))
+}
+
+/// A cache says nothing about the report that holds it.
+impl PartialEq for TradeOffs {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for TradeOffs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
