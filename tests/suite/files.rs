@@ -53,6 +53,10 @@ fn a_file_reads_the_same_however_it_was_saved() -> Outcome {
         text.replace('\n', "\r\n"),
         format!("\u{feff}{text}"),
         text.replace("4096", "4096.0").replace("65536", "6.553600000000000000e+04"),
+        (text.replace("65536", r#""64KiB""#).replace("4096", r#"" 4 k""#))
+            .replace(r#""offset": 101"#, r#""offset": "101 B""#)
+            .replace(r#""pitch": 256"#, r#""pitch": "0.25KiB""#)
+            .replace("60000", r#""60kB""#),
         text.replace("\"input", "\"Input").replace("\"copy", "\"COPY").replace("[]", "null"),
         text.replace("\"image\", \"f", "\"\\u0069mage\", \"f"),
         // This sorts the keys, which puts the version last.
@@ -90,7 +94,13 @@ fn whatever_is_wrong_is_refused_with_its_place_and_cause() -> Outcome {
         ("512", "-512", "buffers[7].bytes", "negative"),
         ("512", "51.2", "buffers[7].bytes", "51.2 is not a whole number"),
         ("512", "1e30", "buffers[7].bytes", "above the limit"),
-        ("512", r#""512""#, "buffers[7].bytes", "without quotes"),
+        ("512", r#""4 megs""#, "buffers[7].bytes", r#""4 megs" is not a size"#),
+        ("512", r#""-4MiB""#, "buffers[7].bytes", "not a size"),
+        ("512", r#""65TiB""#, "buffers[7].bytes", "above the limit of 64.00 TiB"),
+        ("512", r#""99EiB""#, "buffers[7].bytes", "99EiB"),
+        ("512", "true", "buffers[7].bytes", r#"such as "4MiB""#),
+        (r#""offset": 95"#, r#""offset": "1,5K""#, "ops[4].reads[0].offset", "comma"),
+        (r#""rows": 10"#, r#""rows": "1K""#, "ops[4].reads[0].rows", "without quotes"),
         ("12.5", "NaN", "ops[3].cost_us", "NaN"),
         ("12.5", "null", "ops[3].cost_us", "a number"),
         ("12.5", "1e999", "ops[3].cost_us", "out of range"),

@@ -9,7 +9,7 @@ use std::fmt;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::error::Category;
-pub(super) use value::{Cost, Count, List, MAX_COST_US, Text, Word};
+pub(super) use value::{Cost, Count, List, MAX_COST_US, Size, Text, Word};
 
 use super::names::Quoted;
 use super::text::WHOLE_FILE;
@@ -27,7 +27,7 @@ object!(Document<'a>, "a graph", needs {}, may have {
     ops: List<OpEntry<'a>, 0>,
 });
 
-object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Count }, may have {
+object!(BufferEntry<'a>, "a buffer", needs { name: Text<'a>, bytes: Size }, may have {
     kind: BufferKind,
     space: BufferSpace,
     device: Option<Count>,
@@ -43,10 +43,10 @@ object!(OpEntry<'a>, "an op", needs { name: Text<'a> }, may have {
 });
 
 object!(RangeEntry<'a>, "an access", needs { buffer: Text<'a> }, may have {
-    offset: Count,
-    bytes: Option<Count>,
+    offset: Size,
+    bytes: Option<Size>,
     rows: Option<Count>,
-    pitch: Option<Count>,
+    pitch: Option<Size>,
 });
 
 pub(super) enum AccessEntry<'a> {

@@ -1,13 +1,14 @@
-//! Reads the plain values of a graph file: names, words, numbers and lists.
+//! Reads the plain values of a graph file: names, words, numbers, sizes and lists.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Error, IntoDeserializer, SeqAccess, Visitor};
 use smallvec::SmallVec;
 
+use crate::base::bytes::Bytes;
 use crate::file::names::{Quoted, guess};
 use crate::graph::MAX_BYTES;
 
@@ -111,6 +112,53 @@ impl<'a> Deserialize<'a> for Count {
             whole if whole.fract() == 0.0 => Ok(Self(whole as u64)),
             other => Err(Error::custom(format_args!("{other:?} is not a whole number"))),
         }
+    }
+}
+
+/// A number of bytes: a whole number, or a string such as `"4MiB"`.
+#[derive(Clone, Copy, Default)]
+pub struct Size(pub u64);
+
+impl Size {
+    fn from_number<'a, E: Error>(number: impl IntoDeserializer<'a, E>) -> Result<Self, E> {
+        Count::deserialize(number.into_deserializer()).map(|count| Self(count.0))
+    }
+}
+
+impl<'a> Deserialize<'a> for Size {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        struct Either;
+        impl Visitor<'_> for Either {
+            type Value = Size;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(r#"a number of bytes, or a size such as "4MiB""#)
+            }
+
+            fn visit_u64<E: Error>(self, number: u64) -> Result<Size, E> {
+                Size::from_number(number)
+            }
+
+            fn visit_i64<E: Error>(self, number: i64) -> Result<Size, E> {
+                Size::from_number(number)
+            }
+
+            fn visit_f64<E: Error>(self, number: f64) -> Result<Size, E> {
+                Size::from_number(number)
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<Size, E> {
+                match text.parse::<Bytes>().map_err(E::custom)?.get() {
+                    bytes @ ..=MAX_BYTES => Ok(Size(bytes)),
+                    _ => Err(E::custom(format_args!(
+                        "{} is above the limit of {}",
+                        Quoted(text),
+                        Bytes(MAX_BYTES)
+                    ))),
+                }
+            }
+        }
+        from.deserialize_any(Either)
     }
 }
 
