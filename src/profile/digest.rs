@@ -6,13 +6,14 @@ use std::fmt;
 use serde::Serialize;
 
 use super::Profile;
-use super::analysis::{Analysis, Bound, Idle};
+use super::analysis::{Analysis, Bar, Bound, Idle, Timeline};
 use super::outline::{Cause, OpKind};
 use super::text::{count, name, percent, rate, time};
+use super::times::RunMode;
 use crate::base::bytes::Bytes;
 
-/// The most lines in a list.
-const LINES: usize = 5;
+/// The most lines in a list. With more, the terminal's table could pass 40 lines.
+const LINES: usize = 4;
 /// The verdict mentions ready ops that were held up for at least this share of the wall time.
 const NOTABLE: f64 = 0.2;
 
@@ -30,6 +31,20 @@ pub(super) struct Figure {
     pub label: String,
     pub value: String,
     pub note: String,
+    target: Option<Target>,
+}
+
+/// What a click on a line or a figure chooses in the page. `choice.js` has the same four kinds.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Target {
+    Bar(u32),
+    /// The gap before a bar.
+    Gap(u32),
+    /// An index of the memory's live ranges.
+    Buffer(usize),
+    /// An index of the memory's levels.
+    Level(usize),
 }
 
 #[derive(Serialize)]
@@ -37,14 +52,16 @@ pub(super) struct List {
     title: String,
     note: String,
     lines: Vec<Line>,
-    /// How many lines were left out.
-    more: usize,
+    /// Says how many lines were left out, if any were.
+    more: Option<String>,
 }
 
 #[derive(Serialize)]
 struct Line {
-    bar: u32,
-    time: String,
+    target: Target,
+    /// A time or a size. The page formats its own, so that a line and its details round alike.
+    #[serde(skip)]
+    amount: String,
     detail: String,
     name: String,
 }
@@ -60,13 +77,14 @@ impl Digest {
         about.extend(profile.device().map(|device| format!("on {}", name(device))));
         let dropped = profile.dropped_runs();
         about.extend((dropped > 0).then(|| format!("{} dropped", count(dropped, "more run"))));
-        let lists = [path(analysis), copies(analysis), gaps(analysis)];
+        let lists =
+            [path(analysis), copies(analysis), gaps(analysis)].into_iter().chain(peak(analysis));
         Self {
             title: if runs.is_empty() { "empty profile".to_owned() } else { graphs },
             about: about.join(", "),
             verdict: verdict(analysis),
             figures: figures(analysis),
-            lists: lists.into_iter().filter(|list| !list.lines.is_empty()).collect(),
+            lists: lists.filter(|list| !list.lines.is_empty()).collect(),
         }
     }
 }
@@ -86,6 +104,10 @@ fn first_few<T: PartialEq>(items: impl Iterator<Item = T>, show: impl Fn(T) -> S
 
 pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
     let Some(&(bound, us)) = path.parts.first() else {
+        let is_predicted = |bar| timeline.run(bar).mode == RunMode::Predicted;
+        if timeline.ops().first().is_some_and(is_predicted) {
+            return "Nothing took any time, as no op has a cost.".to_owned();
+        }
         return "Nothing took any time.".to_owned();
     };
     let subject = match bound {
@@ -121,7 +143,8 @@ pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
 
 fn figures(analysis: &Analysis) -> Vec<Figure> {
     let Analysis { timeline, memory, .. } = analysis;
-    let figure = |label: &str, value, note| Figure { label: label.to_owned(), value, note };
+    let figure =
+        |label: &str, value, note| Figure { label: label.to_owned(), value, note, target: None };
     let mut figures = vec![figure("wall time", time(timeline.wall_us), String::new())];
     for kind in OpKind::ALL.into_iter().filter(|&kind| kind != OpKind::Sync) {
         let bars = timeline.ops().iter().filter(|bar| timeline.op(bar).kind == kind);
@@ -137,28 +160,53 @@ fn figures(analysis: &Analysis) -> Vec<Figure> {
         let note = "of copy time is behind compute".to_owned();
         figures.push(figure("copies hidden", percent(share, 1.0), note));
     }
-    if memory.planned > 0 {
-        let note = format!("live of {} in arenas", Bytes(memory.planned));
-        figures.push(figure("peak memory", Bytes(memory.peak).to_string(), note));
+    if let Some(peak) = &memory.peak {
+        let note = format!("at {}, of {} in arenas", time(peak.at), Bytes(memory.planned));
+        let target = Some(Target::Level(peak.level));
+        figures
+            .push(Figure { target, ..figure("peak memory", Bytes(peak.bytes).to_string(), note) });
     }
     figures
 }
 
-/// Lists the longest of `items`, which are pairs of a bar and a time. `detail` gets an item's index
-/// and its bar.
-fn list(
-    analysis: &Analysis,
+impl List {
+    /// Keeps the first few of `lines`, which are sorted so that none is `greater` than one before.
+    fn new(
+        title: &str,
+        note: String,
+        lines: impl ExactSizeIterator<Item = Line>,
+        greater: &str,
+    ) -> Self {
+        let left_out = lines.len().saturating_sub(LINES);
+        let more = (left_out > 0).then(|| format!("and {left_out} more, none {greater}"));
+        Self { title: title.to_owned(), note, lines: lines.take(LINES).collect(), more }
+    }
+}
+
+fn longest_first<T>(items: impl Iterator<Item = T>, length: impl Fn(&T) -> f64) -> Vec<T> {
+    let mut items = Vec::from_iter(items);
+    items.sort_by(|a, b| length(b).total_cmp(&length(a)));
+    items
+}
+
+/// Lists the longest of some ops.
+fn ops(
+    timeline: &Timeline,
     (title, note): (&str, String),
-    items: impl Iterator<Item = (u32, f64)>,
-    detail: impl Fn(usize, u32) -> String,
+    bars: impl Iterator<Item = u32>,
+    detail: impl Fn(&Bar) -> String,
 ) -> List {
-    let mut items = Vec::from_iter(items.enumerate());
-    items.sort_by(|(_, a), (_, b)| b.1.total_cmp(&a.1));
-    let lines = Vec::from_iter(items.iter().take(LINES).map(|&(at, (bar, us))| {
-        let name = name(&analysis.timeline.op(analysis.timeline.bar(bar)).name);
-        Line { bar, time: time(us), detail: detail(at, bar), name }
-    }));
-    List { title: title.to_owned(), note, more: items.len() - lines.len(), lines }
+    let bars = longest_first(bars, |&bar| timeline.bar(bar).length());
+    let lines = bars.into_iter().map(|number| {
+        let bar = timeline.bar(number);
+        Line {
+            target: Target::Bar(number),
+            amount: time(bar.length()),
+            detail: detail(bar),
+            name: name(&timeline.op(bar).name),
+        }
+    });
+    List::new(title, note, lines, "longer")
 }
 
 fn path(analysis: &Analysis) -> List {
@@ -166,18 +214,15 @@ fn path(analysis: &Analysis) -> List {
     let parts = path.parts.iter().filter(|part| part.1 >= 0.005 * timeline.wall_us);
     let parts = parts.map(|(bound, us)| format!("{bound} {}", percent(*us, timeline.wall_us)));
     let heading = ("critical path", parts.collect::<Vec<_>>().join(", "));
-    let items = path.bars.iter().map(|&bar| (bar, timeline.bar(bar).length()));
-    list(analysis, heading, items, |_, bar| {
-        format!("{} at {}", timeline.op(timeline.bar(bar)).kind, time(timeline.bar(bar).start))
+    ops(timeline, heading, path.bars.iter().copied(), |bar| {
+        format!("{} at {}", timeline.op(bar).kind, time(bar.start))
     })
 }
 
 fn copies(analysis: &Analysis) -> List {
     let timeline = &analysis.timeline;
     let copies = (0..).zip(timeline.ops()).filter(|(_, bar)| timeline.op(bar).kind.is_copy());
-    let items = copies.map(|(number, bar)| (number, bar.length()));
-    list(analysis, ("copies", String::new()), items, |_, bar| {
-        let bar = timeline.bar(bar);
+    ops(timeline, ("copies", String::new()), copies.map(|(number, _)| number), |bar| {
         format!("{} at {}", Bytes(bar.bytes), rate(bar.bytes as f64, bar.length()))
     })
 }
@@ -190,13 +235,34 @@ fn gaps(analysis: &Analysis) -> List {
             gaps.iter().filter(|gap| gap.cause == cause).map(length).reduce(|a, b| a + b)?;
         Some(format!("{cause} {}", time(total)))
     });
-    let heading = ("idle gaps", totals.collect::<Vec<_>>().join(", "));
-    let mut list =
-        list(analysis, heading, gaps.iter().map(|gap| (gap.before, length(gap))), |at, bar| {
-            format!("{}, {}", timeline.op(timeline.bar(bar)).lane_name(), gaps[at].cause)
-        });
-    list.lines.iter_mut().for_each(|line| line.name.insert_str(0, "before "));
-    list
+    let lines = longest_first(gaps.iter(), |gap| length(gap)).into_iter().map(|gap| {
+        let op = timeline.op(timeline.bar(gap.before));
+        Line {
+            target: Target::Gap(gap.before),
+            amount: time(length(gap)),
+            detail: format!("{}, {}", op.lane_name(), gap.cause),
+            name: format!("before {}", name(&op.name)),
+        }
+    });
+    List::new("idle gaps", totals.collect::<Vec<_>>().join(", "), lines, "longer")
+}
+
+fn peak(Analysis { timeline, memory, .. }: &Analysis) -> Option<List> {
+    let peak = memory.peak.as_ref()?;
+    let op = name(&timeline.op(timeline.bar(peak.bar)).name);
+    let lines = peak.live.iter().map(|&index| {
+        let range = &memory.live_ranges[index];
+        let buffer = range.buffer(timeline);
+        let (start, end) = memory.span(range);
+        Line {
+            target: Target::Buffer(index),
+            amount: Bytes(buffer.bytes).to_string(),
+            detail: format!("{} to {}", time(start), time(end)),
+            name: name(&buffer.name),
+        }
+    });
+    let note = format!("at {}, when `{op}` starts", time(peak.at));
+    Some(List::new("live at the peak", note, lines, "larger"))
 }
 
 /// The terminal table. Names come last on their lines, so that wide characters cannot misalign the
@@ -204,17 +270,21 @@ fn gaps(analysis: &Analysis) -> List {
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}\n{}\n", self.title, self.about, self.verdict)?;
-        for Figure { label, value, note } in &self.figures {
+        for Figure { label, value, note, .. } in &self.figures {
             write!(f, "\n{}", format!("{label:<16} {value:>11}  {note}").trim_end())?;
         }
         for List { title, note, lines, more } in &self.lists {
             write!(f, "\n\n{title}{}{note}", if note.is_empty() { "" } else { ": " })?;
-            let width = lines.iter().map(|line| line.detail.chars().count()).max().unwrap_or(0);
-            for Line { time, detail, name, .. } in lines {
-                write!(f, "\n  {time:>8}  {detail:<width$}  {name}")?;
+            let widest = |column: fn(&Line) -> &str| {
+                lines.iter().map(|line| column(line).chars().count()).max().unwrap_or(0)
+            };
+            let amounts = widest(|line| &line.amount).max(8);
+            let details = widest(|line| &line.detail);
+            for Line { amount, detail, name, .. } in lines {
+                write!(f, "\n  {amount:>amounts$}  {detail:<details$}  {name}")?;
             }
-            if *more > 0 {
-                write!(f, "\n  and {more} more, none longer")?;
+            if let Some(more) = more {
+                write!(f, "\n  {more}")?;
             }
         }
         Ok(())

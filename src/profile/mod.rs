@@ -129,9 +129,10 @@ impl Profile {
         self.analysis().hidden_share
     }
 
-    /// The most bytes of arena buffers that were live at once.
+    /// The most bytes of arena buffers that were live at once. A buffer counts even if its ops took
+    /// no time.
     pub fn peak_memory(&self) -> Bytes {
-        Bytes(self.analysis().memory.peak)
+        Bytes(self.analysis().memory.peak.as_ref().map_or(0, |peak| peak.bytes))
     }
 
     /// The chain of ops that ends last, from first to last. Each op is the last thing that the next

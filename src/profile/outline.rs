@@ -82,7 +82,7 @@ pub(crate) struct Outline {
     /// The number of devices beyond the first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub more_devices: usize,
-    /// The devices' arenas, laid end to end.
+    /// The devices' arenas, laid end to end. The first includes the task lists of resident kernels.
     pub arena_bytes: u64,
     /// By op index.
     pub ops: Vec<OpOutline>,
@@ -196,7 +196,7 @@ impl Outline {
         Self {
             graph: graph.name().into(),
             more_devices: graph.more_devices,
-            arena_bytes: schedule.arenas.iter().sum(),
+            arena_bytes: schedule.arenas.iter().sum::<u64>() + schedule.list_bytes,
             ops,
             segments: schedule.segments.iter().map(|segment| segment.after.clone()).collect(),
             buffers: buffers(plan),
@@ -265,12 +265,16 @@ fn share_bytes(plan: &Planned, first: u32, second: u32) -> bool {
 }
 
 fn buffers(Planned { graph, schedule, usage, .. }: &Planned) -> Vec<BufferOutline> {
+    let arena_start = |device: usize| match device {
+        0 => 0,
+        _ => schedule.arenas[..device].iter().sum::<u64>() + schedule.list_bytes,
+    };
     let mut found: Vec<_> = (graph.buffers.list.iter().zip(&schedule.offsets).zip(usage))
         .map(|((info, &offset), usage)| {
             (info.storage == Storage::Arena && info.bytes() > 0 && usage.used).then(|| {
                 BufferOutline {
                     name: shared(&info.name),
-                    offset: offset + schedule.arenas[..info.device()].iter().sum::<u64>(),
+                    offset: offset + arena_start(info.device()),
                     bytes: info.padded(),
                     ops: SmallVec::new(),
                     from_start: false,
@@ -290,7 +294,15 @@ fn buffers(Planned { graph, schedule, usage, .. }: &Planned) -> Vec<BufferOutlin
             }
         }
     }
-    found.into_iter().flatten().collect()
+    let task_lists = (schedule.list_bytes > 0).then(|| BufferOutline {
+        name: "task lists".into(),
+        offset: schedule.arenas[0],
+        bytes: schedule.list_bytes,
+        ops: SmallVec::new(),
+        from_start: true,
+        to_end: true,
+    });
+    found.into_iter().flatten().chain(task_lists).collect()
 }
 
 impl fmt::Display for OpKind {

@@ -3,6 +3,7 @@
 mod answers;
 mod exports;
 mod files;
+mod peak;
 mod samples;
 mod sketch;
 
@@ -25,6 +26,7 @@ pub fn register(suite: &mut Suite) {
     answers::register(suite);
     exports::register(suite);
     files::register(suite);
+    peak::register(suite);
 }
 
 fn us(us: u64) -> Duration {

@@ -2,6 +2,7 @@
 
 mod holds;
 mod memory;
+mod moments;
 mod path;
 mod spans;
 mod timeline;

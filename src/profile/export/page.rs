@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use serde::Serialize;
+use smallvec::SmallVec;
 
 use super::{KINDS, PALETTE, bar_kind, bar_name, rounded, row_heading, row_name};
 use crate::base::printable::printable;
@@ -14,13 +16,16 @@ use crate::profile::json::encode;
 use crate::profile::outline::Cause;
 
 /// The scripts are concatenated into one scope, and each uses only those before it.
-const SCRIPTS: [&str; 7] = [
+const SCRIPTS: [&str; 10] = [
     include_str!("page/model.js"),
+    include_str!("page/choice.js"),
     include_str!("page/surface.js"),
     include_str!("page/lanes.js"),
     include_str!("page/memory.js"),
     include_str!("page/view.js"),
-    include_str!("page/panels.js"),
+    include_str!("page/details.js"),
+    include_str!("page/summary.js"),
+    include_str!("page/search.js"),
     include_str!("page/controls.js"),
 ];
 
@@ -53,12 +58,16 @@ struct Data {
     path: Vec<u32>,
     /// For each gap: the bar that ends it, its start and its cause.
     gaps: Vec<(u32, f64, usize)>,
-    /// For each buffer: its name, offset, bytes, start and end.
-    buffers: Vec<(usize, u64, u64, f64, f64)>,
+    buffers: Vec<Buffer>,
     levels: Vec<(f64, u64)>,
+    /// The peak's level, and the bar that starts it.
+    peak: Option<(usize, u32)>,
     planned: u64,
     texts: Vec<String>,
 }
+
+/// Its name, its offset, its bytes, its first level, the level after its last, and its ops' bars.
+type Buffer = (usize, u64, u64, usize, usize, SmallVec<[u32; 4]>);
 
 #[derive(Serialize)]
 struct Row {
@@ -115,9 +124,16 @@ impl Data {
             bars: row.bars.clone(),
         });
         let buffers = Vec::from_iter(memory.live_ranges.iter().map(|range| {
-            let buffer = &timeline.runs[range.run as usize].outline.buffers[range.buffer as usize];
-            let (start, end) = range.span;
-            (texts.number(&*buffer.name), range.offset, buffer.bytes, rounded(start), rounded(end))
+            let buffer = range.buffer(timeline);
+            let Range { start, end } = range.levels;
+            (
+                texts.number(&*buffer.name),
+                range.offset,
+                buffer.bytes,
+                start,
+                end,
+                range.bars.clone(),
+            )
         }));
         let runs = timeline.runs.iter();
         Self {
@@ -137,6 +153,7 @@ impl Data {
                 .collect(),
             buffers,
             levels: memory.levels.iter().map(|&(at, bytes)| (rounded(at), bytes)).collect(),
+            peak: memory.peak.as_ref().map(|peak| (peak.level, peak.bar)),
             planned: memory.planned,
             texts: texts.list,
         }

@@ -24,7 +24,7 @@ const STYLE: &str =
     "text{font:12px system-ui,'Segoe UI',Helvetica,Arial,sans-serif;fill:var(--ink)}
 .title{font-size:15px;font-weight:600}.faint{fill:var(--faint)}.on-bar{fill:var(--on-bar)}
 .paper{fill:var(--paper);stroke:var(--rule)}.rule{fill:var(--rule)}.panel{fill:var(--panel)}
-.critical{fill:var(--critical)}.memory{fill:var(--memory)}";
+.critical{fill:var(--critical)}.memory{fill:var(--memory)}.ink{fill:var(--ink)}.end{text-anchor:end}";
 
 impl Profile {
     /// A picture of the lanes for a README, as SVG. It follows the reader's light or dark theme,
@@ -195,25 +195,34 @@ impl Pen<'_> {
     fn memory(&mut self) -> fmt::Result {
         const HEIGHT: f64 = 44.0;
         let memory = &self.analysis.memory;
-        if memory.peak == 0 {
-            return Ok(());
-        }
+        let Some(peak) = &memory.peak else { return Ok(()) };
         // The highest level within each pixel.
-        let mut columns = vec![0; PLOT as usize + 1];
+        let mut columns = vec![0; PLOT as usize];
         for pair in memory.levels.windows(2) {
             let [from, to] = [pair[0].0, pair[1].0].map(|at| (self.x(at) - LEFT).round() as usize);
+            // A level that starts at the very end still gets the last pixel.
+            let from = from.min(PLOT as usize - 1);
             let covered = columns.iter_mut().take(to.max(from + 1)).skip(from);
             covered.for_each(|max| *max = pair[0].1.max(*max));
         }
-        self.y += 6.0;
+        let label = format!("peak {} at {}", Bytes(peak.bytes), time(peak.at));
+        let x = self.x(peak.at);
+        let fits_right = x + 4.0 + width(&label) < WIDTH - MARGIN;
+        if fits_right {
+            self.text("", x + 4.0, &label)?;
+        } else {
+            self.text("end", x - 4.0, &label)?;
+        }
+        self.y += 18.0;
         self.rect("panel", LEFT, PLOT, 0.0, HEIGHT)?;
         let floor = self.y + HEIGHT;
         write!(self.out, r#"<path class="memory" d="M{LEFT} {floor}"#)?;
-        for same in columns[..PLOT as usize].chunk_by(|a, b| a == b) {
+        for same in columns.chunk_by(|a, b| a == b) {
             let top = floor - HEIGHT * same[0] as f64 / memory.planned as f64;
             write!(self.out, "V{top:.1}h{}", same.len())?;
         }
         writeln!(self.out, r#"V{floor}z"/>"#)?;
+        self.rect("ink", x, 1.0, -14.0, HEIGHT + 14.0)?;
         self.text("faint", MARGIN, "live memory")?;
         self.y += 16.0;
         self.text("faint", MARGIN, &format!("of {}", Bytes(memory.planned)))?;

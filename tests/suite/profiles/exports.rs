@@ -110,6 +110,9 @@ fn samples_are_saved_for_the_browser() -> Outcome {
         ("wide", samples::branching("wide", 3, 60)?),
         ("large", samples::branching("large", 8334, 6)?),
         ("measured", Profile::from_json(samples::VERSION_1)?),
+        ("swelling", samples::swelling([10.0, 20.0, 30.0])?),
+        ("costless", samples::swelling([0.0; 3])?),
+        ("last-instant", samples::swelling([5.0, 0.0, 0.0])?),
         ("names", samples::awkward_names()?),
         ("empty", Graph::new().plan()?.profile()),
     ] {

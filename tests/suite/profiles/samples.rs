@@ -1,6 +1,7 @@
 //! Profiles of typical shapes, for these tests and for the page's test in a browser.
 
-use overlane::{Buffer, Graph, PlanOptions, Profile, Result, ops};
+use overlane::{Buffer, Graph, GraphFile, PlanOptions, Profile, Result, ops};
+use serde_json::json;
 
 use super::us;
 
@@ -34,6 +35,19 @@ pub fn chunks() -> Result<Graph> {
 
 pub fn pipeline(lanes: usize) -> Result<Profile> {
     Ok(chunks()?.plan_with(PlanOptions::new().lanes(lanes))?.profile())
+}
+
+/// A chain of three ops with these costs, whose last two share a buffer far larger than the others.
+pub fn swelling(costs_us: [f64; 3]) -> Result<Profile> {
+    let file = json!({
+        "buffers": [{"name": "x", "bytes": "1KiB", "kind": "input"},
+                    {"name": "small", "bytes": "2KiB"},
+                    {"name": "large", "bytes": "1MiB"},
+                    {"name": "y", "bytes": "1KiB", "kind": "output"}],
+        "ops": [{"name": "prepare", "cost_us": costs_us[0], "reads": ["x"], "writes": ["small"]},
+                {"name": "expand", "cost_us": costs_us[1], "reads": ["small"], "writes": ["large"]},
+                {"name": "reduce", "cost_us": costs_us[2], "reads": ["large"], "writes": ["y"]}]});
+    Ok(GraphFile::parse(file.to_string().as_bytes())?.plan(PlanOptions::new())?.profile())
 }
 
 /// Blocks of `width` branches that fork from one buffer and join in the next.

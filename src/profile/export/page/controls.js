@@ -1,25 +1,15 @@
-// Turns the pointer, the wheel, the keys and the search box into changes of view, and starts the page.
+// Turns the pointer, the wheel and the keys into choices and changes of view, and starts the page.
 
-/** The bars that the search has found, by start. */
-let found = [];
+/** How many pixels a pointer may miss by. */
+const REACH = { touch: 10, other: 3 };
 
-function search() {
-  const query = byId("search").value.toLowerCase();
-  state.matches = query === "" ? null : Uint8Array.from(texts, (text) => text.toLowerCase().includes(query));
-  found = query === "" ? [] : [...starts.keys()].filter((bar) => !isDimmed(bars.name[bar]));
-  found.sort((a, b) => starts[a] - starts[b]);
-  const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
-  const lit = buffers.filter(({ name }) => !isDimmed(name)).length;
-  byId("found").value = query === "" ? "" : `${count(found.length, "op")}, ${count(lit, "buffer")}`;
-  redraw();
+function walkPath(step) {
+  if (data.path.length === 0) return;
+  goTo({ bar: data.path[stepped(pathPlace[state.chosen?.bar] ?? -1, step, data.path.length)] });
 }
 
-/** Chooses the next or the previous of some bars, going round at the ends. */
-function walk(list, step) {
-  if (list.length === 0) return;
-  const place = list.indexOf(state.selected);
-  select(list.at(place < 0 ? Math.min(step, 0) : (place + step) % list.length));
-  reveal(state.selected, false);
+function goToPeak() {
+  if (peak !== null) goTo({ level: peak.level });
 }
 
 /** Makes a canvas pan, zoom and answer. `find` says what is at a point of it. */
@@ -27,7 +17,10 @@ function attach(canvas, find) {
   /** The last x of each pointer that is down. */
   const down = new Map();
   let travelled = 0;
-  const under = (event) => (event.offsetX >= GUTTER ? find(event.offsetX, event.offsetY) : null);
+  const under = ({ offsetX, offsetY, pointerType }) => {
+    const reach = REACH[pointerType] ?? REACH.other;
+    return offsetX >= GUTTER - reach ? find(Math.max(GUTTER, offsetX), offsetY, reach) : null;
+  };
   canvas.addEventListener("pointerdown", (event) => {
     if (event.button !== 0) return;
     canvas.setPointerCapture(event.pointerId);
@@ -39,27 +32,31 @@ function attach(canvas, find) {
     const [x, last] = [event.offsetX, down.get(event.pointerId)];
     const hit = last === undefined ? under(event) : null;
     showTip(hit, event.clientX, event.clientY);
-    canvas.style.cursor = last !== undefined ? "grabbing" : (hit?.bar ?? hit?.gap) !== undefined ? "pointer" : "grab";
+    canvas.style.cursor = last !== undefined ? "grabbing" : hit !== null ? "pointer" : "grab";
     if (last === undefined) return;
     const other = [...down].find(([id]) => id !== event.pointerId)?.[1];
     if (other === undefined) pan(last - x);
-    else zoom(Math.max(20, Math.abs(x - other)) / Math.max(20, Math.abs(last - other)), other);
+    else zoomAt(Math.max(20, Math.abs(x - other)) / Math.max(20, Math.abs(last - other)), other);
     travelled += Math.abs(x - last);
     down.set(event.pointerId, x);
   });
   canvas.addEventListener("pointerleave", () => showTip(null));
   canvas.addEventListener("click", (event) => {
-    const hit = under(event);
-    if (travelled < 4) select(hit?.bar ?? hit?.gap ?? -1);
+    // The first click of a double click has chosen, and may have scrolled the page.
+    if (travelled >= 4 || event.detail > 1) return;
+    choose(under(event));
+    // In a narrow window the details open over the bottom of the page.
+    const isCovered = document.elementFromPoint(event.clientX, event.clientY + ROW)?.closest("#details");
+    if (isCovered && state.chosen !== null) scrollToChart(state.chosen);
   });
-  canvas.addEventListener("dblclick", () => state.selected >= 0 && reveal(state.selected, true));
+  canvas.addEventListener("dblclick", fitChoice);
   canvas.addEventListener("wheel", onWheel, { passive: false });
 }
 
 /** A touchpad's pinch arrives as a wheel with Ctrl. Plain up and down is left to scroll. */
 function onWheel(event) {
   const [across, along] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode === 0 ? 1 : 30));
-  if (event.ctrlKey || event.metaKey) zoom(Math.exp(-clamp(along, -40, 40) / 100), Math.max(GUTTER, event.offsetX));
+  if (event.ctrlKey || event.metaKey) zoomAt(Math.exp(-clamp(along, -40, 40) / 100), Math.max(GUTTER, event.offsetX));
   else if (event.shiftKey || Math.abs(across) > Math.abs(along)) pan(across || along);
   else return;
   showTip(null);
@@ -72,21 +69,28 @@ const KEYS = [
   [["a", "arrowleft"], () => pan(-plot.width / 8)],
   [["d", "arrowright"], () => pan(plot.width / 8)],
   [["0"], () => show(0, wall)],
-  [["f"], () => state.selected >= 0 && reveal(state.selected, true)],
-  [["["], () => walk(data.path, -1)],
-  [["]"], () => walk(data.path, 1)],
+  [["f"], fitChoice],
+  [["p"], goToPeak],
+  [["["], () => walkPath(-1)],
+  [["]"], () => walkPath(1)],
   [["/"], () => byId("search").select()],
 ];
 
 function onKey(event) {
-  const box = byId("search");
+  if (event.isComposing) return;
+  const isTyping = event.target === byId("search");
+  const leaveBox = () => isTyping && byId("charts").focus({ preventScroll: true });
   if (event.key === "Escape") {
-    box.value = "";
-    box.blur();
-    search();
-    select(-1);
-  } else if (event.target === box) {
-    if (event.key === "Enter") walk(found, event.shiftKey ? -1 : 1);
+    if (isTyping || state.matches !== null) endSearch();
+    else choose(null);
+    leaveBox();
+  } else if (event.key === "Enter") {
+    if (event.target instanceof HTMLButtonElement || found.length === 0) return;
+    // Out of the box, the other keys act on what was found.
+    leaveBox();
+    stepSearch(event.shiftKey ? -1 : 1);
+  } else if (isTyping) {
+    return;
   } else if (event.getModifierState("AltGraph") || !(event.ctrlKey || event.metaKey || event.altKey)) {
     const action = KEYS.find(([keys]) => keys.includes(event.key.toLowerCase()))?.[1];
     if (action === undefined) return;
@@ -97,10 +101,11 @@ function onKey(event) {
 }
 
 readColours();
-showAnswers();
-select(-1);
-byId("extent").style.height = `${lines.length * ROW}px`;
-if (data.planned === 0) ["levels", "arena"].forEach((id) => (byId(id).style.display = "none"));
+showSummary();
+choose(null);
+search();
+byId("scroller").style.setProperty("--lanes", `${lines.length * ROW}px`);
+byId("memory").hidden = peak === null;
 attach(byId("axis"), () => null);
 attach(byId("lanes"), findInLanes);
 attach(byId("levels"), findInLevels);
@@ -108,7 +113,10 @@ attach(byId("arena"), findInArena);
 byId("in").addEventListener("click", () => zoom(2));
 byId("out").addEventListener("click", () => zoom(1 / 2));
 byId("fit").addEventListener("click", () => show(0, wall));
+byId("peak").addEventListener("click", goToPeak);
 byId("search").addEventListener("input", search);
+byId("previous").addEventListener("click", () => stepSearch(-1));
+byId("next").addEventListener("click", () => stepSearch(1));
 byId("scroller").addEventListener("scroll", redraw);
 document.addEventListener("keydown", onKey);
 new ResizeObserver(redraw).observe(byId("scroller"));

@@ -6,7 +6,6 @@ const PAD = 3;
 /** Bars narrower than this many pixels blend into their pixels. */
 const THIN = 3;
 const MIN_GAP = 24;
-const MAX_ARROWS = 200;
 
 /** From the top down: the critical path, then each row, below its heading if it has one. */
 const lines = [{ name: "critical path", bars: data.path, isPath: true }];
@@ -111,28 +110,27 @@ function drawMoments(pen, line, top) {
   }
 }
 
-/** Outlines the chosen bar, and draws an arrow to it from each op that it waited for. */
-function drawSelection(pen) {
-  const bar = state.selected;
-  const topOfBar = (which) => topOf(rows[rowOf[which]].line);
-  // Far off the canvas, coordinates lose their precision.
-  const near = (us) => clamp(xOf(us), -1e4, 1e4);
-  const outline = (which) => {
-    pen.strokeRect(near(starts[which]), topOfBar(which), Math.max(1, near(ends[which]) - near(starts[which]) - 1), BAR);
-  };
-  pen.beginPath();
-  pen.rect(GUTTER - 1, 0, plot.width + 1, pen.canvas.clientHeight);
-  pen.clip();
-  Object.assign(pen, { strokeStyle: colours.ink, fillStyle: colours.ink, lineWidth: 2 });
-  outline(bar);
-  pen.lineWidth = 1;
-  const [x, y] = [near(starts[bar]), topOfBar(bar) + BAR / 2];
-  for (const [other] of (bars.waits[bar] ?? []).slice(0, MAX_ARROWS)) {
-    outline(other);
-    const [fromX, fromY] = [near(ends[other]), topOfBar(other) + BAR / 2];
+const topOfBar = (bar) => topOf(rows[rowOf[bar]].line);
+const outlineBar = (pen, bar, lineWidth) => outline(pen, spanOf({ bar }), topOfBar(bar), BAR, lineWidth);
+
+/** Draws an arrow to a bar from each op that it waited for. */
+function drawWaits(pen, bar) {
+  const [x, y] = [nearX(starts[bar]), topOfBar(bar) + BAR / 2];
+  for (const [other] of (bars.waits[bar] ?? []).slice(0, MAX_OUTLINES)) {
+    outlineBar(pen, other, 1);
+    const [fromX, fromY] = [nearX(ends[other]), topOfBar(other) + BAR / 2];
     pen.stroke(new Path2D(`M${fromX} ${fromY}C${fromX + 18} ${fromY} ${x - 24} ${y} ${x - 5} ${y}`));
     pen.fill(new Path2D(`M${x} ${y}l-7 -4v8z`));
   }
+}
+
+function markInLanes(pen, choice) {
+  const { bar, gap, buffer, level } = choice;
+  beginMarks(pen);
+  if (bar !== undefined) drawWaits(pen, bar);
+  if (buffer !== undefined) buffers[buffer].users.slice(0, MAX_OUTLINES).forEach((user) => outlineBar(pen, user, 1));
+  else if (level !== undefined) drawRule(pen, levelTimes[level]);
+  else outline(pen, spanOf(choice), topOfBar(bar ?? gap), BAR, 2);
 }
 
 function drawLanes() {
@@ -158,11 +156,11 @@ function drawLanes() {
     pen.drawImage(thin, 0, 2 * at + 1, plot.width, 1, GUTTER, top + BAR + 1, plot.width, 3);
     wide[at].forEach((bar) => drawBar(pen, bar, top));
   });
-  if (state.selected >= 0) drawSelection(pen);
+  if (state.chosen !== null) markInLanes(pen, state.chosen);
 }
 
-/** The bar at a point or within three pixels of it; or else the gap there. */
-function findInLanes(x, y) {
+/** The bar at a point or within `reach` pixels of it; or else the gap there. */
+function findInLanes(x, y, reach) {
   const line = lines[Math.floor((y + byId("scroller").scrollTop) / ROW)];
   if (line === undefined) return null;
   const at = timeAt(x);
@@ -170,7 +168,7 @@ function findInLanes(x, y) {
   const [before, after] = [line.bars[next - 1], line.bars[next]];
   const distance = (bar) => (bar === undefined ? Infinity : Math.max(0, starts[bar] - at, at - ends[bar]));
   const bar = distance(before) <= distance(after) ? before : after;
-  if (distance(bar) * plot.scale <= 3) return { bar };
+  if (distance(bar) * plot.scale <= reach) return { bar };
   return !line.isPath && idleFrom[after] <= at ? { gap: after } : null;
 }
 

@@ -1,9 +1,6 @@
-// Draws the live bytes over time, and the arena as a map of offset against time.
+// Draws the live bytes over time with their peak, and the arena as a map of offset against time.
 
 const map = new Raster();
-const levelTimes = Float64Array.from(data.levels, ([at]) => at);
-const levelBytes = Float64Array.from(data.levels, ([, bytes]) => bytes);
-const levelAfter = (us) => partition(levelTimes.length, (level) => levelTimes[level] <= us);
 
 /** The backdrop of a chart whose height stands for all the arenas. */
 function beginMemory(id, title, note) {
@@ -24,25 +21,43 @@ function beginMemory(id, title, note) {
 function drawLevels() {
   const [pen, height] = beginMemory("levels", "live memory", "");
   const [solid, pale] = [new Path2D(`M${GUTTER} ${height}`), new Path2D(`M${GUTTER} ${height}`)];
-  const column = (outline, x, bytes) => {
-    outline.lineTo(x, Math.round(height * (1 - bytes / data.planned)));
-    outline.lineTo(x + 1, Math.round(height * (1 - bytes / data.planned)));
+  const column = (shape, x, bytes) => {
+    shape.lineTo(x, Math.round(height * (1 - bytes / data.planned)));
+    shape.lineTo(x + 1, Math.round(height * (1 - bytes / data.planned)));
   };
-  let next = levelAfter(state.from);
+  let next = partition(levelTimes.length, (level) => levelTimes[level] < state.from);
   for (let x = GUTTER; x < GUTTER + plot.width; x++) {
     let min = next > 0 ? levelBytes[next - 1] : 0;
     let max = min;
-    for (const until = timeAt(x + 1); next < levelTimes.length && levelTimes[next] < until; next++) {
+    // The last pixel also takes the levels at the very end, which ops with no duration make.
+    const isInPixel = x + 1 < GUTTER + plot.width ? (us) => us < timeAt(x + 1) : (us) => us <= state.to;
+    for (; next < levelTimes.length && isInPixel(levelTimes[next]); next++) {
       min = Math.min(min, levelBytes[next]);
       max = Math.max(max, levelBytes[next]);
     }
     column(solid, x, min);
     column(pale, x, max);
   }
-  for (const [outline, globalAlpha] of [[pale, 0.5], [solid, 1]]) {
-    outline.lineTo(GUTTER + plot.width, height);
-    Object.assign(pen, { fillStyle: colours.memory, globalAlpha }).fill(outline);
+  for (const [shape, globalAlpha] of [[pale, 0.5], [solid, 1]]) {
+    shape.lineTo(GUTTER + plot.width, height);
+    Object.assign(pen, { fillStyle: colours.memory, globalAlpha }).fill(shape);
   }
+  beginMarks(pen);
+  drawRule(pen, levelTimes[peak.level]);
+  const level = state.chosen?.level;
+  if (level === undefined) return;
+  const top = clamp(height * (1 - levelBytes[level] / data.planned), 1, height - 4);
+  outline(pen, spanOf({ level }), top, height - top - 1, 2);
+}
+
+/** Puts the peak's button above its line. If that is out of sight, the button stays at the edge and points to it. */
+function placePeak() {
+  const [flag, at] = [byId("peak"), levelTimes[peak.level]];
+  const text = `peak ${showBytes(levelBytes[peak.level])} at ${showTime(at)}`;
+  const shown = at < state.from ? `← ${text}` : at > state.to ? `${text} →` : text;
+  if (flag.textContent !== shown) flag.textContent = shown;
+  const room = plot.width - flag.offsetWidth;
+  flag.style.left = `${GUTTER + Math.min(room, Math.max(0, xOf(at) - GUTTER - flag.offsetWidth / 2))}px`;
 }
 
 function drawArena() {
@@ -83,20 +98,41 @@ function drawArena() {
     const ink = colours[isDimmed(name) ? "faint" : "on-bar"];
     if (down >= 13) label(pen, ink, texts[name], left + 4, top + down / 2 + 1, across - 8);
   }
+  if (state.chosen !== null) markInArena(pen, state.chosen, height);
 }
 
-function findInLevels(x) {
-  return { level: levelBytes[levelAfter(timeAt(x)) - 1] ?? 0, at: timeAt(x) };
+/** Outlines the chosen buffer, or those that the chosen level counts. */
+function markInArena(pen, { buffer, level }, height) {
+  const outlineBuffer = (which, lineWidth) => {
+    const { offset, bytes, start, end } = buffers[which];
+    const top = clamp(height * (1 - (offset + bytes) / data.planned), 1, height - 4);
+    outline(pen, [start, end], top, (height * bytes) / data.planned - 1, lineWidth);
+  };
+  beginMarks(pen);
+  if (buffer !== undefined) outlineBuffer(buffer, 2);
+  if (level === undefined) return;
+  drawRule(pen, levelTimes[level]);
+  liveAt(level).slice(0, MAX_OUTLINES).forEach((live) => outlineBuffer(live, 1));
 }
 
-/** The buffer at a point, or within a pixel of it. */
-function findInArena(x, y) {
+/** The level at a point. The peak may be too short to hit, so it wins within `reach` pixels of its start. */
+function findInLevels(x, y, reach) {
+  if (Math.abs(xOf(levelTimes[peak.level]) - x) <= reach) return { level: peak.level };
+  const level = partition(levelTimes.length, (other) => levelTimes[other] <= timeAt(x)) - 1;
+  return level < 0 ? null : { level };
+}
+
+/** The buffer at a point, or else one within `reach` pixels of it. */
+function findInArena(x, y, reach) {
   const perPixel = data.planned / byId("arena").clientHeight;
   const [at, offset] = [timeAt(x), data.planned - y * perPixel];
   const within = (pixels) => (buffer) =>
     Math.max(buffer.start - at, at - buffer.end) * plot.scale <= pixels &&
     Math.max(buffer.offset - offset, offset - buffer.offset - buffer.bytes) <= pixels * perPixel;
-  const buffer = buffers.find(within(0)) ?? buffers.find(within(1));
-  return buffer === undefined ? null : { buffer };
+  for (const pixels of [0, 1, reach]) {
+    const buffer = buffers.findIndex(within(pixels));
+    if (buffer >= 0) return { buffer };
+  }
+  return null;
 }
 

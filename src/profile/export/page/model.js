@@ -6,8 +6,8 @@ const { bars, rows, texts } = data;
 const opCount = bars.node.length;
 const wall = data.wall || 1;
 
-/** What the reader has chosen. `matches` holds a flag for each text while a search is on. */
-const state = { from: 0, to: wall, selected: -1, matches: null };
+/** The time in sight, and the reader's choice. While a search is on, `matches` is nonzero for each text that it finds. */
+const state = { from: 0, to: wall, chosen: null, matches: null };
 
 const starts = Float64Array.from(bars.start);
 const ends = Float64Array.from(bars.end);
@@ -23,17 +23,27 @@ const idleFrom = starts.slice();
 const idleCause = new Uint8Array(starts.length);
 for (const [bar, start, cause] of data.gaps) [idleFrom[bar], idleCause[bar]] = [start, cause];
 
-const buffers = data.buffers.map(([name, offset, bytes, start, end]) => ({ name, offset, bytes, start, end }));
+const levelTimes = Float64Array.from(data.levels, ([at]) => at);
+const levelBytes = Float64Array.from(data.levels, ([, bytes]) => bytes);
+/** The level at which the most bytes are live, and the op that starts it. Null if none ever are. */
+const peak = data.peak && { level: data.peak[0], bar: data.peak[1] };
+
+const buffers = data.buffers.map(([name, offset, bytes, firstLevel, endLevel, users]) => {
+  return { name, offset, bytes, firstLevel, endLevel, users, start: levelTimes[firstLevel], end: levelTimes[endLevel] };
+});
 
 const causeBefore = (bar) => data.causes[idleCause[bar]];
 const nameOf = (bar) => texts[bars.name[bar]];
 const isDimmed = (name) => state.matches !== null && !state.matches[name];
 const clamp = (value, min, max) => Math.max(min, Math.min(max, value));
 
-/** The first index below `count` at which `isBefore` is false. */
-function partition(count, isBefore) {
+/** The place after or before `place` in a list, going round at the ends. From -1 it is the first or the last. */
+const stepped = (place, step, length) => ((place < 0 ? Math.min(step, 0) : place + step) + length) % length;
+
+/** The first index below `length` at which `isBefore` is false. */
+function partition(length, isBefore) {
   let low = 0;
-  for (let high = count; low < high; ) {
+  for (let high = length; low < high; ) {
     const middle = (low + high) >>> 1;
     if (isBefore(middle)) low = middle + 1;
     else high = middle;
@@ -41,6 +51,7 @@ function partition(count, isBefore) {
   return low;
 }
 
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 const digits = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
 const unitFor = (us) => (us < 999.5 ? [1, "µs"] : us < 999500 ? [1e3, "ms"] : [1e6, "s"]);
 

@@ -5,6 +5,8 @@ const FONT = "12px system-ui, 'Segoe UI', Helvetica, Arial, sans-serif";
 const GUTTER = 88;
 /** How much of its colour a bar keeps when a search passes it over. */
 const DIMMED = 0.18;
+/** The most ops or buffers to outline for one choice. */
+const MAX_OUTLINES = 200;
 
 const colours = {};
 
@@ -45,6 +47,31 @@ function fill(pen, colour, x, y, width, height) {
   pen.fillRect(x, y, width, height);
 }
 
+/** Readies a pen to mark the choice on top of a finished chart. */
+function beginMarks(pen) {
+  pen.beginPath();
+  pen.rect(GUTTER - 1, 0, plot.width + 1, pen.canvas.clientHeight);
+  pen.clip();
+  Object.assign(pen, { strokeStyle: colours.ink, fillStyle: colours.ink, globalAlpha: 1 });
+}
+
+/** As `xOf`, but never so far off the canvas that it would lose its precision there. */
+const nearX = (us) => clamp(xOf(us), -1e4, 1e4);
+
+/** Draws a box around a span, large enough to see however short the span is. */
+function outline(pen, [start, end], top, height, lineWidth) {
+  const width = Math.max(3, nearX(end) - nearX(start) - 1);
+  const left = start <= state.to ? Math.min(nearX(start), GUTTER + plot.width - 4) : nearX(start);
+  Object.assign(pen, { lineWidth }).strokeRect(left, top, width, Math.max(3, height));
+}
+
+/** Draws a dashed line down a chart at a moment, if that is in sight. */
+function drawRule(pen, us) {
+  if (us < state.from || us > state.to) return;
+  const x = Math.min(Math.round(xOf(us)), GUTTER + plot.width - 1);
+  for (let y = 0; y < pen.canvas.clientHeight; y += 7) fill(pen, colours.ink, x, y, 1, 4);
+}
+
 /**
  * As much of a text as there is room for. Neighbours tend to differ in their last words, so the first
  * go first; failing that, the end is cut off.
@@ -58,9 +85,9 @@ function fit(pen, text, room) {
     if (fits(`…${tail.slice(index + 1)}`)) return `…${tail.slice(index + 1)}`;
   }
   const characters = Array.from(text.slice(0, room / 2));
-  const head = (count) => `${characters.slice(0, count).join("")}…`;
-  const count = room < 36 ? 0 : partition(characters.length, (fewer) => fits(head(fewer + 1)));
-  return count < 3 ? "" : head(count);
+  const head = (length) => `${characters.slice(0, length).join("")}…`;
+  const kept = room < 36 ? 0 : partition(characters.length, (fewer) => fits(head(fewer + 1)));
+  return kept < 3 ? "" : head(kept);
 }
 
 function label(pen, colour, text, x, y, room = Infinity) {
