@@ -70,7 +70,17 @@ impl Format {
     pub fn matches(&self, path: &Path) -> io::Result<bool> {
         let mut head = Vec::new();
         File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
-        let head = String::from_iter(encoding_rs::UTF_8.decode(&head).0.split_whitespace());
-        Ok(head.starts_with(self.start) && head.contains(self.signature))
+        Ok(self.begins(&head))
+    }
+
+    /// The format of some contents, if they are one of the exports that cannot be loaded.
+    pub fn of_export(contents: &[u8]) -> Option<&'static Self> {
+        let head = &contents[..contents.len().min(HEAD_BYTES as usize)];
+        FORMATS.iter().find(|format| format.begins(head)).filter(|it| it.extension != "profile")
+    }
+
+    fn begins(&self, head: &[u8]) -> bool {
+        let head = String::from_iter(encoding_rs::UTF_8.decode(head).0.split_whitespace());
+        head.starts_with(self.start) && head.contains(self.signature)
     }
 }

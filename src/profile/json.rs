@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Profile;
+use super::format::Format;
 use super::outline::Outline;
 use super::text::{name, truncate};
 use super::times::{MAX_US, RunTimes, Span};
@@ -69,6 +70,10 @@ impl Profile {
     /// ```
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        if let Some(Format { noun, .. }) = Format::of_export(text.as_bytes()) {
+            let problem = format!("it is a {noun}; only a profile saved as `.profile` loads");
+            return Err(file_error("line 1", problem));
+        }
         check_header(decode(text)?)?;
         let File { device, dropped_runs, programs, runs, .. } = decode(text)?;
         for (at, outline) in programs.iter().enumerate() {

@@ -11,6 +11,7 @@ use serde_json::json;
 use tool::{command, run};
 
 const SAMPLE: &str = include_str!("../samples/graph-v1.json");
+const PROFILE: &str = include_str!("../samples/profile-v1.profile");
 
 fn main() -> ExitCode {
     let has_gpu = overlane::devices::count().is_ok_and(|count| count > 0);
@@ -36,6 +37,10 @@ fn main() -> ExitCode {
         the_cpu_rehearses_the_plan_that_is_printed,
         a_profile_is_predicted_or_measured_in_the_form_that_its_name_asks_for,
         a_profile_never_replaces_the_graph,
+        a_saved_profile_is_summarised_and_exported,
+        opening_a_profile_replaces_no_input_and_no_other_file,
+        a_file_of_the_wrong_kind_is_named_as_such,
+        the_graph_file_in_the_help_plans_and_rehearses,
         devices_says_what_is_missing_and_what_is_found,
     );
     trials.extend(trials!(has_gpu => the_gpu_rehearses_as_the_cpu_does, devices_lists_the_gpu));
@@ -248,6 +253,63 @@ fn a_profile_never_replaces_the_graph() {
             let mut command = command(&format!("{arguments} --profile {output}"));
             tool::feed(command.current_dir(&folder), SAMPLE).fails(1, &[output, "another name"]);
             assert_eq!(std::fs::read_to_string(at(output)).unwrap(), SAMPLE);
+        }
+    }
+}
+
+fn a_saved_profile_is_summarised_and_exported() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name| folder.path().join(name);
+    std::fs::write(at("a.profile"), PROFILE).unwrap();
+    let profile = overlane::Profile::from_json(PROFILE).unwrap();
+    assert_eq!(run("profile -", PROFILE).text(), format!("{profile}\n"));
+    // The second time replaces the exports of the first.
+    for _ in 0..2 {
+        let mut command = command("profile a.profile --out a.html --out a.json --out a.SVG");
+        assert_eq!(tool::feed(command.current_dir(&folder), "").text(), format!("{profile}\n"));
+    }
+    let written = ["a.html", "a.json", "a.SVG"].map(|it| std::fs::read_to_string(at(it)).unwrap());
+    assert!(written == [profile.to_html(), profile.to_trace(), profile.to_svg()]);
+}
+
+fn opening_a_profile_replaces_no_input_and_no_other_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    let files = [("a.profile", PROFILE), ("renamed.json", PROFILE), ("graph.json", SAMPLE)];
+    files.iter().for_each(|(name, text)| std::fs::write(at(name), text).unwrap());
+    std::fs::hard_link(at("a.profile"), at("link.html")).unwrap();
+    for (arguments, code, words) in [
+        ("a.profile --out a.profile", 2, ".html, .json or .svg"),
+        ("- --out a.PROFILE", 2, ".html, .json or .svg"),
+        ("a.profile --out a.png", 2, ".html, .json or .svg"),
+        ("a.profile --out link.html", 1, "another name"),
+        ("renamed.json --out renamed.json", 1, "another name"),
+        ("a.profile --out new.svg --out graph.json", 1, "another name"),
+    ] {
+        let mut command = command(&format!("profile {arguments}"));
+        tool::feed(command.current_dir(&folder), PROFILE).fails(code, &[words]);
+    }
+    assert!(files.iter().all(|(name, text)| std::fs::read_to_string(at(name)).unwrap() == *text));
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), files.len() + 1);
+}
+
+fn a_file_of_the_wrong_kind_is_named_as_such() {
+    let page = overlane::Profile::from_json(PROFILE).unwrap().to_html();
+    run("plan -", PROFILE).fails(1, &["it is a profile", "`overlane profile`"]);
+    run("profile -", &page).fails(1, &["standard input", "it is a page"]);
+    run("profile -", SAMPLE).fails(1, &["saved as `.profile`"]);
+    run("profile -", &PROFILE[..400]).fails(1, &["line 7"]);
+    run("profile .", "").fails(1, &["folder"]);
+    run("profile no-such.profile", "").fails(1, &["no-such.profile"]);
+}
+
+fn the_graph_file_in_the_help_plans_and_rehearses() {
+    for arguments in ["--help", "plan --help", "rehearse -h"] {
+        let help = run(arguments, "").text();
+        let file = &help[help.find("\n{").expect("the help ends with a graph file")..];
+        assert_eq!(run("plan - --json", file).json()["arena_bytes"], json!(20 << 20));
+        if arguments.starts_with("rehearse") {
+            assert!(run("rehearse - --device cpu", file).text().contains("digest"));
         }
     }
 }

@@ -3,16 +3,24 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, value_parser};
 use overlane::{Bytes, Device, PlanOptions};
 
-/// Plans and rehearses graphs of GPU work.
+const EXAMPLE: &str = concat!(
+    "A graph file is JSON. Each op follows the earlier ops whose reads and writes conflict with \
+     its own:\n\n",
+    include_str!("example.json")
+);
+
+/// Plans and rehearses graphs of GPU work, and opens their profiles.
 #[derive(Parser)]
-#[command(name = "overlane", version)]
+#[command(name = "overlane", version, after_help = EXAMPLE)]
 pub enum Command {
     /// List the GPUs, the driver, and which NVIDIA libraries are found
     Devices,
     /// Plan a graph file: its lanes, waits and peak memory. Needs no GPU
+    #[command(after_help = EXAMPLE)]
     Plan {
         #[command(flatten)]
         planning: Planning,
@@ -24,12 +32,21 @@ pub enum Command {
         no_peer_to_peer: bool,
     },
     /// Run a graph file's plan with stand-ins for its ops, and print a digest of the outputs
+    #[command(after_help = EXAMPLE)]
     Rehearse {
         #[command(flatten)]
         planning: Planning,
         /// cpu, cuda, cuda:N or auto [default: $OVERLANE_DEVICE, or else auto]
         #[arg(long)]
         device: Option<Device>,
+    },
+    /// Print the summary of a saved .profile, and write it as a page, a trace or a picture
+    Profile {
+        /// A .profile file, or - for standard input
+        file: PathBuf,
+        /// Write the timeline as .html, .json (Perfetto) or .svg. May be repeated
+        #[arg(long = "out", value_name = "OUT", value_parser = PathBufValueParser::new().try_map(export))]
+        exports: Vec<PathBuf>,
     },
 }
 
@@ -72,6 +89,14 @@ impl Planning {
         }
         options
     }
+}
+
+/// Refuses `.profile` too. Saving replaces only a file of the same format, so no name or link can
+/// then get the input overwritten.
+fn export(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let extension = path.extension().unwrap_or_default();
+    let is_export = ["html", "json", "svg"].iter().any(|it| extension.eq_ignore_ascii_case(it));
+    is_export.then_some(path).ok_or("end the name in .html, .json or .svg")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

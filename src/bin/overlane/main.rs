@@ -1,4 +1,4 @@
-//! The `overlane` tool: lists devices, and plans and rehearses graph files.
+//! The `overlane` tool: lists devices, plans and rehearses graph files, and opens profiles.
 
 mod arguments;
 mod devices;
@@ -73,12 +73,18 @@ fn run(command: Command, out: &mut impl Write) -> Result<(), BoxError> {
             );
             print(&Outcome { file: &file, plan: &rehearsal.plan, run, profile }, &planning, out)
         }
+        Command::Profile { file, exports } => {
+            exports.iter().try_for_each(Profile::check_path)?;
+            let profile = terminal::while_busy("reading", |_| input::profile(&file))?;
+            exports.iter().try_for_each(|path| profile.save(path))?;
+            Ok(writeln!(out, "{profile}")?)
+        }
     }
 }
 
 fn read(planning: &Planning) -> Result<GraphFile, BoxError> {
     planning.profile.iter().try_for_each(Profile::check_path)?;
-    Ok(terminal::while_busy("reading", |_| input::read(&planning.file))?)
+    Ok(terminal::while_busy("reading", |_| input::graph(&planning.file))?)
 }
 
 /// Reporting progress slows a run a little, so only a long run gets a progress bar.

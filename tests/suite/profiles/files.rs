@@ -151,7 +151,7 @@ fn the_extension_picks_the_form() -> Outcome {
     assert_eq!(fs::read_dir(&folder)?.count(), 4);
     let load = |name| Profile::load(folder.path().join(name));
     assert_eq!(load("a.profile")?.wall(), profile.wall());
-    assert_error!(load("a.html"), ErrorKind::File { .. }, "a.html", "line 1");
+    assert_error!(load("a.html"), ErrorKind::File { .. }, "a.html", "it is a page");
     assert_error!(load("b.profile"), ErrorKind::Io { .. }, "cannot read", "b.profile");
     fs::write(folder.path().join("b.profile"), b"{\xff")?;
     assert_error!(load("b.profile"), ErrorKind::File { .. }, "byte 1", "UTF-8");
