@@ -2,7 +2,14 @@
 //!
 //! Exits with 1 if the score differs from the plain version's, and with 2 if nothing could be done.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[path = "../shared/console.rs"]
+mod console;
 mod fasta;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
 #[cfg(test)]
 mod tests;
 mod wavefront;
@@ -12,6 +19,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use console::Console;
 use fasta::Sequence;
 use overlane::{BoxError, Executor, Profile, RunOptions};
 use wavefront::{Scoring, Tile, Wavefront};
@@ -48,16 +56,12 @@ struct Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    match align(&Options::parse()).await {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => {
-            eprintln!("error: the two scores differ");
-            ExitCode::from(1)
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        }
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match align(&options, &mut console).await {
+        Ok(true) => console.finish(0),
+        Ok(false) => console.fail(1, "the two scores differ"),
+        Err(error) => console.fail(2, error),
     }
 }
 
@@ -86,15 +90,16 @@ fn tile_for([rows, columns]: [usize; 2]) -> Result<Tile, String> {
 }
 
 /// Says whether the plain version agrees.
-async fn align(options: &Options) -> Result<bool, BoxError> {
+async fn align(options: &Options, console: &mut Console<'_>) -> Result<bool, BoxError> {
     options.profile.iter().try_for_each(Profile::check_path)?;
     let [down, across] = sequences(options)?;
     let lens = [down.letters.len(), across.letters.len()];
     let scoring = Scoring { same: options.same, different: -options.mismatch, gap: -options.gap };
     let (gpu, wavefront) = (Executor::new()?, Wavefront::new(lens, scoring, tile_for(lens)?)?);
     let plan = wavefront.graph.plan()?;
-    println!("device        {}", gpu.device());
-    println!(
+    writeln!(console, "device        {}", gpu.device());
+    writeln!(
+        console,
         "sequences     {} ({} letters), {} ({} letters)",
         down.name.escape_debug(),
         lens[0],
@@ -102,7 +107,8 @@ async fn align(options: &Options) -> Result<bool, BoxError> {
         lens[1]
     );
     let resident = plan.regions().iter().map(Vec::len).sum::<usize>();
-    println!(
+    writeln!(
+        console,
         "ops           {}, of which {resident} are resident\n{}",
         plan.dag().node_count(),
         plan.memory()
@@ -116,10 +122,10 @@ async fn align(options: &Options) -> Result<bool, BoxError> {
     let frame =
         program.run_with(frame, RunOptions::new().profile(options.profile.is_some())).await?;
     let score = frame[wavefront.score][0];
-    println!("score         {score}, in {:.1?}", start.elapsed());
+    writeln!(console, "score         {score}, in {:.1?}", start.elapsed());
     if let Some(path) = &options.profile {
         let profile = frame.profile().await?;
-        println!("\n{profile}");
+        writeln!(console, "\n{profile}");
         profile.save(path)?;
     }
     if options.no_check {
@@ -127,6 +133,6 @@ async fn align(options: &Options) -> Result<bool, BoxError> {
     }
     let start = Instant::now();
     let plain = wavefront::plain_score(&down.letters, &across.letters, scoring);
-    println!("plain score   {plain}, in {:.1?}", start.elapsed());
+    writeln!(console, "plain score   {plain}, in {:.1?}", start.elapsed());
     Ok(plain == score)
 }

@@ -1,10 +1,10 @@
 //! The tiles against the plain version, and FASTA in its many forms.
 
-use overlane::{Device, Executor, PlanOptions, Resident};
+use overlane::{Device, PlanOptions, Resident};
 
+use super::*;
 use crate::fasta::parse;
-use crate::tile_for;
-use crate::wavefront::{Scoring, Tile, Wavefront, made_pair, plain_score};
+use crate::wavefront::{made_pair, plain_score};
 
 const SCORING: Scoring = Scoring { same: 3, different: -3, gap: -2 };
 
@@ -92,4 +92,17 @@ fn what_is_not_fasta_is_refused_with_its_place() {
         let problem = parse(bytes).unwrap_err();
         assert!(problem.contains(words), "{problem}");
     }
+}
+
+#[tokio::test]
+async fn lost_output_still_leaves_the_profile() {
+    lost_output::ends_well(async |console| {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.profile");
+        let mut options = Options::parse_from(["align", "--length", "100"]);
+        options.profile = Some(path.clone());
+        assert!(align(&options, console).await.unwrap());
+        assert_eq!(Profile::load(path).unwrap().runs().len(), 1);
+    })
+    .await;
 }

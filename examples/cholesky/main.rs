@@ -2,6 +2,13 @@
 //!
 //! Exits with 1 if the residual is too large, and with 2 if nothing could be done.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[path = "../shared/console.rs"]
+mod console;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -12,6 +19,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use console::Console;
 use futures::StreamExt;
 use indicatif::ProgressBar;
 use overlane::{
@@ -51,22 +59,21 @@ struct Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let options = Options::parse();
-    match async { run(&Executor::new()?, &options).await }.await {
-        Ok(residual) if residual <= MOST_RESIDUAL => ExitCode::SUCCESS,
-        Ok(_) => {
-            eprintln!("error: the residual is above {MOST_RESIDUAL:e}");
-            ExitCode::from(1)
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        }
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match async { run(&Executor::new()?, &options, &mut console).await }.await {
+        Ok(residual) if residual <= MOST_RESIDUAL => console.finish(0),
+        Ok(_) => console.fail(1, format!("the residual is above {MOST_RESIDUAL:e}")),
+        Err(error) => console.fail(2, error),
     }
 }
 
 /// Returns the residual.
-async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
+async fn run(
+    gpu: &Executor,
+    options: &Options,
+    console: &mut Console<'_>,
+) -> Result<f64, BoxError> {
     options.profile.iter().try_for_each(Profile::check_path)?;
     let matrix = match &options.file {
         Some(path) => {
@@ -86,7 +93,7 @@ async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
     tiled::factor_from_host(&mut graph, tiling, host.into())?;
     let budgeted = |plan: PlanOptions| options.budget.into_iter().fold(plan, PlanOptions::budget);
     if options.predict {
-        return predict(&graph, budgeted(PlanOptions::new())).map(|()| 0.0);
+        return predict(&graph, budgeted(PlanOptions::new()), console).map(|()| 0.0);
     }
     let open = |index| {
         Executor::open(if gpu.device().is_gpu() { Device::Cuda(index) } else { Device::Cpu })
@@ -96,8 +103,8 @@ async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
         count => DeviceGroup::new((0..count.into()).map(open).collect::<Result<Vec<_>, _>>()?)?,
     };
     let plan = graph.plan_with(budgeted(group.plan_options()))?;
-    group.executors().iter().for_each(|gpu| println!("device        {}", gpu.device()));
-    println!("{}", plan.memory());
+    group.executors().iter().for_each(|gpu| writeln!(console, "device        {}", gpu.device()));
+    writeln!(console, "{}", plan.memory());
     let extra =
         plan.memory().budget.as_ref().map_or([0; 2], |it| [it.fetched.get(), it.spilled.get()]);
     let [up, down] = extra.map(|bytes| Bytes::new(bytes + 8 * host.len() as u64));
@@ -117,22 +124,24 @@ async fn run(gpu: &Executor, options: &Options) -> Result<f64, BoxError> {
     let frame = run.await.map_err(|failed| in_whole_matrix(failed.into(), tiling))?;
     let seconds = start.elapsed().as_secs_f64();
     let (n, residual) = (matrix.n, residual(&matrix, tiling, &frame[host]));
-    println!(
+    writeln!(
+        console,
         "factored      {n} x {n} in tiles of {size}: {seconds:.3} s, {:.0} GFLOP/s",
         (n as f64).powi(3) / 3e9 / seconds
     );
-    println!("moved         {up} up, {down} down\nresidual      {residual:.1e}");
+    writeln!(console, "moved         {up} up, {down} down\nresidual      {residual:.1e}");
     if let Some(path) = &options.profile {
         let profile = frame.profile().await?;
-        println!("\n{profile}");
+        writeln!(console, "\n{profile}");
         profile.save(path)?;
     }
     Ok(residual)
 }
 
 /// Costs take each op to have its device to itself, so each device gets one lane for compute.
-fn predict(graph: &Graph, options: PlanOptions) -> Result<(), BoxError> {
-    println!(
+fn predict(graph: &Graph, options: PlanOptions, console: &mut Console) -> Result<(), BoxError> {
+    writeln!(
+        console,
         "predicted, not measured\ndevices  peer to peer  through the host  most on one device"
     );
     for devices in [1, 2, 4, 8] {
@@ -141,7 +150,12 @@ fn predict(graph: &Graph, options: PlanOptions) -> Result<(), BoxError> {
         };
         let (direct, staged) = (plan(true)?, plan(false)?);
         let peak = direct.memory().devices.iter().map(|it| it.peak).max().unwrap_or_default();
-        println!("{devices:7}  {:12.0?}  {:16.0?}  {peak}", direct.makespan(), staged.makespan());
+        writeln!(
+            console,
+            "{devices:7}  {:12.0?}  {:16.0?}  {peak}",
+            direct.makespan(),
+            staged.makespan()
+        );
     }
     Ok(())
 }

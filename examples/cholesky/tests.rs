@@ -1,5 +1,7 @@
 //! The example from its arguments to its residual.
 
+use std::io::sink;
+
 use overlane::Device;
 
 use super::*;
@@ -10,7 +12,10 @@ async fn run_with(device: Device, arguments: &str, file: Option<&[u8]>) -> Resul
     let kept = tempfile::NamedTempFile::new().unwrap();
     options.file =
         file.map(|bytes| std::fs::write(&kept, bytes).map(|()| kept.path().to_owned()).unwrap());
-    run(&Executor::open(device).unwrap(), &options).await.map_err(|error| error.to_string())
+    let console = &mut Console::new(sink(), sink());
+    run(&Executor::open(device).unwrap(), &options, console)
+        .await
+        .map_err(|error| error.to_string())
 }
 
 async fn factors_in_core_and_out(device: Device) {
@@ -39,6 +44,20 @@ async fn on_the_cpu() {
 #[ignore = "needs a GPU"]
 async fn on_a_gpu() {
     factors_in_core_and_out(Device::AnyCuda).await;
+}
+
+#[tokio::test]
+async fn lost_output_still_leaves_the_profile() {
+    lost_output::ends_well(async |console| {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.profile");
+        let mut options = Options::parse_from(["cholesky", "--rows", "8"]);
+        options.profile = Some(path.clone());
+        let gpu = Executor::open(Device::Cpu).unwrap();
+        run(&gpu, &options, console).await.unwrap();
+        assert_eq!(Profile::load(path).unwrap().runs().len(), 1);
+    })
+    .await;
 }
 
 #[test]

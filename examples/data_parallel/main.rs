@@ -3,7 +3,14 @@
 //! Under torchrun, mpirun or srun each process is a rank with a GPU. By itself it is one rank, or with
 //! `--ranks` several on the CPU.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[path = "../shared/console.rs"]
+mod console;
 mod launch;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
 mod model;
 #[cfg(test)]
 mod tests;
@@ -13,6 +20,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, value_parser};
+use console::Console;
 use futures::future::try_join_all;
 use launch::Launched;
 use model::{Model, Trained};
@@ -51,16 +59,15 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    run(&Options::parse()).map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match run(&options, &mut console) {
+        Ok(()) => console.finish(0),
+        Err(error) => console.fail(2, error),
+    }
 }
 
-fn run(options: &Options) -> Result<(), BoxError> {
+fn run(options: &Options, console: &mut Console) -> Result<(), BoxError> {
     options.profile.iter().try_for_each(Profile::check_path)?;
     let mut launched = Launched::find(|name| std::env::var(name).ok())?;
     if let Some(launched) = &mut launched {
@@ -74,7 +81,7 @@ fn run(options: &Options) -> Result<(), BoxError> {
             .filter(|_| options.share_gpu)
             .for_each(|(name, value)| unsafe { std::env::set_var(name, value) });
     }
-    tokio::runtime::Runtime::new()?.block_on(train(options, launched))
+    tokio::runtime::Runtime::new()?.block_on(train(options, launched, console))
 }
 
 /// All ranks of a communicator, in this process.
@@ -104,7 +111,11 @@ fn gpu_for(launched: &Launched, may_share: bool) -> Result<Executor, BoxError> {
     Ok(Executor::open(Device::Cuda(launched.local_rank % count))?)
 }
 
-async fn train(options: &Options, launched: Option<Launched>) -> Result<(), BoxError> {
+async fn train(
+    options: &Options,
+    launched: Option<Launched>,
+    console: &mut Console<'_>,
+) -> Result<(), BoxError> {
     let limit = Duration::from_secs(options.time_limit);
     let ranks = match (launched, options.ranks) {
         (Some(_), Some(_)) => {
@@ -140,7 +151,8 @@ async fn train(options: &Options, launched: Option<Launched>) -> Result<(), BoxE
         ranks.iter().zip(try_join_all(training).await?)
     {
         let norm = weights.iter().map(|&it| f64::from(it).powi(2)).sum::<f64>().sqrt();
-        println!(
+        writeln!(
+            console,
             "rank {} of {world} on {}: {steps} steps in {:.1?}, loss {:.5} to {:.5}, weights of norm {norm:.5}",
             rank.rank(),
             gpu.device(),
@@ -151,7 +163,7 @@ async fn train(options: &Options, launched: Option<Launched>) -> Result<(), BoxE
         if let Some((profile, path)) =
             profile.zip(options.profile.as_ref()).filter(|_| rank.rank() == 0)
         {
-            println!("\n{profile}");
+            writeln!(console, "\n{profile}");
             profile.save(path)?;
         }
     }

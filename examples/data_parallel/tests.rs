@@ -1,13 +1,6 @@
 //! Several ranks against one, and the launchers' variables.
 
-use std::time::Duration;
-
-use futures::future::try_join_all;
-use overlane::{Device, Executor};
-
-use crate::join_here;
-use crate::launch::Launched;
-use crate::model::{Model, Trained};
+use super::*;
 
 /// The batch does not divide evenly.
 const MODEL: Model = Model { layers: 3, width: 24, batch: 50 };
@@ -127,4 +120,18 @@ async fn the_id_replaces_only_an_earlier_id() {
     std::fs::write(&id_file, [b"Overlane communicator id\n", &data[..]].concat()).unwrap();
     only.join(&cpu, limit).await.unwrap();
     assert_eq!(std::fs::read(&neighbour).unwrap(), data);
+}
+
+#[tokio::test]
+async fn lost_output_still_leaves_the_profile() {
+    lost_output::ends_well(async |console| {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("run.profile");
+        let mut options =
+            Options::parse_from(["data_parallel", "--ranks=2", "--width=8", "--steps=2"]);
+        options.profile = Some(path.clone());
+        train(&options, None, console).await.unwrap();
+        assert_eq!(Profile::load(path).unwrap().runs().len(), 1);
+    })
+    .await;
 }

@@ -8,6 +8,8 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
+use crate::console::Console;
+
 const WORDS: [&str; 8] = ["the", "river", "carried", "seven", "boats", "past", "quiet", "villages"];
 
 /// A connection that is kept alive.
@@ -78,7 +80,12 @@ fn resident_bytes() -> Option<u64> {
 
 /// Prints a JSON line for each round. The first makes most recordings, and in the last four a tenth of
 /// the clients disconnect before each answer.
-pub async fn measure(gpu: &Executor, server: SocketAddr, round: Duration) -> Result<(), BoxError> {
+pub async fn measure(
+    gpu: &Executor,
+    server: SocketAddr,
+    round: Duration,
+    console: &mut Console<'_>,
+) -> Result<(), BoxError> {
     for (clients, leaving) in
         [(256, 0), (1, 0), (16, 0), (256, 0), (256, 26), (256, 26), (256, 26), (256, 26)]
     {
@@ -97,7 +104,10 @@ pub async fn measure(gpu: &Executor, server: SocketAddr, round: Duration) -> Res
             "p50_us": times.get(times.len() / 2), "p99_us": times.get(times.len() * 99 / 100),
             "device_bytes": stats.device.get(), "pinned_bytes": stats.pinned.get(), "resident_bytes": resident_bytes(),
         });
-        println!("{line}");
+        writeln!(console, "{line}");
+        if !console.is_open() {
+            break;
+        }
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use safetensors::{Dtype, SafeTensors};
 use tokenizers::{Tokenizer, TruncationParams};
 use ureq::tls::{RootCerts, TlsConfig};
 
+use crate::console::Console;
 use crate::model::{LONGEST_SENTENCE, Size};
 
 const REPOSITORY: &str = "sentence-transformers/all-MiniLM-L6-v2";
@@ -16,8 +17,11 @@ const WEIGHTS: &str = "model.safetensors";
 const TOKENIZER: &str = "tokenizer.json";
 
 /// Reads the folder, or else the hub's copy, which is kept in the user's cache. Blocks.
-pub fn read(folder: Option<&Path>) -> Result<(Vec<f32>, Tokenizer), BoxError> {
-    let folder = folder.map_or_else(downloaded, |folder| Ok(folder.to_owned()))?;
+pub fn read(
+    folder: Option<&Path>,
+    console: &mut Console,
+) -> Result<(Vec<f32>, Tokenizer), BoxError> {
+    let folder = folder.map_or_else(|| downloaded(console), |folder| Ok(folder.to_owned()))?;
     let at = |name: &str| {
         let path = folder.join(name);
         move |error: BoxError| format!("{}: {error}", path.display())
@@ -59,7 +63,7 @@ fn weights(path: &Path) -> Result<Vec<f32>, BoxError> {
     Ok(weights)
 }
 
-fn downloaded() -> Result<PathBuf, BoxError> {
+fn downloaded(console: &mut Console) -> Result<PathBuf, BoxError> {
     let cache = std::env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(std::env::home_dir()?.join(".cache")));
@@ -76,7 +80,7 @@ fn downloaded() -> Result<PathBuf, BoxError> {
         .new_agent();
     for name in [TOKENIZER, WEIGHTS].into_iter().filter(|name| !folder.join(name).exists()) {
         let url = format!("{hub}/{REPOSITORY}/resolve/main/{name}");
-        eprintln!("fetching {url}");
+        console.note(format!("fetching {url}"));
         let fetch = || -> Result<_, BoxError> {
             std::fs::create_dir_all(&folder)?;
             let mut draft = tempfile::NamedTempFile::new_in(&folder)?;

@@ -2,15 +2,22 @@
 //!
 //! Exits with 2 if it fails.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
 mod batcher;
 mod clients;
+#[path = "../shared/console.rs"]
+mod console;
 mod files;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
 mod model;
 mod server;
 #[cfg(test)]
 mod tests;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -20,6 +27,7 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use batcher::{Batcher, MOST_PER_REQUEST};
 use clap::{Parser, Subcommand, value_parser};
+use console::Console;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use model::{Model, Size};
@@ -59,19 +67,19 @@ enum Command {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    run(Options::parse()).await.map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match run(options, &mut console).await {
+        Ok(()) => console.finish(0),
+        Err(error) => console.fail(2, error),
+    }
 }
 
-async fn run(options: Options) -> Result<(), BoxError> {
-    let (gpu, (weights, tokenizer)) = (Executor::new()?, files::read(options.model.as_deref())?);
+async fn run(options: Options, console: &mut Console<'_>) -> Result<(), BoxError> {
+    let (gpu, (weights, tokenizer)) =
+        (Executor::new()?, files::read(options.model.as_deref(), console)?);
     let model = Model::load(&gpu, Size::MINI_LM, weights).await?;
-    eprintln!("device        {}\nmemory        {}", gpu.device(), gpu.stats().device);
+    console.note(format!("device        {}\nmemory        {}", gpu.device(), gpu.stats().device));
     let admission = Arc::new(Semaphore::new(MOST_OPEN_REQUESTS));
     let service = Service {
         batcher: Batcher::start(model),
@@ -81,20 +89,20 @@ async fn run(options: Options) -> Result<(), BoxError> {
     };
     match options.command {
         Command::Lines { file } if file == Path::new("-") => {
-            lines(&service, std::io::stdin().lock(), std::io::stdout()).await
+            lines(&service, std::io::stdin().lock(), console).await
         }
         Command::Lines { file } => {
             let input = std::fs::File::open(&file)
                 .map_err(|error| format!("{}: {error}", file.display()))?;
-            lines(&service, BufReader::new(input), std::io::stdout()).await
+            lines(&service, BufReader::new(input), console).await
         }
         Command::Serve { port } => {
-            eprintln!("listening     http://{}/embed", listen(service, port).await?);
+            console.note(format!("listening     http://{}/embed", listen(service, port).await?));
             Ok(tokio::signal::ctrl_c().await?)
         }
         Command::Measure { seconds } => {
-            clients::measure(&gpu, listen(service, 0).await?, Duration::from_secs(seconds.into()))
-                .await
+            let round = Duration::from_secs(seconds.into());
+            clients::measure(&gpu, listen(service, 0).await?, round, console).await
         }
     }
 }
@@ -118,8 +126,12 @@ async fn listen(service: Service, port: u16) -> Result<SocketAddr, BoxError> {
     Ok(address)
 }
 
-async fn lines(service: &Service, input: impl BufRead, out: impl Write) -> Result<(), BoxError> {
-    let (bar, mut out) = (ProgressBar::new_spinner(), std::io::BufWriter::new(out));
+async fn lines(
+    service: &Service,
+    input: impl BufRead,
+    console: &mut Console<'_>,
+) -> Result<(), BoxError> {
+    let bar = ProgressBar::new_spinner();
     let numbered = (1..)
         .zip(input.lines())
         .map(|(at, line)| line.map_err(|error| format!("line {at}: {error}")));
@@ -132,13 +144,15 @@ async fn lines(service: &Service, input: impl BufRead, out: impl Write) -> Resul
     };
     let mut embedded =
         std::pin::pin!(stream::iter(numbered).chunks(MOST_PER_REQUEST).map(&embed).buffered(32));
-    while let Some(embeddings) = embedded.try_next().await? {
+    while console.is_open()
+        && let Some(embeddings) = embedded.try_next().await?
+    {
         for embedding in &embeddings {
-            writeln!(out, "{}", serde_json::to_string(embedding)?)?;
+            writeln!(console, "{}", serde_json::to_string(embedding)?);
         }
         bar.inc(embeddings.len() as u64);
         bar.set_message(format!("{} lines", bar.position()));
     }
     bar.finish_and_clear();
-    Ok(out.flush()?)
+    Ok(())
 }

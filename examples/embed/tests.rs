@@ -1,5 +1,9 @@
 //! A small model with seeded weights, and the real one against its reference.
 
+#![expect(clippy::print_stdout, reason = "the test harness captures it")]
+
+use std::io::sink;
+
 use overlane::Device;
 use serde_json::{Value, json};
 
@@ -41,7 +45,7 @@ async fn small(device: Device) -> (Executor, Service) {
 
 async fn embed(service: &Service, text: &str) -> Embeddings {
     let mut out = Vec::new();
-    lines(service, text.as_bytes(), &mut out).await.unwrap();
+    lines(service, text.as_bytes(), &mut Console::new(&mut out, sink())).await.unwrap();
     out.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
 }
 
@@ -104,7 +108,7 @@ async fn what_cannot_be_served_is_refused_with_the_reason() {
     drop(all_permits);
     assert_eq!(ask(server, r#"{"inputs": []}"#).await, (200, json!({"embeddings": []})));
     assert!(
-        lines(&service, &b"a\n\xff"[..], Vec::new())
+        lines(&service, &b"a\n\xff"[..], &mut Console::new(sink(), sink()))
             .await
             .unwrap_err()
             .to_string()
@@ -112,11 +116,23 @@ async fn what_cannot_be_served_is_refused_with_the_reason() {
     );
 }
 
+#[tokio::test]
+async fn lost_output_stops_the_work() {
+    let (_, service) = small(Device::Cpu).await;
+    lost_output::ends_well(async |console| {
+        let text = "a\n".repeat(5000);
+        let mut input = text.as_bytes();
+        lines(&service, &mut input, console).await.unwrap();
+        assert!(!input.is_empty());
+    })
+    .await;
+}
+
 /// From the folder that `EMBED_MODEL` names, or else from the hub.
 async fn real(device: Device) -> (Embeddings, Embeddings) {
     let folder = std::env::var_os("EMBED_MODEL").map(PathBuf::from);
-    let (_, service) =
-        service(device, Size::MINI_LM, files::read(folder.as_deref()).unwrap()).await;
+    let files = files::read(folder.as_deref(), &mut Console::standard()).unwrap();
+    let (_, service) = service(device, Size::MINI_LM, files).await;
     let (texts, expected): (Vec<String>, Embeddings) =
         serde_json::from_str::<Vec<(String, Vec<f32>)>>(REFERENCE).unwrap().into_iter().unzip();
     let text = format!("\u{feff}{}\r\n", texts.join("\r\n"));

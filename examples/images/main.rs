@@ -2,8 +2,15 @@
 //!
 //! Exits with 1 if some file was skipped, and with 2 if nothing could be done.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
 mod batch;
+#[path = "../shared/console.rs"]
+mod console;
 mod decode;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
 mod output;
 mod pipeline;
 mod source;
@@ -16,6 +23,7 @@ use std::time::Instant;
 
 use batch::Batch;
 use clap::Parser;
+use console::Console;
 use futures::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use output::Output;
@@ -42,19 +50,21 @@ struct Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let options = Options::parse();
-    match async { run(&Executor::new()?, &options).await }.await {
-        Ok(0) => ExitCode::SUCCESS,
-        Ok(_) => ExitCode::from(1),
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        }
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match async { run(&Executor::new()?, &options, &mut console).await }.await {
+        Ok(0) => console.finish(0),
+        Ok(_) => console.finish(1),
+        Err(error) => console.fail(2, error),
     }
 }
 
 /// Returns how many files were skipped.
-async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
+async fn run(
+    gpu: &Executor,
+    options: &Options,
+    console: &mut Console<'_>,
+) -> Result<usize, BoxError> {
     let sources = match &options.folder {
         Some(folder) => {
             source::in_folder(folder).map_err(|error| format!("{folder:?}: {error}"))?
@@ -67,16 +77,18 @@ async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
     let names = sources.iter().map(Source::name);
     let output = Output::prepare(&options.out, names, sources.iter().filter_map(Source::path))?;
     options.profile.iter().try_for_each(Profile::check_path)?;
-    println!("device        {}", gpu.device());
+    writeln!(console, "device        {}", gpu.device());
     let profiler = options.profile.as_ref().map(|path| (gpu.profiler(MOST_PROFILED_OPS), path));
 
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} images")?;
     let bar = ProgressBar::new(sources.len() as u64).with_style(style);
     let mut rows = Vec::new();
-    let start = process_all(gpu, &sources, &output, |source, result| {
+    let start = process_all(gpu, &sources, &output, console, |console, source, result| {
         match result {
             Ok(histogram) => rows.push((source.name(), histogram)),
-            Err(error) => bar.suspend(|| eprintln!("skipped {:?}: {error}", source.name())),
+            Err(error) => {
+                bar.suspend(|| console.note(format!("skipped {:?}: {error}", source.name())))
+            }
         }
         bar.inc(1);
     })
@@ -94,16 +106,18 @@ async fn run(gpu: &Executor, options: &Options) -> Result<usize, BoxError> {
     let seconds = start.elapsed().as_secs_f64();
     let (images_a_second, megapixels_a_second) =
         (done as f64 / seconds, pixels as f64 / 1e6 / seconds);
-    println!(
+    writeln!(
+        console,
         "done          {done} images in {seconds:.2} s, {skipped} skipped, written to {}",
         options.out.display()
     );
-    println!(
+    writeln!(
+        console,
         "throughput    {images_a_second:.1} images/s, {megapixels_a_second:.1} Mpixel/s, with decoding and encoding"
     );
     if let Some((profiler, path)) = profiler {
         let profile = profiler.finish().await?;
-        println!("\n{profile}");
+        writeln!(console, "\n{profile}");
         profile.save(path)?;
     }
     Ok(skipped)
@@ -117,14 +131,15 @@ async fn process_all(
     gpu: &Executor,
     sources: &[Source],
     output: &Output,
-    mut report: impl FnMut(&Source, Result<Vec<u32>, BoxError>),
+    console: &mut Console<'_>,
+    mut report: impl FnMut(&mut Console, &Source, Result<Vec<u32>, BoxError>),
 ) -> Result<Instant, BoxError> {
     let (mut shared, mut alone) = (Vec::new(), Vec::new());
     for source in sources {
         match source.pixels() {
             Ok(pixels) if pixels <= MAX_SHARED_PIXELS => shared.push((source, pixels)),
             Ok(pixels) => alone.push((source, pixels)),
-            Err(error) => report(source, Err(error)),
+            Err(error) => report(console, source, Err(error)),
         }
     }
 
@@ -133,7 +148,7 @@ async fn process_all(
     let start = Instant::now();
     match loaded {
         Ok(batch) => {
-            println!("{}", batch.program.plan().memory());
+            writeln!(console, "{}", batch.program.plan().memory());
             let images = shared.iter().map(|&(source, _)| source.clone()).collect();
             let mut results = batch.process(images, output).zip(stream::iter(shared));
             while let Some((result, (source, pixels))) = results.next().await {
@@ -141,7 +156,7 @@ async fn process_all(
                     Err(error) if error.downcast_ref().is_some_and(is_lack_of_memory) => {
                         alone.push((source, pixels));
                     }
-                    result => report(source, result),
+                    result => report(console, source, result),
                 }
             }
         }
@@ -156,7 +171,7 @@ async fn process_all(
             let result = batch.process(vec![source.clone()], output).next().await;
             result.expect("each image gives one result")
         };
-        report(source, result.await);
+        report(console, source, result.await);
     }
     Ok(start)
 }

@@ -1,6 +1,7 @@
 //! The example from files to files.
 
 use std::fs;
+use std::io::sink;
 use std::path::Path;
 
 use image::{GrayImage, Luma, Rgba, RgbaImage};
@@ -31,9 +32,13 @@ impl Folder {
         GrayImage::new(side, side).save(self.at(name)).unwrap();
     }
 
+    fn options(&self) -> Options {
+        Options { folder: Some(self.at("")), out: self.at(""), profile: None }
+    }
+
     async fn run_on(&self, gpu: &Executor) -> Result<usize, String> {
-        let options = Options { folder: Some(self.at("")), out: self.at(""), profile: None };
-        run(gpu, &options).await.map_err(|error| error.to_string())
+        let console = &mut Console::new(sink(), sink());
+        run(gpu, &self.options(), console).await.map_err(|error| error.to_string())
     }
 
     async fn run(&self) -> Result<usize, String> {
@@ -58,7 +63,8 @@ async fn run_on(device: Device, folder: Option<&Path>) -> (tempfile::TempDir, us
         out: out.path().to_owned(),
         profile: folder.map(|_| out.path().join("runs.profile")),
     };
-    let skipped = run(&Executor::open(device).unwrap(), &options).await.unwrap();
+    let console = &mut Console::new(sink(), sink());
+    let skipped = run(&Executor::open(device).unwrap(), &options, console).await.unwrap();
     (out, skipped)
 }
 
@@ -207,6 +213,19 @@ async fn only_earlier_results_are_replaced() {
         std::os::unix::fs::symlink("a.png.edges.png", folder.at("b.png")).unwrap();
         assert!(folder.run().await.unwrap_err().contains("is an input"));
     }
+}
+
+#[tokio::test]
+async fn lost_output_still_leaves_the_results_and_the_profile() {
+    lost_output::ends_well(async |console| {
+        let (folder, gpu) = (Folder::new(), Executor::open(Device::Cpu).unwrap());
+        folder.add_black("a.png", 2);
+        let options = Options { profile: Some(folder.at("run.profile")), ..folder.options() };
+        assert_eq!(run(&gpu, &options, console).await.unwrap(), 0);
+        assert_eq!(folder.rows(), ["a.png"]);
+        assert_eq!(Profile::load(folder.at("run.profile")).unwrap().runs().len(), 1);
+    })
+    .await;
 }
 
 #[tokio::test]
