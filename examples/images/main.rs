@@ -1,6 +1,7 @@
 //! Finds the edges and the histogram of each image in a folder, with several images in flight.
 //!
-//! Exits with 1 if some file was skipped, and with 2 if nothing could be done.
+//! Exits with 1 if some file was skipped, and with 2 if nothing could be done. What is no PNG or JPEG
+//! file by its name is passed over, which is said but is no failure.
 
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
@@ -65,10 +66,13 @@ async fn run(
     options: &Options,
     console: &mut Console<'_>,
 ) -> Result<usize, BoxError> {
+    let mut passed_over = 0;
     let sources = match &options.folder {
-        Some(folder) => {
-            source::in_folder(folder).map_err(|error| format!("{folder:?}: {error}"))?
-        }
+        Some(folder) => source::in_folder(folder, |name, reason| {
+            console.note(format!("passed over {name:?}: {reason}"));
+            passed_over += 1;
+        })
+        .map_err(|error| format!("{folder:?}: {error}"))?,
         None => source::made(),
     };
     if sources.is_empty() {
@@ -108,7 +112,7 @@ async fn run(
         (done as f64 / seconds, pixels as f64 / 1e6 / seconds);
     writeln!(
         console,
-        "done          {done} images in {seconds:.2} s, {skipped} skipped, written to {}",
+        "done          {done} images in {seconds:.2} s, {skipped} skipped, {passed_over} passed over, written to {}",
         options.out.display()
     );
     writeln!(

@@ -1,6 +1,6 @@
 //! Where images come from: a folder, or a generator.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use image::{Rgb, RgbImage};
@@ -16,19 +16,37 @@ pub enum Source {
     Made { index: u32, width: u32, height: u32 },
 }
 
-/// The PNG and JPEG files of a folder, by name, without this program's own results.
-pub fn in_folder(folder: &Path) -> std::io::Result<Vec<Source>> {
-    let mut paths = std::fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
+/// The PNG and JPEG files of a folder, by name. Reports each other entry, and why it is not taken.
+pub fn in_folder(
+    folder: &Path,
+    mut pass_over: impl FnMut(&OsStr, &str),
+) -> std::io::Result<Vec<Source>> {
+    let mut names = std::fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.file_name()))
         .collect::<std::io::Result<Vec<_>>>()?;
-    paths.retain(|path| {
-        let name = path.to_string_lossy().to_lowercase();
-        [".png", ".jpg", ".jpeg"].iter().any(|end| name.ends_with(end))
-            && !(name.ends_with(EDGES_SUFFIX) && path.is_file() && is_edges(path))
-            && !path.is_dir()
-    });
-    paths.sort();
-    Ok(paths.into_iter().map(Source::File).collect())
+    names.sort();
+    let mut sources = Vec::new();
+    for name in names {
+        let path = folder.join(&name);
+        match why_not(&path) {
+            Some(reason) => pass_over(&name, reason),
+            None => sources.push(Source::File(path)),
+        }
+    }
+    Ok(sources)
+}
+
+fn why_not(path: &Path) -> Option<&'static str> {
+    let name = path.to_string_lossy().to_lowercase();
+    if path.is_dir() {
+        Some("it is a folder, and those are not searched")
+    } else if ![".png", ".jpg", ".jpeg"].iter().any(|end| name.ends_with(end)) {
+        Some("its name does not end in .png, .jpg or .jpeg")
+    } else if name.ends_with(EDGES_SUFFIX) && path.is_file() && is_edges(path) {
+        Some("it is a result of this program")
+    } else {
+        None
+    }
 }
 
 pub fn made() -> Vec<Source> {

@@ -92,6 +92,32 @@ async fn a_step_has_one_edge_and_a_bad_file_is_skipped() {
 }
 
 #[tokio::test]
+async fn what_is_passed_over_is_named_with_the_reason() {
+    let (folder, gpu) = (Folder::new(), Executor::open(Device::Cpu).unwrap());
+    folder.add_black("a.png", 2);
+    assert_eq!(folder.run().await, Ok(0));
+    fs::write(folder.at("b.heic"), "a photo").unwrap();
+    fs::create_dir(folder.at("more.png")).unwrap();
+    let run = async || {
+        let (mut out, mut notes) = (Vec::new(), Vec::new());
+        let skipped = run(&gpu, &folder.options(), &mut Console::new(&mut out, &mut notes)).await;
+        (skipped.ok(), String::from_utf8(out).unwrap(), String::from_utf8(notes).unwrap())
+    };
+    let expected = [
+        r#"passed over "a.png.edges.png": it is a result of this program"#,
+        r#"passed over "b.heic": its name does not end in .png, .jpg or .jpeg"#,
+        r#"passed over "histograms.csv": its name does not end in .png, .jpg or .jpeg"#,
+        r#"passed over "more.png": it is a folder, and those are not searched"#,
+    ];
+    let (skipped, out, notes) = run().await;
+    assert_eq!((skipped, Vec::from_iter(notes.lines())), (Some(0), expected.to_vec()));
+    assert!(out.contains("0 skipped, 4 passed over"), "{out}");
+
+    fs::remove_file(folder.at("a.png")).unwrap();
+    assert_eq!(run().await, (None, String::new(), notes));
+}
+
+#[tokio::test]
 async fn whole_jpegs_are_read_upright_and_with_harmless_padding() {
     let folder = Folder::new();
     for (name, bytes) in JPEGS {
