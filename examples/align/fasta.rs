@@ -1,53 +1,99 @@
-//! Reads FASTA as people have it: any line ends, either case, blank and wrapped lines, comments.
+//! Reads FASTA as people have it: either case, blank and wrapped lines, comments.
 
 use std::path::Path;
 
-#[derive(Debug, PartialEq)]
+use overlane::BoxError;
+
+use crate::input;
+
+/// The letters that stand for no nucleotide, not even an uncertain or a masked one.
+const PROTEIN_ONLY: &[u8] = b"EFIJLOPQZ";
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sequence {
-    pub name: String,
+    /// What follows the `>`.
+    pub title: String,
     /// In upper case.
     pub letters: Vec<u8>,
 }
 
-pub fn read(path: &Path) -> Result<Vec<Sequence>, String> {
-    let bytes =
-        std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    parse(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))
+/// The first word of a title.
+pub fn name(title: &str) -> &str {
+    title.split_whitespace().next().unwrap_or("unnamed")
 }
 
-/// Letters before any `>` line are a sequence with no name. Spaces, position numbers, the gaps of an
-/// earlier alignment and the `*` that ends a protein are passed over.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Sequence>, String> {
-    if bytes.starts_with(&[0x1f, 0x8b]) {
-        return Err("it is compressed; gunzip it first".into());
-    }
-    // A byte-order mark overrides the encoding.
-    let text = encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n");
-    let mut all = Vec::<Sequence>::new();
-    for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
-        if let Some(header) = line.strip_prefix('>') {
-            let name = header.split_whitespace().next().unwrap_or("unnamed").to_owned();
-            all.push(Sequence { name, letters: Vec::new() });
-            continue;
-        }
+/// Reads the records whose titles are wanted, and holds no others, so the file may be a genome.
+pub fn read(
+    path: &Path,
+    mut is_wanted: impl FnMut(&str) -> bool,
+) -> Result<Vec<Sequence>, BoxError> {
+    let (mut records, mut has_title, mut is_kept) = (Vec::new(), false, false);
+    for line in input::lines(input::open(path)?) {
+        let (number, line) = line?;
+        // Files that were joined with `cat` have byte-order marks in the middle.
+        let line = line.trim_start_matches('\u{feff}').trim();
         if line.is_empty() || line.starts_with(';') {
             continue;
         }
-        let is_filler =
-            |it: &char| it.is_whitespace() || it.is_ascii_digit() || "-.*".contains(*it);
-        let letters = line.chars().filter(|it| !is_filler(it));
-        if let Some(wrong) = letters.clone().find(|it| !it.is_ascii_alphabetic()) {
-            return Err(format!("line {number} has {wrong:?}, which is no letter of a sequence"));
+        if let Some(title) = line.strip_prefix('>').map(str::trim) {
+            (has_title, is_kept) = (true, is_wanted(title));
+            if is_kept {
+                records.push(Record { title: title.to_owned(), ..Record::default() });
+            }
+        } else if !has_title {
+            // Words are valid proteins, so only a `>` tells a title from a sequence.
+            return Err(format!(
+                "line {number} comes before any title; start a title with `>`, or a comment with `;`"
+            )
+            .into());
+        } else if is_kept && let Some(record) = records.last_mut() {
+            record.add(number, line)?;
         }
-        if all.is_empty() {
-            all.push(Sequence { name: "unnamed".into(), letters: Vec::new() });
-        }
-        let last = all.len() - 1;
-        all[last].letters.extend(letters.map(|it| it.to_ascii_uppercase() as u8));
     }
-    match all.iter().find(|sequence| sequence.letters.is_empty()) {
-        Some(empty) => Err(format!("sequence `{}` has no letters", empty.name.escape_debug())),
-        None if all.is_empty() => Err("it has no sequence".into()),
-        None => Ok(all),
+    records.into_iter().map(Record::finish).collect()
+}
+
+/// A sequence that is being read.
+#[derive(Default)]
+struct Record {
+    title: String,
+    letters: Vec<u8>,
+    /// The first line with a letter that only proteins have, and that letter.
+    protein_at: Option<(usize, char)>,
+}
+
+impl Record {
+    /// Passes over spaces, position numbers, an earlier alignment's gaps and a protein's last `*`.
+    fn add(&mut self, number: usize, line: &str) -> Result<(), String> {
+        let is_filler = |it: char| it.is_whitespace() || it.is_ascii_digit() || "-.*".contains(it);
+        for found in line.chars().filter(|&it| !is_filler(it)) {
+            if !found.is_ascii_alphabetic() {
+                return Err(format!(
+                    "line {number} has {found:?}, which is no letter of a sequence"
+                ));
+            }
+            let letter = found.to_ascii_uppercase() as u8;
+            if PROTEIN_ONLY.contains(&letter) {
+                self.protein_at.get_or_insert((number, found));
+            }
+            self.letters.push(letter);
+        }
+        Ok(())
+    }
+
+    /// Refuses words amid DNA or RNA, which are a title that has lost its `>`.
+    fn finish(self) -> Result<Sequence, BoxError> {
+        let Self { title, letters, protein_at } = self;
+        if letters.is_empty() {
+            return Err(format!("record {:?} has no letters", name(&title)).into());
+        }
+        let nucleotides = letters.iter().filter(|it| b"ACGTUN".contains(it)).count();
+        match protein_at {
+            Some((number, found)) if 10 * nucleotides >= 9 * letters.len() => Err(format!(
+                "line {number} has {found:?} amid nucleotides; if it is a title, start it with `>`"
+            )
+            .into()),
+            _ => Ok(Sequence { title, letters }),
+        }
     }
 }

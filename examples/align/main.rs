@@ -8,8 +8,14 @@
 mod console;
 mod fasta;
 #[cfg(test)]
+#[path = "../shared/gzip.rs"]
+mod gzip;
+#[path = "../shared/input.rs"]
+mod input;
+#[cfg(test)]
 #[path = "../shared/lost_output.rs"]
 mod lost_output;
+mod pick;
 #[cfg(test)]
 mod tests;
 mod wavefront;
@@ -31,9 +37,15 @@ const LARGEST: Tile = Tile { height: 3584, width: 1024 };
 /// Smith-Waterman scores for two FASTA sequences.
 #[derive(Parser)]
 struct Options {
-    /// Two files with a sequence each, or one with both. With none, two related sequences are made.
+    /// Two files with a sequence each, or one with both, plain or gzipped. With none, two related sequences are made.
     #[arg(num_args = 0..=2)]
     files: Vec<PathBuf>,
+    /// The record to take from the first file, by the first word of its title or by all of it.
+    #[arg(long, value_name = "NAME", requires = "files")]
+    first: Option<String>,
+    /// The record to take from the second file, or from the only one.
+    #[arg(long, value_name = "NAME", requires = "files")]
+    second: Option<String>,
     /// The length of the sequences that are made.
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(1..=900_000), conflicts_with = "files")]
     length: u32,
@@ -68,13 +80,16 @@ async fn main() -> ExitCode {
 fn sequences(options: &Options) -> Result<[Sequence; 2], BoxError> {
     if options.files.is_empty() {
         let made = wavefront::made_pair(options.length as usize, 1);
-        return Ok(made.map(|letters| Sequence { name: "made".into(), letters }));
+        return Ok(made.map(|letters| Sequence { title: "made".into(), letters }));
     }
-    let read = options.files.iter().map(|path| fasta::read(path)).collect::<Result<Vec<_>, _>>()?;
-    let all = Vec::from_iter(read.into_iter().flatten());
-    Ok(all
-        .try_into()
-        .map_err(|all: Vec<_>| format!("two sequences are needed, and there are {}", all.len()))?)
+    let choices = [options.first.as_deref(), options.second.as_deref()];
+    let mut picked = Vec::new();
+    for (path, choices) in options.files.iter().zip(choices.chunks(2 / options.files.len())) {
+        picked.extend(
+            pick::pick(path, choices).map_err(|error| format!("{}: {error}", path.display()))?,
+        );
+    }
+    Ok(picked.try_into().expect("each choice gives one sequence"))
 }
 
 fn tile_for([rows, columns]: [usize; 2]) -> Result<Tile, String> {
@@ -101,9 +116,9 @@ async fn align(options: &Options, console: &mut Console<'_>) -> Result<bool, Box
     writeln!(
         console,
         "sequences     {} ({} letters), {} ({} letters)",
-        down.name.escape_debug(),
+        fasta::name(&down.title).escape_debug(),
         lens[0],
-        across.name.escape_debug(),
+        fasta::name(&across.title).escape_debug(),
         lens[1]
     );
     let resident = plan.regions().iter().map(Vec::len).sum::<usize>();

@@ -3,7 +3,7 @@
 use overlane::{Device, PlanOptions, Resident};
 
 use super::*;
-use crate::fasta::parse;
+use crate::gzip::gzip;
 use crate::wavefront::{made_pair, plain_score};
 
 const SCORING: Scoring = Scoring { same: 3, different: -3, gap: -2 };
@@ -55,16 +55,29 @@ fn long_sequences_get_larger_tiles_up_to_a_limit() {
     assert!(tile_for([5_000_000; 2]).unwrap_err().contains("too many"));
 }
 
+/// The name and the letters of both sequences, as `name=LETTERS name=LETTERS`.
+fn read(files: &[&[u8]], flags: &[&str]) -> Result<String, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut arguments = vec!["align".into()];
+    for (index, bytes) in files.iter().enumerate() {
+        let path = folder.path().join(format!("{index}.fasta"));
+        std::fs::write(&path, bytes).unwrap();
+        arguments.push(path);
+    }
+    arguments.extend(flags.iter().map(PathBuf::from));
+    let pair = sequences(&Options::parse_from(arguments)).map_err(|error| error.to_string())?;
+    Ok(pair.map(|it| format!("{}={}", fasta::name(&it.title), it.letters.escape_ascii())).join(" "))
+}
+
 #[test]
 fn fasta_reads_the_same_however_it_was_saved() {
     let plain = ">one first\nACGTACGTAC\n>two\nMKV\n";
-    let expected = parse(plain.as_bytes()).unwrap();
-    assert_eq!((&*expected[0].name, &*expected[0].letters), ("one", &b"ACGTACGTAC"[..]));
-    assert_eq!((&*expected[1].name, &*expected[1].letters), ("two", &b"MKV"[..]));
     let utf16 = |unit: fn(u16) -> [u8; 2]| {
         format!("\u{feff}{plain}").encode_utf16().flat_map(unit).collect()
     };
-    let forms: [Vec<u8>; 9] = [
+    let forms: [Vec<u8>; 11] = [
+        plain.into(),
+        plain.replace('>', "\u{feff}>").into(),
         plain.replace('\n', "\r\n").into(),
         plain.replace('\n', "\r").into(),
         format!("\u{feff}{plain}").into(),
@@ -75,21 +88,73 @@ fn fasta_reads_the_same_however_it_was_saved() {
         b">one caf\xe9\nACGTACGTAC\n>two\nMKV".into(),
         plain.replace('\n', "\t\n").into(),
     ];
-    for form in forms {
-        assert_eq!(parse(&form).unwrap(), expected, "{:?}", String::from_utf8_lossy(&form));
+    for form in forms.iter().flat_map(|form| [form.clone(), gzip(form)]) {
+        assert_eq!(
+            read(&[&form], &[]).unwrap(),
+            "one=ACGTACGTAC two=MKV",
+            "{}",
+            form.escape_ascii()
+        );
     }
 }
 
 #[test]
-fn what_is_not_fasta_is_refused_with_its_place() {
-    for (bytes, words) in [
-        (&b""[..], "no sequence"),
-        (b">a\n\n>b\nAC", "`a` has no letters"),
-        (b">a\r\nAC\r\nA,C", "line 3 has ','"),
-        (b"@read\nACGT\n+\n!!!!", "line 1 has '@'"),
-        (b"\x1f\x8b\x08", "gunzip"),
+fn records_are_picked_by_name_or_by_title() {
+    let many = &b">1 cat\nAA\n>10\nCC\n>x one\nGG\n>x two\nTT\n>empty\n"[..];
+    let (one, two) = (&b">1\nAC"[..], &b">a\nAG\n>b\nAT"[..]);
+    for (files, flags, expected) in [
+        (&[many][..], &["--first=10", "--second=1"][..], "10=CC 1=AA"),
+        (&[many], &["--first=x two", "--second=>x two"], "x=TT x=TT"),
+        (&[many, one], &["--first=1"], "1=AA 1=AC"),
+        (&[one, many], &["--second=x one"], "1=AC x=GG"),
+        (&[two], &["--first=b"], "b=AT a=AG"),
     ] {
-        let problem = parse(bytes).unwrap_err();
+        assert_eq!(read(files, flags).unwrap(), expected);
+    }
+    let reads = ">r\nA\n".repeat(20);
+    for (files, flags, words) in [
+        (&[many][..], &[][..], r#"it has "1", "10", "x", "x", "empty"; pick records with --first"#),
+        (&[many], &["--first=1"], "pick records"),
+        (&[one, two], &[], r#"1.fasta: it has "a", "b"; pick"#),
+        (&[reads.as_bytes()], &[], r#""r" and 12 more; pick"#),
+        (&[one], &[], r#"two sequences are needed, and it has only "1""#),
+        (&[two], &["--second=c"], r#"no record is called "c"; it has "a", "b""#),
+        (&[many, one], &["--first=x"], r#"fits both "x one" and "x two""#),
+    ] {
+        let problem = read(files, flags).unwrap_err();
+        assert!(problem.contains(words), "{problem}");
+    }
+}
+
+#[test]
+fn a_title_without_its_mark_is_no_sequence() {
+    let dna = "ACGT".repeat(30);
+    for (text, words) in [
+        (format!("Human gene 1\n{dna}\n"), "line 1 comes before any title"),
+        (format!("\r\nCat\r\n>a\r\n{dna}\r\n"), "line 2 comes before any title"),
+        (format!(">a\nHomo sapiens\n{dna}\n"), "line 2 has 'o' amid nucleotides"),
+        (format!(">a\n{dna}\nSample 2\n{dna}\n"), "line 3 has 'p' amid nucleotides"),
+    ] {
+        let problem = read(&[text.as_bytes(), b">b\nAC"], &[]).unwrap_err();
+        assert!(problem.contains(words), "{problem}");
+    }
+    let uncertain = format!(">a\n{dna}RYKMSWBDHVX\n>b\nMEEPQSDPSV");
+    assert!(read(&[uncertain.as_bytes()], &[]).unwrap().ends_with("HVX b=MEEPQSDPSV"));
+}
+
+#[test]
+fn what_is_not_fasta_is_refused_with_its_place() {
+    let packed = gzip(b">a\nACGT\n>b\nACGT\n");
+    for (bytes, words) in [
+        (&b""[..], "it is empty"),
+        (b"; a comment\n", "no sequence"),
+        (b">a\n\n>b\nAC", "\"a\" has no letters"),
+        (b">a\r\nAC\r\nA,C", "line 3 has ','"),
+        (b"@read\nACGT\n+\n!!!!", "line 1 comes before"),
+        (b"BZh91AY&SY", "not with gzip"),
+        (&packed[..packed.len() - 3], "cut short"),
+    ] {
+        let problem = read(&[bytes], &[]).unwrap_err();
         assert!(problem.contains(words), "{problem}");
     }
 }
