@@ -7,9 +7,17 @@
 #[path = "../shared/console.rs"]
 mod console;
 #[cfg(test)]
+#[path = "../shared/gzip.rs"]
+mod gzip;
+#[path = "../shared/input.rs"]
+mod input;
+#[cfg(test)]
 #[path = "../shared/lost_output.rs"]
 mod lost_output;
+mod market;
+mod npy;
 mod source;
+mod square;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -26,7 +34,8 @@ use overlane::{
     BoxError, Bytes, Device, DeviceGroup, Error, ErrorKind, Executor, Graph, PlanOptions, Profile,
     RunOptions,
 };
-use source::{MOST_ROWS, Symmetric};
+use source::Symmetric;
+use square::MOST_ROWS;
 use tiled::Tiling;
 
 const MOST_RESIDUAL: f64 = 1e-11;
@@ -35,7 +44,7 @@ const MOST_TILES: usize = 128;
 /// Works out the Cholesky factor of a matrix in f64, and checks it.
 #[derive(Parser)]
 struct Options {
-    /// A Matrix Market or .npy file. Without one, a matrix is made.
+    /// A Matrix Market or .npy file, plain or gzipped. Without one, a matrix is made.
     file: Option<PathBuf>,
     /// The rows of the made matrix.
     #[arg(long, default_value_t = 4096, conflicts_with = "file", value_parser = value_parser!(u32).range(1..=MOST_ROWS as i64))]
