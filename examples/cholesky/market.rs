@@ -68,7 +68,7 @@ fn form(banner: &str) -> Result<(bool, bool), String> {
             kind @ ("general" | "symmetric"),
         ] => Ok((form == "coordinate", kind == "symmetric")),
         ["%%matrixmarket", ..] => Err(format!(
-            "line 1 is {banner:?}; the matrix must be real or integer, and general or symmetric"
+            "line 1 is {banner:?}; it must end with real or integer, and then general or symmetric"
         )),
         _ => Err(format!(
             "it is neither .npy nor Matrix Market, as it starts with {:?}; if it is an archive (.npz, .tar), unpack it",

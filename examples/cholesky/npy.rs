@@ -15,7 +15,12 @@ pub const FIRST_BYTE: u8 = 0x93;
 pub fn read(mut bytes: impl BufRead) -> Result<Square, BoxError> {
     let header = NpyHeader::from_reader(&mut bytes).map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => "it is cut short in its header".into(),
-        _ => format!("it has no .npy header for an array of numbers: {error}"),
+        _ => {
+            // A syntax error goes on to quote the header's raw bytes.
+            let error = error.to_string();
+            let reason = error.lines().next().unwrap_or_default();
+            format!("its .npy header is damaged, or its dtype is `object`: {reason}")
+        }
     })?;
     let dtype = header.dtype().descr();
     let file = NpyFile::with_header(header, &mut bytes);

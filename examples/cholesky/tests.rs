@@ -121,7 +121,7 @@ fn every_form_of_a_file_reads_the_same_and_a_wrong_one_says_why() {
         (market("coordinate real general\n2 2 1\n3 1 1"), "line 3 is outside"),
         (market("coordinate real general\n2 2 1\n1 1 one"), "line 3 must have 3"),
         (numpy("<c16", "(1, 1)", &[0; 16]), "its dtype is '<c16'"),
-        (numpy("|O", "(1, 1)", &[0; 8]), "array of numbers"),
+        (numpy("|O", "(1, 1)", &[0; 8]), "`object`"),
         (numpy("<f8", "(4,)", &[0; 32]), "its shape is [4]"),
         (numpy("<f8", "(0, 0)", &[]), "its shape is [0, 0]"),
         (numpy("<f8", "(9999, 9999)", &[0; 12]), "cut short, after 1 of 9999 × 9999"),

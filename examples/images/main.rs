@@ -1,7 +1,7 @@
 //! Finds the edges and the histogram of each image in a folder, with several images in flight.
 //!
-//! Exits with 1 if some file was skipped, and with 2 if nothing could be done. What is no PNG or JPEG
-//! file by its name is passed over, which is said but is no failure.
+//! Exits with 1 if some file was skipped, and with 2 if nothing could be done. Subfolders and files
+//! of other kinds are named as passed over, and do not change the status.
 
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
