@@ -2,7 +2,20 @@
 //!
 //! Exits with 1 if the score differs from the plain version's, and with 2 if nothing could be done.
 
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[path = "../shared/console.rs"]
+mod console;
 mod fasta;
+#[cfg(test)]
+#[path = "../shared/gzip.rs"]
+mod gzip;
+#[path = "../shared/input.rs"]
+mod input;
+#[cfg(test)]
+#[path = "../shared/lost_output.rs"]
+mod lost_output;
+mod pick;
 #[cfg(test)]
 mod tests;
 mod wavefront;
@@ -12,6 +25,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::{Parser, value_parser};
+use console::Console;
 use fasta::Sequence;
 use overlane::{BoxError, Executor, Profile, RunOptions};
 use wavefront::{Scoring, Tile, Wavefront};
@@ -23,9 +37,15 @@ const LARGEST: Tile = Tile { height: 3584, width: 1024 };
 /// Smith-Waterman scores for two FASTA sequences.
 #[derive(Parser)]
 struct Options {
-    /// Two files with a sequence each, or one with both. With none, two related sequences are made.
+    /// Two files with a sequence each, or one with both, plain or gzipped. With none, two related sequences are made.
     #[arg(num_args = 0..=2)]
     files: Vec<PathBuf>,
+    /// The record to take from the first file, by the first word of its title or by all of it.
+    #[arg(long, value_name = "NAME", requires = "files")]
+    first: Option<String>,
+    /// The record to take from the second file, or from the only one.
+    #[arg(long, value_name = "NAME", requires = "files")]
+    second: Option<String>,
     /// The length of the sequences that are made.
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(1..=900_000), conflicts_with = "files")]
     length: u32,
@@ -48,29 +68,28 @@ struct Options {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    match align(&Options::parse()).await {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => {
-            eprintln!("error: the two scores differ");
-            ExitCode::from(1)
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::from(2)
-        }
+    let mut console = Console::standard();
+    let options: Options = console.options();
+    match align(&options, &mut console).await {
+        Ok(true) => console.finish(0),
+        Ok(false) => console.fail(1, "the two scores differ"),
+        Err(error) => console.fail(2, error),
     }
 }
 
 fn sequences(options: &Options) -> Result<[Sequence; 2], BoxError> {
     if options.files.is_empty() {
         let made = wavefront::made_pair(options.length as usize, 1);
-        return Ok(made.map(|letters| Sequence { name: "made".into(), letters }));
+        return Ok(made.map(|letters| Sequence { title: "made".into(), letters }));
     }
-    let read = options.files.iter().map(|path| fasta::read(path)).collect::<Result<Vec<_>, _>>()?;
-    let all = Vec::from_iter(read.into_iter().flatten());
-    Ok(all
-        .try_into()
-        .map_err(|all: Vec<_>| format!("two sequences are needed, and there are {}", all.len()))?)
+    let choices = [options.first.as_deref(), options.second.as_deref()];
+    let mut picked = Vec::new();
+    for (path, choices) in options.files.iter().zip(choices.chunks(2 / options.files.len())) {
+        picked.extend(
+            pick::pick(path, choices).map_err(|error| format!("{}: {error}", path.display()))?,
+        );
+    }
+    Ok(picked.try_into().expect("each choice gives one sequence"))
 }
 
 fn tile_for([rows, columns]: [usize; 2]) -> Result<Tile, String> {
@@ -86,23 +105,25 @@ fn tile_for([rows, columns]: [usize; 2]) -> Result<Tile, String> {
 }
 
 /// Says whether the plain version agrees.
-async fn align(options: &Options) -> Result<bool, BoxError> {
+async fn align(options: &Options, console: &mut Console<'_>) -> Result<bool, BoxError> {
     options.profile.iter().try_for_each(Profile::check_path)?;
     let [down, across] = sequences(options)?;
     let lens = [down.letters.len(), across.letters.len()];
     let scoring = Scoring { same: options.same, different: -options.mismatch, gap: -options.gap };
     let (gpu, wavefront) = (Executor::new()?, Wavefront::new(lens, scoring, tile_for(lens)?)?);
     let plan = wavefront.graph.plan()?;
-    println!("device        {}", gpu.device());
-    println!(
+    writeln!(console, "device        {}", gpu.device());
+    writeln!(
+        console,
         "sequences     {} ({} letters), {} ({} letters)",
-        down.name.escape_debug(),
+        fasta::name(&down.title).escape_debug(),
         lens[0],
-        across.name.escape_debug(),
+        fasta::name(&across.title).escape_debug(),
         lens[1]
     );
     let resident = plan.regions().iter().map(Vec::len).sum::<usize>();
-    println!(
+    writeln!(
+        console,
         "ops           {}, of which {resident} are resident\n{}",
         plan.dag().node_count(),
         plan.memory()
@@ -116,10 +137,10 @@ async fn align(options: &Options) -> Result<bool, BoxError> {
     let frame =
         program.run_with(frame, RunOptions::new().profile(options.profile.is_some())).await?;
     let score = frame[wavefront.score][0];
-    println!("score         {score}, in {:.1?}", start.elapsed());
+    writeln!(console, "score         {score}, in {:.1?}", start.elapsed());
     if let Some(path) = &options.profile {
         let profile = frame.profile().await?;
-        println!("\n{profile}");
+        writeln!(console, "\n{profile}");
         profile.save(path)?;
     }
     if options.no_check {
@@ -127,6 +148,6 @@ async fn align(options: &Options) -> Result<bool, BoxError> {
     }
     let start = Instant::now();
     let plain = wavefront::plain_score(&down.letters, &across.letters, scoring);
-    println!("plain score   {plain}, in {:.1?}", start.elapsed());
+    writeln!(console, "plain score   {plain}, in {:.1?}", start.elapsed());
     Ok(plain == score)
 }

@@ -1,6 +1,7 @@
 //! The example from files to files.
 
 use std::fs;
+use std::io::sink;
 use std::path::Path;
 
 use image::{GrayImage, Luma, Rgba, RgbaImage};
@@ -31,9 +32,13 @@ impl Folder {
         GrayImage::new(side, side).save(self.at(name)).unwrap();
     }
 
+    fn options(&self) -> Options {
+        Options { folder: Some(self.at("")), out: self.at(""), profile: None }
+    }
+
     async fn run_on(&self, gpu: &Executor) -> Result<usize, String> {
-        let options = Options { folder: Some(self.at("")), out: self.at(""), profile: None };
-        run(gpu, &options).await.map_err(|error| error.to_string())
+        let console = &mut Console::new(sink(), sink());
+        run(gpu, &self.options(), console).await.map_err(|error| error.to_string())
     }
 
     async fn run(&self) -> Result<usize, String> {
@@ -58,7 +63,8 @@ async fn run_on(device: Device, folder: Option<&Path>) -> (tempfile::TempDir, us
         out: out.path().to_owned(),
         profile: folder.map(|_| out.path().join("runs.profile")),
     };
-    let skipped = run(&Executor::open(device).unwrap(), &options).await.unwrap();
+    let console = &mut Console::new(sink(), sink());
+    let skipped = run(&Executor::open(device).unwrap(), &options, console).await.unwrap();
     (out, skipped)
 }
 
@@ -83,6 +89,32 @@ async fn a_step_has_one_edge_and_a_bad_file_is_skipped() {
         table.contains("\n\"dot.png\",1,0,") && table.contains("\n\"step.PNG\",12,0,0,0,3,"),
         "{table}"
     );
+}
+
+#[tokio::test]
+async fn what_is_passed_over_is_named_with_the_reason() {
+    let (folder, gpu) = (Folder::new(), Executor::open(Device::Cpu).unwrap());
+    folder.add_black("a.png", 2);
+    assert_eq!(folder.run().await, Ok(0));
+    fs::write(folder.at("b.heic"), "a photo").unwrap();
+    fs::create_dir(folder.at("more.png")).unwrap();
+    let run = async || {
+        let (mut out, mut notes) = (Vec::new(), Vec::new());
+        let skipped = run(&gpu, &folder.options(), &mut Console::new(&mut out, &mut notes)).await;
+        (skipped.ok(), String::from_utf8(out).unwrap(), String::from_utf8(notes).unwrap())
+    };
+    let expected = [
+        r#"passed over "a.png.edges.png": it is a result of this program"#,
+        r#"passed over "b.heic": its name does not end in .png, .jpg or .jpeg"#,
+        r#"passed over "histograms.csv": its name does not end in .png, .jpg or .jpeg"#,
+        r#"passed over "more.png": it is a folder, and those are not searched"#,
+    ];
+    let (skipped, out, notes) = run().await;
+    assert_eq!((skipped, Vec::from_iter(notes.lines())), (Some(0), expected.to_vec()));
+    assert!(out.contains("0 skipped, 4 passed over"), "{out}");
+
+    fs::remove_file(folder.at("a.png")).unwrap();
+    assert_eq!(run().await, (None, String::new(), notes));
 }
 
 #[tokio::test]
@@ -207,6 +239,19 @@ async fn only_earlier_results_are_replaced() {
         std::os::unix::fs::symlink("a.png.edges.png", folder.at("b.png")).unwrap();
         assert!(folder.run().await.unwrap_err().contains("is an input"));
     }
+}
+
+#[tokio::test]
+async fn lost_output_still_leaves_the_results_and_the_profile() {
+    lost_output::ends_well(async |console| {
+        let (folder, gpu) = (Folder::new(), Executor::open(Device::Cpu).unwrap());
+        folder.add_black("a.png", 2);
+        let options = Options { profile: Some(folder.at("run.profile")), ..folder.options() };
+        assert_eq!(run(&gpu, &options, console).await.unwrap(), 0);
+        assert_eq!(folder.rows(), ["a.png"]);
+        assert_eq!(Profile::load(folder.at("run.profile")).unwrap().runs().len(), 1);
+    })
+    .await;
 }
 
 #[tokio::test]
