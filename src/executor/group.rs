@@ -84,7 +84,8 @@ impl DeviceGroup {
         &self.executors
     }
 
-    /// The default options, with its number of devices, and direct copies if all of them allow that.
+    /// The default options, with its number of devices, its first device's card, and direct copies
+    /// if all of them allow that.
     pub fn plan_options(&self) -> PlanOptions {
         self.executors[0].plan_options().devices(self.executors.len()).peer_to_peer(self.are_peers)
     }

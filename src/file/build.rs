@@ -58,13 +58,13 @@ pub(super) fn build(document: Document<'_>) -> Result<GraphFile> {
         builder.declare(buffer).map_err(|why| file_error(builder.buffers.place(at), why))?;
     }
     builder.stage(buffers, BufferKind::Input)?;
-    let first = builder.graph.dag().node_count();
-    ops.iter().enumerate().try_for_each(|(at, op)| builder.add(at, op))?;
+    let nodes = ops.iter().enumerate().map(|(at, op)| builder.add(at, op));
+    let nodes = nodes.collect::<Result<Vec<_>>>()?;
     builder.stage(buffers, BufferKind::Output)?;
     for (at, op) in ops.iter().enumerate() {
         for (nth, name) in op.after.0.iter().enumerate() {
             let earlier = builder.ops.find(name).map_err(builder.blame(at, "after", nth))?;
-            builder.graph.order(NodeIndex::new(first + earlier), NodeIndex::new(first + at))?;
+            builder.graph.order(nodes[earlier], nodes[at])?;
         }
     }
     builder.finish()
@@ -118,7 +118,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn add(&mut self, at: usize, entry: &OpEntry) -> Result<()> {
+    fn add(&mut self, at: usize, entry: &OpEntry) -> Result<NodeIndex> {
         let mut accesses = SmallVec::with_capacity(entry.reads.0.len() + entry.writes.0.len());
         for (key, list, mode) in [
             ("reads", &entry.reads.0[..], Mode::Read),
@@ -144,10 +144,10 @@ impl Builder<'_> {
         let body = match (entry.kind, &self.graph.dag()[node].body) {
             (OpKind::Sync, _) => Body::Barrier,
             (_, Body::Host(..)) => self.no_code.clone(),
-            _ => return Ok(()),
+            _ => return Ok(node),
         };
         Arc::make_mut(&mut self.graph.data).dag[node].body = body;
-        Ok(())
+        Ok(node)
     }
 
     fn body(&self, entry: &OpEntry, accesses: &[Access]) -> Result<Body, String> {

@@ -4,17 +4,34 @@ use super::problem::Problem;
 use super::uses::Uses;
 use crate::graph::{GraphData, Stage};
 
-/// No plan that does not spill has fewer bytes in its arenas.
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    /// No plan that does not spill has fewer bytes in its arenas together.
+    pub for_any_lanes: u64,
+    /// The most bytes that one op needs on one device.
+    pub largest_op: u64,
+}
+
+impl Bounds {
+    /// `uses` covers all devices.
+    pub fn new(graph: &GraphData, problem: &Problem, uses: &Uses) -> Self {
+        let max_need = |uses: &Uses| (0..problem.costs.len() as u32).map(|op| uses.need(op)).max();
+        let largest_op = match graph.devices() {
+            1 => max_need(uses),
+            devices => (0..devices).filter_map(|it| max_need(&Uses::new(graph, it))).max(),
+        };
+        let largest_op = largest_op.unwrap_or(0);
+        let on_path = if largest_op > 0 { on_critical_path(graph, problem, uses) } else { 0 };
+        Self { for_any_lanes: largest_op.max(on_path), largest_op }
+    }
+}
+
+/// The most bytes that must be live during an op of the critical path.
 ///
 /// A buffer is live during an op if one use of it is that op or precedes it, and one is that op or
 /// follows it. One sweep in each direction finds those buffers for all ops of the critical path.
-/// For any other op, only its own buffers are counted.
-pub(super) fn for_any_lanes(graph: &GraphData, problem: &Problem, uses: &Uses) -> u64 {
+fn on_critical_path(graph: &GraphData, problem: &Problem, uses: &Uses) -> u64 {
     let (topology, ops) = (&problem.topology, problem.costs.len());
-    let own = (0..ops as u32).map(|op| uses.need(op)).max().unwrap_or(0);
-    if own == 0 {
-        return 0;
-    }
     let stage = |op: u32| graph.op(op).stage;
     let most_urgent = |ops: &[u32]| {
         let main = ops.iter().rev().copied().filter(|&op| stage(op) == Stage::Main);
@@ -55,5 +72,5 @@ pub(super) fn for_any_lanes(graph: &GraphData, problem: &Problem, uses: &Uses) -
         *live += change;
         Some(*live as u64)
     });
-    live.fold(own, u64::max)
+    live.max().unwrap_or(0)
 }

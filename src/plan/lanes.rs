@@ -156,9 +156,7 @@ impl ListScheduler<'_> {
                     .push((sortable(self.urgency[op as usize]), Reverse(self.ranks[op as usize])));
             }
             let free_at = |pool: usize| {
-                let times =
-                    self.ranges[pool].clone().map(|lane| sortable(self.table.free_at(lane)));
-                (times.min().unwrap_or(u64::MAX), pool)
+                (sortable(self.table.first_free(self.ranges[pool].clone(), now)), pool)
             };
             let soonest =
                 (0..ready.len()).filter(|&pool| !ready[pool].is_empty()).map(free_at).min();
@@ -186,16 +184,11 @@ impl ListScheduler<'_> {
         for earlier in self.problem.in_same_segment(op, topology.before.of(op)) {
             self.unplaced_after[earlier as usize] -= 1;
         }
-        let mut best = None;
-        for lane in self.ranges[pool].clone().filter(|&lane| self.table.free_at(lane) <= now) {
-            let penalty = self.penalty(lane, &needs);
-            if best.is_none_or(|(min, _)| penalty < min) {
-                best = Some((penalty, lane));
-            }
-            if penalty == Penalty::default() {
-                break;
-            }
-        }
+        // Only a lane with a step since the first need can spare the op a wait. If none does, the
+        // search can stop at the first lane that has no other penalty.
+        let recent = self.best_lane(pool, now, &needs, needs.iter().min().copied(), 0);
+        let best = recent.filter(|(penalty, _)| penalty.waits < needs.len() || needs.is_empty());
+        let best = best.or_else(|| self.best_lane(pool, now, &needs, None, needs.len()));
         let (_, lane) = best.expect("a lane is free");
         let end = now + costs[op as usize];
         self.table.append(op, lane, &needs, now..end);
@@ -213,6 +206,29 @@ impl ListScheduler<'_> {
         if self.unplaced_before[at] == 0 {
             self.pending.push(Reverse((sortable(self.ready_at[at]), op)));
         }
+    }
+
+    /// The free lane with the least penalty, among those whose last step is `since` or later. None
+    /// of them needs fewer than `min_waits`.
+    fn best_lane(
+        &self,
+        pool: usize,
+        now: f64,
+        needs: &Needs,
+        since: Option<u32>,
+        min_waits: usize,
+    ) -> Option<(Penalty, usize)> {
+        let mut best = None;
+        for lane in self.table.free_after(self.ranges[pool].clone(), now, since) {
+            let penalty = self.penalty(lane, needs);
+            if best.is_none_or(|(min, _)| penalty < min) {
+                best = Some((penalty, lane));
+            }
+            if penalty == (Penalty { waits: min_waits, ..Penalty::default() }) {
+                break;
+            }
+        }
+        best
     }
 
     fn penalty(&self, lane: usize, needs: &Needs) -> Penalty {

@@ -8,11 +8,13 @@ mod draft;
 mod effort;
 mod lanes;
 mod lean;
+mod live;
 mod options;
 mod pack;
 mod problem;
 mod report;
 mod resident;
+mod reuse;
 mod segments;
 mod serial;
 mod shorten;
@@ -27,6 +29,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bounds::Bounds;
 use draft::Draft;
 use effort::Effort;
 pub use options::{PlanOptions, Priority, Resident};
@@ -55,7 +58,7 @@ pub(crate) struct Planned {
     pub usage: Vec<Usage>,
     pub options: PlanOptions,
     /// The plan of the body of each loop, by op.
-    pub bodies: BTreeMap<u32, Planned>,
+    pub bodies: BTreeMap<u32, Box<Planned>>,
     /// The ops that are loops, in order.
     pub loops: Vec<u32>,
     /// The size of the status words at the end of the spill area, or 0 if none are needed. The host
@@ -176,7 +179,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
                 devices: 1,
                 ..options.clone()
             };
-            bodies.insert(index, plan(looped.body.clone(), options)?);
+            bodies.insert(index, Box::new(plan(looped.body.clone(), options)?));
         }
     }
     Ok(Planned {
@@ -203,14 +206,14 @@ struct Chosen {
 fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> Result<Chosen> {
     let full_effort = Effort::new(options.effort, problem.costs.len());
     let (mut effort, uses) = (full_effort, Uses::on_all_devices(graph));
-    let min_bytes = bounds::for_any_lanes(graph, problem, &uses);
+    let bounds = Bounds::new(graph, problem, &uses);
     let capacity = options.budget.map_or(u64::MAX, |budget| budget::capacity(budget, options));
     if let Some(scheduled) =
         effort.share(2, |effort| resident::schedule(graph, problem, options, effort))
     {
         let draft = Draft::packed(graph, problem, scheduled.table, None, &mut effort);
         if draft.bytes() <= capacity {
-            let unbounded = Unbounded::of(&draft, min_bytes);
+            let unbounded = Unbounded::of(&draft, bounds);
             return Ok(Chosen { draft, unbounded, critical_path_us: scheduled.critical_path_us });
         }
         if options.resident == Resident::Always {
@@ -221,8 +224,9 @@ fn choose(graph: &Arc<GraphData>, problem: &Problem, options: &PlanOptions) -> R
             )));
         }
     }
-    let mut draft = Draft::unbounded(graph, problem, &uses, min_bytes, options, &mut effort);
-    let unbounded = Unbounded::of(&draft, min_bytes);
+    let mut draft =
+        Draft::unbounded(graph, problem, &uses, bounds.for_any_lanes, options, &mut effort);
+    let unbounded = Unbounded::of(&draft, bounds);
     if let Some(budget) = options.budget {
         // With effort of its own, a budget that the draft already keeps changes nothing.
         draft = budget::fit(budget, draft, problem, options, Effort(full_effort.0 / 2))?;
@@ -238,7 +242,7 @@ impl Planned {
 
     fn check(&self) -> Result<()> {
         crate::schedule::check::check(&self.graph, &self.schedule)?;
-        self.bodies.values().try_for_each(Self::check)
+        self.bodies.values().try_for_each(|body| body.check())
     }
 }
 

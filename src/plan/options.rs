@@ -28,6 +28,8 @@ pub struct PlanOptions {
     pub(crate) peer_to_peer: bool,
     pub(crate) stall_limit: Duration,
     pub(crate) card: Card,
+    /// Less memory than this, over all runs in flight, is not worth adding waits for.
+    pub(crate) min_saving: u64,
 }
 
 /// Which program's kernels go first when the device is full. A running block is never preempted.
@@ -72,6 +74,7 @@ impl Default for PlanOptions {
             peer_to_peer: true,
             stall_limit: Duration::from_secs(10),
             card: Card::default(),
+            min_saving: 1 << 20,
         }
     }
 }

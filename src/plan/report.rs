@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 
+use super::bounds::Bounds;
 use super::draft::Draft;
 use super::trade_offs::TradeOffs;
-use super::uses::Uses;
 use super::{PlanOptions, duration};
 use crate::base::bytes::Bytes;
 use crate::base::device::Space;
@@ -94,13 +94,13 @@ pub(super) struct Unbounded {
     pub arena: u64,
     pub without_reuse: u64,
     pub makespan_us: f64,
-    pub bound_for_any_lanes: u64,
+    pub bounds: Bounds,
 }
 
 impl Unbounded {
-    pub fn of(draft: &Draft, bound_for_any_lanes: u64) -> Self {
+    pub fn of(draft: &Draft, bounds: Bounds) -> Self {
         Self {
-            bound_for_any_lanes,
+            bounds,
             arena: draft.bytes(),
             without_reuse: draft.packing.arenas.iter().map(|it| it.without_reuse).sum(),
             makespan_us: draft.table.makespan_us(),
@@ -181,10 +181,6 @@ impl MemoryReport {
             packing.arenas.iter().rev().max_by_key(|it| it.bytes).unwrap_or(&packing.arenas[0]);
         let slots = graph.buffers.list.iter().filter(|info| info.storage == Storage::Slot);
 
-        let max_need = |device| {
-            let uses = Uses::new(unspilled, device);
-            (0..unspilled.dag.node_count() as u32).map(|op| uses.need(op)).max().unwrap_or(0)
-        };
         Self {
             arena: Bytes(arena),
             task_lists: Bytes(draft.list_bytes),
@@ -199,8 +195,8 @@ impl MemoryReport {
             peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
             live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),
             devices,
-            bound_for_any_lanes: Bytes(no_budget.bound_for_any_lanes),
-            min_budget: in_all((0..graph.devices()).map(max_need).max().unwrap_or(0)),
+            bound_for_any_lanes: Bytes(no_budget.bounds.for_any_lanes),
+            min_budget: in_all(no_budget.bounds.largest_op),
             budget: BudgetReport::new(draft, options, no_budget),
             trade_offs: TradeOffs::new(unspilled, options, no_budget),
         }

@@ -28,10 +28,17 @@ pub(super) struct Segments {
 
 impl Segments {
     pub fn new(graph: &GraphData, topology: &Topology) -> Result<Self> {
-        let is_cut =
-            |op: &u32| graph.op(*op).is_on_host() || matches!(graph.op(*op).body, Body::Checkpoint);
-        let cuts: HashMap<u32, usize> =
-            topology.order.iter().copied().filter(is_cut).zip(0..).collect();
+        Self::cut(graph, topology, true)
+    }
+
+    /// Fewer segments, in which ops need only have the same cuts as ancestors. A cut then waits for
+    /// ops that it does not depend on, but no op waits for another cut than before.
+    pub fn merged(graph: &GraphData, topology: &Topology) -> Result<Self> {
+        Self::cut(graph, topology, false)
+    }
+
+    fn cut(graph: &GraphData, topology: &Topology, by_descendants: bool) -> Result<Self> {
+        let cuts = number_cuts(graph, topology);
         ErrorKind::limit(
             "the number of host tasks, gates and checkpoints",
             cuts.len() as u128,
@@ -46,7 +53,10 @@ impl Segments {
         let later =
             reachable_cuts(&cuts, topology.order.iter().rev().copied(), &topology.after, ops);
         let key = |op: usize| {
-            let (earlier, later) = (earlier[op], later[op]);
+            // A cut is among its own descendants, which sets it apart from the ops after it.
+            let is_told_apart = by_descendants || cuts.contains_key(&(op as u32));
+            let (earlier, later) =
+                (earlier[op], if is_told_apart { later[op] } else { CutSet::default() });
             (stage(op), earlier.len, std::cmp::Reverse(later.len), earlier.id, later.id)
         };
         let keys = Vec::from_iter((0..ops).map(key).fold(BTreeSet::new(), |mut keys, key| {
@@ -121,6 +131,19 @@ impl Segments {
     pub fn precedes(&self, first: u32, second: u32) -> bool {
         self.ancestors[second as usize].contains(first as usize)
     }
+}
+
+fn number_cuts(graph: &GraphData, topology: &Topology) -> HashMap<u32, usize> {
+    let is_cut =
+        |op: &u32| graph.op(*op).is_on_host() || matches!(graph.op(*op).body, Body::Checkpoint);
+    topology.order.iter().copied().filter(is_cut).zip(0..).collect()
+}
+
+/// For each op, how many cuts are it or precede it.
+pub(super) fn count_earlier_cuts(graph: &GraphData, topology: &Topology) -> Vec<usize> {
+    let (cuts, order) = (number_cuts(graph, topology), topology.order.iter().copied());
+    let sets = reachable_cuts(&cuts, order, &topology.before, topology.order.len());
+    sets.into_iter().map(|set| set.len).collect()
 }
 
 /// An interned set of cuts. The default is the empty set.

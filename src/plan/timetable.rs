@@ -72,13 +72,34 @@ impl Timetable {
         self.free_at[lane]
     }
 
+    /// When the first of these lanes is free, or `now` if one is free by then.
+    pub fn first_free(&self, lanes: Range<usize>, now: f64) -> f64 {
+        let times = &self.free_at[lanes];
+        match times.iter().any(|&time| time <= now) {
+            true => now,
+            false => times.iter().copied().fold(f64::INFINITY, f64::min),
+        }
+    }
+
+    /// Those of these lanes that are free at `now`, and whose last step is `step` or a later one.
+    pub fn free_after(
+        &self,
+        lanes: Range<usize>,
+        now: f64,
+        step: Option<u32>,
+    ) -> impl Iterator<Item = usize> {
+        let all = lanes.clone().zip(&self.last[lanes.clone()]).zip(&self.free_at[lanes]);
+        all.filter(move |&((_, &last), &time)| last >= step && time <= now)
+            .map(|((lane, _), _)| lane)
+    }
+
     pub fn clock(&self, step: u32) -> &[u32] {
         &self.clocks[step as usize * self.width..][..self.width]
     }
 
     /// True if `other` is `step` or happens before it. Both must be in the same segment.
     pub fn has_seen(&self, step: u32, other: u32) -> bool {
-        self.clock(step)[self.steps[other as usize].lane as usize] > other
+        step >= other && self.clock(step)[self.steps[other as usize].lane as usize] > other
     }
 
     /// The smallest set of steps to wait for, in order to run after all of `ops`.
@@ -104,11 +125,14 @@ impl Timetable {
 
     pub fn append(&mut self, op: u32, lane: usize, needs: &Needs, time_us: Range<f64>) {
         let step = self.steps.len() as u32;
-        let waits: SmallVec<_> = self.unmet(lane, needs).collect();
+        let waits: SmallVec<[u32; 2]> = self.unmet(lane, needs).collect();
         let start = self.clocks.len();
-        self.clocks.resize(start + self.width, 0);
+        match self.last[lane].map(|last| last as usize * self.width) {
+            Some(last) => self.clocks.extend_from_within(last..last + self.width),
+            None => self.clocks.resize(start + self.width, 0),
+        }
         let (earlier, clock) = self.clocks.split_at_mut(start);
-        for &other in waits.iter().chain(&self.last[lane]) {
+        for &other in &waits {
             let known = &earlier[other as usize * self.width..];
             clock.iter_mut().zip(known).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
         }

@@ -38,7 +38,12 @@ impl TradeOffs {
                 Vec::from_iter(exact.map(|bytes| round_up(bytes as u64).max(round_up(min.get()))));
             budgets.retain(|budget| (1..peak.get()).contains(budget));
             budgets.dedup();
-            budgets.into_iter().filter_map(|budget| self.cost_of(Bytes(budget))).collect()
+            let mut all =
+                Vec::from_iter(budgets.into_iter().rev().filter_map(|it| self.cost_of(Bytes(it))));
+            // A budget is of no interest if a smaller one costs the same.
+            all.dedup_by_key(|it| (it.delay, it.spilled, it.fetched));
+            all.reverse();
+            all
         })
     }
 

@@ -19,15 +19,18 @@ impl Graph {
     /// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid) if no measured run matches.
     pub fn learn(&mut self, profile: &Profile) -> Result<usize> {
         let (name, ops) = (self.data.name(), self.dag().node_count());
-        let buffers = HashSet::<_>::from_iter(
-            self.data.buffers.list.iter().map(|it| (&*it.name, it.padded())),
-        );
+        let buffers = self.data.buffers.list.iter().map(|it| (&*it.name, it.padded()));
+        let buffers = HashSet::<_>::from_iter(buffers);
         let is_ours = |run: &&RunTimes| {
             let Some((own, spills)) = run.outline.ops.split_at_checked(ops) else { return false };
             (run.mode != RunMode::Predicted && *run.outline.graph == *name)
                 && own.iter().map(|op| &*op.name).eq(self.dag().node_weights().map(|op| op.name()))
                 && spills.iter().all(|op| op.source.is_none())
-                && run.outline.buffers.iter().all(|it| buffers.contains(&(&*it.name, it.bytes)))
+                && run.outline.buffers.iter().all(|it| {
+                    // A part of a buffer that is fetched for one op has a size of its own.
+                    let is_fetched = || it.ops.iter().any(|&op| op as usize >= ops);
+                    buffers.contains(&(&*it.name, it.bytes)) || (it.ops.len() <= 2 && is_fetched())
+                })
         };
         let runs = Vec::from_iter(profile.0.runs.iter().filter(is_ours));
         if runs.is_empty() {

@@ -13,7 +13,7 @@ use crate::base::error::{Error, Result};
 use crate::executor::Executor;
 use crate::graph::{Graph, Storage};
 use crate::kernel::{Code, Kernel};
-use crate::plan::Plan;
+use crate::plan::{Plan, PlanOptions};
 
 impl Simulator {
     /// An executor on this device, which has `capacity` bytes for all spaces together. Several
@@ -27,6 +27,11 @@ impl Simulator {
         let backend = self.backend(capacity);
         [backend.clone(), backend].map(Executor::on)
     }
+}
+
+/// Options with which even a small graph gets waits that only save memory.
+pub fn saving_any_bytes(options: PlanOptions) -> PlanOptions {
+    PlanOptions { min_saving: 1, ..options }
 }
 
 /// One broken plan for each wait between lanes or between segments, with that wait taken out.
@@ -73,16 +78,30 @@ pub fn with_one_offset(plan: &Plan) -> Plan {
 }
 
 /// One broken plan for each fetch from spill memory: it reads an older spilled copy of its buffer.
+/// A fetch of a part, from anywhere, reads from a byte too early instead.
 pub fn fetching_stale_bytes(plan: &Plan) -> impl Iterator<Item = Plan> {
     let (graph, buffers) = (&plan.0.graph, &plan.0.graph.buffers.list);
     graph.dag.node_indices().filter_map(move |op| {
         let source = &buffers[graph.dag[op].accesses.first()?.buffer()];
+        if graph.dag[op].name().starts_with("fetch part") {
+            let mut mutant = (*plan.0).clone();
+            let from = &mut Arc::make_mut(&mut mutant.graph).dag[op].accesses[0].rect;
+            from.start = from.start.checked_sub(1)?;
+            return Some(Plan(Arc::new(mutant)));
+        }
         let mut earlier = buffers[..source.key.index()]
             .iter()
             .rev()
             .filter(|info| info.storage == Storage::Spill);
         let older = earlier
             .find(|info| source.storage == Storage::Spill && info.key.stands_for(source.key))?;
+        // Copies alone may have brought the older bytes back.
+        let writers = |key| {
+            let ops = graph.dag.node_weights();
+            ops.filter(move |op| op.accesses.iter().any(|it| it.key == key && it.mode.writes()))
+        };
+        let spilled = writers(source.key).next()?.accesses[0].key;
+        writers(spilled).find(|op| !matches!(op.body, crate::graph::Body::Copy))?;
         let mut mutant = (*plan.0).clone();
         Arc::make_mut(&mut mutant.graph).dag[op].accesses[0].key = older.key;
         Some(Plan(Arc::new(mutant)))

@@ -7,25 +7,29 @@ use overlane::{Buffer, ErrorKind, Executor, Graph, Op, Plan, PlanOptions, RawCal
 
 use crate::harness::{Outcome, Suite, load_plan};
 use crate::random::Case;
+use crate::shapes;
 
 const MIB: u64 = 1 << 20;
 const LEN: usize = MIB as usize / 4;
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
-            a_budget_below_one_op_is_refused_with_the_least_that_works,
-            a_budget_that_is_not_reached_changes_nothing,
-            reordering_comes_before_waits_and_spills,
-            waits_come_before_spills_and_keep_what_overlap_fits,
-            what_is_needed_last_is_evicted_and_only_what_changed_is_written_back,
-            an_unchanged_input_is_fetched_from_its_frame,
-            fetches_hide_behind_compute,
-    the_checker_lets_a_buffer_be_spilled_before_it_is_written,
-            the_report_names_what_is_live_at_the_peak_and_the_workspaces,
-            the_checker_refuses_a_budgeted_plan_with_a_wait_missing_or_a_stale_fetch,
-        );
+        a_budget_below_one_op_is_refused_with_the_least_that_works,
+        a_budget_that_is_not_reached_changes_nothing,
+        reordering_comes_before_waits_and_spills,
+        waits_come_before_spills_and_keep_what_overlap_fits,
+        what_is_needed_last_is_evicted_and_only_what_changed_is_written_back,
+        an_unchanged_input_is_fetched_from_its_frame,
+        fetches_hide_behind_compute,
+        a_stencil_out_of_core_is_taken_in_bands,
+        a_few_small_reads_fetch_only_their_parts,
+        the_checker_lets_a_buffer_be_spilled_before_it_is_written,
+        the_report_names_what_is_live_at_the_peak_and_the_workspaces,
+        the_checker_refuses_a_budgeted_plan_with_a_wait_missing_or_a_stale_fetch,
+    );
     tests!(suite.everywhere:
         random_graphs_give_the_same_bytes_under_every_budget,
+        a_stencil_in_bands_and_parts_gives_the_plain_result,
         a_checkpoint_yields_a_buffer_that_was_spilled_and_is_not_held_by_a_later_gate,
     );
 }
@@ -257,5 +261,67 @@ fn the_checker_lets_a_buffer_be_spilled_before_it_is_written() -> Outcome {
     let empty = ops::fill(a.range(0..0), 1.0);
     in_turn(&mut graph, [empty, ops::fill(b, 1.0), ops::fill(a.range(1..), 1.0), reading(b, 1)])?;
     assert_eq!(moved(&within(&graph, MIB)?), [2, 2]);
+    Ok(())
+}
+
+fn a_stencil_out_of_core_is_taken_in_bands() -> Outcome {
+    // Step by step, this moves 60 GiB each way, and in bands of four steps 12.
+    let plan = within(&shapes::stencil(32_768, 64, 16)?, 1 << 30)?;
+    assert!(moved(&plan).iter().all(|&mib| mib <= 12 << 10), "{:?} MiB", moved(&plan));
+    Ok(())
+}
+
+fn a_few_small_reads_fetch_only_their_parts() -> Outcome {
+    let fetched = |reads: usize| -> std::result::Result<u64, overlane::BoxError> {
+        let mut graph = Graph::new();
+        let [a, b] = ["a", "b"].map(|name| graph.buffer::<f32>(name, LEN));
+        let row = |at: usize| shapes::touching([a.range(1024 * at..).first(1024).read()]);
+        in_turn(
+            &mut graph,
+            [ops::fill(a, 1.0), ops::fill(b, 1.0)].into_iter().chain((0..reads).map(row)),
+        )?;
+        Ok(within(&graph, MIB)?.memory().budget.as_ref().ok_or("no report")?.fetched.get())
+    };
+    assert_eq!([fetched(1)?, fetched(3)?], [4096, 3 * 4096]);
+    assert_eq!(fetched(200)?, 6 * 4096 + MIB, "many parts cost more than the whole");
+    Ok(())
+}
+
+async fn a_stencil_in_bands_and_parts_gives_the_plain_result(gpu: Executor) -> Outcome {
+    // A row is no multiple of 256 bytes, so parts start before the rows that they are for.
+    let (row, len, strips, steps) = (100, 5000, 24, 8);
+    let mut graph = Graph::new();
+    let inputs = Vec::from_iter((0..strips).map(|_| graph.input::<u32>("first", len)));
+    let mut old = inputs.clone();
+    for step in 1..=steps {
+        let declare = if step == steps { Graph::output::<u32> } else { Graph::buffer::<u32> };
+        let new = Vec::from_iter((0..strips).map(|_| declare(&mut graph, "strip", len)));
+        for at in 0..strips {
+            let (above, own, to) = (old[(at + strips - 1) % strips], old[at], new[at]);
+            graph.add(ops::add(above.range(len - row..), own.first(row), to.first(row)))?;
+            graph.add(ops::add(own.first(len - row), own.range(row..), to.range(row..)))?;
+        }
+        old = new;
+    }
+    let plan = graph.plan_with(PlanOptions::new().budget(10 * 4 * len as u64).check(true))?;
+    assert!(plan.dag().node_weights().any(|op| op.name().starts_with("fetch part of")));
+    let first = Vec::from_iter((0..(strips * len) as u32).map(|at| at % 1009 * (at % 997)));
+    let step = |grid: Vec<u32>, _| {
+        Vec::from_iter(
+            (0..grid.len()).map(|at| grid[at] + grid[(at + grid.len() - row) % grid.len()]),
+        )
+    };
+    let expected = (0..steps).fold(first.clone(), step);
+    let program = load_plan(&gpu, plan).await?;
+    for _ in 0..3 {
+        let mut frame = program.frame().await?;
+        inputs
+            .iter()
+            .zip(first.chunks(len))
+            .for_each(|(&it, data)| frame[it].copy_from_slice(data));
+        let frame = program.run_with(frame, overlane::RunOptions::new().profile(true)).await?;
+        assert!(old.iter().flat_map(|&strip| &frame[strip]).eq(&expected));
+        assert_eq!(graph.learn(&frame.profile().await?)?, graph.dag().node_count());
+    }
     Ok(())
 }

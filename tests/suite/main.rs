@@ -6,6 +6,8 @@ mod kernels;
 mod layers;
 #[path = "../support/random.rs"]
 mod random;
+#[path = "../support/shapes.rs"]
+mod shapes;
 
 #[path = "../support/world.rs"]
 mod world;
@@ -13,6 +15,7 @@ mod world;
 mod harness;
 
 mod admission;
+mod arenas;
 mod blocking;
 mod budgets;
 mod builtins;
@@ -50,6 +53,7 @@ mod regions;
 mod replays;
 mod resident;
 mod runs;
+mod scaling;
 mod sharing;
 mod soak;
 mod stopping;
@@ -67,6 +71,8 @@ fn main() -> std::process::ExitCode {
     harness::run(&[
         graphs::register,
         plans::register,
+        arenas::register,
+        scaling::register,
         poison::register,
         profiles::register,
         budgets::register,

@@ -82,7 +82,8 @@ fn copies_get_lanes_of_their_own_from_three() -> Outcome {
         .into_iter()
         .map(|lane| lane.into_iter().map(|op| graph.dag()[op].name()).collect::<Vec<_>>());
     assert_eq!(names.collect::<Vec<_>>(), [["add"; 4], ["upload x"; 4], ["download y"; 4]]);
-    assert_eq!(plan.waits().len(), 8);
+    let is_an_edge = |wait: &&(_, _)| graph.dag().contains_edge(wait.0, wait.1);
+    assert_eq!(plan.waits().iter().filter(is_an_edge).count(), 8);
     assert!(plan.makespan() < graph.plan_with(lanes(1))?.makespan().mul_f64(0.7));
     Ok(())
 }

@@ -109,7 +109,8 @@ fn waits_that_a_budget_adds_are_arena_reuse() -> Outcome {
     let reuses = |profile: &Profile| {
         profile.ops().flat_map(|op| op.waited_for()).filter(|w| w.1 == Cause::ArenaReuse).count()
     };
-    assert_eq!(reuses(&graph.plan()?.profile()), 0);
+    assert_eq!(reuses(&graph.plan_with(PlanOptions::new().effort(us(0)))?.profile()), 0);
+    assert!(graph.plan()?.profile().gaps().all(|gap| gap.cause() != Cause::ArenaReuse));
     // Room for the input and the output of one chunk.
     let tight = graph.plan_with(PlanOptions::new().budget(2 * samples::CHUNK_BYTES))?.profile();
     assert!(reuses(&tight) >= 7, "{tight}");

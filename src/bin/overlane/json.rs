@@ -22,6 +22,8 @@ pub fn print<W: Write>(outcome: &Outcome, out: &mut W) -> io::Result<()> {
     let sizes = [
         ("arena", memory.arena),
         ("lower_bound", memory.lower_bound),
+        ("bound_for_any_lanes", memory.bound_for_any_lanes),
+        ("min_budget", memory.min_budget),
         ("without_reuse", memory.without_reuse),
         ("frame", memory.frame),
         ("spill", memory.spill),

@@ -12,6 +12,7 @@ mod chains;
 mod tests;
 mod tree;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::GraphData;
@@ -35,7 +36,8 @@ pub(crate) type Nodes = SmallVec<[u32; 8]>;
 /// The reads and writes of each buffer so far.
 #[derive(Clone)]
 pub(crate) struct Hazards {
-    buffers: Vec<History>,
+    /// By index. A loop's body uses few of the buffers that it could.
+    buffers: HashMap<usize, History>,
     chains: Chains,
     clock: u32,
     /// How many more conflicts may be listed one by one.
@@ -51,7 +53,6 @@ struct Use {
 
 #[derive(Clone)]
 enum History {
-    Untouched,
     /// Most buffers are only ever used through one rectangle, and need no index.
     One {
         rect: ByteRect,
@@ -69,7 +70,12 @@ struct Trees {
 
 impl Default for Hazards {
     fn default() -> Self {
-        Self { buffers: Vec::new(), chains: Chains::default(), clock: 0, credit: FIRST_CREDIT }
+        Self {
+            buffers: HashMap::default(),
+            chains: Chains::default(),
+            clock: 0,
+            credit: FIRST_CREDIT,
+        }
     }
 }
 
@@ -87,7 +93,7 @@ impl Hazards {
             each(op, &before);
             hazards.record(op, graph.op(op), &before);
         }
-        for history in &mut hazards.buffers {
+        for history in hazards.buffers.values_mut() {
             if let History::Many(trees) = history {
                 trees.writes.forget_summaries();
                 trees.reads.forget_summaries();
@@ -103,12 +109,12 @@ impl Hazards {
         for access in op.accesses.iter().filter(|access| !access.rect.is_empty()) {
             let (rect, writes) = (access.rect.flat(), access.mode.writes());
             self.credit += CREDIT_PER_ACCESS;
-            match self.buffers.get_mut(access.buffer()) {
+            match self.buffers.get_mut(&access.buffer()) {
                 Some(History::One { rect: only, writer, readers }) if *only == rect => {
                     let readers = readers.iter().filter(|_| writes);
                     found.extend(readers.chain(&*writer).map(|earlier| earlier.op));
                 }
-                None | Some(History::Untouched) => {}
+                None => {}
                 Some(history) => {
                     let Trees { writes: writers, reads: readers } = history.indexed();
                     // Older uses are already ordered before the last write that covers `rect`.
@@ -148,19 +154,16 @@ impl Hazards {
         self.chains.add(node, before);
         let this = Use { op: node, at: self.clock };
         for access in op.accesses.iter().filter(|access| !access.rect.is_empty()) {
-            if self.buffers.len() <= access.buffer() {
-                self.buffers.resize(access.buffer() + 1, History::Untouched);
-            }
-            self.buffers[access.buffer()].add(access.rect.flat(), this, access.mode.writes());
+            let rect = access.rect.flat();
+            let untouched = || History::One { rect, writer: None, readers: SmallVec::new() };
+            let history = self.buffers.entry(access.buffer()).or_insert_with(untouched);
+            history.add(rect, this, access.mode.writes());
         }
     }
 }
 
 impl History {
     fn add(&mut self, rect: ByteRect, this: Use, writes: bool) {
-        if matches!(self, Self::Untouched) {
-            *self = Self::One { rect, writer: None, readers: SmallVec::new() };
-        }
         match self {
             Self::One { rect: only, writer, readers } if *only == rect && writes => {
                 *writer = Some(this);
@@ -174,12 +177,10 @@ impl History {
 
     /// The history as trees, to which it is converted if need be.
     fn indexed(&mut self) -> &mut Trees {
-        if !matches!(self, Self::Many(_)) {
+        if let Self::One { rect, writer, readers } = self {
             let mut trees = Trees::default();
-            if let Self::One { rect, writer, readers } = self {
-                writer.iter().for_each(|&writer| trees.writes.replace(*rect, writer));
-                readers.iter().for_each(|&reader| trees.reads.append(*rect, reader));
-            }
+            writer.iter().for_each(|&writer| trees.writes.replace(*rect, writer));
+            readers.iter().for_each(|&reader| trees.reads.append(*rect, reader));
             *self = Self::Many(Box::new(trees));
         }
         let Self::Many(trees) = self else { unreachable!("converted above") };

@@ -7,7 +7,6 @@
 
 mod arena_map;
 mod bands;
-mod edges;
 mod gaps;
 mod spill;
 
@@ -19,6 +18,7 @@ use spill::{Placed, Rules};
 use super::draft::Draft;
 use super::effort::Effort;
 use super::problem::Problem;
+use super::reuse::with_reuse;
 use super::segments::Segments;
 use super::serial::Orders;
 use super::timetable::Timetable;
@@ -193,7 +193,7 @@ impl Search<'_> {
 
     fn schedule(&mut self, Placed { graph, spills, order, offsets }: Placed) -> Result<()> {
         let problem =
-            Problem::new(&graph, edges::with_reuse(&graph, &order, &offsets)?, &self.options.card)?;
+            Problem::new(&graph, with_reuse(&graph, &order, &offsets)?, &self.options.card)?;
         let table = lanes::assign(&problem, self.options.lanes, &problem.levels);
         let packing = pack::from_offsets(&graph, &table, &problem.segments, offsets);
         self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });

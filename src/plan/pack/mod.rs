@@ -7,7 +7,7 @@ mod online;
 mod search;
 
 use greedy::Fit;
-use lifetimes::{Lifetimes, Peak};
+use lifetimes::Lifetimes;
 
 use super::effort::Effort;
 use super::segments::Segments;
@@ -77,7 +77,7 @@ fn pack_one(
     let sizes: Vec<u64> = items.iter().map(|item| item.size).collect();
     let height =
         |offsets: &[u64]| offsets.iter().zip(&sizes).map(|(at, size)| at + size).max().unwrap_or(0);
-    let mut lower_bound = lifetimes.peak().bytes;
+    let mut lower_bound = lifetimes.live.peak_bytes;
     let enough = target.unwrap_or(0);
     let is_worth_improving = |height: u64, bound: u64| {
         height > bound.max(enough) && target.is_none_or(|target| bound <= target)
@@ -96,7 +96,7 @@ fn pack_one(
         }
         let spans: Vec<_> = items.iter().map(|item| (item.first_step, item.last_step)).collect();
         let problem = search::PackProblem { sizes: &sizes, spans: &spans, conflicts: &conflicts };
-        lower_bound = search::lower_bound(&problem);
+        lower_bound = lower_bound.max(search::lower_bound(&problem));
         if is_worth_improving(height(&best), lower_bound) {
             effort.0 = search::improve(&problem, &mut best, lower_bound.max(enough), effort.0);
         }
@@ -117,14 +117,16 @@ pub(super) fn from_offsets(
 }
 
 fn describe(lifetimes: &Lifetimes<'_>, offsets: &[u64]) -> Arena {
-    let items = &lifetimes.items;
-    let Peak { bytes: lower_bound, step } = lifetimes.peak();
-    let live = items.iter().filter(|item| (item.first_step..=item.last_step).contains(&step));
+    let (items, live) = (&lifetimes.items, &lifetimes.live);
     Arena {
         bytes: items.iter().map(|item| offsets[item.buffer] + item.size).max().unwrap_or(0),
-        lower_bound,
+        lower_bound: live.peak_bytes,
         without_reuse: items.iter().fold(0, |sum, item| item.size.saturating_add(sum)),
-        peak_op: (lower_bound > 0).then(|| lifetimes.table.steps[step as usize].op),
-        live_at_peak: live.map(|item| item.buffer).collect(),
+        peak_op: live.peak_step().map(|step| lifetimes.table.steps[step as usize].op),
+        live_at_peak: items
+            .iter()
+            .map(|item| item.buffer)
+            .filter(|&it| live.is_live_at_peak(it))
+            .collect(),
     }
 }

@@ -14,6 +14,8 @@ struct FreeRange {
     size: u64,
     offset: u64,
     owner: u32,
+    /// The owner's last step, which rules out most ranges without a look at the owner.
+    last_step: u32,
 }
 
 struct Heap<'a> {
@@ -56,13 +58,15 @@ impl Heap<'_> {
 
     fn release(&mut self, offset: u64, size: u64, owner: u32) {
         self.free.insert(offset, (size, owner));
-        self.list_of(owner).insert(FreeRange { size, offset, owner });
+        let last_step = self.lifetimes.items[owner as usize].last_step;
+        self.list_of(owner).insert(FreeRange { size, offset, owner, last_step });
     }
 
     fn take(&mut self, start: u64, end: u64) {
         while let Some((&offset, &(size, owner))) = self.free.range(start..end).next() {
             self.free.remove(&offset);
-            self.list_of(owner).remove(&FreeRange { size, offset, owner });
+            let last_step = self.lifetimes.items[owner as usize].last_step;
+            self.list_of(owner).remove(&FreeRange { size, offset, owner, last_step });
             if offset + size > end {
                 self.release(end, offset + size - end, owner);
             }
@@ -73,11 +77,22 @@ impl Heap<'_> {
     fn find(&self, item: u32) -> u64 {
         let wanted = &self.lifetimes.items[item as usize];
         let (size, own) = (wanted.size, self.lane(wanted.first_step));
-        let lanes = || self.by_lane[own..].iter().chain(&self.by_lane[..own]);
-        let smallest_fit = FreeRange { size, offset: 0, owner: 0 };
+        let (segment_start, clock) = self.lifetimes.steps_before(wanted);
+        // Each lane's list, and the step below which its owners may have ended.
+        let lanes = || {
+            let lanes = (own..self.by_lane.len()).chain(0..own);
+            let all = lanes.map(|lane| (&self.by_lane[lane], clock[lane].max(segment_start)));
+            all.filter(|(list, ended)| *ended > 0 && !list.is_empty())
+        };
+        let smallest_fit = FreeRange { size, offset: 0, owner: 0, last_step: 0 };
         let usable = |range: &&FreeRange| self.lifetimes.precedes(range.owner, item);
-        let mut large = lanes().flat_map(|list| list.range(smallest_fit..).take(PROBES));
-        let small = lanes().flat_map(|list| list.range(..smallest_fit).rev().take(PROBES));
+        let mut large = lanes().flat_map(|(list, ended)| {
+            list.range(smallest_fit..).take(PROBES).filter(move |range| range.last_step < ended)
+        });
+        let small = lanes().flat_map(|(list, ended)| {
+            let ranges = list.range(..smallest_fit).rev().take(PROBES);
+            ranges.filter(move |range| range.last_step < ended)
+        });
         let joined =
             small.filter(usable).take(2 * PROBES).map(|range| self.run_around(range.offset, item));
         (large.find(usable).map(|range| range.offset))

@@ -67,7 +67,7 @@ fn the_trace_has_slices_arrows_and_a_memory_counter() -> Outcome {
     };
     let (from, to) = (ends("s"), ends("f"));
     let arrows = Vec::from_iter(from.iter().map(|(id, from)| (*from, to[id])));
-    assert_eq!(arrows.len(), 16);
+    assert_eq!(arrows.len(), 16 + 5, "two for each chunk, and the waits to reuse bytes");
     assert!(
         arrows.contains(&("upload x3", "filter 3"))
             && arrows.contains(&("filter 3", "download y3"))

@@ -56,9 +56,10 @@ fn plan(graph: &Graph, chosen: Options) -> Result<Plan> {
         .blocks(chosen.blocks)
         .devices(chosen.devices)
         .peer_to_peer(chosen.peer_to_peer);
-    if !chosen.searches {
-        options = options.effort(Duration::ZERO);
-    }
+    options = match chosen.searches {
+        true => overlane::testing::saving_any_bytes(options),
+        false => options.effort(Duration::ZERO),
+    };
     let Some(slack) = chosen.budget_slack else { return graph.plan_with(options) };
     // The refusal of a budget of 0 names the smallest that works.
     graph.plan_with(options.clone().budget(0)).or_else(|error| match error.kind() {

@@ -207,7 +207,7 @@ pub struct Options {
     pub lanes: usize,
     pub in_flight: usize,
     pub replay: bool,
-    /// Whether the planner searches, with its default effort.
+    /// Whether the planner searches, with its default effort, and adds waits to save any bytes.
     pub searches: bool,
     /// The budget, in per cent above the smallest that works.
     pub budget_slack: Option<u64>,

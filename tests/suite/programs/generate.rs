@@ -69,7 +69,7 @@ fn options(random: &mut Rng, has_gemm: bool) -> Options {
         lanes: random.usize(1..=8),
         in_flight: random.usize(1..=3),
         replay: random.u8(..8) > 0,
-        searches: random.u8(..8) == 0,
+        searches: random.u8(..8) < 3,
         budget_slack,
         priority: if random.u8(..8) == 0 { Priority::High } else { Priority::Normal },
         resident,
