@@ -5,6 +5,7 @@
 mod rig;
 
 mod align;
+mod arena;
 mod by_hand;
 mod cholesky;
 mod copies;
@@ -40,6 +41,9 @@ const CASES: &[(&str, Case)] = &[
     ("await/many", |rig| many::many(rig).boxed()),
     ("await/timer", |rig| manners::timer(rig).boxed()),
     ("pipeline/pinned", |rig| pipeline::pinned(rig).boxed()),
+    ("arena/pipeline", |rig| pipeline::in_small_arena(rig).boxed()),
+    ("arena/layers-1MiB", |rig| arena::layers(rig, 1 << 18).boxed()),
+    ("arena/layers-64MiB", |rig| arena::layers(rig, 1 << 24).boxed()),
     ("pipeline/pageable", |rig| pipeline::pageable(rig).boxed()),
     ("copy/pageable", |rig| pipeline::upload(rig).boxed()),
     ("copy/small", |rig| copies::small(rig).boxed()),

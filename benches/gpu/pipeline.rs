@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaFunction, CudaSlice, LaunchConfig, PushKernelArg, result};
-use overlane::{Chunk, Graph, Grid, Op};
+use overlane::{Buffer, Chunk, Graph, Grid, Op};
 use serde_json::Value;
 
+use crate::arena;
 use crate::rig::{Outcome, Rig, address, ensure, kernel, micros};
 
 const LEN: usize = 1 << 28;
@@ -59,8 +60,8 @@ fn calibrate(rig: &Rig) -> Outcome<(u32, f64)> {
     Ok((rounds, time(rounds)?))
 }
 
-pub async fn pinned(rig: Rig) -> Outcome<Value> {
-    let (rounds, compute_us) = calibrate(&rig)?;
+/// The pipeline from one pinned buffer to another, and those two.
+fn pinned_graph(rounds: u32, compute_us: f64) -> Outcome<(Graph, [Buffer<u32>; 2])> {
     let (mut graph, churn, step) = (Graph::new(), kernel("churn"), LEN / CHUNKS);
     let (input, output) = (graph.host::<u32>("input", LEN), graph.host::<u32>("output", LEN));
     for start in (0..LEN).step_by(step) {
@@ -77,6 +78,12 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
         graph.add(op.cost(Duration::from_secs_f64(compute_us / 1e6 / CHUNKS as f64)))?;
         graph.copy(result, output.range(start..start + step))?;
     }
+    Ok((graph, [input, output]))
+}
+
+pub async fn pinned(rig: Rig) -> Outcome<Value> {
+    let (rounds, compute_us) = calibrate(&rig)?;
+    let (graph, [input, output]) = pinned_graph(rounds, compute_us)?;
     let program = rig.gpu.load(graph.plan()?).await?;
     let mut frame = program.frame().await?;
     frame[input].iter_mut().zip(inputs()).for_each(|(slot, value)| *slot = value);
@@ -98,6 +105,35 @@ pub async fn pinned(rig: Rig) -> Outcome<Value> {
     ensure(is_churned(&frame[output], rounds), "the output")?;
     let mut line = samples.report("the two bare copies at once, no compute");
     line["compute_us"] = compute_us.round().into();
+    Ok(line)
+}
+
+/// The pinned pipeline in its default arena, and in one with room for every chunk. Each has a frame
+/// of its own.
+pub async fn in_small_arena(rig: Rig) -> Outcome<Value> {
+    let (rounds, compute_us) = calibrate(&rig)?;
+    let (graph, [input, output]) = pinned_graph(rounds, compute_us)?;
+    let load = async |plan| -> Outcome<_> {
+        let program = rig.gpu.load(plan).await?;
+        let mut frame = program.frame().await?;
+        frame[input].iter_mut().zip(inputs()).for_each(|(slot, value)| *slot = value);
+        Ok((program, frame))
+    };
+    let (ours, mut our_frame) = load(graph.plan()?).await?;
+    let (theirs, mut their_frame) = load(arena::unsearched(&graph)?).await?;
+    let samples = interleave!(
+        10,
+        2,
+        our_frame = ours.run(our_frame).await?,
+        their_frame = theirs.run(their_frame).await?
+    );
+    ensure(
+        [our_frame, their_frame].iter().all(|it| is_churned(&it[output], rounds)),
+        "the output",
+    )?;
+    let mut line = samples.report(arena::BASELINE);
+    line["arena_bytes"] = ours.plan().memory().arena.get().into();
+    line["baseline_arena_bytes"] = theirs.plan().memory().arena.get().into();
     Ok(line)
 }
 
