@@ -196,7 +196,7 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     let slots = as_slots(body, &by_buffer, &parameters);
     let usage = usage::analyse(&slots, &order)?;
 
-    let (mut accesses, mut anchors) = (SmallVec::new(), Vec::new());
+    let (mut accesses, mut anchors, mut locals) = (SmallVec::new(), Vec::new(), Vec::new());
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
         if buffer < first_own || info.storage != Storage::Arena {
@@ -209,6 +209,7 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
             }
             .into());
         } else {
+            locals.push(anchors.len());
             let rect = ByteRect::line(0, info.bytes());
             accesses.push(Access { rect, follows: None, mode: Mode::Write, ..uses[0].clone() });
         }
@@ -217,7 +218,7 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     }
     // The flag's buffer went into `by_buffer` first.
     let flag = flag.as_ref().map(|flag| Flag { slot: 0, offset: flag.rect.start });
-    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, flag, max_turns, depth });
+    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, locals, flag, max_turns, depth });
     Ok(Op::new(
         Name::Fixed("loop"),
         accesses,

@@ -85,6 +85,8 @@ pub(crate) struct Loop {
     pub body: Arc<GraphData>,
     /// One for each slot of the body.
     pub anchors: Vec<Anchor>,
+    /// The slots that stand for arena buffers which only the body uses.
+    pub locals: Vec<usize>,
     /// `None` if the loop always takes `max_turns` turns.
     pub flag: Option<Flag>,
     pub max_turns: u64,
@@ -113,6 +115,8 @@ impl Loop {
     /// The size of a loop's state on the device: a `u64` count of turns, and a `u64` time of the
     /// last check of the host's stop request.
     pub const STATE_BYTES: u64 = 16;
+    /// Where the arena of the body's plan starts, from the start of the state.
+    pub const ARENA_OFFSET: u64 = super::ALIGN;
 }
 
 impl Op {

@@ -1,5 +1,6 @@
 //! Turns a graph into a schedule. A pure function: no device, thread or clock takes part.
 
+mod bodies;
 mod bounds;
 mod budget;
 pub(crate) mod cost;
@@ -120,6 +121,7 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     spread::check(&graph, options.devices)?;
     let (mut topology, own_ops) = (Topology::new(&graph.dag)?, graph.dag.node_count());
     let mut usage = usage::analyse(&graph, &topology.order)?;
+    let bodies = bodies::plan_all(&mut graph, &options)?;
     if graph.chain_collectives(&topology.order) {
         topology = Topology::new(&graph.dag)?;
     }
@@ -169,19 +171,6 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
         spill_bytes,
         spills,
     };
-    let mut bodies = BTreeMap::new();
-    for (index, op) in (0..).zip(graph.dag.node_weights()) {
-        if let Body::Loop(looped, _) = &op.body {
-            let options = PlanOptions {
-                budget: None,
-                effort: None,
-                resident: Resident::Never,
-                devices: 1,
-                ..options.clone()
-            };
-            bodies.insert(index, Box::new(plan(looped.body.clone(), options)?));
-        }
-    }
     Ok(Planned {
         graph,
         schedule,

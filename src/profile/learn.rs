@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::outline::BufferOutline;
 use super::{Profile, RunMode, RunTimes};
 use crate::base::error::{Error, Result};
 use crate::graph::Graph;
@@ -21,16 +22,20 @@ impl Graph {
         let (name, ops) = (self.data.name(), self.dag().node_count());
         let buffers = self.data.buffers.list.iter().map(|it| (&*it.name, it.padded()));
         let buffers = HashSet::<_>::from_iter(buffers);
+        // The planner sizes a loop's workspace, and a part of a buffer that is fetched for one op.
+        let workspaces = self.data.buffers.list.iter().filter(|it| it.is_workspace());
+        let workspaces = HashSet::<_>::from_iter(workspaces.map(|it| &*it.name));
+        let is_our_buffer = |it: &BufferOutline| {
+            buffers.contains(&(&*it.name, it.bytes))
+                || workspaces.contains(&*it.name)
+                || (it.ops.len() <= 2 && it.ops.iter().any(|&op| op as usize >= ops))
+        };
         let is_ours = |run: &&RunTimes| {
             let Some((own, spills)) = run.outline.ops.split_at_checked(ops) else { return false };
             (run.mode != RunMode::Predicted && *run.outline.graph == *name)
                 && own.iter().map(|op| &*op.name).eq(self.dag().node_weights().map(|op| op.name()))
                 && spills.iter().all(|op| op.source.is_none())
-                && run.outline.buffers.iter().all(|it| {
-                    // A part of a buffer that is fetched for one op has a size of its own.
-                    let is_fetched = || it.ops.iter().any(|&op| op as usize >= ops);
-                    buffers.contains(&(&*it.name, it.bytes)) || (it.ops.len() <= 2 && is_fetched())
-                })
+                && run.outline.buffers.iter().all(is_our_buffer)
         };
         let runs = Vec::from_iter(profile.0.runs.iter().filter(is_ours));
         if runs.is_empty() {

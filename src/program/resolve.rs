@@ -11,7 +11,7 @@ use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, SmallCopy, Turns};
 use crate::base::byte_rect::ByteRect;
-use crate::graph::{Access, Anchor, Body, Op, Operand, Storage, body_parameters};
+use crate::graph::{Access, Anchor, Body, Loop, Op, Operand, Storage, body_parameters};
 use crate::kernel::{Value, Values};
 use crate::plan::Planned;
 use crate::plan::layout::Input;
@@ -21,6 +21,8 @@ use crate::plan::layout::Input;
 pub(super) struct Inputs {
     /// The frame's address.
     pub frame: u64,
+    /// For a loop's body, the address of its arena.
+    pub body_arena: u64,
     /// The bits of each scalar and length.
     pub parameters: SmallVec<[u64; 4]>,
     /// The slots in use, sorted by buffer index.
@@ -85,8 +87,8 @@ pub(super) fn command_count(op: &Op) -> usize {
 }
 
 impl<'a> Resolver<'a> {
-    /// A resolver with no arenas, spill area or status: for checks at load, and for a loop's body,
-    /// whose buffers are all slots.
+    /// A resolver with no arenas, spill area or status: for checks at load, and as the start of one
+    /// for a loop's body.
     pub fn without_instance(
         plan: &'a Planned,
         inputs: &'a Inputs,
@@ -138,6 +140,8 @@ impl<'a> Resolver<'a> {
         let slots = looped.anchors.iter().map(|&anchor| self.anchored(op, anchor)).enumerate();
         Inputs {
             frame: 0,
+            body_arena: op.accesses.last().map_or(0, |state| self.rect(state).start)
+                + Loop::ARENA_OFFSET,
             parameters: body_parameters(operands, &self.inputs.parameters).collect(),
             slots: slots.map(|(buffer, address)| SlotAddress { buffer, address }).collect(),
         }
@@ -156,6 +160,7 @@ impl<'a> Resolver<'a> {
         'a: 'b,
     {
         Resolver {
+            arenas: std::slice::from_ref(&inputs.body_arena),
             status: self.status,
             level: Level::Body {
                 device: self.device(self.op(dispatch)),

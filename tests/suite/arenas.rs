@@ -25,6 +25,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
         saving_memory_puts_no_op_behind_a_gate,
         an_executor_describes_its_card,
+        the_temporaries_of_a_body_share_bytes,
     );
 }
 
@@ -232,5 +233,37 @@ async fn an_executor_describes_its_card(gpu: Executor) -> Outcome {
     let graph = shapes::layers(4, None)?;
     let on_this_card = graph.plan_with(checked().card(card))?;
     assert_eq!(graph.plan_with(gpu.plan_options())?.makespan(), on_this_card.makespan());
+    Ok(())
+}
+
+async fn the_temporaries_of_a_body_share_bytes(gpu: Executor) -> Outcome {
+    const LEN: usize = 1 << 18;
+    // Adds 16 to `x`, by way of a buffer for each addition.
+    fn step(graph: &mut Graph, x: overlane::Buffer<u32>) -> Result<()> {
+        let mut last = x;
+        for _ in 0..16 {
+            let next = graph.buffer::<u32>("temporary", LEN);
+            graph.copy(last, next)?;
+            graph.add(ops::shift(next, 1))?;
+            last = next;
+        }
+        graph.copy(last, x).map(drop)
+    }
+    let mut graph = Graph::new();
+    let x = graph.output::<u32>("x", LEN);
+    graph.add(ops::fill(x, 0))?;
+    graph.repeat("outer", 3, |body| {
+        step(body, x)?;
+        body.repeat("inner", 2, |body| step(body, x))
+    })?;
+    let plan = graph.plan_with(checked())?;
+    assert_eq!(plan.memory().arena.get() / MIB, 3, "`x` and two temporaries");
+    let program = load_plan(&gpu, plan).await?;
+    for _ in 0..3 {
+        let options = overlane::RunOptions::new().profile(true);
+        let frame = program.run_with(program.frame().await?, options).await?;
+        assert!(frame[x].iter().all(|&sum| sum == 3 * 3 * 16));
+        graph.learn(&frame.profile().await?)?;
+    }
     Ok(())
 }
