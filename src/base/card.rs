@@ -94,16 +94,16 @@ impl Card {
         }
     }
 
-    pub(crate) fn rates(&self) -> [u64; 6] {
-        let Self {
-            memory_bandwidth,
-            link_bandwidth,
-            peer_bandwidth,
-            half_flops,
-            f32_flops,
-            f64_flops,
-        } = *self;
-        [memory_bandwidth, link_bandwidth, peer_bandwidth, half_flops, f32_flops, f64_flops]
+    /// Each field's name and value.
+    pub(crate) fn rates(&self) -> [(&'static str, u64); 6] {
+        [
+            ("memory_bandwidth", self.memory_bandwidth),
+            ("link_bandwidth", self.link_bandwidth),
+            ("peer_bandwidth", self.peer_bandwidth),
+            ("half_flops", self.half_flops),
+            ("f32_flops", self.f32_flops),
+            ("f64_flops", self.f64_flops),
+        ]
     }
 }
 
@@ -121,9 +121,10 @@ mod tests {
             memory_bus_bits: 6016,
             f64_ratio: 2,
         };
-        for (ours, default) in Card::estimate(h200).rates().into_iter().zip(Card::default().rates())
+        for ((name, ours), (_, default)) in
+            Card::estimate(h200).rates().into_iter().zip(Card::default().rates())
         {
-            assert!(ours.abs_diff(default) < default / 50, "{ours} for {default}");
+            assert!(ours.abs_diff(default) < default / 50, "{name} is {ours}");
         }
         let rtx_4090 = Card::estimate(Attributes {
             compute_capability: (8, 9),

@@ -17,7 +17,7 @@ use crate::base::error::{Error, ErrorKind, Name, Result};
 use crate::graph::{Access, Body, Buffer, Extent, Graph, Op, RawCall, Stage, Topology, usage};
 use crate::kernel::{HostCode, Mode};
 
-/// The check for unwritten reads takes time and memory for each row of a 2-D region.
+/// Regions of different pitches, and those that move between devices, take time for each row.
 const MAX_ROWS: u64 = 50_000_000;
 
 struct Builder<'a> {

@@ -116,7 +116,8 @@ impl Graph {
     }
 }
 
-fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
+fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
+    let mut graph = original.clone();
     options.validate()?;
     spread::check(&graph, options.devices)?;
     let (mut topology, own_ops) = (Topology::new(&graph.dag)?, graph.dag.node_count());
@@ -152,7 +153,8 @@ fn plan(mut graph: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let status_bytes =
         if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
-    let memory = MemoryReport::new(&graph, &draft, &options, frame_bytes, spill_bytes, unbounded);
+    let memory =
+        MemoryReport::new(&original, &draft, &options, frame_bytes, spill_bytes, unbounded);
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();

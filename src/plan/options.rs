@@ -186,8 +186,8 @@ impl PlanOptions {
             let limit = self.stall_limit;
             return Err(Error::invalid(format!("`stall_limit` is {limit:?}; use 1 ms to an hour")));
         }
-        if self.card.rates().contains(&0) {
-            return Err(Error::invalid(format!("a rate of `card` is 0: {:?}", self.card)));
+        if let Some((name, _)) = self.card.rates().into_iter().find(|rate| rate.1 == 0) {
+            return Err(Error::invalid(format!("the `{name}` of `card` is 0")));
         }
         if self.resident == Resident::Always && self.devices > 1 {
             return Err(Error::invalid(

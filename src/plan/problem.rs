@@ -65,6 +65,10 @@ impl Problem {
         Self::of(self.topology.clone(), self.segments.clone(), self.pools.clone(), costs)
     }
 
+    pub fn with_segments(&self, segments: Segments) -> Self {
+        Self::of(self.topology.clone(), segments, self.pools.clone(), self.costs.clone())
+    }
+
     /// Those of `others` that are in the segment of `op`.
     pub fn in_same_segment<'a>(
         &'a self,

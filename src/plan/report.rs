@@ -152,7 +152,7 @@ impl BudgetReport {
 impl MemoryReport {
     /// `spill_bytes` is the size of one run's spill area.
     pub(super) fn new(
-        unspilled: &Arc<GraphData>,
+        original: &Arc<GraphData>,
         draft: &Draft,
         options: &PlanOptions,
         frame_bytes: u64,
@@ -198,7 +198,7 @@ impl MemoryReport {
             bound_for_any_lanes: Bytes(no_budget.bounds.for_any_lanes),
             min_budget: in_all(no_budget.bounds.largest_op),
             budget: BudgetReport::new(draft, options, no_budget),
-            trade_offs: TradeOffs::new(unspilled, options, no_budget),
+            trade_offs: TradeOffs::new(original, options, no_budget),
         }
     }
 

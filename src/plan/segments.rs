@@ -31,14 +31,15 @@ impl Segments {
         Self::cut(graph, topology, true)
     }
 
-    /// Fewer segments, in which ops need only have the same cuts as ancestors. A cut then waits for
-    /// ops that it does not depend on, but no op waits for another cut than before.
+    /// Fewer segments, in which ops need only have the same gates and host tasks as ancestors. They
+    /// are no way to run a graph, but they show which ops may wait for each other: none would come
+    /// to wait for the user.
     pub fn merged(graph: &GraphData, topology: &Topology) -> Result<Self> {
         Self::cut(graph, topology, false)
     }
 
     fn cut(graph: &GraphData, topology: &Topology, by_descendants: bool) -> Result<Self> {
-        let cuts = number_cuts(graph, topology);
+        let cuts = number_cuts(graph, topology, by_descendants);
         ErrorKind::limit(
             "the number of host tasks, gates and checkpoints",
             cuts.len() as u128,
@@ -133,15 +134,21 @@ impl Segments {
     }
 }
 
-fn number_cuts(graph: &GraphData, topology: &Topology) -> HashMap<u32, usize> {
-    let is_cut =
-        |op: &u32| graph.op(*op).is_on_host() || matches!(graph.op(*op).body, Body::Checkpoint);
+fn number_cuts(
+    graph: &GraphData,
+    topology: &Topology,
+    with_checkpoints: bool,
+) -> HashMap<u32, usize> {
+    let is_cut = |&op: &u32| {
+        graph.op(op).is_on_host()
+            || (with_checkpoints && matches!(graph.op(op).body, Body::Checkpoint))
+    };
     topology.order.iter().copied().filter(is_cut).zip(0..).collect()
 }
 
-/// For each op, how many cuts are it or precede it.
+/// For each op, how many gates and host tasks are it or precede it.
 pub(super) fn count_earlier_cuts(graph: &GraphData, topology: &Topology) -> Vec<usize> {
-    let (cuts, order) = (number_cuts(graph, topology), topology.order.iter().copied());
+    let (cuts, order) = (number_cuts(graph, topology, false), topology.order.iter().copied());
     let sets = reachable_cuts(&cuts, order, &topology.before, topology.order.len());
     sets.into_iter().map(|set| set.len).collect()
 }

@@ -3,17 +3,16 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use super::problem::Problem;
 use super::report::{BudgetReport, Unbounded};
-use super::{PlanOptions, choose};
+use super::{PlanOptions, duration, plan};
 use crate::base::bytes::Bytes;
-use crate::graph::{GraphData, Topology};
+use crate::graph::GraphData;
 
 const MAX_BUDGETS: i32 = 4;
 
 #[derive(Clone)]
 pub(super) struct TradeOffs {
-    /// Spread over its devices, but with nothing spilled.
+    /// As the user made it.
     graph: Arc<GraphData>,
     options: PlanOptions,
     unbounded: Unbounded,
@@ -40,8 +39,8 @@ impl TradeOffs {
             budgets.dedup();
             let mut all =
                 Vec::from_iter(budgets.into_iter().rev().filter_map(|it| self.cost_of(Bytes(it))));
-            // A budget is of no interest if a smaller one costs the same.
-            all.dedup_by_key(|it| (it.delay, it.spilled, it.fetched));
+            // A budget is of no interest if a smaller one costs no more.
+            all.dedup_by(|it, smaller| it.delay >= smaller.delay && it.fetched >= smaller.fetched);
             all.reverse();
             all
         })
@@ -50,10 +49,9 @@ impl TradeOffs {
     /// `None` if the options cannot keep the budget, as when they insist on resident kernels.
     fn cost_of(&self, budget: Bytes) -> Option<BudgetReport> {
         let options = PlanOptions { budget: Some(budget), ..self.options.clone() };
-        let topology = Topology::new(&self.graph.dag).ok()?;
-        let problem = Problem::new(&self.graph, topology, &options.card).ok()?;
-        let draft = choose(&self.graph, &problem, &options).ok()?.draft;
-        BudgetReport::new(&draft, &options, self.unbounded)
+        let planned = plan(self.graph.clone(), options).ok()?;
+        let delay = duration((planned.makespan_us - self.unbounded.makespan_us).max(0.0));
+        planned.memory.budget.map(|report| BudgetReport { delay, ..report })
     }
 }
 

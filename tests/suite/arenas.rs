@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
         a_pipeline_takes_two_buffers_for_each_direction,
         no_budget_gives_an_equally_fast_plan_that_is_much_smaller,
         the_waits_that_save_memory_are_all_needed_and_cost_no_time,
+        a_checkpoint_or_a_host_task_after_each_chunk_keeps_no_chunk_alive,
         the_bound_for_any_lanes_counts_what_must_be_live,
         each_trade_off_is_what_that_budget_gives,
         costs_follow_the_card,
@@ -57,6 +58,26 @@ fn a_pipeline_takes_two_buffers_for_each_direction() -> Outcome {
     let plan = pipeline(checked())?;
     assert_eq!((plan.memory().arena.get(), plan.makespan().as_micros()), (64 * MIB, 3480));
     assert_eq!(plan.memory().live_at_peak.len(), 4);
+    Ok(())
+}
+
+fn a_checkpoint_or_a_host_task_after_each_chunk_keeps_no_chunk_alive() -> Outcome {
+    for has_checkpoints in [true, false] {
+        let mut graph = Graph::new();
+        for _ in 0..64 {
+            let (x, y) = (graph.input::<f32>("x", 1 << 20), graph.buffer::<f32>("y", 1 << 20));
+            graph.add(ops::add(x, x, y))?;
+            if has_checkpoints {
+                graph.add(Op::checkpoint([y.read()]))?;
+            } else {
+                let result = graph.host::<f32>("result", 1 << 20);
+                graph.copy(y, result)?;
+                graph.add(Op::host([result.read()], |_: &[f32]| ()))?;
+            }
+        }
+        let arena = graph.plan_with(checked())?.memory().arena;
+        assert!(arena.get() <= 16 * 4 * MIB, "{arena} for 128 buffers of 4 MiB");
+    }
     Ok(())
 }
 
@@ -101,7 +122,9 @@ fn the_waits_that_save_memory_are_all_needed_and_cost_no_time() -> Outcome {
         let graph = Case::new(seed).graph;
         let (plain, lean) =
             (graph.plan_with(checked())?, graph.plan_with(saving_any_bytes(checked()))?);
-        assert!(lean.makespan() <= plain.makespan().mul_f64(1.0101), "seed {seed}");
+        // The plan of a graph file has host tasks on lanes, so all its ops share one set of those.
+        let shared = GraphFile::parse(graph.to_json()?.as_bytes())?.plan(checked())?.makespan();
+        assert!(lean.makespan() <= plain.makespan().max(shared).mul_f64(1.0101), "seed {seed}");
         assert!(lean.memory().bound_for_any_lanes <= lean.memory().arena, "seed {seed}");
         smaller += usize::from(lean.memory().arena < plain.memory().arena);
         let refused = without_each_wait(&lean).filter(|mutant| mutant.check().is_err()).count();
@@ -143,6 +166,10 @@ fn each_trade_off_is_what_that_budget_gives() -> Outcome {
     );
 
     let graph = shapes::stencil(4096, 16, 6)?;
+    for promised in graph.plan_with(checked().devices(2))?.memory().trade_offs() {
+        let plan = graph.plan_with(checked().devices(2).budget(promised.limit))?;
+        assert_eq!(plan.memory().budget.as_ref().map(|it| it.fetched), Some(promised.fetched));
+    }
     let plan = graph.plan()?;
     assert!(plan.memory().trade_offs().last().is_some_and(|it| it.spilled.get() > 0));
     for promised in plan.memory().trade_offs() {
@@ -182,7 +209,7 @@ fn costs_follow_the_card() -> Outcome {
         [1, 4]
     );
     slow.memory_bandwidth = 0;
-    assert_error!(upload(slow), ErrorKind::Invalid { .. }, "`card`", "memory_bandwidth: 0");
+    assert_error!(upload(slow), ErrorKind::Invalid { .. }, "`card`", "`memory_bandwidth`");
     Ok(())
 }
 

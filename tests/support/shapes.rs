@@ -9,7 +9,7 @@ const ROW: usize = 64;
 
 pub type Shape = fn(usize) -> Result<Graph>;
 
-pub const ALL: [(&str, Shape); 11] = [
+pub const ALL: [(&str, Shape); 13] = [
     ("prefix", prefix),
     ("cache", cache),
     ("slices-then-whole", |ops| slices_and_windows(ops, ops / 2)),
@@ -18,6 +18,8 @@ pub const ALL: [(&str, Shape); 11] = [
     ("random-ranges", random_ranges),
     ("column-bands", column_bands),
     ("triangle", triangle),
+    ("crout", crout),
+    ("row-and-column", row_and_column),
     ("branches", branches),
     ("loops", loops),
     ("layers", |ops| layers(ops / 2, Some(Duration::from_micros(5)))),
@@ -114,6 +116,34 @@ fn triangle(ops: usize) -> Result<Graph> {
     graph.add(touching([column(0).write()]))?;
     for at in 1..ops {
         graph.add(touching([column(at - 1).read(), column(at).write()]))?;
+    }
+    Ok(graph)
+}
+
+/// Crout's LU factorisation: by turns a column and a row, each from all that are before it.
+fn crout(ops: usize) -> Result<Graph> {
+    let (mut graph, n) = (Graph::new(), ops / 2 + 2);
+    let a = graph.slot::<f32>("a", n * n);
+    for k in 1..n - 1 {
+        let (left, above) = (a.region(n, k.., ..k), a.region(n, ..k, k..=k));
+        graph.add(touching([left.read(), above.read(), a.region(n, k.., k..=k).update()]))?;
+        let (left, above) = (a.region(n, k..=k, ..k), a.region(n, ..k, k + 1..));
+        graph.add(touching([left.read(), above.read(), a.region(n, k..=k, k + 1..).update()]))?;
+    }
+    Ok(graph)
+}
+
+/// Each tile of a square is made from all tiles to its left and all above it.
+fn row_and_column(ops: usize) -> Result<Graph> {
+    let (mut graph, side) = (Graph::new(), 4 * ops.isqrt());
+    let a = graph.buffer::<f32>("a", side * side);
+    for (i, j) in (0..side).step_by(4).flat_map(|i| (0..side).step_by(4).map(move |j| (i, j))) {
+        let (left, above) = (a.region(side, i..i + 4, ..j), a.region(side, ..i, j..j + 4));
+        graph.add(touching([
+            left.read(),
+            above.read(),
+            a.region(side, i..i + 4, j..j + 4).write(),
+        ]))?;
     }
     Ok(graph)
 }

@@ -162,6 +162,15 @@ impl Hazards {
     }
 }
 
+impl Trees {
+    fn add(&mut self, rect: ByteRect, this: Use, writes: bool) {
+        if self.writes.pitch == 0 && rect.rows > 1 {
+            (self.writes.pitch, self.reads.pitch) = (rect.pitch, rect.pitch);
+        }
+        if writes { self.writes.replace(rect, this) } else { self.reads.append(rect, this) }
+    }
+}
+
 impl History {
     fn add(&mut self, rect: ByteRect, this: Use, writes: bool) {
         match self {
@@ -170,8 +179,7 @@ impl History {
                 readers.clear();
             }
             Self::One { rect: only, readers, .. } if *only == rect => readers.push(this),
-            _ if writes => self.indexed().writes.replace(rect, this),
-            _ => self.indexed().reads.append(rect, this),
+            _ => self.indexed().add(rect, this, writes),
         }
     }
 
@@ -179,8 +187,8 @@ impl History {
     fn indexed(&mut self) -> &mut Trees {
         if let Self::One { rect, writer, readers } = self {
             let mut trees = Trees::default();
-            writer.iter().for_each(|&writer| trees.writes.replace(*rect, writer));
-            readers.iter().for_each(|&reader| trees.reads.append(*rect, reader));
+            writer.iter().for_each(|&writer| trees.add(*rect, writer, true));
+            readers.iter().for_each(|&reader| trees.add(*rect, reader, false));
             *self = Self::Many(Box::new(trees));
         }
         let Self::Many(trees) = self else { unreachable!("converted above") };

@@ -5,6 +5,11 @@
 //! often tell that it overlaps none of the rectangles below, or all of them. In the second case the
 //! node's *summary* stands for their ops. Nothing is ever removed, as an old use that overlaps a
 //! query is still a true conflict, only a redundant one.
+//!
+//! Addresses split a matrix by its rows first, so a tall query would meet many nodes. The first one
+//! that needs summaries therefore builds a second trie, which splits by columns first.
+
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -16,13 +21,16 @@ type Point = [u64; 5];
 /// The first byte, and one past the last.
 const START: usize = 0;
 const END: usize = 1;
-/// 0 if the rectangle is contiguous.
+/// 0 if the rectangle is contiguous, unless it is short enough to be a row of [`Tree::pitch`].
 const PITCH: usize = 2;
 /// The first column, and one past the last, which may lie beyond the pitch.
 const LEFT: usize = 3;
 const RIGHT: usize = 4;
 
 const ROOT: usize = 0;
+/// Missing a covering write only leaves redundant edges, so that search gives up after this many
+/// nodes.
+const MAX_SEARCHED_FOR_COVER: usize = 96;
 
 /// Asks for the uses that overlap a flat `rect`, and were recorded at `since` or later.
 #[derive(Clone, Copy)]
@@ -34,6 +42,10 @@ pub(super) struct Query {
 #[derive(Clone, Default)]
 pub(super) struct Tree {
     nodes: Vec<Node>,
+    /// The pitch of the buffer's first strided access, or 0.
+    pub pitch: u64,
+    is_by_columns: bool,
+    by_columns: Option<Box<Tree>>,
 }
 
 #[derive(Clone)]
@@ -54,14 +66,22 @@ enum Below {
     Children([usize; 2]),
 }
 
-fn point(rect: ByteRect) -> Point {
-    let (pitch, left) = if rect.rows == 1 { (0, 0) } else { (rect.pitch, rect.start % rect.pitch) };
+fn point(rect: ByteRect, usual_pitch: u64) -> Point {
+    let is_a_row = rect.bytes < usual_pitch;
+    let pitch = if rect.rows > 1 { rect.pitch } else { usual_pitch * u64::from(is_a_row) };
+    let left = rect.start.checked_rem(pitch).unwrap_or(0);
     [rect.start, rect.end(), pitch, left, left + rect.bytes]
 }
 
-/// The highest bit in which points within these bounds differ, and its coordinate.
-fn split(min: &Point, max: &Point) -> Option<(u32, usize)> {
-    (0..min.len()).filter_map(|axis| Some(((min[axis] ^ max[axis]).checked_ilog2()?, axis))).max()
+/// The highest bit in which points within these bounds differ, and its coordinate. With
+/// `by_columns`, the bits of addresses rank below all others.
+fn split(min: &Point, max: &Point, by_columns: bool) -> Option<(u32, usize)> {
+    let bit = |axis: usize| Some(((min[axis] ^ max[axis]).checked_ilog2()?, axis));
+    let among = |axes: Range<usize>| axes.filter_map(bit).max();
+    match by_columns {
+        true => among(PITCH..RIGHT + 1).or_else(|| among(START..PITCH)),
+        false => among(START..RIGHT + 1),
+    }
 }
 
 impl Node {
@@ -74,7 +94,9 @@ impl Node {
     fn rect(&self) -> ByteRect {
         let [start, end, pitch, left, right] = self.min;
         match (end - start - (right - left)).checked_div(pitch) {
-            Some(more_rows) => ByteRect { start, bytes: right - left, rows: more_rows + 1, pitch },
+            Some(more_rows) => {
+                ByteRect { start, bytes: right - left, rows: more_rows + 1, pitch }.flat()
+            }
             None => ByteRect::line(start, right),
         }
     }
@@ -120,14 +142,16 @@ impl Node {
 impl Tree {
     /// Adds a use of a flat `rect`.
     pub fn append(&mut self, rect: ByteRect, this: Use) {
-        if let Some(earlier) = self.insert(point(rect), this) {
+        self.by_columns.iter_mut().for_each(|tree| tree.append(rect, this));
+        if let Some(earlier) = self.insert(point(rect, self.pitch), this) {
             earlier.push(this);
         }
     }
 
     /// Adds a use that follows all earlier uses of the same flat `rect`.
     pub fn replace(&mut self, rect: ByteRect, this: Use) {
-        if let Some(earlier) = self.insert(point(rect), this) {
+        self.by_columns.iter_mut().for_each(|tree| tree.replace(rect, this));
+        if let Some(earlier) = self.insert(point(rect, self.pitch), this) {
             earlier[0] = this;
         }
     }
@@ -144,9 +168,9 @@ impl Tree {
             let node = &mut self.nodes[at];
             let min = std::array::from_fn(|axis| node.min[axis].min(point[axis]));
             let max = std::array::from_fn(|axis| node.max[axis].max(point[axis]));
-            let new_split = split(&min, &max);
+            let new_split = split(&min, &max, self.is_by_columns);
             let side = new_split.map_or(0, |(bit, axis)| (point[axis] >> bit & 1) as usize);
-            if new_split != split(&node.min, &node.max) {
+            if new_split != split(&node.min, &node.max, self.is_by_columns) {
                 let below = Below::Children([end + 1 - side, end + side]);
                 let parent = Node { min, max, newest: this.at, below, summary: Nodes::new() };
                 let sibling = std::mem::replace(node, parent);
@@ -169,10 +193,11 @@ impl Tree {
         SmallVec::from_iter((!self.nodes.is_empty()).then_some(ROOT))
     }
 
-    /// When the last use was recorded whose rectangle contains all of `rect`, or 0.
+    /// When a use was recorded whose rectangle contains all of `rect`, or 0. It is usually the last.
     pub fn last_covering(&self, rect: ByteRect) -> u32 {
         let (mut last, mut stack) = (0, self.root());
-        while let Some(node) = stack.pop().map(|at| &self.nodes[at]) {
+        for _ in 0..MAX_SEARCHED_FOR_COVER {
+            let Some(node) = stack.pop().map(|at| &self.nodes[at]) else { break };
             let may_cover = node.min[START] <= rect.start && node.max[END] >= rect.end();
             if !may_cover || !node.may_overlap(Query { rect, since: last + 1 }) {
                 continue;
@@ -180,11 +205,11 @@ impl Tree {
             match node.below {
                 Below::Uses(_) if node.rect().surely_contains(rect) => last = node.newest,
                 Below::Uses(_) => {}
-                Below::Children(mut children) => {
-                    // The newer child comes off the stack first, and may rule out the other.
-                    children.sort_unstable_by_key(|&child| self.nodes[child].newest);
-                    stack.extend(children);
+                // The newer child comes off the stack first, and may rule out the other.
+                Below::Children([a, b]) if self.nodes[a].newest < self.nodes[b].newest => {
+                    stack.extend([a, b]);
                 }
+                Below::Children([a, b]) => stack.extend([b, a]),
             }
         }
         last
@@ -220,6 +245,10 @@ impl Tree {
         found: &mut Nodes,
         shrink: &mut impl FnMut(&mut Nodes),
     ) {
+        if !self.is_by_columns && self.is_tall(query.rect) {
+            let tree = self.by_columns.take().unwrap_or_else(|| self.transposed());
+            return self.by_columns.insert(tree).summarise(query, found, shrink);
+        }
         let mut stack = self.root();
         while let Some(at) = stack.pop() {
             let node = &self.nodes[at];
@@ -240,6 +269,27 @@ impl Tree {
         }
     }
 
+    /// Whether `rect` has a larger share of the rows in use than of the columns.
+    fn is_tall(&self, rect: ByteRect) -> bool {
+        let Some(root) = self.nodes.first().filter(|_| rect.rows > 1) else { return false };
+        let share = |part: u64, whole: u64| part as f64 / whole as f64;
+        share(rect.end() - rect.start, root.max[END] - root.min[START])
+            > share(rect.bytes, rect.pitch)
+    }
+
+    fn transposed(&self) -> Box<Self> {
+        let mut all = Vec::new();
+        for node in &self.nodes {
+            if let Below::Uses(uses) = &node.below {
+                all.extend(uses.iter().map(|&it| (node.rect(), it)));
+            }
+        }
+        all.sort_by_key(|(_, it)| it.at);
+        let mut tree = Self { pitch: self.pitch, is_by_columns: true, ..Self::default() };
+        all.into_iter().for_each(|(rect, it)| tree.append(rect, it));
+        Box::new(tree)
+    }
+
     /// The ops of all uses below a node, for which the summaries that exist there stand in.
     fn gather(&self, top: usize) -> Nodes {
         let (mut found, mut stack) = (Nodes::new(), vec![top]);
@@ -255,5 +305,6 @@ impl Tree {
 
     pub fn forget_summaries(&mut self) {
         self.nodes.iter_mut().for_each(|node| node.summary = Nodes::new());
+        self.by_columns = None;
     }
 }

@@ -9,6 +9,7 @@ mod arena_map;
 mod bands;
 mod gaps;
 mod spill;
+mod traffic;
 
 use std::sync::Arc;
 
@@ -90,7 +91,7 @@ pub(super) fn fit(
     if search.best.is_none() {
         let mut plain = vec![orders.as_added(), min_peak_order];
         plain.dedup();
-        search.spill(&orders, plain)?;
+        search.spill(uses, &orders, plain)?;
     }
     Ok(search.best.expect("spilling fits any budget that each op fits"))
 }
@@ -164,11 +165,8 @@ impl Search<'_> {
     }
 
     /// Tries the `plain` orders, and before them any orders in bands that move clearly fewer bytes.
-    fn spill(&mut self, orders: &Orders<'_>, plain: Vec<Vec<u32>>) -> Result<()> {
-        let rules = Rules { capacity: self.capacity, lookahead: 0, may_spill: true };
-        let traffic = |order: &[u32]| {
-            spill::place(self.graph, order, rules).map_or(u64::MAX, |it| it.traffic())
-        };
+    fn spill(&mut self, uses: &Uses, orders: &Orders<'_>, plain: Vec<Vec<u32>>) -> Result<()> {
+        let traffic = |order: &[u32]| traffic::moved_bytes(self.graph, uses, order, self.capacity);
         let bands = Bands::new(self.graph, &self.problem.topology);
         let mut heights = bands.best_heights(|order| traffic(&orders.tiered(order)));
         if !heights.is_empty() {

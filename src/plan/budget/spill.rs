@@ -371,12 +371,6 @@ impl Placed {
         self.spills.part_starts.get(&(buffer as usize)).copied()
     }
 
-    /// The bytes that the added copies move, in both directions.
-    pub fn traffic(&self) -> u64 {
-        let copies = self.graph.dag.raw_nodes().iter().rev().take(self.spills.copies);
-        copies.fold(0, |sum, copy| sum.saturating_add(copy.weight.accesses[0].rect.total()))
-    }
-
     /// All of a buffer, up to the bound of any length.
     fn whole(&self, buffer: u32) -> Access {
         let info = &self.graph.buffers.list[buffer as usize];

@@ -17,6 +17,7 @@ use crate::graph::GraphData;
 /// Comparisons allowed for building the interference graph, even with no effort. If they do not
 /// suffice, the one-pass packing is kept.
 const MIN_TESTS: usize = 2_000_000;
+const MIN_TESTS_PER_ITEM: usize = 48;
 /// Further comparisons for each second of effort.
 const TESTS_PER_SECOND: f64 = 4e6;
 const MAX_TESTS: usize = 30_000_000;
@@ -85,7 +86,7 @@ fn pack_one(
 
     let mut best = online::pack(lifetimes);
     let extra_tests = (effort.0.as_secs_f64() * TESTS_PER_SECOND) as usize;
-    let max_tests = MAX_TESTS.min(MIN_TESTS + extra_tests);
+    let max_tests = MAX_TESTS.min(MIN_TESTS.max(MIN_TESTS_PER_ITEM * items.len()) + extra_tests);
     if let Some(conflicts) = is_worth_improving(height(&best), lower_bound)
         .then(|| lifetimes.conflicts(max_tests))
         .flatten()

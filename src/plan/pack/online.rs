@@ -8,14 +8,14 @@ use super::lifetimes::Lifetimes;
 /// How many free ranges are tried on each lane, and joined on each side.
 const PROBES: usize = 6;
 
-/// Sorts by size. Only an item that follows the range's last owner may take it.
+/// Sorts by size, and then by age. Only an item that follows the range's last owner may take it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct FreeRange {
     size: u64,
-    offset: u64,
-    owner: u32,
     /// The owner's last step, which rules out most ranges without a look at the owner.
     last_step: u32,
+    offset: u64,
+    owner: u32,
 }
 
 struct Heap<'a> {
