@@ -15,6 +15,7 @@ const MIB: u64 = 1 << 20;
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain:
         side_readers_do_not_keep_a_chain_alive,
+        short_ops_never_wait_for_one_that_is_only_just_ending,
         a_pipeline_takes_two_buffers_for_each_direction,
         no_budget_gives_an_equally_fast_plan_that_is_much_smaller,
         the_waits_that_save_memory_are_all_needed_and_cost_no_time,
@@ -51,6 +52,21 @@ fn side_readers_do_not_keep_a_chain_alive() -> Outcome {
         assert_eq!(plan.memory().bound_for_any_lanes.get(), 128 * MIB);
         assert_eq!(plan.makespan(), unsearched(&graph)?.makespan());
     }
+    Ok(())
+}
+
+fn short_ops_never_wait_for_one_that_is_only_just_ending() -> Outcome {
+    // Each layer and its side reader take the same 5 µs, so two buffers would leave no slack.
+    let mut graph = Graph::new();
+    let mut x = graph.buffer::<u8>("x", 1 << 20);
+    graph.add(touching([x.write()]))?;
+    for _ in 0..50 {
+        let y = graph.buffer::<u8>("y", 1 << 20);
+        graph.add(touching([x.read(), y.write()]))?;
+        graph.add(touching([x.read()]))?;
+        x = y;
+    }
+    assert_eq!(graph.plan_with(checked())?.memory().arena.get(), 3 * MIB);
     Ok(())
 }
 

@@ -30,6 +30,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
         random_graphs_give_the_same_bytes_under_every_budget,
         a_stencil_in_bands_and_parts_gives_the_plain_result,
+        a_checkpoint_yields_a_small_part_of_a_spilled_buffer,
         a_checkpoint_yields_a_buffer_that_was_spilled_and_is_not_held_by_a_later_gate,
     );
 }
@@ -323,5 +324,18 @@ async fn a_stencil_in_bands_and_parts_gives_the_plain_result(gpu: Executor) -> O
         assert!(old.iter().flat_map(|&strip| &frame[strip]).eq(&expected));
         assert_eq!(graph.learn(&frame.profile().await?)?, graph.dag().node_count());
     }
+    Ok(())
+}
+
+async fn a_checkpoint_yields_a_small_part_of_a_spilled_buffer(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let [a, b] = ["a", "b"].map(|name| graph.buffer::<u32>(name, LEN));
+    let part = a.range(1000..1004);
+    in_turn(&mut graph, [ops::fill(a, 7), ops::fill(part, 8), ops::fill(b, 1)])?;
+    let checkpoint = graph.add(Op::checkpoint([part.read()]))?;
+    let program = load_plan(&gpu, within(&graph, MIB)?).await?;
+    let mut run = program.run(program.frame().await?);
+    assert_eq!(run.checkpoint(checkpoint).await?.get(part)?, [8; 4]);
+    run.await?;
     Ok(())
 }

@@ -167,8 +167,10 @@ impl Spiller<'_> {
     /// `ALIGN`, so that the op's pointers keep their alignment.
     fn small_part(&self, op: u32, buffer: u32) -> Option<Range<u64>> {
         let (op, state) = (self.original.op(op), &self.states[buffer as usize]);
-        // A loop's body addresses its buffers from their starts.
-        if !state.mirror.as_ref()?.rect.is_contiguous() || matches!(op.body, Body::Loop(..)) {
+        // A loop's body and the reader of a checkpoint both go by offsets in the whole buffer.
+        if !state.mirror.as_ref()?.rect.is_contiguous()
+            || matches!(op.body, Body::Loop(..) | Body::Checkpoint)
+        {
             return None;
         }
         let rects =

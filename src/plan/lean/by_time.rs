@@ -17,6 +17,8 @@ use crate::plan::uses::Uses;
 
 /// A wait for an op that is only just ending delays the op that waits.
 const MIN_SLACK_US: f64 = 2.0;
+/// That delay is about 0.2 µs on an H200, which is over 1% of an op shorter than this.
+const SHORT_OP_US: f64 = 20.0;
 /// The smallest buffers share no bytes, for as long as they add up to this part of the arena.
 const PRIVATE_PART: u64 = 50;
 
@@ -31,7 +33,7 @@ pub(super) struct ByTime<'a> {
 
 impl ByTime<'_> {
     /// The draft with the most slack that fits in a fifth more than the peak. Only costs that are
-    /// estimates call for more than the least.
+    /// estimates call for more than the least. Short ops get the least even if it does not fit.
     pub fn with_room(&self, effort: &mut Effort) -> Draft {
         let ops = self.graph.dag.node_weights().zip(&self.problem.costs);
         let guesses = ops.filter(|(op, _)| op.cost_us.is_none() && op.stage == Stage::Main);
@@ -43,7 +45,9 @@ impl ByTime<'_> {
         let mut roomy =
             slacks.chain([MIN_SLACK_US]).map(|us| self.pack(us, &mut Effort(Duration::ZERO)));
         let packing = roomy.find(|packing| packing.total() <= max_bytes);
-        let packing = packing.unwrap_or_else(|| self.pack(0.0, effort));
+        let mean_us = self.problem.costs.iter().sum::<f64>() / self.problem.costs.len() as f64;
+        let least_us = if mean_us < SHORT_OP_US { MIN_SLACK_US } else { 0.0 };
+        let packing = packing.unwrap_or_else(|| self.pack(least_us, effort));
         self.finish(max_bytes.saturating_sub(packing.total()), packing)
     }
 
