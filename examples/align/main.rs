@@ -4,16 +4,16 @@
 
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
-#[path = "../shared/console.rs"]
+#[path = "../common/console.rs"]
 mod console;
 mod fasta;
 #[cfg(test)]
-#[path = "../shared/gzip.rs"]
+#[path = "../common/gzip.rs"]
 mod gzip;
-#[path = "../shared/input.rs"]
+#[path = "../common/input.rs"]
 mod input;
 #[cfg(test)]
-#[path = "../shared/lost_output.rs"]
+#[path = "../common/lost_output.rs"]
 mod lost_output;
 mod pick;
 #[cfg(test)]

@@ -5,11 +5,11 @@
 
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
-#[path = "../shared/console.rs"]
+#[path = "../common/console.rs"]
 mod console;
 mod launch;
 #[cfg(test)]
-#[path = "../shared/lost_output.rs"]
+#[path = "../common/lost_output.rs"]
 mod lost_output;
 mod model;
 #[cfg(test)]

@@ -6,11 +6,11 @@
 
 mod batcher;
 mod clients;
-#[path = "../shared/console.rs"]
+#[path = "../common/console.rs"]
 mod console;
 mod files;
 #[cfg(test)]
-#[path = "../shared/lost_output.rs"]
+#[path = "../common/lost_output.rs"]
 mod lost_output;
 mod model;
 mod server;

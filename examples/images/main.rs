@@ -6,11 +6,11 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 mod batch;
-#[path = "../shared/console.rs"]
+#[path = "../common/console.rs"]
 mod console;
 mod decode;
 #[cfg(test)]
-#[path = "../shared/lost_output.rs"]
+#[path = "../common/lost_output.rs"]
 mod lost_output;
 mod output;
 mod pipeline;

@@ -4,10 +4,10 @@
 
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
-#[path = "../shared/console.rs"]
+#[path = "../common/console.rs"]
 mod console;
 #[cfg(test)]
-#[path = "../shared/lost_output.rs"]
+#[path = "../common/lost_output.rs"]
 mod lost_output;
 mod poisson;
 
