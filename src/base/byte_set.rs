@@ -78,7 +78,7 @@ fn between_rows(rect: ByteRect, at: u64) -> Option<Stretch> {
     (column >= rect.bytes).then_some(stretch)
 }
 
-pub(crate) fn gcd(mut a: u64, mut b: u64) -> u64 {
+fn gcd(mut a: u64, mut b: u64) -> u64 {
     while b > 0 {
         (a, b) = (b, a % b);
     }

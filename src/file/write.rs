@@ -177,14 +177,11 @@ fn pieces<'a>(graph: &GraphData, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
 /// True if a reader will infer this edge from the accesses. A false negative only adds to `after`.
 fn is_inferred(first: &Op, second: &Op) -> bool {
     const MAX_COMPARED: usize = 32;
-    let conflict = |a: &Access, b: &Access| {
-        a.key == b.key && (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect)
-    };
     let [first, second] = [first, second].map(|op| match op.body {
         Body::Checkpoint | Body::Loop(..) => &[],
         _ => &op.accesses[..op.accesses.len().min(MAX_COMPARED)],
     });
-    first.iter().any(|a| second.iter().any(|b| conflict(a, b)))
+    first.iter().any(|a| second.iter().any(|b| a.conflicts_with(b)))
 }
 
 fn access(graph: &GraphData, access: &Access, name: &str) -> String {

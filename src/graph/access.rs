@@ -42,6 +42,13 @@ impl Access {
         Extent { max: bytes.max / size, follows }
     }
 
+    /// True if the two share a byte that one of them writes.
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        self.key == other.key
+            && (self.mode.writes() || other.mode.writes())
+            && self.rect.overlaps(other.rect)
+    }
+
     /// True if both cover the same bytes in every run, of one buffer or of its stand-ins.
     pub(crate) fn names_same_bytes(&self, other: &Self) -> bool {
         self.key.stands_for(other.key) && (self.rect, self.follows) == (other.rect, other.follows)

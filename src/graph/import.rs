@@ -76,10 +76,8 @@ fn first_unordered(topology: &Topology, nodes: &[Unproven], positions: &[u32]) -
 
 fn race(data: &GraphData, ops: [u32; 2]) -> ErrorKind {
     let [first, second] = ops.map(|op| data.op(op));
-    let shared = first.accesses.iter().find(|a| {
-        let mut others = second.accesses.iter().filter(|b| a.key == b.key);
-        others.any(|b| (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect))
-    });
+    let shared =
+        first.accesses.iter().find(|a| second.accesses.iter().any(|b| a.conflicts_with(b)));
     let buffer = shared.expect("only ops that conflict have inferred edges").buffer();
     ErrorKind::Race {
         first: first.name().to_owned(),

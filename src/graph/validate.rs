@@ -119,8 +119,7 @@ pub(super) fn self_overlap(accesses: &[Access]) -> Option<usize> {
     sorted.iter().enumerate().find_map(|(at, &(position, a))| {
         let later = sorted[at + 1..].iter().map(|it| it.1);
         let mut near = later.take_while(|b| b.key == a.key && b.rect.start < a.rect.end());
-        near.any(|b| (a.mode.writes() || b.mode.writes()) && a.rect.overlaps(b.rect))
-            .then_some(position)
+        near.any(|b| a.conflicts_with(b)).then_some(position)
     })
 }
 

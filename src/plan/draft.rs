@@ -44,6 +44,17 @@ impl Draft {
         }
     }
 
+    /// A draft with no regions and nothing spilled, for offsets that were chosen elsewhere.
+    pub fn at_offsets(
+        graph: &Arc<GraphData>,
+        problem: &Problem,
+        table: Timetable,
+        offsets: Vec<u64>,
+    ) -> Self {
+        let packing = pack::from_offsets(graph, &table, &problem.segments, offsets);
+        Self { graph: graph.clone(), spills: Spills::default(), table, packing, list_bytes: 0 }
+    }
+
     pub fn bytes(&self) -> u64 {
         self.packing.bytes() + self.list_bytes
     }

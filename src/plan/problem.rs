@@ -79,6 +79,10 @@ impl Problem {
         others.iter().copied().filter(move |&other| of_op[other as usize] == of_op[op as usize])
     }
 
+    pub fn mean_cost_us(&self) -> f64 {
+        self.costs.iter().sum::<f64>() / self.costs.len().max(1) as f64
+    }
+
     pub fn critical_path_us(&self) -> f64 {
         self.levels.iter().copied().fold(0.0, f64::max)
     }

@@ -33,7 +33,7 @@ pub(super) fn shortest(problem: &Problem, lanes: usize, effort: &mut Effort) -> 
     if !effort.clone().spend(try_ns * MIN_TRIES) {
         return best;
     }
-    let typical_cost = problem.costs.iter().sum::<f64>() / ops.max(1) as f64;
+    let typical_cost = problem.mean_cost_us();
     let mut random = fastrand::Rng::with_seed(ops as u64);
     let (mut urgency, mut stale) = (problem.levels.clone(), 0);
     while !is_short(&best) && effort.spend(try_ns) {

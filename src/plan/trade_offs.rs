@@ -32,13 +32,12 @@ impl TradeOffs {
     pub fn get(&self, peak: Bytes, min: Bytes) -> &[BudgetReport] {
         self.found.get_or_init(|| {
             let ratio = (min.get() as f64 / peak.get() as f64).powf(1.0 / f64::from(MAX_BUDGETS));
-            let exact = (0..MAX_BUDGETS).rev().map(|step| min.get() as f64 / ratio.powi(step));
-            let mut budgets =
-                Vec::from_iter(exact.map(|bytes| round_up(bytes as u64).max(round_up(min.get()))));
+            let budget = |step| round_up((min.get() as f64 / ratio.powi(step)) as u64);
+            let mut budgets = Vec::from_iter((0..MAX_BUDGETS).map(budget));
             budgets.retain(|budget| (1..peak.get()).contains(budget));
             budgets.dedup();
             let mut all =
-                Vec::from_iter(budgets.into_iter().rev().filter_map(|it| self.cost_of(Bytes(it))));
+                Vec::from_iter(budgets.into_iter().filter_map(|it| self.cost_of(Bytes(it))));
             // A budget is of no interest if a smaller one costs no more.
             all.dedup_by(|it, smaller| it.delay >= smaller.delay && it.fetched >= smaller.fetched);
             all.reverse();

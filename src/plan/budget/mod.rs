@@ -193,8 +193,7 @@ impl Search<'_> {
         let problem =
             Problem::new(&graph, with_reuse(&graph, &order, &offsets)?, &self.options.card)?;
         let table = lanes::assign(&problem, self.options.lanes, &problem.levels);
-        let packing = pack::from_offsets(&graph, &table, &problem.segments, offsets);
-        self.offer(Draft { graph, spills, table, packing, list_bytes: 0 });
+        self.offer(Draft { spills, ..Draft::at_offsets(&graph, &problem, table, offsets) });
         Ok(())
     }
 }

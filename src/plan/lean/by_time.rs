@@ -45,8 +45,7 @@ impl ByTime<'_> {
         let mut roomy =
             slacks.chain([MIN_SLACK_US]).map(|us| self.pack(us, &mut Effort(Duration::ZERO)));
         let packing = roomy.find(|packing| packing.total() <= max_bytes);
-        let mean_us = self.problem.costs.iter().sum::<f64>() / self.problem.costs.len() as f64;
-        let least_us = if mean_us < SHORT_OP_US { MIN_SLACK_US } else { 0.0 };
+        let least_us = if self.problem.mean_cost_us() < SHORT_OP_US { MIN_SLACK_US } else { 0.0 };
         let packing = packing.unwrap_or_else(|| self.pack(least_us, effort));
         self.finish(max_bytes.saturating_sub(packing.total()), packing)
     }
@@ -75,7 +74,6 @@ impl ByTime<'_> {
             *top += uses.sizes[buffer];
         }
         let table = waits::for_reuse(&self.table, problem, graph, uses, &packing.offsets);
-        let packing = pack::from_offsets(graph, &table, &problem.segments, packing.offsets);
-        Draft { graph: graph.clone(), spills: Default::default(), table, packing, list_bytes: 0 }
+        Draft::at_offsets(graph, problem, table, packing.offsets)
     }
 }

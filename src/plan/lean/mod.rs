@@ -20,7 +20,7 @@ use super::problem::Problem;
 use super::reuse::with_reuse;
 use super::segments::{Segments, count_earlier_cuts};
 use super::uses::Uses;
-use super::{PlanOptions, lanes, pack, shorten};
+use super::{PlanOptions, lanes, shorten};
 
 /// How much longer than the fastest timetable one may be, to count as equally fast.
 const MAX_SLOWDOWN: f64 = 1.01;
@@ -106,20 +106,12 @@ fn across_segments(
         }
         let problem = Problem::new(graph, topology, &options.card).ok()?;
         let table = lanes::assign(&problem, options.lanes, &problem.levels);
-        (table.makespan_us().max(on_shared_lanes(&problem)) <= deadline_us).then(|| {
-            let packing = pack::from_offsets(graph, &table, &problem.segments, packing.offsets);
-            Draft {
-                graph: graph.clone(),
-                spills: Default::default(),
-                table,
-                packing,
-                list_bytes: 0,
-            }
-        })
+        let is_as_fast = table.makespan_us().max(on_shared_lanes(&problem)) <= deadline_us;
+        is_as_fast.then(|| Draft::at_offsets(graph, &problem, table, packing.offsets))
     };
     // A segment waits for all of another, so it may take more slack to keep the overlap.
     let by_time = ByTime { graph, problem: merged, uses, table, peak };
-    let mean_us = problem.costs.iter().sum::<f64>() / ops as f64;
+    let mean_us = problem.mean_cost_us();
     let roomier =
         SLACKS_ACROSS_SEGMENTS.into_iter().map(|costs| by_time.with_slack(costs * mean_us));
     let drafts = std::iter::once(by_time.with_room(effort)).chain(roomier);
