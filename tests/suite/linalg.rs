@@ -1,14 +1,12 @@
 //! The ops of cuBLAS and cuSOLVER and their twins, against plain loops in `f64`.
 
-use std::any::type_name;
-
-use fastrand::Rng;
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
-use overlane::ops::{self, Float, Real};
-use overlane::{Buffer, ErrorKind, Executor, Frame, Graph, Grid, Kernel, Op};
+use overlane::ops::{Float, Real};
+use overlane::{Buffer, ErrorKind, Executor, Graph, Grid, Kernel, Op};
 
 use crate::harness::{Outcome, Suite, load};
+use crate::rig::{Rig, mismatch, number, report, run_all};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other);
@@ -36,19 +34,6 @@ fn times(a: &Dense, b: &Dense) -> Dense {
     dense(a.len(), b[0].len(), |i, j| (0..b.len()).map(|k| a[i][k] * b[k][j]).sum())
 }
 
-/// Multiples of 1/32, which every type holds exactly.
-pub fn number(random: &mut Rng) -> f64 {
-    f64::from(random.i8(-32..=32)) / 32.0
-}
-
-/// Runs a graph over `f64` on the host and `T` on the device.
-pub struct Rig {
-    pub graph: Graph,
-    pub random: Rng,
-    data: Vec<(Buffer<f64>, Vec<f64>)>,
-    expected: Vec<(String, Buffer<f64>, Vec<f64>)>,
-}
-
 /// Where the elements of a batch of matrices lie in their buffer, which has other numbers around them.
 struct Laid<T> {
     matrix: Matrix<T>,
@@ -61,34 +46,6 @@ struct Laid<T> {
 const START: usize = 3;
 
 impl Rig {
-    pub fn new(seed: u64) -> Self {
-        Self {
-            graph: Graph::new(),
-            random: Rng::with_seed(seed),
-            data: Vec::new(),
-            expected: Vec::new(),
-        }
-    }
-
-    pub fn give<T: Float>(&mut self, contents: &[f64]) -> Buffer<T> {
-        let (input, narrow) = (
-            self.graph.input("given", contents.len()),
-            self.graph.buffer("narrow", contents.len()),
-        );
-        self.graph.add(ops::cast(input, narrow)).unwrap();
-        self.data.push((input, contents.to_vec()));
-        narrow
-    }
-
-    /// Adds the op, after which the buffer must hold this.
-    pub fn expect<T: Float>(&mut self, op: Op, buffer: Buffer<T>, contents: Vec<f64>) -> Outcome {
-        let output = self.graph.output(op.name(), contents.len());
-        self.expected.push((format!("{op} in {}", type_name::<T>()), output, contents));
-        self.graph.add(op)?;
-        self.graph.add(ops::cast(buffer, output))?;
-        Ok(())
-    }
-
     fn lay<T: Float>(&mut self, batch: &[Dense], is_column_major: Option<bool>) -> Laid<T> {
         let (rows, columns) = (batch[0].len(), batch[0][0].len());
         let is_column_major = is_column_major.unwrap_or(self.random.bool());
@@ -121,53 +78,6 @@ impl Rig {
     fn matrix(&mut self, rows: usize, columns: usize) -> Dense {
         dense(rows, columns, |_, _| number(&mut self.random))
     }
-
-    /// On streams and in replay, with the same results. The tolerance goes by the largest finite
-    /// element, and NaNs and infinities must be just where they are expected.
-    pub async fn run(&self, gpu: &Executor, tolerance: f64) -> Outcome {
-        let (program, mut first) = (load(gpu, &self.graph, 1).await?, None::<Frame>);
-        let mut faults = Vec::new();
-        for _ in 0..2 {
-            let mut frame = program.frame().await?;
-            self.data.iter().for_each(|(input, data)| frame[*input].copy_from_slice(data));
-            let frame = program.run(frame).await?;
-            for (nth, (name, output, expected)) in self.expected.iter().enumerate() {
-                let finite = expected.iter().filter(|it| it.is_finite());
-                let limit = tolerance * finite.fold(1.0, |max, it| it.abs().max(max));
-                let fault = match &first {
-                    None => mismatch(&frame[*output], expected, limit),
-                    Some(first) => {
-                        mismatch(&frame[*output], &first[*output], 0.0).map(|it| it + " in replay")
-                    }
-                };
-                faults.extend(fault.map(|fault| format!("result {nth}, {name}: {fault}")));
-            }
-            first = Some(frame);
-        }
-        report(faults)
-    }
-}
-
-pub fn mismatch(got: &[f64], expected: &[f64], limit: f64) -> Option<String> {
-    let agree = |a: f64, b: f64| a == b || (a - b).abs() <= limit || (a.is_nan() && b.is_nan());
-    let mut wrong = (0..got.len()).filter(|&at| !agree(got[at], expected[at]));
-    let at = wrong.next()?;
-    Some(format!("[{at}] is {}, not {}, and {} more", got[at], expected[at], wrong.count()))
-}
-
-/// Fails with all the faults, if there are any.
-pub fn report(faults: impl IntoIterator<Item = String>) -> Outcome {
-    let faults = Vec::from_iter(faults);
-    if faults.is_empty() { Ok(()) } else { Err(faults.join("\n").into()) }
-}
-
-/// Runs every rig, whether or not an earlier one fails.
-pub async fn run_all(gpu: &Executor, rigs: impl IntoIterator<Item = (Rig, f64)>) -> Outcome {
-    let mut faults = Vec::new();
-    for (rig, tolerance) in rigs {
-        faults.extend(rig.run(gpu, tolerance).await.err().map(|error| error.to_string()));
-    }
-    report(faults)
 }
 
 fn place(contents: &mut [f64], steps: [usize; 3], batch: &[Dense]) {

@@ -52,6 +52,7 @@ mod ranks;
 mod regions;
 mod replays;
 mod resident;
+mod rig;
 mod runs;
 mod scaling;
 mod sharing;

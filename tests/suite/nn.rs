@@ -6,7 +6,7 @@ use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
 use overlane::{BoxError, ErrorKind, Executor, Graph, TensorShape};
 
 use crate::harness::{Outcome, Suite, load};
-use crate::linalg::{Rig, number, report, run_all};
+use crate::rig::{Rig, number, report, run_all};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.plain: tensor_shapes_are_checked_when_the_op_is_added);

@@ -7,7 +7,7 @@ use overlane::ops::{self, Real};
 use overlane::{Device, ErrorKind, Executor, Frame, Graph, Program};
 
 use crate::harness::{Outcome, Suite, load};
-use crate::linalg::{mismatch, report};
+use crate::rig::{mismatch, report};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere: cholesky_fails_just_where_lapack_does, lu_fails_just_where_lapack_does);
