@@ -334,6 +334,8 @@ __global__ void __launch_bounds__(THREADS) resident(const __grid_constant__ Laun
                 const Roster own = *roster_of(launch);
                 for (u32 list = own.number; is_publisher && list < gridDim.x; list += own.blocks)
                     publish(launch.flags + list * FLAG_WORDS, run, STOPPED, false);
+                // Or the blocks that still wait would take this one to be in a long task, and never time out.
+                if (is_publisher) store_relaxed(launch.flags + own.number * FLAG_WORDS + LEFT_RUN, run);
                 return;
             }
 
