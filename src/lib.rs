@@ -37,15 +37,15 @@ pub use executor::devices;
 pub use executor::group::DeviceGroup;
 pub use file::GraphFile;
 pub use graph::{
-    Access, Buffer, Buffers, Dag, Extent, Graph, Grid, Length, Links, Op, RawCall, RawLane, Scalar,
-    Slot, View,
+    Access, Buffer, Buffers, Channel, Dag, Extent, Graph, Grid, Length, Links, Op, RawCall,
+    RawLane, Scalar, Slot, View,
 };
 pub use kernel::{Args, BlockTask, Kernel, Param, Plain, Rows, RowsMut};
 pub use plan::{Plan, PlanOptions, Priority, Resident};
 pub use profile::Profile;
 pub use program::bindings::Bindings;
 pub use program::frame::Frame;
-pub use program::{Gate, Program, Run, RunOptions};
+pub use program::{Gate, Program, Receiver, Run, RunOptions};
 pub use runtime::lasting::Side;
 pub use runtime::memory::Tracker;
 pub use stream::Stream;
@@ -55,7 +55,7 @@ pub use {bytemuck, half, petgraph};
 /// What calls accept: the traits in their bounds, and the types that arguments turn into.
 pub mod args {
     pub use crate::buffer::arg::{StreamAccess, StreamArg};
-    pub use crate::graph::{Arg, ArgList, Dims};
+    pub use crate::graph::{Arg, ArgList, Dims, Turns};
     pub use crate::kernel::{HostFn, Outcome, Params};
     pub use crate::runtime::lasting::LastingBuffer;
     pub use crate::runtime::marker::Marker;

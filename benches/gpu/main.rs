@@ -20,11 +20,14 @@ mod profiles;
 mod replay;
 mod resident;
 mod solver;
+mod step;
+mod vary;
 mod waiting;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rig::{Outcome, Rig};
+use vary::Changes;
 
 type Case = fn(Rig) -> BoxFuture<'static, Outcome<serde_json::Value>>;
 
@@ -34,6 +37,14 @@ const CASES: &[(&str, Case)] = &[
     ("replay/independent", |rig| replay::independent(rig).boxed()),
     ("replay/stencil", |rig| replay::stencil(rig).boxed()),
     ("replay/inception", |rig| inception::inception(rig).boxed()),
+    ("replay/cubin", |_| step::cubin().boxed()),
+    ("vary/scalar", |rig| vary::against_host_updates(rig, Changes::Scalar).boxed()),
+    ("vary/grid", |rig| vary::against_host_updates(rig, Changes::ScalarAndGrid).boxed()),
+    ("vary/fixed", |rig| vary::against_fixed(rig).boxed()),
+    ("vary/bind", |rig| vary::bind(rig).boxed()),
+    ("vary/gemm", |rig| vary::gemm(rig, 256).boxed()),
+    ("vary/gemm-4096", |rig| vary::gemm(rig, 4096).boxed()),
+    ("vary/device-length", |rig| vary::device_length(rig).boxed()),
     ("once/wide", |rig| once::wide(rig).boxed()),
     ("await/empty", |rig| waiting::empty(rig).boxed()),
     ("await/200us", |rig| waiting::short(rig).boxed()),
@@ -48,6 +59,7 @@ const CASES: &[(&str, Case)] = &[
     ("copy/pageable", |rig| pipeline::upload(rig).boxed()),
     ("copy/small", |rig| copies::small(rig).boxed()),
     ("loop/cg", |rig| solver::cg(rig).boxed()),
+    ("loop/step", |rig| step::in_a_loop(rig).boxed()),
     ("profile/overhead", |rig| profiles::overhead(rig).boxed()),
     ("profile/learn", |rig| profiles::learn(rig).boxed()),
     ("cholesky/device", |rig| cholesky::device(rig).boxed()),
@@ -67,6 +79,10 @@ const CASES: &[(&str, Case)] = &[
 async fn main() -> Outcome {
     if overlane::devices::count()? == 0 {
         eprintln!("the GPU benchmark is skipped: there is no GPU");
+        return Ok(());
+    }
+    if std::env::args().any(|argument| argument == step::ONE_PROCESS) {
+        println!("{}", tokio::spawn(step::cubin_in_this_process(Rig::new()?)).await??);
         return Ok(());
     }
     let filters: Vec<_> =

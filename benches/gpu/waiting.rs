@@ -14,7 +14,7 @@ pub async fn empty(rig: Rig) -> Outcome<Value> {
     // SAFETY: the kernel touches nothing.
     unsafe { graph.launch(&kernel("empty"), Grid::new(1, 1), ()) }?;
     let program = rig.gpu.load(graph.plan()?).await?;
-    let (mut frame, before) = (program.frame().await?, rig.gpu.stats().replayed);
+    let (mut frame, before) = (program.frame().await?, rig.gpu.stats());
 
     let (stream, function) = (rig.context.new_stream()?, rig.function("empty")?);
     let samples = interleave!(50, 200, frame = program.run(frame).await?, {
@@ -22,7 +22,8 @@ pub async fn empty(rig: Rig) -> Outcome<Value> {
         unsafe { stream.launch_builder(&function).launch(ONE_THREAD) }?;
         stream.synchronize()?;
     });
-    ensure(rig.gpu.stats().replayed - before == 51 * 200 - 1, "the number of launches")?;
+    let [before, after] = [before, rig.gpu.stats()].map(|it| it.replayed + it.on_streams);
+    ensure(after - before == 51 * 200, "the number of launches")?;
     Ok(samples.report("cudarc launch, then blocking synchronize"))
 }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::link::{Exchange, Link};
-use super::{Function, Timer};
+use super::{Function, Timer, Update};
 use crate::base::byte_rect::ByteRect;
 use crate::graph::{Geometry, RawCode};
-use crate::kernel::{Kernel, Value, Values};
+use crate::kernel::{Kernel, Values};
 
 /// A copy of up to this size is quicker as a kernel than on a copy engine.
 pub(crate) const MAX_BYTES_BY_KERNEL: u64 = 64 << 10;
@@ -51,8 +51,6 @@ pub(crate) enum Command {
     Copy {
         from: ByteRect,
         to: ByteRect,
-        /// Whether a recording may do it with a kernel, in this run and in every other.
-        suits_kernel: bool,
     },
     /// Copies that may happen at once, in any order.
     Copies(Box<[SmallCopy]>),
@@ -90,28 +88,13 @@ pub(crate) enum Command {
     Time(Arc<dyn Timer>),
     /// Only in a recording, where later nodes name it as their parent.
     Loop(Turns),
+    /// Only in a recording, where later nodes name it as their updater.
+    Update(Update),
 }
 
 impl Command {
-    pub fn copy(from: ByteRect, to: ByteRect, suits_kernel: bool) -> Self {
-        let (from, to) = (from.shaped_like(to), to.shaped_like(from));
-        Self::Copy { from, to, suits_kernel: suits_kernel && to.rows == 1 }
-    }
-
-    /// An address within each allocation that the command uses. Empty for a kernel.
-    pub fn addresses(&self) -> Vec<u64> {
-        let of_value = |value: &Value| match value {
-            Value::Memory(rect, ..) => Some(rect.start),
-            _ => None,
-        };
-        match self {
-            Self::Copy { from, to, .. } | Self::Collective(_, Exchange { from, to, .. }) => {
-                vec![from.start, to.start]
-            }
-            Self::Fill { to, .. } => vec![to.start],
-            Self::Raw { values, .. } => values.iter().filter_map(of_value).collect(),
-            _ => Vec::new(),
-        }
+    pub fn copy(from: ByteRect, to: ByteRect) -> Self {
+        Self::Copy { from: from.shaped_like(to), to: to.shaped_like(from) }
     }
 
     /// Whether this run's lengths make it a no-op.
@@ -120,28 +103,6 @@ impl Command {
             Self::Nothing => true,
             Self::Copy { to, .. } | Self::Fill { to, .. } => to.is_empty(),
             Self::Launch { geometry, .. } => geometry.is_empty(),
-
-            _ => false,
-        }
-    }
-
-    /// Compares two commands of the same op.
-    pub fn has_changed_from(&self, old: &Self) -> bool {
-        match (self, old) {
-            (Self::Copy { from, to, .. }, Self::Copy { from: was_from, to: was_to, .. }) => {
-                (from, to) != (was_from, was_to)
-            }
-            (Self::Fill { to, .. }, Self::Fill { to: was, .. }) => to != was,
-            (
-                Self::Launch { geometry, values, .. },
-                Self::Launch { geometry: was, values: were, .. },
-            ) => (geometry, values) != (was, were),
-            (Self::Raw { values, .. }, Self::Raw { values: were, .. }) => values != were,
-            (Self::Collective(_, now), Self::Collective(_, was)) => {
-                (now.from, now.to) != (was.from, was.to)
-            }
-            (Self::Copies(copies), Self::Copies(were)) => copies != were,
-            (Self::Loop(turns), Self::Loop(were)) => turns != were,
             _ => false,
         }
     }

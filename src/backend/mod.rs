@@ -8,6 +8,7 @@ pub(crate) mod link;
 #[cfg(feature = "testing")]
 pub(crate) mod sim;
 pub(crate) mod stalls;
+mod update;
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +21,9 @@ pub(crate) use command::{
 use crossbeam_utils::sync::Unparker;
 use link::{ID_BYTES, Link, Membership};
 use smallvec::SmallVec;
+pub(crate) use update::{Field, Instruction, Operation, Part, Patch, Update};
 
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::{DeviceInfo, Library, Space};
 use crate::base::error::{FirstError, Label, Result};
 use crate::graph::Geometry;
@@ -97,6 +100,7 @@ pub(crate) struct Origin<'a> {
 }
 
 /// A node of a recording: a command, and the indices of the earlier nodes that it depends on.
+#[derive(Clone)]
 pub(crate) struct Node {
     pub command: Command,
     pub op: Label,
@@ -104,8 +108,15 @@ pub(crate) struct Node {
     /// The index of the loop whose body holds it. It depends only on nodes of that body.
     pub parent: Option<u32>,
     pub priority: u8,
-    /// True if its size is not 0 and follows no `Length`, so that no later run can make it a no-op.
-    pub is_never_empty: bool,
+    /// True for a launch that has blocks in every run.
+    pub always_launches: bool,
+    /// Whether a launch may start early, and let the next one do so.
+    pub may_overlap: bool,
+    /// Set if a kernel is to do this copy or fill: the most pieces of 16 bytes that it has in any run.
+    pub pieces: Option<u64>,
+    /// The earlier node that applies its patches. Only a kernel or a loop can have any.
+    pub updater: Option<u32>,
+    pub patches: Vec<Patch>,
 }
 
 /// A device. A call blocks only if its comment says so. Whatever a back end hands out stays valid until
@@ -181,8 +192,14 @@ pub(crate) trait Backend: Send + Sync {
 
     fn timer(&self) -> Result<Arc<dyn Timer>>;
 
-    /// Records commands for replay, or returns `None` if they must run on streams. May block.
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>>;
+    /// False if it declines every recording.
+    fn can_record(&self) -> bool {
+        true
+    }
+
+    /// Records commands for replay, or returns `None` if they must run on streams. `values` are
+    /// what its updaters start with. May block.
+    fn recording(&self, nodes: &[Node], values: &[u64]) -> Result<Option<Box<dyn GraphExec>>>;
 
     /// A back end that signals from the host can wake the watcher, which otherwise polls.
     fn wake_on_signal(&self, _watcher: Unparker) {}
@@ -225,13 +242,12 @@ pub(crate) trait ResidentDevice {
 /// A recording: an instantiated CUDA Graph, or the simulator's stand-in. It is launched again only
 /// after its last launch has ended.
 pub(crate) trait GraphExec: Send {
-    /// Changes a node for later launches. Returns false, and changes nothing, if it cannot.
-    fn update(&mut self, node: usize, command: &Command) -> Result<bool>;
+    /// Changes a copy of one row that is not empty, and that no kernel does. Returns false, and
+    /// changes nothing, if it cannot.
+    fn update_copy(&mut self, node: usize, from: ByteRect, to: ByteRect) -> Result<bool>;
 
-    /// True for every node but a kernel's: the driver ties it to the allocations at its addresses. Once one
-    /// of those is freed the recording must not be launched, even if the same address is allocated again.
-    fn binds_allocations(&self, node: usize) -> bool;
-
+    /// Gives its first updater `values`, and launches it. The first launch may block.
+    ///
     /// If its last kernel signals the end, returns the counter that the kernel sets to 1.
     ///
     /// # Safety
@@ -239,6 +255,7 @@ pub(crate) trait GraphExec: Send {
     unsafe fn launch(
         &mut self,
         stream: StreamId,
+        values: &[u64],
         first_error: &Arc<FirstError>,
     ) -> Result<Option<PinnedCounter>>;
 }

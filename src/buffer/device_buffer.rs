@@ -174,7 +174,7 @@ impl<T: Element> HasRange for DeviceBuffer<T> {
         if let Some(error) = self.window.error {
             return Err(error.explain(self.name()).into());
         }
-        let mut rect = self.window.region(size_of::<T>() as u64);
+        let mut rect = self.window.rect(size_of::<T>() as u64);
         rect.start += self.whole.rect.start;
         Ok(BufferRange {
             rect,

@@ -22,6 +22,7 @@ use crate::buffer::host_buffer::HostBuffer;
 use crate::buffer::tensor::Tensor;
 use crate::kernel::Kernel;
 use crate::plan::{Plan, PlanOptions};
+use crate::profile::ReplayMisses;
 use crate::program::Program;
 use crate::program::bindings::Bindings;
 use crate::runtime::Runtime;
@@ -49,6 +50,8 @@ pub struct Stats {
     /// Segments of runs that were submitted op by op. A graph with no host task, gate or checkpoint
     /// is one segment.
     pub on_streams: u64,
+    /// Why those were not replayed.
+    pub why_on_streams: ReplayMisses,
     /// Segments of runs that were replayed as a CUDA Graph.
     pub replayed: u64,
     /// Device and pinned allocations that the pools could not serve.
@@ -310,8 +313,10 @@ impl Executor {
     pub fn stats(&self) -> Stats {
         let [device, pinned] =
             [Space::Device, Space::Pinned].map(|space| self.0.memory.counts(space));
+        let misses = self.0.on_streams.each_ref().map(|count| count.load(Relaxed));
         Stats {
-            on_streams: self.0.on_streams.load(Relaxed),
+            on_streams: misses.iter().sum(),
+            why_on_streams: ReplayMisses(misses),
             replayed: self.0.replayed.load(Relaxed),
             allocations: device.allocations + pinned.allocations,
             device: self.0.memory.tracker.total(Space::Device).bytes,

@@ -105,7 +105,7 @@ impl Builder<'_> {
             if (buffer.kind, buffer.space) != (kind, BufferSpace::Device) {
                 continue;
             }
-            let host = self.graph.host(&buffer.name, device.window.columns);
+            let host = self.graph.host(&buffer.name, device.len());
             let (copy, stage, verb) = match kind {
                 BufferKind::Input => (Op::copy(host, device), Stage::Before, "upload"),
                 _ => (Op::copy(device, host), Stage::After, "download"),

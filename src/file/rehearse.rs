@@ -105,8 +105,10 @@ impl GraphFile {
     /// Fills every host buffer with pseudo-random bytes, seeded by the buffer's name.
     fn seed(&self, frame: &mut Frame) -> Result<()> {
         for info in self.graph.buffers.list.iter().filter(|info| info.storage == Storage::Frame) {
-            let buffer =
-                Buffer { view: View::new(info.key, Window::whole(info.len)), in_frame: None };
+            let buffer = Buffer {
+                view: View::new(info.key, Window::whole(info.len.clone().into())),
+                in_frame: None,
+            };
             stand_in::fill(frame.get_mut(buffer)?, &mut stand_in::key_of(&info.name));
         }
         Ok(())

@@ -14,7 +14,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Error, Result};
-use crate::graph::{Access, Body, Extent, Grid, Launch, Op, Operand};
+use crate::graph::{Access, Body, Grid, Launch, Op, Operand};
 use crate::kernel::{HostCode, Kernel, Value};
 
 // These must match `stand_in.cu`.
@@ -107,8 +107,8 @@ pub(super) fn body(op: &Op, lane: u32) -> Result<Body> {
         }
         let mut operands = vec![Operand::Value(Value::of(step))];
         operands.extend(group.iter().map(|used| Operand::Access(used.access)));
-        operands.resize(1 + SPANS, Operand::Count(Extent::fixed(0)));
-        Launch { kernel: KERNEL.clone(), grid: Grid::new(blocks, THREADS), operands }
+        operands.resize(1 + SPANS, Operand::Count(0.into()));
+        Launch::new(KERNEL.clone(), Grid::new(blocks, THREADS), operands)
     };
     Ok(Body::Launch { launches: groups.iter().enumerate().map(launch).collect(), scratch: 0 })
 }

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::VERSION;
 use super::document::{BufferKind, BufferSpace, MAX_COST_US, OpKind, Word};
 use super::names::Distinct;
+use crate::base::byte_rect::ByteRect;
 use crate::base::card::Card;
 use crate::base::device::Space;
 use crate::base::error::Result;
@@ -154,24 +155,39 @@ fn ops(graph: &GraphData, topology: &Topology, buffers: &[String]) -> Vec<String
 }
 
 /// An op is one entry, except that a checkpoint is a chain with a copy for each of its views.
-fn pieces<'a>(graph: &GraphData, op: &'a Op) -> Vec<(OpKind, Vec<&'a Access>)> {
+fn pieces(graph: &GraphData, op: &Op) -> Vec<(OpKind, Vec<Access>)> {
     let kind = match op.body {
         Body::Checkpoint if !op.accesses.is_empty() => {
             let (views, copies) = op.accesses.split_at(op.accesses.len() / 2);
-            let copy = |(view, copy)| (OpKind::Copy, vec![view, copy]);
+            let copy = |(view, copy)| (OpKind::Copy, copy_ends(view, copy));
             return views.iter().zip(copies).map(copy).collect();
         }
         Body::Loop(..) => {
             // In a file only a copy may name both kinds of memory.
             let is_on_device =
                 |it: &&Access| graph.buffers.list[it.buffer()].space() == Space::Device;
-            return vec![(OpKind::Compute, op.accesses.iter().filter(is_on_device).collect())];
+            return vec![(
+                OpKind::Compute,
+                op.accesses.iter().filter(is_on_device).cloned().collect(),
+            )];
         }
-        Body::Copy => OpKind::Copy,
+        Body::Copy => return vec![(OpKind::Copy, copy_ends(&op.accesses[0], &op.accesses[1]))],
         Body::Barrier | Body::Gate | Body::Checkpoint => OpKind::Sync,
         _ => OpKind::Compute,
     };
-    vec![(kind, op.accesses.iter().collect())]
+    vec![(kind, op.accesses.to_vec())]
+}
+
+/// A file has no lengths, so a copy is written at its largest, and as if its views had not moved.
+fn copy_ends(from: &Access, to: &Access) -> Vec<Access> {
+    let [a, b] = [from.largest(), to.largest()];
+    let [a, b] = [a.shaped_like(b), b.shaped_like(a)];
+    let (bytes, rows) = (a.bytes.min(b.bytes), a.rows.min(b.rows));
+    let fit = |end: &Access, rect: ByteRect| {
+        let rect = if end.is_exact() { end.rect } else { ByteRect { bytes, rows, ..rect } };
+        Access { rect, varying: None, ..end.clone() }
+    };
+    vec![fit(from, a), fit(to, b)]
 }
 
 /// True if a reader will infer this edge from the accesses. A false negative only adds to `after`.
@@ -179,6 +195,7 @@ fn is_inferred(first: &Op, second: &Op) -> bool {
     const MAX_COMPARED: usize = 32;
     let [first, second] = [first, second].map(|op| match op.body {
         Body::Checkpoint | Body::Loop(..) => &[],
+        Body::Copy if op.accesses.iter().any(Access::moves) => &[],
         _ => &op.accesses[..op.accesses.len().min(MAX_COMPARED)],
     });
     first.iter().any(|a| second.iter().any(|b| a.conflicts_with(b)))

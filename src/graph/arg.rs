@@ -1,9 +1,11 @@
 //! The arguments that an op is given.
 
 use super::access::Access;
+use super::extent::Extent;
+use super::formula::Formula;
 use super::handle::Key;
-use super::parameter::{Extent, Length, Scalar};
-use crate::base::element::{Element, Number};
+use super::parameter::{Length, Scalar};
+use crate::base::element::{Element, ElementType, Number};
 use crate::kernel::{Plain, Value};
 
 /// One argument of a kernel or a host task: an [`Access`], a number, a [`Plain`] struct, a
@@ -27,8 +29,8 @@ pub(crate) enum Operand {
     /// An index into the op's accesses.
     Access(usize),
     Value(Value),
-    Scalar(Key),
-    Count(Extent),
+    Scalar(Key, &'static ElementType),
+    Count(Formula),
 }
 
 impl From<Access> for Arg {
@@ -51,7 +53,7 @@ impl<T: Element> From<Plain<T>> for Arg {
 
 impl<T> From<Scalar<T>> for Arg {
     fn from(scalar: Scalar<T>) -> Self {
-        Self(Given::Other(Operand::Scalar(scalar.key)))
+        Self(Given::Other(Operand::Scalar(scalar.key, scalar.element_type)))
     }
 }
 
@@ -59,7 +61,7 @@ macro_rules! counts {
     ($($type:ty),*) => {$(
         impl From<$type> for Arg {
             fn from(count: $type) -> Self {
-                Self(Given::Other(Operand::Count(count.into())))
+                Self(Given::Other(Operand::Count(Extent::from(count).formula())))
             }
         }
     )*};

@@ -4,9 +4,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
+use super::extent::Extent;
+use super::formula::{Formula, MAX_FACTORS, Variable};
 use super::handle::{ALIGN, Key, MAX_BYTES};
-use super::parameter::{Extent, Length, ParameterInfo, Scalar};
-use super::view::{Buffer, Slot, View, Window};
+use super::parameter::{Length, ParameterInfo, Scalar};
+use super::view::{Buffer, Slot, View};
+use super::window::Window;
 use crate::base::device::Space;
 use crate::base::element::{Element, ElementType, Number};
 use crate::base::error::{Error, ErrorKind, Name, Result};
@@ -51,6 +54,8 @@ pub(crate) enum Role {
     Workspace,
     /// Carries data within one turn of a loop whose body is finished, so no new op may use it.
     LoopLocal,
+    /// Holds what a loop has sent, until the host takes it.
+    Channel,
 }
 
 /// A buffer's entry in the graph's table.
@@ -61,7 +66,7 @@ pub(crate) struct BufferInfo {
     pub storage: Storage,
     pub role: Role,
     pub element: &'static ElementType,
-    pub len: Extent,
+    pub len: Formula,
     pub device: Option<u32>,
 }
 
@@ -70,9 +75,13 @@ impl BufferInfo {
         self.role == Role::Workspace
     }
 
+    pub fn is_channel(&self) -> bool {
+        self.role == Role::Channel
+    }
+
     /// The size in bytes, with any `Length` at its maximum.
     pub fn bytes(&self) -> u64 {
-        self.len.max.saturating_mul(self.element.size)
+        self.len.max().saturating_mul(self.element.size)
     }
 
     /// The bytes that the buffer takes in an arena or a frame, with padding.
@@ -121,12 +130,12 @@ impl Buffers {
 
     /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) or a [`Tensor`](crate::Tensor) of `len`
     /// elements.
-    pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+    pub fn slot<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Slot<T> {
         Slot { view: self.declare(name, Storage::Slot, len.into()) }
     }
 
     /// A slot for a [`HostBuffer`](crate::HostBuffer) of `len` elements, for copies and host tasks.
-    pub fn host_slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+    pub fn host_slot<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Slot<T> {
         Slot { view: self.declare(name, Storage::HostSlot, len.into()) }
     }
 
@@ -134,16 +143,35 @@ impl Buffers {
     pub fn scalar<T: Number>(&mut self, name: &str, range: impl RangeBounds<T>) -> Scalar<T> {
         let key = Key::new(self.parameters.len());
         self.parameters.push(ParameterInfo::new(key, name, range));
-        Scalar { key, element: PhantomData }
+        Scalar { key, element_type: ElementType::of::<T>(), element: PhantomData }
     }
 
     /// A count from 0 to `max` that each run may set. It starts at `max`.
     pub fn length(&mut self, name: &str, max: usize) -> Length {
-        let (key, max) = (Key::new(self.parameters.len()), max as u64);
-        let mut info = ParameterInfo::new(key, name, 0..=max);
-        info.default = Some(max);
-        self.parameters.push(info);
-        Length { key, max }
+        self.declare_length(name, max, max, false)
+    }
+
+    /// As [`Graph::offset`](crate::Graph::offset).
+    pub fn offset(&mut self, name: &str, max: usize) -> Length {
+        self.declare_length(name, max, 0, false)
+    }
+
+    /// As [`Graph::device_length`](crate::Graph::device_length).
+    pub fn device_length(&mut self, name: &str, max: usize) -> Length {
+        self.declare_length(name, max, 0, true)
+    }
+
+    fn declare_length(
+        &mut self,
+        name: &str,
+        max: usize,
+        first: usize,
+        is_on_device: bool,
+    ) -> Length {
+        let length =
+            Variable { key: Key::new(self.parameters.len()), max: max as u64, is_on_device };
+        self.parameters.push(ParameterInfo::of_length(length, name, first as u64));
+        Length(length)
     }
 
     /// As [`Graph::place`](crate::Graph::place).
@@ -196,7 +224,8 @@ impl Buffers {
     }
 
     fn declare<T: Element>(&mut self, name: &str, storage: Storage, len: Extent) -> View<T> {
-        let key = self.push(Name::Shared(name.into()), storage, ElementType::of::<T>(), len);
+        let key =
+            self.push(Name::Shared(name.into()), storage, ElementType::of::<T>(), len.formula());
         View::new(key, Window::whole(len))
     }
 
@@ -205,7 +234,7 @@ impl Buffers {
         name: Name,
         storage: Storage,
         element: &'static ElementType,
-        len: Extent,
+        len: Formula,
     ) -> Key {
         let key = Key::new(self.list.len());
         self.list.push(BufferInfo {
@@ -227,16 +256,31 @@ impl Buffers {
 
     pub(crate) fn parameter(&self, key: Key) -> Result<&ParameterInfo> {
         let found = self.parameters.get(key.index()).filter(|info| info.key == key);
-        found.ok_or_else(|| ErrorKind::Foreign { what: "scalar or length", owner: "graph" }.into())
+        found.ok_or_else(|| match key {
+            Key::DIVIDED_BY_ZERO => Error::invalid("an extent is divided by 0"),
+            Key::TOO_LARGE => Error::invalid(format!(
+                "an extent can overflow 64 bits, or has over {MAX_FACTORS} factors when multiplied out"
+            )),
+            _ => ErrorKind::Foreign { what: "scalar or length", owner: "graph" }.into(),
+        })
     }
 
-    pub(crate) fn check_follows(&self, follows: Option<(Key, u64)>) -> Result<()> {
-        follows.map_or(Ok(()), |(key, _)| self.parameter(key).map(drop))
+    /// How many parameters there are up to the last length that the device sets.
+    pub(crate) fn device_cells(&self) -> usize {
+        let is_on_device = |info: &ParameterInfo| info.length.is_some_and(|it| it.is_on_device);
+        self.parameters.iter().rposition(is_on_device).map_or(0, |last| last + 1)
     }
 
     pub(crate) fn check_declaration(&self, info: &BufferInfo) -> Result<()> {
-        checked_bytes(&info.name, info.element, info.len.max)?;
-        self.check_follows(info.len.follows)
+        checked_bytes(&info.name, info.element, info.len.max())?;
+        info.len.lengths().iter().try_for_each(|length| self.parameter(length.key).map(drop))?;
+        if matches!(info.storage, Storage::Slot | Storage::HostSlot) && info.len.follows_device() {
+            let name = &*info.name;
+            return Err(Error::invalid(format!(
+                "slot `{name}` is bound before a run, so its length cannot come from the device"
+            )));
+        }
+        Ok(())
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::ops::RangeBounds;
 
+use petgraph::graph::NodeIndex;
+
 use super::{Buffer, Extent, Graph, Length, Op, Scalar, Slot, View};
 use crate::base::element::{Element, Number};
 use crate::base::error::Result;
@@ -16,7 +18,8 @@ impl Graph {
         let len = len.into();
         let (host, device) = (self.host::<T>(name, len), self.buffer(name, len));
         if self.is_valid_declaration(device) {
-            self.insert(Op::copy(host, device).named(format!("upload {name}")));
+            let upload = self.insert(Op::copy(host, device).named(format!("upload {name}")));
+            self.follow_setters(upload);
         }
         self.link_sides(host, device)
     }
@@ -30,6 +33,7 @@ impl Graph {
         if self.is_valid_declaration(device) {
             let download = self.push(Op::copy(device, host).named(format!("download {name}")));
             self.downloads.insert(device.key.index(), download);
+            self.follow_setters(download);
         }
         self.link_sides(host, device)
     }
@@ -46,13 +50,16 @@ impl Graph {
 
     /// A slot for a [`DeviceBuffer`](crate::DeviceBuffer) or a [`Tensor`](crate::Tensor) of `len`
     /// elements, bound at load or for one frame.
-    pub fn slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+    ///
+    /// If `len` follows a length, the buffer must have at least as many elements as each run's value
+    /// says, and no more than the bound.
+    pub fn slot<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Slot<T> {
         self.edit().buffers.slot(name, len)
     }
 
     /// A slot for a [`HostBuffer`](crate::HostBuffer) of `len` elements, bound at load or for one
     /// frame. Copies and host tasks use that buffer's own memory.
-    pub fn host_slot<T: Element>(&mut self, name: &str, len: usize) -> Slot<T> {
+    pub fn host_slot<T: Element>(&mut self, name: &str, len: impl Into<Extent>) -> Slot<T> {
         self.edit().buffers.host_slot(name, len)
     }
 
@@ -66,6 +73,18 @@ impl Graph {
         self.edit().buffers.length(name, max)
     }
 
+    /// As [`length`](Self::length), for where a view starts: see [`View::at`]. It starts at 0.
+    pub fn offset(&mut self, name: &str, max: usize) -> Length {
+        self.edit().buffers.offset(name, max)
+    }
+
+    /// A count or an offset, from 0 to `max`, that one op of the graph sets: see
+    /// [`set_len`](Self::set_len). Only later ops may follow it. An output of this length is
+    /// downloaded only that far, and [`Frame::len`](crate::Frame::len) gives the value.
+    pub fn device_length(&mut self, name: &str, max: usize) -> Length {
+        self.edit().buffers.device_length(name, max)
+    }
+
     /// Places a whole buffer or slot on one of the plan's [devices](crate::PlanOptions::devices),
     /// counted from 0. Ops that write it then run there, unless they are placed themselves.
     ///
@@ -76,6 +95,16 @@ impl Graph {
     /// [`ErrorKind::Invalid`](crate::ErrorKind::Invalid) for a host buffer.
     pub fn place<T: Element>(&mut self, buffer: impl Into<View<T>>, device: usize) -> Result<()> {
         self.edit().buffers.place(buffer, device)
+    }
+
+    /// Makes an upload or a download follow the ops that set its lengths, now or when they are added.
+    fn follow_setters(&mut self, copy: NodeIndex) {
+        for length in self.dag()[copy].device_lengths() {
+            match self.setters.of(length) {
+                Some(setter) => _ = self.edit().dag.update_edge(setter.into(), copy, ()),
+                None => self.awaiting_setter.entry(length).or_default().push(copy),
+            }
+        }
     }
 
     /// Records the two sides of an input or an output, and returns one handle to both.

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use rangemap::RangeSet;
 
 use super::op::{Anchor, Flag};
-use super::{Access, Body, Extent, GraphData, Loop, Op, Operand, Topology};
+use super::{Body, GraphData, Loop, Op, Topology, Variable};
 use crate::base::byte_rect::ByteRect;
 use crate::kernel::Mode;
 
@@ -56,16 +56,10 @@ impl Footprint {
     }
 }
 
-impl Access {
-    /// The bytes that this access covers in a run with these parameter values.
-    pub(crate) fn region_at(&self, parameters: &[u64]) -> ByteRect {
-        let bytes = Extent { max: self.rect.bytes, follows: self.follows }.at(parameters);
-        ByteRect { bytes, ..self.rect }
-    }
-}
-
 impl GraphData {
     /// The footprints of `ops` on the `wanted` buffers. `ops` must be in topological order.
+    ///
+    /// An access that follows a device length may touch any of its bytes, and is sure of none.
     pub fn footprints(
         &self,
         ops: impl Iterator<Item = u32>,
@@ -76,14 +70,17 @@ impl GraphData {
         for op in ops.map(|op| self.op(op)) {
             let accesses = op.accesses.iter().filter(|access| wanted(access.buffer()));
             match &op.body {
-                Body::Loop(..) if accesses.clone().next().is_none() => {}
-                Body::Loop(looped, operands) => {
-                    let parameters = Vec::from_iter(body_parameters(operands, parameters));
-                    add_loop(&mut all, op, looped, &parameters, wanted);
-                }
+                Body::Loop(_) if accesses.clone().next().is_none() => {}
+                Body::Loop(looped) => add_loop(&mut all, op, looped, parameters, wanted),
                 _ => accesses.for_each(|access| {
                     let footprint = all.entry(access.buffer()).or_default();
-                    footprint.add(access.region_at(parameters), access.mode);
+                    match access.mode {
+                        mode if !access.follows_device() => {
+                            footprint.add(access.rect_at(&host_value(parameters)), mode);
+                        }
+                        Mode::Write => footprint.writes.extend(access.rect.runs()),
+                        mode => footprint.add(access.rect, mode),
+                    }
                 }),
             }
         }
@@ -91,12 +88,9 @@ impl GraphData {
     }
 }
 
-/// The values of a loop body's scalars and lengths, taken from the enclosing graph's values.
-pub(crate) fn body_parameters(operands: &[Operand], outer: &[u64]) -> impl Iterator<Item = u64> {
-    operands.iter().map(|operand| match operand {
-        Operand::Scalar(key) => outer[key.index()],
-        _ => 0,
-    })
+/// The value of each length that the host sets, and 0 for the others.
+pub(crate) fn host_value(parameters: &[u64]) -> impl Fn(Variable) -> u64 {
+    |length| if length.is_on_device { 0 } else { parameters[length.key.index()] }
 }
 
 /// Adds a loop's footprints from the ops of its body. The loop op's accesses are too coarse: they
@@ -118,7 +112,8 @@ fn add_loop(
         let (buffer, shift) = outer(slot);
         all.entry(buffer).or_default().add(ByteRect::line(shift + offset, 4), Mode::Read);
     }
-    if looped.max_turns == 0 {
+    let min_turns = looped.turns.at(&host_value(parameters));
+    if min_turns == 0 && !looped.turns.follows_device() {
         return;
     }
     let order = Topology::new(&looped.body.dag).expect("a body with a cycle is refused").order;
@@ -126,6 +121,10 @@ fn add_loop(
         looped.body.footprints(order.into_iter(), parameters, &|slot| wanted(outer(slot).0));
     for (slot, footprint) in inner {
         let (buffer, shift) = outer(slot);
-        all.entry(buffer).or_default().add_body(&footprint, shift, looped.flag.is_none());
+        all.entry(buffer).or_default().add_body(
+            &footprint,
+            shift,
+            looped.flag.is_none() && min_turns > 0,
+        );
     }
 }

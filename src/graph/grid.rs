@@ -1,6 +1,8 @@
 //! The shape of a kernel launch.
 
-use super::parameter::{Extent, Length};
+use super::extent::Extent;
+use super::formula::Formula;
+use super::parameter::Length;
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// One to three sizes: a `usize`, a [`Length`], an [`Extent`], or a tuple of them.
@@ -41,7 +43,7 @@ impl<X: Into<Extent>, Y: Into<Extent>, Z: Into<Extent>> From<(X, Y, Z)> for Dims
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
     /// Items to cover along each axis, `per_block` of them by each block.
-    pub(crate) items: [Extent; 3],
+    items: [Extent; 3],
     per_block: [u32; 3],
     threads: [u32; 3],
     cluster: [u32; 3],
@@ -102,32 +104,30 @@ impl Grid {
         self
     }
 
-    /// True if both grids have the same block size, cluster size and shared memory.
-    pub(crate) fn has_blocks_like(&self, other: &Self) -> bool {
-        (self.threads, self.cluster, self.shared_bytes)
-            == (other.threads, other.cluster, other.shared_bytes)
-    }
-
     pub(crate) fn items_per_block(self, items: u32) -> Self {
         Self { per_block: [items, 1, 1], ..self }
     }
 
     fn fixed(&mut self, dims: Dims) -> [u32; 3] {
-        self.misplaced_length |= dims.0.iter().any(|size| size.follows.is_some());
+        self.misplaced_length |= dims.0.iter().any(|size| size.varies());
         dims.0.map(|size| saturate(size.max))
     }
 
-    fn blocks(&self, axis: usize, items: u64) -> u64 {
-        // Division is slow, and most axes need none.
-        let blocks = if self.per_block[axis] == 1 {
-            items
-        } else {
-            items.div_ceil(self.per_block[axis].into())
-        };
-        match self.items[axis].follows {
-            Some(_) => blocks.checked_next_multiple_of(self.cluster[axis].into()).unwrap_or(blocks),
-            None => blocks,
-        }
+    pub(crate) fn varies(&self) -> bool {
+        self.items.iter().any(|items| items.varies())
+    }
+
+    /// The number of blocks along each axis.
+    pub(crate) fn blocks(&self) -> [Formula; 3] {
+        [0, 1, 2].map(|axis| {
+            let (items, cluster) = (self.items[axis].formula(), self.cluster[axis].max(1).into());
+            // Division is slow, and most axes need none.
+            let blocks = match self.per_block[axis] {
+                0 | 1 => items,
+                per_block => items.div_ceil(per_block.into()),
+            };
+            if blocks.varies() { blocks.div_ceil(cluster).times(cluster) } else { blocks }
+        })
     }
 
     /// Refuses what no CUDA device can launch, so that the CPU back end refuses it too.
@@ -145,8 +145,10 @@ impl Grid {
         ErrorKind::limit("the number of threads along z", self.threads[2].into(), 64)?;
         ErrorKind::limit("the number of blocks in a cluster", product(self.cluster), 8)?;
         let limits = [("x", i32::MAX as u64), ("y", 65_535), ("z", 65_535)];
-        for (axis, (name, max)) in limits.into_iter().enumerate() {
-            let (blocks, cluster) = (self.blocks(axis, self.items[axis].max), self.cluster[axis]);
+        for (((name, max), blocks), cluster) in
+            limits.into_iter().zip(self.blocks()).zip(self.cluster)
+        {
+            let blocks = blocks.max();
             ErrorKind::limit(
                 format_args!("the number of blocks along {name}"),
                 blocks.into(),
@@ -161,9 +163,9 @@ impl Grid {
         Ok(())
     }
 
-    /// The geometry of a checked grid, given the value of each extent.
-    pub(crate) fn geometry(&self, value: impl Fn(Extent) -> u64) -> Geometry {
-        let blocks = [0, 1, 2].map(|axis| saturate(self.blocks(axis, value(self.items[axis]))));
+    /// The geometry with every length at its bound.
+    pub(crate) fn geometry(&self) -> Geometry {
+        let blocks = self.blocks().map(|blocks| saturate(blocks.max()));
         let Self { threads, cluster, shared_bytes, .. } = *self;
         Geometry { blocks, threads, cluster, shared_bytes }
     }

@@ -10,13 +10,21 @@ pub(crate) const MAX_BYTES: u64 = 1 << 46;
 
 /// An index into a graph's table, and a serial number that no other entry of any graph has. The
 /// serial detects a handle from another graph, even from a clone that has diverged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
     index: u32,
     serial: u32,
 }
 
 impl Key {
+    /// These stand for a length in a formula that could not be made, and say why.
+    pub const TOO_LARGE: Self = Self::in_no_graph(u32::MAX);
+    pub const DIVIDED_BY_ZERO: Self = Self::in_no_graph(u32::MAX - 1);
+
+    pub const fn in_no_graph(serial: u32) -> Self {
+        Self { index: u32::MAX, serial }
+    }
+
     pub fn new(index: usize) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);

@@ -1,6 +1,7 @@
 //! Proves that a DAG built by hand orders every pair of ops that conflict.
 
 use super::hazards::{Hazards, Nodes};
+use super::setters::Setters;
 use super::topology::Topology;
 use super::{GraphData, validate};
 use crate::base::error::{ErrorKind, Result};
@@ -13,13 +14,17 @@ struct Unproven {
     before: Nodes,
 }
 
-/// Validates every op and checks for races. Returns the hazards, for ops that are added later.
-pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
+/// Validates every op and checks for races. Returns what ops that are added later need.
+pub(super) fn import(data: &mut GraphData) -> Result<(Hazards, Setters)> {
     for op in data.dag.node_weights_mut() {
         validate::validate(&mut data.buffers, op)?;
     }
     let topology = Topology::new(&data.dag)?;
-    let ops = topology.order.len();
+    let (ops, mut setters) = (topology.order.len(), Setters::default());
+    for &op in &topology.order {
+        setters.check(&data.buffers, data.op(op))?;
+        setters.record(op, data.op(op));
+    }
     let (mut nodes, mut positions) = (Vec::with_capacity(ops), vec![0; ops]);
     let mut has_edge_to = vec![u32::MAX; ops];
     let hazards = Hazards::of(data, &topology.order, |node, before| {
@@ -29,12 +34,14 @@ pub(super) fn import(data: &mut GraphData) -> Result<Hazards> {
             None => positions.push(0),
         }
         positions[node as usize] = nodes.len() as u32;
-        let unproven = before.iter().filter(|&&it| has_edge_to.get(it as usize) != Some(&node));
-        nodes.push(Unproven { op, before: unproven.map(|&it| positions[it as usize]).collect() });
+        let own_setters = op.into_iter().flat_map(|op| setters.before(data.op(op)));
+        let before = before.iter().copied().chain(own_setters);
+        let unproven = before.filter(|&it| has_edge_to.get(it as usize) != Some(&node));
+        nodes.push(Unproven { op, before: unproven.map(|it| positions[it as usize]).collect() });
     });
     match first_unordered(&topology, &nodes, &positions) {
         Some(ops) => Err(race(data, ops).into()),
-        None => Ok(hazards),
+        None => Ok((hazards, setters)),
     }
 }
 
@@ -78,10 +85,10 @@ fn race(data: &GraphData, ops: [u32; 2]) -> ErrorKind {
     let [first, second] = ops.map(|op| data.op(op));
     let shared =
         first.accesses.iter().find(|a| second.accesses.iter().any(|b| a.conflicts_with(b)));
-    let buffer = shared.expect("only ops that conflict have inferred edges").buffer();
-    ErrorKind::Race {
-        first: first.name().to_owned(),
-        second: second.name().to_owned(),
-        buffer: data.buffers.list[buffer].name.to_string(),
-    }
+    let buffer = match (shared, first.lengths_set()) {
+        (Some(access), _) => data.buffers.list[access.buffer()].name.to_string(),
+        (None, [length, ..]) => data.buffers.parameters[length.key.index()].name.to_string(),
+        (None, []) => unreachable!("an op follows only those that it conflicts with, and setters"),
+    };
+    ErrorKind::Race { first: first.name().to_owned(), second: second.name().to_owned(), buffer }
 }

@@ -5,16 +5,17 @@ use std::fmt;
 
 use petgraph::graph::NodeIndex;
 
+use super::op_parameters::Renaming;
 use super::{
-    Access, Body, Extent, Fencing, Graph, GraphData, Key, Length, Op, Scalar, Storage, Topology,
-    View, validate,
+    Access, Body, Channel, Fencing, Graph, GraphData, Key, Length, Op, ParameterInfo, Scalar,
+    Storage, Topology, Variable, View, validate,
 };
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Mode;
 
-/// Replacements for a graph's inputs, outputs, host buffers, slots, scalars and lengths when it is
-/// [inlined](Graph::inline). In each pair, `theirs` belongs to the inlined graph and `ours`
+/// Replacements for a graph's inputs, outputs, host buffers, slots, channels, scalars and lengths when
+/// it is [inlined](Graph::inline). In each pair, `theirs` belongs to the inlined graph and `ours`
 /// replaces it.
 #[derive(Clone, Default)]
 #[must_use]
@@ -29,7 +30,7 @@ impl Links {
         Self::default()
     }
 
-    /// Puts `ours`, a contiguous view in the same kind of memory, in the place of a whole buffer or
+    /// Puts `ours`, a contiguous view with a fixed start in the same kind of memory, in the place of a whole buffer or
     /// slot with as many elements. An output loses its download, and an input its upload; an input
     /// that the graph changes is copied. A view that is written may overlap no other link.
     pub fn view<T: Element>(
@@ -47,9 +48,16 @@ impl Links {
         self
     }
 
-    /// Puts one length in the place of another with the same bound.
+    /// Puts one length in the place of another with the same bound. A device length needs a link
+    /// only if this graph is to follow it too.
     pub fn length(mut self, theirs: Length, ours: Length) -> Self {
-        self.parameters.push((theirs.key, ours.key));
+        self.parameters.push((theirs.0.key, ours.0.key));
+        self
+    }
+
+    /// Puts one channel in the place of another with the same capacity.
+    pub fn channel<T: Element>(mut self, theirs: Channel<T>, ours: Channel<T>) -> Self {
+        self.views.push((theirs.access(), ours.access()));
         self
     }
 }
@@ -87,7 +95,14 @@ impl Graph {
         let ops =
             topology.order.iter().map(|&op| map.op(theirs, op)).collect::<Result<Vec<_>>>()?;
 
+        let mut setters = self.setters.clone();
+        let known = self.data.buffers.parameters.len();
+        self.edit().buffers.parameters.append(&mut map.added_lengths);
+        let checked = ops.iter().flatten().try_for_each(|op| {
+            setters.check(&self.data.buffers, op).map(|()| setters.record(0, op))
+        });
         let buffers = &mut self.edit().buffers;
+        checked.inspect_err(|_| buffers.parameters.truncate(known))?;
         buffers.list.append(&mut map.added);
         for (theirs, ours) in
             map.parameters.iter().map(|(key, ours)| (&theirs.buffers.parameters[key.index()], ours))
@@ -115,6 +130,10 @@ struct Remap {
     /// For each buffer index of the inlined graph: the receiving buffer, and the byte offset in it.
     places: HashMap<usize, (Key, u64)>,
     parameters: HashMap<Key, Key>,
+    /// The same, for the lengths among the parameters.
+    lengths: HashMap<Variable, Variable>,
+    /// In the place of device lengths that have no link.
+    added_lengths: Vec<ParameterInfo>,
     /// The host sides of linked inputs and outputs.
     dropped: HashSet<usize>,
     added: Vec<super::BufferInfo>,
@@ -127,18 +146,31 @@ impl Remap {
         let mut map = Self {
             places: HashMap::new(),
             parameters: HashMap::from_iter(links.parameters),
+            lengths: HashMap::new(),
+            added_lengths: Vec::new(),
             dropped: HashSet::new(),
             added: Vec::new(),
             first_added: ours.list.len(),
         };
         for (&from, &to) in &map.parameters {
-            if let (Some(first), Some(second)) =
-                (theirs.parameter(from)?.default, ours.parameter(to)?.default)
-                && first != second
-            {
-                let [first, second] = [first, second].map(|max| format!("a length of up to {max}"));
+            let (from, to) = (theirs.parameter(from)?.length, ours.parameter(to)?.length);
+            let Some((from, to)) = from.zip(to) else { continue };
+            if from.max != to.max {
+                let [first, second] = [from, to].map(|it| format!("a length of up to {}", it.max));
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
+            map.lengths.insert(from, to);
+        }
+        for &from in other.dag().node_weights().flat_map(Op::lengths_set) {
+            map.lengths.entry(from).or_insert_with(|| {
+                let to = Variable {
+                    key: Key::new(ours.parameters.len() + map.added_lengths.len()),
+                    ..from
+                };
+                let name = &theirs.parameters[from.key.index()].name;
+                map.added_lengths.push(ParameterInfo::of_length(to, name, 0));
+                to
+            });
         }
         let uploads = HashSet::<_>::from_iter(other.host_sides.values());
         let is_upload =
@@ -154,15 +186,14 @@ impl Remap {
             let info = theirs.buffer(from.key)?;
             validate::check_access(ours, to, Some(info.space()))?;
             graph.ensure_not_loop_local(std::slice::from_ref(to))?;
-            if from.rect.total() != info.bytes() || !to.rect.is_contiguous() {
+            if from.rect.total() != info.bytes() || !to.is_contiguous() || to.moves() {
                 let name = &*info.name;
                 return Err(Error::invalid(format!(
-                    "link all of `{name}`, to a view that is contiguous"
+                    "link all of `{name}`, to a view that is contiguous and has a fixed start"
                 )));
             }
             if to.rect.total() != info.bytes() {
-                let [first, second] =
-                    [from, to].map(|it| format!("{} elements", it.elements(it.extent()).max));
+                let [first, second] = [from, to].map(|it| format!("{} elements", it.count().max()));
                 return Err(ErrorKind::ShapeMismatch { first, second }.into());
             }
             let (buffer, place) = (from.buffer(), (to.key, to.rect.start));
@@ -184,13 +215,6 @@ impl Remap {
         Ok(map)
     }
 
-    fn parameter(&self, data: &GraphData, key: Key) -> Result<Key> {
-        self.parameters
-            .get(&key)
-            .copied()
-            .ok_or_else(|| unlinked(&data.buffers.parameters[key.index()].name))
-    }
-
     fn place(&mut self, data: &GraphData, buffer: usize, is_hidden: bool) -> Result<(Key, u64)> {
         if let Some(&place) = self.places.get(&buffer) {
             return Ok(place);
@@ -200,11 +224,7 @@ impl Remap {
             return Err(unlinked(&info.name));
         }
         let key = Key::new(self.first_added + self.added.len());
-        self.added.push(super::BufferInfo {
-            key,
-            len: Extent::fixed(info.len.max),
-            ..info.clone()
-        });
+        self.added.push(super::BufferInfo { key, len: info.len.max().into(), ..info.clone() });
         self.places.insert(buffer, (key, 0));
         Ok((key, 0))
     }
@@ -218,8 +238,15 @@ impl Remap {
         }
         let label = op.label.clone();
         let blame = |error: Error| error.in_op(&label);
-        op.parameters().try_for_each(|key| self.parameter(data, key).map(drop)).map_err(blame)?;
-        op.rename_parameters(|key| self.parameters[&key]);
+        let scalars = op.scalars().filter(|key| !self.parameters.contains_key(key));
+        let lengths = op.lengths().into_iter().filter(|length| !self.lengths.contains_key(length));
+        if let Some(key) = scalars.chain(lengths.map(|length| length.key)).next() {
+            return Err(blame(unlinked(&data.buffers.parameters[key.index()].name)));
+        }
+        op.rename(&Renaming {
+            scalar: &|key| self.parameters[&key],
+            length: &|it| self.lengths[&it],
+        });
         let is_checkpoint = matches!(op.body, Body::Checkpoint);
         for access in &mut op.accesses {
             let is_hidden = is_checkpoint && access.mode.writes();

@@ -4,28 +4,31 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use super::Access;
+use super::{Access, Formula, Variable};
 use crate::base::byte_rect::ByteRect;
 use crate::kernel::Mode;
 
 /// Merges a body's accesses to one buffer, given in order, into accesses of the loop op: at least
 /// one, and no two that overlap. Old contents count as read unless a turn is sure to overwrite them
 /// first.
-pub(super) fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> {
+pub(super) fn merge_accesses(
+    uses: &[&Access],
+    has_a_turn: bool,
+    lengths_set: &[Variable],
+) -> Vec<Access> {
     let first_mode = |access: &Access, is_exact: bool| match access.mode {
         Mode::Write if !(has_a_turn && is_exact) => Mode::Update,
         mode => mode,
     };
     let first = uses[0];
-    let widest =
-        uses.iter().copied().rev().max_by_key(|access| access.rect.total()).unwrap_or(first);
-    let length = |access: &Access| access.follows.map(|(key, _)| (key, access.rect.start));
-    let is_within = |it: &&Access| {
-        it.names_same_bytes(widest)
-            || it.rect.is_empty()
-            || length(it).is_some_and(|own| Some(own) == length(widest))
-    };
-    if uses.iter().all(is_within) {
+    let widest = uses.iter().copied().fold(first, |widest, it| {
+        let is_wider = !it.rect.is_empty() && !contains(widest, it) && contains(it, widest);
+        if is_wider { it } else { widest }
+    });
+    // Outside the body, a length that it sets has no value.
+    let formulas = widest.varying.iter().flat_map(|it| it.formulas());
+    let is_known = formulas.flat_map(Formula::lengths).all(|it| !lengths_set.contains(&it));
+    if is_known && uses.iter().all(|it| contains(widest, it)) {
         let is_changed = uses.iter().any(|access| access.mode.writes() && !access.rect.is_empty());
         let mode = match first.mode {
             _ if !is_changed => Mode::Read,
@@ -34,9 +37,19 @@ pub(super) fn merge_accesses(uses: &[&Access], has_a_turn: bool) -> Vec<Access> 
         };
         return vec![Access { mode, ..widest.clone() }];
     }
-    let modes = uses.iter().map(|it| (it.rect, first_mode(it, it.follows.is_none())));
-    let access = |(rect, mode)| Access { rect, follows: None, mode, ..first.clone() };
+    let modes = uses.iter().map(|it| (it.rect, first_mode(it, it.is_exact())));
+    let access = |(rect, mode)| Access { rect, varying: None, mode, ..first.clone() };
     partition(&Vec::from_iter(modes)).into_iter().map(access).collect()
+}
+
+/// Whether `outer` can stand for `inner`. Accesses that are the same in every run and differ are
+/// told apart, so that bytes which are only read stay so.
+fn contains(outer: &Access, inner: &Access) -> bool {
+    inner.rect.is_empty()
+        || outer.names_same_bytes(inner)
+        || (!outer.is_exact()
+            && outer.rect.surely_contains(inner.rect)
+            && outer.surely_contains(inner))
 }
 
 /// Cuts rectangles, given in order, into ones that do not overlap. Each byte has the mode of the

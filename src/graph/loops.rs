@@ -10,8 +10,8 @@ use super::buffers::Role;
 use super::loop_accesses::merge_accesses;
 use super::op::{Anchor, Flag};
 use super::{
-    Access, Body, BufferInfo, Extent, Graph, GraphData, Key, Loop, Op, Operand, Storage, Topology,
-    View, usage,
+    Access, Body, BufferInfo, Extent, Formula, Graph, GraphData, Length, Loop, Op, Storage,
+    Topology, View, channel, usage,
 };
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
@@ -25,6 +25,28 @@ fn ensure_nesting(depth: usize) -> Result<()> {
     ErrorKind::limit("the nesting of loops and branches", depth as u128, MAX_NESTING).map(drop)
 }
 
+/// How many turns a loop makes, or may make: a `u64`, a [`Length`] or an [`Extent`].
+#[derive(Clone, Copy, Debug)]
+pub struct Turns(Extent);
+
+impl From<u64> for Turns {
+    fn from(turns: u64) -> Self {
+        Self(Extent::fixed(turns))
+    }
+}
+
+impl From<Length> for Turns {
+    fn from(turns: Length) -> Self {
+        Self(turns.into())
+    }
+}
+
+impl From<Extent> for Turns {
+    fn from(turns: Extent) -> Self {
+        Self(turns)
+    }
+}
+
 /// A loop or a branch is one op, which follows whatever its body's ops conflict with. On a GPU it
 /// runs with no help from the host.
 ///
@@ -33,7 +55,7 @@ fn ensure_nesting(depth: usize) -> Result<()> {
 /// nested graph are valid only for its own [`order`](Self::order). On any error this graph stays as
 /// it was.
 impl Graph {
-    /// Runs a body `turns` times.
+    /// Runs a body `turns` times. If that can be 0, what the body writes must have been written before.
     ///
     /// ```
     /// use overlane::{Graph, ops};
@@ -56,10 +78,10 @@ impl Graph {
     pub fn repeat<T>(
         &mut self,
         name: &str,
-        turns: u64,
+        turns: impl Into<Turns>,
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
-        self.add_loop(name, None, turns, body)
+        self.add_loop(name, None, turns.into().0.formula(), body)
     }
 
     /// Runs a body for as long as `flag`, one element on the device, is not 0, and `max_turns`
@@ -75,10 +97,10 @@ impl Graph {
         &mut self,
         name: &str,
         flag: impl Into<View<u32>>,
-        max_turns: u64,
+        max_turns: impl Into<Turns>,
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
-        self.add_loop(name, Some(flag.into()), max_turns, body)
+        self.add_loop(name, Some(flag.into()), max_turns.into().0.formula(), body)
     }
 
     /// Runs a body once if `flag` is not 0: [`repeat_while`](Self::repeat_while) with one turn.
@@ -92,7 +114,7 @@ impl Graph {
         flag: impl Into<View<u32>>,
         body: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
-        self.add_loop(name, Some(flag.into()), 1, body)
+        self.add_loop(name, Some(flag.into()), 1.into(), body)
     }
 
     #[track_caller]
@@ -100,7 +122,7 @@ impl Graph {
         &mut self,
         name: &str,
         flag: Option<View<u32>>,
-        max_turns: u64,
+        turns: Formula,
         build: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<NodeIndex> {
         let label = Label::here(Name::Shared(name.into()));
@@ -116,6 +138,7 @@ impl Graph {
             data: Arc::new(data),
             spare_tables,
             nesting: self.nesting + 1,
+            setters: self.setters.for_body(),
             ..Self::default()
         };
         build(&mut inner)?;
@@ -132,10 +155,10 @@ impl Graph {
             );
         }
         let body = GraphData { name: Some(name.into()), buffers, dag, more_devices: 0 };
-        let mut op =
-            loop_op(&body, own.start, flag, max_turns).map_err(|error| error.in_op(&label))?;
+        let mut op = loop_op(&body, own.start, flag, turns).map_err(|error| error.in_op(&label))?;
         op.label = label;
         let mut buffers = body.buffers;
+        self.setters.check(&buffers, &op)?;
         super::validate::validate(&mut buffers, &mut op)?;
         for at in own {
             if (buffers.list[at].storage, buffers.list[at].role) == (Storage::Arena, Role::Data) {
@@ -153,7 +176,9 @@ impl Graph {
         let (read, buffers) = (flag.read(), &self.data.buffers);
         self.ensure_not_loop_local(std::slice::from_ref(&read))?;
         super::validate::check_access(buffers, &read, Some(Space::Device))?;
-        if read.extent() != Extent::fixed(4) {
+        if read.moves() {
+            return Err(Error::invalid("a flag cannot move; copy it to a buffer of its own"));
+        } else if read.count() != 1.into() {
             let first = format!("a flag of {} elements", flag.len());
             return Err(ErrorKind::ShapeMismatch { first, second: "exactly 1".into() }.into());
         }
@@ -172,7 +197,7 @@ impl Graph {
 }
 
 /// Wraps a body in one op. Buffers from index `first_own` on were declared inside the body.
-fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: u64) -> Result<Op> {
+fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, turns: Formula) -> Result<Op> {
     if let Some(op) = body
         .dag
         .node_weights()
@@ -183,7 +208,7 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     }
     // An inlined graph brings its loops with it.
     let inner_depths = body.dag.node_weights().map(|op| match &op.body {
-        Body::Loop(inner, _) => inner.depth,
+        Body::Loop(inner) => inner.depth,
         _ => 0,
     });
     let depth = 1 + inner_depths.max().unwrap_or(0);
@@ -192,15 +217,19 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
     for access in flag.iter().chain(order.iter().flat_map(|&op| &body.op(op).accesses)) {
         by_buffer.entry(access.buffer()).or_default().push(access);
     }
-    let parameters = IndexSet::<Key>::from_iter(body.dag.node_weights().flat_map(Op::parameters));
-    let slots = as_slots(body, &by_buffer, &parameters);
+    let ops = || body.dag.node_weights();
+    let scalars = Vec::from_iter(IndexSet::<_>::from_iter(ops().flat_map(Op::scalars)));
+    let lengths_set = Vec::from_iter(ops().flat_map(Op::lengths_set).copied());
+    let mut lengths = IndexSet::<_>::from_iter(ops().flat_map(Op::lengths));
+    lengths_set.iter().for_each(|length| _ = lengths.swap_remove(length));
+    let slots = as_slots(body, &by_buffer);
     let usage = usage::analyse(&slots, &order)?;
 
     let (mut accesses, mut anchors, mut locals) = (SmallVec::new(), Vec::new(), Vec::new());
     for ((&buffer, uses), usage) in by_buffer.iter().zip(usage) {
         let (info, at) = (&body.buffers.list[buffer], accesses.len());
         if buffer < first_own || info.storage != Storage::Arena {
-            accesses.extend(merge_accesses(uses, flag.is_none() && max_turns > 0));
+            accesses.extend(merge_accesses(uses, flag.is_none() && turns.min() > 0, &lengths_set));
         } else if usage.reads_old {
             let read = uses.iter().find(|access| access.mode.reads()).unwrap_or(&uses[0]);
             return Err(ErrorKind::Unwritten {
@@ -211,41 +240,39 @@ fn loop_op(body: &GraphData, first_own: usize, flag: Option<Access>, max_turns: 
         } else {
             locals.push(anchors.len());
             let rect = ByteRect::line(0, info.bytes());
-            accesses.push(Access { rect, follows: None, mode: Mode::Write, ..uses[0].clone() });
+            accesses.push(Access { rect, varying: None, mode: Mode::Write, ..uses[0].clone() });
         }
         let offset = accesses.get(at).map_or(0, |access: &Access| access.rect.start);
         anchors.push(Anchor { access: at, offset });
     }
     // The flag's buffer went into `by_buffer` first.
     let flag = flag.as_ref().map(|flag| Flag { slot: 0, offset: flag.rect.start });
-    let looped = Arc::new(Loop { body: Arc::new(slots), anchors, locals, flag, max_turns, depth });
-    Ok(Op::new(
-        Name::Fixed("loop"),
-        accesses,
-        Body::Loop(looped, parameters.into_iter().map(Operand::Scalar).collect()),
-    ))
+    let looped = Loop {
+        body: Arc::new(slots),
+        anchors,
+        locals,
+        flag,
+        turns,
+        scalars,
+        lengths: lengths.into_iter().collect(),
+        lengths_set,
+        traffic: channel::traffic(body, &accesses)?,
+        depth,
+    };
+    Ok(Op::new(Name::Fixed("loop"), accesses, Body::Loop(Arc::new(looped))))
 }
 
-/// A copy of the body whose table has only the buffers and parameters that it uses, with each
-/// buffer as a slot. The planner can then plan the body as a graph of its own.
-fn as_slots(
-    body: &GraphData,
-    buffers: &IndexMap<usize, Vec<&Access>>,
-    parameters: &IndexSet<Key>,
-) -> GraphData {
+/// A copy of the body whose table has only the buffers that it uses, each as a slot. The planner can
+/// then plan the body as a graph of its own.
+fn as_slots(body: &GraphData, buffers: &IndexMap<usize, Vec<&Access>>) -> GraphData {
     let mut slots =
         GraphData { name: body.name.clone(), dag: body.dag.clone(), ..GraphData::default() };
     for (at, info) in buffers.keys().map(|&buffer| &body.buffers.list[buffer]).enumerate() {
         let storage = if info.space() == Space::Device { Storage::Slot } else { Storage::HostSlot };
-        let (key, len) = (info.key.moved_to(at), Extent::fixed(info.len.max));
+        let (key, len) = (info.key.moved_to(at), info.len.max().into());
         slots.buffers.list.push(BufferInfo { key, storage, len, device: None, ..info.clone() });
     }
-    for (at, key) in parameters.iter().enumerate() {
-        slots.buffers.parameters.push(body.buffers.parameters[key.index()].clone());
-        slots.buffers.parameters[at].key = key.moved_to(at);
-    }
     for op in slots.dag.node_weights_mut() {
-        op.rename_parameters(|key| key.moved_to(parameters.get_index_of(&key).unwrap_or(0)));
         for access in &mut op.accesses {
             access.key = access.key.moved_to(buffers.get_index_of(&access.buffer()).unwrap_or(0));
         }

@@ -3,9 +3,12 @@
 mod access;
 mod arg;
 mod buffers;
+mod channel;
 mod collective;
 mod declare;
+mod extent;
 mod footprint;
+pub(crate) mod formula;
 mod grid;
 mod handle;
 mod hazards;
@@ -15,13 +18,16 @@ mod loop_accesses;
 mod loops;
 mod nodes;
 mod op;
+mod op_parameters;
 mod parameter;
 mod raw;
+mod setters;
 mod task;
 mod topology;
 pub(crate) mod usage;
 mod validate;
 mod view;
+mod window;
 
 use std::fmt;
 use std::sync::Arc;
@@ -31,30 +37,37 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use smallvec::SmallVec;
 
 pub use access::Access;
+pub(crate) use access::Varying;
 pub use arg::{Arg, ArgList};
 pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
 pub(crate) use buffers::{BufferInfo, Storage, checked_bytes};
+pub use channel::Channel;
+pub(crate) use channel::{CHANNEL_HEADER, is_send};
 pub use collective::Reduction;
 pub(crate) use collective::{Collective, Pattern, Reducer};
-pub(crate) use footprint::{Footprint, body_parameters};
+pub use extent::Extent;
+pub(crate) use footprint::{Footprint, host_value};
+pub(crate) use formula::{Formula, Variable};
 pub(crate) use grid::Geometry;
 pub use grid::{Dims, Grid};
 pub(crate) use handle::{ALIGN, Key, MAX_BYTES};
 use hazards::{Hazards, Nodes};
 pub use inline::Links;
+pub use loops::Turns;
 use nodes::BodyNodes;
 pub use op::Op;
 pub(crate) use op::{Anchor, AsyncCode, Body, Launch, Loop, Stage};
 pub(crate) use parameter::ParameterInfo;
-pub use parameter::{Extent, Length, Scalar};
+pub use parameter::{Length, Scalar};
 pub(crate) use raw::{Failure, Flops, Launcher, RawCode};
 pub use raw::{RawCall, RawLane};
+use setters::Setters;
 pub(crate) use task::MAX_TASK_ELEMENTS;
 pub(crate) use topology::{Lists, Topology};
 pub(crate) use validate::check_same_shape;
 pub use view::{Buffer, Slot, View};
-pub(crate) use view::{Window, bounds};
+pub(crate) use window::{Window, bounds};
 
 use crate::base::element::Element;
 use crate::base::error::Result;
@@ -126,12 +139,12 @@ impl GraphData {
         all.len() > 1
     }
 
-    /// True if any op, also inside a loop, is a library call that can report failure from the
-    /// device.
+    /// True if any op, also inside a loop, can report failure from the device.
     pub fn can_fail(&self) -> bool {
         self.dag.node_weights().any(|op| match &op.body {
             Body::Raw(code, _) => code.failure.is_some(),
-            Body::Loop(looped, _) => looped.body.can_fail(),
+            Body::SetLength(_) => true,
+            Body::Loop(looped) => looped.body.can_fail(),
             _ => false,
         })
     }
@@ -157,6 +170,9 @@ pub struct Graph {
     /// How many loops enclose this graph. 0 unless it is a loop's body.
     nesting: usize,
     body_nodes: BodyNodes,
+    setters: Setters,
+    /// The uploads and downloads that follow a device length which no op sets yet.
+    awaiting_setter: HashMap<Variable, Vec<NodeIndex>>,
     /// The last barrier or gate, which every later op follows.
     last_fence: Option<NodeIndex>,
     /// Candidates for the next barrier to follow: at least all ops with no successor, bar
@@ -209,9 +225,10 @@ impl Graph {
     /// [`ErrorKind::Race`]: crate::ErrorKind::Race
     pub fn from_dag(buffers: Buffers, dag: Dag) -> Result<Self> {
         let mut data = GraphData { buffers, dag, ..GraphData::default() };
-        let hazards = import::import(&mut data)?;
+        let (hazards, setters) = import::import(&mut data)?;
         Ok(Self {
             hazards,
+            setters,
             frontier: data.dag.externals(petgraph::Outgoing).collect(),
             has_successor: vec![false; data.dag.node_count()],
             data: Arc::new(data),
@@ -240,6 +257,7 @@ impl Graph {
     /// - `Limit` or `Invalid` for a size, a grid or a request that is not supported.
     pub fn add(&mut self, mut op: Op) -> Result<NodeIndex> {
         self.ensure_not_loop_local(&op.accesses).map_err(|error| error.in_op(&op.label))?;
+        self.setters.check(&self.data.buffers, &op)?;
         validate::validate(&mut self.edit().buffers, &mut op)?;
         let position = self.insert(op);
         Ok(self.hand_out(position))
@@ -308,6 +326,10 @@ impl Graph {
             hazards.conflicts(&op, |members| self.link(Op::join(), members).index() as u32);
         hazards.record(self.dag().node_count() as u32, &op, &before);
         self.hazards = hazards;
+        for setter in self.setters.before(&op) {
+            before.extend((!before.contains(&setter)).then_some(setter));
+        }
+        self.setters.record(self.dag().node_count() as u32, &op);
         if fences && matches!(op.body, Body::Barrier | Body::Checkpoint) {
             let open = self.frontier.drain(..).filter(|op| !self.has_successor[op.index()]);
             before.extend(open.map(|op| op.index() as u32));
@@ -316,10 +338,13 @@ impl Graph {
         }
         let is_fence = fences && matches!(op.body, Body::Barrier | Body::Gate);
         let written = op.accesses.iter().filter(|access| access.mode.writes());
-        let downloads: SmallVec<[NodeIndex; 2]> =
+        let mut copies: SmallVec<[NodeIndex; 2]> =
             written.filter_map(|access| self.downloads.get(&access.buffer()).copied()).collect();
+        if let Body::SetLength(length) = &op.body {
+            copies.extend(self.awaiting_setter.remove(length).into_iter().flatten());
+        }
         let node = self.link(op, &before);
-        downloads.into_iter().for_each(|download| _ = self.edit().dag.add_edge(node, download, ()));
+        copies.into_iter().for_each(|copy| _ = self.edit().dag.add_edge(node, copy, ()));
         if is_fence {
             self.last_fence = Some(node);
         }

@@ -10,8 +10,10 @@ use smallvec::{SmallVec, smallvec};
 use super::GraphData;
 use super::access::Access;
 use super::arg::{Arg, ArgList, Given, Operand};
+use super::channel::Traffic;
 use super::collective::Collective;
-use super::grid::Grid;
+use super::formula::{Formula, Variable};
+use super::grid::{Geometry, Grid};
 use super::handle::Key;
 use super::raw::{RawCall, RawCode};
 use super::view::View;
@@ -63,7 +65,9 @@ pub(crate) enum Body {
     Raw(Arc<RawCode>, Vec<Operand>),
     Host(HostCode, Vec<Operand>),
     AsyncHost(Arc<AsyncCode>, Vec<Operand>),
-    Loop(Arc<Loop>, Vec<Operand>),
+    Loop(Arc<Loop>),
+    /// Gives a device length the value of the `u32` that is the op's one access.
+    SetLength(Variable),
     Collective(Collective),
     Barrier,
     Gate,
@@ -74,22 +78,41 @@ pub(crate) enum Body {
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub kernel: Kernel,
-    pub grid: Grid,
+    /// With every length at its bound.
+    pub geometry: Geometry,
+    /// The number of blocks along each axis, if any of them varies.
+    pub blocks: Option<Box<[Formula; 3]>>,
     pub operands: Vec<Operand>,
+    /// Why no device can launch the grid. `Graph::add` returns it.
+    pub(super) defect: Option<Error>,
 }
 
-/// The data of a loop op. The op's operands are the body's scalars and lengths, in order, and the
-/// op's last access is the loop's hidden [state](Loop::STATE_BYTES).
+impl Launch {
+    pub fn new(kernel: Kernel, grid: Grid, operands: Vec<Operand>) -> Self {
+        let blocks = grid.varies().then(|| Box::new(grid.blocks()));
+        Self { kernel, geometry: grid.geometry(), blocks, operands, defect: grid.check().err() }
+    }
+}
+
+/// The data of a loop op. The op's last access is the loop's hidden [state](Loop::STATE_BYTES).
+#[derive(Clone)]
 pub(crate) struct Loop {
-    /// The body's buffers are all slots, which stand for buffers of the enclosing graph.
+    /// The body's buffers are all slots, which stand for buffers of the enclosing graph. Its scalars
+    /// and lengths are those of the outermost graph, and not in its own table.
     pub body: Arc<GraphData>,
     /// One for each slot of the body.
     pub anchors: Vec<Anchor>,
     /// The slots that stand for arena buffers which only the body uses.
     pub locals: Vec<usize>,
-    /// `None` if the loop always takes `max_turns` turns.
+    /// `None` if the loop always takes all its `turns`.
     pub flag: Option<Flag>,
-    pub max_turns: u64,
+    pub turns: Formula,
+    /// The scalars that the body uses, and the lengths that it follows but does not set.
+    pub(super) scalars: Vec<Key>,
+    pub(super) lengths: Vec<Variable>,
+    pub(super) lengths_set: Vec<Variable>,
+    /// One for each channel that the body sends to.
+    pub traffic: Vec<Traffic>,
     /// The depth of nesting: 1 if the body has no loops.
     pub(super) depth: usize,
 }
@@ -176,7 +199,7 @@ impl Op {
     #[track_caller]
     pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
         Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
-            let launches = Box::new([Launch { kernel: kernel.clone(), grid, operands }]);
+            let launches = Box::new([Launch::new(kernel.clone(), grid, operands)]);
             Body::Launch { launches, scratch: 0 }
         })
     }
@@ -290,58 +313,6 @@ impl Op {
             Body::Launch { launches, .. } => launches,
             _ => &[],
         }
-    }
-
-    /// Replaces each key that [`parameters`](Self::parameters) gives.
-    pub(super) fn rename_parameters(&mut self, new: impl Fn(Key) -> Key) {
-        let length = |follows: &mut Option<(Key, u64)>| {
-            follows.iter_mut().for_each(|(key, _)| *key = new(*key))
-        };
-        let operand = |operand: &mut Operand| match operand {
-            Operand::Scalar(key) => *key = new(*key),
-            Operand::Count(count) => length(&mut count.follows),
-            _ => {}
-        };
-        self.accesses.iter_mut().for_each(|access| length(&mut access.follows));
-        match &mut self.body {
-            Body::Raw(_, operands)
-            | Body::Host(_, operands)
-            | Body::AsyncHost(_, operands)
-            | Body::Loop(_, operands) => operands.iter_mut().for_each(operand),
-            Body::Launch { launches, .. } => {
-                for launch in launches {
-                    launch.operands.iter_mut().for_each(operand);
-                    launch.grid.items.iter_mut().for_each(|items| length(&mut items.follows));
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Every scalar and length that the op depends on.
-    pub(crate) fn parameters(&self) -> impl Iterator<Item = Key> + use<> {
-        let mut keys = SmallVec::<[Key; 4]>::new();
-        let mut note =
-            |follows: Option<(Key, u64)>| follows.into_iter().for_each(|(key, _)| keys.push(key));
-        let operands = match &self.body {
-            Body::Raw(_, operands)
-            | Body::Host(_, operands)
-            | Body::AsyncHost(_, operands)
-            | Body::Loop(_, operands) => operands.as_slice(),
-            _ => &[],
-        };
-        let of = |operand: &Operand| match operand {
-            Operand::Scalar(key) => Some((*key, 1)),
-            Operand::Count(count) => count.follows,
-            _ => None,
-        };
-        operands.iter().for_each(|operand| note(of(operand)));
-        for launch in self.launches() {
-            launch.operands.iter().for_each(|operand| note(of(operand)));
-            launch.grid.items.iter().for_each(|items| note(items.follows));
-        }
-        self.accesses.iter().for_each(|access| note(access.follows));
-        keys.into_iter()
     }
 }
 

@@ -1,9 +1,11 @@
 //! What varies between runs without a new plan: scalars and lengths.
 
 use std::marker::PhantomData;
-use std::ops::{Mul, RangeBounds};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
+use super::extent::FormulaTable;
+use super::formula::Variable;
 use super::handle::{Key, typed_handle};
 use crate::base::element::{ElementType, Number};
 use crate::base::error::{ErrorKind, Result};
@@ -11,64 +13,19 @@ use crate::base::error::{ErrorKind, Result};
 /// A number that each run sets with [`Frame::set`](crate::Frame::set).
 pub struct Scalar<T> {
     pub(crate) key: Key,
+    pub(crate) element_type: &'static ElementType,
     pub(crate) element: PhantomData<fn() -> T>,
 }
 
 typed_handle!(Scalar, key);
 
-/// A count that each run may lower with [`Frame::set_len`](crate::Frame::set_len). Memory is
-/// planned for its bound; copies, built-in ops and grids follow the run's value.
+/// A count or an offset, from 0 to a bound, that differs from run to run. The host sets it with
+/// [`Frame::set_len`](crate::Frame::set_len), or the device with [`Op::set_len`](crate::Op::set_len).
+///
+/// Memory is planned for the bound. Views, copies, built-in ops, grids and loops follow the run's
+/// value. Arithmetic on it gives an [`Extent`](crate::Extent).
 #[derive(Clone, Copy, Debug)]
-pub struct Length {
-    pub(crate) key: Key,
-    pub(crate) max: u64,
-}
-
-/// A number of elements: a `usize`, a [`Length`], or a `Length` times a `usize`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Extent {
-    /// The value with any `Length` at its maximum. Saturates on overflow, so limits refuse it.
-    pub(crate) max: u64,
-    /// The `Length` that the value follows, and the factor that multiplies it. `None` if fixed.
-    pub(crate) follows: Option<(Key, u64)>,
-}
-
-impl Extent {
-    pub(crate) fn fixed(max: u64) -> Self {
-        Self { max, follows: None }
-    }
-
-    pub(crate) fn times(self, factor: u64) -> Self {
-        let follows = self.follows.map(|(key, old)| (key, old.saturating_mul(factor)));
-        Self { max: self.max.saturating_mul(factor), follows }
-    }
-
-    /// The value in a run with these parameters.
-    pub(crate) fn at(self, parameters: &[u64]) -> u64 {
-        let scaled = |(key, factor): (Key, u64)| parameters[key.index()].saturating_mul(factor);
-        self.follows.map_or(self.max, scaled).min(self.max)
-    }
-}
-
-impl From<usize> for Extent {
-    fn from(count: usize) -> Self {
-        Self::fixed(count as u64)
-    }
-}
-
-impl From<Length> for Extent {
-    fn from(length: Length) -> Self {
-        Self { max: length.max, follows: Some((length.key, 1)) }
-    }
-}
-
-impl Mul<usize> for Length {
-    type Output = Extent;
-
-    fn mul(self, factor: usize) -> Extent {
-        Extent::from(self).times(factor as u64)
-    }
-}
+pub struct Length(pub(crate) Variable);
 
 /// Checks a value, given as bits. Returns the reason if the value is out of range.
 type RangeCheck = dyn Fn(u64) -> Option<String> + Send + Sync;
@@ -78,9 +35,11 @@ type RangeCheck = dyn Fn(u64) -> Option<String> + Send + Sync;
 pub(crate) struct ParameterInfo {
     pub key: Key,
     pub name: Arc<str>,
-    pub element: &'static ElementType,
-    /// A length starts at its bound. A scalar has no default.
+    /// What a new frame has for it. A scalar has no default.
     pub default: Option<u64>,
+    /// Set unless it is a scalar.
+    pub length: Option<Variable>,
+    _formulas: Option<Arc<FormulaTable>>,
     range_checks: Vec<Arc<RangeCheck>>,
 }
 
@@ -103,8 +62,17 @@ impl ParameterInfo {
                 Unbounded => format!("is {value:?}, outside {low}.."),
             })
         };
-        let (name, element) = (name.into(), ElementType::of::<T>());
-        Self { key, name, element, default: None, range_checks: vec![Arc::new(range_check)] }
+        let range_checks = vec![Arc::new(range_check) as _];
+        Self { key, name: name.into(), default: None, length: None, _formulas: None, range_checks }
+    }
+
+    pub fn of_length(length: Variable, name: &str, default: u64) -> Self {
+        Self {
+            default: Some(default),
+            length: Some(length),
+            _formulas: Some(Arc::new(FormulaTable::new(length.key))),
+            ..Self::new(length.key, name, 0..=length.max)
+        }
     }
 
     /// Intersects this parameter's range with that of `other`.

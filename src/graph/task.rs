@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use petgraph::graph::NodeIndex;
 
-use super::{ArgList, Body, Extent, Graph, GraphData, Grid, Op, Operand};
+use super::{ArgList, Body, Graph, GraphData, Grid, Op, Operand};
 use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::kernel::{BlockTask, TaskCode, Value};
@@ -73,22 +73,22 @@ impl GraphData {
         let op = self.op(op);
         let is_plain = || {
             op.accesses.iter().all(|access| {
-                (access.rect.is_contiguous() && access.rect.total() <= MAX_TASK_BYTES)
+                (access.is_contiguous() && access.largest().total() <= MAX_TASK_BYTES)
                     && self.buffers.list[access.buffer()].space() == Space::Device
             })
         };
-        let (target, bytes) = (Operand::Access(0), || Operand::Count(op.accesses[0].extent()));
+        let (target, bytes) = (Operand::Access(0), || Operand::Count(op.accesses[0].bytes()));
         let (code, operands) = match &op.body {
             Body::Launch { launches, .. } => {
                 let [launch] = &launches[..] else { return None };
                 let code = launch.kernel.task()?;
-                let mut sizes = op.accesses.iter().map(|it| it.elements(it.extent()).max);
+                let mut sizes = op.accesses.iter().map(|it| it.count().max());
                 let fits = !code.is_built_in() || sizes.all(|len| len <= MAX_TASK_ELEMENTS);
                 return fits.then(|| TaskCall { code, operands: Cow::Borrowed(&launch.operands) });
             }
             Body::Copy if is_plain() => (&PLAIN[0], vec![target, Operand::Access(1), bytes()]),
             &Body::Fill(pattern) if is_plain() => {
-                (&PLAIN[1], vec![target, Operand::Count(Extent::fixed(pattern.into())), bytes()])
+                (&PLAIN[1], vec![target, Operand::Count(u64::from(pattern).into()), bytes()])
             }
             Body::Barrier => (&PLAIN[2], Vec::new()),
             _ => return None,

@@ -1,9 +1,10 @@
 //! What a whole run needs from each buffer and does to it. Refuses reads of unwritten bytes.
 
+use foldhash::HashMap;
+
 use super::GraphData;
 use super::access::Access;
 use super::buffers::Storage;
-use super::handle::Key;
 use crate::base::byte_rect::ByteRect;
 use crate::base::byte_set::ByteSet;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -24,33 +25,54 @@ pub(crate) struct Usage {
 #[derive(Default)]
 struct Written {
     fixed: ByteSet,
-    /// Starts of writes that follow a length, with that length and its factor.
-    varying: Vec<(u64, Key, u64)>,
+    /// The writes that follow lengths, in order.
+    varying: Vec<Access>,
+    /// Positions in `varying`, by the start of the write's rectangle.
+    by_start: HashMap<u64, Vec<usize>>,
 }
 
 impl Written {
     fn first_gap(&mut self, access: &Access) -> Option<u64> {
-        if let Some((length, factor)) = access.follows {
-            let covers = |&(start, key, max): &(u64, Key, u64)| {
-                start == access.rect.start && key == length && max >= factor
-            };
-            if self.varying.iter().any(covers) {
-                return None;
-            }
+        if self.has_write_around(access) {
+            return None;
         }
         let gap = self.fixed.first_gap(access.rect);
         if gap.is_none() && access.rect.is_contiguous() {
             // One run is quicker to look up again than the pieces that it was written in.
             self.fixed.insert(access.rect);
         }
-        gap
+        gap.filter(|&gap| !self.is_appended(access, gap))
+    }
+
+    /// Whether one write that starts where `access` can start holds all of it.
+    fn has_write_around(&self, access: &Access) -> bool {
+        let mut near = self.by_start.get(&access.rect.start).into_iter().flatten();
+        near.any(|&at| self.varying[at].surely_contains(access))
+    }
+
+    /// Whether writes that each start within the ones before reach the end of `access`. Its bytes
+    /// below `gap` have been written.
+    fn is_appended(&self, access: &Access, gap: u64) -> bool {
+        let [start, end] = access.span();
+        let writes =
+            self.varying.iter().filter(|it| it.is_contiguous() && it.rect.overlaps(access.rect));
+        let spans = Vec::from_iter(writes.map(Access::span));
+        [start, gap.into()].into_iter().any(|mut reached| {
+            spans.iter().any(|[first, last]| {
+                if first.is_at_most(&reached) && reached.is_at_most(last) {
+                    reached = last.clone();
+                }
+                end.is_at_most(&reached)
+            })
+        })
     }
 
     fn add(&mut self, access: &Access) {
-        match access.follows.map(|(key, factor)| (access.rect.start, key, factor)) {
-            Some(write) if self.varying.contains(&write) => {}
-            Some(write) => self.varying.push(write),
-            None => self.fixed.insert(access.rect),
+        if access.is_exact() {
+            self.fixed.insert(access.rect);
+        } else if !self.has_write_around(access) {
+            self.by_start.entry(access.rect.start).or_default().push(self.varying.len());
+            self.varying.push(access.clone());
         }
     }
 }
@@ -59,7 +81,6 @@ impl Written {
 /// which would see what other runs left there.
 pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
     let buffers = &data.buffers.list;
-    buffers.iter().try_for_each(|info| data.buffers.check_declaration(info))?;
     let mut usage = vec![Usage::default(); buffers.len()];
     let mut written: Vec<Option<Box<Written>>> = buffers.iter().map(|_| None).collect();
     for op in order.iter().map(|&op| data.op(op)) {
@@ -82,10 +103,7 @@ pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
                 }
                 usage.reads_old = true;
             }
-            if access.mode.writes()
-                && access.follows.is_none()
-                && access.rect.total() == info.bytes()
-            {
+            if access.mode.writes() && access.is_exact() && access.rect.total() == info.bytes() {
                 usage.covered = true;
             } else if access.mode.writes() {
                 written[index].get_or_insert_default().add(access);

@@ -1,10 +1,10 @@
 //! Validates an op before it joins a graph, and adds the hidden buffers that it needs.
 
-use super::access::Access;
+use super::access::{Access, Varying};
 use super::arg::Operand;
 use super::buffers::{Buffers, Role, Storage};
+use super::formula::Formula;
 use super::op::{Body, Loop, Op};
-use super::parameter::Extent;
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::ElementType;
@@ -29,7 +29,7 @@ pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
         Body::Loop(..) => op.accesses.push(add_workspace(buffers, Loop::STATE_BYTES)),
         Body::Checkpoint => {
             for index in 0..op.accesses.len() {
-                let bytes = op.accesses[index].extent();
+                let bytes = op.accesses[index].bytes();
                 op.accesses.push(add_hidden(buffers, "checkpoint", Storage::Frame, bytes));
             }
         }
@@ -43,16 +43,16 @@ fn add_hidden(
     buffers: &mut Buffers,
     name: &'static str,
     storage: Storage,
-    bytes: Extent,
+    bytes: Formula,
 ) -> Access {
     let element = ElementType::of::<u8>();
-    let key = buffers.push(Name::Fixed(name), storage, element, bytes);
-    let rect = ByteRect::line(0, bytes.max);
-    Access { key, rect, follows: bytes.follows, mode: Mode::Write, element, error: None }
+    let key = buffers.push(Name::Fixed(name), storage, element, bytes.clone());
+    let whole = Access::fixed(key, ByteRect::line(0, bytes.max()), Mode::Write, element);
+    Access { varying: Varying::line(0.into(), bytes), ..whole }
 }
 
 fn add_workspace(buffers: &mut Buffers, bytes: u64) -> Access {
-    let access = add_hidden(buffers, "workspace", Storage::Arena, Extent::fixed(bytes));
+    let access = add_hidden(buffers, "workspace", Storage::Arena, bytes.into());
     buffers.list[access.buffer()].role = Role::Workspace;
     access
 }
@@ -63,8 +63,13 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
         _ if op.is_on_host() => Some(Space::Pinned),
         _ => Some(Space::Device),
     };
-    op.accesses.iter().try_for_each(|access| check_access(buffers, access, needed))?;
-    op.parameters().try_for_each(|key| buffers.parameter(key).map(drop))?;
+    // The last access of a send is to its channel, which is on the host.
+    let views = op.accesses.len() - usize::from(op.is_send());
+    for (at, access) in op.accesses.iter().enumerate() {
+        check_access(buffers, access, needed.filter(|_| at < views))?;
+    }
+    let mut parameters = op.scalars().chain(op.lengths().into_iter().map(|length| length.key));
+    parameters.try_for_each(|key| buffers.parameter(key).map(drop))?;
     if let Some(defect) = &op.defect {
         return Err(defect.clone());
     }
@@ -75,8 +80,7 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
         return Err(ErrorKind::SelfOverlap { buffer }.into());
     }
     let check_code = |code: Option<&HostCode>, operands: &[Operand]| {
-        code.and_then(|code| code.check)
-            .map_or(Ok(()), |check| check(&sample_values(buffers, op, operands)))
+        code.and_then(|code| code.check).map_or(Ok(()), |check| check(&sample_values(op, operands)))
     };
     match &op.body {
         Body::Copy => check_copy(buffers, &op.accesses[0], &op.accesses[1]),
@@ -86,7 +90,7 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
             check_code(code.twin.as_ref(), operands)
         }
         _ => op.launches().iter().try_for_each(|launch| {
-            launch.grid.check()?;
+            launch.defect.clone().map_or(Ok(()), Err)?;
             check_code(launch.kernel.host_code(), &launch.operands)
         }),
     }
@@ -119,7 +123,7 @@ pub(super) fn self_overlap(accesses: &[Access]) -> Option<usize> {
     sorted.iter().enumerate().find_map(|(at, &(position, a))| {
         let later = sorted[at + 1..].iter().map(|it| it.1);
         let mut near = later.take_while(|b| b.key == a.key && b.rect.start < a.rect.end());
-        near.any(|b| a.conflicts_with(b)).then_some(position)
+        near.any(|b| a.conflicts_with(b) && !a.surely_avoids(b)).then_some(position)
     })
 }
 
@@ -136,30 +140,32 @@ fn check_copy(buffers: &Buffers, from: &Access, to: &Access) -> Result<()> {
 /// Two accesses match if they have equally many elements in every run, and rows of one length
 /// unless one of them is contiguous.
 pub(crate) fn check_same_shape(a: &Access, b: &Access) -> Result<()> {
-    let count = |access: &Access| access.elements(access.extent());
-    let columns = |access: &Access| access.elements(Extent::fixed(access.rect.bytes)).max;
-    let has_rows = |access: &Access| !access.rect.is_contiguous();
-    if count(a) == count(b) && (!has_rows(a) || !has_rows(b) || columns(a) == columns(b)) {
+    if a.count() == b.count()
+        && (a.is_contiguous() || b.is_contiguous() || a.columns() == b.columns())
+    {
         return Ok(());
     }
-    let describe = |access: &Access| match count(access) {
-        Extent { max, follows: Some(_) } => format!("a length of up to {max} elements"),
-        _ if has_rows(access) => format!("{} rows of {}", access.rect.rows, columns(access)),
-        Extent { max, .. } => format!("{max} elements"),
+    let describe = |access: &Access| match access.count() {
+        count if count.varies() => format!("a length of up to {} elements", count.max()),
+        count if access.is_contiguous() => format!("{} elements", count.max()),
+        _ => format!("{} rows of {}", access.rows().max(), access.columns().max()),
     };
     Err(ErrorKind::ShapeMismatch { first: describe(a), second: describe(b) }.into())
 }
 
 /// Values of the right types and the largest counts, to check a signature with.
-fn sample_values(buffers: &Buffers, op: &Op, operands: &[Operand]) -> Values {
+fn sample_values(op: &Op, operands: &[Operand]) -> Values {
     let sample = |operand: &Operand| match operand {
         Operand::Access(index) => {
             let access = &op.accesses[*index];
-            Value::Memory(access.rect, access.mode, access.element)
+            // Rows that have gaps in only some runs must not pass for a slice.
+            let largest = access.largest();
+            let pitch = largest.pitch + u64::from(!access.is_contiguous());
+            Value::Memory(ByteRect { pitch, ..largest }, access.mode, access.element)
         }
         Operand::Value(value) => value.clone(),
-        Operand::Scalar(key) => Value::from_bits(0, buffers.parameters[key.index()].element),
-        Operand::Count(count) => Value::Count(count.max),
+        Operand::Scalar(_, element) => Value::from_bits(0, element),
+        Operand::Count(count) => Value::Count(count.max()),
     };
     operands.iter().map(sample).collect()
 }

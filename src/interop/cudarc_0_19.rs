@@ -33,6 +33,7 @@ use crate::graph::checked_bytes;
 use crate::kernel::Mode;
 use crate::runtime::enqueue::destination::{Destination, Job, Mark};
 use crate::runtime::lasting::{BufferRange, Claim, Lasting};
+use crate::runtime::memory::Liveness;
 use crate::runtime::reactor::{Pace, Start, Submission};
 
 /// Makes a cudarc stream awaitable. Sealed.
@@ -97,12 +98,15 @@ pub fn executor(context: &Arc<CudaContext>) -> Result<Executor> {
 }
 
 /// Dropping a slice can wait for the device, so the clean-up thread does it.
-struct Adopted<T: Element>(Option<CudaSlice<T>>);
+struct Adopted<T: Element>(Option<(CudaSlice<T>, Liveness)>);
 
 impl<T: Element> Drop for Adopted<T> {
     fn drop(&mut self) {
-        if let Some(slice) = self.0.take() {
-            cleanup::defer(|| drop(slice));
+        if let Some((slice, liveness)) = self.0.take() {
+            cleanup::defer(|| {
+                liveness.end();
+                drop(slice);
+            });
         }
     }
 }
@@ -134,17 +138,20 @@ pub fn adopt<T: Element>(
     };
     let stream = slice.stream().clone();
     let address = if bytes == 0 { crate::graph::ALIGN } else { slice.device_ptr_mut(&stream).0 };
-    let (rect, owner) = (ByteRect::line(address, bytes), Mutex::<_>::new(Adopted(Some(slice))));
+    let (rect, liveness) = (ByteRect::line(address, bytes), Liveness::default());
+    let owner = Mutex::<_>::new(Adopted(Some((slice, liveness.clone()))));
     // SAFETY: `owner` holds the slice, which owns `rect` in this executor's context. `follow`
     // orders all later work after the slice's earlier uses.
-    let whole = BufferRange::whole(unsafe { Lasting::new(&gpu.0, name.into(), rect, owner) });
+    let mut memory = unsafe { Lasting::new(&gpu.0, name.into(), rect, owner) };
+    memory.liveness = liveness;
+    let whole = BufferRange::whole(memory);
     match follow(gpu, &stream, vec![whole.claim(Mode::Write)]) {
         Ok(_) => Ok(DeviceBuffer::new(whole)),
-        Err(error) => Err(Failed::new(error, take_slice(&whole.memory))),
+        Err(error) => Err(Failed::new(error, take_slice(&whole.memory).map(|it| it.0))),
     }
 }
 
-fn take_slice<T: Element>(memory: &Lasting) -> Option<CudaSlice<T>> {
+fn take_slice<T: Element>(memory: &Lasting) -> Option<(CudaSlice<T>, Liveness)> {
     memory.owner.downcast_ref::<Mutex<Adopted<T>>>()?.lock().0.take()
 }
 
@@ -168,6 +175,10 @@ pub fn release<T: Element>(
             }
             take_slice(&buffer.whole.memory).ok_or_else(|| refusal("was not adopted from cudarc"))
         });
-        taken.map_err(|error| Failed::new(error, Some(buffer)))
+        let runtime = buffer.whole.memory.runtime.clone();
+        let (slice, liveness) = taken.map_err(|error| Failed::new(error, Some(buffer)))?;
+        // The user may free it at once. The job cannot fail, and the slice is whole in any case.
+        _ = runtime.blocking(|_| Ok(liveness.end())).await;
+        Ok(slice)
     })
 }

@@ -24,6 +24,7 @@ pub(crate) const NODE_TYPE_MEMCPY: c_uint = 1;
 pub(crate) const NODE_TYPE_MEMSET: c_uint = 2;
 pub(crate) const NODE_TYPE_CONDITIONAL: c_uint = 13;
 pub(crate) const COND_TYPE_WHILE: c_uint = 1;
+pub(crate) const ATTRIBUTE_DEVICE_UPDATABLE: c_uint = 13;
 pub(crate) const RESOURCE_TYPE_SM: c_uint = 1;
 pub(crate) const GREEN_CTX_DEFAULT_STREAM: c_uint = 1;
 
@@ -87,6 +88,21 @@ pub(crate) struct EdgeData([u8; 8]);
 /// Lets a kernel start while the one before it retires.
 pub(crate) const PROGRAMMATIC_EDGE: EdgeData = EdgeData([1, 0, 1, 0, 0, 0, 0, 0]);
 
+/// `CUlaunchAttributeValue`, as it is for [`ATTRIBUTE_DEVICE_UPDATABLE`].
+#[repr(C)]
+pub(crate) struct DeviceUpdatable {
+    is_wanted: c_int,
+    /// The handle by which a kernel names the node. The driver sets it.
+    pub node: u64,
+    padding: [u64; 6],
+}
+
+impl DeviceUpdatable {
+    pub fn wanted() -> Self {
+        Self { is_wanted: 1, node: 0, padding: [0; 6] }
+    }
+}
+
 /// `CUdevResource`, which only the driver reads.
 #[derive(Default)]
 #[repr(C)]
@@ -126,6 +142,8 @@ functions! {
     fn cuFuncLoad(function: CUfunction);
     fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, size: *mut usize);
     fn cuGraphNodeGetType(node: CUgraphNode, kind: *mut c_uint);
+    fn cuGraphKernelNodeSetAttribute(node: CUgraphNode, id: c_uint, value: *mut DeviceUpdatable);
+    fn cuGraphKernelNodeGetAttribute(node: CUgraphNode, id: c_uint, value: *mut DeviceUpdatable);
     fn cuGraphNodeSetParams(node: CUgraphNode, params: *mut NodeParams);
     fn cuGraphAddNode_v2(
         node: *mut CUgraphNode,
@@ -201,6 +219,7 @@ mod tests {
             bodies = phGraph_out,
             context = ctx
         );
+        assert_same_layout!(DeviceUpdatable, sys::CUlaunchAttributeValue);
         assert_same_layout!(EdgeData, sys::CUgraphEdgeData);
         assert_same_layout!(DeviceResource, sys::CUdevResource);
 
@@ -211,6 +230,11 @@ mod tests {
             (NODE_TYPE_MEMSET, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET as c_uint),
             (NODE_TYPE_CONDITIONAL, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL as c_uint),
             (COND_TYPE_WHILE, sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_WHILE as c_uint),
+            (
+                ATTRIBUTE_DEVICE_UPDATABLE,
+                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE
+                    as c_uint,
+            ),
             (RESOURCE_TYPE_SM, sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM as c_uint),
             (
                 GREEN_CTX_DEFAULT_STREAM,

@@ -10,7 +10,7 @@ use super::twins::{self, Fold, THREADS};
 use crate::base::element::Number;
 use crate::base::error::{ErrorKind, Name};
 use crate::graph::{
-    Access, Arg, Body, Extent, Given, Grid, Launch, MAX_TASK_ELEMENTS, Op, Operand, View,
+    Access, Arg, Body, Extent, Formula, Given, Grid, Launch, MAX_TASK_ELEMENTS, Op, Operand, View,
     check_same_shape,
 };
 use crate::kernel::{HostCode, Kernel, Mode, TaskCode, Value};
@@ -57,13 +57,10 @@ fn kernel(kernel_name: KernelName, twin: Twin) -> Kernel {
 /// Appends a kernel's arguments: the element count, the row length (0 if every view is contiguous),
 /// and a pointer and a pitch for each view. A view that is both read and written becomes one
 /// `update`. Returns the element count.
-fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent {
-    let count = |count: u64| Operand::Count(Extent::fixed(count));
-    let elements = |view: &Access, bytes| view.elements(Extent::fixed(bytes)).max;
-    let pitched = views.iter().find(|view| !view.rect.is_contiguous());
-    let columns = pitched.map_or(0, |view| elements(view, view.rect.bytes));
-    let len = views[0].elements(views[0].extent());
-    operands.extend([Operand::Count(len), count(columns)]);
+fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Formula {
+    let pitched = views.iter().find(|view| !view.is_contiguous());
+    let (len, columns) = (views[0].count(), pitched.map_or(0.into(), Access::columns));
+    operands.extend([len.clone(), columns.clone()].map(Operand::Count));
     for view in views {
         op.defect = op.defect.take().or(check_same_shape(pitched.unwrap_or(&views[0]), view).err());
         let same = op
@@ -75,9 +72,12 @@ fn lay_out(op: &mut Op, views: &[Access], operands: &mut Vec<Operand>) -> Extent
             Some(_) => {}
             None => op.accesses.push(view.clone()),
         }
-        let pitch =
-            if view.rect.is_contiguous() { columns } else { elements(view, view.rect.pitch) };
-        operands.extend([Operand::Access(same.unwrap_or(op.accesses.len() - 1)), count(pitch)]);
+        let pitch = match view.is_contiguous() {
+            true => columns.clone(),
+            false => (view.rect.pitch / view.element.size).into(),
+        };
+        let access = same.unwrap_or(op.accesses.len() - 1);
+        operands.extend([Operand::Access(access), Operand::Count(pitch)]);
     }
     len
 }
@@ -96,8 +96,8 @@ pub(super) fn element_wise(
     if let Some(Arg(Given::Other(scalar))) = scalar {
         operands.push(scalar);
     }
-    let grid = Grid::new(len, THREADS).items_per_block((THREADS * PER_THREAD) as u32);
-    let launches = Box::new([Launch { kernel: kernel(kernel_name, twin), grid, operands }]);
+    let grid = Grid::new(Extent::from(len), THREADS).items_per_block((THREADS * PER_THREAD) as u32);
+    let launches = Box::new([Launch::new(kernel(kernel_name, twin), grid, operands)]);
     op.body = Body::Launch { launches, scratch: 0 };
     op
 }
@@ -113,7 +113,7 @@ pub(super) fn reduction<T: Number, F: Fold>(
     let mut op = Op::new(Name::Fixed(name), SmallVec::new(), Body::Barrier);
     let mut operands = vec![Operand::Access(0)];
     let len = lay_out(&mut op, views, &mut operands);
-    if out.window.columns != Extent::fixed(1) || out.len() != 1 {
+    if out.write().count() != 1.into() {
         let (first, second) =
             (format!("a result of {} elements", out.len()), "exactly 1".to_owned());
         op.defect = Some(ErrorKind::ShapeMismatch { first, second }.into());
@@ -121,11 +121,9 @@ pub(super) fn reduction<T: Number, F: Fold>(
     let result = op.accesses.len();
     op.accesses.push(out.write());
 
-    let blocks = len.max.div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
-    let launch = |kernel, blocks, operands| Launch {
-        kernel,
-        grid: Grid::new(blocks as usize, THREADS),
-        operands,
+    let blocks = len.max().div_ceil(PER_REDUCING_BLOCK).clamp(1, MAX_REDUCING_BLOCKS);
+    let launch = |kernel, blocks, operands| {
+        Launch::new(kernel, Grid::new(blocks as usize, THREADS), operands)
     };
     op.body = if blocks == 1 {
         operands[0] = Operand::Access(result);
@@ -143,7 +141,7 @@ pub(super) fn reduction<T: Number, F: Fold>(
             launch(
                 combine,
                 1,
-                vec![Operand::Access(result), Operand::Count(Extent::fixed(blocks)), partial],
+                vec![Operand::Access(result), Operand::Count(blocks.into()), partial],
             ),
         ]);
         Body::Launch { launches, scratch: blocks * size_of::<u64>() as u64 }

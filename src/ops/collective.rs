@@ -33,7 +33,7 @@ fn nccl_type<T: Number>() -> Option<ffi::ncclDataType_t> {
 
 #[track_caller]
 fn op(name: &'static str, pattern: Pattern, accesses: &[Access]) -> Op {
-    let is_plain = accesses.iter().all(|it| it.rect.is_contiguous() && it.follows.is_none());
+    let is_plain = accesses.iter().all(|it| it.rect.is_contiguous() && it.is_exact());
     let problem = "a collective takes contiguous views of a fixed length, so that all ranks can agree on them at load";
     let body = Body::Collective(Collective { pattern, reducer: None });
     Op {

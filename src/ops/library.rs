@@ -7,10 +7,11 @@ use smallvec::SmallVec;
 
 use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind, Name, Result};
-use crate::graph::{Access, Body, Extent, Failure, Flops, Launch, Op, Operand, RawCall, RawLane};
+use crate::graph::{
+    Access, Arg, Body, Extent, Failure, Flops, Given, Launch, Op, Operand, RawCall, RawLane,
+};
 use crate::kernel::{HostCode, Kernel, Value};
 
-// What the planner assumes of a GPU until it has measured costs.
 /// Builds the op for a library call, one argument at a time.
 pub(super) struct Call {
     name: &'static str,
@@ -58,10 +59,17 @@ impl Call {
         self.operands.len() - 1
     }
 
+    /// Adds a number or a scalar as an argument, and returns its position among the call's values.
+    pub fn number(&mut self, Arg(number): Arg) -> usize {
+        let Given::Other(operand) = number else { unreachable!("a number is no access") };
+        self.operands.push(operand);
+        self.operands.len() - 1
+    }
+
     /// Adds a dimension as an argument. The libraries take those as `int`.
     pub fn count(&mut self, count: Extent) {
         self.note(ErrorKind::limit("a dimension", count.max.into(), i32::MAX as u64).map(drop));
-        self.operands.push(Operand::Count(count));
+        self.operands.push(Operand::Count(count.formula()));
     }
 
     /// Keeps the first error, which `Graph::add` returns.

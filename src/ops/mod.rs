@@ -63,7 +63,7 @@ impl<T: Number> Amount<T> {
 #[track_caller]
 pub fn fill<T: Number>(out: impl Into<View<T>>, value: impl Into<Amount<T>>) -> Op {
     let (out, value) = (out.into().write(), value.into());
-    if let (Source::Fixed(fixed), true) = (value.0, out.rect.is_contiguous()) {
+    if let (Source::Fixed(fixed), true) = (value.0, out.is_contiguous()) {
         let bytes = bytemuck::bytes_of(&fixed);
         let pattern: [u8; 4] = std::array::from_fn(|at| bytes[at % bytes.len()]);
         if bytes.iter().zip(pattern.iter().cycle()).all(|(byte, repeated)| byte == repeated) {

@@ -37,7 +37,7 @@ impl Template {
         blocks: usize,
         values: &[Value],
     ) -> Result<()> {
-        let geometry = Grid::new(blocks, THREADS).geometry(|items| items.max);
+        let geometry = Grid::new(blocks, THREADS).geometry();
         // SAFETY: the stream is the lane's, and the caller vouches for the values.
         unsafe { lane.launcher.launch(lane.stream, &self.instance::<T>(), geometry, values) }
     }

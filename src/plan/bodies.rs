@@ -12,7 +12,7 @@ use petgraph::graph::NodeIndex;
 use super::{PlanOptions, Planned, Resident, plan};
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::Result;
-use crate::graph::{Body, Extent, GraphData, Loop, Storage};
+use crate::graph::{Body, GraphData, Loop, Storage};
 
 /// Returns the plans by op, and resizes the buffers of `graph` to suit them.
 pub(super) fn plan_all(
@@ -25,12 +25,20 @@ pub(super) fn plan_all(
     let options = PlanOptions { budget, effort, resident, devices: 1, ..options.clone() };
     let mut bodies = BTreeMap::new();
     for op in 0..graph.dag.node_count() as u32 {
-        let Body::Loop(looped, _) = &graph.op(op).body else { continue };
+        let Body::Loop(looped) = &graph.op(op).body else { continue };
         let (looped, mut body) = (looped.clone(), looped.body.clone());
         // One buffer has none to share with.
         let locals = if looped.locals.len() > 1 { &looped.locals[..] } else { &[] };
         for &slot in locals {
             Arc::make_mut(&mut body).buffers.list[slot].storage = Storage::Arena;
+        }
+        // Only the outermost loop pauses for its channels, so one within it does not cut the body.
+        for inner in
+            looped.body.dag.node_indices().filter(|&it| looped.body.dag[it].is_sending_loop())
+        {
+            if let Body::Loop(inner) = &mut Arc::make_mut(&mut body).dag[inner].body {
+                Arc::make_mut(inner).traffic.clear();
+            }
         }
         let planned = plan(body, options.clone())?;
         if !locals.is_empty() {
@@ -49,5 +57,5 @@ fn resize(graph: &mut GraphData, op: u32, access: usize, bytes: u64) {
     let access = &mut graph.dag[NodeIndex::from(op)].accesses[access];
     access.rect = ByteRect::line(0, bytes);
     let info = &mut graph.buffers.list[access.buffer()];
-    info.len = Extent::fixed(bytes / info.element.size);
+    info.len = (bytes / info.element.size).into();
 }

@@ -43,7 +43,7 @@ pub(crate) fn class(graph: &GraphData, op: &Op) -> Class {
 }
 
 fn bytes(op: &Op) -> f64 {
-    op.accesses.iter().map(|access| access.rect.total()).fold(0, u64::saturating_add) as f64
+    op.accesses.iter().map(|access| access.largest().total()).fold(0, u64::saturating_add) as f64
 }
 
 /// The time that `amount` takes at a rate for each second.
@@ -67,11 +67,11 @@ pub(crate) fn cost_us(op: &Op, class: Class, card: &Card) -> f64 {
     let in_memory = || at_rate(bytes(op), card.memory_bandwidth);
     op.cost_us.unwrap_or_else(|| match &op.body {
         _ if op.stage != Stage::Main => 0.0,
-        Body::Loop(looped, _) => loop_us(looped, card),
+        Body::Loop(looped) => loop_us(looped, card),
         Body::Barrier | Body::Gate => 0.0,
         Body::Host(..) | Body::AsyncHost(..) => HOST_US,
         Body::Collective(_) => COLLECTIVE_US + at_rate(bytes(op), card.link_bandwidth),
-        _ if class == Class::Peer => transfer_us(op.accesses[0].rect.total(), true, card),
+        _ if class == Class::Peer => transfer_us(op.accesses[0].largest().total(), true, card),
         // Both ends of the copy are among the accesses, and the link carries the bytes once.
         _ if class != Class::Compute => LAUNCH_US + at_rate(bytes(op) / 2.0, card.link_bandwidth),
         Body::Copy | Body::Fill(_) => LAUNCH_US + in_memory(),
@@ -87,8 +87,8 @@ pub(crate) fn cost_us(op: &Op, class: Class, card: &Card) -> f64 {
     })
 }
 
-fn loop_us(Loop { body, flag, max_turns, .. }: &Loop, card: &Card) -> f64 {
+fn loop_us(Loop { body, flag, turns, .. }: &Loop, card: &Card) -> f64 {
     let turn = body.dag.node_weights().map(|op| cost_us(op, class(body, op), card)).sum::<f64>();
-    let turns = if flag.is_some() { GUESSED_TURNS.min(*max_turns) } else { *max_turns };
+    let turns = if flag.is_some() { GUESSED_TURNS.min(turns.max()) } else { turns.max() };
     LAUNCH_US + (turn + KERNEL_US) * turns as f64
 }

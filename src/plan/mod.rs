@@ -9,8 +9,9 @@ mod draft;
 mod effort;
 mod lanes;
 mod lean;
+pub(crate) mod limits;
 mod live;
-mod options;
+pub(crate) mod options;
 mod pack;
 mod problem;
 mod report;
@@ -33,6 +34,7 @@ use std::time::Duration;
 use bounds::Bounds;
 use draft::Draft;
 use effort::Effort;
+use limits::Limits;
 pub use options::{PlanOptions, Priority, Resident};
 use petgraph::graph::NodeIndex;
 use problem::Problem;
@@ -63,9 +65,11 @@ pub(crate) struct Planned {
     /// The ops that are loops, in order.
     pub loops: Vec<u32>,
     /// The size of the status words at the end of the spill area, or 0 if none are needed. The host
-    /// and the device share one `u64` for a failed op, one for a request to stop, and one for each
-    /// loop's turns.
+    /// and the device share one `u64` for a failed op, one for a request to stop, one for each loop's
+    /// turns, and one for each parameter up to the last length that the device sets.
     pub status_bytes: u64,
+    /// Empty for a loop's body: those of the outermost graph include its own.
+    pub limits: Limits,
     memory: MemoryReport,
     makespan_us: f64,
     critical_path_us: f64,
@@ -100,7 +104,8 @@ impl Graph {
     /// # Errors
     ///
     /// - [`ErrorKind::Invalid`] if an option is out of range, or the graph's placements or the
-    ///   budget do not suit the options.
+    ///   budget do not suit the options, or an input or an output has a device length that no op
+    ///   outside a loop sets.
     /// - [`ErrorKind::Cycle`] if the edges form a cycle.
     /// - [`ErrorKind::Unwritten`] if an op reads bytes that no earlier op wrote.
     /// - [`ErrorKind::Budget`] if one op alone needs more than the budget.
@@ -108,6 +113,9 @@ impl Graph {
     /// - [`ErrorKind::Unsound`] if [`PlanOptions::check`] is on and [`Plan::check`] fails.
     pub fn plan_with(&self, options: PlanOptions) -> Result<Plan> {
         let _span = tracing::info_span!("plan", graph = self.data.name()).entered();
+        let buffers = &self.data.buffers;
+        buffers.list.iter().try_for_each(|info| buffers.check_declaration(info))?;
+        self.ensure_lengths_are_set()?;
         let plan = Plan(Arc::new(plan(self.data.clone(), options)?));
         if plan.0.options.check {
             plan.check()?;
@@ -122,8 +130,10 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     spread::check(&graph, options.devices)?;
     let (mut topology, own_ops) = (Topology::new(&graph.dag)?, graph.dag.node_count());
     let mut usage = usage::analyse(&graph, &topology.order)?;
+    let limits = Limits::new(&graph, &topology.order)?;
     let bodies = bodies::plan_all(&mut graph, &options)?;
-    if graph.chain_collectives(&topology.order) {
+    if graph.chain_collectives(&topology.order) | limits::order_setters(&mut graph, &topology.order)
+    {
         topology = Topology::new(&graph.dag)?;
     }
     if options.devices > 1 {
@@ -150,8 +160,9 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let is_loop = |&op: &u32| matches!(draft.graph.op(op).body, Body::Loop(..));
     let loops = Vec::from_iter((0..draft.graph.dag.node_count() as u32).filter(is_loop));
     let has_status = graph.can_fail() || !draft.table.regions.is_empty() || !loops.is_empty();
+    let status_words = 2 + loops.len() + graph.buffers.device_cells();
     let status_bytes =
-        if has_status { (8 * (2 + loops.len() as u64)).next_multiple_of(ALIGN) } else { 0 };
+        if has_status { (8 * status_words as u64).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
     let memory =
         MemoryReport::new(&original, &draft, &options, frame_bytes, spill_bytes, unbounded);
@@ -181,6 +192,7 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
         bodies,
         loops,
         status_bytes,
+        limits,
         memory,
         makespan_us,
         critical_path_us,

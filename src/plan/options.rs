@@ -1,10 +1,14 @@
 //! The choices that a plan is made with.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::base::bytes::Bytes;
 use crate::base::card::Card;
 use crate::base::error::{Error, Result};
+
+/// The default for [`PlanOptions::waits_for_recordings`]. Only the tests set it.
+pub(crate) static WAITS_FOR_RECORDINGS: AtomicBool = AtomicBool::new(false);
 
 /// Options for [`Graph::plan_with`](crate::Graph::plan_with), which refuses any that are out of
 /// range.
@@ -30,6 +34,8 @@ pub struct PlanOptions {
     pub(crate) card: Card,
     /// Less memory than this, over all runs in flight, is not worth adding waits for.
     pub(crate) min_saving: u64,
+    /// Makes the run that asks for a recording wait for it, so that tests know which runs replay.
+    pub(crate) waits_for_recordings: bool,
 }
 
 /// Which program's kernels go first when the device is full. A running block is never preempted.
@@ -75,6 +81,7 @@ impl Default for PlanOptions {
             stall_limit: Duration::from_secs(10),
             card: Card::default(),
             min_saving: 1 << 20,
+            waits_for_recordings: WAITS_FOR_RECORDINGS.load(Ordering::Relaxed),
         }
     }
 }

@@ -132,7 +132,7 @@ impl BudgetReport {
             let sources = copies.map(|op| &op.accesses[0]);
             let sources =
                 sources.filter(|source| is_out(graph.buffers.list[source.buffer()].storage));
-            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.rect.total())))
+            Bytes(sources.fold(0, |sum: u64, source| sum.saturating_add(source.largest().total())))
         };
         Some(Self {
             limit,

@@ -1,7 +1,7 @@
 //! Cuts a graph where the host takes part, so that no stream ever waits for the host.
 //!
-//! A cut is a host task, a gate or a checkpoint. Ops share a segment when they have the same cuts
-//! as ancestors and the same cuts as descendants. So no op is held by a gate that it does not
+//! A cut is a host task, a gate, a checkpoint or a loop that sends. Ops share a segment when they have the
+//! same cuts as ancestors and the same cuts as descendants. So no op is held by a gate that it does not
 //! depend on, and no cut waits for an op that it does not depend on. Along any edge the first set
 //! grows and the second shrinks, so segments form no cycle. Each [`Stage`] has its own segments,
 //! which follow those of earlier stages.
@@ -141,6 +141,7 @@ fn number_cuts(
 ) -> HashMap<u32, usize> {
     let is_cut = |&op: &u32| {
         graph.op(op).is_on_host()
+            || graph.op(op).is_sending_loop()
             || (with_checkpoints && matches!(graph.op(op).body, Body::Checkpoint))
     };
     topology.order.iter().copied().filter(is_cut).zip(0..).collect()

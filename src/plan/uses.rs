@@ -22,7 +22,7 @@ pub(super) struct Uses {
 
 /// Whether the access names every byte of its buffer, whatever a run's lengths.
 pub(super) fn is_whole(graph: &GraphData, access: &Access) -> bool {
-    access.follows.is_none() && access.rect.total() == graph.buffers.list[access.buffer()].bytes()
+    access.is_exact() && access.rect.total() == graph.buffers.list[access.buffer()].bytes()
 }
 
 impl Uses {

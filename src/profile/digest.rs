@@ -74,6 +74,9 @@ impl Digest {
         let modes = first_few(runs.iter().map(|run| run.mode), |mode| mode.to_string());
         let mut about = vec![count(runs.len(), "run"), count(analysis.timeline.ops().len(), "op")];
         about.extend((!runs.is_empty()).then_some(modes));
+        let misses = || runs.iter().flat_map(|run| &run.misses).map(|(_, miss)| miss.0);
+        let reasons = first_few(misses(), |miss| miss.to_string());
+        about.extend(misses().next().map(|_| format!("not replayed: {reasons}")));
         about.extend(profile.device().map(|device| format!("on {}", name(device))));
         let dropped = profile.dropped_runs();
         about.extend((dropped > 0).then(|| format!("{} dropped", count(dropped, "more run"))));

@@ -187,6 +187,9 @@ fn check_run(run: &RunTimes, place: &str) -> Result<()> {
     for &(op, _) in &run.turns {
         check_index(op as usize, ops.len(), "ops", format_args!("{place}.turns"))?;
     }
+    for &(segment, _) in &run.misses {
+        check_index(segment as usize, segments.len(), "segments", format_args!("{place}.misses"))?;
+    }
     let Some(host) = &run.host else { return Ok(()) };
     check_spans(&host.submitted, segments.len(), &format!("{place}.host.submitted"))?;
     [("called", Some(host.called)), ("seen", Some(host.seen)), ("woke", host.woke)]

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, OpKind, RunMode};
+use super::{Cause, OpKind, ReplayMiss, RunMode};
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "OpKind", rename = "OpKind", rename_all = "snake_case")]
@@ -58,5 +58,31 @@ pub(super) mod waits {
     ) -> Result<SmallVec<[(u32, Cause); 2]>, D::Error> {
         let waits = SmallVec::<[(u32, JsonCause); 2]>::deserialize(from)?;
         Ok(waits.into_iter().map(|(op, JsonCause(cause))| (op, cause)).collect())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ReplayMiss", rename = "ReplayMiss", rename_all = "snake_case")]
+enum ReplayMissName {
+    Disabled,
+    FirstRun,
+    Recording,
+    NewShape,
+    TooManyShapes,
+    NotCapturable,
+    DeviceLength,
+    LongPipeline,
+    SeveralDevices,
+    Debug,
+    Declined,
+}
+
+/// A reason as a value of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SavedMiss(#[serde(with = "ReplayMissName")] pub ReplayMiss);
+
+impl From<ReplayMiss> for SavedMiss {
+    fn from(miss: ReplayMiss) -> Self {
+        Self(miss)
     }
 }

@@ -220,7 +220,7 @@ fn shared(name: &Name) -> Arc<str> {
 
 /// The parts of an op's outline that do not depend on the schedule.
 fn describe(graph: &GraphData, op: &Op, source: Option<Arc<str>>) -> OpOutline {
-    let named = || op.accesses.iter().map(|access| access.rect.total()).sum::<u64>();
+    let named = || op.accesses.iter().map(|access| access.largest().total()).sum::<u64>();
     let (kind, bytes) = match (cost::class(graph, op), &op.body) {
         // Both ends of a copy are among its accesses.
         (Class::Upload, _) => (OpKind::Upload, named() / 2),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::json_names::RunModeName;
+use super::json_names::{RunModeName, SavedMiss};
 use super::outline::Outline;
 use crate::plan::Planned;
 
@@ -46,6 +46,9 @@ pub(crate) struct RunTimes<O = Arc<Outline>> {
     /// The op index and the turns of each loop.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub turns: Vec<(u32, u64)>,
+    /// The index of each segment that ran on the streams of a GPU, and why.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub misses: Vec<(u32, SavedMiss)>,
     /// A predicted run has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<HostTimes>,
@@ -78,6 +81,7 @@ impl RunTimes {
             ops,
             bytes: Vec::new(),
             turns: Vec::new(),
+            misses: Vec::new(),
             host: None,
         }
     }
@@ -110,8 +114,8 @@ impl RunTimes {
 
 impl<O> RunTimes<O> {
     pub fn with_outline<P>(self, outline: P) -> RunTimes<P> {
-        let Self { mode, arena, ops, bytes, turns, host, .. } = self;
-        RunTimes { outline, mode, arena, ops, bytes, turns, host }
+        let Self { mode, arena, ops, bytes, turns, misses, host, .. } = self;
+        RunTimes { outline, mode, arena, ops, bytes, turns, misses, host }
     }
 
     /// The call to `run`. A predicted run starts at 0.

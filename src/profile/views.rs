@@ -54,6 +54,11 @@ impl<'a> TimedRun<'a> {
         self.times().mode
     }
 
+    /// Why it ran on the streams of a GPU: a reason for each segment that was not replayed.
+    pub fn why_on_streams(self) -> impl Iterator<Item = super::ReplayMiss> {
+        self.times().misses.iter().map(|(_, miss)| miss.0)
+    }
+
     /// Its ops by node index, without those that were skipped.
     pub fn ops(self) -> impl ExactSizeIterator<Item = TimedOp<'a>> {
         let Self { analysis, run } = self;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::usage::Usage;
-use crate::graph::{Key, Slot};
+use crate::graph::{Key, Slot, host_value};
 use crate::kernel::Mode;
 use crate::plan::Planned;
 use crate::program::ranks::Ranks;
@@ -67,11 +67,26 @@ impl Bound {
         let (name, len) = (&memory.name, rect.bytes / info.element.size);
         let problem = if memory.space != info.space() {
             format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
-        } else if rect.bytes != info.bytes() {
-            format!("has {} elements, but `{name}` has {len}", info.len.max)
+        } else if !(info.len.min()..=info.len.max()).contains(&len) {
+            let up_to = if info.len.varies() { "up to " } else { "" };
+            format!("has {up_to}{} elements, but `{name}` has {len}", info.len.max())
         } else {
             return Ok(self);
         };
+        Err(misbound(plan, self.slot.index(), problem))
+    }
+
+    /// Refuses a buffer that is shorter than its slot is in a run with these parameters.
+    pub fn ensure_long_enough(&self, plan: &Planned, parameters: &[u64]) -> Result<()> {
+        let info = &plan.graph.buffers.list[self.slot.index()];
+        let (needed, bytes) = (info.len.at(&host_value(parameters)), self.range.rect.bytes);
+        if needed * info.element.size <= bytes {
+            return Ok(());
+        }
+        let (name, len) = (&self.range.memory.name, bytes / info.element.size);
+        let problem = format!(
+            "has {needed} elements in this run, but `{name}` has {len}; set its length on the frame"
+        );
         Err(misbound(plan, self.slot.index(), problem))
     }
 

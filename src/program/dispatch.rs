@@ -68,19 +68,21 @@ struct Batch {
     bytes: u64,
 }
 
-/// Whether a kernel may do the copy between `ends`. A kernel reaches only some memory of another
-/// GPU, and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
-pub(super) fn suits_kernel(plan: &Planned, op: &Op, ends: [&Access; 2]) -> bool {
-    ends.iter().all(|end| {
-        let info = &plan.graph.buffers.list[end.buffer()];
-        let is_near = info.space() != Space::Device || info.device() == op.device();
-        is_near && end.rect.is_contiguous() && end.rect.total() <= MAX_BYTES_BY_KERNEL
-    })
+/// Whether a kernel of `op` can reach one end of a copy. It reaches only some memory of another GPU,
+/// and not that of a `cuMemAllocAsync` pool, which adopted slices come from.
+pub(super) fn is_near(plan: &Planned, op: &Op, end: &Access) -> bool {
+    let info = &plan.graph.buffers.list[end.buffer()];
+    info.space() != Space::Device || info.device() == op.device()
 }
 
 fn small_copy_bytes(plan: &Planned, op: &Op) -> Option<u64> {
     let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
-    suits_kernel(plan, op, [from, to]).then(|| to.rect.total())
+    let suits = |end: &Access| {
+        is_near(plan, op, end)
+            && end.is_contiguous()
+            && end.largest().total() <= MAX_BYTES_BY_KERNEL
+    };
+    (suits(from) && suits(to)).then(|| to.largest().total())
 }
 
 /// Whether two copies must stay in order. It compares physical bytes, as two buffers may share them.
@@ -91,7 +93,7 @@ fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
         let slot = matches!(info.storage, Storage::Slot | Storage::HostSlot).then_some(buffer);
         (
             (info.storage, (info.storage == Storage::Arena).then(|| info.device()), slot),
-            start..start + access.rect.total(),
+            start..start + (access.rect.end() - access.rect.start),
         )
     };
     let clash = |a: &Access, b: &Access| {

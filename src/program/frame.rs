@@ -11,7 +11,7 @@ use crate::base::device::Space;
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
-use crate::graph::{Buffer, Key, Length, ParameterInfo, Scalar, Slot, Storage};
+use crate::graph::{Buffer, Key, Length, ParameterInfo, Scalar, Slot, Storage, Variable};
 use crate::plan::Planned;
 use crate::profile::Profile;
 use crate::program::bindings::Bound;
@@ -115,12 +115,26 @@ impl Frame {
         self.set_bits(scalar.key, ParameterInfo::bits(value))
     }
 
-    /// Sets a length for this frame's runs and slices.
+    /// Sets a length for this frame's runs and slices. A run gives a device length its own value.
     ///
     /// # Errors
     /// If the value is above the length's bound, or the length is of another graph.
     pub fn set_len(&mut self, length: Length, value: usize) -> Result<()> {
-        self.set_bits(length.key, value as u64)
+        self.set_bits(length.0.key, value as u64)
+    }
+
+    /// A length's value: the one that was set, or for a device length the one that the last run gave
+    /// it. If that was in a loop, it is that of the last turn.
+    ///
+    /// # Errors
+    /// If the length is of another graph.
+    pub fn len(&self, length: Length) -> Result<usize> {
+        self.0.plan.graph.buffers.parameter(length.0.key)?;
+        Ok(self.length(length.0) as usize)
+    }
+
+    fn length(&self, length: Variable) -> u64 {
+        self.0.parameters[length.key.index()]
     }
 
     /// Binds a lasting buffer to a slot for this frame's runs, in place of any bound at load.
@@ -191,7 +205,8 @@ impl Frame {
             .into());
         }
         let start = self.0.plan.schedule.offsets[info.key.index()];
-        Ok(start as usize..(start + info.len.at(&self.0.parameters) * info.element.size) as usize)
+        Ok(start as usize
+            ..(start + info.len.at(&|it| self.length(it)) * info.element.size) as usize)
     }
 
     fn bytes(&self) -> &[u8] {
@@ -234,7 +249,7 @@ impl Frame {
         for (buffer, mut footprint) in graph.footprints(ops, &self.0.parameters, &is_here) {
             let (info, offset) = (&graph.buffers.list[buffer], schedule.offsets[buffer]);
             // Raising the length of a result would show an earlier run's elements.
-            let visible = info.len.at(&self.0.parameters) * info.element.size;
+            let visible = info.len.at(&|it| self.length(it)) * info.element.size;
             let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
             let is_result =
                 self.0.plan.usage[buffer].written && !self.0.plan.usage[buffer].reads_old;

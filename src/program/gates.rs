@@ -14,7 +14,7 @@ use fixedbitset::FixedBitSet;
 use futures::FutureExt;
 use futures_timer::Delay;
 
-use super::gate_latch::GateLatch;
+use super::gate_latch::{Blocker, GateLatch};
 use super::loaded::LoadedProgram;
 use super::run_state::RunState;
 use crate::base::error::{Error, ErrorKind};
@@ -58,8 +58,8 @@ impl fmt::Debug for Gate {
     }
 }
 
-/// The shut gates that hold some work up. Empty if none does.
-type Blockers = Vec<GateLatch>;
+/// What holds some work up. Empty if nothing does.
+type Blockers = Vec<Blocker>;
 
 /// A timeout on a wait for gates. It checks twice in each `limit`, and gives up when three checks
 /// in a row find the same gates.
@@ -73,18 +73,19 @@ pub(super) struct GateWatch {
 }
 
 impl GateWatch {
-    /// Resolves to an error if the run waits for an instance, and each is kept by a run at a shut gate.
+    /// Resolves to an error if the run waits for an instance, and each is kept by a run that waits for
+    /// the user.
     pub fn poll_instance(
         &mut self,
         run_state: &RunState,
         context: &mut Context<'_>,
     ) -> Poll<Error> {
-        if !run_state.program.has_gates || run_state.has_instance() {
+        if !run_state.program.waits_for_user() || run_state.has_instance() {
             return Poll::Pending;
         }
         let find = || {
             let holders = run_state.program.instances.ahead_of(run_state)?;
-            holders.into_iter().map(|holder| holder.reached_gate()).collect()
+            holders.into_iter().map(|holder| holder.blocker()).collect()
         };
         let why = "at which an earlier run holds the arena; open that gate, or raise `in_flight` or `stall_limit`";
         self.poll(
@@ -112,7 +113,7 @@ impl GateWatch {
             shut.retain(|gate| gate.latch.submission().is_some());
             let has_own_gate_shut = shut.iter().any(|gate| gates.own.contains(&gate.op));
             shut.retain(|gate| gates.imposed.contains(&gate.op));
-            (!has_own_gate_shut).then_some(shut)
+            (!has_own_gate_shut).then(|| shut.iter().map(GateLatch::blocker).collect())
         };
         let why = "whose ops the plan's budget has put first; open gates in the order of adding, or raise the budget";
         self.poll(&run_state.program, BUDGET_PATIENCE, why, find, context)
@@ -130,14 +131,20 @@ impl GateWatch {
             ready!(self.timer.get_or_insert_with(|| Delay::new(limit / 2)).poll_unpin(context));
             self.timer = None;
             let found = find().unwrap_or_default();
-            let address = |gate: &GateLatch| Arc::as_ptr(&gate.latch);
-            let is_same = found.iter().map(address).eq(self.suspects.iter().map(address));
-            self.checks = if is_same { self.checks + 1 } else { 1 };
+            self.checks = if found == self.suspects { self.checks + 1 } else { 1 };
             self.suspects = found;
-            if let (Some(GateLatch { op, .. }), 3..) = (self.suspects.first(), self.checks) {
-                let gate = program.plan.0.graph.op(*op).name().to_owned();
-                return Poll::Ready(ErrorKind::Gated { gate, waited: limit, why }.into());
-            }
+            let (graph, waited) = (&program.plan.0.graph, limit);
+            let error = match (self.suspects.first(), self.checks) {
+                (Some(&Blocker::Gate { op, .. }), 3..) => {
+                    ErrorKind::Gated { gate: graph.op(op).name().to_owned(), waited, why }
+                }
+                (Some(&Blocker::Receiver { channel, .. }), 3..) => ErrorKind::Unreceived {
+                    channel: graph.buffers.list[channel].name.to_string(),
+                    waited,
+                },
+                _ => continue,
+            };
+            return Poll::Ready(error.into());
         }
     }
 }

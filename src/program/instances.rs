@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use super::gate_latch::GateLatch;
-use super::graph_cache::GraphCache;
+use super::gate_latch::Blocker;
 use super::probe::Probe;
+use super::replay::GraphCache;
 use super::status::Status;
 use crate::base::lock::{Mutex, MutexGuard, rank};
 use crate::plan::Planned;
@@ -23,16 +23,24 @@ pub(super) struct Instance {
     pub spill: u64,
     /// Set if the plan has a loop, a resident region, or an op that can fail on the device.
     pub status: Option<Status>,
+    /// These die when an arena or the spill area is freed.
+    pub liveness: Vec<Weak<()>>,
 }
 
 /// What an instance keeps for one segment from run to run.
 #[derive(Default)]
 pub(super) struct SegmentCache {
-    pub plain_graphs: GraphCache,
+    plain_graphs: GraphCache,
     /// These have the probe's marks as extra nodes.
-    pub measured_graphs: GraphCache,
+    measured_graphs: GraphCache,
     /// Made for the first measured run.
     pub probe: Option<Arc<Probe>>,
+}
+
+impl SegmentCache {
+    pub fn graphs(&mut self, is_measured: bool) -> &mut GraphCache {
+        if is_measured { &mut self.measured_graphs } else { &mut self.plain_graphs }
+    }
 }
 
 /// The allocations that an [`Instance`] points into.
@@ -50,8 +58,9 @@ pub(super) trait InstanceUser: Send + Sync + 'static {
     /// Hands the run its instance. Called at most once, under the pool's lock.
     fn set_instance(&self, instance: Arc<Instance>);
 
-    /// A shut gate that the run has reached, and at which it keeps its instance.
-    fn reached_gate(&self) -> Option<GateLatch>;
+    /// A shut gate that the run has reached, or a receiver that is behind. The run keeps its instance
+    /// meanwhile.
+    fn blocker(&self) -> Option<Blocker>;
 }
 
 /// How a pool chooses among its free instances.
@@ -68,7 +77,7 @@ pub(super) struct InstancePool {
     state: Mutex<State, { rank::INSTANCES }>,
     reuse: Reuse,
     /// Whether [`State::holders`] is kept up to date.
-    has_gates: bool,
+    waits_for_user: bool,
 }
 
 struct State {
@@ -102,19 +111,25 @@ impl Instance {
         let status_address = spill.address + spill.bytes - plan.status_bytes;
         // SAFETY: the plan has left this room at the end of the spill area. A run uses its instance's
         // status only until it has finished, and the pool keeps the area until all runs have.
-        let status = || unsafe { Status::new(status_address, plan.loops.len()) };
+        let status = || unsafe { Status::new(status_address, plan) };
         Self {
             number,
             segments: plan.schedule.segments.iter().map(|_| Mutex::default()).collect(),
             arenas: arenas.iter().map(|arena| arena.address).collect(),
             spill: spill.address,
+            liveness: arenas.iter().chain([spill]).map(|it| it.liveness.downgrade()).collect(),
             status: (plan.status_bytes > 0).then(status).inspect(Status::clear),
         }
     }
 }
 
 impl InstancePool {
-    pub fn new(memory: Vec<InstanceMemory>, plan: &Planned, reuse: Reuse, has_gates: bool) -> Self {
+    pub fn new(
+        memory: Vec<InstanceMemory>,
+        plan: &Planned,
+        reuse: Reuse,
+        waits_for_user: bool,
+    ) -> Self {
         let free = Vec::from_iter((0..).zip(&memory).map(|(number, memory)| FreeInstance {
             instance: Arc::new(Instance::new(number, memory, plan)),
             last_frame: None,
@@ -127,7 +142,7 @@ impl InstancePool {
             memory,
             is_closed: false,
         };
-        Self { state: Mutex::new(state), reuse, has_gates }
+        Self { state: Mutex::new(state), reuse, waits_for_user }
     }
 
     /// Keeps the memory for a run that may call [`request`](Self::request) later.
@@ -142,7 +157,7 @@ impl InstancePool {
         release_if_done(state);
     }
 
-    /// The runs that hold the instances, if `run` is waiting for one. Only for a program with gates.
+    /// The runs that hold the instances, if `run` is waiting for one. Only for a program with gates or channels.
     pub fn ahead_of(&self, run: &impl InstanceUser) -> Option<Vec<Arc<dyn InstanceUser>>> {
         let state = self.state.lock();
         let is_waiting =
@@ -161,7 +176,7 @@ impl InstancePool {
             return;
         };
         let instance = state.free.remove(at).instance;
-        if self.has_gates {
+        if self.waits_for_user {
             let holder = Arc::downgrade(run);
             state.holders[instance.number as usize] = Some(holder);
         }
@@ -176,7 +191,7 @@ impl InstancePool {
             state.free.push(FreeInstance { instance, last_frame: Some(frame) });
             return release_if_done(state);
         };
-        if self.has_gates {
+        if self.waits_for_user {
             state.holders[instance.number as usize] = Some(Arc::downgrade(&run));
         }
         run.set_instance(instance);

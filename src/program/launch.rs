@@ -29,6 +29,7 @@ struct Submissions {
 pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptions) -> Run {
     frame.0.reading = None;
     frame.0.turns.clear();
+    program.device_lengths.iter().for_each(|length| frame.0.parameters[length.key.index()] = 0);
     let (inputs, claims) = match run_state::check_frame(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => {
@@ -62,7 +63,7 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
     match Claims::checked(claims) {
-        Ok(_) if run_state.inputs.slots.is_empty() => {}
+        Ok(_) if program.slots.is_empty() => {}
         Ok(claims) => {
             claims.enlist(&first, &last);
             run_state.hold_claims(claims);

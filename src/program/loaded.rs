@@ -5,23 +5,26 @@ use std::sync::Arc;
 
 use super::dispatch::Dispatch;
 use super::functions::Functions;
-use super::instances::{InstanceMemory, InstancePool, Reuse};
+use super::inputs::Inputs;
+use super::instances::{Instance, InstanceMemory, InstancePool, Reuse};
 use super::prepare::prepare;
 use super::private_loops::private_loops;
+use super::replay::Recorders;
 use super::resident::{self, Lists};
-use super::resolve::{Inputs, Resolver};
+use super::resolve::{Level, Resolver};
 use super::segment::LoadedSegment;
-use super::status::DeviceFailure;
+use super::status::{DeviceFailure, STOPPED};
 
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::{Body, Op, Storage};
+use crate::graph::{Body, Key, Op, Storage, Variable};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
 use crate::program::ranks::agreement::Agreement;
 
 use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
+use crate::profile::ReplayMiss;
 use crate::runtime::Runtime;
 use crate::runtime::memory::{Grant, Need, Request, make_room};
 use crate::schedule::{Schedule, Step};
@@ -30,15 +33,8 @@ use crate::schedule::{Schedule, Step};
 /// can be started.
 pub(super) struct ProgramOwner {
     loaded: Arc<LoadedProgram>,
-    /// Sorted by buffer index.
-    pub slots: Vec<UsedSlot>,
-}
-
-/// A slot that some op uses, so that each run needs a buffer bound to it.
-pub(super) struct UsedSlot {
-    /// The slot's index among the graph's buffers.
-    pub buffer: usize,
-    pub bound_at_load: Option<Bound>,
+    /// For each of [`LoadedProgram::slots`].
+    pub bound_at_load: Vec<Option<Bound>>,
 }
 
 /// What a program shares with its runs, which may outlive it.
@@ -51,8 +47,13 @@ pub(super) struct LoadedProgram {
     pub plan: Plan,
     /// The name under which the memory pools account for the program's frames.
     pub frame_owner: Arc<str>,
-    /// The indices of the scalars and lengths that an op uses.
-    pub parameters: Vec<usize>,
+    /// The indices of the scalars that an op uses.
+    pub scalars: Vec<usize>,
+    pub device_lengths: Vec<Variable>,
+    /// The buffer indices of the slots that an op uses, sorted. Each run needs a buffer bound to each.
+    pub slots: Vec<usize>,
+    pub channels: Vec<Key>,
+    pub recorders: Arc<Recorders>,
     pub instances: InstancePool,
     pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
@@ -96,23 +97,28 @@ fn instance_memory(
     Ok(InstanceMemory { arenas, spill: spill? })
 }
 
-fn used_slots(
-    plan: &Planned,
-    bindings: Bindings,
-    devices: &[Arc<Runtime>],
-) -> Result<Vec<UsedSlot>> {
+fn used_slots(plan: &Planned) -> Vec<usize> {
     let buffers = plan.graph.buffers.list.iter().zip(&plan.usage).enumerate();
     let used = buffers.filter(|(_, (info, usage))| {
         matches!(info.storage, Storage::Slot | Storage::HostSlot) && usage.used
     });
-    let mut slots =
-        Vec::from_iter(used.map(|(buffer, _)| UsedSlot { buffer, bound_at_load: None }));
+    used.map(|(buffer, _)| buffer).collect()
+}
+
+/// What is bound to each slot in use.
+fn bound_at_load(
+    plan: &Planned,
+    bindings: Bindings,
+    devices: &[Arc<Runtime>],
+) -> Result<Vec<Option<Bound>>> {
+    let slots = used_slots(plan);
+    let mut all = vec![None; slots.len()];
     for bound in bindings.checked(plan, devices)? {
-        if let Ok(at) = slots.binary_search_by_key(&bound.slot.index(), |slot| slot.buffer) {
-            slots[at].bound_at_load = Some(bound);
+        if let Ok(at) = slots.binary_search(&bound.slot.index()) {
+            all[at] = Some(bound);
         }
     }
-    Ok(slots)
+    Ok(all)
 }
 
 /// The communicator that the plan's collectives use, if it has any.
@@ -142,7 +148,7 @@ impl ProgramOwner {
         agreement: Option<Agreement>,
         grant: Grant,
     ) -> Result<Self> {
-        let mut loaded = used_slots(&plan.0, bindings.clone(), &devices)
+        let mut loaded = bound_at_load(&plan.0, bindings.clone(), &devices)
             .and_then(|slots| Ok((slots, LoadedProgram::new(devices, &plan, &bindings, grant)?)));
         if let Some(agreement) = agreement {
             let segments = loaded
@@ -151,12 +157,15 @@ impl ProgramOwner {
             let mut segments = segments.map(Vec::from_iter).map_err(|error| error.clone());
             let own = segments
                 .as_ref()
-                .map(|segments| segments.iter().all(|segment| segment.can_replay))
+                .map(|segments| segments.iter().all(|segment| segment.never_replays.is_none()))
                 .map_err(Error::clone);
             let can_replay = agreement.reach(&plan.0, own)?;
-            segments.iter_mut().flatten().for_each(|segment| segment.can_replay = can_replay);
+            segments
+                .iter_mut()
+                .flatten()
+                .for_each(|segment| segment.forbid(!can_replay, ReplayMiss::NotCapturable));
         }
-        loaded.map(|(slots, loaded)| Self { loaded: Arc::new(loaded), slots })
+        loaded.map(|(bound_at_load, loaded)| Self { loaded: Arc::new(loaded), bound_at_load })
     }
 }
 
@@ -184,12 +193,12 @@ impl LoadedProgram {
         let (planned, runtime) = (&*plan.0, devices[0].clone());
         let (buffers, ranks) = (&planned.graph.buffers, ranks_for(planned, bindings, &devices)?);
         let ops = planned.graph.dag.node_weights().take_while(|_| !buffers.parameters.is_empty());
-        let mut parameters = Vec::from_iter(ops.flat_map(Op::parameters).map(|key| key.index()));
-        parameters.sort_unstable();
-        parameters.dedup();
-
-        let defaults = buffers.parameters.iter().map(|parameter| parameter.default.unwrap_or(0));
-        let inputs = &Inputs { parameters: defaults.collect(), ..Inputs::default() };
+        let mut scalars = Vec::from_iter(ops.flat_map(Op::scalars).map(|key| key.index()));
+        scalars.sort_unstable();
+        scalars.dedup();
+        let lengths = || buffers.parameters.iter().map(|parameter| parameter.length);
+        let bounds = Vec::from_iter(lengths().map(|length| length.map_or(0, |it| it.max)));
+        let inputs = &Inputs::new(&bounds, 0);
         let (none_yet, mut functions) = (Functions::default(), Functions::default());
         let resolver = Resolver::without_instance(planned, inputs, &none_yet);
         devices.iter().try_for_each(|device| make_room(device.backend()))?;
@@ -198,8 +207,10 @@ impl LoadedProgram {
         let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
         let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
         let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
-        let segments =
+        let mut segments =
             Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
+        let can_record = runtime.backend().can_record();
+        segments.iter_mut().for_each(|segment| segment.forbid(!can_record, ReplayMiss::Declined));
 
         let memory = (0..planned.options.in_flight)
             .map(|_| instance_memory(&devices, planned, &grant))
@@ -218,7 +229,10 @@ impl LoadedProgram {
         let has_gates =
             first_ops.map(|op| planned.graph.op(op)).any(|op| matches!(op.body, Body::Gate));
         let reuse = if ranks.is_some() { Reuse::RoundRobin } else { Reuse::SameFrame };
-        let instances = InstancePool::new(memory, planned, reuse, has_gates);
+        let channels =
+            Vec::from_iter(buffers.list.iter().filter(|it| it.is_channel()).map(|it| it.key));
+        let instances =
+            InstancePool::new(memory, planned, reuse, has_gates || !channels.is_empty());
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,
@@ -226,7 +240,11 @@ impl LoadedProgram {
             ranks,
             plan: plan.clone(),
             frame_owner,
-            parameters,
+            scalars,
+            device_lengths: lengths().flatten().filter(|length| length.is_on_device).collect(),
+            slots: used_slots(planned),
+            channels,
+            recorders: Arc::default(),
             instances,
             segments,
             functions,
@@ -240,14 +258,53 @@ impl LoadedProgram {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    /// Turns a failure that the device has reported into an error that names its op.
-    pub fn explain(&self, failure: DeviceFailure) -> Result<()> {
-        let DeviceFailure::Dispatch { tag, code } = failure else {
-            return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
-        };
-        self.segments
-            .iter()
-            .try_for_each(|segment| find_failure(&self.plan.0, &segment.dispatches, tag, code))
+    pub fn resolver<'a>(&'a self, instance: &'a Instance, inputs: &'a Inputs) -> Resolver<'a> {
+        Resolver {
+            plan: &self.plan.0,
+            inputs,
+            arenas: &instance.arenas,
+            link: self.ranks.as_ref().map(|ranks| &ranks.link),
+            spill: instance.spill,
+            status: instance.status,
+            reads_device: true,
+            stamps: None,
+            functions: &self.functions,
+            level: Level::Top { slots: &self.slots, private_loops: &self.private_loops },
+        }
+    }
+
+    /// Whether a run can keep its instance for as long as the user likes.
+    pub fn waits_for_user(&self) -> bool {
+        self.has_gates || !self.channels.is_empty()
+    }
+
+    /// Turns a failure that the device has reported into an error that names its op. `lengths` gives
+    /// the values that the run has for them.
+    pub fn explain(
+        &self,
+        DeviceFailure { tag, code }: DeviceFailure,
+        lengths: &impl Fn(Variable) -> u64,
+    ) -> Result<()> {
+        let plan = &*self.plan.0;
+        let found = self.segments.iter().find_map(|segment| find(plan, &segment.dispatches, tag));
+        let op = found.map(|(plan, dispatch)| plan.graph.op(dispatch.ops[0]));
+        match (found, op.map(|op| &op.body)) {
+            (_, Some(&Body::SetLength(length))) => {
+                plan.limits.check_length(&plan.graph, (length, code.into()), lengths)
+            }
+            _ if code == STOPPED => {
+                return Err(ErrorKind::Cancelled { reason: "`cancel` was called" }.into());
+            }
+            (Some((plan, Dispatch { ops, region: Some(_), .. })), _) => {
+                return Err(resident::failure(plan, ops, code));
+            }
+            (_, Some(Body::Raw(call, _))) => {
+                let pivot = (code as i32).max(1) as usize - 1;
+                call.failure.map_or(Ok(()), |failure| Err(failure(pivot).into()))
+            }
+            _ => Ok(()),
+        }
+        .map_err(|error| op.into_iter().fold(error, |error, op| error.in_op(&op.label)))
     }
 
     /// Whether every other segment follows this one, so that nothing else of the run starts sooner.
@@ -260,22 +317,14 @@ impl LoadedProgram {
     }
 }
 
-/// The error of the dispatch with this tag, if it is among `dispatches` or in their loops' bodies.
-fn find_failure(plan: &Planned, dispatches: &[Dispatch], tag: u32, code: u32) -> Result<()> {
-    dispatches.iter().try_for_each(|dispatch| {
-        let op = plan.graph.op(dispatch.ops[0]);
-        let has_tag = dispatch.tag() == tag;
-        match (&op.body, plan.bodies.get(&dispatch.ops[0])) {
-            _ if has_tag && dispatch.region.is_some() => {
-                Err(resident::failure(plan, &dispatch.ops, code))
-            }
-            (_, Some(body)) => find_failure(body, &dispatch.body, tag, code),
-            (Body::Raw(call, _), _) if has_tag => {
-                let pivot = (code as i32).max(1) as usize - 1;
-                call.failure
-                    .map_or(Ok(()), |failure| Err(Error::from(failure(pivot)).in_op(&op.label)))
-            }
-            _ => Ok(()),
-        }
+/// The dispatch with this tag and its plan, if it is among `dispatches` or in their loops' bodies.
+fn find<'a>(
+    plan: &'a Planned,
+    dispatches: &'a [Dispatch],
+    tag: u32,
+) -> Option<(&'a Planned, &'a Dispatch)> {
+    dispatches.iter().find_map(|dispatch| match plan.bodies.get(&dispatch.ops[0]) {
+        Some(body) => find(body, &dispatch.body, tag),
+        None => (dispatch.tag() == tag).then_some((plan, dispatch)),
     })
 }

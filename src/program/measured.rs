@@ -11,7 +11,7 @@ use super::probe::Probe;
 use super::resolve::Resolver;
 use super::status::Status;
 use crate::graph::Body;
-use crate::profile::RunMode;
+use crate::profile::{ReplayMiss, RunMode};
 use crate::runtime::measure::{Capture, Reading, now_us};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(25);
@@ -45,7 +45,8 @@ struct State {
 struct Running {
     segment: usize,
     probe: Arc<Probe>,
-    is_replayed: bool,
+    /// `None` if it is replayed.
+    miss: Option<ReplayMiss>,
 }
 
 impl Measured {
@@ -61,9 +62,9 @@ impl Measured {
     }
 
     /// A segment is about to be submitted.
-    pub fn begin(&self, segment: usize, probe: &Arc<Probe>, is_replayed: bool) {
+    pub fn begin(&self, segment: usize, probe: &Arc<Probe>, miss: Option<ReplayMiss>) {
         probe.reset();
-        self.state.lock().running.push(Running { segment, probe: probe.clone(), is_replayed });
+        self.state.lock().running.push(Running { segment, probe: probe.clone(), miss });
     }
 
     /// The host began to submit a segment at `since_us`, and has just finished.
@@ -88,10 +89,14 @@ impl Measured {
     ) {
         let mut state = self.state.lock();
         let Some(at) = state.running.iter().position(|it| it.segment == segment) else { return };
-        let (Running { probe, is_replayed, .. }, (resolver, status)) =
+        let (Running { probe, miss, .. }, (resolver, status)) =
             (state.running.swap_remove(at), instance());
         let mut times = self.reading.times();
         let (seen, mut last) = (now_us(), None::<f64>);
+        let is_replayed = miss.is_none();
+        if program.runtime.backend().can_record() {
+            times.misses.extend(miss.map(|miss| (segment as u32, miss.into())));
+        }
         if is_replayed && times.mode == RunMode::Streams {
             times.mode = RunMode::Replay;
         }
@@ -125,9 +130,7 @@ impl Measured {
                         let turns = status.zip(resolver.plan.loop_number(index));
                         times.turns.extend(turns.map(|(status, it)| (index, status.turns(it))));
                     }
-                    Body::Copy | Body::Fill(_) | Body::Checkpoint
-                        if op.parameters().next().is_some() =>
-                    {
+                    Body::Copy | Body::Fill(_) | Body::Checkpoint if !op.lengths().is_empty() => {
                         times
                             .bytes
                             .push((index, written.map(|it| resolver.rect(it).total()).sum()));

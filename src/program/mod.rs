@@ -6,7 +6,7 @@ pub(crate) mod frame;
 mod functions;
 mod gate_latch;
 mod gates;
-mod graph_cache;
+mod inputs;
 mod instances;
 mod launch;
 mod loaded;
@@ -18,12 +18,14 @@ mod prepare;
 mod private_loops;
 mod probe;
 pub(crate) mod ranks;
+mod receiver;
 mod replay;
 mod resident;
 mod resolve;
 mod run;
 mod run_state;
 mod segment;
+mod sending;
 mod snapshot;
 mod status;
 mod streams;
@@ -40,6 +42,7 @@ pub use options::RunOptions;
 pub(crate) use resident::kernels as resident_kernels;
 
 pub use gates::Gate;
+pub use receiver::Receiver;
 pub use run::Run;
 pub use snapshot::Snapshot;
 
@@ -55,8 +58,8 @@ use crate::runtime::marker::Marker;
 
 /// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
 ///
-/// The first run is submitted op by op on streams. Later runs are replayed as a CUDA Graph where
-/// that is faster, and allocate no device or pinned memory.
+/// The first runs are submitted op by op on streams, while a CUDA Graph is recorded in the background.
+/// Later runs replay that where it is faster, and allocate no device or pinned memory.
 #[derive(Clone)]
 pub struct Program(Arc<ProgramOwner>);
 
@@ -123,8 +126,8 @@ impl Program {
     /// with gates asks for its arena only when it has work to do.
     ///
     /// Errors come from awaiting the [`Run`]. It is refused if the frame is of another plan or
-    /// executor, a scalar or a length is not set, or a slot is not bound or overlaps one that is
-    /// written.
+    /// executor, a scalar is not set, its lengths take a view outside its buffer, or a slot is not
+    /// bound, is too short or overlaps one that is written.
     ///
     /// The frame moves into the run, so safe code cannot touch it until it comes back:
     ///
@@ -154,6 +157,19 @@ impl Program {
     /// As [`run`](Self::run), after another run or after a stream's work so far.
     pub fn run_after(&self, frame: Frame, earlier: impl Into<Marker>) -> Run {
         self.run_with(frame, RunOptions::new().after(earlier))
+    }
+
+    /// Resolves when the CUDA Graphs that runs so far have begun to record are ready. No run waits for
+    /// one, so this is only for warming up: run each shape twice, and then await this.
+    pub fn recorded(&self) -> Pending<()> {
+        let recorders = self.0.recorders.clone();
+        if recorders.is_idle() {
+            return Pending::ready(Ok(()));
+        }
+        Pending::new(self.0.runtime.blocking(move |_| {
+            recorders.wait();
+            Ok(())
+        }))
     }
 
     /// Runs once for each of `inputs`, and yields the results in their order.

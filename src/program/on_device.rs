@@ -3,26 +3,25 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::graph_cache::{Found, GraphCache};
+use super::inputs::Inputs;
 use super::probe::Probe;
-use super::replay::SegmentGraph;
+use super::replay::{GraphCache, Key, Recorder};
 use super::resolve::Resolver;
 use super::run_state::RunState;
 use super::segment::LoadedSegment;
-use super::streams;
 use super::submitter::{Submitter, poison};
+use super::{sending, streams};
 use crate::backend::{Origin, StreamId};
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Label, Name, Result};
+use crate::profile::ReplayMiss;
 use crate::program::ranks::WatchdogGuard;
 use crate::runtime::measure::now_us;
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, GatedMemory, Pace, Start, Work};
 
-// The most that is submitted without going to a worker thread: about 100 µs of work.
+/// The most that is put on streams without going to a worker thread: about 100 µs of work.
 const MAX_QUICK_COMMANDS: usize = 16;
-const MAX_QUICK_UPDATES: usize = 64;
-const MAX_QUICK_NODES: usize = 4096;
 
 pub(super) struct OnDevice {
     pub run_state: Arc<RunState>,
@@ -34,12 +33,17 @@ pub(super) struct OnDevice {
 }
 
 /// How a segment reaches the device.
-#[derive(Clone, Copy, PartialEq)]
 enum Method {
-    /// By one launch of [`GraphCache::latest`].
-    Replay,
-    /// Dispatch by dispatch.
-    Streams,
+    /// By one launch of the recording with this key.
+    Replay(Key),
+    /// Dispatch by dispatch. The recorder is started afterwards.
+    Streams(ReplayMiss, Option<Box<Recorder>>),
+}
+
+impl Method {
+    fn miss(&self) -> Option<ReplayMiss> {
+        if let Self::Streams(miss, _) = self { Some(*miss) } else { None }
+    }
 }
 
 impl OnDevice {
@@ -47,8 +51,8 @@ impl OnDevice {
         &self.run_state.program.segments[self.segment]
     }
 
-    fn resolver(&self, probe: Option<&Probe>) -> Resolver<'_> {
-        Resolver { stamps: probe.map(Probe::task_stamps), ..self.run_state.resolver() }
+    fn is_sending(&self) -> bool {
+        self.run_state.program.first_op(self.segment).is_sending_loop()
     }
 
     /// How many commands are submitted, counting the marks of a measured run.
@@ -60,46 +64,162 @@ impl OnDevice {
         self.commands() <= MAX_QUICK_COMMANDS
             && !self.loaded().has_raw_call
             && !self.loaded().has_loop
+            && !self.loaded().has_device_length
     }
 
-    /// A segment is recorded from its second run. One with a loop is recorded for its first, as
-    /// only a CUDA Graph keeps the loop on the device.
-    fn is_worth_recording(&self) -> bool {
+    /// Why the run cannot be replayed, whatever recordings there are. A segment is recorded from its
+    /// second run, but one with a loop for its first.
+    fn sure_miss(&self) -> Option<ReplayMiss> {
         let loaded = self.loaded();
-        loaded.can_replay
-            && !self.run_state.is_debugged
-            && (loaded.has_loop || loaded.has_run.load(Relaxed))
+        let is_first = !loaded.has_loop && !loaded.has_run.load(Relaxed);
+        (self.run_state.is_debugged.then_some(ReplayMiss::Debug))
+            .or(loaded.never_replays)
+            .or(is_first.then_some(ReplayMiss::FirstRun))
     }
 
-    /// Chooses how to submit the segment, and updates or builds the recording for a replay. Returns
-    /// `None` if that needs a worker thread and this is not one.
+    /// Whether the run waits for its recording. Only a recording keeps a loop on the device, which is
+    /// worth the wait unless the loop's shapes keep changing. NCCL needs all ranks to replay alike.
+    fn waits_for_recording(&self, cache: &GraphCache) -> bool {
+        self.loaded().has_collective || (self.loaded().has_loop && cache.is_empty())
+    }
+
+    /// Chooses how to submit the segment, and prepares the recording for a replay. Returns `None` if
+    /// that needs a worker thread and this is not one.
     fn choose_method(
         &self,
-        graph_cache: &mut GraphCache,
+        cache: &mut GraphCache,
         start: &Start<'_>,
-        probe: Option<&Probe>,
+        probe: Option<&Arc<Probe>>,
     ) -> Result<Option<Method>> {
-        let (resolver, dispatches) = (self.resolver(probe), &self.loaded().dispatches);
-        let on_streams =
-            (start.may_block() || self.is_quick_on_streams()).then_some(Method::Streams);
-        if graph_cache.is_declined || !self.is_worth_recording() {
-            return Ok(on_streams);
-        }
-        let allocations = &|| self.run_state.allocations();
-        match graph_cache.find(resolver, dispatches, allocations)? {
-            Found::Ready => Ok(Some(Method::Replay)),
-            Found::Missed(key) if !self.loaded().has_loop => {
-                Ok(on_streams.inspect(|_| graph_cache.miss(key)))
-            }
-            _ if !start.may_block() => Ok(None),
-            Found::Wanted(key) | Found::Missed(key) => {
-                make_room(start.backend())?;
-                let segment_graph =
-                    SegmentGraph::new(start.backend(), resolver, dispatches, probe, allocations)?;
-                graph_cache.keep(key, segment_graph);
-                Ok(Some(if graph_cache.is_declined { Method::Streams } else { Method::Replay }))
+        let (run_state, loaded) = (&*self.run_state, self.loaded());
+        let find = |cache: &mut GraphCache| -> Result<Option<Key>> {
+            let Some(variation) = loaded.variation.get() else { return Ok(None) };
+            let key = variation.key(&run_state.inputs);
+            Ok(cache.prepare(&key, run_state, variation)?.then_some(key))
+        };
+        let key = || loaded.variation.get().map(|it| it.key(&run_state.inputs));
+        let sure_miss = self.sure_miss().or(cache.is_declined.then_some(ReplayMiss::Declined));
+        if sure_miss.is_none() {
+            if !start.may_block() && key().is_some_and(|key| !cache.is_quick(&key, self.commands()))
+            {
+                return Ok(None);
+            } else if let Some(key) = find(cache)? {
+                return Ok(Some(Method::Replay(key)));
             }
         }
+        let hurries = run_state.program.plan.0.options.waits_for_recordings && sure_miss.is_none();
+        if !start.may_block() && (hurries || !self.is_quick_on_streams()) {
+            return Ok(None);
+        }
+        if matches!(sure_miss, None | Some(ReplayMiss::FirstRun)) {
+            cache.note_inputs(&run_state.inputs);
+        }
+        let must_wait = self.waits_for_recording(cache);
+        let admit = || {
+            if loaded.has_collective {
+                Ok(())
+            } else {
+                cache.admit(key().as_ref(), loaded.commands)
+            }
+        };
+        if let Err(miss) = sure_miss.map_or_else(admit, Err) {
+            return Ok(Some(Method::Streams(miss, None)));
+        }
+        if must_wait {
+            // Each word that turns out to differ would mean another wait.
+            let inputs = &run_state.inputs;
+            let batch = self.is_sending().then_some(inputs.batch_index());
+            cache.widen((0..inputs.parameters().len()).chain(batch), inputs);
+        }
+        let recorder = Recorder::new(run_state, self.segment, probe, cache);
+        if !must_wait && !hurries {
+            return Ok(Some(Method::Streams(ReplayMiss::Recording, Some(Box::new(recorder)))));
+        }
+        recorder.run(cache)?;
+        Ok(Some(find(cache)?.map_or(Method::Streams(ReplayMiss::Declined, None), Method::Replay)))
+    }
+
+    /// Enqueues the segment once.
+    ///
+    /// # Safety
+    /// The run keeps its memory and the probe until it has finished. `method` has been chosen from
+    /// `cache` for these inputs, but for their batch.
+    unsafe fn submit(
+        &self,
+        start: &mut Start<'_>,
+        main: StreamId,
+        (method, cache): (&Method, &mut GraphCache),
+        probe: Option<&Probe>,
+        inputs: &Inputs,
+    ) -> Result<()> {
+        let (run_state, loaded) = (&*self.run_state, self.loaded());
+        if let Method::Replay(key) = method {
+            run_state.note_started(self.segment, loaded.dispatches.len());
+            // SAFETY: the cache has found the recording for this run, whose memory the caller keeps.
+            let counter = unsafe { cache.get(key).launch(main, inputs, start.first_error()) }?;
+            start.ends_with(counter);
+            return Ok(());
+        }
+        if loaded.has_device_length && start.follows_others() {
+            // An earlier segment may still have to set a length.
+            start.backend().synchronize(main)?;
+            run_state.device_failure()?;
+        }
+        let resolver =
+            Resolver { inputs, stamps: probe.map(Probe::task_stamps), ..run_state.resolver() };
+        let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
+        // SAFETY: the caller keeps the memory, and loading has checked the commands.
+        unsafe {
+            match run_state.is_debugged {
+                true => self.one_at_a_time(start, main, submitter),
+                // Closures may share a library's handle.
+                false => streams::submit(
+                    start,
+                    main,
+                    submitter,
+                    &loaded.dispatches,
+                    !loaded.has_raw_call,
+                ),
+            }
+        }
+    }
+
+    /// Runs a segment that is a sending loop to its end, with the probe's marks round all its batches.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    unsafe fn submit_in_batches(
+        &self,
+        start: &mut Start<'_>,
+        main: StreamId,
+        (method, cache): (&Method, &mut GraphCache),
+        probe: Option<&Probe>,
+    ) -> Result<()> {
+        let (run_state, dispatch) = (&*self.run_state, &self.loaded().dispatches[0]);
+        let (op, device) = (
+            &run_state.program.first_op(self.segment).label,
+            &run_state.program.devices[dispatch.device],
+        );
+        let mark = |start: &mut Start<'_>, command| {
+            let origin =
+                Origin { first_error: start.first_error(), op, priority: 0, is_early: false };
+            let stream = start.side_stream(&device.reactor)?;
+            // SAFETY: a mark writes only a cell of the probe, which the caller keeps.
+            unsafe { device.backend().enqueue(stream, command, origin) }?;
+            start.backend().join(main, (device.backend(), stream))
+        };
+        // Earlier segments may yet set the number of turns, or fail.
+        start.backend().synchronize(main)?;
+        probe.map_or(Ok(()), |probe| mark(start, probe.start(0, false)))?;
+        start.backend().synchronize(main)?;
+        let submit = |inputs: &Inputs| {
+            start.release_side_streams();
+            // SAFETY: the caller's promises hold for each batch.
+            unsafe { self.submit(start, main, (method, cache), None, inputs) }
+        };
+        sending::run(run_state, dispatch, main, method.miss().is_none(), submit)?;
+        start.ends_with(None);
+        probe.map_or(Ok(()), |probe| mark(start, probe.end(0)))
     }
 
     /// Debug mode: poisons the arenas, and then waits for each dispatch before submitting the next.
@@ -141,25 +261,17 @@ impl OnDevice {
         })
     }
 
-    /// Whether any thread may submit the segment: it takes little time, and cannot block.
+    /// Whether any thread may try to submit the segment. `start` finds out the rest.
     fn is_quick(&self) -> bool {
-        let mut cache = self.run_state.instance().segments[self.segment].lock();
-        let is_measured = self.run_state.measured.is_some();
-        if self.run_state.is_debugged || (is_measured && cache.probe.is_none()) {
+        let lacks_probe =
+            || self.run_state.instance().segments[self.segment].lock().probe.is_none();
+        if self.run_state.is_debugged
+            || self.is_sending()
+            || (self.run_state.measured.is_some() && lacks_probe())
+        {
             return false;
         }
-        let graph_cache =
-            if is_measured { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
-        let is_on_streams = graph_cache.is_declined || !self.is_worth_recording();
-        match graph_cache.latest() {
-            _ if is_on_streams => self.is_quick_on_streams(),
-            None => false,
-            Some(latest) => {
-                self.commands() <= MAX_QUICK_NODES
-                    && (self.loaded().varying <= MAX_QUICK_UPDATES
-                        || latest.is_current(&self.run_state.inputs))
-            }
-        }
+        self.sure_miss().is_none() || self.is_quick_on_streams()
     }
 }
 
@@ -196,45 +308,36 @@ impl Work for OnDevice {
                 measured.discount(since_us);
             }
         }
-        let measuring = run_state.measured.as_ref().zip(cache.probe.as_ref());
-        let (probe, since_us) = (measuring.map(|it| &**it.1), measuring.map_or(0.0, |_| now_us()));
-        let graph_cache =
-            if probe.is_some() { &mut cache.measured_graphs } else { &mut cache.plain_graphs };
-        let Some(method) = self.choose_method(graph_cache, start, probe)? else {
+        let probe = run_state.measured.as_ref().and(cache.probe.clone());
+        let measuring = run_state.measured.as_ref().zip(probe.as_ref());
+        let since_us = measuring.map_or(0.0, |_| now_us());
+        let recorded_probe = probe.as_ref().filter(|_| !self.is_sending());
+        let cache = cache.graphs(recorded_probe.is_some());
+        let Some(method) = self.choose_method(cache, start, recorded_probe)? else {
             start.retry_on_worker();
             return Ok(());
         };
-        let is_replayed = method == Method::Replay;
-        if !is_replayed
+        let miss = method.miss();
+        if miss.is_some()
             && start.may_block()
             && (loaded.has_raw_call || !loaded.has_run.load(Relaxed))
         {
             run_state.program.devices.iter().try_for_each(|device| make_room(device.backend()))?;
         }
         loaded.has_run.store(true, Relaxed);
-        (if is_replayed { &runtime.replayed } else { &runtime.on_streams }).fetch_add(1, Relaxed);
-        measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, is_replayed));
+        miss.map_or(&runtime.replayed, |miss| &runtime.on_streams[miss as usize])
+            .fetch_add(1, Relaxed);
+        measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, miss));
 
         let main = start.main_stream(None)?;
-        let resolver = self.resolver(probe);
-        let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
         // SAFETY: the run holds the frame, the instance with its probe, and the claims until it has
-        // finished, and leaks them if that is not proven. Loading has checked the commands.
+        // finished, and leaks them if that is not proven.
         unsafe {
-            match graph_cache.latest() {
-                Some(segment_graph) if is_replayed => {
-                    run_state.note_started(self.segment, loaded.dispatches.len());
-                    start.ends_with(segment_graph.exec.launch(main, start.first_error())?)
+            match self.is_sending() {
+                true => self.submit_in_batches(start, main, (&method, cache), probe.as_deref())?,
+                false => {
+                    self.submit(start, main, (&method, cache), probe.as_deref(), &run_state.inputs)?
                 }
-                _ if run_state.is_debugged => self.one_at_a_time(start, main, submitter)?,
-                // Closures may share a library's handle.
-                _ => streams::submit(
-                    start,
-                    main,
-                    submitter,
-                    &loaded.dispatches,
-                    !loaded.has_raw_call,
-                )?,
             }
             if let Some((measured, probe)) = measuring {
                 if probe.close(start, main)? {
@@ -244,8 +347,12 @@ impl Work for OnDevice {
             }
         }
         // Submitting has waited for the device, so little may be left to wait for.
-        if !is_replayed && (loaded.has_loop || run_state.is_debugged) {
+        let has_waited = loaded.has_loop || loaded.has_device_length || run_state.is_debugged;
+        if self.is_sending() || (miss.is_some() && has_waited) {
             start.expect(std::time::Duration::ZERO);
+        }
+        if let Method::Streams(_, Some(recorder)) = method {
+            recorder.spawn(cache);
         }
         Ok(())
     }

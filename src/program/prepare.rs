@@ -7,7 +7,7 @@ use super::functions::Functions;
 use super::resolve::{self, Resolver};
 use crate::backend::Command;
 use crate::base::error::Result;
-use crate::graph::{Body, Launch, Operand};
+use crate::graph::{Body, Geometry, Launch, Operand};
 use crate::kernel::Value;
 use crate::runtime::Runtime;
 
@@ -23,8 +23,8 @@ pub(super) fn prepare(
         let backend = devices[device].backend();
         match &op.body {
             Body::Loop(..) => {
-                let inputs = resolver.body_inputs(&alone());
-                prepare(devices, resolver.body(&alone(), &inputs), functions)?;
+                let places = resolver.body_places(&alone());
+                prepare(devices, resolver.body(&alone(), &places), functions)?;
                 continue;
             }
             // Large graphs repeat a few launches, and each needs checking once.
@@ -71,7 +71,7 @@ fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
     };
     let same = |(a, b): (&Launch, &Launch)| {
         a.kernel.is(&b.kernel)
-            && a.grid.has_blocks_like(&b.grid)
+            && Geometry { blocks: b.geometry.blocks, ..a.geometry } == b.geometry
             && a.operands.len() == b.operands.len()
             && a.operands.iter().zip(&b.operands).all(same_operand)
     };

@@ -34,7 +34,7 @@ fn runs_outside_code(op: &Op) -> bool {
     match &op.body {
         Body::Host(..) | Body::AsyncHost(..) | Body::Collective(_) => true,
         Body::Raw(code, _) => !code.is_library,
-        Body::Loop(looped, _) => looped.body.dag.node_weights().any(runs_outside_code),
+        Body::Loop(looped) => looped.body.dag.node_weights().any(runs_outside_code),
         _ => false,
     }
 }

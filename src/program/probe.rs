@@ -59,7 +59,7 @@ impl Probe {
         let timers = dispatches.iter().map(|dispatch| {
             let op = graph.op(dispatch.ops[0]);
             let is_large_copy = matches!(op.body, Body::Copy | Body::Checkpoint)
-                && op.accesses.iter().any(|access| access.rect.total() > MAX_BYTES_BY_KERNEL);
+                && op.accesses.iter().any(|access| access.largest().total() > MAX_BYTES_BY_KERNEL);
             // Timers compare only within a device.
             (is_large_copy && runtime.backend().info().is_gpu() && devices.len() == 1)
                 .then(|| Ok([timer()?, timer()?]))

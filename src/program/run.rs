@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
@@ -12,10 +13,13 @@ use petgraph::graph::NodeIndex;
 
 use super::gates::{CheckpointGates, Gate, GateWatch};
 use super::measured::Progress;
+use super::receiver::{Reader, Receiver};
 use super::run_state::RunState;
 use super::snapshot::Snapshot;
+use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::pending::{Pending, block_on};
+use crate::graph::{Channel, Key};
 use crate::program::frame::Frame;
 use crate::runtime::marker::Marker;
 use crate::runtime::reactor::{Latch, Submission};
@@ -25,12 +29,14 @@ use crate::runtime::reactor::{Latch, Submission};
 /// Polling does not drive the work. The run was started by the call that made it, and if this is
 /// dropped, at any stage, the work goes on to its end. Only a loop whose results nobody can see
 /// then ends early: one that leads to no lasting buffer, host task, closure or collective, nor to a
-/// checkpoint that is awaited.
+/// checkpoint that is awaited or a receiver that is held.
 #[must_use = "the run goes on, but its results and its error are lost"]
 pub struct Run {
     state: State,
     /// Gates and checkpoints that have not been taken, by op.
     stops: Vec<(u32, Stop)>,
+    /// Of the channels whose receivers have not been taken.
+    readers: Vec<(Key, Reader)>,
     /// The submission that follows all others of the run. `None` if the run was refused.
     last: Option<Arc<Submission>>,
     observer: Option<Arc<Observer>>,
@@ -51,9 +57,9 @@ pub(super) enum Stop {
     Checkpoint(usize, oneshot::Receiver<Result<Snapshot>>),
 }
 
-/// Shared by a `Run` and its awaited checkpoints, if the plan has private loops. Once all of those
+/// Shared by a `Run`, its awaited checkpoints and its receivers, if the plan has private loops. Once all of those
 /// are dropped nobody can see the run's results, and the loops may end.
-struct Observer(Weak<RunState>);
+pub(super) struct Observer(Weak<RunState>);
 
 impl Drop for Observer {
     fn drop(&mut self) {
@@ -70,13 +76,23 @@ impl Run {
         let has_private_loops = !run_state.program.private_loops.is_empty();
         let observer = has_private_loops.then(|| Arc::new(Observer(Arc::downgrade(&run_state))));
         let watch = GateWatch::default();
-        Self { state: State::InFlight(run_state), stops, last: Some(last), observer, watch }
+        let readers = run_state.mailboxes.iter().map(|mailbox| Reader(mailbox.clone()));
+        let readers = run_state.program.channels.iter().copied().zip(readers).collect();
+        Self {
+            state: State::InFlight(run_state),
+            stops,
+            readers,
+            last: Some(last),
+            observer,
+            watch,
+        }
     }
 
     pub(super) fn refused(error: Error, frame: Frame) -> Self {
         Self {
             state: State::Failing(error, frame.without_results()),
             stops: Vec::new(),
+            readers: Vec::new(),
             last: None,
             observer: None,
             watch: GateWatch::default(),
@@ -122,6 +138,30 @@ impl Run {
                 Poll::Pending => for_budget.poll_budget(&run_state, &gates, context).map(Err),
             }
         }))
+    }
+
+    /// Takes the stream of the values that the run sends through `channel`. Take it before awaiting the
+    /// run: the values of a channel whose receiver is left are dropped.
+    ///
+    /// A loop pauses while its receiver is behind. So poll the receiver to its end, or drop it, before
+    /// awaiting the run, or do both at once.
+    ///
+    /// # Errors
+    /// If the channel is of another graph or its receiver has been taken, or the run was refused or has
+    /// been polled.
+    pub fn receiver<T: Element>(&mut self, channel: Channel<T>) -> Result<Receiver<T>> {
+        if let Some(at) = self.readers.iter().position(|it| it.0 == channel.key) {
+            let (reader, observer) = (self.readers.swap_remove(at).1, self.observer.clone());
+            return Ok(Receiver { reader, _observer: observer, element: PhantomData });
+        }
+        match &self.state {
+            State::Failing(error, _) => return Err(error.clone()),
+            State::InFlight(run_state) => {
+                _ = run_state.program.plan.0.graph.buffers.buffer(channel.key)?
+            }
+            State::Done => {}
+        }
+        Err(Error::invalid("the channel's receiver has been taken, or the run has been awaited"))
     }
 
     /// Yields how many ops have ended, some 40 times a second if that has changed, and ends with the
@@ -218,6 +258,7 @@ impl Future for Run {
     type Output = Result<Frame, Failed<Frame>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.readers.clear();
         if self.has_untaken_gate() {
             self.cancel_for("the run was awaited before its gates were taken with `Run::gate`");
         }

@@ -1,6 +1,5 @@
 //! What the submissions of one run share: its frame, its instance and its first error.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,16 +9,18 @@ use futures::future::{AbortHandle, AbortRegistration};
 use smallvec::SmallVec;
 use tracing::Span;
 
-use super::gate_latch::GateLatch;
+use super::gate_latch::{Blocker, GateLatch};
+use super::inputs::Inputs;
 use super::instances::{Instance, InstanceUser};
-use super::loaded::{LoadedProgram, ProgramOwner, UsedSlot};
+use super::loaded::{LoadedProgram, ProgramOwner};
 use super::measured::Measured;
 use super::options::RunOptions;
-use super::resolve::{Inputs, Level, Resolver, SlotAddress};
+use super::receiver::Mailbox;
+use super::resolve::Resolver;
 use super::status::Status;
 use crate::backend::{ABANDONED, CANCELLED};
 use crate::base::error::{Error, ErrorKind, FirstError, Result};
-use crate::graph::Footprint;
+use crate::graph::{Footprint, Key, host_value};
 use crate::nvidia::nvtx;
 use crate::program::bindings::{self, Bound};
 use crate::program::frame::Frame;
@@ -35,6 +36,8 @@ pub(super) struct RunState {
     /// Whether debug mode has filled the arena.
     pub has_poisoned: AtomicBool,
     pub span: Span,
+    /// For each of the program's channels.
+    pub mailboxes: Vec<Arc<Mailbox>>,
     /// Set by `cancel`. Without a communicator, it fails the run only if some op is then skipped.
     cancelled: OnceLock<Error>,
     instance: OnceLock<Arc<Instance>>,
@@ -46,7 +49,7 @@ pub(super) struct RunState {
 /// The part of a run's state that is under its lock.
 struct Inner {
     frame: Option<Frame>,
-    /// A claim for each of `inputs.slots`, unless the claims were refused.
+    /// A claim for each of the program's slots, unless the claims were refused.
     claims: Option<Arc<Claims>>,
     /// Emptied when the run fails or is cancelled.
     gates: Vec<GateLatch>,
@@ -77,23 +80,23 @@ pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inpu
     if !Arc::ptr_eq(&frame.plan, &program.plan.0) {
         return Err(ErrorKind::Foreign { what: "frame", owner: "plan" }.into());
     }
-    if let Some(&unset) = program.parameters.iter().find(|&&index| !frame.is_set[index]) {
+    if let Some(&unset) = program.scalars.iter().find(|&&index| !frame.is_set[index]) {
         plan.graph.buffers.parameters[unset].check(None)?;
     }
-    let mut inputs = Inputs {
-        frame: frame.block.address,
-        parameters: frame.parameters.clone(),
-        ..Inputs::default()
-    };
-    let (mut all_bound, mut claims) = (Vec::<&Bound>::new(), Vec::new());
-    for UsedSlot { buffer: slot, bound_at_load } in &program.slots {
+    plan.limits.check_run(&plan.graph, &host_value(&frame.parameters))?;
+    let (mut inputs, slots) =
+        (Inputs::new(&frame.parameters, frame.block.address), program.slots.len());
+    let (mut all_bound, mut claims) =
+        (Vec::<&Bound>::with_capacity(slots), Vec::with_capacity(slots));
+    for (slot, bound_at_load) in program.slots.iter().zip(&program.bound_at_load) {
         let bound =
             frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
         let unbound = || {
             bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
         };
         let bound = bound.ok_or_else(unbound)?;
-        inputs.slots.push(SlotAddress { buffer: *slot, address: bound.range.rect.start });
+        bound.ensure_long_enough(plan, &frame.parameters)?;
+        inputs.words.push(bound.range.rect.start);
         claims.push(bound.claim(&plan.usage));
         all_bound.push(bound);
     }
@@ -112,13 +115,14 @@ impl RunState {
         let measured = is_measured.then(|| Measured::new(program, captures));
         frame.0.reading =
             measured.as_ref().filter(|_| options.profile).map(|it| it.reading.clone());
-        let segments = if inputs.slots.is_empty() { 0 } else { program.segments.len() };
+        let segments = if program.slots.is_empty() { 0 } else { program.segments.len() };
         Arc::new(Self {
             started: (0..segments).map(|_| AtomicUsize::new(0)).collect(),
             measured,
             is_debugged: options.debug || program.runtime.debugs_all,
             has_poisoned: AtomicBool::new(false),
             span: tracing::info_span!("run", graph = name),
+            mailboxes: program.channels.iter().map(|_| Arc::default()).collect(),
             program: program.clone(),
             inputs,
             first_error: Arc::default(),
@@ -184,27 +188,26 @@ impl RunState {
     /// What a library call, a loop or a resident kernel has reported from the device.
     pub fn device_failure(&self) -> Result<()> {
         let failure = self.status().and_then(|status| status.failure());
-        failure.map_or(Ok(()), |failure| self.program.explain(failure))
+        failure.map_or(Ok(()), |failure| {
+            self.program.explain(failure, &|it| self.resolver().length(it))
+        })
     }
 
     /// # Panics
     /// If the run has no instance yet.
-    pub fn instance(&self) -> &Instance {
+    pub fn instance(&self) -> &Arc<Instance> {
         self.instance.get().expect("a run's ops are held back until it has an instance")
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
-        Resolver {
-            plan: &self.program.plan.0,
-            inputs: &self.inputs,
-            arenas: &self.instance().arenas,
-            link: self.program.ranks.as_ref().map(|ranks| &ranks.link),
-            spill: self.instance().spill,
-            status: self.status().map_or(0, |status| status.address),
-            stamps: None,
-            functions: &self.program.functions,
-            level: Level::Top { private_loops: &self.program.private_loops },
-        }
+        self.program.resolver(self.instance(), &self.inputs)
+    }
+
+    /// # Panics
+    /// If the buffer is not a channel's.
+    pub fn mailbox(&self, channel: Key) -> &Mailbox {
+        let at = self.program.channels.iter().position(|&it| it == channel);
+        &self.mailboxes[at.expect("only channels are sent to")]
     }
 
     /// Notes the end of a host task or a gate.
@@ -233,8 +236,9 @@ impl RunState {
 
     /// For each slot, the bytes that the ops in `scope` read and write.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
-        let (plan, Inputs { parameters, slots, .. }) = (&self.program.plan.0, &self.inputs);
-        let is_slot = |buffer| slots.binary_search_by_key(&buffer, |slot| slot.buffer).is_ok();
+        let (plan, parameters, slots) =
+            (&self.program.plan.0, self.inputs.parameters(), &self.program.slots);
+        let is_slot = |buffer| slots.binary_search(&buffer).is_ok();
         let segments = self.program.segments.iter().zip(&self.started);
         let dispatches = segments.flat_map(|(segment, started)| match scope {
             Scope::All => &segment.dispatches[..],
@@ -242,7 +246,7 @@ impl RunState {
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
         let mut by_buffer = plan.graph.footprints(ops, parameters, &is_slot);
-        slots.iter().map(|slot| by_buffer.remove(&slot.buffer).unwrap_or_default()).collect()
+        slots.iter().map(|slot| by_buffer.remove(slot).unwrap_or_default()).collect()
     }
 
     /// As [`Claims::may_start`], for the run's first submission.
@@ -251,13 +255,14 @@ impl RunState {
         claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
     }
 
-    /// The address ranges of the frame and the lasting buffers, each with a `Weak` that dies when
-    /// the memory is freed.
-    pub fn allocations(&self) -> Vec<(Range<u64>, Weak<()>)> {
+    /// For each of these words, which are addresses, a `Weak` that dies when that memory is freed.
+    pub fn liveness(&self, words: impl Iterator<Item = usize>) -> Vec<Weak<()>> {
         let inner = self.inner.lock();
-        let frame = inner.frame.iter().map(|frame| &frame.0.block);
-        let frame = frame.map(|it| (it.address..it.address + it.bytes, it.liveness.downgrade()));
-        frame.chain(inner.claims.iter().flat_map(|claims| claims.allocations())).collect()
+        let of_word = |word: usize| match word.checked_sub(self.inputs.slot_index(0)) {
+            Some(slot) => inner.claims.as_ref().map(|claims| claims.liveness(slot)),
+            None => inner.frame.as_ref().map(|frame| frame.0.block.liveness.downgrade()),
+        };
+        words.map(|word| of_word(word).unwrap_or_default()).collect()
     }
 
     /// Registers an async host task, so that its future is dropped if the run fails or is cancelled.
@@ -344,6 +349,9 @@ impl RunState {
         (inner.range, inner.has_finished) = (None, true);
         if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
             frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
+            for &length in &self.program.device_lengths {
+                frame.0.parameters[length.key.index()] = status.length(length);
+            }
         }
         if inner.is_proven {
             drop(inner);
@@ -356,8 +364,9 @@ impl RunState {
             self.program.instances.leak();
         }
         self.instance.get().inspect(|&instance| {
-            self.program.instances.give_back(instance.clone(), self.inputs.frame, ready)
+            self.program.instances.give_back(instance.clone(), self.inputs.frame(), ready)
         });
+        self.mailboxes.iter().for_each(|mailbox| mailbox.end());
     }
 
     /// The `Run` has been dropped, so nobody will take the frame.
@@ -369,7 +378,7 @@ impl RunState {
     /// Adds what this run keeps from others while it is stalled.
     pub fn add_gated(&self, gated: &mut GatedMemory) {
         if gated.is_new(&*self.first_error) {
-            gated.memory.insert(self.inputs.frame);
+            gated.memory.insert(self.inputs.frame());
             gated.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
             self.program.instances.add_gated(gated);
         }
@@ -383,7 +392,7 @@ impl RunState {
 
 impl InstanceUser for RunState {
     fn frame_address(&self) -> u64 {
-        self.inputs.frame
+        self.inputs.frame()
     }
 
     fn set_instance(&self, instance: Arc<Instance>) {
@@ -392,7 +401,14 @@ impl InstanceUser for RunState {
         status.inspect(|status| status.request(self.inner.lock().requests));
     }
 
-    fn reached_gate(&self) -> Option<GateLatch> {
-        self.gates().into_iter().find(|gate| gate.latch.is_reached())
+    fn blocker(&self) -> Option<Blocker> {
+        let gate = self.gates().into_iter().find(|gate| gate.latch.is_reached());
+        let mut channels = self.program.channels.iter().zip(&self.mailboxes);
+        gate.as_ref().map(GateLatch::blocker).or_else(|| {
+            channels.find_map(|(channel, mailbox)| {
+                let (channel, taken) = (channel.index(), mailbox.backlog()?);
+                Some(Blocker::Receiver { channel, mailbox: Arc::as_ptr(mailbox).addr(), taken })
+            })
+        })
     }
 }

@@ -1,12 +1,15 @@
 //! One segment of a loaded plan: its dispatches, and what decides how they are submitted.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 
-use super::dispatch::{self, Dispatch};
+use super::dispatch::{self, Dispatch, is_near};
+use super::replay::Variation;
 use super::resident::LoadedRegion;
 use super::resolve::{self, Resolver};
-use crate::graph::Body;
+use crate::graph::{Body, Op};
 use crate::plan::duration;
+use crate::profile::ReplayMiss;
 use crate::runtime::reactor::Estimate;
 use crate::schedule::Segment;
 
@@ -19,14 +22,18 @@ pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
     /// How many commands it has, counting those of loops' bodies.
     pub commands: usize,
-    /// How many of the commands depend on a run's inputs, so that a replay may have to update them.
-    pub varying: usize,
+    /// Whether a recording of it has kernels, besides any for its copies.
+    pub has_kernels: bool,
+    /// Whether an op sets or follows a device length. On streams the host must then wait for the device.
+    pub has_device_length: bool,
     /// Whether it calls a closure, a library or NCCL, any of which may block.
     pub has_raw_call: bool,
     pub has_loop: bool,
     pub has_collective: bool,
-    /// Whether it may be run as a CUDA Graph.
-    pub can_replay: bool,
+    /// Why it is never run as a CUDA Graph, if it is not.
+    pub never_replays: Option<ReplayMiss>,
+    /// Found along with its first recording.
+    pub variation: OnceLock<Variation>,
     pub has_run: AtomicBool,
     /// How long it takes on the device: the plan's guess at first, and then learnt from runs.
     pub duration: Estimate,
@@ -45,11 +52,13 @@ impl LoadedSegment {
         let mut loaded = Self {
             dispatches: Box::default(),
             commands: 0,
-            varying: 0,
+            has_kernels: false,
+            has_device_length: false,
             has_raw_call: false,
             has_loop: false,
             has_collective: false,
-            can_replay: resolver.plan.options.replay,
+            never_replays: (!resolver.plan.options.replay).then_some(ReplayMiss::Disabled),
+            variation: OnceLock::new(),
             has_run: AtomicBool::new(false),
             duration: Estimate::new(duration(end - start)),
         };
@@ -59,29 +68,50 @@ impl LoadedSegment {
         let copying_us: f64 = copies.map(|step| step.time_us.end - step.time_us.start).sum();
         let is_long_pipeline = loaded.commands >= LONG_PIPELINE
             && copying_us.min(end - start) >= PIPELINE_US_PER_COMMAND * loaded.commands as f64;
-        loaded.can_replay &= loaded.has_loop || !is_long_pipeline;
+        loaded.forbid(
+            is_long_pipeline && !loaded.has_loop && !loaded.has_device_length,
+            ReplayMiss::LongPipeline,
+        );
         // A CUDA Graph is built for the first device only.
-        loaded.can_replay &= dispatches.iter().all(|dispatch| dispatch.device == 0);
+        loaded.forbid(
+            dispatches.iter().any(|dispatch| dispatch.device != 0),
+            ReplayMiss::SeveralDevices,
+        );
         Self { dispatches, ..loaded }
+    }
+
+    /// Keeps the segment on streams if `applies`. The first reason stays.
+    pub fn forbid(&mut self, applies: bool, reason: ReplayMiss) {
+        self.never_replays = self.never_replays.or(applies.then_some(reason));
     }
 
     /// Counts the commands of `dispatches` and of their loops' bodies, and notes their kinds.
     fn tally(&mut self, resolver: Resolver<'_>, dispatches: &[Dispatch]) {
         for dispatch in dispatches {
             let op = resolver.op(dispatch);
-            let count = resolve::command_count(op);
-            self.commands += count;
-            self.varying += if resolve::varies(resolver.plan, dispatch) { count } else { 0 };
+            self.commands += resolve::command_count(op);
+            let follows_device = |op: &Op| op.device_lengths().next().is_some();
+            let follows_device = !resolver.inputs.parameters().is_empty()
+                && dispatch.ops.iter().any(|&op| follows_device(resolver.plan.graph.op(op)));
+            self.has_device_length |= follows_device;
+            self.has_kernels |= dispatch.ops.len() > 1 || dispatch.region.is_some();
             match &op.body {
+                Body::Launch { .. } => self.has_kernels = true,
+                Body::SetLength(_) => (self.has_kernels, self.has_device_length) = (true, true),
+                Body::Copy => {
+                    let is_near = op.accesses.iter().all(|end| is_near(resolver.plan, op, end));
+                    self.forbid(follows_device && !is_near, ReplayMiss::DeviceLength);
+                }
                 Body::Raw(code, _) => {
                     self.has_raw_call = true;
-                    self.can_replay &= code.capturable;
+                    self.forbid(!code.capturable, ReplayMiss::NotCapturable);
+                    self.forbid(follows_device, ReplayMiss::DeviceLength);
                 }
                 Body::Collective(_) => (self.has_raw_call, self.has_collective) = (true, true),
-                Body::Loop(..) => {
-                    self.has_loop = true;
-                    let inputs = resolver.body_inputs(dispatch);
-                    self.tally(resolver.body(dispatch, &inputs), &dispatch.body);
+                Body::Loop(_) => {
+                    (self.has_loop, self.has_kernels) = (true, true);
+                    let places = resolver.body_places(dispatch);
+                    self.tally(resolver.body(dispatch, &places), &dispatch.body);
                 }
                 _ => {}
             }

@@ -2,58 +2,72 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::graph::Variable;
+use crate::plan::Planned;
+
 /// The code that `decide.ptx` and `resident.cu` write when they stop on request.
-const STOPPED: u32 = u32::MAX;
+pub(super) const STOPPED: u32 = u32::MAX;
 
 // The indices of the words.
 const FAILURE: usize = 0;
 const REQUESTS: usize = 1;
 const FIRST_LOOP: usize = 2;
 
-/// Why the device gave up on a run.
+/// Why the device gave up on a run: the dispatch with this tag failed, or something obeyed a request
+/// to stop.
 #[derive(Clone, Copy)]
-pub(super) enum DeviceFailure {
-    /// A loop or a resident kernel obeyed a request to stop.
-    Stopped,
-    /// The dispatch with this tag failed. The code is a solver's `info`, or the number of a stalled
-    /// block task. Both count from 1.
-    Dispatch { tag: u32, code: u32 },
+pub(super) struct DeviceFailure {
+    pub tag: u32,
+    /// A solver's `info` or the number of a stalled block task, both from 1, a length that was
+    /// refused, or `STOPPED`.
+    pub code: u32,
 }
 
-/// An instance's status words: the first failure on the device, the host's requests to stop, and the
-/// count of each loop's turns.
+/// An instance's status words: the first failure on the device, the host's requests to stop, the count
+/// of each loop's turns, and the value of each device length by its index among the parameters.
 #[derive(Clone, Copy)]
 pub(super) struct Status {
     pub address: u64,
-    loops: usize,
+    first_length: usize,
+    len: usize,
 }
 
 impl Status {
     /// # Safety
-    /// Whenever the result is used, `address` points to `2 + loops` aligned words of pinned memory.
-    pub unsafe fn new(address: u64, loops: usize) -> Self {
-        Self { address, loops }
+    /// Whenever the result is used, `address` points to the plan's status bytes of pinned memory.
+    pub unsafe fn new(address: u64, plan: &Planned) -> Self {
+        let first_length = FIRST_LOOP + plan.loops.len();
+        Self { address, first_length, len: first_length + plan.graph.buffers.device_cells() }
     }
 
-    /// Where a loop counts its turns, given the address of the status words.
-    pub fn turns_address(status: u64, loop_number: usize) -> u64 {
-        status + 8 * (FIRST_LOOP + loop_number) as u64
+    /// Where a loop counts its turns.
+    pub fn turns_address(&self, loop_number: usize) -> u64 {
+        self.address + 8 * (FIRST_LOOP + loop_number) as u64
+    }
+
+    pub fn length_address(&self, length: Variable) -> u64 {
+        self.address + 8 * (self.first_length + length.key.index()) as u64
+    }
+
+    pub fn length(&self, length: Variable) -> u64 {
+        self.words()[self.first_length + length.key.index()].load(Ordering::Acquire)
+    }
+
+    /// For a length that the host has read.
+    pub fn set_length(&self, length: Variable, value: u64) {
+        self.words()[self.first_length + length.key.index()].store(value, Ordering::Release);
     }
 
     fn words(&self) -> &[AtomicU64] {
         let first = std::ptr::with_exposed_provenance(self.address as usize);
         // SAFETY: the caller of `new` promised this many live, aligned words, and the host accesses
         // them only as atomics.
-        unsafe { std::slice::from_raw_parts(first, FIRST_LOOP + self.loops) }
+        unsafe { std::slice::from_raw_parts(first, self.len) }
     }
 
     pub fn failure(&self) -> Option<DeviceFailure> {
         let word = self.words()[FAILURE].load(Ordering::Acquire);
-        match ((word >> 32) as u32, word as u32) {
-            (0, 0) => None,
-            (_, STOPPED) => Some(DeviceFailure::Stopped),
-            (tag, code) => Some(DeviceFailure::Dispatch { tag, code }),
-        }
+        (word != 0).then_some(DeviceFailure { tag: (word >> 32) as u32, code: word as u32 })
     }
 
     /// The requests to stop so far: `CANCELLED` and `ABANDONED`, as bits.

@@ -11,7 +11,7 @@ use crate::backend::{ABANDONED, Backend, Command, Origin, StreamId, Turns};
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::error::Result;
-use crate::graph::Op;
+use crate::graph::{Body, Op, Variable};
 use crate::kernel::Mode;
 use crate::nvidia::nvtx;
 
@@ -86,6 +86,11 @@ impl<'a> Submitter<'a> {
                 )
             })?;
             for index in 0..resolve::command_count(op) {
+                if let Body::SetLength(length) = op.body {
+                    // SAFETY: the run keeps the op's memory.
+                    unsafe { self.set_length(stream, op, length) }
+                        .map_err(|error| error.in_op(&op.label))?;
+                }
                 match self.resolver.command(dispatch, index) {
                     // SAFETY: `turns` was resolved from this dispatch, whose memory the run keeps.
                     Command::Loop(turns) => unsafe { self.run_loop(stream, dispatch, turns) }?,
@@ -103,6 +108,24 @@ impl<'a> Submitter<'a> {
         submitted
             .and_then(|()| self.backend().synchronize(stream))
             .map_err(|error| error.surely_in_op(&op.label))
+    }
+
+    /// Reads a device length, so that later commands can be given its value. Blocks.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    unsafe fn set_length(self, stream: StreamId, op: &Op, length: Variable) -> Result<()> {
+        // SAFETY: the value is the op's one access.
+        let value =
+            unsafe { self.backend().read_flag(stream, self.resolver.rect(&op.accesses[0]).start) }?
+                .into();
+        // After a failure the value means nothing.
+        self.run_state.first_error.result().and_then(|()| self.run_state.device_failure())?;
+        let (plan, status) = (&self.run_state.program.plan.0, self.resolver.status);
+        let checked =
+            plan.limits.check_length(&plan.graph, (length, value), &|it| self.resolver.length(it));
+        status.inspect(|status| status.set_length(length, if checked.is_ok() { value } else { 0 }));
+        checked
     }
 
     /// Runs each block task of a region as a kernel, so that a fault names the task.
@@ -145,9 +168,9 @@ impl<'a> Submitter<'a> {
     /// # Safety
     /// As for [`submit`](Self::submit), and `turns` is the dispatch's command.
     unsafe fn run_loop(self, stream: StreamId, dispatch: &Dispatch, turns: Turns) -> Result<()> {
-        let inputs = self.resolver.body_inputs(dispatch);
+        let places = self.resolver.body_places(dispatch);
         let inside =
-            Submitter { resolver: self.resolver.body(dispatch, &inputs), probe: None, ..self };
+            Submitter { resolver: self.resolver.body(dispatch, &places), probe: None, ..self };
         let status = self.run_state.status().expect("a plan with a loop has a status");
         // On the CPU any op can fail, and no turn may be counted after a failure.
         let can_fail = turns.can_fail || !self.backend().info().is_gpu();

@@ -22,6 +22,7 @@ use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::base::threads;
 use crate::nvidia::nvtx;
+use crate::profile::ReplayMiss;
 use crate::runtime::lease_registry::LeaseRegistry;
 use crate::runtime::measure::{Captures, Clock};
 use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
@@ -33,8 +34,8 @@ pub(crate) struct Runtime {
     pub leases: LeaseRegistry,
     /// Held while work is ordered on lasting buffers, so that all buffers agree on one order.
     pub order: Mutex<(), { rank::ORDER }>,
-    /// How many segments have been submitted op by op.
-    pub on_streams: AtomicU64,
+    /// How many segments have been submitted op by op, for each reason.
+    pub on_streams: [AtomicU64; ReplayMiss::ALL.len()],
     /// How many segments have been replayed as a CUDA Graph.
     pub replayed: AtomicU64,
     /// A GPU's free memory before this executor took any.
@@ -80,7 +81,7 @@ impl Runtime {
             reactor,
             leases: LeaseRegistry::default(),
             order: Mutex::new(()),
-            on_streams: AtomicU64::new(0),
+            on_streams: Default::default(),
             replayed: AtomicU64::new(0),
             captures: Captures::default(),
             clock: Mutex::new(None),

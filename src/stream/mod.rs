@@ -109,7 +109,7 @@ impl Stream {
         });
         let (from, to, claims) = checked.map_err(|error| error.in_op(&op))?;
         // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
-        unsafe { self.destination().command(Command::copy(from, to, false), claims, op) }.map(drop)
+        unsafe { self.destination().command(Command::copy(from, to), claims, op) }.map(drop)
     }
 
     /// Launches a kernel. Its first launch compiles it in the background, and then a wrong argument
@@ -132,7 +132,7 @@ impl Stream {
     ) -> Result<()> {
         let op = Label::here(Name::Shared(kernel.shared_name()));
         let checked = grid.check().and_then(|()| {
-            if grid.items.iter().any(|items| items.follows.is_some()) {
+            if grid.varies() {
                 return Err(Error::invalid("a grid on a stream cannot follow a graph's length"));
             }
             let (values, claims) = arg::resolve(args)?;
@@ -146,7 +146,7 @@ impl Stream {
         let command = Command::Launch {
             kernel: kernel.clone(),
             function: Function::default(),
-            geometry: grid.geometry(|items| items.max),
+            geometry: grid.geometry(),
             values,
         };
         // SAFETY: the caller promises that the kernel touches only its arguments, as declared, and

@@ -34,6 +34,16 @@ pub fn saving_any_bytes(options: PlanOptions) -> PlanOptions {
     PlanOptions { min_saving: 1, ..options }
 }
 
+/// From now on, new options make a run wait for its recording. A segment's second run then replays.
+pub fn wait_for_recordings() {
+    crate::plan::options::WAITS_FOR_RECORDINGS.store(true, std::sync::atomic::Ordering::Relaxed);
+}
+
+/// Options with which no run waits for a recording, as outside the tests.
+pub fn recording_in_background(options: PlanOptions) -> PlanOptions {
+    PlanOptions { waits_for_recordings: false, ..options }
+}
+
 /// One broken plan for each wait between lanes or between segments, with that wait taken out.
 pub fn without_each_wait(plan: &Plan) -> impl Iterator<Item = Plan> {
     enum Wait {

@@ -44,6 +44,7 @@ pub struct Suite {
 }
 
 pub fn run(modules: &[fn(&mut Suite)]) -> ExitCode {
+    overlane::testing::wait_for_recordings();
     let probe = || overlane::testing::compile(&Kernel::cuda("k", "__global__ void k() {}"));
     let has_nvrtc = !cfg!(miri)
         && !probe().is_err_and(|error| matches!(error.kind(), ErrorKind::Unavailable { .. }));

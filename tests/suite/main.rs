@@ -19,9 +19,11 @@ mod arenas;
 mod blocking;
 mod budgets;
 mod builtins;
+mod channels;
 mod chunks;
 mod compile;
 mod cuda;
+mod device_lengths;
 mod devices;
 mod exits;
 mod faults;
@@ -49,6 +51,7 @@ mod process;
 mod profiles;
 mod programs;
 mod ranks;
+mod recordings;
 mod regions;
 mod replays;
 mod resident;
@@ -63,6 +66,7 @@ mod submission;
 mod tensors;
 mod tools;
 mod tracker;
+mod varying;
 
 fn main() -> std::process::ExitCode {
     if let Ok(what) = std::env::var(exits::EXIT_WHILE) {
@@ -84,6 +88,10 @@ fn main() -> std::process::ExitCode {
         loops::register,
         regions::register,
         replays::register,
+        recordings::register,
+        varying::register,
+        device_lengths::register,
+        channels::register,
         resident::register,
         devices::register,
         exits::register,

@@ -2,7 +2,7 @@
 
 use overlane::{Bindings, Executor, Graph, Op, PlanOptions, Resident, ops};
 
-use crate::harness::{Outcome, Suite, load};
+use crate::harness::{Outcome, Suite};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
@@ -75,7 +75,9 @@ async fn a_recording_is_not_used_with_memory_that_was_freed_and_came_back(
     graph.add(ops::fill(slot.range(..8), 7))?;
     graph.copy(host.range(8..), slot.range(8..))?;
     graph.copy(slot.region(8, ..4, ..2), host.range(..8))?;
-    let program = load(&gpu, &graph, 1).await?;
+    let plan = graph
+        .plan_with(overlane::testing::recording_in_background(PlanOptions::new().in_flight(1)))?;
+    let program = gpu.load(plan).await?;
     let (mut buffer, mut frame) = (gpu.zeros("buffer", ITEMS).await?, program.frame().await?);
     for round in 0..8 {
         frame[host].fill(round);
@@ -84,6 +86,7 @@ async fn a_recording_is_not_used_with_memory_that_was_freed_and_came_back(
         for _ in 0..4 {
             frame = program.run(frame).await?;
             assert_eq!(frame[host][..4], [7, 7, round, round]);
+            program.recorded().await?;
         }
         assert_eq!(buffer.range(ITEMS - 1..).download().await?, [round]);
         let is_recorded = gpu.device().name != "CPU back end";

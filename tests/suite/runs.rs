@@ -100,8 +100,8 @@ async fn scalars_and_lengths_vary_without_a_new_plan(gpu: Executor) -> Outcome {
         assert_error!(frame.set(k, 10), ErrorKind::Parameter { .. }, "`k`", "10", "1..=9");
         assert_error!(frame.set_len(n, most + 1), ErrorKind::Parameter { .. });
     }
-    // The first run is on streams, and so is the first whose fill is empty.
-    assert_eq!(gpu.stats().replayed, if gpu.device().name == "CPU back end" { 0 } else { 8 });
+    // Only the first run is on streams.
+    assert_eq!(gpu.stats().replayed, if gpu.device().name == "CPU back end" { 0 } else { 9 });
     Ok(())
 }
 

@@ -221,7 +221,7 @@ async fn counting_loops(
         let mut graph = Graph::new();
         let x = graph.output::<u32>("x", 64);
         graph.add(ops::fill(x, 0))?;
-        let node = graph.repeat("loop", turns.into(), |body| {
+        let node = graph.repeat("loop", u64::from(turns), |body| {
             (0..kernels).try_for_each(|_| body.add(ops::shift(x, 1)).map(drop))
         })?;
         let program = load(gpu, &graph, 1).await?;

@@ -50,6 +50,9 @@ impl Timer for HostTimer {
 #[expect(clippy::large_enum_variant, reason = "most items are commands")]
 pub(crate) enum Item {
     Run(Command, Label, Arc<FirstError>),
+    /// A node of a recording, whose command is known only when its turn comes.
+    #[cfg(feature = "testing")]
+    RunLate(Box<dyn FnOnce() -> Command + Send>, Label, Arc<FirstError>),
     Set(Arc<Flag>),
     Wait(Arc<Flag>),
     Signal(Arc<AtomicU64>, u64, Option<Unparker>),
@@ -73,6 +76,13 @@ impl Item {
                 // SAFETY: the caller of `enqueue` keeps the command's memory for the device until a later
                 // signal, and the plan orders all other uses of it.
                 first_error.note(unsafe { execute(&command) }.map_err(|error| error.in_op(&op)));
+            }
+            #[cfg(feature = "testing")]
+            Self::RunLate(command, op, first_error) => {
+                let command = Some(command()).filter(|command| !command.is_empty());
+                command
+                    .into_iter()
+                    .for_each(|it| Self::Run(it, op.clone(), first_error.clone()).perform());
             }
             Self::Set(flag) => {
                 *flag.0.lock() = true;
@@ -132,7 +142,9 @@ unsafe fn execute(command: &Command) -> Result<()> {
         Command::Time(timer) => HostTimer::of(&**timer).store(host_nanos(), Ordering::Release),
         // SAFETY: the caller vouches for both sides, and the ranks agreed on the order at load.
         Command::Collective(link, exchange) => unsafe { link.issue(StreamId(0), exchange) }?,
-        Command::Loop(_) => return Err(Error::invalid("a stream cannot take a loop")),
+        Command::Loop(_) | Command::Update(_) => {
+            return Err(Error::invalid("a stream cannot take this command"));
+        }
         Command::Fill { to, pattern, .. } => {
             // SAFETY: the caller vouches that these bytes are valid, and that only this command uses them.
             let bytes =

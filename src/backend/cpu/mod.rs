@@ -23,6 +23,7 @@ use super::{
 use crate::base::bytes::Bytes;
 use crate::base::device::{Device, DeviceInfo, Space};
 use crate::base::error::{Error, Result};
+use crate::graph::is_send;
 use crate::kernel::{Kernel, Value};
 
 /// What carries out the streams: threads, or the simulator.
@@ -44,7 +45,9 @@ pub(crate) trait Engine: Send + Sync + 'static {
         None
     }
 
-    fn recording(&self, _nodes: &[Node]) -> Option<Box<dyn GraphExec>> {
+    const CAN_RECORD: bool = false;
+
+    fn recording(&self, _nodes: &[Node], _values: &[u64]) -> Option<Box<dyn GraphExec>> {
         None
     }
 }
@@ -151,9 +154,12 @@ impl<E: Engine> Backend for Cpu<E> {
         if command.is_empty() {
             return Ok(());
         }
+        // A send's first value is its channel, in pinned memory, which every device reaches.
+        let pinned =
+            usize::from(matches!(&command, Command::Launch { kernel, .. } if is_send(kernel)));
         if let Command::Launch { values, .. } | Command::Raw { values, .. } = &command
             && E::IS_STRICT
-            && values
+            && values[pinned..]
                 .iter()
                 .any(|it| matches!(it, Value::Memory(rect, ..) if !self.heap.holds(*rect)))
         {
@@ -212,9 +218,13 @@ impl<E: Engine> Backend for Cpu<E> {
         Ok(Arc::<HostTimer>::default())
     }
 
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>> {
+    fn can_record(&self) -> bool {
+        E::CAN_RECORD
+    }
+
+    fn recording(&self, nodes: &[Node], values: &[u64]) -> Result<Option<Box<dyn GraphExec>>> {
         self.engine.call("recording")?;
-        Ok(self.engine.recording(nodes))
+        Ok(self.engine.recording(nodes, values))
     }
 
     fn new_id(&self) -> Result<[u8; ID_BYTES]> {

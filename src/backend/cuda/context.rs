@@ -39,6 +39,8 @@ pub(super) struct Owned {
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
     pub spare_counters: Vec<PinnedCounter>,
+    /// By space and size: see `slab.rs`.
+    pub spare_pieces: HashMap<(Space, u64), Vec<u64>>,
     /// The green context in which closures are captured. It is made for the first capture.
     pub green: Option<Handle<newer::CUgreenCtx>>,
     memory: HashMap<u64, Space>,

@@ -1,8 +1,10 @@
 //! Loads kernels, and checks launches against their real parameters and limits.
 
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
+use smallvec::SmallVec;
 
 use super::context::Context;
 use super::headers::Headers;
@@ -23,7 +25,8 @@ pub(super) struct Loaded {
     pub raw: Handle<sys::CUfunction>,
     /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
     pub supports_pdl: bool,
-    parameter_sizes: Vec<usize>,
+    /// The bytes of each, among those of all.
+    pub parameters: Vec<Range<usize>>,
     max_threads: u64,
     max_shared_bytes: u64,
 }
@@ -79,16 +82,16 @@ impl Loaded {
                     false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
                 }
             })?;
-        let mut parameter_sizes = Vec::new();
+        let mut parameters = Vec::new();
         // SAFETY: the function has just been loaded, and each call writes only the numbers given.
         unsafe {
             loop {
-                let mut size = 0;
-                match newer::cuFuncGetParamInfo(raw.0, parameter_sizes.len(), &mut 0, &mut size) {
+                let (mut offset, mut size) = (0, 0);
+                match newer::cuFuncGetParamInfo(raw.0, parameters.len(), &mut offset, &mut size) {
                     Err(error) if is_invalid_value(&error) => break,
                     result => result?,
                 }
-                parameter_sizes.push(size);
+                parameters.push(offset..offset + size);
             }
             let get =
                 |attribute| cu_get!(cuFuncGetAttribute(attribute, raw.0)).map(|value| value as u64);
@@ -98,7 +101,7 @@ impl Loaded {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, max_shared_bytes as i32))?;
             let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { module, raw, supports_pdl, parameter_sizes, max_threads, max_shared_bytes })
+            Ok(Self { module, raw, supports_pdl, parameters, max_threads, max_shared_bytes })
         }
     }
 
@@ -122,7 +125,7 @@ impl Loaded {
             }
             .into());
         }
-        let sizes = &self.parameter_sizes;
+        let sizes = SmallVec::<[usize; 16]>::from_iter(self.parameters.iter().map(Range::len));
         let fits = |at: usize| match &values[at] {
             Value::Memory(..) => sizes[at] == 8,
             Value::Bytes(bytes, _) => sizes[at] == bytes.len(),

@@ -18,9 +18,11 @@ mod params;
 mod pdl;
 mod recording;
 mod resident;
+mod slab;
 mod support;
 mod timer;
 mod tokens;
+mod updater;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -240,7 +242,7 @@ impl Backend for Cuda {
             return Ok(());
         }
         let (_current, stream) = (self.0.context.enter()?, raw_stream(stream));
-        if let Some(call) = self.0.call(&command, false)? {
+        if let Some(call) = self.0.call(&command, None)? {
             let mut attributes =
                 params::attributes(&call.geometry, origin.priority.min(self.0.top_priority));
             attributes
@@ -348,9 +350,9 @@ impl Backend for Cuda {
         Ok(Arc::new(timer::TimingEvent::new(&self.0)?))
     }
 
-    fn recording(&self, nodes: &[Node]) -> Result<Option<Box<dyn GraphExec>>> {
+    fn recording(&self, nodes: &[Node], values: &[u64]) -> Result<Option<Box<dyn GraphExec>>> {
         let _slow = SlowCall::begin();
-        Ok(recording::CudaGraph::new(&self.0, nodes)?.map(|graph| Box::new(graph) as _))
+        Ok(recording::CudaGraph::new(&self.0, nodes, values)?.map(|graph| Box::new(graph) as _))
     }
 
     fn enable_peer_access(&self, other: &dyn Backend) -> Result<bool> {

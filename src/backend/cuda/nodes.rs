@@ -23,8 +23,8 @@ pub(super) struct Builder<'a> {
 pub(super) struct Conditional {
     pub handle: u64,
     pub body: Handle<CUgraph>,
-    /// The decider before the node, and the one in its body.
-    pub deciders: [Handle<CUgraphNode>; 2],
+    /// The decider before the node.
+    pub first: Handle<CUgraphNode>,
 }
 
 /// The driver wants null for an empty list.
@@ -33,7 +33,7 @@ fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
 }
 
 impl Builder<'_> {
-    /// `may_overlap` allows a programmatic edge: `after` is then one kernel node, and neither is ever disabled.
+    /// `may_overlap` allows a programmatic edge: `after` is then one kernel node.
     pub fn kernel(
         self,
         call: &Call<'_>,
@@ -133,6 +133,6 @@ impl Builder<'_> {
             newer::cuGraphAddNode_v2(&mut node, self.graph, &first, null(), 1, &mut params)?;
             Handle(*params.of.conditional.bodies)
         };
-        Ok((node, Conditional { handle, body, deciders: [Handle(first), Handle(null_mut())] }))
+        Ok((node, Conditional { handle, body, first: Handle(first) }))
     }
 }

@@ -76,7 +76,7 @@ pub(super) fn launch(
     }
 }
 
-/// A node cannot have an empty grid, so it gets the smallest valid one, and is then disabled.
+/// A node cannot have an empty grid, so it gets the smallest valid one until its updater has run.
 pub(super) fn kernel_node(
     function: sys::CUfunction,
     geometry: &Geometry,

@@ -1,4 +1,4 @@
-//! The kernels of `support.ptx` and `decide.ptx`, and the launch that stands for a command.
+//! The kernels of `support.ptx`, `decide.ptx` and `update.ptx`, and the launch that stands for a command.
 
 use std::borrow::Cow;
 use std::ffi::CStr;
@@ -10,7 +10,7 @@ use super::context::Context;
 use super::functions::Loaded;
 use super::{Gpu, functions, pdl};
 use crate::backend::command::MAX_COPIES;
-use crate::backend::{Command, PinnedCounter, Turns};
+use crate::backend::{Command, Field, Part, PinnedCounter, Turns};
 use crate::base::device::DeviceInfo;
 use crate::base::element::ElementType;
 use crate::base::error::Result;
@@ -21,7 +21,10 @@ use crate::nvidia::newer;
 
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
+const UPDATE_PTX: &str = concat!(include_str!("update.ptx"), "\0");
 const COPY_THREADS: u32 = 128;
+/// Enough to fill a large chip. More would only slow a copy that turns out to be short.
+const MAX_COPY_BLOCKS: u64 = 2048;
 /// How often a decider reads the requests to stop. A read of pinned memory takes a microsecond or more.
 const NANOSECONDS_BETWEEN_ASKING: u64 = 200_000;
 
@@ -31,10 +34,43 @@ pub(super) struct Support {
     finish: Function,
     copy: Function,
     gather: Function,
+    fill: Function,
     stamp: Function,
     report: Function,
-    /// Loaded for the first loop, as it links against the driver.
-    decide: Mutex<Option<Function>, { rank::BACKEND }>,
+    decide: Linked,
+    update: Linked,
+}
+
+/// A kernel that calls the device runtime. It is loaded when first needed, as linking may fail.
+#[derive(Default)]
+struct Linked(Mutex<Option<Function>, { rank::BACKEND }>);
+
+impl Linked {
+    /// May block.
+    fn get(&self, context: &Context, ptx: &str, name: &CStr) -> Result<Function> {
+        let mut loaded = self.0.lock();
+        if let Some(function) = *loaded {
+            return Ok(function);
+        }
+        let entry = functions::load_entry(context, ptx.as_bytes(), name);
+        Ok(*loaded.insert(entry.map_err(|failure| failure.0)?.1))
+    }
+}
+
+/// Where a field of a copy, a fill or a loop is among the parameters of the kernel that stands for it.
+pub(super) fn parameter_offset(command: &Command, Field { argument, part }: Field) -> usize {
+    8 * match (command, part) {
+        (Command::Copies(_), Part::Start) => argument / 2 * 3 + argument % 2,
+        (Command::Copies(_), _) => argument / 2 * 3 + 2,
+        (Command::Fill { .. }, Part::Start) => 0,
+        (Command::Fill { .. }, _) | (_, Part::Flag) => 1,
+        (_, Part::Start) => argument,
+        (_, Part::Pitch) => 2 + argument,
+        (_, Part::MaxTurns) => 3,
+        (_, Part::Bytes) => 4,
+        (_, Part::Rows) => 5,
+        (_, Part::Number(_) | Part::Blocks(_)) => unreachable!("only a launch has these"),
+    }
 }
 
 /// A launch of a user's kernel or of a support kernel.
@@ -79,16 +115,23 @@ impl Support {
             gather,
             stamp,
             report: beside(c"report")?,
-            decide: Mutex::new(None),
+            fill: beside(c"fill")?,
+            decide: Linked::default(),
+            update: Linked::default(),
         })
     }
 }
 
 impl Gpu {
-    /// The kernel launch that carries out a command, if one does. A single small copy becomes a kernel
-    /// only with `copies_too`.
-    pub fn call<'a>(&self, command: &'a Command, copies_too: bool) -> Result<Option<Call<'a>>> {
-        let blocks = |bytes: u64| (bytes as u32).div_ceil(16 * COPY_THREADS).max(1);
+    /// The kernel launch that carries out a command, if one does. A single copy or a fill becomes a
+    /// kernel only if it is given its [`pieces`](crate::backend::Node::pieces).
+    pub fn call<'a>(&self, command: &'a Command, pieces: Option<u64>) -> Result<Option<Call<'a>>> {
+        let blocks =
+            |pieces: u64| pieces.div_ceil(COPY_THREADS.into()).clamp(1, MAX_COPY_BLOCKS) as u32;
+        let striding = |function, values: &[u64]| {
+            let values = values.iter().copied().map(Value::Count).collect();
+            Call::new(function, [blocks(pieces.unwrap_or(0)), 1], COPY_THREADS, values)
+        };
         Ok(Some(match command {
             Command::Launch { function, geometry, values, .. } => {
                 let &Loaded { raw, supports_pdl, .. } = Loaded::of(function)?;
@@ -99,19 +142,23 @@ impl Gpu {
                     supports_pdl,
                 }
             }
-            Command::Copy { from, to, suits_kernel: true } if copies_too => {
-                let values = [to.start, from.start, to.bytes].map(Value::Count);
-                Call::new(self.support.copy, [blocks(to.bytes), 1], COPY_THREADS, values.into())
+            Command::Copy { from, to } if pieces.is_some() => striding(
+                self.support.copy,
+                &[from.start, to.start, from.pitch, to.pitch, to.bytes, to.rows],
+            ),
+            &Command::Fill { to, pattern, .. } if pieces.is_some() => {
+                striding(self.support.fill, &[to.start, to.bytes, pattern.into()])
             }
             Command::Copies(copies) => {
                 let mut table = [[0; 3]; MAX_COPIES];
                 table
                     .iter_mut()
                     .zip(copies)
-                    .for_each(|(row, it)| *row = [it.to, it.from, it.bytes]);
+                    .for_each(|(row, it)| *row = [it.from, it.to, it.bytes]);
                 let table =
                     Value::Bytes(bytemuck::cast_slice(&table).into(), ElementType::of::<u8>());
-                let longest = copies.iter().map(|it| it.bytes).max().unwrap_or(0);
+                let longest =
+                    copies.iter().map(|it| it.bytes.div_ceil(16)).chain(pieces).max().unwrap_or(0);
                 Call::new(
                     self.support.gather,
                     [blocks(longest), copies.len() as u32],
@@ -131,25 +178,24 @@ impl Gpu {
 
     /// A kernel that does nothing.
     pub fn nothing(&self) -> Call<'static> {
-        Call::single(self.support.copy, &[0; 3])
+        Call::single(self.support.copy, &[0; 6])
     }
 
     pub fn finish(&self, counter: PinnedCounter) -> Call<'static> {
         Call::single(self.support.finish, &[counter.address()])
     }
 
+    /// The kernel of `update.ptx`. May block. Like a decider, it gets no programmatic edge.
+    pub fn update(&self, threads: u32, values: &[u64]) -> Result<Call<'static>> {
+        let function = self.support.update.get(&self.context, UPDATE_PTX, c"update")?;
+        Ok(Call::new(function, [1, 1], threads, values.iter().copied().map(Value::Count).collect()))
+    }
+
     /// The kernel of `decide.ptx`, before a loop's first turn or after any. May block.
     ///
     /// It gets no programmatic edge: one into a kernel that sets a condition faults the device.
     pub fn decide(&self, condition: u64, turns: Turns, is_first: bool) -> Result<Call<'static>> {
-        let mut loaded = self.support.decide.lock();
-        let function = match *loaded {
-            Some(function) => function,
-            None => {
-                let entry = functions::load_entry(&self.context, DECIDE_PTX.as_bytes(), c"decide");
-                *loaded.insert(entry.map_err(|failure| failure.0)?.1)
-            }
-        };
+        let function = self.support.decide.get(&self.context, DECIDE_PTX, c"decide")?;
         let Turns { flag, state, max, status, stops_on, can_fail, count } = turns;
         let quiet = if can_fail { 0 } else { NANOSECONDS_BETWEEN_ASKING };
         let [flag, count] = [flag, count].map(Option::unwrap_or_default);

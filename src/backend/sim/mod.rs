@@ -140,6 +140,7 @@ impl State {
 
 impl Engine for Simulator {
     const IS_STRICT: bool = true;
+    const CAN_RECORD: bool = true;
 
     fn stream(&self) -> StreamId {
         let lanes = &mut self.0.state.lock().lanes;
@@ -190,11 +191,11 @@ impl Engine for Simulator {
         Some(self.0.state.lock().random.u8(1..))
     }
 
-    fn recording(&self, nodes: &[Node]) -> Option<Box<dyn GraphExec>> {
+    fn recording(&self, nodes: &[Node], values: &[u64]) -> Option<Box<dyn GraphExec>> {
         if nodes.iter().any(|node| matches!(node.command, Command::Loop(_))) {
             return None;
         }
         let random = self.0.state.lock().random.fork();
-        Some(Box::new(recording::Shuffled::new(self.clone(), random, nodes)))
+        Some(Box::new(recording::Shuffled::new(self.clone(), random, nodes, values)))
     }
 }

@@ -4,66 +4,84 @@ use std::sync::Arc;
 
 use super::Simulator;
 use crate::backend::cpu::{Engine, Item};
-use crate::backend::{Command, GraphExec, Node, PinnedCounter, StreamId};
-use crate::base::error::{FirstError, Label, Result};
+use crate::backend::{Command, GraphExec, Node, PinnedCounter, StreamId, Update};
+use crate::base::byte_rect::ByteRect;
+use crate::base::error::{FirstError, Result};
+use crate::base::lock::Mutex;
 use crate::graph::Topology;
 
 pub(super) struct Shuffled {
     device: Simulator,
     random: fastrand::Rng,
-    commands: Vec<(Command, Label)>,
     edges: Topology,
+    state: Arc<Mutex<State>>,
+}
+
+/// What lasts from one launch to the next, as it does on a GPU.
+struct State {
+    nodes: Vec<Node>,
+    values: Vec<u64>,
+}
+
+impl State {
+    /// The node's command as it is now. An updater does its work here.
+    fn take_turn(&mut self, node: u32, given: &[u64]) -> Command {
+        let command = self.nodes[node as usize].command.clone();
+        let Command::Update(Update { is_first, instructions }) = command else { return command };
+        if is_first {
+            self.values.copy_from_slice(given);
+        }
+        // SAFETY: whoever launched the recording keeps the memory of every node.
+        instructions
+            .iter()
+            .for_each(|instruction| unsafe { instruction.execute(&mut self.values) });
+        for target in self.nodes.iter_mut().filter(|it| it.updater == Some(node)) {
+            for patch in &target.patches {
+                target.command.set(patch.field, self.values[patch.value as usize] + patch.plus);
+            }
+        }
+        Command::Nothing
+    }
 }
 
 impl Shuffled {
-    pub fn new(device: Simulator, random: fastrand::Rng, nodes: &[Node]) -> Self {
+    pub fn new(device: Simulator, random: fastrand::Rng, nodes: &[Node], values: &[u64]) -> Self {
         let edges =
             (0..).zip(nodes).flat_map(|(to, node)| node.after.iter().map(move |&from| (from, to)));
-        let commands = nodes.iter().map(|node| (node.command.clone(), node.op.clone())).collect();
-        Self { device, random, commands, edges: Topology::from_edges(nodes.len(), edges) }
+        let state = Arc::new(Mutex::new(State { nodes: nodes.to_vec(), values: values.to_vec() }));
+        Self { device, random, edges: Topology::from_edges(nodes.len(), edges), state }
     }
 }
 
 impl GraphExec for Shuffled {
-    fn update(&mut self, node: usize, command: &Command) -> Result<bool> {
+    fn update_copy(&mut self, node: usize, from: ByteRect, to: ByteRect) -> Result<bool> {
         self.device.call("update")?;
+        let command = &mut self.state.lock().nodes[node].command;
         // It refuses the updates that a CUDA Graph refuses.
-        let is_switched = command.is_empty() != self.commands[node].0.is_empty();
-        let is_frozen = (is_switched && self.binds_allocations(node))
-            || matches!(
-                command,
-                Command::Raw { .. }
-                    | Command::Copy { to: crate::base::byte_rect::ByteRect { rows: 2.., .. }, .. }
-            );
-        if !is_frozen {
-            self.commands[node].0 = command.clone();
+        let is_possible = !command.is_empty() && !to.is_empty() && to.rows == 1;
+        if is_possible {
+            *command = Command::Copy { from, to };
         }
-        Ok(!is_frozen)
-    }
-
-    fn binds_allocations(&self, node: usize) -> bool {
-        !matches!(
-            self.commands[node].0,
-            Command::Launch { .. } | Command::Copies(_) | Command::Copy { suits_kernel: true, .. }
-        )
+        Ok(is_possible)
     }
 
     unsafe fn launch(
         &mut self,
         stream: StreamId,
+        values: &[u64],
         first_error: &Arc<FirstError>,
     ) -> Result<Option<PinnedCounter>> {
         self.device.call("launch")?;
-        let nodes = 0..self.commands.len() as u32;
+        let (nodes, given) = (0..self.state.lock().nodes.len() as u32, Arc::<[u64]>::from(values));
         let mut missing: Vec<_> =
             nodes.clone().map(|node| self.edges.before.of(node).len()).collect();
         let mut ready: Vec<_> = nodes.filter(|&node| missing[node as usize] == 0).collect();
         while !ready.is_empty() {
             let node = ready.swap_remove(self.random.usize(..ready.len()));
-            let (command, op) = self.commands[node as usize].clone();
-            if !command.is_empty() {
-                self.device.push(stream, Item::Run(command, op, first_error.clone()))?;
-            }
+            let op = self.state.lock().nodes[node as usize].op.clone();
+            let (state, given) = (self.state.clone(), given.clone());
+            let command = Box::new(move || state.lock().take_turn(node, &given));
+            self.device.push(stream, Item::RunLate(command, op, first_error.clone()))?;
             for &next in self.edges.after.of(node) {
                 missing[next as usize] -= 1;
                 ready.extend((missing[next as usize] == 0).then_some(next));

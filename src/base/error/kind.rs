@@ -196,6 +196,14 @@ pub enum ErrorKind {
     #[error("it has waited {waited:?} for the shut gate `{gate}`, {why}")]
     #[non_exhaustive]
     Gated { gate: String, waited: std::time::Duration, why: &'static str },
+    /// A run gave up waiting for an arena, because the run that holds it is paused until its values
+    /// are received.
+    #[error(
+        "it has waited {waited:?} for the arena of an earlier run, whose values on `{channel}` are not \
+         being received; take them, drop that receiver, or raise `in_flight` or `stall_limit`"
+    )]
+    #[non_exhaustive]
+    Unreceived { channel: String, waited: std::time::Duration },
     /// An async host task cannot make progress, because `wait` blocks every thread of its tokio
     /// runtime.
     #[error(

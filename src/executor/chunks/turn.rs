@@ -93,7 +93,7 @@ impl<F> Turn<F> {
         let parameters = &self.graph.buffers.parameters;
         let longest = Vec::from_iter(parameters.iter().map(|it| it.default.unwrap_or(0)));
         let mut shortest = longest.clone();
-        shortest[self.items.key.index()] = 1;
+        shortest[self.items.0.key.index()] = 1;
         let [mut longest, mut shortest] = [longest, shortest].map(|parameters| {
             let ops =
                 self.order.iter().copied().filter(|_| scope == Scope::All || self.has_started);

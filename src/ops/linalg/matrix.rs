@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use crate::base::byte_rect::ByteRect;
 use crate::base::element::Element;
 use crate::base::error::{Error, Result};
-use crate::graph::{Access, Extent, MAX_BYTES, View, bounds};
+use crate::graph::{Access, Extent, MAX_BYTES, Varying, View, bounds};
 use crate::kernel::{Mode, Value};
 use crate::ops::library::{Call, address, dimension};
 
@@ -120,7 +120,7 @@ impl<T: Element> Matrix<T> {
     /// A vector as one column.
     pub(super) fn column(view: View<T>) -> Self {
         let access = view.read();
-        Self::column_major(view, access.elements(access.extent()), 1)
+        Self::column_major(view, access.count(), 1)
     }
 
     /// An access that covers the matrix. A write whose elements cannot be declared exactly becomes
@@ -135,12 +135,12 @@ impl<T: Element> Matrix<T> {
             return Ok(whole);
         } else if let Some(error) = self.error {
             return refuse(error);
-        } else if pitch < line || pitch > i32::MAX as u128 || !whole.rect.is_contiguous() {
+        } else if pitch < line || pitch > i32::MAX as u128 || !whole.is_contiguous() {
             return refuse("needs a contiguous view, and a pitch from its line's length to 2³¹");
         } else if lines * line * batch == 0 {
             return Ok(Access {
                 rect: ByteRect::line(whole.rect.start, 0),
-                follows: None,
+                varying: None,
                 mode,
                 ..whole
             });
@@ -170,22 +170,31 @@ impl<T: Element> Matrix<T> {
         }
         .flat();
         let is_dense = is_exact && rect.rows == 1;
-        let follows = match [self.batch, self.lines, self.line].map(|it| it.follows.is_some()) {
+        let varying_bytes = match [self.batch, self.lines, self.line].map(Extent::varies) {
             [false, false, false] => None,
-            [true, false, false] if is_dense && stride == one => {
-                self.batch.times(one as u64 * size).follows
-            }
-            [false, true, false] if is_dense && batch == 1 => {
-                self.lines.times(line as u64 * size).follows
-            }
-            [false, false, true] if batch * lines == 1 => self.line.times(size).follows,
+            [true, false, false] if is_dense && stride == one => Some((self.batch, one)),
+            [false, true, false] if is_dense && batch == 1 => Some((self.lines, line)),
+            [false, false, true] if batch * lines == 1 => Some((self.line, 1)),
             _ => {
                 is_exact = false;
                 None
             }
         };
-        let mode = if mode == Mode::Write && !is_exact { Mode::Update } else { mode };
-        Ok(Access { rect, follows, mode, ..whole })
+        let bytes = varying_bytes.map(|(count, each)| count.formula().times(each as u64 * size));
+        let access = if whole.moves() {
+            // Rows that move by any amount have no rectangle around them, so the gaps count too.
+            is_exact &= is_dense;
+            let bytes = bytes.unwrap_or((all as u64 * size).into());
+            let reach = whole.offset().add(&bytes).max().min(whole.rect.end() - start);
+            let varying = Varying::line(whole.offset(), bytes);
+            Access { rect: ByteRect::line(start, reach), varying, ..whole }
+        } else {
+            Access { rect, varying: bytes.and_then(|it| Varying::line(0.into(), it)), ..whole }
+        };
+        Ok(Access {
+            mode: if mode == Mode::Write && !is_exact { Mode::Update } else { mode },
+            ..access
+        })
     }
 
     /// Appends the matrix to a call's arguments: its view, rows, columns and batch size.
@@ -264,8 +273,7 @@ impl RawMatrix {
 
 impl<T: Element> fmt::Debug for Matrix<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let show =
-            |it: Extent| format!("{}{}", if it.follows.is_some() { "up to " } else { "" }, it.max);
+        let show = |it: Extent| format!("{}{}", if it.varies() { "up to " } else { "" }, it.max);
         match self.batch == Extent::fixed(1) {
             true => write!(f, "a matrix of {} × {}", show(self.rows()), show(self.columns())),
             false => write!(

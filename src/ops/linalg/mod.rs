@@ -19,11 +19,13 @@
 //! # Ok::<(), overlane::Error>(())
 //! ```
 
+mod factor;
 mod matrix;
 mod on_cpu;
 mod on_gpu;
 mod pivots;
 
+pub use factor::Factor;
 pub use matrix::Matrix;
 use matrix::MatrixArg;
 pub(super) use on_cpu::Strided;
@@ -101,7 +103,7 @@ fn square<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> MatrixArg
 #[track_caller]
 fn product<T: Float>(
     name: &'static str,
-    [alpha, beta]: [f64; 2],
+    [alpha, beta]: [Factor; 2],
     [a, b, c]: [Matrix<T>; 3],
     precision: Precision,
 ) -> Op {
@@ -111,9 +113,10 @@ fn product<T: Float>(
     matching(&mut call, a.rows() == c.rows() && suits(a), a, c);
     matching(&mut call, b.columns() == c.columns() && suits(b), b, c);
     let flops = 2.0 * volume(&[c.count(), c.rows(), c.columns(), a.columns()]);
-    let written = if beta == 0.0 { Mode::Write } else { Mode::Update };
+    let written = if beta.is_zero { Mode::Write } else { Mode::Update };
     let all =
         [(a, Mode::Read), (b, Mode::Read), (c, written)].map(|(it, mode)| it.pass(&mut call, mode));
+    let factors = [alpha, beta].map(|it| it.pass(&mut call));
     // SAFETY: the shapes match, and the op's accesses cover the three matrices.
     unsafe {
         call.op::<T>(
@@ -122,13 +125,16 @@ fn product<T: Float>(
             move |handle, lane| {
                 on_gpu::gemm::<T>(
                     cublasHandle_t(handle),
-                    [alpha, beta],
+                    factors.map(|it| it.resolve(lane.values)),
                     all.map(|it| it.resolve(lane.values)),
                     precision,
                 )
             },
             move |values| {
-                on_cpu::batched_gemm::<T>([alpha, beta], all.map(|it| it.resolve(values)));
+                on_cpu::batched_gemm::<T>(
+                    factors.map(|it| it.resolve(values)),
+                    all.map(|it| it.resolve(values)),
+                );
                 Ok(())
             },
         )
@@ -142,31 +148,43 @@ fn product<T: Float>(
 /// 0, `c` is not read.
 ///
 /// Even so, an earlier op must have written `c` if its elements cannot be declared exactly: if it
-/// has gaps and follows a length, or is a batch with gaps.
+/// has gaps and follows a length, or is a batch with gaps. The same holds if `beta` is a scalar.
 #[track_caller]
-pub fn gemm<T: Float>(alpha: f64, a: Matrix<T>, b: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], Precision::Full)
+pub fn gemm<T: Float>(
+    alpha: impl Into<Factor>,
+    a: Matrix<T>,
+    b: Matrix<T>,
+    beta: impl Into<Factor>,
+    c: Matrix<T>,
+) -> Op {
+    product("gemm", [alpha.into(), beta.into()], [a, b, c], Precision::Full)
 }
 
 /// As [`gemm`], but a GPU may round `a` and `b` to TF32's 10 bits, to use its tensor cores.
 #[track_caller]
-pub fn gemm_tf32(alpha: f64, a: Matrix<f32>, b: Matrix<f32>, beta: f64, c: Matrix<f32>) -> Op {
-    product("gemm", [alpha, beta], [a, b, c], Precision::Tf32)
+pub fn gemm_tf32(
+    alpha: impl Into<Factor>,
+    a: Matrix<f32>,
+    b: Matrix<f32>,
+    beta: impl Into<Factor>,
+    c: Matrix<f32>,
+) -> Op {
+    product("gemm", [alpha.into(), beta.into()], [a, b, c], Precision::Tf32)
 }
 
 /// `y = alpha a x + beta y`, for contiguous vectors. For strided vectors, give [`gemm`] single
 /// columns.
 #[track_caller]
 pub fn gemv<T: Float>(
-    alpha: f64,
+    alpha: impl Into<Factor>,
     a: Matrix<T>,
     x: impl Into<View<T>>,
-    beta: f64,
+    beta: impl Into<Factor>,
     y: impl Into<View<T>>,
 ) -> Op {
     product(
         "gemv",
-        [alpha, beta],
+        [alpha.into(), beta.into()],
         [a, Matrix::column(x.into()), Matrix::column(y.into())],
         Precision::Full,
     )

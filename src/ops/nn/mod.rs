@@ -19,7 +19,7 @@ use super::template::Template;
 use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::tensor_shape::{Layout, TensorShape};
-use crate::graph::{Extent, Op, View};
+use crate::graph::{Op, View};
 use crate::kernel::{HostCode, Mode};
 use crate::nvidia::ffi::cudnnHandle_t;
 
@@ -121,8 +121,7 @@ impl<T: Float> Shaped<T> {
 
     fn pass(self, call: &mut Call, mode: Mode) {
         let (access, len) = (self.view.read(), self.shape.len());
-        let fits = access.rect.is_contiguous()
-            && access.elements(access.extent()) == Extent::fixed(len as u64);
+        let fits = access.is_contiguous() && access.count() == (len as u64).into();
         call.ensure(fits, || {
             [
                 format!("a view of {} elements", self.view.len()),

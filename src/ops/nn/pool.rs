@@ -53,9 +53,9 @@ pub(super) fn launch<T: Float>(
         Pooling::Mean => "Mean",
     };
     let name = format!("pool<{}, {pooling}>", T::DEVICE_NAME);
-    Launch {
-        kernel: Kernel::cuda(&name, SOURCE).with_host_code(twin),
-        grid: Grid::cover(y.len(), THREADS),
-        operands: vec![Operand::Access(0), Operand::Access(1), Operand::Value(Value::of(geometry))],
-    }
+    Launch::new(
+        Kernel::cuda(&name, SOURCE).with_host_code(twin),
+        Grid::cover(y.len(), THREADS),
+        vec![Operand::Access(0), Operand::Access(1), Operand::Value(Value::of(geometry))],
+    )
 }

@@ -1,7 +1,7 @@
 //! The launch of `softmax.cu`.
 
 use crate::base::tensor_shape::{Layout, TensorShape};
-use crate::graph::{Extent, Grid, Launch, Operand};
+use crate::graph::{Grid, Launch, Operand};
 use crate::kernel::HostCode;
 use crate::ops::Float;
 use crate::ops::template::{THREADS, Template};
@@ -26,10 +26,10 @@ pub(super) fn launch<T: Float>(shape: TensorShape, twin: HostCode) -> Launch {
         (channels / CHANNELS_PER_THREAD).min(THREADS).next_power_of_two()
     };
     // An empty batch may have sides too large for the kernel's parameters. It launches no block.
-    let counts = [places, channels, inner, lanes].map(|count| Extent::from(count.min(shape.len())));
-    Launch {
-        kernel: SOFTMAX.instance::<T>().with_host_code(twin),
-        grid: Grid::new(places.div_ceil(THREADS / lanes), THREADS),
-        operands: (0..2).map(Operand::Access).chain(counts.map(Operand::Count)).collect(),
-    }
+    let counts = [places, channels, inner, lanes].map(|count| count.min(shape.len()) as u64);
+    Launch::new(
+        SOFTMAX.instance::<T>().with_host_code(twin),
+        Grid::new(places.div_ceil(THREADS / lanes), THREADS),
+        (0..2).map(Operand::Access).chain(counts.map(|it| Operand::Count(it.into()))).collect(),
+    )
 }

@@ -15,7 +15,7 @@ use super::arena_map::{ArenaMap, Cell, Owner, Request};
 use super::gaps::Gaps;
 use crate::base::byte_rect::ByteRect;
 use crate::base::element::ElementType;
-use crate::graph::{ALIGN, Access, Body, BufferInfo, Extent, GraphData, Lists, Op, Storage};
+use crate::graph::{ALIGN, Access, Body, BufferInfo, GraphData, Lists, Op, Storage};
 use crate::kernel::Mode;
 use crate::plan::cost::{self, Class};
 use crate::plan::uses::{Effect, Uses, is_whole};
@@ -331,6 +331,7 @@ impl Spiller<'_> {
         let (Body::Copy, [from, to]) = (&op.body, &op.accesses[..]) else { return None };
         let (ours, theirs) = if from.buffer() == buffer as usize { (from, to) } else { (to, from) };
         if !is_whole(self.original, ours)
+            || !theirs.is_exact()
             || self.original.buffers.list[theirs.buffer()].storage == Storage::Arena
         {
             return None;
@@ -364,7 +365,7 @@ impl Placed {
     fn add_part(&mut self, original: u32, part: &Range<u64>) -> u32 {
         let buffer = self.add_buffer(original, Storage::Arena);
         let info = &mut Arc::make_mut(&mut self.graph).buffers.list[buffer as usize];
-        (info.element, info.len) = (ElementType::of::<u8>(), Extent::fixed(part.end - part.start));
+        (info.element, info.len) = (ElementType::of::<u8>(), (part.end - part.start).into());
         self.spills.part_starts.insert(buffer as usize, part.start);
         buffer
     }
@@ -377,6 +378,6 @@ impl Placed {
     fn whole(&self, buffer: u32) -> Access {
         let info = &self.graph.buffers.list[buffer as usize];
         let (key, rect, element) = (info.key, ByteRect::line(0, info.bytes()), info.element);
-        Access { key, rect, follows: None, mode: Mode::Read, element, error: None }
+        Access::fixed(key, rect, Mode::Read, element)
     }
 }

@@ -1,6 +1,6 @@
 //! The layout of a region's task lists in the arena, and the inputs that each launch supplies.
 
-use crate::graph::{ALIGN, Extent, GraphData, Key, Op, Operand, Storage};
+use crate::graph::{ALIGN, Formula, GraphData, Key, Op, Operand, Storage};
 use crate::schedule::{ResidentSteps, Step};
 
 /// A task's header has 18 bits for its number.
@@ -12,27 +12,23 @@ const FLAG_BYTES: u64 = 128;
 
 /// A value that is known only at run time, and is added to a task's argument. The task lists hold
 /// the constant part, and never change.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Input {
-    Arena,
-    /// By buffer index.
-    Slot(usize),
+    /// The start of the arena, or of the slot with this index, plus as much as a view has moved.
+    Address(Option<usize>, Formula),
     Scalar(Key),
-    Count(Extent),
+    Count(Formula),
 }
 
 pub(crate) fn input(graph: &GraphData, op: &Op, operand: &Operand) -> Option<Input> {
-    match *operand {
+    match operand {
         Operand::Access(access) => {
-            let buffer = op.accesses[access].buffer();
-            Some(if graph.buffers.list[buffer].storage == Storage::Slot {
-                Input::Slot(buffer)
-            } else {
-                Input::Arena
-            })
+            let (buffer, offset) = (op.accesses[*access].buffer(), op.accesses[*access].offset());
+            let is_slot = graph.buffers.list[buffer].storage == Storage::Slot;
+            Some(Input::Address(is_slot.then_some(buffer), offset))
         }
-        Operand::Scalar(key) => Some(Input::Scalar(key)),
-        Operand::Count(count) => count.follows.map(|_| Input::Count(count)),
+        Operand::Scalar(key, _) => Some(Input::Scalar(*key)),
+        Operand::Count(count) => count.varies().then(|| Input::Count(count.clone())),
         Operand::Value(_) => None,
     }
 }

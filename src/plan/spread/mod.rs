@@ -15,7 +15,7 @@ use super::serial::Orders;
 use super::uses::Uses;
 use super::{PlanOptions, lanes};
 use crate::base::error::{Error, Result};
-use crate::graph::{Body, GraphData, Topology};
+use crate::graph::{Body, GraphData, Storage, Topology};
 
 /// Placement is greedy, so balancing the load may move work whose results take longer to copy back
 /// than to compute. The balanced placement is therefore compared with leaving every op beside its
@@ -25,6 +25,7 @@ pub(super) fn spread(
     topology: &Topology,
     options: &PlanOptions,
 ) -> Result<GraphData> {
+    let graph = &beside_varying_slots(graph)?;
     // Copies that share a staging buffer are serialised in this order. Tiering it ensures that no
     // op ends up behind a gate that it does not depend on.
     let order = Orders::new(graph, topology, &Uses::new(graph, 0)).tiered(topology.order.clone());
@@ -36,6 +37,27 @@ pub(super) fn spread(
     }
     let second = transfers::add(graph, &order, &local, options);
     Ok(if makespan_us(&second, options)? < makespan_us(&first, options)? { second } else { first })
+}
+
+/// Places each op that uses a slot of varying length on the slot's device. A replica would be filled
+/// up to the bound, which the bound buffer may not reach.
+fn beside_varying_slots(original: &Arc<GraphData>) -> Result<Arc<GraphData>> {
+    let mut graph = original.clone();
+    for op in original.dag.node_indices() {
+        let buffers =
+            original.dag[op].accesses.iter().map(|it| &original.buffers.list[it.buffer()]);
+        for slot in buffers.filter(|info| info.storage == Storage::Slot && info.len.varies()) {
+            let (op, home) = (&mut Arc::make_mut(&mut graph).dag[op], slot.device() as u32);
+            if *op.device.get_or_insert(home) != home {
+                let problem = format!(
+                    "slot `{}` varies in length, so only ops on its own device can use it; copy it to a buffer first",
+                    &*slot.name
+                );
+                return Err(Error::invalid(problem).in_op(&op.label));
+            }
+        }
+    }
+    Ok(graph)
 }
 
 /// Estimates the makespan. Costs do not say whether a kernel fills its device, so this is the mean
@@ -63,7 +85,7 @@ pub(super) fn check(graph: &GraphData, devices: usize) -> Result<()> {
         beyond(op.device).map_or(Ok(()), |problem| {
             Err(Error::invalid(format!("it {problem}")).in_op(&op.label))
         })?;
-        if let Body::Loop(looped, _) = &op.body
+        if let Body::Loop(looped) = &op.body
             && let Some(inner) = looped.body.dag.node_weights().find(|inner| inner.device.is_some())
         {
             let problem = "a loop or a branch runs on one device as a whole; remove `on` and place a buffer that it writes, or unroll it";

@@ -8,7 +8,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
 use crate::base::element::ElementType;
 use crate::base::error::Name;
-use crate::graph::{Access, Body, BufferInfo, Extent, GraphData, Key, Op, Stage, Storage};
+use crate::graph::{Access, Body, BufferInfo, GraphData, Key, Op, Stage, Storage};
 use crate::kernel::Mode;
 use crate::plan::PlanOptions;
 
@@ -90,7 +90,7 @@ impl Replicator {
             }
             let (buffer, mut from) = (access.buffer(), device);
             // A write that follows a length may leave some of the old bytes in place.
-            if access.mode.reads() || access.follows.is_some() {
+            if access.mode.reads() || !access.is_exact() {
                 match self.holders_of_all(buffer, access.rect) {
                     holders @ 1.. if may_read_peer && at == 0 => {
                         from = pick_source(holders, device)
@@ -177,14 +177,7 @@ impl Replicator {
         [source, target]: [u32; 2],
         stage: Stage,
     ) {
-        let access = |key, rect, mode| Access {
-            key,
-            rect,
-            follows: None,
-            mode,
-            element: ElementType::of::<u8>(),
-            error: None,
-        };
+        let access = |key, rect, mode| Access::fixed(key, rect, mode, ElementType::of::<u8>());
         let from = access(self.replica(buffer, source), rect, Mode::Read);
         let to = access(self.replica(buffer, target), rect, Mode::Write);
         let name = self.graph.buffers.list[buffer].name.to_string();
@@ -219,12 +212,12 @@ impl Replicator {
                 Name::Fixed("staging"),
                 Storage::Frame,
                 ElementType::of::<u8>(),
-                Extent::fixed(0),
+                0.into(),
             ),
         };
         own.push(key);
         let len = &mut buffers.list[key.index()].len;
-        len.max = len.max.max(bytes);
+        *len = len.constant().max(bytes).into();
         key
     }
 

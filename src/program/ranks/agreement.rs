@@ -103,8 +103,7 @@ impl Agreement {
             return Ok(None);
         };
         let (rank, world) = (self.ranks.member.rank, self.ranks.member.world);
-        let counts =
-            [first, &op.accesses[op.accesses.len() - 1]].map(|it| it.elements(it.extent()).max);
+        let counts = [first, &op.accesses[op.accesses.len() - 1]].map(|it| it.count().max());
         let problem = match (*pattern, counts) {
             (Pattern::AllGather, [part, all]) | (Pattern::ReduceScatter(_), [all, part])
                 if part.checked_mul(world as u64) != Some(all) =>
@@ -179,9 +178,9 @@ impl Agreement {
         let (origin, _watchdog) =
             (Origin { first_error, op, priority: 0, is_early: false }, self.ranks.watchdog());
         let commands = [
-            Command::copy(host_own, from, false),
+            Command::copy(host_own, from),
             Command::Collective(link.clone(), exchange),
-            Command::copy(to, host_all, false),
+            Command::copy(to, host_all),
         ];
         // SAFETY: only the load whose place in the order has come uses the scratch memory. That is
         // kept until the stream has been synchronised, or leaked if synchronising fails.

@@ -74,7 +74,7 @@ impl<'a> Needs<'a> {
             Operand::Value(Value::Bytes(bytes, _)) => list.extend(bytes.chunks(8).map(|part| {
                 (part.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0)
             })),
-            Operand::Count(count) if source == 0 => list.push((count.max, 0)),
+            Operand::Count(count) if source == 0 => list.push((count.constant(), 0)),
             _ => list.push((0, source)),
         }
     }

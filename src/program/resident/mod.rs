@@ -175,8 +175,10 @@ fn looks(plan: &Planned) -> Vec<Looks> {
         }
         end -= 1;
         let op = plan.graph.op(steps[end].op);
-        let is_user_code = matches!(op.body, Body::Raw(..) | Body::Loop(..) | Body::Collective(_))
-            || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
+        let is_user_code = matches!(
+            op.body,
+            Body::Raw(..) | Body::Loop(_) | Body::SetLength(_) | Body::Collective(_)
+        ) || op.launches().iter().any(|launch| !launch.kernel.is_built_in());
         // A failed run starts no host task, and nothing after one.
         needs_inputs[steps[end].op as usize] =
             !op.is_on_host() && (is_user_code || is_needed(&needs_inputs, end));
@@ -186,7 +188,12 @@ fn looks(plan: &Planned) -> Vec<Looks> {
 
 impl LoadedRegion {
     /// The kernel launch for one run. Its only argument is the struct `Launch` of `resident.cu`.
-    pub fn command(&self, args: RegionArgs, value_of: impl Fn(Input) -> u64) -> Command {
+    /// `value_of` is given each input, and its offset in that struct.
+    pub fn command(
+        &self,
+        args: RegionArgs,
+        mut value_of: impl FnMut(&Input, usize) -> u64,
+    ) -> Command {
         let start = args.arena + self.offset;
         let mut words = Vec::with_capacity(13 + padded_input_count(self.inputs.len()));
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
@@ -197,7 +204,7 @@ impl LoadedRegion {
         words.extend([self.window_start, self.window_length]);
         let end = words.len() + padded_input_count(self.inputs.len());
         words.push(0);
-        words.extend(self.inputs.iter().copied().map(value_of));
+        self.inputs.iter().for_each(|input| words.push(value_of(input, 8 * words.len())));
         words.resize(end, 0);
         let launch = Value::Bytes(bytemuck::cast_slice(&words).into(), ElementType::of::<u8>());
         Command::Launch {

@@ -136,7 +136,7 @@ impl StagingRing<'_> {
             let (from, to) = if is_upload { (slot, device) } else { (device, slot) };
             // SAFETY: the copy is between one slot and a piece of the device's share, of equal
             // length. The caller keeps both until the submission ends.
-            unsafe { start.enqueue(stream, Command::copy(from, to, false), &op) }
+            unsafe { start.enqueue(stream, Command::copy(from, to), &op) }
         };
         if !is_upload {
             enqueue(0, host.len().min(slot_bytes as usize))?;
@@ -200,7 +200,7 @@ pub(crate) fn direct<T>(
     let len = |range: &BufferRange| range.rect.bytes as usize / size_of::<T>();
     ensure_same_len(len(from), len(to))?;
     let claims = vec![from.claim(Mode::Read), to.claim(Mode::Write).with_sides_after(sides_after)];
-    let copy = Command::copy(from.rect, to.rect, false);
+    let copy = Command::copy(from.rect, to.rect);
     let op = Label { name: Name::Fixed("copy"), location: None };
     // SAFETY: the copy reads `from` and writes `to`, which is what `claims` declare.
     unsafe { Destination::pool(&from.memory.runtime).command(copy, claims, op) }

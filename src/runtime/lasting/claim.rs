@@ -146,11 +146,9 @@ impl Claims {
         self.0.iter().map(|claim| claim.memory.address)
     }
 
-    /// The addresses of each allocation, and a `Weak` that dies when the allocation is freed.
-    pub fn allocations(&self) -> impl Iterator<Item = (Range<u64>, Weak<()>)> {
-        self.0.iter().map(|Claim { memory, .. }| {
-            (memory.address..memory.address + memory.bytes, memory.liveness.downgrade())
-        })
+    /// A `Weak` that dies when the memory of the claim with this index is freed.
+    pub fn liveness(&self, claim: usize) -> Weak<()> {
+        self.0[claim].memory.liveness.downgrade()
     }
 
     /// [`Claim::footprint`] for each claim.

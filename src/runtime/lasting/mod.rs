@@ -55,7 +55,8 @@ pub(crate) struct Lasting {
     pub bytes: u64,
     history: Mutex<History, { rank::HISTORY }>,
     poison: Poison,
-    liveness: Liveness,
+    /// Dropped before `owner`, which may wait for it to end.
+    pub liveness: Liveness,
     /// Set if this is a side of a tensor.
     newer: Option<Newer>,
     /// Keeps the memory allocated: a `PoolAlloc`, or memory that a user handed over.

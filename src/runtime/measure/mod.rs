@@ -40,6 +40,7 @@ impl Reading {
             ops: Vec::new(),
             bytes: Vec::new(),
             turns: Vec::new(),
+            misses: Vec::new(),
             host: Some(HostTimes { called, submitted, seen: called, woke: None }),
         });
         Arc::new(Self {

@@ -201,8 +201,7 @@ impl Memory {
         let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
         let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
         for ((capacity, address), liveness) in spare {
-            // Dropped before the free, as the next allocation may get this address.
-            drop(liveness);
+            liveness.end();
             // SAFETY: the back end allocated `address` in `space`, and it has just left the spare
             // list. It got there when its `PoolAlloc` was dropped, which work does only after the
             // device has finished with it.

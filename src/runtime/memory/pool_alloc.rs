@@ -34,6 +34,14 @@ impl Liveness {
     pub fn downgrade(&self) -> Weak<()> {
         Arc::downgrade(&self.0)
     }
+
+    /// Call this before the free. It blocks while a recording that names the memory is being made.
+    pub fn end(mut self) {
+        while let Err(held) = Arc::try_unwrap(self.0) {
+            self.0 = held;
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+    }
 }
 
 impl UserRef {

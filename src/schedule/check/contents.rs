@@ -82,7 +82,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
     for (step, placed) in schedule.steps.iter().enumerate() {
         let (op, is_added) = (order.op(step), placed.op as usize >= own_ops);
         // A write that follows a length may leave old bytes in place.
-        let reads = op.accesses.iter().filter(|it| it.mode.reads() || it.follows.is_some());
+        let reads = op.accesses.iter().filter(|it| it.mode.reads() || !it.is_exact());
         for access in reads.filter(|_| !is_added) {
             let (actual, expected) = (&actual[access.buffer()], &expected[original(access).0]);
             if !rect(access).runs().all(|run| within(actual, run.clone()).eq(within(expected, run)))
@@ -96,7 +96,7 @@ pub(super) fn check(order: &Order<'_>) -> Result<()> {
             (_, [from, to]) if is_added => copy(&mut actual, stand_in(from), stand_in(to)),
             // A spilled buffer may be fetched from the other side of such a copy.
             (Body::Copy, [from, to])
-                if to.follows.is_none() && (is_outside(from) || is_outside(to)) =>
+                if from.is_exact() && to.is_exact() && (is_outside(from) || is_outside(to)) =>
             {
                 copy(&mut actual, stand_in(from), stand_in(to));
                 copy(&mut expected, original(from), original(to));

@@ -2,6 +2,7 @@
 
 mod contents;
 mod devices;
+mod lengths;
 mod order;
 mod races;
 mod regions;
@@ -19,6 +20,7 @@ pub(crate) fn check(graph: &GraphData, schedule: &Schedule) -> Result<()> {
         let [first, second] = [edge.source(), edge.target()].map(|op| order.step_of[op.index()]);
         order.require(first, second, || "the graph has that edge".to_owned())?;
     }
+    lengths::check(&order)?;
     races::check(&order)?;
     devices::check(&order)?;
     regions::check(&order)?;

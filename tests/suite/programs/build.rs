@@ -8,13 +8,13 @@ use overlane::args::Arg;
 use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
-    Buffer, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall, Result,
-    Scalar, Slot, View, ops,
+    Buffer, Channel, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall,
+    Result, Scalar, Slot, View, ops,
 };
 
 use super::case::{
-    Action, Amount, Case, Code, Fold, Function, Kind, LENGTHS, Nesting, Options, SCALARS, Shape,
-    Span, Step, Via, actions, writes,
+    Action, Amount, Case, Code, Count, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Move, Nesting,
+    Options, SCALARS, Shape, Span, Step, Varies, Via, actions, writes,
 };
 use super::code;
 
@@ -22,6 +22,7 @@ use super::code;
 pub struct Handles {
     pub scalars: [Scalar<u32>; SCALARS],
     pub lengths: [Length; LENGTHS],
+    pub channel: Channel<u32>,
     pub in_frame: Vec<(usize, Buffer<u32>)>,
     pub slots: Vec<(usize, Slot<u32>)>,
     pub gates: Vec<NodeIndex>,
@@ -32,7 +33,7 @@ pub struct Handles {
 
 pub fn build(case: &Case) -> Result<(Plan, Handles)> {
     let mut graph = Graph::new();
-    let mut builder = Builder::new(case, &mut graph);
+    let mut builder = Builder::new(case, &mut graph, |length| length < HOST_LENGTHS);
     for step in &case.steps {
         // A body cannot declare inputs, outputs or slots, so those come just before it.
         for span in actions(std::slice::from_ref(step)).into_iter().flat_map(Action::spans) {
@@ -60,6 +61,9 @@ fn plan(graph: &Graph, chosen: Options) -> Result<Plan> {
         true => overlane::testing::saving_any_bytes(options),
         false => options.effort(Duration::ZERO),
     };
+    if chosen.records_in_background {
+        options = overlane::testing::recording_in_background(options);
+    }
     let Some(slack) = chosen.budget_slack else { return graph.plan_with(options) };
     // The refusal of a budget of 0 names the smallest that works.
     graph.plan_with(options.clone().budget(0)).or_else(|error| match error.kind() {
@@ -68,6 +72,35 @@ fn plan(graph: &Graph, chosen: Options) -> Result<Plan> {
         }
         _ => Err(error),
     })
+}
+
+/// The least that the channel may have, so that loops often pause.
+fn capacity(case: &Case) -> usize {
+    /// The most that `steps` send in all, and in one turn of an outermost loop.
+    fn sent(case: &Case, steps: &[Step]) -> [usize; 2] {
+        let each = steps.iter().map(|step| match step.action {
+            Action::Send(span) => [span.shape.count(case.bounds); 2],
+            Action::Nested { nesting, ref body } => {
+                let [all, in_a_turn] = sent(case, body);
+                match nesting {
+                    Nesting::Repeat { turns } | Nesting::While { max_turns: turns, .. } => {
+                        [all * turns as usize, all]
+                    }
+                    Nesting::RepeatFor { length } => [all * case.bounds[length], all],
+                    Nesting::When { .. } => [all; 2],
+                    Nesting::Inline => [all, in_a_turn],
+                }
+            }
+            _ => [0; 2],
+        });
+        each.fold([0; 2], |[all, max], [more, in_a_turn]| [all + more, max.max(in_a_turn)])
+    }
+    // A loop with no turns is checked too.
+    let bodies = actions(&case.steps).into_iter().filter_map(|action| match action {
+        Action::Nested { body, .. } => Some(sent(case, body)[1]),
+        _ => None,
+    });
+    bodies.fold(sent(case, &case.steps)[1], usize::max)
 }
 
 struct Builder<'a> {
@@ -79,12 +112,15 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(case: &'a Case, graph: &mut Graph) -> Self {
+    /// `is_known` says which lengths have their values from outside the graph.
+    fn new(case: &'a Case, graph: &mut Graph, is_known: impl Fn(usize) -> bool) -> Self {
         let handles = Handles {
             scalars: std::array::from_fn(|at| graph.scalar(&format!("scalar{at}"), ..)),
             lengths: std::array::from_fn(|at| {
-                graph.length(&format!("length{at}"), case.bounds[at])
+                let declare = if is_known(at) { Graph::length } else { Graph::device_length };
+                declare(graph, &format!("length{at}"), case.bounds[at])
             }),
+            channel: graph.channel("channel", capacity(case)),
             in_frame: Vec::new(),
             slots: Vec::new(),
             gates: Vec::new(),
@@ -114,27 +150,55 @@ impl<'a> Builder<'a> {
             Kind::Output => in_frame(graph.output(name, extent)),
             Kind::Host => in_frame(graph.host(name, extent)),
             Kind::Arena => *graph.buffer(name, extent),
-            Kind::Slot { .. } => slot(graph.slot(name, self.case.len(buffer))),
-            Kind::HostSlot { .. } => slot(graph.host_slot(name, self.case.len(buffer))),
+            Kind::Slot { .. } => slot(graph.slot(name, extent)),
+            Kind::HostSlot { .. } => slot(graph.host_slot(name, extent)),
         };
         self.views.insert(buffer, (view, 0));
         declaration.device.map_or(Ok(()), |it| graph.place(view, it % self.case.options.devices))
     }
 
     fn extent(&self, shape: Shape) -> Extent {
-        match shape {
-            Shape::Follows { length, factor } => self.handles.lengths[length] * factor,
-            _ => shape.count(self.case.bounds).into(),
+        let lengths = self.handles.lengths;
+        let Shape::Follows { count, factor } = shape.flat() else {
+            return shape.count(self.case.bounds).into();
+        };
+        factor
+            * match count {
+                Count::Of(length) => lengths[length].into(),
+                Count::Sum(a, b) => lengths[a] + lengths[b],
+                Count::Product(a, b) => lengths[a] * lengths[b],
+                Count::Min(a, b) => lengths[a].min(lengths[b]),
+                Count::InSteps { length, step, .. } => lengths[length].in_steps(step),
+            }
+    }
+
+    /// The rows and the columns of `Rows`.
+    fn sides(&self, rows: usize, columns: usize, varies: Varies) -> [Extent; 2] {
+        match varies {
+            Varies::Neither => [rows.into(), columns.into()],
+            Varies::Rows(length) => [self.handles.lengths[length].into(), columns.into()],
+            Varies::Columns(length) => [rows.into(), self.handles.lengths[length].into()],
         }
     }
 
     fn view(&self, span: Span) -> View<u32> {
         let (view, first) = self.views[&span.buffer];
-        let rest = view.range(span.start - first..);
-        match span.shape {
-            Shape::Rows { rows, columns, pitch } => rest.region(pitch, ..rows, ..columns),
-            shape => rest.first(self.extent(shape)),
-        }
+        let (rest, none) = (view.range(span.start - first..), Extent::from(0));
+        let moves = span
+            .moves
+            .map(|Move { length, step }| (Extent::from(self.handles.lengths[length]), step));
+        let Shape::Rows { rows, columns, pitch, varies } = span.shape else {
+            return rest
+                .at(moves.map_or(none, |(length, step)| length * step), self.extent(span.shape));
+        };
+        let [down, right] = match moves {
+            Some((length, step)) if step == pitch => [length, none],
+            Some((length, _)) => [none, length],
+            None => [none; 2],
+        };
+        let all = rest.region(pitch, ..rows + down.bound(), ..columns + right.bound());
+        let [rows, columns] = self.sides(rows, columns, varies);
+        all.rows(down, rows).columns(right, columns)
     }
 
     fn amount(&self, amount: Amount) -> ops::Amount<u32> {
@@ -207,6 +271,20 @@ impl<'a> Builder<'a> {
             Action::Stir { code, from, to, keeps_old, salt, micros } => {
                 self.stir(code, from, to, keeps_old, salt, micros)
             }
+            Action::SetLength { length, from } => {
+                let (value, modulus) =
+                    (graph.buffer::<u32>("value", 1), self.case.bounds[length] as u32 + 1);
+                // SAFETY: the kernel touches one element of each view.
+                unsafe {
+                    graph.launch(
+                        &code::REMAINDER,
+                        Grid::new(1, 1),
+                        (value.write(), view(from).read(), modulus),
+                    )
+                }?;
+                Op::set_len(self.handles.lengths[length], value)
+            }
+            Action::Send(span) => return graph.send(view(span), self.handles.channel).map(drop),
             Action::Barrier => Op::barrier(),
             Action::Gate => Op::gate(),
             Action::Checkpoint(ref spans) => {
@@ -255,8 +333,10 @@ impl<'a> Builder<'a> {
     ) -> Op {
         let count = self.extent(to.shape);
         let (columns, pitch) = match to.shape {
-            Shape::Rows { columns, pitch, .. } => (columns, pitch),
-            shape => (shape.count(self.case.bounds), 0),
+            Shape::Rows { rows, columns, pitch, varies } => {
+                (self.sides(rows, columns, varies)[1], pitch)
+            }
+            shape => (shape.count(self.case.bounds).into(), 0),
         };
         let target = if keeps_old { self.view(to).update() } else { self.view(to).write() };
         let args: Vec<Arg> = vec![
@@ -288,6 +368,9 @@ impl<'a> Builder<'a> {
         let known = self.handles.loops.len();
         let added = match nesting {
             Nesting::Repeat { turns } => graph.repeat("repeat", turns, |it| self.steps(it, steps)),
+            Nesting::RepeatFor { length } => {
+                graph.repeat("repeat for", self.handles.lengths[length], |it| self.steps(it, steps))
+            }
             Nesting::While { flag, max_turns } => {
                 graph.repeat_while("while", self.view(flag), max_turns, |it| self.steps(it, steps))
             }
@@ -308,8 +391,10 @@ impl<'a> Builder<'a> {
     /// Builds `steps` as a graph of their own, linked to the range that they use of each buffer here.
     fn inline(&self, graph: &mut Graph, steps: &[Step]) -> Result<()> {
         let mut other = Graph::new();
-        let mut inner = Builder::new(self.case, &mut other);
-        let mut links = Links::new();
+        let sets = |action: &Action, wanted| matches!(*action, Action::SetLength { length, .. } if length == wanted);
+        let is_known = |length| !actions(steps).into_iter().any(|action| sets(action, length));
+        let mut inner = Builder::new(self.case, &mut other, is_known);
+        let mut links = Links::new().channel(inner.handles.channel, self.handles.channel);
         for (theirs, ours) in inner.handles.scalars.into_iter().zip(self.handles.scalars) {
             links = links.scalar(theirs, ours);
         }
@@ -332,7 +417,8 @@ impl<'a> Builder<'a> {
             } else {
                 *other.input(name, range.len())
             };
-            let ours = Span { buffer, start: range.start, shape: Shape::Line(range.len()) };
+            let ours =
+                Span { buffer, start: range.start, shape: Shape::Line(range.len()), moves: None };
             links = links.view(theirs, self.view(ours));
             inner.views.insert(buffer, (theirs, range.start));
         }

@@ -9,7 +9,9 @@ use overlane::{Priority, Resident};
 use super::calls::{Call, Part, Store};
 
 pub const SCALARS: usize = 2;
-pub const LENGTHS: usize = 2;
+/// The host sets the first lengths, and steps may set the rest.
+pub const HOST_LENGTHS: usize = 2;
+pub const LENGTHS: usize = HOST_LENGTHS + 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Case {
@@ -55,20 +57,47 @@ pub struct Span {
     pub buffer: usize,
     pub start: usize,
     pub shape: Shape,
+    pub moves: Option<Move>,
+}
+
+/// A view starts `step` elements later for each unit of a length. `Rows` move by their pitch, or by 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Move {
+    pub length: usize,
+    pub step: usize,
+}
+
+/// An expression of lengths, by their indices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Count {
+    Of(usize),
+    Sum(usize, usize),
+    Product(usize, usize),
+    Min(usize, usize),
+    InSteps { length: usize, step: usize, bound: usize },
+}
+
+/// Which side of some `Rows` follows a length. That side is then the length's bound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Varies {
+    Neither,
+    Rows(usize),
+    Columns(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shape {
     Line(usize),
-    /// As many elements as the run's value of a length, times `factor`.
+    /// As many elements as the run's value of `count`, times `factor`.
     Follows {
-        length: usize,
+        count: Count,
         factor: usize,
     },
     Rows {
         rows: usize,
         columns: usize,
         pitch: usize,
+        varies: Varies,
     },
 }
 
@@ -143,6 +172,13 @@ pub enum Action {
         salt: Amount,
         micros: u32,
     },
+    /// Sets a device length to the one element of `from`, modulo one more than its bound.
+    SetLength {
+        length: usize,
+        from: Span,
+    },
+    /// Sends the elements through the case's one channel.
+    Send(Span),
     Barrier,
     Gate,
     Checkpoint(Vec<Span>),
@@ -197,6 +233,7 @@ pub enum Code {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Nesting {
     Repeat { turns: u64 },
+    RepeatFor { length: usize },
     While { flag: Span, max_turns: u64 },
     When { flag: Span },
     Inline,
@@ -207,6 +244,8 @@ pub struct Options {
     pub lanes: usize,
     pub in_flight: usize,
     pub replay: bool,
+    /// If not, runs wait for their recordings, so that more of them replay.
+    pub records_in_background: bool,
     /// Whether the planner searches, with its default effort, and adds waits to save any bytes.
     pub searches: bool,
     /// The budget, in per cent above the smallest that works.
@@ -233,29 +272,72 @@ impl Kind {
     }
 }
 
-impl Shape {
-    /// The number of elements, given the value of each length.
-    pub fn count(self, lengths: [usize; LENGTHS]) -> usize {
+impl Count {
+    pub fn at(self, lengths: [usize; LENGTHS]) -> usize {
         match self {
-            Self::Line(len) => len,
-            Self::Follows { length, factor } => lengths[length] * factor,
-            Self::Rows { rows, columns, .. } => rows * columns,
+            Self::Of(length) => lengths[length],
+            Self::Sum(a, b) => lengths[a] + lengths[b],
+            Self::Product(a, b) => lengths[a] * lengths[b],
+            Self::Min(a, b) => lengths[a].min(lengths[b]),
+            Self::InSteps { length, step, bound } => {
+                lengths[length].next_multiple_of(step).min(bound)
+            }
         }
     }
 
-    /// The distance from the first element to just past the last.
-    pub fn reach(self, lengths: [usize; LENGTHS]) -> usize {
+    pub fn follows_device(self) -> bool {
         match self {
-            Self::Rows { rows, columns, pitch } => (rows - 1) * pitch + columns,
-            _ => self.count(lengths),
+            Self::Of(length) | Self::InSteps { length, .. } => length >= HOST_LENGTHS,
+            Self::Sum(a, b) | Self::Product(a, b) | Self::Min(a, b) => a.max(b) >= HOST_LENGTHS,
+        }
+    }
+}
+
+impl Shape {
+    /// The rows, the columns and the pitch, given the value of each length.
+    pub fn rect(self, lengths: [usize; LENGTHS]) -> [usize; 3] {
+        match self {
+            Self::Line(len) => [1, len, 0],
+            Self::Follows { count, factor } => [1, count.at(lengths) * factor, 0],
+            Self::Rows { rows, columns, pitch, varies } => match varies {
+                Varies::Neither => [rows, columns, pitch],
+                Varies::Rows(length) => [lengths[length], columns, pitch],
+                Varies::Columns(length) => [rows, lengths[length], pitch],
+            },
+        }
+    }
+
+    /// The number of elements.
+    pub fn count(self, lengths: [usize; LENGTHS]) -> usize {
+        let [rows, columns, _] = self.rect(lengths);
+        rows * columns
+    }
+
+    /// The distance from the first element to just past the last, at the lengths' bounds.
+    pub fn reach(self, bounds: [usize; LENGTHS]) -> usize {
+        let [rows, columns, pitch] = self.rect(bounds);
+        (rows - 1) * pitch + columns
+    }
+
+    /// A contiguous shape with as many elements in every run.
+    pub fn flat(self) -> Self {
+        let Self::Rows { rows, columns, varies, .. } = self else { return self };
+        match varies {
+            Varies::Neither => Self::Line(rows * columns),
+            Varies::Rows(length) => Self::Follows { count: Count::Of(length), factor: columns },
+            Varies::Columns(length) => Self::Follows { count: Count::Of(length), factor: rows },
         }
     }
 }
 
 impl Span {
-    /// The smallest range that holds it.
-    pub fn hull(self, lengths: [usize; LENGTHS]) -> Range<usize> {
-        self.start..self.start + self.shape.reach(lengths)
+    pub fn first(self, lengths: [usize; LENGTHS]) -> usize {
+        self.start + self.moves.map_or(0, |Move { length, step }| lengths[length] * step)
+    }
+
+    /// The smallest range that holds it in every run.
+    pub fn hull(self, bounds: [usize; LENGTHS]) -> Range<usize> {
+        self.start..self.first(bounds) + self.shape.reach(bounds)
     }
 }
 
@@ -273,6 +355,7 @@ impl Action {
             Self::Binary { a, b, to, .. }
             | Self::Gemm { a, b, to, .. }
             | Self::Dot { x: a, y: b, to } => (vec![a, b], Some(to)),
+            Self::SetLength { from, .. } | Self::Send(from) => (vec![from], None),
             Self::Checkpoint(ref spans) => (spans.clone(), None),
             Self::Nested {
                 nesting: Nesting::While { flag, .. } | Nesting::When { flag }, ..

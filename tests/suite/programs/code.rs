@@ -15,6 +15,10 @@ pub static PLAIN_KERNEL: LazyLock<Kernel> =
     LazyLock::new(|| Kernel::cuda("stir_plain", SOURCE).option("-DPLAIN_KERNEL").twin(stir));
 pub static RESTRICT_KERNEL: LazyLock<Kernel> =
     LazyLock::new(|| Kernel::cuda("stir_restrict", SOURCE).option("-DRESTRICT_KERNEL").twin(stir));
+pub static REMAINDER: LazyLock<Kernel> = LazyLock::new(|| {
+    let source = "__global__ void rest(unsigned* to, const unsigned* from, unsigned by) { *to = *from % by; }";
+    Kernel::cuda("rest", source).twin(|to: &mut [u32], from: &[u32], by: u32| to[0] = from[0] % by)
+});
 pub static BLOCK_TASK: LazyLock<BlockTask> =
     LazyLock::new(|| BlockTask::cuda("stir_task", SOURCE).twin(stir));
 

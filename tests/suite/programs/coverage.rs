@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use overlane::{Plan, Resident};
 
 use super::calls::{Call, End, Mode, RunCall};
-use super::case::{Action, Amount, Case, Code, Kind, Nesting, Options, Shape, Span, Via, actions};
+use super::case::{
+    Action, Amount, Case, Code, Count, HOST_LENGTHS, Kind, Move, Nesting, Options, Shape, Span,
+    Varies, Via, actions,
+};
 use super::spans::{MAX_MEDIUM, MAX_SMALL};
 
 /// For each feature, how many cases have had it.
@@ -28,6 +31,7 @@ impl Coverage {
             self,
             [case.options],
             Options { replay: false, .. },
+            Options { records_in_background: true, .. },
             Options { searches: true, .. },
             Options { in_flight: 2.., .. },
             Options { budget_slack: Some(0), .. },
@@ -82,6 +86,12 @@ impl Coverage {
             Action::Stir { code: Code::BlockTask, .. },
             Action::Stir { code: Code::HostTask, .. },
             Action::Stir { code: Code::AsyncHostTask, .. },
+            Action::SetLength { .. },
+            Action::Send(_),
+            Action::Nested { nesting: Nesting::RepeatFor { length: ..HOST_LENGTHS }, .. },
+            Action::Nested { nesting: Nesting::RepeatFor { length: HOST_LENGTHS.. }, .. },
+            Action::Nested { body, .. } if body.iter().any(|it| matches!(it.action, Action::Send(_))),
+            Action::Nested { body, .. } if body.iter().any(|it| matches!(it.action, Action::SetLength { .. })),
             Action::Barrier,
             Action::Gate,
             Action::Checkpoint(_),
@@ -90,6 +100,21 @@ impl Coverage {
             Action::Nested { nesting: Nesting::When { .. }, .. },
             Action::Nested { nesting: Nesting::Inline, .. },
             Action::Nested { body, .. } if actions(body).iter().any(is_nested),
+        );
+        let spans = Vec::from_iter(all.iter().flat_map(|it| it.spans()));
+        note!(self, spans,
+            Span { moves: Some(Move { length: ..HOST_LENGTHS, .. }), .. },
+            Span { moves: Some(Move { length: HOST_LENGTHS.., .. }), .. },
+            Span { moves: Some(Move { step: 1, .. }), shape: Shape::Rows { pitch: 2.., .. }, .. },
+            Span { moves: Some(Move { step: 2.., .. }), shape: Shape::Rows { .. }, .. },
+            Span { shape: Shape::Rows { varies: Varies::Rows(_), .. }, .. },
+            Span { shape: Shape::Rows { varies: Varies::Columns(_), .. }, .. },
+            Span { shape: Shape::Follows { count: Count::Sum(..), .. }, .. },
+            Span { shape: Shape::Follows { count: Count::Product(..), .. }, .. },
+            Span { shape: Shape::Follows { count: Count::Min(..), .. }, .. },
+            Span { shape: Shape::Follows { count: Count::InSteps { length: HOST_LENGTHS.., .. }, .. }, .. },
+            span @ Span { shape: Shape::Follows { .. }, .. }
+                if kind(&span).first_store().is_some() && case.buffers[span.buffer].shape == span.shape,
         );
         let kinds = Vec::from_iter(all.iter().flat_map(|it| it.spans()).map(|span| kind(&span)));
         note!(self, kinds, Kind::Slot { .. }, Kind::HostSlot { .. }, Kind::Host, Kind::Arena);

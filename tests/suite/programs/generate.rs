@@ -4,8 +4,8 @@ use fastrand::Rng;
 use overlane::{Priority, Resident};
 
 use super::case::{
-    Action, Amount, Case, Code, Fold, Function, Kind, Nesting, Options, SCALARS, Shape, Span, Step,
-    Via, writes,
+    Action, Amount, Case, Code, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Nesting, Options,
+    SCALARS, Shape, Span, Step, Via, writes,
 };
 use super::script;
 use super::spans::Side::{Device, Host};
@@ -21,7 +21,7 @@ pub fn generate(seed: u64) -> Case {
     let mut random = Rng::with_seed(seed);
     let has_gemm = seed % GEMM_PERIOD == 1;
     let case = Case {
-        bounds: [random.usize(1..8), random.usize(1..50)],
+        bounds: [8, 50, 4, 8, 50].map(|end| random.usize(1..end)),
         buffers: Vec::new(),
         steps: Vec::new(),
         options: options(&mut random, has_gemm),
@@ -29,7 +29,10 @@ pub fn generate(seed: u64) -> Case {
         script: Vec::new(),
     };
     let has_large_buffers = random.u8(..5) == 0;
-    let mut draft = Draft { case, random, live: Vec::new(), has_large_buffers };
+    let usable = Vec::from_iter(0..HOST_LENGTHS);
+    let mut unset = Vec::from_iter((HOST_LENGTHS..LENGTHS).filter(|_| seed % 3 > 0));
+    random.shuffle(&mut unset);
+    let mut draft = Draft { case, random, live: Vec::new(), usable, unset, has_large_buffers };
     for _ in 0..draft.random.usize(..=3) {
         draft.declare_slot(Device);
     }
@@ -69,6 +72,7 @@ fn options(random: &mut Rng, has_gemm: bool) -> Options {
         lanes: random.usize(1..=8),
         in_flight: random.usize(1..=3),
         replay: random.u8(..8) > 0,
+        records_in_background: random.u8(..4) == 0,
         searches: random.u8(..8) < 3,
         budget_slack,
         priority: if random.u8(..8) == 0 { Priority::High } else { Priority::Normal },
@@ -92,7 +96,7 @@ impl Draft {
     /// Appends one action, with any that it needs before it.
     fn add_steps(&mut self, steps: &mut Vec<Step>, scope: Scope) {
         let is_top = scope.depth == 0;
-        let action = match self.random.u8(..40) {
+        let action = match self.random.u8(..45) {
             0..6 => self.new_buffer(scope),
             6..18 => {
                 let to = self.span(Device);
@@ -103,6 +107,14 @@ impl Draft {
             26..31 => self.transfer(),
             31 | 32 if scope.depth < MAX_DEPTH => self.nested(steps, scope),
             33 => Action::Barrier,
+            40..44 if !self.unset.is_empty() => {
+                let (from, length) = (self.fit(Device, Shape::Line(1), &[]), self.unset.remove(0));
+                // Twice, so that later steps are likely to follow it.
+                self.usable.extend([length; 2]);
+                Action::SetLength { length, from }
+            }
+            38 | 39 | 44 if scope.is_in_loop => Action::Send(self.line(Device)),
+            44 if scope.allows_host => Action::Send(self.line(Device)),
             34 if scope.allows_host && is_top => Action::Gate,
             35 if scope.allows_host && is_top => {
                 let count = self.random.usize(..3);
@@ -124,7 +136,8 @@ impl Draft {
     }
 
     fn step(&mut self, action: Action, scope: Scope) -> Step {
-        let device = if scope.is_in_loop { None } else { self.placement() };
+        let is_send = matches!(action, Action::Send(_));
+        let device = if scope.is_in_loop || is_send { None } else { self.placement() };
         let cost_micros = self.one_in(3).then(|| self.random.u64(..50));
         Step { action, device, cost_micros }
     }
@@ -249,7 +262,9 @@ impl Draft {
     }
 
     fn nested(&mut self, steps: &mut Vec<Step>, outer: Scope) -> Action {
-        let nesting = match self.random.u8(..4) {
+        let (length, usable) = (self.length(), self.usable.len());
+        let nesting = match self.random.u8(..5) {
+            4 if self.case.bounds[length] < 8 => Nesting::RepeatFor { length },
             0 => Nesting::Repeat { turns: self.random.u64(..4) },
             1 => Nesting::While { flag: self.flag(steps, outer), max_turns: self.random.u64(..4) },
             2 => Nesting::When { flag: self.flag(steps, outer) },
@@ -282,13 +297,16 @@ impl Draft {
             let count_down = Action::Shift { x: flag, amount: Amount::Fixed(u32::MAX) };
             body.push(self.step(count_down, scope));
         }
+        if nesting != Nesting::Inline {
+            self.usable.truncate(usable);
+        }
         Action::Nested { nesting, body }
     }
 
     /// Appends a step that sets a flag, to 0 in a good share of runs.
     fn flag(&mut self, steps: &mut Vec<Step>, scope: Scope) -> Span {
         let x = self.line(Device);
-        let to = self.fit(Device, Shape::Line(1), &[x]);
+        let to = Span { moves: None, ..self.fit(Device, Shape::Line(1), &[x]) };
         let action = if matches!(x.shape, Shape::Follows { .. }) {
             Action::Reduce { fold: Fold::Sum, x, to }
         } else if self.may_be_resident(to, scope) {

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::calls::{Part, Values};
-use super::case::{Action, Amount, Case, Fold, Function, Kind, Nesting, Shape, Span, Step};
+use super::case::{
+    Action, Amount, Case, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Nesting, Span, Step,
+};
 
 /// The contents of each buffer of a case, by index.
 pub type Memory = Vec<Vec<u32>>;
@@ -23,6 +25,9 @@ pub struct Observed {
     pub snapshots: Vec<Vec<u32>>,
     /// Those of each loop and branch that is neither nested nor inlined.
     pub turns: Vec<u32>,
+    pub sent: Vec<u32>,
+    /// As they are in the end.
+    pub lengths: [usize; LENGTHS],
 }
 
 /// Test data. One element in eight is 0, as divisors and flags should sometimes be.
@@ -55,8 +60,10 @@ impl<'a> Model<'a> {
         (0..self.case.buffers.len()).map(|buffer| vec![0; self.case.len(buffer)]).collect()
     }
 
-    pub fn run(&mut self, frame: &mut Memory, values: Values) -> Observed {
-        let mut machine = Machine { memory: frame.clone(), values, observed: Observed::default() };
+    pub fn run(&mut self, frame: &mut Memory, mut values: Values) -> Observed {
+        values.lengths[HOST_LENGTHS..].fill(0);
+        let (bounds, observed) = (self.case.bounds, Observed::default());
+        let mut machine = Machine { memory: frame.clone(), bounds, values, observed };
         for (buffer, binding) in self.bindings.iter().enumerate() {
             if let Some(part) = *binding {
                 machine.memory[buffer] = self.read(part);
@@ -70,13 +77,14 @@ impl<'a> Model<'a> {
                 frame[buffer] = contents;
             }
         }
-        machine.observed
+        Observed { lengths: machine.values.lengths, ..machine.observed }
     }
 }
 
 /// One run.
 struct Machine {
     memory: Memory,
+    bounds: [usize; LENGTHS],
     values: Values,
     observed: Observed,
 }
@@ -118,6 +126,11 @@ impl Machine {
                 let old = if keeps_old { self.read(to) } else { vec![0; self.count(to)] };
                 self.write(to, stirred(&old, &self.read(from), self.get(salt)));
             }
+            Action::SetLength { length, from } => {
+                self.values.lengths[length] =
+                    self.read(from)[0] as usize % (self.bounds[length] + 1);
+            }
+            Action::Send(span) => self.observed.sent.extend(self.read(span)),
             Action::Barrier | Action::Gate => {}
             Action::Checkpoint(ref spans) => {
                 spans.iter().for_each(|&span| self.observed.snapshots.push(self.read(span)));
@@ -125,6 +138,7 @@ impl Machine {
             Action::Nested { nesting, ref body } => {
                 let (flag, max_turns) = match nesting {
                     Nesting::Repeat { turns } => (None, turns),
+                    Nesting::RepeatFor { length } => (None, self.values.lengths[length] as u64),
                     Nesting::While { flag, max_turns } => (Some(flag), max_turns),
                     Nesting::When { flag } => (Some(flag), 1),
                     Nesting::Inline => (None, 1),
@@ -152,11 +166,9 @@ impl Machine {
     }
 
     fn rows(&self, span: Span) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (rows, columns, pitch) = match span.shape {
-            Shape::Rows { rows, columns, pitch } => (rows, columns, pitch),
-            _ => (1, self.count(span), 0),
-        };
-        (0..rows).map(move |row| span.start + row * pitch).map(move |start| start..start + columns)
+        let ([rows, columns, pitch], first) =
+            (span.shape.rect(self.values.lengths), span.first(self.values.lengths));
+        (0..rows).map(move |row| first + row * pitch).map(move |start| start..start + columns)
     }
 
     fn read(&self, span: Span) -> Vec<u32> {

@@ -23,6 +23,7 @@ const PLANTED_FAULTS: [fn(&mut Action, &Case); 3] = [
     |action, case| {
         if let Action::Fill { to, .. } = action
             && let Shape::Follows { .. } = to.shape
+            && case.buffers[to.buffer].shape != to.shape
         {
             to.shape = Shape::Line(to.shape.count(case.bounds));
         }
@@ -75,7 +76,10 @@ pub fn missing_waits_are_found() -> Outcome {
     // The simulator does one op at a time, so a missing wait is no data race unless the host has a part.
     let involves_host = |action: &Action| match action {
         Action::Stir { code, .. } => matches!(code, Code::HostTask | Code::AsyncHostTask),
-        _ => matches!(action, Action::Gate | Action::Checkpoint(_)),
+        _ => matches!(
+            action,
+            Action::Gate | Action::Checkpoint(_) | Action::Send(_) | Action::SetLength { .. }
+        ),
     };
     let is_plain = |case: &Case| {
         case.options.resident == Resident::Never

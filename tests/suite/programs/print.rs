@@ -7,14 +7,14 @@ use super::case::{Action, Case, Shape, Span, Step, actions};
 
 impl fmt::Debug for Span {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { buffer, start, shape } = *self;
+        let Self { buffer, start, shape, moves } = *self;
+        write!(f, "b{buffer}[{start}")?;
+        moves.iter().try_for_each(|it| write!(f, " + length{} * {}", it.length, it.step))?;
         match shape {
-            Shape::Line(len) => write!(f, "b{buffer}[{start}..{}]", start + len),
-            Shape::Follows { length, factor } => {
-                write!(f, "b{buffer}[{start}..][..length{length} * {factor}]")
-            }
-            Shape::Rows { rows, columns, pitch } => {
-                write!(f, "b{buffer}[{start}..][{rows} x {columns}, pitch {pitch}]")
+            Shape::Line(len) => write!(f, "..][..{len}]"),
+            Shape::Follows { count, factor } => write!(f, "..][..{count:?} * {factor}]"),
+            Shape::Rows { rows, columns, pitch, varies } => {
+                write!(f, "..][{rows} x {columns}, pitch {pitch}, varying {varies:?}]")
             }
         }
     }

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::channel::oneshot;
 use futures::future::LocalBoxFuture;
 use overlane::{
     Bindings, DeviceBuffer, DeviceGroup, ErrorKind, Frame, Gate, Grid, HostBuffer, Plan, Program,
@@ -13,7 +15,7 @@ use overlane::{
 
 use super::build::Handles;
 use super::calls::{Call, End, Mode, Part, RunCall};
-use super::case::{Case, writes};
+use super::case::{Action, Case, LENGTHS, actions, writes};
 use super::code;
 use super::failure::{Checked, Failure, compare};
 use super::model::{Memory, Model, Observed, data};
@@ -38,6 +40,7 @@ struct StartedRun {
     mode: Mode,
     expected: Memory,
     turns: Vec<u32>,
+    lengths: [usize; LENGTHS],
 }
 
 struct Player<'a> {
@@ -186,7 +189,8 @@ impl Player<'_> {
         let stores = (0..self.stores.len()).filter(|_| may_stop);
         let before =
             Vec::from_iter(stores.map(|store| self.model.read(self.case.whole_store(store))));
-        let Observed { snapshots, turns } = self.model.run(&mut expected, call.values);
+        let Observed { snapshots, turns, sent, lengths } =
+            self.model.run(&mut expected, call.values);
         let options = RunOptions::new()
             .profile(call.mode == Mode::Profile)
             .progress(call.mode == Mode::Progress)
@@ -198,12 +202,19 @@ impl Player<'_> {
             self.shut_gates.push(run.gate(gate)?);
         }
         let checkpoints = self.checkpoints(at, &mut run, snapshots);
+        let received = self.received(at, &mut run, sent)?;
         if !call.holds_gates {
             self.open_gates();
         }
-        let mut started_run = StartedRun { call: at, run, mode: call.mode, expected, turns };
+        let mut started_run =
+            StartedRun { call: at, run, mode: call.mode, expected, turns, lengths };
         match call.end {
-            End::Await => self.check_run(started_run).await?,
+            End::Await => {
+                self.check_run(started_run).await?;
+                if at.is_multiple_of(2) {
+                    self.program.recorded().await?;
+                }
+            }
             End::AwaitLater => self.started.push(started_run),
             End::Drop => drop(started_run),
             End::Cancel { after_micros } => {
@@ -221,7 +232,7 @@ impl Player<'_> {
                 }
             }
         }
-        self.pending.push(checkpoints);
+        self.pending.extend([checkpoints].into_iter().chain(received));
         Ok(())
     }
 
@@ -273,7 +284,7 @@ impl Player<'_> {
             None => (self.program.frame().await?, self.model.new_frame()),
         };
         if let Some(seed) = call.refill {
-            // An idle frame's lengths are at their bounds, so its slices are whole.
+            self.show_all(&mut frame)?;
             for &(buffer, handle) in &self.handles.in_frame {
                 memory[buffer] = data(seed << 16 | buffer as u64, self.case.len(buffer));
                 frame[handle].copy_from_slice(&memory[buffer]);
@@ -292,6 +303,31 @@ impl Player<'_> {
             }
         }
         Ok((frame, memory))
+    }
+
+    /// Sets each length to its bound, so that the frame's slices are whole.
+    fn show_all(&self, frame: &mut Frame) -> Checked {
+        let mut lengths = self.handles.lengths.into_iter().zip(self.case.bounds);
+        Ok(lengths.try_for_each(|(length, bound)| frame.set_len(length, bound))?)
+    }
+
+    /// Has a thread take what a run sends, as its loops pause otherwise, and returns the check of that.
+    fn received(
+        &self,
+        at: usize,
+        run: &mut Run,
+        expected: Vec<u32>,
+    ) -> Checked<Option<LocalBoxFuture<'static, Checked>>> {
+        if !actions(&self.case.steps).iter().any(|action| matches!(action, Action::Send(_))) {
+            return Ok(None);
+        }
+        let (receiver, (sender, found)) = (run.receiver(self.handles.channel)?, oneshot::channel());
+        std::thread::spawn(|| {
+            sender.send(futures::executor::block_on(receiver.collect::<Vec<_>>()))
+        });
+        Ok(Some(Box::pin(async move {
+            compare(format_args!("call {at}, sent"), &found.await.unwrap(), &expected)
+        })))
     }
 
     /// Takes a run's checkpoints, and returns the check of them.
@@ -319,7 +355,7 @@ impl Player<'_> {
     /// Awaits a run, and checks its frame.
     async fn check_run(
         &mut self,
-        StartedRun { call, run, mode, expected, turns }: StartedRun,
+        StartedRun { call, run, mode, expected, turns, lengths }: StartedRun,
     ) -> Checked {
         self.open_gates();
         let mut frame = run.await?;
@@ -328,10 +364,11 @@ impl Player<'_> {
         }
         let found = self.handles.loops.iter().map(|&node| Ok(frame.turns(node)? as u32));
         compare(format_args!("call {call}, turns"), &found.collect::<Checked<Vec<_>>>()?, &turns)?;
+        let found = self.handles.lengths.iter().map(|&length| Ok(frame.len(length)? as u32));
+        let found = found.collect::<Checked<Vec<_>>>()?;
+        compare(format_args!("call {call}, lengths"), &found, &lengths.map(|it| it as u32))?;
         // What lies past a run's lengths must be as it was, so that is compared too.
-        for (length, bound) in self.handles.lengths.into_iter().zip(self.case.bounds) {
-            frame.set_len(length, bound)?;
-        }
+        self.show_all(&mut frame)?;
         for &(buffer, handle) in &self.handles.in_frame {
             compare(format_args!("call {call}, b{buffer}"), &frame[handle], &expected[buffer])?;
         }

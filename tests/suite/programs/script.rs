@@ -61,8 +61,8 @@ fn add_stores(draft: &mut Draft) -> Vec<(usize, Part)> {
 impl Draft {
     fn values(&mut self) -> Values {
         let lengths = self.case.bounds.map(|bound| match self.random.u8(..8) {
-            0..3 => 0,
-            3..5 => bound,
+            0..2 => 0,
+            2..4 => bound,
             _ => self.random.usize(..=bound),
         });
         Values { scalars: [self.random.u32(..4), self.random.u32(..)], lengths }

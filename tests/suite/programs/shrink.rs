@@ -41,11 +41,12 @@ pub fn shrink(
     (case, failure)
 }
 
-const PLAINER_OPTIONS: [fn(&mut Options); 9] = [
+const PLAINER_OPTIONS: [fn(&mut Options); 10] = [
     |options| options.devices = 1,
     |options| options.budget_slack = None,
     |options| options.resident = Resident::Never,
     |options| options.replay = false,
+    |options| options.records_in_background = false,
     |options| options.lanes = 1,
     |options| options.in_flight = 1,
     |options| options.searches = false,

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::calls::Store;
-use super::case::{Case, Declaration, Kind, LENGTHS, Shape, Span};
+use super::case::{Case, Count, Declaration, Kind, Move, Shape, Span, Varies};
 
 /// Above this many elements a built-in op is no block task, and a reduction has two stages.
 pub const MAX_SMALL: usize = 4096;
@@ -16,6 +16,9 @@ pub struct Draft {
     pub random: Rng,
     /// The buffers that the next step may use. Every element of each has been written.
     pub live: Vec<usize>,
+    /// The lengths that the next step may follow, and the device lengths that no step sets yet.
+    pub usable: Vec<usize>,
+    pub unset: Vec<usize>,
     /// Most cases have only small buffers, which keeps them quick.
     pub has_large_buffers: bool,
 }
@@ -56,13 +59,62 @@ impl Draft {
         if self.one_in(5) { self.following(len) } else { Shape::Line(len) }
     }
 
-    /// A shape of up to `len` elements that follows a length, if the length's bound allows one.
+    pub fn length(&mut self) -> usize {
+        self.usable[self.random.usize(..self.usable.len())]
+    }
+
+    /// A shape of up to `len` elements that follows lengths, if their bounds allow one.
     fn following(&mut self, len: usize) -> Shape {
-        let length = self.random.usize(..LENGTHS);
-        match len / self.case.bounds[length] {
+        let (length, other) = (self.length(), self.length());
+        let count = match self.random.u8(..10) {
+            0 => Count::Sum(length, other),
+            1 => Count::Product(length, other),
+            2 => Count::Min(length, other),
+            3 => Count::InSteps {
+                length,
+                step: self.random.usize(1..6),
+                bound: self.case.bounds[length],
+            },
+            _ => Count::Of(length),
+        };
+        match len / count.at(self.case.bounds) {
             0 => Shape::Line(len),
-            factor => Shape::Follows { length, factor },
+            factor => Shape::Follows { count, factor },
         }
+    }
+
+    /// Rows within `len` elements. One side follows a length now and then, if its bound allows.
+    fn rows(&mut self, len: usize) -> Shape {
+        let pitch = self.random.usize(1..=len.isqrt() * 2).min(len);
+        let (rows, columns, length) = (len / pitch, self.random.usize(1..=pitch), self.length());
+        match (self.random.u8(..3), self.case.bounds[length]) {
+            (0, bound) if bound <= rows => {
+                Shape::Rows { rows: bound, columns, pitch, varies: Varies::Rows(length) }
+            }
+            (1, bound) if bound <= pitch => {
+                Shape::Rows { rows, columns: bound, pitch, varies: Varies::Columns(length) }
+            }
+            _ => Shape::Rows { rows, columns, pitch, varies: Varies::Neither },
+        }
+    }
+
+    /// A view of this shape among the first `room` elements of a buffer. Some of them move.
+    fn somewhere(&mut self, buffer: usize, room: usize, shape: Shape) -> Span {
+        let (slack, length) = (room - shape.reach(self.case.bounds), self.length());
+        let bound = self.case.bounds[length];
+        let step = match shape {
+            _ if !self.one_in(3) => 0,
+            Shape::Rows { columns, pitch, .. }
+                if columns + bound <= pitch && self.random.bool() =>
+            {
+                1
+            }
+            Shape::Rows { pitch, .. } => pitch,
+            _ => self.random.usize(..=slack / bound),
+        };
+        let moves = (step > 0 && step * bound <= slack).then_some(Move { length, step });
+        let start = self.random.usize(..=slack - moves.map_or(0, |_| step * bound));
+        Span { buffer, start, shape, moves }
     }
 
     /// Declares a buffer, which is not yet live, and returns all of it.
@@ -81,12 +133,26 @@ impl Draft {
         };
         let device = (side == Side::Device).then(|| placement.unwrap_or(0));
         self.case.stores.push(Store { len, device });
-        let slot = self.declare(kind, Shape::Line(len), placement);
+        // A slot whose length varies cannot have replicas.
+        let factor = len / self.case.bounds[0];
+        let shape = match factor > 0 && self.case.options.devices == 1 && self.one_in(6) {
+            true => Shape::Follows { count: Count::Of(0), factor },
+            false => Shape::Line(len),
+        };
+        self.case.stores[store].len = shape.count(self.case.bounds);
+        let slot = self.declare(kind, shape, placement);
         self.live.push(slot.buffer);
     }
 
     /// Declares a live buffer that the frame fills.
     fn declare_in_frame(&mut self, side: Side, shape: Shape) -> usize {
+        // The host fills it before any device length has a value.
+        let shape = match shape {
+            Shape::Follows { count, .. } if count.follows_device() => {
+                Shape::Line(shape.count(self.case.bounds))
+            }
+            _ => shape,
+        };
         let span = match side {
             Side::Device => {
                 let device = self.placement();
@@ -99,7 +165,7 @@ impl Draft {
     }
 
     pub fn whole(&self, buffer: usize) -> Span {
-        Span { buffer, start: 0, shape: self.case.buffers[buffer].shape }
+        Span { buffer, start: 0, shape: self.case.buffers[buffer].shape, moves: None }
     }
 
     fn live_on(&self, side: Side) -> Vec<usize> {
@@ -129,22 +195,18 @@ impl Draft {
         let len = if self.random.bool() { room } else { self.random.usize(1..=room) };
         let shape = match self.random.u8(..6) {
             0 | 1 => self.following(len),
-            2 if allows_rows => {
-                let pitch = self.random.usize(1..=len.isqrt() * 2).min(len);
-                Shape::Rows { rows: len / pitch, columns: self.random.usize(1..=pitch), pitch }
-            }
+            2 if allows_rows => self.rows(len),
             _ => Shape::Line(len),
         };
-        let start = self.random.usize(..=room - shape.reach(self.case.bounds));
-        Span { buffer, start, shape }
+        self.somewhere(buffer, room, shape)
     }
 
     /// A view with as many elements as `other`, and apart from it.
     pub fn matching(&mut self, side: Side, other: Span) -> Span {
         let shape = match other.shape {
-            Shape::Rows { rows, columns, .. } if self.random.bool() => Shape::Line(rows * columns),
-            Shape::Rows { rows, columns, .. } => {
-                Shape::Rows { rows, columns, pitch: columns + self.random.usize(..4) }
+            Shape::Rows { .. } if self.random.bool() => other.shape.flat(),
+            Shape::Rows { rows, columns, varies, .. } => {
+                Shape::Rows { rows, columns, pitch: columns + self.random.usize(..4), varies }
             }
             shape => shape,
         };
@@ -158,21 +220,21 @@ impl Draft {
         let mut buffers = self.live_on(side);
         self.random.shuffle(&mut buffers);
         for buffer in buffers {
-            let start = match self.case.buffers[buffer].shape {
-                Shape::Line(room) if room >= reach => self.random.usize(..=room - reach),
-                whole if whole == shape => 0,
+            let span = match self.case.buffers[buffer].shape {
+                Shape::Line(room) if room >= reach => self.somewhere(buffer, room, shape),
+                whole if whole == shape => self.whole(buffer),
                 _ => continue,
             };
             let overlaps = |other: &Span| {
-                let hull = other.hull(bounds);
-                other.buffer == buffer && hull.start < start + reach && start < hull.end
+                let (ours, theirs) = (span.hull(bounds), other.hull(bounds));
+                other.buffer == buffer && theirs.start < ours.end && ours.start < theirs.end
             };
             if !others.iter().any(overlaps) {
-                return Span { buffer, start, shape };
+                return span;
             }
         }
         let follows = matches!(shape, Shape::Follows { .. }) && self.random.bool();
         let whole = if follows { shape } else { Shape::Line(reach) };
-        Span { buffer: self.declare_in_frame(side, whole), start: 0, shape }
+        Span { buffer: self.declare_in_frame(side, whole), start: 0, shape, moves: None }
     }
 }

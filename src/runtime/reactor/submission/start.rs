@@ -118,6 +118,11 @@ impl<'a> Start<'a> {
         Ok(stream)
     }
 
+    /// Gives the side streams back to their pools. All work on them has ended.
+    pub fn release_side_streams(&mut self) {
+        self.streams.truncate(1);
+    }
+
     /// # Safety
     /// The command passed the back end's check, and the work owns its memory until it finishes.
     pub unsafe fn enqueue(&self, stream: StreamId, command: Command, op: &Label) -> Result<()> {
