@@ -130,4 +130,6 @@ mod docs {
     mod resident {}
     #[doc = include_str!("../docs/running.md")]
     mod running {}
+    #[doc = include_str!("../docs/varying.md")]
+    mod varying {}
 }

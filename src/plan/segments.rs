@@ -41,7 +41,7 @@ impl Segments {
     fn cut(graph: &GraphData, topology: &Topology, by_descendants: bool) -> Result<Self> {
         let cuts = number_cuts(graph, topology, by_descendants);
         ErrorKind::limit(
-            "the number of host tasks, gates and checkpoints",
+            "the number of host tasks, gates, checkpoints and loops that send",
             cuts.len() as u128,
             MAX_CUTS,
         )?;
