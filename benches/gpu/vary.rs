@@ -224,10 +224,10 @@ pub async fn gemm(rig: Rig, max_rows: usize) -> Outcome<Value> {
         frame.set_len(rows, count * max_rows.div_ceil(512))?;
         frame = programs[1].run(frame).await?;
     }
-    for round in 0..6 {
+    for round in 0..30 {
         for (program, times) in programs.iter().zip(&mut times) {
             let (mut frame, mut random) = (program.frame().await?, fastrand::Rng::with_seed(round));
-            for _ in 0..500 {
+            for _ in 0..100 {
                 let (count, start) = (random.usize(1..=max_rows), std::time::Instant::now());
                 frame.set_len(rows, count)?;
                 frame = program.run(frame).await?;

@@ -247,7 +247,11 @@ async fn a_body_follows_lengths_slots_and_frames(gpu: Executor) -> Outcome {
             Vec::from_iter((0..100_000).map(|at| if at < items { 6 * is_set } else { 0 }));
         assert!(values.download().await? == expected, "{items} items");
     }
-    assert!(!gpu.device().is_gpu() || gpu.stats().on_streams == 0);
+    // A copy engine's node cannot be switched off, so an empty copy is another shape.
+    let stats = gpu.stats();
+    let new_shapes = stats.why_on_streams.count(overlane::profile::ReplayMiss::NewShape);
+    let is_cpu = !gpu.device().is_gpu() && stats.replayed == 0;
+    assert!(is_cpu || (stats.on_streams, new_shapes) == (1, 1), "{stats:?}");
     Ok(())
 }
 

@@ -26,6 +26,7 @@ pub fn register(suite: &mut Suite) {
         one_recording_serves_all_scalars_lengths_frames_and_buffers,
         a_length_in_steps_needs_few_recordings,
         shapes_that_seldom_come_back_stop_being_recorded,
+        few_of_very_many_shapes_are_recorded,
         stats_and_profiles_say_why_a_run_was_on_streams
     );
     suite.alone_on(
@@ -118,6 +119,22 @@ async fn shapes_that_seldom_come_back_stop_being_recorded(gpu: Executor) -> Outc
     );
     frame.set_len(n, 5)?;
     assert_eq!((program.run(frame).await?[total][0], gpu.stats().replayed), (5, 1));
+    Ok(())
+}
+
+async fn few_of_very_many_shapes_are_recorded(gpu: Executor) -> Outcome {
+    let (graph, n, total) = filling(100, Extent::from)?;
+    let program = load(&gpu, &graph).await?;
+    let mut frame = program.frame().await?;
+    let recorded = || gpu.stats().why_on_streams.count(ReplayMiss::Recording);
+    for (times, lens, expected) in [(2, 1..=40, 32), (3, 41..=44, 36)] {
+        for len in lens.flat_map(|len| vec![len; times]) {
+            frame.set_len(n, len)?;
+            frame = run_and_settle(&program, frame).await?;
+            assert_eq!(frame[total], [len as u32]);
+        }
+        assert_eq!(recorded(), expected);
+    }
     Ok(())
 }
 

@@ -1,11 +1,12 @@
 //! The recordings of one segment in one instance, and the choice of which to make.
 //!
-//! There is one for each [`Key`], and most segments have only one key. Another is recorded when it is
-//! seen a second time. Recordings must be paid for by replays, so that shapes which seldom come back
-//! cannot keep a thread recording for ever.
+//! There is one for each [`Key`], and most segments have only one key. Making a recording slows the
+//! runs beside it, and it takes several replays to win that back. So another key is recorded only when
+//! it comes back, and later ones only if they do so often. Replays must also pay for new recordings,
+//! so that shapes which push each other out cannot keep a thread recording for ever.
 
 use fixedbitset::FixedBitSet;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::{SegmentGraph, Variation};
@@ -18,8 +19,8 @@ use crate::program::run_state::RunState;
 const MAX_COMMANDS: usize = 16_384;
 const MIN_KEPT: usize = 32;
 const MAX_KEPT: usize = 1024;
-/// How many keys without a recording are remembered, for each recording that can be kept.
-const REMEMBERED_PER_KEPT: usize = 4;
+/// How many keys are recorded at their second run. Any more must have a third before they are forgotten.
+const RECORDED_EAGERLY: usize = 32;
 
 // The cache starts with the credit to fill itself, and never has more.
 const CREDIT_PER_RECORDING: usize = 1024;
@@ -39,7 +40,8 @@ pub(in crate::program) type Key = SmallVec<[u64; 2]>;
 #[derive(Default)]
 pub(in crate::program) struct GraphCache {
     kept: HashMap<Key, Kept>,
-    seen: HashSet<Key>,
+    /// How many runs have had each key without a recording. It has no more keys than `kept` can.
+    seen: HashMap<Key, u32>,
     /// Counts the replays.
     clock: u64,
     /// The credit that has been spent and not earned back.
@@ -97,7 +99,7 @@ impl GraphCache {
             self.debt = self.debt.saturating_sub(CREDIT_PER_REPLAY);
         } else {
             self.kept.remove(key);
-            self.seen.insert(key.clone());
+            self.seen.insert(key.clone(), u32::MAX);
             self.widen(outdated, &run_state.inputs);
         }
         is_ready
@@ -130,14 +132,21 @@ impl GraphCache {
         self.widen(pairs.filter(|(_, (was, is))| was != is).map(|it| it.0), inputs);
     }
 
+    fn count_run(&mut self, key: &Key, capacity: usize) -> u32 {
+        if self.seen.len() >= capacity && !self.seen.contains_key(key) {
+            self.seen.clear();
+        }
+        let runs = self.seen.entry(key.clone()).or_default();
+        *runs = runs.saturating_add(1);
+        *runs
+    }
+
     /// Decides whether to record a run that has no recording. If not, says why. `key` is `None` for
     /// the segment's first recording.
     pub fn admit(&mut self, key: Option<&Key>, commands: usize) -> Result<(), ReplayMiss> {
         self.debt = self.debt.saturating_sub(CREDIT_PER_MISS);
-        if self.seen.len() >= REMEMBERED_PER_KEPT * capacity(commands) {
-            self.seen.clear();
-        }
-        let is_new = key.is_some_and(|key| self.seen.insert(key.clone()));
+        let runs = key.map_or(u32::MAX, |key| self.count_run(key, capacity(commands)));
+        let is_new = runs < if self.kept.len() < RECORDED_EAGERLY { 2 } else { 3 };
         if self.debt + CREDIT_PER_RECORDING > capacity(commands) * CREDIT_PER_RECORDING {
             Err(ReplayMiss::TooManyShapes)
         } else if is_new && !self.kept.is_empty() {
