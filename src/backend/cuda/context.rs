@@ -35,6 +35,8 @@ pub(super) struct Context {
 #[derive(Default)]
 pub(super) struct Owned {
     pub streams: Vec<Handle<sys::CUstream>>,
+    /// Those of `streams` that `upload.rs` is not using now.
+    pub spare_streams: Vec<Handle<sys::CUstream>>,
     pub spare_events: Vec<Handle<sys::CUevent>>,
     pub spare_timers: Vec<Handle<sys::CUevent>>,
     pub modules: Vec<Handle<sys::CUmodule>>,
@@ -86,6 +88,28 @@ impl Context {
 
     pub fn enter(&self) -> Result<Current> {
         Current::enter(self.raw, self.is_lent)
+    }
+
+    /// Whether one of its streams has nothing left to do.
+    pub fn query(&self, stream: sys::CUstream) -> Result<bool> {
+        let _current = self.enter()?;
+        // SAFETY: the stream is valid.
+        match unsafe { sys::cuStreamQuery(stream) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => status("cuStreamQuery", result).map(|()| true),
+        }
+    }
+
+    /// The driver's own wait spins on a core for as long as it lasts.
+    pub fn synchronize(&self, stream: sys::CUstream) -> Result<()> {
+        let start = std::time::Instant::now();
+        while !self.query(stream)? {
+            match start.elapsed().as_micros() as u64 {
+                0..500 => std::thread::yield_now(),
+                us => std::thread::sleep(std::time::Duration::from_micros((us / 8).min(4000))),
+            }
+        }
+        Ok(())
     }
 
     /// Turns on access to another context's memory, and says whether there is any.

@@ -23,13 +23,14 @@ mod support;
 mod timer;
 mod tokens;
 mod updater;
+mod upload;
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use crate::nvidia::call::{Handle, cu, cu_get, status};
+use crate::nvidia::call::{Handle, cu, cu_get};
 use context::Context;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use functions::Loaded;
 use modules::Modules;
 use support::Support;
@@ -86,6 +87,24 @@ impl Launcher for Gpu {
 }
 
 impl Gpu {
+    /// # Safety
+    /// The context is current, and the caller has the stream. The values fit the kernel, and their
+    /// memory lasts until it has ended.
+    unsafe fn launch_call(
+        &self,
+        call: &support::Call<'_>,
+        stream: sys::CUstream,
+        priority: u8,
+        is_early: bool,
+    ) -> Result<()> {
+        let mut attributes = params::attributes(&call.geometry, priority.min(self.top_priority));
+        attributes.extend((is_early && pdl::is_supported(&self.info)).then(params::early));
+        let config = params::launch(&call.geometry, stream, &mut attributes);
+        let mut pointers = params::pointers(&call.values);
+        // SAFETY: the caller vouches for the stream and the values, which the driver copies.
+        unsafe { cu!(cuLaunchKernelEx(&config, call.function, pointers.as_mut_ptr(), null_mut())) }
+    }
+
     /// The caller has the stream to itself, and the context is current.
     fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
         // A library loads its kernels as it first needs them.
@@ -243,17 +262,9 @@ impl Backend for Cuda {
         }
         let (_current, stream) = (self.0.context.enter()?, raw_stream(stream));
         if let Some(call) = self.0.call(&command, None)? {
-            let mut attributes =
-                params::attributes(&call.geometry, origin.priority.min(self.0.top_priority));
-            attributes
-                .extend((origin.is_early && pdl::is_supported(&self.0.info)).then(params::early));
-            let config = params::launch(&call.geometry, stream, &mut attributes);
-            let mut pointers = params::pointers(&call.values);
-            // SAFETY: `check` has matched the values to the kernel's parameters, the caller keeps their
-            // memory until completion, and the driver copies them.
-            return unsafe {
-                cu!(cuLaunchKernelEx(&config, call.function, pointers.as_mut_ptr(), null_mut()))
-            };
+            // SAFETY: `check` has matched the values to the kernel's parameters, and the caller keeps
+            // their memory until completion.
+            return unsafe { self.0.launch_call(&call, stream, origin.priority, origin.is_early) };
         }
         // SAFETY: the context is current, and the caller keeps the command's memory until completion.
         unsafe {
@@ -316,24 +327,11 @@ impl Backend for Cuda {
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {
-        let _current = self.0.context.enter()?;
-        // SAFETY: the stream is valid.
-        match unsafe { sys::cuStreamQuery(raw_stream(stream)) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => status("cuStreamQuery", result).map(|()| true),
-        }
+        self.0.context.query(raw_stream(stream))
     }
 
     fn synchronize(&self, stream: StreamId) -> Result<()> {
-        // The driver's own wait spins on a core for as long as it lasts.
-        let start = std::time::Instant::now();
-        while !self.query(stream)? {
-            match start.elapsed().as_micros() as u64 {
-                0..500 => std::thread::yield_now(),
-                us => std::thread::sleep(std::time::Duration::from_micros((us / 8).min(4000))),
-            }
-        }
-        Ok(())
+        self.0.context.synchronize(raw_stream(stream))
     }
 
     unsafe fn read_flag(&self, stream: StreamId, address: u64) -> Result<u32> {

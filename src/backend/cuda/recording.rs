@@ -45,7 +45,6 @@ pub(super) struct CudaGraph {
     nodes: Vec<Handle<CUgraphNode>>,
     /// Set if it has updaters.
     tables: Option<Tables>,
-    has_launched: bool,
     /// The kernels of its nodes, which stay loaded until it has been destroyed.
     functions: Vec<Function>,
     /// By node.
@@ -84,7 +83,6 @@ impl CudaGraph {
             instance,
             nodes: Vec::new(),
             tables: None,
-            has_launched: false,
             functions,
             loops,
             counter,
@@ -125,6 +123,10 @@ impl CudaGraph {
         // SAFETY: the graph is ours.
         self.instance =
             Handle(unsafe { cu_get!(cuGraphInstantiateWithFlags(self.graph.0, flags)) }?);
+        if let Some(tables) = &self.tables {
+            // SAFETY: the context is current, and the instance has just been made.
+            unsafe { tables.upload(&self.gpu, self.instance.0) }?;
+        }
         Ok(true)
     }
 
@@ -233,12 +235,7 @@ impl GraphExec for CudaGraph {
         let _current = self.gpu.context.enter()?;
         if let Some(tables) = &mut self.tables {
             tables.set_values(values);
-            if !self.has_launched {
-                // SAFETY: the context is current, and the caller has the stream.
-                unsafe { tables.upload(self.instance.0, raw_stream(stream)) }?;
-            }
         }
-        self.has_launched = true;
         self.counter.inspect(|counter| counter.set(0));
         // SAFETY: the instance is ours, and the caller keeps every node's memory until completion.
         unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }.map(|()| self.counter)

@@ -37,6 +37,7 @@ pub(super) struct Support {
     fill: Function,
     stamp: Function,
     report: Function,
+    find_clear: Function,
     decide: Linked,
     update: Linked,
 }
@@ -116,6 +117,7 @@ impl Support {
             stamp,
             report: beside(c"report")?,
             fill: beside(c"fill")?,
+            find_clear: beside(c"find_clear")?,
             decide: Linked::default(),
             update: Linked::default(),
         })
@@ -183,6 +185,11 @@ impl Gpu {
 
     pub fn finish(&self, counter: PinnedCounter) -> Call<'static> {
         Call::single(self.support.finish, &[counter.address()])
+    }
+
+    pub fn find_clear(&self, list: u64, count: u64, clears: bool) -> Call<'static> {
+        let values = [list, count, clears.into()].map(Value::Count);
+        Call::new(self.support.find_clear, [1, 1], COPY_THREADS, values.into())
     }
 
     /// The kernel of `update.ptx`. May block. Like a decider, it gets no programmatic edge.

@@ -1,7 +1,7 @@
 //! The tables from which the kernel of `update.ptx` patches a recording's nodes.
 //!
 //! A recording has one block on the device, and one like it in pinned memory: its values, and then
-//! the instructions and the patches of each updater. All of it is copied before the first launch.
+//! the instructions and the patches of each updater. All of it is copied when it is made.
 //! After that the host writes only the values, and the first updater reads them from there.
 
 use std::ptr::with_exposed_provenance_mut;
@@ -14,6 +14,7 @@ use super::Gpu;
 use super::functions::Loaded;
 use super::slab::Piece;
 use super::support::{self, Call};
+use super::upload::SideStream;
 use crate::backend::{Command, Field, Node, Part, Patch, Update};
 use crate::base::device::Space;
 use crate::base::error::Result;
@@ -30,6 +31,8 @@ pub(super) struct Tables {
     value_bytes: u64,
     /// By the updater's node.
     updaters: HashMap<u32, Layout>,
+    /// Of the nodes that they patch.
+    handles: Vec<u64>,
 }
 
 /// Where an updater's part of the tables is, in bytes from their start.
@@ -106,7 +109,8 @@ impl Tables {
         }
         let pinned = Piece::take(gpu, Space::Pinned, bytes)?;
         let on_device = Piece::take(gpu, Space::Device, bytes)?;
-        let mut tables = Self { pinned, on_device, bytes, value_bytes, updaters };
+        let mut tables =
+            Self { pinned, on_device, bytes, value_bytes, updaters, handles: Vec::new() };
         tables.set_values(values);
         for (index, update) in updates() {
             let words = update
@@ -163,6 +167,7 @@ impl Tables {
                 &raw mut value,
             )?;
         }
+        self.handles.push(value.node);
         for Record { plus, numbers } in records {
             let layout =
                 self.updaters.get_mut(&updater).expect("a node's updater is in its recording");
@@ -174,20 +179,18 @@ impl Tables {
         Ok(())
     }
 
-    /// Enqueues what must precede the first launch.
+    /// Brings the tables and the instance to the device. Blocks.
     ///
     /// # Safety
-    /// The context is current, the caller has the stream, and `instance` is this recording's.
-    pub unsafe fn upload(&self, instance: sys::CUgraphExec, stream: sys::CUstream) -> Result<()> {
-        // SAFETY: both pieces have that many bytes, and last as long as the recording.
+    /// The context is current, and `instance` is this recording's, and new.
+    pub unsafe fn upload(&self, gpu: &Arc<Gpu>, instance: sys::CUgraphExec) -> Result<()> {
+        let (stream, from, to) =
+            (SideStream::take(gpu)?, self.pinned.address, self.on_device.address);
+        // SAFETY: both pieces have that many bytes, and last as long as the recording. The handles are
+        // those of the instance's nodes.
         unsafe {
-            cu!(cuMemcpyAsync(
-                self.on_device.address,
-                self.pinned.address,
-                self.bytes as usize,
-                stream
-            ))?;
-            cu!(cuGraphUpload(instance, stream))
+            cu!(cuMemcpyAsync(to, from, self.bytes as usize, stream.raw))?;
+            stream.upload(instance, &self.handles)
         }
     }
 }

@@ -215,10 +215,9 @@ impl Lister<'_> {
             Vec::from_iter(lengths.filter_map(|length| self.setters.get(&length).copied()));
         setters.sort_unstable();
         setters.dedup();
-        let inner = lane.parent.is_some() && std::env::var_os("OVERLANE_INNER").is_some();
         match (&setters[..], lane.updaters.get(&setters)) {
-            ([], _) if !inner => FIRST,
-            (&[updater], _) if !inner => updater,
+            ([], _) => FIRST,
+            (&[updater], _) => updater,
             (_, Some(&updater)) => updater,
             _ => {
                 let updater = self.add_updater(lane, op);
