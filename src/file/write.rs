@@ -154,7 +154,8 @@ fn ops(graph: &GraphData, topology: &Topology, buffers: &[String]) -> Vec<String
     entries
 }
 
-/// An op is one entry, except that a checkpoint is a chain with a copy for each of its views.
+/// An op is one entry, except that a checkpoint is a chain with a copy for each of its views, and
+/// that a copy whose target moves is preceded by a write of all that it can reach.
 fn pieces(graph: &GraphData, op: &Op) -> Vec<(OpKind, Vec<Access>)> {
     let kind = match op.body {
         Body::Checkpoint if !op.accesses.is_empty() => {
@@ -171,7 +172,13 @@ fn pieces(graph: &GraphData, op: &Op) -> Vec<(OpKind, Vec<Access>)> {
                 op.accesses.iter().filter(is_on_device).cloned().collect(),
             )];
         }
-        Body::Copy => return vec![(OpKind::Copy, copy_ends(&op.accesses[0], &op.accesses[1]))],
+        Body::Copy => {
+            let (target, ends) = (&op.accesses[1], copy_ends(&op.accesses[0], &op.accesses[1]));
+            // Later ops may read what it writes only in other runs.
+            let rest = (ends[1].rect.total() < target.rect.total())
+                .then(|| (OpKind::Compute, vec![target.clone()]));
+            return Vec::from_iter(rest.into_iter().chain([(OpKind::Copy, ends)]));
+        }
         Body::Barrier | Body::Gate | Body::Checkpoint => OpKind::Sync,
         _ => OpKind::Compute,
     };

@@ -145,12 +145,23 @@ pub(super) fn traffic(body: &GraphData, accesses: &[Access]) -> Result<Vec<Traff
         let max_bytes = body.dag.node_weights().map(sent).fold(0, u64::saturating_add);
         let (name, room) = (&body.buffers.list[key.index()].name, rect.bytes - CHANNEL_HEADER);
         if max_bytes > room {
+            let size = value_size(body, *key).unwrap_or(1);
             return Err(Error::invalid(format!(
-                "one turn can send {max_bytes} bytes through `{}`, which holds {room}; raise its capacity",
-                &**name
+                "one turn can send {} values through `{}`, which holds {}; raise its capacity",
+                max_bytes / size,
+                &**name,
+                room / size
             )));
         }
         all.push(Traffic { access, max_bytes });
     }
     Ok(all)
+}
+
+/// The size of the values that a body, or a loop in it, sends through a channel.
+fn value_size(body: &GraphData, channel: Key) -> Option<u64> {
+    body.dag.node_weights().find_map(|op| match &op.body {
+        Body::Loop(inner) => value_size(&inner.body, channel),
+        _ => (op.is_send() && op.accesses[1].key == channel).then(|| op.accesses[0].element.size),
+    })
 }

@@ -121,7 +121,7 @@ macro_rules! arithmetic {
             /// A library call needs a recording for each shape that it has. If its dimensions move
             /// in steps, a few recordings serve all runs.
             pub fn in_steps(self, step: usize) -> Extent {
-                (self.div_ceil(step) * step).min(self.bound())
+                (self.div_ceil(step) * step.max(1)).min(self.bound())
             }
         }
 

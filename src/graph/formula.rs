@@ -277,6 +277,21 @@ impl Formula {
         self.proves_at_most(other, PROOF_DEPTH)
     }
 
+    /// True only if it is 0 whenever `other` is.
+    pub fn vanishes_with(&self, other: &Self) -> bool {
+        const MAX_LENGTHS: usize = 12;
+        // Whether a formula is 0 depends only on which of its lengths are.
+        let lengths = other.lengths();
+        let holds = |zeros: u32| {
+            let value = |it: Variable| match lengths.binary_search(&it) {
+                Ok(at) if zeros >> at & 1 == 1 => 0,
+                _ => it.max,
+            };
+            other.at(&value) > 0 || self.at(&value) == 0
+        };
+        other.min() > 0 || (lengths.len() <= MAX_LENGTHS && (0..1 << lengths.len()).all(holds))
+    }
+
     fn proves_at_most(&self, other: &Self, depth: u32) -> bool {
         if self == other || self.max() <= other.min() {
             return true;
@@ -373,6 +388,8 @@ pub(crate) mod tests {
             assert_eq!(Some(&a.min()), of_a.iter().min());
             assert_eq!(Some(&a.max()), of_a.iter().max());
             assert_eq!(a.substitute(&Formula::from).max(), a.max());
+            let vanishes = of_a.iter().zip(&of_b).all(|(&a, &b)| b > 0 || a == 0);
+            assert_eq!(a.vanishes_with(&b), vanishes, "{a:?} with {b:?}");
             if a.is_at_most(&b) {
                 assert!(of_a.iter().zip(&of_b).all(|(a, b)| a <= b), "{a:?} <= {b:?}");
                 proved += 1;

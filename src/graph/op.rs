@@ -192,16 +192,28 @@ impl Op {
 
     /// Launches a kernel on device buffers. Each access becomes a pointer.
     ///
+    /// A grid of no blocks launches nothing. So if the grid can be empty while a view that it writes is
+    /// not, that write counts as an update.
+    ///
     /// # Safety
     /// For every value that its scalars and lengths may take, the kernel must touch only the views
     /// that it is given, and only as they are declared. That must also hold if an earlier loop was
     /// stopped early, after any of its turns.
     #[track_caller]
     pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
-        Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
+        let mut op = Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
             let launches = Box::new([Launch::new(kernel.clone(), grid, operands)]);
             Body::Launch { launches, scratch: 0 }
-        })
+        });
+        if grid.varies() || op.launches()[0].geometry.blocks.contains(&0) {
+            let axes = grid.blocks();
+            for write in op.accesses.iter_mut().filter(|it| it.mode == Mode::Write) {
+                if !axes.iter().all(|blocks| write.bytes().vanishes_with(blocks)) {
+                    write.mode = Mode::Update;
+                }
+            }
+        }
+        op
     }
 
     /// Calls `call` to enqueue work of its own on the lane's stream, such as a library call.

@@ -150,7 +150,7 @@ pub(crate) fn check_same_shape(a: &Access, b: &Access) -> Result<()> {
         count if access.is_contiguous() => format!("{} elements", count.max()),
         _ => format!("{} rows of {}", access.rows().max(), access.columns().max()),
     };
-    Err(ErrorKind::ShapeMismatch { first: describe(a), second: describe(b) }.into())
+    Err(Error::shape_mismatch(describe(a), describe(b), a.count().varies() && b.count().varies()))
 }
 
 /// Values of the right types and the largest counts, to check a signature with.

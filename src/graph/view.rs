@@ -65,7 +65,9 @@ impl<T: Element> View<T> {
         self.at(0, len)
     }
 
-    /// `len` elements from `start` on. Both may follow lengths, as for an append to a cache:
+    /// `len` elements from `start` on. A part of a view that varies is cut from that view at its largest.
+    ///
+    /// Both may follow lengths, as for an append to a cache:
     ///
     /// ```
     /// # let mut graph = overlane::Graph::new();

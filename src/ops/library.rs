@@ -32,10 +32,15 @@ pub(super) fn address(values: &[Value], at: usize) -> u64 {
     rect.start
 }
 
-/// This run's value of the dimension at this position among a call's values.
+/// This run's value of the count at this position among a call's values.
+pub(super) fn count(values: &[Value], at: usize) -> u64 {
+    let Value::Count(count) = values[at] else { unreachable!("`Call` put a count there") };
+    count
+}
+
+/// A count that [`Call::count`] has checked.
 pub(super) fn dimension(values: &[Value], at: usize) -> i32 {
-    let Value::Count(count) = values[at] else { unreachable!("`Call::count` put a count there") };
-    count as i32
+    count(values, at) as i32
 }
 
 impl Call {

@@ -152,7 +152,7 @@ impl Limit {
         let lengths = self.need.add(&self.room).lengths();
         let others = lengths[1..].iter().map(|it| format!(" and `{}` is {}", name(it), value(*it)));
         let problem = format!(
-            "is {}{}, which takes a view past the end of `{}`",
+            "is {}{}, which takes a view past the end of `{}`, or of the part that it was cut from",
             value(lengths[0]),
             String::from_iter(others),
             &*self.buffer

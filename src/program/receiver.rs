@@ -33,6 +33,15 @@ struct State {
     has_ended: bool,
     /// Set once nobody can take values, which are then dropped.
     is_closed: bool,
+    has_receiver: bool,
+    /// Whether the receiver's last poll found nothing.
+    is_awaited: bool,
+}
+
+impl State {
+    fn close(&mut self) {
+        (self.is_closed, self.bytes) = (true, VecDeque::new());
+    }
 }
 
 impl Mailbox {
@@ -61,6 +70,27 @@ impl Mailbox {
         state.awaited_len.map(|_| state.taken)
     }
 
+    /// Whether its receiver is waiting for a value.
+    pub fn is_starved(&self) -> bool {
+        let state = self.state.lock();
+        state.is_awaited && state.bytes.is_empty() && !state.is_closed
+    }
+
+    /// Drops its values from now on, unless its receiver has been taken.
+    pub fn close_if_left(&self) {
+        let mut state = self.state.lock();
+        if !state.has_receiver {
+            state.close();
+        }
+    }
+
+    /// Notes that its receiver is being taken. Returns false if that is too late.
+    pub fn take_receiver(&self) -> bool {
+        let mut state = self.state.lock();
+        state.has_receiver = !state.is_closed;
+        state.has_receiver
+    }
+
     /// The run will send no more.
     pub fn end(&self) {
         self.state.lock().has_ended = true;
@@ -73,8 +103,7 @@ pub(super) struct Reader(pub Arc<Mailbox>);
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        (state.is_closed, state.bytes) = (true, VecDeque::new());
+        self.0.state.lock().close();
         self.0.has_room.notify_all();
     }
 }
@@ -98,7 +127,8 @@ impl<T: Element> Stream for Receiver<T> {
         let mailbox = &self.reader.0;
         mailbox.receiver.register(context.waker());
         let mut state = mailbox.state.lock();
-        if state.bytes.is_empty() {
+        state.is_awaited = state.bytes.is_empty();
+        if state.is_awaited {
             return if state.has_ended { Poll::Ready(None) } else { Poll::Pending };
         }
         let mut value = T::zeroed();

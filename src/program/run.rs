@@ -141,7 +141,7 @@ impl Run {
     }
 
     /// Takes the stream of the values that the run sends through `channel`. Take it before awaiting the
-    /// run: the values of a channel whose receiver is left are dropped.
+    /// run or polling another receiver: the values of a channel whose receiver is left are then dropped.
     ///
     /// A loop pauses while its receiver is behind. So poll the receiver to its end, or drop it, before
     /// awaiting the run, or do both at once.
@@ -152,6 +152,11 @@ impl Run {
     pub fn receiver<T: Element>(&mut self, channel: Channel<T>) -> Result<Receiver<T>> {
         if let Some(at) = self.readers.iter().position(|it| it.0 == channel.key) {
             let (reader, observer) = (self.readers.swap_remove(at).1, self.observer.clone());
+            if !reader.0.take_receiver() {
+                return Err(Error::invalid(
+                    "the channel's values have been dropped, as they held up another receiver; take all receivers before polling one",
+                ));
+            }
             return Ok(Receiver { reader, _observer: observer, element: PhantomData });
         }
         match &self.state {

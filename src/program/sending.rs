@@ -87,6 +87,9 @@ pub(super) fn run(
         for outlet in &mut outlets {
             while !outlet.mailbox.wait_for_room(outlet.capacity as usize, CHECK_EVERY) {
                 run_state.proceed().and(runtime.reactor.ensure_open())?;
+                if run_state.mailboxes.iter().any(|it| it.is_starved()) {
+                    outlet.mailbox.close_if_left();
+                }
             }
             outlet.moved = 0;
             outlet.header()[0].store(0, Ordering::Release);

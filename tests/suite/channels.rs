@@ -17,6 +17,7 @@ pub fn register(suite: &mut Suite) {
         a_paused_loop_can_be_cancelled_dropped_and_shut_down,
         a_run_behind_a_paused_one_names_the_channel,
         the_turn_that_fails_sends_nothing_more,
+        a_receiver_that_is_left_holds_up_no_other,
     );
     tests!(suite.plain: a_turn_may_not_send_more_than_the_channel_holds);
 }
@@ -167,7 +168,7 @@ fn a_turn_may_not_send_more_than_the_channel_holds() -> Outcome {
     assert_error!(
         graph.send(x, values),
         ErrorKind::Invalid { .. },
-        "32 bytes through `values`, which holds 24"
+        "8 values through `values`, which holds 6"
     );
     assert_error!(graph.send(x.region(4, .., ..2), values), ErrorKind::Invalid { .. }, "gaps");
     assert_error!(
@@ -182,4 +183,22 @@ fn a_turn_may_not_send_more_than_the_channel_holds() -> Outcome {
     nested(3)?;
     assert_error!(nested(4), ErrorKind::Invalid { .. }, "op `outer`", "raise its capacity");
     Ok(())
+}
+
+async fn a_receiver_that_is_left_holds_up_no_other(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let (x, taken, left) =
+        (graph.buffer::<u32>("x", 1), graph.channel("taken", 4), graph.channel("left", 4));
+    graph.add(ops::fill(x, 7))?;
+    graph.repeat("both", 100, |body| body.send(x, taken).and_then(|_| body.send(x, left)))?;
+    let program = load(&gpu, &graph, 1).await?;
+    let mut run = program.run(program.frame().await?);
+    assert_eq!(run.receiver(taken)?.collect::<Vec<_>>().await, [7; 100]);
+    assert_error!(run.receiver(left), ErrorKind::Invalid { .. }, "have been dropped");
+    // One that is taken before any is polled loses nothing, however late that is.
+    let mut run = program.run(run.await?);
+    let first = run.receiver(taken)?;
+    tokio::time::sleep(Duration::from_millis(30)).await;
+    assert_eq!(first.zip(run.receiver(left)?).count().await, 100);
+    Ok(run.await.map(drop)?)
 }

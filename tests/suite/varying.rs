@@ -3,7 +3,8 @@
 
 use overlane::ops::linalg::{self, Matrix};
 use overlane::{
-    Bindings, ErrorKind, Executor, Extent, Graph, GraphFile, Links, Op, PlanOptions, ops,
+    Bindings, ErrorKind, Executor, Extent, Graph, GraphFile, Grid, Kernel, Links, Op, PlanOptions,
+    ops,
 };
 
 use crate::harness::{Outcome, Suite, load};
@@ -15,6 +16,8 @@ pub fn register(suite: &mut Suite) {
         a_slot_may_be_as_short_as_its_run_needs,
         products_follow_their_factors_and_their_place,
         a_loop_makes_as_many_turns_as_its_run_says,
+        matrices_are_packed_in_views_that_follow_their_lines,
+        a_kernel_with_no_blocks_leaves_the_old_bytes,
     );
     tests!(suite.plain:
         extents_and_views_that_cannot_work_are_refused,
@@ -267,10 +270,80 @@ fn a_graph_that_varies_is_saved_at_its_largest() -> Outcome {
     graph.set_len(kept, cache.at(seen, 1))?;
     graph.copy(cache.first(kept), out)?;
     graph.send(keys, tokens)?;
-    let read = GraphFile::parse(graph.to_json()?.as_bytes())?;
-    assert_eq!(
-        read.plan(PlanOptions::new())?.critical_path().as_micros(),
-        graph.plan()?.critical_path().as_micros()
+    let (joined, short) = (graph.output("joined", seen + rows), graph.output("short", seen + rows));
+    graph.copy(cache.first(seen), joined.first(seen))?;
+    graph.copy(keys, joined.at(seen, rows))?;
+    graph.copy(cache.first(seen + rows), short)?;
+    let text = graph.to_json()?;
+    assert!(text.contains(r#"{"name": "joined", "bytes": 52}"#), "{text}");
+    GraphFile::parse(text.as_bytes())?.plan(PlanOptions::new())?;
+    Ok(())
+}
+
+/// Attention's two products, for two heads: `scores = q kᵀ`, and `y = scores v`.
+async fn matrices_are_packed_in_views_that_follow_their_lines(gpu: Executor) -> Outcome {
+    const HEADS: usize = 2;
+    const DIM: usize = 3;
+    let mut graph = Graph::new();
+    let (m, n) = (graph.length("m", 4), graph.length("n", 5));
+    let (q, k) = (graph.input::<f32>("q", HEADS * m * DIM), graph.input("k", HEADS * n * DIM));
+    let (scores, y) = (graph.output("scores", HEADS * m * n), graph.output("y", HEADS * m * DIM));
+    let heads = |view, rows: Extent, columns: Extent| {
+        Matrix::row_major(view, rows, columns).batch(HEADS, rows * columns)
+    };
+    let (keys, weights) = (heads(k, n.into(), DIM.into()), heads(scores, m.into(), n.into()));
+    graph.add(linalg::gemm(1.0, heads(q, m.into(), DIM.into()), keys.t(), 0.0, weights))?;
+    graph.add(linalg::gemm(1.0, weights, keys, 0.0, heads(y, m.into(), DIM.into())))?;
+    let gaps = Matrix::row_major(scores, m, n).batch(HEADS, m * 5);
+    assert_error!(
+        graph.add(linalg::gemm(1.0, gaps, keys, 0.0, heads(y, m.into(), DIM.into()))),
+        ErrorKind::Invalid { .. },
+        "can leave gaps"
     );
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    for (queries, seen) in [(2, 3), (4, 5), (2, 3), (1, 0), (0, 2), (2, 3), (3, 1)] {
+        frame.set_len(m, queries)?;
+        frame.set_len(n, seen)?;
+        frame[q].iter_mut().zip(1u8..).for_each(|(x, value)| *x = value.into());
+        frame[k].iter_mut().zip(0u8..).for_each(|(x, value)| *x = (value % 7).into());
+        frame = program.run(frame).await?;
+        let (mut all_scores, mut all_y) = (Vec::new(), Vec::new());
+        for (row, query) in frame[q].chunks(DIM).enumerate() {
+            let keys = frame[k].chunks(DIM).skip(row / queries * seen).take(seen);
+            let score = |key: &[f32]| query.iter().zip(key).map(|(q, k)| q * k).sum::<f32>();
+            all_scores.extend(keys.clone().map(score));
+            all_y.extend((0..DIM).map(|at| keys.clone().map(|it| score(it) * it[at]).sum::<f32>()));
+        }
+        assert_eq!(
+            (&frame[scores], &frame[y]),
+            (&all_scores[..], &all_y[..]),
+            "{queries} × {seen}"
+        );
+    }
+    Ok(())
+}
+
+async fn a_kernel_with_no_blocks_leaves_the_old_bytes(gpu: Executor) -> Outcome {
+    let source = "__global__ void count(unsigned n, unsigned* to) { *to = n; }";
+    let kernel = Kernel::cuda("count", source).twin(|n: usize, to: &mut [u32]| to[0] = n as u32);
+    let build = |fills: bool, more: usize| -> overlane::Result<_> {
+        let mut graph = Graph::new();
+        let (n, count) = (graph.length("n", 8), graph.output::<u32>("count", 1));
+        fills.then(|| graph.add(ops::fill(count, 0))).transpose()?;
+        // SAFETY: the kernel writes one element.
+        unsafe { graph.launch(&kernel, Grid::cover(n + more, 32), (n, count.write())) }?;
+        Ok((graph, n, count))
+    };
+    assert_error!(build(false, 0)?.0.plan(), ErrorKind::Unwritten { .. }, "grid may be empty");
+    for (graph, n, count) in [build(true, 0)?, build(false, 1)?] {
+        let program = load(&gpu, &graph, 1).await?;
+        let mut frame = program.frame().await?;
+        for len in [5, 0, 3, 0] {
+            frame.set_len(n, len)?;
+            frame = program.run(frame).await?;
+            assert_eq!(frame[count], [len as u32]);
+        }
+    }
     Ok(())
 }

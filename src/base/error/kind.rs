@@ -38,8 +38,9 @@ pub enum ErrorKind {
     WrongSpace { buffer: String, needed: Space },
     /// An op reads bytes that no earlier op wrote.
     #[error(
-        "it needs `{buffer}` at byte {offset}, which no earlier op is sure to write; fill it first. \
-         An `update` needs the old bytes, and so does a loop that may take no turn"
+        "it needs `{buffer}` at byte {offset}, which no earlier op is sure to write; fill it first, \
+         or read it only up to the length that was written. An `update` needs the old bytes, and so \
+         does a write by a loop that may take no turn, or by a kernel whose grid may be empty"
     )]
     #[non_exhaustive]
     Unwritten { buffer: String, offset: u64 },
@@ -200,7 +201,7 @@ pub enum ErrorKind {
     /// are received.
     #[error(
         "it has waited {waited:?} for the arena of an earlier run, whose values on `{channel}` are not \
-         being received; take them, drop that receiver, or raise `in_flight` or `stall_limit`"
+         being received; take them, drop their receiver, await that run, or raise `in_flight` or `stall_limit`"
     )]
     #[non_exhaustive]
     Unreceived { channel: String, waited: std::time::Duration },

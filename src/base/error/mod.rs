@@ -123,6 +123,14 @@ impl Error {
         ErrorKind::Invalid { problem }.into()
     }
 
+    /// With `follow_lengths`, the two may well look alike.
+    pub(crate) fn shape_mismatch(first: String, mut second: String, follow_lengths: bool) -> Self {
+        if follow_lengths {
+            second += "; sizes that vary match only if they are one expression of the same lengths";
+        }
+        ErrorKind::ShapeMismatch { first, second }.into()
+    }
+
     pub(crate) fn out_of_memory(
         space: Space,
         asked: u64,

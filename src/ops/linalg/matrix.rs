@@ -8,14 +8,18 @@ use crate::base::element::Element;
 use crate::base::error::{Error, Result};
 use crate::graph::{Access, Extent, MAX_BYTES, Varying, View, bounds};
 use crate::kernel::{Mode, Value};
-use crate::ops::library::{Call, address, dimension};
+use crate::ops::library::{Call, address, count, dimension};
 
 /// A contiguous view, taken as a matrix. Like a view it is only a name. A matrix that does not fit
 /// its view is refused when its op is added.
 ///
-/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix has no gaps and
-/// that is its outermost dimension, an op accesses only the elements of that run. Otherwise it is
-/// planned as accessing the matrix at the length's bound.
+/// A dimension or a batch may follow a [`Length`](crate::Length). If the matrix has no gaps in any
+/// run, an op accesses only the elements of that run. Otherwise it is planned as accessing the matrix
+/// at the length's bound.
+///
+/// If the length of a line varies, the default [`pitch`](Self::pitch) goes by the view. In a view whose
+/// size follows the same length, such as `x.first(m * n)`, lines are packed. In any other they are as
+/// far apart as the longest can be, so they keep their places from run to run.
 pub struct Matrix<T> {
     view: View<T>,
     start: u64,
@@ -23,10 +27,10 @@ pub struct Matrix<T> {
     lines: Extent,
     /// The number of elements in each line.
     line: Extent,
-    pitch: u64,
+    pitch: Extent,
     is_column_major: bool,
     batch: Extent,
-    stride: u64,
+    stride: Extent,
     error: Option<&'static str>,
 }
 
@@ -46,15 +50,20 @@ impl<T: Element> Matrix<T> {
         columns: impl Into<Extent>,
     ) -> Self {
         let (lines, line, batch) = (rows.into(), columns.into(), Extent::fixed(1));
+        let view = view.into();
+        let follows_line = || {
+            let of_view = view.read().count().lengths();
+            line.formula().lengths().iter().any(|length| of_view.contains(length))
+        };
         Self {
-            view: view.into(),
+            view,
             start: 0,
             lines,
             line,
-            pitch: line.max,
+            pitch: if line.varies() && follows_line() { line } else { Extent::fixed(line.max) },
             is_column_major: false,
             batch,
-            stride: 0,
+            stride: Extent::fixed(0),
             error: None,
         }
     }
@@ -69,18 +78,18 @@ impl<T: Element> Matrix<T> {
     }
 
     /// Sets the leading dimension: the stride in elements between rows if row-major, or between
-    /// columns if column-major. Set it before taking a block.
-    pub fn pitch(self, elements: usize) -> Self {
+    /// columns if column-major. Set it before taking a block. One that varies must be the length of a line.
+    pub fn pitch(self, elements: impl Into<Extent>) -> Self {
         let error = self
             .error
             .or((self.start > 0).then_some("was given its pitch after a block was taken"));
-        Self { pitch: elements as u64, error, ..self }
+        Self { pitch: elements.into(), error, ..self }
     }
 
     /// Makes this the first of `count` matrices, `stride` elements apart. Only
-    /// [`gemm`](super::gemm) takes a batch.
-    pub fn batch(self, count: impl Into<Extent>, stride: usize) -> Self {
-        Self { batch: count.into(), stride: stride as u64, ..self }
+    /// [`gemm`](super::gemm) takes a batch. A stride that varies must leave no gaps.
+    pub fn batch(self, count: impl Into<Extent>, stride: impl Into<Extent>) -> Self {
+        Self { batch: count.into(), stride: stride.into(), ..self }
     }
 
     /// The transpose, in the same memory.
@@ -95,8 +104,13 @@ impl<T: Element> Matrix<T> {
         let [Ok((first_line, lines)), Ok((first, line))] = ranges else {
             return Self { error: Some("has a block that reaches outside it"), ..self };
         };
-        let start =
-            first_line.saturating_mul(self.pitch).saturating_add(first).saturating_add(self.start);
+        if self.pitch.varies() {
+            return Self { error: Some("has a pitch that varies, and so no blocks"), ..self };
+        }
+        let start = first_line
+            .saturating_mul(self.pitch.max)
+            .saturating_add(first)
+            .saturating_add(self.start);
         let part = |whole: Extent, len| if len == whole.max { whole } else { Extent::fixed(len) };
         Self { start, lines: part(self.lines, lines), line: part(self.line, line), ..self }
     }
@@ -111,6 +125,16 @@ impl<T: Element> Matrix<T> {
 
     pub(super) fn count(&self) -> Extent {
         self.batch
+    }
+
+    pub(super) fn varies(&self) -> bool {
+        [self.lines, self.line, self.batch].into_iter().any(Extent::varies)
+    }
+
+    /// Whether its elements have no gaps in any run.
+    fn is_packed(&self) -> bool {
+        (self.lines.max <= 1 || self.pitch == self.line)
+            && (self.batch.max <= 1 || self.stride == self.lines * self.line)
     }
 
     pub(super) fn is_column_major(&self) -> bool {
@@ -129,7 +153,7 @@ impl<T: Element> Matrix<T> {
         let (whole, size) = (self.view.read(), size_of::<T>() as u64);
         let [lines, line, batch] =
             [self.lines, self.line, self.batch].map(|it| u128::from(it.max.min(1 << 40)));
-        let [pitch, stride] = [self.pitch, self.stride].map(u128::from);
+        let [pitch, stride] = [self.pitch.max, self.stride.max].map(u128::from);
         let refuse = |error: &str| Err(Error::invalid(format!("{self:?} {error}")));
         if whole.error.is_some() {
             return Ok(whole);
@@ -137,6 +161,10 @@ impl<T: Element> Matrix<T> {
             return refuse(error);
         } else if pitch < line || pitch > i32::MAX as u128 || !whole.is_contiguous() {
             return refuse("needs a contiguous view, and a pitch from its line's length to 2³¹");
+        } else if (self.pitch.varies() && self.pitch != self.line)
+            || (self.stride.varies() && !self.is_packed())
+        {
+            return refuse("has a pitch or a stride that varies, and that can leave gaps");
         } else if lines * line * batch == 0 {
             return Ok(Access {
                 rect: ByteRect::line(whole.rect.start, 0),
@@ -166,21 +194,14 @@ impl<T: Element> Matrix<T> {
             start,
             bytes: width as u64 * size,
             rows: rows as u64,
-            pitch: self.pitch * size,
+            pitch: self.pitch.max * size,
         }
         .flat();
         let is_dense = is_exact && rect.rows == 1;
-        let varying_bytes = match [self.batch, self.lines, self.line].map(Extent::varies) {
-            [false, false, false] => None,
-            [true, false, false] if is_dense && stride == one => Some((self.batch, one)),
-            [false, true, false] if is_dense && batch == 1 => Some((self.lines, line)),
-            [false, false, true] if batch * lines == 1 => Some((self.line, 1)),
-            _ => {
-                is_exact = false;
-                None
-            }
-        };
-        let bytes = varying_bytes.map(|(count, each)| count.formula().times(each as u64 * size));
+        let has_no_gaps = is_dense && self.is_packed();
+        is_exact &= has_no_gaps || !self.varies();
+        let count = (self.varies() && has_no_gaps).then(|| self.batch * self.lines * self.line);
+        let bytes = count.map(|count| count.formula().times(size));
         let access = if whole.moves() {
             // Rows that move by any amount have no rectangle around them, so the gaps count too.
             is_exact &= is_dense;
@@ -197,24 +218,25 @@ impl<T: Element> Matrix<T> {
         })
     }
 
-    /// Appends the matrix to a call's arguments: its view, rows, columns and batch size.
+    /// Appends the matrix to a call's arguments: its view, rows, columns, batch size, pitch and stride.
     pub(super) fn pass(&self, call: &mut Call, mode: Mode) -> MatrixArg {
         let access = self.access(mode);
         call.note(access.clone().map(drop));
         let at = call.access(access.unwrap_or_else(|_| self.view.range(..0).read()));
         [self.rows(), self.columns(), self.batch].into_iter().for_each(|count| call.count(count));
-        let stride = if self.batch == Extent::fixed(1) { 0 } else { self.stride };
-        MatrixArg { at, pitch: self.pitch, stride, is_column_major: self.is_column_major }
+        call.count(self.pitch);
+        call.number(
+            if self.batch == Extent::fixed(1) { Extent::fixed(0) } else { self.stride }.into(),
+        );
+        MatrixArg { at, is_column_major: self.is_column_major }
     }
 }
 
-/// A matrix among a call's arguments, with the part of its layout that is the same in every run.
+/// A matrix among a call's arguments.
 #[derive(Clone, Copy)]
 pub(super) struct MatrixArg {
-    /// The position of the view among the call's values. Rows, columns and batch size come next.
+    /// The position of the view among the call's values. Its numbers come next.
     at: usize,
-    pitch: u64,
-    stride: u64,
     is_column_major: bool,
 }
 
@@ -232,9 +254,10 @@ pub(super) struct RawMatrix {
 
 impl MatrixArg {
     pub fn resolve(self, values: &[Value]) -> RawMatrix {
-        let [rows, columns, batch] = [1, 2, 3].map(|nth| dimension(values, self.at + nth));
+        let [rows, columns, batch, pitch] =
+            [1, 2, 3, 4].map(|nth| dimension(values, self.at + nth));
         let (pitch, stride, is_column_major) =
-            (self.pitch.max(1) as i32, self.stride as i64, self.is_column_major);
+            (pitch.max(1), count(values, self.at + 5) as i64, self.is_column_major);
         RawMatrix {
             address: address(values, self.at),
             rows,

@@ -83,7 +83,11 @@ fn volume(extents: &[Extent]) -> f64 {
 }
 
 fn matching<T: Float>(call: &mut Call, holds: bool, first: Matrix<T>, second: Matrix<T>) {
-    call.ensure(holds, || [format!("{first:?}"), format!("{second:?}")]);
+    if !holds {
+        let follow_lengths = first.varies() && second.varies();
+        let [first, second] = [first, second].map(|it| format!("{it:?}"));
+        call.note(Err(Error::shape_mismatch(first, second, follow_lengths)));
+    }
 }
 
 fn single<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> MatrixArg {

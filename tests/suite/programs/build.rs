@@ -43,6 +43,7 @@ pub fn build(case: &Case) -> Result<(Plan, Handles)> {
         }
         builder.step(&mut graph, step)?;
     }
+    overlane::GraphFile::parse(graph.to_json()?.as_bytes())?;
     Ok((plan(&graph, case.options)?, builder.handles))
 }
 
