@@ -132,8 +132,9 @@ pub async fn cubin() -> Outcome<Value> {
     for key in ["ours_us", "baseline_us", "ours_p99_us", "baseline_p99_us"] {
         line[key] = quantile(&all(key), 0.5).into();
     }
-    line["speed_up"] =
-        (quantile(&Vec::from_iter(all("speed_up").iter().map(|it| it * 10.0)), 0.5) / 10.0).into();
+    let mut speed_ups = all("speed_up");
+    speed_ups.sort_by(f64::total_cmp);
+    line["speed_up"] = speed_ups[speed_ups.len() / 2].into();
     (line["each_ours_us"], line["each_baseline_us"]) =
         (all("ours_us").into(), all("baseline_us").into());
     Ok(line)

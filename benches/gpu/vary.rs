@@ -225,7 +225,9 @@ pub async fn gemm(rig: Rig, max_rows: usize) -> Outcome<Value> {
         frame = programs[1].run(frame).await?;
     }
     for round in 0..30 {
-        for (program, times) in programs.iter().zip(&mut times) {
+        // The side that goes first may be the first to ask cuBLAS about a shape.
+        for side in [round as usize % 2, 1 - round as usize % 2] {
+            let (program, times) = (&programs[side], &mut times[side]);
             let (mut frame, mut random) = (program.frame().await?, fastrand::Rng::with_seed(round));
             for _ in 0..100 {
                 let (count, start) = (random.usize(1..=max_rows), std::time::Instant::now());
