@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
         a_loop_ends_at_its_flag_or_its_limit_and_profiles_as_one_op,
         nested_loops_and_branches_agree_with_plain_rust,
         a_body_follows_lengths_slots_and_frames,
+        independent_loops_in_one_body_end_in_every_run,
     );
     tests!(suite.alone_on_cuda: a_body_with_next_to_nothing_in_it_lasts_many_turns);
 }
@@ -288,4 +289,25 @@ fn a_body_may_use_a_buffer_up_to_several_multiples_of_a_length() -> Outcome {
         body.add(ops::scale(x, 2))
     })?;
     Ok(graph.plan()?.check()?)
+}
+
+async fn independent_loops_in_one_body_end_in_every_run(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let counts = [(); 3].map(|()| graph.input::<u32>("count", 1));
+    graph.repeat("outer", 4, |body| {
+        let inner =
+            |count| body.repeat("inner", 5, |body| body.add(ops::shift(count, 1))).map(drop);
+        counts.into_iter().try_for_each(inner)
+    })?;
+    let totals = graph.output::<u32>("totals", 3);
+    for (at, count) in counts.into_iter().enumerate() {
+        graph.copy(count, totals.at(at, 1))?;
+    }
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    for _ in 0..if gpu.device().is_gpu() { 2000 } else { 3 } {
+        frame = program.run(frame).await?;
+        assert_eq!(frame[totals], [20; 3]);
+    }
+    Ok(())
 }

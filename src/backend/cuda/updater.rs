@@ -179,7 +179,7 @@ impl Tables {
         Ok(())
     }
 
-    /// Brings the tables and the instance to the device. Blocks.
+    /// Brings the tables to the device, and the instance if they patch it. Blocks.
     ///
     /// # Safety
     /// The context is current, and `instance` is this recording's, and new.
@@ -190,7 +190,10 @@ impl Tables {
         // those of the instance's nodes.
         unsafe {
             cu!(cuMemcpyAsync(to, from, self.bytes as usize, stream.raw))?;
-            stream.upload(instance, &self.handles)
+            match self.handles.is_empty() {
+                true => gpu.context.synchronize(stream.raw),
+                false => stream.upload(instance, &self.handles),
+            }
         }
     }
 }

@@ -90,3 +90,20 @@ impl GraphExec for Shuffled {
         Ok(None)
     }
 }
+
+/// Panics at the shapes that can stop a GPU: see `program/replay/nodes.rs`.
+pub(super) fn assert_safe_shape(nodes: &[Node]) {
+    let roots = nodes.iter().filter(|node| node.parent.is_none() && node.after.is_empty());
+    let has_updater = nodes.iter().any(|node| matches!(node.command, Command::Update(_)));
+    assert!(!has_updater || roots.count() == 1, "a recording with an updater has several roots");
+    // The last loop so far among each node's ancestors and itself, and in each body.
+    let (mut follows, mut last_in) = (Vec::new(), foldhash::HashMap::default());
+    for (index, node) in nodes.iter().enumerate() {
+        let mut last = node.after.iter().filter_map(|&earlier| follows[earlier as usize]).max();
+        if let (Command::Loop(_), Some(body)) = (&node.command, node.parent) {
+            assert_eq!(last_in.insert(body, index), last, "a body has loops side by side");
+            last = Some(index);
+        }
+        follows.push(last);
+    }
+}

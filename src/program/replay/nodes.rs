@@ -7,6 +7,12 @@
 //! | none | the first, which precedes all nodes |
 //! | one | the op that sets that length |
 //! | several | one that is added to its lane, and serves later nodes there too |
+//!
+//! Two shapes are avoided. With driver 580, every stream of a busy context has been seen to stop for
+//! good, with no kernel running, while a graph of either was on the device:
+//!
+//! - loops side by side within a loop's body. They are put one after another;
+//! - several roots in a graph that has an updater. It keeps its first updater as its only root.
 
 use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
@@ -25,7 +31,7 @@ use crate::program::probe::Probe;
 use crate::program::resolve::{self, Resolver};
 use crate::program::segment::LoadedSegment;
 
-/// The first updater's node. It is taken out again if it has nothing to do.
+/// The first updater's node. It is taken out again if the recording needs no updater.
 const FIRST: u32 = 0;
 
 pub(super) struct Listed {
@@ -110,10 +116,12 @@ impl Lister<'_> {
         parent: Option<u32>,
     ) {
         let mut lanes = vec![Lane { parent, ..Lane::default() }; resolver.plan.schedule.lanes];
-        let mut last_nodes = Vec::<u32>::with_capacity(dispatches.len());
+        let (mut last_nodes, mut last_loop) = (Vec::<u32>::with_capacity(dispatches.len()), None);
         for (at, dispatch) in dispatches.iter().enumerate() {
             let (op, lane) = (resolver.op(dispatch), &mut lanes[dispatch.lane as usize]);
             lane.after.insert_many(0, dispatch.waits.iter().map(|&wait| last_nodes[wait as usize]));
+            let is_inner_loop = parent.is_some() && matches!(op.body, Body::Loop(_));
+            lane.after.extend(last_loop.filter(|it| is_inner_loop && !lane.after.contains(it)));
             probe.inspect(|probe| _ = self.add(lane, probe.start(at, false), &op.label, u8::MAX));
             for index in 0..resolve::command_count(op) {
                 match op.body {
@@ -123,6 +131,7 @@ impl Lister<'_> {
             }
             probe.inspect(|probe| _ = self.add(lane, probe.end(at), &op.label, u8::MAX));
             last_nodes.push(lane.after[0]);
+            last_loop = is_inner_loop.then_some(lane.after[0]).or(last_loop);
         }
     }
 
@@ -228,7 +237,9 @@ impl Lister<'_> {
     }
 
     fn finish(mut self) -> Listed {
-        let needs_first = self.values.needs_first() || !self.code[&FIRST].instructions.is_empty();
+        let needs_first = self.values.needs_first()
+            || !self.code[&FIRST].instructions.is_empty()
+            || self.code.len() > 1;
         // Nothing may hold an updater up that would not hold up the nodes behind it.
         let priority = self.nodes.iter().map(|node| node.priority).max().unwrap_or(0);
         for (index, Code { mut instructions, .. }) in self.code {
