@@ -178,7 +178,11 @@ pub fn release<T: Element>(
         let runtime = buffer.whole.memory.runtime.clone();
         let (slice, liveness) = taken.map_err(|error| Failed::new(error, Some(buffer)))?;
         // The user may free it at once. The job cannot fail, and the slice is whole in any case.
-        _ = runtime.blocking(|_| Ok(liveness.end())).await;
+        let ending = runtime.blocking(|_| {
+            liveness.end();
+            Ok(())
+        });
+        _ = ending.await;
         Ok(slice)
     })
 }
