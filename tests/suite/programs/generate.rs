@@ -30,7 +30,7 @@ pub fn generate(seed: u64) -> Case {
     };
     let has_large_buffers = random.u8(..5) == 0;
     let usable = Vec::from_iter(0..HOST_LENGTHS);
-    let mut unset = Vec::from_iter((HOST_LENGTHS..LENGTHS).filter(|_| seed % 3 > 0));
+    let mut unset = Vec::from_iter((HOST_LENGTHS..LENGTHS).filter(|_| !seed.is_multiple_of(3)));
     random.shuffle(&mut unset);
     let mut draft = Draft { case, random, live: Vec::new(), usable, unset, has_large_buffers };
     for _ in 0..draft.random.usize(..=3) {
