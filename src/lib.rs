@@ -37,7 +37,7 @@ pub use executor::devices;
 pub use executor::group::DeviceGroup;
 pub use file::GraphFile;
 pub use graph::{
-    Access, Buffer, Buffers, Channel, Dag, Extent, Graph, Grid, Length, Links, Op, RawCall,
+    Access, Buffer, Buffers, Channel, Dag, Extent, Graph, Grid, Length, Links, Op, Pages, RawCall,
     RawLane, Scalar, Slot, View,
 };
 pub use kernel::{Args, BlockTask, Kernel, Param, Plain, Rows, RowsMut};

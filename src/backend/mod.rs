@@ -192,6 +192,11 @@ pub(crate) trait Backend: Send + Sync {
 
     fn timer(&self) -> Result<Arc<dyn Timer>>;
 
+    /// Whether a twin can hold slices of device memory while other work goes on.
+    fn runs_twins_at_once(&self) -> bool {
+        false
+    }
+
     /// False if it declines every recording.
     fn can_record(&self) -> bool {
         true

@@ -77,10 +77,7 @@ pub(crate) struct Update {
     pub instructions: Vec<Instruction>,
 }
 
-#[cfg_attr(
-    not(any(test, feature = "testing")),
-    expect(dead_code, reason = "only the simulator does this")
-)]
+#[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "only the simulator does this"))]
 impl Instruction {
     /// Carries it out on the host, as `update.ptx` does on a GPU.
     ///

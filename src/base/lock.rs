@@ -42,7 +42,7 @@ pub(crate) mod rank {
     pub const LEASE: u8 = 14;
     /// The last submission of a rank.
     pub const COLLECTIVES: u8 = 15;
-    /// The last writer and the readers of a lasting buffer.
+    /// The work in flight on a lasting buffer.
     pub const HISTORY: u8 = 16;
     /// One submission's state. No thread holds two.
     pub const SUBMISSION: u8 = 17;

@@ -7,6 +7,7 @@ use std::ops::RangeBounds;
 use super::extent::Extent;
 use super::formula::{Formula, MAX_FACTORS, Variable};
 use super::handle::{ALIGN, Key, MAX_BYTES};
+use super::pages::PageList;
 use super::parameter::{Length, ParameterInfo, Scalar};
 use super::view::{Buffer, Slot, View};
 use super::window::Window;
@@ -56,6 +57,8 @@ pub(crate) enum Role {
     LoopLocal,
     /// Holds what a loop has sent, until the host takes it.
     Channel,
+    /// Holds the ranges of a slot that a run touches.
+    Pages(PageList),
 }
 
 /// A buffer's entry in the graph's table.
@@ -77,6 +80,10 @@ impl BufferInfo {
 
     pub fn is_channel(&self) -> bool {
         self.role == Role::Channel
+    }
+
+    pub fn page_list(&self) -> Option<PageList> {
+        if let Role::Pages(list) = self.role { Some(list) } else { None }
     }
 
     /// The size in bytes, with any `Length` at its maximum.

@@ -1,10 +1,12 @@
 //! Which bytes of a buffer some ops need, write and overwrite, with the lengths of one run.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use rangemap::RangeSet;
 
 use super::op::{Anchor, Flag};
-use super::{Body, GraphData, Loop, Op, Topology, Variable};
+use super::{Access, Body, GraphData, Loop, Op, PageList, Topology, Variable};
 use crate::base::byte_rect::ByteRect;
 use crate::kernel::Mode;
 
@@ -43,9 +45,19 @@ impl Footprint {
         }
     }
 
+    fn add_access(&mut self, access: &Access, parameters: &[u64]) {
+        match access.mode {
+            mode if !access.follows_device() => {
+                self.add(access.rect_at(&host_value(parameters)), mode);
+            }
+            Mode::Write => self.writes.extend(access.rect.runs()),
+            mode => self.add(access.rect, mode),
+        }
+    }
+
     /// Appends what a loop's body does to its slot, which starts `shift` bytes into this buffer.
     fn add_body(&mut self, body: &Self, shift: u64, has_a_turn: bool) {
-        let shifted = |run: &std::ops::Range<u64>| run.start + shift..run.end + shift;
+        let shifted = |run: &Range<u64>| run.start + shift..run.end + shift;
         for run in body.needs.iter().map(shifted) {
             self.needs.extend(self.overwrites.gaps(&run));
         }
@@ -67,24 +79,44 @@ impl GraphData {
         wanted: &dyn Fn(usize) -> bool,
     ) -> Footprints {
         let mut all = Footprints::default();
+        ops.for_each(|op| add_op(&mut all, self.op(op), parameters, wanted));
+        all
+    }
+
+    /// As [`footprints`](Self::footprints), but an op that keeps to lists of pages touches only the
+    /// bytes that `pages` gives for them.
+    pub fn paged_footprints<I: Iterator<Item = Range<u64>>>(
+        &self,
+        ops: impl Iterator<Item = u32>,
+        parameters: &[u64],
+        wanted: &dyn Fn(usize) -> bool,
+        pages: impl Fn(PageList) -> I,
+    ) -> Footprints {
+        let mut all = Footprints::default();
         for op in ops.map(|op| self.op(op)) {
-            let accesses = op.accesses.iter().filter(|access| wanted(access.buffer()));
-            match &op.body {
-                Body::Loop(_) if accesses.clone().next().is_none() => {}
-                Body::Loop(looped) => add_loop(&mut all, op, looped, parameters, wanted),
-                _ => accesses.for_each(|access| {
+            let mut paged = Vec::new();
+            for access in op.accesses.iter().filter(|access| wanted(access.buffer())) {
+                let mode = if access.mode.writes() { Mode::Update } else { Mode::Read };
+                for list in self.buffers.page_lists(op, access.key) {
                     let footprint = all.entry(access.buffer()).or_default();
-                    match access.mode {
-                        mode if !access.follows_device() => {
-                            footprint.add(access.rect_at(&host_value(parameters)), mode);
-                        }
-                        Mode::Write => footprint.writes.extend(access.rect.runs()),
-                        mode => footprint.add(access.rect, mode),
-                    }
-                }),
+                    pages(list).for_each(|it| {
+                        footprint.add(ByteRect::line(it.start, it.end - it.start), mode)
+                    });
+                    paged.push(access.buffer());
+                }
             }
+            add_op(&mut all, op, parameters, &|buffer| wanted(buffer) && !paged.contains(&buffer));
         }
         all
+    }
+}
+
+fn add_op(all: &mut Footprints, op: &Op, parameters: &[u64], wanted: &dyn Fn(usize) -> bool) {
+    let accesses = op.accesses.iter().filter(|access| wanted(access.buffer()));
+    match &op.body {
+        Body::Loop(_) if accesses.clone().next().is_none() => {}
+        Body::Loop(looped) => add_loop(all, op, looped, parameters, wanted),
+        _ => accesses.for_each(|it| all.entry(it.buffer()).or_default().add_access(it, parameters)),
     }
 }
 

@@ -198,7 +198,8 @@ impl Op {
     /// # Safety
     /// For every value that its scalars and lengths may take, the kernel must touch only the views
     /// that it is given, and only as they are declared. That must also hold if an earlier loop was
-    /// stopped early, after any of its turns.
+    /// stopped early, after any of its turns. If it is given [lists of pages](crate::Pages::list), it
+    /// must touch only their ranges of their slots.
     #[track_caller]
     pub unsafe fn launch(kernel: &Kernel, grid: Grid, args: impl ArgList) -> Self {
         let mut op = Self::with_args(Name::Shared(kernel.shared_name()), args, |operands| {
@@ -220,7 +221,8 @@ impl Op {
     ///
     /// # Safety
     /// The closure must put all its device work on the stream that it is given. That work must
-    /// touch only the views in `args`, as they are declared, and memory that the closure owns.
+    /// touch only the views in `args`, as they are declared, and memory that the closure owns. Lists of
+    /// pages bind it as they do a [kernel](Self::launch).
     #[track_caller]
     pub unsafe fn raw(call: RawCall, args: impl ArgList) -> Self {
         Self::with_args(Name::Fixed("raw call"), args, |operands| {

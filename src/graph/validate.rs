@@ -18,7 +18,8 @@ pub(super) fn validate(buffers: &mut Buffers, op: &mut Op) -> Result<()> {
     if matches!(op.body, Body::Checkpoint) {
         op.accesses.retain(|access| !is_hidden(access));
     }
-    check(buffers, op).map_err(|error| error.in_op(&op.label))?;
+    let checked = check(buffers, op).and_then(|()| buffers.check_paged_writes(op));
+    checked.map_err(|error| error.in_op(&op.label))?;
     match &mut op.body {
         Body::Launch { scratch, .. } if *scratch > 0 => {
             op.accesses.push(add_workspace(buffers, std::mem::take(scratch)));

@@ -20,6 +20,7 @@ mod reuse;
 mod segments;
 mod serial;
 mod shorten;
+mod slot_cuts;
 mod spread;
 mod throttle;
 mod timetable;
@@ -116,7 +117,9 @@ impl Graph {
         let buffers = &self.data.buffers;
         buffers.list.iter().try_for_each(|info| buffers.check_declaration(info))?;
         self.ensure_lengths_are_set()?;
-        let plan = Plan(Arc::new(plan(self.data.clone(), options)?));
+        let mut planned = plan(self.data.clone(), options)?;
+        planned.makespan_us = slot_cuts::cut(&mut planned).unwrap_or(planned.makespan_us);
+        let plan = Plan(Arc::new(planned));
         if plan.0.options.check {
             plan.check()?;
         }

@@ -34,6 +34,8 @@ pub struct PlanOptions {
     pub(crate) card: Card,
     /// Less memory than this, over all runs in flight, is not worth adding waits for.
     pub(crate) min_saving: u64,
+    /// Cuts segments round their uses of slots whatever that gains or costs, so that small tests do too.
+    pub(crate) always_cuts: bool,
     /// Makes the run that asks for a recording wait for it, so that tests know which runs replay.
     pub(crate) waits_for_recordings: bool,
 }
@@ -81,6 +83,7 @@ impl Default for PlanOptions {
             stall_limit: Duration::from_secs(10),
             card: Card::default(),
             min_saving: 1 << 20,
+            always_cuts: false,
             waits_for_recordings: WAITS_FOR_RECORDINGS.load(Ordering::Relaxed),
         }
     }

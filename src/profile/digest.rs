@@ -105,7 +105,7 @@ fn first_few<T: PartialEq>(items: impl Iterator<Item = T>, show: impl Fn(T) -> S
     shown.collect::<Vec<_>>().join(" + ")
 }
 
-pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
+pub(super) fn verdict(Analysis { timeline, path, holds, .. }: &Analysis) -> String {
     let Some(&(bound, us)) = path.parts.first() else {
         let is_predicted = |bar| timeline.run(bar).mode == RunMode::Predicted;
         if timeline.ops().first().is_some_and(is_predicted) {
@@ -123,6 +123,7 @@ pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
         Bound::Ops(OpKind::Collective) => "Collectives bound",
         Bound::Host => "The host bounds",
         Bound::Device => "The device's latency between ops bounds",
+        Bound::LastingBuffer => "A lasting buffer bounds",
     };
     let object = if timeline.runs.len() == 1 { "the run" } else { "the runs" };
     let share = |us| percent(us, timeline.wall_us);
@@ -138,8 +139,16 @@ pub(super) fn verdict(Analysis { timeline, path, .. }: &Analysis) -> String {
         sentence += &format!(", mostly in `{}`", name(heavy));
     }
     let (cause, held) = path.held;
-    if held >= NOTABLE * timeline.wall_us {
+    let is_notable = held >= NOTABLE * timeline.wall_us;
+    if is_notable && (bound, cause) != (Bound::LastingBuffer, Cause::LastingBuffer) {
         sentence += &format!("; for {} of it, {cause} held ops that were ready", share(held));
+    }
+    if bound == Bound::LastingBuffer || (is_notable && cause == Cause::LastingBuffer) {
+        let waited = |bar: u32| holds.of(bar).cleared - holds.of(bar).freed;
+        let longest = path.bars.iter().copied().max_by(|&a, &b| waited(a).total_cmp(&waited(b)));
+        if let Some(wait) = longest.and_then(|bar| holds.lasting_wait(timeline, bar)) {
+            sentence += &format!(". The longest wait was for {wait}");
+        }
     }
     sentence + "."
 }
@@ -231,7 +240,7 @@ fn copies(analysis: &Analysis) -> List {
 }
 
 fn gaps(analysis: &Analysis) -> List {
-    let Analysis { timeline, gaps, .. } = analysis;
+    let Analysis { timeline, gaps, holds, .. } = analysis;
     let length = |gap: &Idle| timeline.bar(gap.before).start - gap.start;
     let totals = Cause::ALL.into_iter().filter_map(|cause| {
         let total =
@@ -240,11 +249,13 @@ fn gaps(analysis: &Analysis) -> List {
     });
     let lines = longest_first(gaps.iter(), |gap| length(gap)).into_iter().map(|gap| {
         let op = timeline.op(timeline.bar(gap.before));
+        let wait = gap.waiter.and_then(|bar| holds.lasting_wait(timeline, bar));
+        let wait = wait.map(|wait| format!(": {wait}")).unwrap_or_default();
         Line {
             target: Target::Gap(gap.before),
             amount: time(length(gap)),
             detail: format!("{}, {}", op.lane_name(), gap.cause),
-            name: format!("before {}", name(&op.name)),
+            name: format!("before {}{wait}", name(&op.name)),
         }
     });
     List::new("idle gaps", totals.collect::<Vec<_>>().join(", "), lines, "longer")

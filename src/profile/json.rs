@@ -79,12 +79,13 @@ impl Profile {
         for (at, outline) in programs.iter().enumerate() {
             check_outline(outline, &format!("programs[{at}]"))?;
         }
+        let count = runs.len();
         let runs = runs.into_iter().enumerate().map(|(at, run)| {
             let place = format!("runs[{at}]");
             check_index(run.outline, programs.len(), "programs", format_args!("{place}.program"))?;
             let outline = programs[run.outline].clone();
             let run = run.with_outline(outline);
-            check_run(&run, &place).map(|()| run)
+            check_run(&run, count, &place).map(|()| run)
         });
         Ok(Self::new(&device, runs.collect::<Result<_>>()?, dropped_runs))
     }
@@ -178,7 +179,7 @@ fn check_outline(outline: &Outline, place: &str) -> Result<()> {
     })
 }
 
-fn check_run(run: &RunTimes, place: &str) -> Result<()> {
+fn check_run(run: &RunTimes, runs: usize, place: &str) -> Result<()> {
     let Outline { ops, segments, .. } = &*run.outline;
     check_spans(&run.ops, ops.len(), &format!("{place}.ops"))?;
     for &(op, _) in &run.bytes {
@@ -189,6 +190,12 @@ fn check_run(run: &RunTimes, place: &str) -> Result<()> {
     }
     for &(segment, _) in &run.misses {
         check_index(segment as usize, segments.len(), "segments", format_args!("{place}.misses"))?;
+    }
+    for (at, wait) in run.lasting_waits.iter().enumerate() {
+        let place = format!("{place}.lasting_waits[{at}]");
+        check_index(wait.segment as usize, segments.len(), "segments", &place)?;
+        wait.run.map_or(Ok(()), |other| check_index(other as usize, runs, "runs", &place))?;
+        check_span((wait.until, wait.until), &place)?;
     }
     let Some(host) = &run.host else { return Ok(()) };
     check_spans(&host.submitted, segments.len(), &format!("{place}.host.submitted"))?;

@@ -35,6 +35,7 @@ enum CauseName {
     BusyLane,
     Host,
     Device,
+    LastingBuffer,
 }
 
 /// A cause as a value of its own, for places where no field can carry `#[serde(with)]`.

@@ -24,10 +24,11 @@ use digest::Digest;
 pub(crate) use outline::Outline;
 pub use outline::{Cause, OpKind};
 pub use replay_miss::{ReplayMiss, ReplayMisses};
+pub(crate) use times::LastingWait;
 use times::MAX_US;
 pub use times::RunMode;
 pub(crate) use times::{HostTimes, RunTimes};
-pub use views::{Gap, TimedOp, TimedRun};
+pub use views::{BufferWait, Gap, TimedOp, TimedRun};
 
 use crate::base::bytes::Bytes;
 use crate::plan::{Plan, duration};
@@ -84,7 +85,15 @@ impl Profile {
         for run in &mut runs {
             run.each_moment(|at| *at = (*at - first).min(MAX_US));
         }
-        runs.sort_by(|a, b| a.called().total_cmp(&b.called()));
+        let mut runs = Vec::from_iter(runs.into_iter().enumerate());
+        runs.sort_by(|a, b| a.1.called().total_cmp(&b.1.called()));
+        let mut sorted = vec![0; runs.len()];
+        runs.iter().zip(0..).for_each(|((given, _), at)| sorted[*given] = at);
+        let mut runs = Vec::from_iter(runs.into_iter().map(|(_, run)| run));
+        for wait in runs.iter_mut().flat_map(|run| &mut run.lasting_waits) {
+            wait.until = (wait.until - first).clamp(0.0, MAX_US);
+            wait.run = wait.run.map(|given| sorted[given as usize]);
+        }
         let (device, runs) = (device.to_owned(), runs.into());
         Self(Arc::new(Inner { device, runs, dropped, analysis: OnceLock::new() }))
     }

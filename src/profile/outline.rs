@@ -48,6 +48,9 @@ pub enum Cause {
     /// The op was submitted and everything before it had ended. This is launch latency, or work
     /// that the profile does not show.
     Device,
+    /// Earlier work was still using the same bytes of a lasting buffer:
+    /// [`Gap::buffer_wait`](super::Gap::buffer_wait) names both.
+    LastingBuffer,
 }
 
 impl OpKind {
@@ -71,8 +74,14 @@ impl OpKind {
 }
 
 impl Cause {
-    pub(super) const ALL: [Self; 5] =
-        [Self::Dependency, Self::ArenaReuse, Self::BusyLane, Self::Host, Self::Device];
+    pub(super) const ALL: [Self; 6] = [
+        Self::Dependency,
+        Self::ArenaReuse,
+        Self::BusyLane,
+        Self::Host,
+        Self::Device,
+        Self::LastingBuffer,
+    ];
 }
 
 /// A plan without its code. The waits of its ops form no cycle.
@@ -327,6 +336,7 @@ impl fmt::Display for Cause {
             Self::BusyLane => "a busy lane",
             Self::Host => "the host",
             Self::Device => "device latency",
+            Self::LastingBuffer => "a lasting buffer",
         })
     }
 }

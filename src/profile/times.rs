@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::json_names::{RunModeName, SavedMiss};
 use super::outline::Outline;
+use super::text::name;
 use crate::plan::Planned;
 
 /// A start and an end.
@@ -49,6 +50,9 @@ pub(crate) struct RunTimes<O = Arc<Outline>> {
     /// The index of each segment that ran on the streams of a GPU, and why.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub misses: Vec<(u32, SavedMiss)>,
+    /// One at most for each segment.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lasting_waits: Vec<LastingWait>,
     /// A predicted run has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<HostTimes>,
@@ -67,6 +71,32 @@ pub(crate) struct HostTimes {
     pub woke: Option<f64>,
 }
 
+/// The last earlier work on a lasting buffer that a segment had to wait for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LastingWait {
+    pub segment: u32,
+    pub buffer: Arc<str>,
+    /// The name of its graph if it is a run, and otherwise of the copy or the kernel.
+    pub work: Arc<str>,
+    pub is_run: bool,
+    /// Its index, if it is a run of the same profile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<u64>,
+    /// When the host saw the conflicting part of it end.
+    pub until: f64,
+}
+
+impl fmt::Display for LastingWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (buffer, work) = (name(&self.buffer), name(&self.work));
+        match self.run {
+            Some(run) => write!(f, "`{buffer}`, in use by run {run} of `{work}`"),
+            None if self.is_run => write!(f, "`{buffer}`, in use by an earlier run of `{work}`"),
+            None => write!(f, "`{buffer}`, in use by `{work}`"),
+        }
+    }
+}
+
 impl RunTimes {
     pub fn predicted(plan: &Planned) -> Self {
         let mut ops = vec![None; plan.graph.dag.node_count()];
@@ -82,6 +112,7 @@ impl RunTimes {
             bytes: Vec::new(),
             turns: Vec::new(),
             misses: Vec::new(),
+            lasting_waits: Vec::new(),
             host: None,
         }
     }
@@ -114,8 +145,8 @@ impl RunTimes {
 
 impl<O> RunTimes<O> {
     pub fn with_outline<P>(self, outline: P) -> RunTimes<P> {
-        let Self { mode, arena, ops, bytes, turns, misses, host, .. } = self;
-        RunTimes { outline, mode, arena, ops, bytes, turns, misses, host }
+        let Self { mode, arena, ops, bytes, turns, misses, lasting_waits, host, .. } = self;
+        RunTimes { outline, mode, arena, ops, bytes, turns, misses, lasting_waits, host }
     }
 
     /// The call to `run`. A predicted run starts at 0.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use petgraph::graph::NodeIndex;
 
+use super::LastingWait;
 use super::analysis::{Analysis, Bar, Idle};
 use super::outline::{Cause, OpKind, OpOutline};
 use super::text::gb_per_s;
@@ -194,6 +195,51 @@ impl<'a> Gap<'a> {
     /// The cause that accounts for the largest part of the gap.
     pub fn cause(self) -> Cause {
         self.idle.cause
+    }
+
+    /// What the lane waited for, if the cause is [`Cause::LastingBuffer`].
+    pub fn buffer_wait(self) -> Option<BufferWait<'a>> {
+        let Analysis { timeline, holds, .. } = self.analysis;
+        Some(BufferWait {
+            analysis: self.analysis,
+            wait: holds.lasting_wait(timeline, self.idle.waiter?)?,
+        })
+    }
+}
+
+/// A wait for earlier work on a lasting buffer. It prints as a phrase that names both.
+#[derive(Clone, Copy)]
+pub struct BufferWait<'a> {
+    analysis: &'a Analysis,
+    wait: &'a LastingWait,
+}
+
+impl<'a> BufferWait<'a> {
+    /// The name that the lasting buffer was made with.
+    pub fn buffer(self) -> &'a str {
+        &self.wait.buffer
+    }
+
+    /// The name of the earlier run's graph, or else of the copy or the kernel on a stream.
+    pub fn work(self) -> &'a str {
+        &self.wait.work
+    }
+
+    /// The earlier run, if it is in the profile.
+    pub fn run(self) -> Option<TimedRun<'a>> {
+        Some(TimedRun { analysis: self.analysis, run: self.wait.run? as _ })
+    }
+}
+
+impl fmt::Display for BufferWait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.wait.fmt(f)
+    }
+}
+
+impl fmt::Debug for BufferWait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

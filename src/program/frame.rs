@@ -95,7 +95,11 @@ impl Frame {
     /// # Errors
     /// If the buffer is of another graph or has no host side, or this is a forked child process.
     pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
-        Ok(bytemuck::cast_slice(&self.bytes()[self.place(buffer)?]))
+        self.bytes_of(buffer.in_frame.unwrap_or(buffer.key)).map(bytemuck::cast_slice)
+    }
+
+    pub(super) fn bytes_of(&self, buffer: Key) -> Result<&[u8]> {
+        Ok(&self.bytes()[self.place(buffer)?])
     }
 
     /// As [`get`](Self::get), to write to.
@@ -103,7 +107,7 @@ impl Frame {
     /// # Errors
     /// As for [`get`](Self::get).
     pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
-        let place = self.place(buffer)?;
+        let place = self.place(buffer.in_frame.unwrap_or(buffer.key))?;
         Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()[place]))
     }
 
@@ -193,10 +197,10 @@ impl Frame {
         Ok(())
     }
 
-    fn place<T>(&self, buffer: Buffer<T>) -> Result<Range<usize>> {
+    fn place(&self, buffer: Key) -> Result<Range<usize>> {
         // A forked child does not have pinned memory.
         self.0.devices[0].reactor.process.ensure_current()?;
-        let info = self.0.plan.graph.buffers.buffer(buffer.in_frame.unwrap_or(buffer.key))?;
+        let info = self.0.plan.graph.buffers.buffer(buffer)?;
         if info.storage != Storage::Frame {
             return Err(ErrorKind::WrongSpace {
                 buffer: info.name.to_string(),

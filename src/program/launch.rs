@@ -3,25 +3,30 @@
 use std::sync::Arc;
 
 use futures::channel::oneshot;
+use smallvec::SmallVec;
 
+use super::check::{Checked, check_frame};
 use super::loaded::{LoadedProgram, ProgramOwner};
+use super::measured::Awaited;
 use super::on_device::OnDevice;
 use super::on_host::{Junction, OnHost, Role};
 use super::options::RunOptions;
 use super::run::{Run, Stop};
-use super::run_state::{self, RunState};
+use super::run_state::RunState;
 use super::snapshot::TakeSnapshot;
+use crate::base::error::Name;
 use crate::base::lock::Mutex;
 use crate::graph::Body;
 use crate::program::frame::Frame;
-use crate::runtime::lasting::Claims;
+use crate::runtime::lasting::{Caller, Claims, Conflict, Follows, Part};
 use crate::runtime::reactor::{Latch, Ready, Submission, Work};
 
-/// The two ends of a run's submissions. They are the same one if the run has only one.
+/// A run's submissions. The two ends are the same one if it has only one.
 struct Submissions {
     /// Still held, so that nothing starts before the run has its place in the order.
     first: Arc<Submission>,
     last: Arc<Submission>,
+    by_segment: SmallVec<[Arc<Submission>; 3]>,
     /// The run's gates and checkpoints, each with its op.
     stops: Vec<(u32, Stop)>,
 }
@@ -30,32 +35,17 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     frame.0.reading = None;
     frame.0.turns.clear();
     program.device_lengths.iter().for_each(|length| frame.0.parameters[length.key.index()] = 0);
-    let (inputs, claims) = match run_state::check_frame(program, &frame) {
+    let Checked { inputs, claims, pages } = match check_frame(program, &frame) {
         Ok(prepared) => prepared,
         Err(error) => {
             program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
             return Run::refused(error, frame);
         }
     };
-    let run_state = RunState::new(program, frame, inputs, &options);
-    let is_one_submission = program.segments.len() == 1
-        && !program.first_op(0).is_on_host()
-        && !is_checkpoint(program, 0);
-    let Submissions { first, last, stops } = if is_one_submission {
-        let only = submission(
-            &run_state,
-            true,
-            OnDevice {
-                run_state: run_state.clone(),
-                segment: 0,
-                is_whole_run: true,
-                watchdog: None,
-            },
-        );
-        Submissions { first: only.clone(), last: only, stops: Vec::new() }
-    } else {
-        submission_per_segment(&run_state)
-    };
+    let run_state = RunState::new(program, frame, inputs, pages, &options);
+    let submissions =
+        if program.is_chain { chain(&run_state) } else { between_junctions(&run_state) };
+    let Submissions { first, last, .. } = &submissions;
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The instance is requested under the same lock as the claims. Otherwise a later run could take
     // the instance and then wait for this run, which would deadlock.
@@ -64,25 +54,52 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     let order = Mutex::lock_all(devices.map(|device| &device.order));
     match Claims::checked(claims) {
         Ok(_) if program.slots.is_empty() => {}
-        Ok(claims) => {
-            claims.enlist(&first, &last);
-            run_state.hold_claims(claims);
-        }
+        Ok(claims) => enlist(&run_state, Arc::new(claims), &submissions),
         Err(refusal) => run_state.first_error.fail(refusal),
     }
-    program.ranks.iter().for_each(|ranks| drop(ranks.enlist(&first, &last)));
+    program.ranks.iter().for_each(|ranks| drop(ranks.enlist(first, last)));
     if !program.has_gates {
-        program.instances.request(&run_state, &first);
+        program.instances.request(&run_state, first);
     }
     drop(order);
     // A stand-in keeps each other device from counting as idle before the run has ended.
     for device in &program.devices[1..] {
         let stand_in = Submission::new(&device.reactor, Arc::default(), false, ());
-        stand_in.follow_finish(&last);
+        stand_in.follow_finish(last);
         stand_in.go();
     }
     first.go();
-    Run::new(run_state, last, stops)
+    Run::new(run_state, submissions.last, submissions.stops)
+}
+
+/// Orders each segment after the earlier work on the bytes of lasting buffers that it uses.
+///
+/// A run that can wait for the user is ordered whole. It may take its instance late, so it must not
+/// start while earlier work could still need that. And later work that had got past it could not end.
+fn enlist(run_state: &RunState, claims: Arc<Claims>, submissions: &Submissions) {
+    let (program, Submissions { first, last, by_segment, .. }) = (&run_state.program, submissions);
+    let is_whole = program.waits_for_user();
+    let (mut parts, mut segments) = (SmallVec::<[_; 2]>::new(), SmallVec::<[_; 2]>::new());
+    for (segment, (loaded, own)) in program.segments.iter().zip(by_segment).enumerate() {
+        let (first, last) = if is_whole { (first, last) } else { (own, own) };
+        for touches in loaded.slot_uses.in_run(run_state.inputs.parameters(), &run_state.pages) {
+            parts.push(Part { first, last, touches });
+            segments.push((!is_whole).then_some(segment));
+        }
+    }
+    let follows = if is_whole { Follows::AllOfIt } else { Follows::ItsParts };
+    let graph = program.plan.0.graph.name.clone().map_or(Name::Fixed("graph"), Name::Shared);
+    let reading = run_state.measured.as_ref().map(|measured| measured.reading.number);
+    let conflicts = claims.enlist(&parts, last, follows, &Caller::Run { graph, reading });
+    if let Some(measured) = &run_state.measured {
+        measured.waits_for(conflicts.into_iter().map(|Conflict { part, claim, user }| Awaited {
+            segment: segments[part],
+            buffer: claims.buffer_name(claim),
+            submission: user.awaited(follows).clone(),
+            caller: user.caller.clone(),
+        }));
+    }
+    run_state.hold_claims(claims);
 }
 
 fn is_checkpoint(program: &LoadedProgram, segment: usize) -> bool {
@@ -102,8 +119,25 @@ fn submission(
     )
 }
 
-/// A submission for each segment, between a first submission that is still held and a last one.
-fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
+fn on_device(run_state: &Arc<RunState>, segment: usize) -> Arc<Submission> {
+    submission(run_state, true, OnDevice { run_state: run_state.clone(), segment, watchdog: None })
+}
+
+/// A submission for each segment of a chain, and no more, so that the host has no part in the run.
+fn chain(run_state: &Arc<RunState>) -> Submissions {
+    let segments = 0..run_state.program.segments.len();
+    let by_segment =
+        SmallVec::<[_; 3]>::from_iter(segments.map(|segment| on_device(run_state, segment)));
+    for pair in by_segment.windows(2) {
+        pair[1].follow(&pair[0]);
+        pair[1].release(&mut Ready::default());
+    }
+    let (first, last) = (by_segment[0].clone(), by_segment[by_segment.len() - 1].clone());
+    Submissions { first, last, by_segment, stops: Vec::new() }
+}
+
+/// A submission for each segment, between a first and a last one on the host.
+fn between_junctions(run_state: &Arc<RunState>) -> Submissions {
     let (program, tokio) = (&run_state.program, tokio::runtime::Handle::try_current().ok());
     let junction =
         |role| submission(run_state, false, Junction { run_state: run_state.clone(), role });
@@ -119,7 +153,7 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
         run_state.defer_instance(got_instance.clone());
     }
     let (mut submissions, mut stops, mut none_ready) =
-        (Vec::<Arc<Submission>>::new(), Vec::new(), Ready::default());
+        (SmallVec::<[Arc<Submission>; 3]>::new(), Vec::new(), Ready::default());
     for (segment, planned) in segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
         let this = match program.first_op(segment).body {
@@ -129,16 +163,7 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
                 false,
                 OnHost { run_state: run_state.clone(), segment, tokio: tokio.clone() },
             ),
-            _ => submission(
-                run_state,
-                true,
-                OnDevice {
-                    run_state: run_state.clone(),
-                    segment,
-                    is_whole_run: false,
-                    watchdog: None,
-                },
-            ),
+            _ => on_device(run_state, segment),
         };
         if planned.after.is_empty() {
             this.follow_finish(&first);
@@ -170,5 +195,5 @@ fn submission_per_segment(run_state: &Arc<RunState>) -> Submissions {
         submissions.push(this);
     }
     last.release(&mut none_ready);
-    Submissions { first, last, stops }
+    Submissions { first, last, by_segment: submissions, stops }
 }

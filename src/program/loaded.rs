@@ -7,17 +7,19 @@ use super::dispatch::Dispatch;
 use super::functions::Functions;
 use super::inputs::Inputs;
 use super::instances::{Instance, InstanceMemory, InstancePool, Reuse};
+use super::pages;
 use super::prepare::prepare;
 use super::private_loops::private_loops;
 use super::replay::Recorders;
 use super::resident::{self, Lists};
 use super::resolve::{Level, Resolver};
 use super::segment::LoadedSegment;
+use super::slot_uses::SlotUses;
 use super::status::{DeviceFailure, STOPPED};
 
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::graph::{Body, Key, Op, Storage, Variable};
+use crate::graph::{Body, Key, Op, PageList, Storage, Variable};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
 use crate::program::ranks::agreement::Agreement;
@@ -52,6 +54,7 @@ pub(super) struct LoadedProgram {
     pub device_lengths: Vec<Variable>,
     /// The buffer indices of the slots that an op uses, sorted. Each run needs a buffer bound to each.
     pub slots: Vec<usize>,
+    pub page_lists: Vec<PageList>,
     pub channels: Vec<Key>,
     pub recorders: Arc<Recorders>,
     pub instances: InstancePool,
@@ -60,6 +63,8 @@ pub(super) struct LoadedProgram {
     /// The loops that may end early once their run is dropped, by op, sorted.
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
+    /// Whether the segments are all on the device, one after another, with no checkpoint.
+    pub is_chain: bool,
 }
 
 fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
@@ -103,6 +108,15 @@ fn used_slots(plan: &Planned) -> Vec<usize> {
         matches!(info.storage, Storage::Slot | Storage::HostSlot) && usage.used
     });
     used.map(|(buffer, _)| buffer).collect()
+}
+
+fn is_chain(Planned { graph, schedule, .. }: &Planned) -> bool {
+    !schedule.segments.is_empty()
+        && schedule.segments.iter().enumerate().all(|(at, segment)| {
+            let op = graph.op(schedule.steps[segment.steps.start].op);
+            let follows_on = at == 0 || segment.after.contains(&(at as u32 - 1));
+            follows_on && !op.is_on_host() && !matches!(op.body, Body::Checkpoint)
+        })
 }
 
 /// What is bound to each slot in use.
@@ -211,6 +225,16 @@ impl LoadedProgram {
             Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
         let can_record = runtime.backend().can_record();
         segments.iter_mut().for_each(|segment| segment.forbid(!can_record, ReplayMiss::Declined));
+        let (slots, page_lists) = (used_slots(planned), pages::lists(planned));
+        // A twin gets a slice of all that it declares, which no other thread may use meanwhile.
+        let keeps_to_pages = !page_lists.is_empty()
+            && !devices.iter().any(|device| device.backend().runs_twins_at_once());
+        for (at, segment) in planned.schedule.segments.iter().enumerate() {
+            let slot_uses = SlotUses::new(planned, segment, &slots, keeps_to_pages);
+            segments[at].follows_slot = !slot_uses.is_empty()
+                || segment.after.iter().any(|&earlier| segments[earlier as usize].follows_slot);
+            segments[at].slot_uses = slot_uses;
+        }
 
         let memory = (0..planned.options.in_flight)
             .map(|_| instance_memory(&devices, planned, &grant))
@@ -242,7 +266,8 @@ impl LoadedProgram {
             frame_owner,
             scalars,
             device_lengths: lengths().flatten().filter(|length| length.is_on_device).collect(),
-            slots: used_slots(planned),
+            slots,
+            page_lists,
             channels,
             recorders: Arc::default(),
             instances,
@@ -250,6 +275,7 @@ impl LoadedProgram {
             functions,
             private_loops: private_loops(planned),
             has_gates,
+            is_chain: is_chain(planned),
         })
     }
 

@@ -1,5 +1,6 @@
 //! Collects the times of one run that is profiled, or whose progress is followed.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,10 @@ use super::probe::Probe;
 use super::resolve::Resolver;
 use super::status::Status;
 use crate::graph::Body;
-use crate::profile::{ReplayMiss, RunMode};
+use crate::profile::{LastingWait, ReplayMiss, RunMode};
+use crate::runtime::lasting::Caller;
 use crate::runtime::measure::{Capture, Reading, now_us};
+use crate::runtime::reactor::Submission;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(25);
 
@@ -38,7 +41,33 @@ struct State {
     /// How many ops the segments that have ended had.
     done: usize,
     running: Vec<Running>,
+    awaited: Vec<Awaited>,
     has_finished: bool,
+}
+
+/// Earlier work on a lasting buffer, which the run has to wait for.
+pub(super) struct Awaited {
+    /// The segment that waits, or `None` if the whole run does.
+    pub segment: Option<usize>,
+    pub buffer: Arc<str>,
+    pub submission: Arc<Submission>,
+    pub caller: Caller,
+}
+
+impl Awaited {
+    fn as_wait_of(&self, segment: usize) -> LastingWait {
+        let ago = self.submission.ended_at().map(|at| at.elapsed()).unwrap_or_default();
+        let (Caller::Run { graph: name, .. } | Caller::Job(name)) = &self.caller;
+        let reading = if let Caller::Run { reading, .. } = self.caller { reading } else { None };
+        LastingWait {
+            segment: segment as u32,
+            buffer: self.buffer.clone(),
+            work: (&**name).into(),
+            is_run: matches!(self.caller, Caller::Run { .. }),
+            run: reading,
+            until: now_us() - ago.as_secs_f64() * 1e6,
+        }
+    }
 }
 
 /// A segment that is on the device.
@@ -59,6 +88,24 @@ impl Measured {
     /// Nothing else of the run may have started.
     pub fn discount(&self, since_us: f64) {
         self.reading.times().host.get_or_insert_default().called += now_us() - since_us;
+    }
+
+    pub fn waits_for(&self, awaited: impl Iterator<Item = Awaited>) {
+        self.state.lock().awaited.extend(awaited);
+    }
+
+    /// For each segment that waited, the work that ended last. All of it has ended.
+    fn lasting_waits(&self, program: &LoadedProgram) -> Vec<LastingWait> {
+        let mut awaited = std::mem::take(&mut self.state.lock().awaited);
+        awaited.sort_by_cached_key(|it| (it.segment, Reverse(it.submission.ended_at())));
+        awaited.dedup_by_key(|it| it.segment);
+        let segments = program.plan.0.schedule.segments.iter().enumerate();
+        let firsts = Vec::from_iter(segments.filter(|it| it.1.after.is_empty()).map(|it| it.0));
+        let waits = awaited.iter().flat_map(|it| {
+            let held = if it.segment.is_some() { it.segment.as_slice() } else { &firsts };
+            held.iter().map(|&segment| it.as_wait_of(segment))
+        });
+        waits.collect()
     }
 
     /// A segment is about to be submitted.
@@ -142,7 +189,9 @@ impl Measured {
         self.reading.ends.lock().extend(last.map(|last| (last, seen)));
     }
 
-    pub fn finish(&self) {
+    pub fn finish(&self, program: &LoadedProgram) {
+        let lasting_waits = self.lasting_waits(program);
+        self.reading.times().lasting_waits = lasting_waits;
         self.reading.times().host.get_or_insert_default().seen = now_us();
         self.captures.iter().for_each(|capture| capture.keep(&self.reading));
         self.state.lock().has_finished = true;

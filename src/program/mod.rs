@@ -1,6 +1,7 @@
 //! A loaded plan, and its runs.
 
 pub(crate) mod bindings;
+mod check;
 mod dispatch;
 pub(crate) mod frame;
 mod functions;
@@ -14,6 +15,7 @@ mod measured;
 mod on_device;
 mod on_host;
 mod options;
+mod pages;
 mod prepare;
 mod private_loops;
 mod probe;
@@ -26,6 +28,7 @@ mod run;
 mod run_state;
 mod segment;
 mod sending;
+mod slot_uses;
 mod snapshot;
 mod status;
 mod streams;

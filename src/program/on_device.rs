@@ -16,6 +16,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Label, Name, Result};
 use crate::profile::ReplayMiss;
 use crate::program::ranks::WatchdogGuard;
+use crate::runtime::lasting::Effect;
 use crate::runtime::measure::now_us;
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, GatedMemory, Pace, Start, Work};
@@ -26,8 +27,6 @@ const MAX_QUICK_COMMANDS: usize = 16;
 pub(super) struct OnDevice {
     pub run_state: Arc<RunState>,
     pub segment: usize,
-    /// Whether this is the run's only submission, which then also starts and finishes the run.
-    pub is_whole_run: bool,
     /// Held while the segment has collectives on the device.
     pub watchdog: Option<WatchdogGuard>,
 }
@@ -281,7 +280,10 @@ impl Work for OnDevice {
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
-        if self.is_whole_run && !self.run_state.may_start(start)? {
+        let is_first = self.run_state.program.is_chain && self.segment == 0;
+        if (is_first || !self.loaded().slot_uses.is_empty())
+            && !self.run_state.may_start(start, Effect::Contained)?
+        {
             return Ok(());
         }
         if let Some(ranks) =
@@ -293,7 +295,7 @@ impl Work for OnDevice {
         let (run_state, loaded, runtime) =
             (&*self.run_state, self.loaded(), &self.run_state.program.runtime);
         let _span = run_state.span.enter();
-        run_state.mark_started()?;
+        run_state.mark_started(self.segment)?;
         start.expect(loaded.duration.get());
         let cache = &mut *run_state.instance().segments[self.segment].lock();
         if let Some(measured) = run_state.measured.as_ref().filter(|_| cache.probe.is_none()) {
@@ -376,8 +378,8 @@ impl Work for OnDevice {
                 (run_state.resolver(), run_state.status())
             });
         }
-        run_state.submission_ended(&mut ending);
-        if self.is_whole_run {
+        run_state.submission_ended(Some(self.segment), &mut ending);
+        if run_state.program.is_chain && self.segment + 1 == run_state.program.segments.len() {
             run_state.finish(ending.ready);
         }
     }

@@ -15,6 +15,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::{self, block_on};
 use crate::graph::{AsyncCode, Body, Op, Operand};
 use crate::kernel::Args;
+use crate::runtime::lasting::Effect;
 use crate::runtime::measure::now_us;
 use crate::runtime::reactor::{Ending, GatedMemory, Pace, Start, Work};
 
@@ -67,7 +68,10 @@ impl Work for OnHost {
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
-        self.run_state.mark_started()?;
+        if !self.run_state.may_show(start, self.segment)? {
+            return Ok(());
+        }
+        self.run_state.mark_started(self.segment)?;
         let (run_state, segment) = (self.run_state.clone(), self.segment);
         let call = async move {
             let (op, since_us) = (run_state.program.first_op(segment), now_us());
@@ -98,7 +102,7 @@ impl Work for OnHost {
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        self.run_state.submission_ended(&mut ending);
+        self.run_state.submission_ended(Some(self.segment), &mut ending);
     }
 }
 
@@ -129,8 +133,7 @@ impl Work for Junction {
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
         match self.role {
-            // All earlier work has finished, so `may_start` never asks to be tried again.
-            Role::Start { .. } => _ = self.run_state.may_start(start)?,
+            Role::Start { .. } => _ = self.run_state.may_start(start, Effect::Contained)?,
             Role::Gate { segment } => self.run_state.on_host(segment, now_us()),
             Role::GotInstance | Role::End => {}
         }
@@ -138,7 +141,7 @@ impl Work for Junction {
     }
 
     fn finish(self: Box<Self>, mut ending: Ending<'_>) {
-        self.run_state.submission_ended(&mut ending);
+        self.run_state.submission_ended(None, &mut ending);
         match self.role {
             Role::Start { has_work: true } | Role::Gate { .. } => {
                 self.run_state.request_instance(ending.ready)

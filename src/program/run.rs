@@ -250,7 +250,9 @@ impl Run {
     fn fail(&mut self, error: Error) {
         let State::InFlight(run_state) = &self.state else { return };
         if let Some((error, frame)) = run_state.cancel(error) {
-            self.state = State::Failing(error, frame.without_results());
+            let frame =
+                async { frame.await.map_err(|_| ErrorKind::ShutDown)?.without_results().await };
+            self.state = State::Failing(error, Pending::new(frame));
         }
     }
 

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::base::lock::{Mutex, rank};
+use crate::base::lock::{Mutex, MutexGuard, rank};
+use futures::channel::oneshot;
 use futures::future::{AbortHandle, AbortRegistration};
 use smallvec::SmallVec;
 use tracing::Span;
@@ -12,24 +13,25 @@ use tracing::Span;
 use super::gate_latch::{Blocker, GateLatch};
 use super::inputs::Inputs;
 use super::instances::{Instance, InstanceUser};
-use super::loaded::{LoadedProgram, ProgramOwner};
+use super::loaded::LoadedProgram;
 use super::measured::Measured;
 use super::options::RunOptions;
+use super::pages::RunPages;
 use super::receiver::Mailbox;
 use super::resolve::Resolver;
 use super::status::Status;
 use crate::backend::{ABANDONED, CANCELLED};
-use crate::base::error::{Error, ErrorKind, FirstError, Result};
-use crate::graph::{Footprint, Key, host_value};
+use crate::base::error::{Error, FirstError, Result};
+use crate::graph::{Footprint, Key};
 use crate::nvidia::nvtx;
-use crate::program::bindings::{self, Bound};
 use crate::program::frame::Frame;
-use crate::runtime::lasting::{Claim, Claims, Scope};
+use crate::runtime::lasting::{Claims, Effect, Scope};
 use crate::runtime::reactor::{Ending, GatedMemory, Latch, Ready, Start, Submission};
 
 pub(super) struct RunState {
     pub program: Arc<LoadedProgram>,
     pub inputs: Inputs,
+    pub pages: RunPages,
     pub first_error: Arc<FirstError>,
     pub measured: Option<Arc<Measured>>,
     pub is_debugged: bool,
@@ -58,8 +60,12 @@ struct Inner {
     async_tasks: Vec<AbortHandle>,
     /// The requests to stop that have been made of loops and resident kernels, as bits.
     requests: u64,
-    /// Whether any op has been started. Until then nothing but the run holds the frame.
-    has_started: bool,
+    /// By segment.
+    phases: SmallVec<[Phase; 8]>,
+    /// How many segments are [`Phase::Active`].
+    active: usize,
+    /// Takes the frame of a cancelled run as soon as no segment is active.
+    early_return: Option<oneshot::Sender<Frame>>,
     /// False if the device may still use the run's memory, which must then leak.
     is_proven: bool,
     /// Once the run has finished, its instance may belong to another run.
@@ -67,40 +73,24 @@ struct Inner {
     range: Option<nvtx::Range>,
 }
 
-/// Checks a frame against a program, and finds the run's inputs and its claims on lasting buffers.
-pub(super) fn check_frame(program: &ProgramOwner, frame: &Frame) -> Result<(Inputs, Vec<Claim>)> {
-    let (plan, frame) = (&*program.plan.0, &*frame.0);
-    program.devices.iter().try_for_each(|device| device.reactor.ensure_open())?;
-    program
-        .devices
-        .iter()
-        .zip(&*frame.devices)
-        .try_for_each(|(ours, its)| ours.ensure_owns(its, "frame"))?;
-    program.ranks.iter().try_for_each(|ranks| ranks.link.failure().result())?;
-    if !Arc::ptr_eq(&frame.plan, &program.plan.0) {
-        return Err(ErrorKind::Foreign { what: "frame", owner: "plan" }.into());
+/// How far a segment has got. Only an active one uses the frame.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Waiting,
+    Active,
+    Ended,
+}
+
+impl Inner {
+    fn has_started(&self) -> bool {
+        self.phases.iter().any(|&phase| phase != Phase::Waiting)
     }
-    if let Some(&unset) = program.scalars.iter().find(|&&index| !frame.is_set[index]) {
-        plan.graph.buffers.parameters[unset].check(None)?;
+
+    fn set_phase(&mut self, segment: usize, phase: Phase) {
+        let was = std::mem::replace(&mut self.phases[segment], phase);
+        self.active += usize::from(phase == Phase::Active);
+        self.active -= usize::from(was == Phase::Active);
     }
-    plan.limits.check_run(&plan.graph, &host_value(&frame.parameters))?;
-    let (mut inputs, slots) =
-        (Inputs::new(&frame.parameters, frame.block.address), program.slots.len());
-    let (mut all_bound, mut claims) =
-        (Vec::<&Bound>::with_capacity(slots), Vec::with_capacity(slots));
-    for (slot, bound_at_load) in program.slots.iter().zip(&program.bound_at_load) {
-        let bound =
-            frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
-        let unbound = || {
-            bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
-        };
-        let bound = bound.ok_or_else(unbound)?;
-        bound.ensure_long_enough(plan, &frame.parameters)?;
-        inputs.words.push(bound.range.rect.start);
-        claims.push(bound.claim(&plan.usage));
-        all_bound.push(bound);
-    }
-    bindings::ensure_apart(plan, all_bound).map(|()| (inputs, claims))
 }
 
 impl RunState {
@@ -108,6 +98,7 @@ impl RunState {
         program: &Arc<LoadedProgram>,
         mut frame: Frame,
         inputs: Inputs,
+        pages: RunPages,
         options: &RunOptions,
     ) -> Arc<Self> {
         let (name, captures) = (program.plan.0.graph.name(), program.runtime.captures.join());
@@ -125,6 +116,7 @@ impl RunState {
             mailboxes: program.channels.iter().map(|_| Arc::default()).collect(),
             program: program.clone(),
             inputs,
+            pages,
             first_error: Arc::default(),
             cancelled: OnceLock::new(),
             instance: OnceLock::new(),
@@ -135,7 +127,9 @@ impl RunState {
                 waits_for_instance: None,
                 async_tasks: Vec::new(),
                 requests: 0,
-                has_started: false,
+                phases: smallvec::smallvec![Phase::Waiting; program.segments.len()],
+                active: 0,
+                early_return: None,
                 is_proven: true,
                 has_finished: false,
                 range: nvtx::Range::start("run", name),
@@ -143,8 +137,8 @@ impl RunState {
         })
     }
 
-    pub fn hold_claims(&self, claims: Claims) {
-        self.inner.lock().claims = Some(Arc::new(claims));
+    pub fn hold_claims(&self, claims: Arc<Claims>) {
+        self.inner.lock().claims = Some(claims);
     }
 
     pub fn add_gate(&self, op: u32, latch: Arc<Latch>) {
@@ -221,11 +215,20 @@ impl RunState {
         self.cancelled.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Called before an op is started. From then on the run keeps its frame until it has finished.
-    pub fn mark_started(&self) -> Result<()> {
+    /// Called before a segment is started. The run keeps its frame until that has ended.
+    pub fn mark_started(&self, segment: usize) -> Result<()> {
         let mut inner = self.inner.lock();
         self.proceed()?;
-        inner.has_started = true;
+        inner.set_phase(segment, Phase::Active);
+        Ok(())
+    }
+
+    /// As [`mark_started`](Self::mark_started), to read what a segment has left in the frame. A cancel does
+    /// not skip that.
+    pub fn mark_reading(&self, segment: usize) -> Result<()> {
+        let mut inner = self.inner.lock();
+        self.first_error.result()?;
+        inner.set_phase(segment, Phase::Active);
         Ok(())
     }
 
@@ -245,14 +248,25 @@ impl RunState {
             Scope::Started => &segment.dispatches[..started.load(Relaxed)],
         });
         let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
-        let mut by_buffer = plan.graph.footprints(ops, parameters, &is_slot);
+        let mut by_buffer = match self.pages.is_empty() {
+            true => plan.graph.footprints(ops, parameters, &is_slot),
+            false => plan.graph.paged_footprints(ops, parameters, &is_slot, |it| self.pages.of(it)),
+        };
         slots.iter().map(|slot| by_buffer.remove(slot).unwrap_or_default()).collect()
     }
 
-    /// As [`Claims::may_start`], for the run's first submission.
-    pub fn may_start(&self, start: &mut Start<'_>) -> Result<bool> {
-        let claims = self.inner.lock().claims.clone();
-        claims.map_or(Ok(true), |claims| claims.may_start(start, |scope| self.footprints(scope)))
+    /// As [`Claims::may_start`], for the run's first submission and for each segment that uses a slot.
+    pub fn may_start(&self, start: &mut Start<'_>, effect: Effect) -> Result<bool> {
+        let Some(claims) = self.inner.lock().claims.clone() else { return Ok(true) };
+        claims.may_start(start, effect, |scope| self.footprints(scope))
+    }
+
+    /// As [`may_start`](Self::may_start), for a segment whose data the user's code gets.
+    pub fn may_show(&self, start: &mut Start<'_>, segment: usize) -> Result<bool> {
+        match self.program.segments[segment].follows_slot {
+            true => self.may_start(start, Effect::Seen),
+            false => Ok(true),
+        }
     }
 
     /// For each of these words, which are addresses, a `Weak` that dies when that memory is freed.
@@ -297,14 +311,21 @@ impl RunState {
         self.request_stop(&mut self.inner.lock(), ABANDONED);
     }
 
-    /// Cancels the run. Returns the error and the frame at once if no op has been started.
-    pub fn cancel(&self, error: Error) -> Option<(Error, Frame)> {
+    /// Cancels the run. If it has not started, or could otherwise end only after earlier work, this
+    /// returns its error and a channel through which the frame comes back sooner.
+    pub fn cancel(&self, error: Error) -> Option<(Error, oneshot::Receiver<Frame>)> {
         let error = self.cancelled.get_or_init(|| error);
         let mut inner = self.inner.lock();
         let (gates, mut early) = (std::mem::take(&mut inner.gates), None);
-        if !inner.has_started && !self.program.segments.is_empty() {
+        let is_behind = || inner.claims.as_ref().is_some_and(|it| !it.earlier_ends().is_empty());
+        if inner.phases.contains(&Phase::Waiting) && (!inner.has_started() || is_behind()) {
             self.first_error.fail(error.clone());
-            early = self.first_error.result().err().zip(inner.frame.take());
+            let (sender, receiver) = oneshot::channel();
+            early = self.first_error.result().err().map(|error| (error, receiver));
+            inner.early_return = Some(sender);
+            self.program.ranks.iter().filter(|_| inner.has_started()).for_each(|ranks| {
+                ranks.link.abort_after(Err(error.clone()));
+            });
         } else if !inner.has_finished {
             if let Some(ranks) = &self.program.ranks {
                 // Set first, or the run would report the abort as the cause.
@@ -317,20 +338,47 @@ impl RunState {
                 self.first_error.fail(error.clone());
             }
         }
-        drop(inner);
+        self.return_early(inner);
         gates.iter().for_each(|gate| gate.latch.fail(|| error.clone()));
         self.interrupt();
         early
     }
 
+    /// Sends the frame of a cancelled run, if it is asked for and nothing uses it.
+    fn return_early(&self, mut inner: MutexGuard<'_, Inner>) {
+        let is_free = inner.active == 0;
+        let Some(sender) = inner.early_return.take_if(|_| is_free) else { return };
+        if inner.has_started() {
+            self.report(&mut inner);
+        }
+        let is_proven = inner.is_proven;
+        let frame = inner.frame.take_if(|_| is_proven);
+        drop(inner);
+        frame.into_iter().zip([sender]).for_each(|(frame, sender)| drop(sender.send(frame)));
+    }
+
+    /// Puts the turns of loops and the device's lengths into the frame.
+    fn report(&self, inner: &mut Inner) {
+        if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
+            frame.0.turns =
+                (0..self.program.plan.0.loops.len()).map(|it| status.turns(it)).collect();
+            for &length in &self.program.device_lengths {
+                frame.0.parameters[length.key.index()] = status.length(length);
+            }
+        }
+    }
+
     /// Notes the end of one of the run's submissions. After a failure it opens all gates and
     /// interrupts the run, so that the run can finish.
-    pub fn submission_ended(&self, ending: &mut Ending<'_>) {
+    pub fn submission_ended(&self, segment: Option<usize>, ending: &mut Ending<'_>) {
+        let mut inner = self.inner.lock();
+        if let Some(segment) = segment.filter(|&it| inner.phases[it] == Phase::Active) {
+            inner.set_phase(segment, Phase::Ended);
+        }
         if ending.first_error.has_failed() || !ending.is_proven {
-            let mut inner = self.inner.lock();
-            inner.is_proven &= ending.is_proven || !inner.has_started;
+            inner.is_proven &= ending.is_proven || !inner.has_started();
             let gates = std::mem::take(&mut inner.gates);
-            drop(inner);
+            self.return_early(inner);
             gates.iter().for_each(|gate| gate.latch.open_into(ending.ready));
             self.interrupt();
         }
@@ -344,15 +392,10 @@ impl RunState {
             .ranks
             .iter()
             .for_each(|ranks| ranks.link.abort_after(self.first_error.result()));
-        self.measured.iter().for_each(|measured| measured.finish());
+        self.measured.iter().for_each(|measured| measured.finish(&self.program));
         let mut inner = self.inner.lock();
         (inner.range, inner.has_finished) = (None, true);
-        if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
-            frame.0.turns.extend((0..self.program.plan.0.loops.len()).map(|it| status.turns(it)));
-            for &length in &self.program.device_lengths {
-                frame.0.parameters[length.key.index()] = status.length(length);
-            }
-        }
+        self.report(&mut inner);
         if inner.is_proven {
             drop(inner);
         } else {

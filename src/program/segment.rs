@@ -7,6 +7,7 @@ use super::dispatch::{self, Dispatch, is_near};
 use super::replay::Variation;
 use super::resident::LoadedRegion;
 use super::resolve::{self, Resolver};
+use super::slot_uses::SlotUses;
 use crate::graph::{Body, Op};
 use crate::plan::duration;
 use crate::profile::ReplayMiss;
@@ -35,6 +36,9 @@ pub(super) struct LoadedSegment {
     /// Found along with its first recording.
     pub variation: OnceLock<Variation>,
     pub has_run: AtomicBool,
+    pub slot_uses: SlotUses,
+    /// Whether it uses a slot, or follows a segment that does.
+    pub follows_slot: bool,
     /// How long it takes on the device: the plan's guess at first, and then learnt from runs.
     pub duration: Estimate,
 }
@@ -60,6 +64,8 @@ impl LoadedSegment {
             never_replays: (!resolver.plan.options.replay).then_some(ReplayMiss::Disabled),
             variation: OnceLock::new(),
             has_run: AtomicBool::new(false),
+            slot_uses: SlotUses::default(),
+            follows_slot: false,
             duration: Estimate::new(duration(end - start)),
         };
         loaded.tally(resolver, &dispatches);

@@ -44,7 +44,11 @@ impl Work for TakeSnapshot {
         Pace::quick_if(self.sender.as_ref().is_none_or(oneshot::Sender::is_canceled))
     }
 
-    fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
+    fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
+        if !self.run_state.may_show(start, self.segment)? {
+            return Ok(());
+        }
+        self.run_state.mark_reading(self.segment)?;
         let Some(sender) = self.sender.take_if(|sender| !sender.is_canceled()) else {
             return Ok(());
         };
@@ -70,6 +74,6 @@ impl Work for TakeSnapshot {
         if let (Some(sender), Err(error)) = (self.sender, ending.first_error.result()) {
             _ = sender.send(Err(error));
         }
-        self.run_state.submission_ended(&mut ending);
+        self.run_state.submission_ended(Some(self.segment), &mut ending);
     }
 }

@@ -34,6 +34,11 @@ pub fn saving_any_bytes(options: PlanOptions) -> PlanOptions {
     PlanOptions { min_saving: 1, ..options }
 }
 
+/// Options with which every segment is cut round its uses of slots.
+pub fn always_cutting(options: PlanOptions) -> PlanOptions {
+    PlanOptions { always_cuts: true, ..options }
+}
+
 /// From now on, new options make a run wait for its recording. A segment's second run then replays.
 pub fn wait_for_recordings() {
     crate::plan::options::WAITS_FOR_RECORDINGS.store(true, std::sync::atomic::Ordering::Relaxed);

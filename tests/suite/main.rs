@@ -43,7 +43,9 @@ mod measuring;
 mod modules;
 mod nn;
 mod observers;
+mod overlap;
 mod ownership;
+mod pages;
 mod pivots;
 mod plans;
 mod poison;
@@ -114,6 +116,8 @@ fn main() -> std::process::ExitCode {
         libraries::register,
         host::register,
         lasting::register,
+        overlap::register,
+        pages::register,
         host_buffers::register,
         tensors::register,
         tracker::register,

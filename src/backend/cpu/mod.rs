@@ -40,6 +40,8 @@ pub(crate) trait Engine: Send + Sync + 'static {
 
     /// Whether code that names the memory of another device is refused.
     const IS_STRICT: bool = false;
+    /// Whether it carries out one item at a time.
+    const IS_SERIAL: bool = false;
     /// A byte to fill fresh memory with.
     fn junk(&self) -> Option<u8> {
         None
@@ -216,6 +218,10 @@ impl<E: Engine> Backend for Cpu<E> {
     fn timer(&self) -> Result<Arc<dyn Timer>> {
         self.engine.call("timer")?;
         Ok(Arc::<HostTimer>::default())
+    }
+
+    fn runs_twins_at_once(&self) -> bool {
+        !E::IS_SERIAL
     }
 
     fn can_record(&self) -> bool {

@@ -140,6 +140,7 @@ impl State {
 
 impl Engine for Simulator {
     const IS_STRICT: bool = true;
+    const IS_SERIAL: bool = true;
     const CAN_RECORD: bool = true;
 
     fn stream(&self) -> StreamId {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::base::error::{FirstError, Result};
+use crate::base::error::{FirstError, Name, Result};
 use crate::graph::{Footprint, GraphData, Length, Topology, usage};
 use crate::program::bindings::{Bindings, Bound};
 use crate::runtime::Runtime;
-use crate::runtime::lasting::{BufferRange, Claims, Scope};
+use crate::runtime::lasting::{BufferRange, Caller, Claims, Effect, Follows, Scope};
 use crate::runtime::reactor::{Ending, Latch, Pace, Start, Submission, Work};
 
 /// The work that runs all chunks, within its `start`.
@@ -67,7 +67,7 @@ pub(super) fn take(
     };
     let first = Submission::new(&runtime.reactor, first_error, false, turn);
     last.follow(&first);
-    claims.enlist(&first, &last);
+    claims.enlist_whole([&first, &last], Follows::AllOfIt, &Caller::Job(Name::Fixed("map_chunks")));
     drop((in_order, claims));
     last.go();
     first.go();
@@ -114,7 +114,7 @@ impl<F: FnOnce(Bindings, &mut bool) -> Result<()> + Send> Work for Turn<F> {
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
-        if !self.claims.may_start(start, |scope| self.footprints(scope))? {
+        if !self.claims.may_start(start, Effect::Seen, |scope| self.footprints(scope))? {
             return Ok(());
         }
         let aliases = self.aliases();

@@ -1,11 +1,12 @@
 //! Attributes delays: what each op waited for, which wait ended last, and why each lane stood idle.
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::spans::overlap;
 use super::timeline::{Bar, Timeline, Track};
 use crate::profile::outline::{Cause, OpKind};
-use crate::profile::times::Span;
+use crate::profile::times::{LastingWait, RunTimes, Span};
 
 /// A device that is free starts an op within this time.
 const LATENCY_US: f64 = 10.0;
@@ -13,7 +14,7 @@ const LATENCY_US: f64 = 10.0;
 /// A bar that had to end first, and why.
 type Wait = (u32, Cause);
 
-/// What held an op up before it started: `ready <= freed <= submitted <= start`.
+/// What held an op up before it started: `ready <= freed <= cleared <= submitted <= start`.
 pub(crate) struct Hold {
     /// The guaranteed orderings. An op that only happened to be ahead on the lane is not included.
     pub waits: SmallVec<[Wait; 2]>,
@@ -23,6 +24,10 @@ pub(crate) struct Hold {
     pub ready: f64,
     /// When the other blockers had ended too: arena reuse and busy lanes.
     pub freed: f64,
+    /// When earlier work had also finished with its lasting buffers.
+    pub cleared: f64,
+    /// That work, as an index into the run's `lasting_waits`, if the op waited for it.
+    lasting: Option<u32>,
     /// When the host had also submitted the op's whole segment.
     pub submitted: f64,
 }
@@ -36,23 +41,28 @@ pub(crate) struct Idle {
     /// The bar of the op whose start ends the gap.
     pub before: u32,
     pub cause: Cause,
+    /// If the cause is a lasting buffer, the bar that waited for it: `before`, or its dependency.
+    pub waiter: Option<u32>,
 }
 
 impl Holds {
     pub fn new(timeline: &Timeline) -> Self {
         let (ahead, previous) = (ahead_on_lane(timeline), previous_in_arena(timeline));
-        let mut holds = Vec::with_capacity(timeline.ops().len());
+        let (mut holds, mut by_end) = (Vec::with_capacity(timeline.ops().len()), ByEnd::default());
         for (run, previous) in previous.into_iter().enumerate() {
             let (stand_ins, predecessors) =
                 (stand_ins(timeline, run), segment_predecessors(timeline, run));
-            let outline = &timeline.runs[run].outline;
+            let RunTimes { outline, lasting_waits, .. } = &timeline.runs[run];
+            let lasting_waits =
+                HashMap::from_iter(lasting_waits.iter().map(|it| it.segment).zip(0..));
             for number in timeline.ops_of[run].clone() {
                 let (bar, op) = (&timeline.bars[number], timeline.op(&timeline.bars[number]));
                 let found = |&(op, cause): &Wait| Some((stand_ins[op as usize]?, cause));
                 let mut waits: SmallVec<[Wait; 2]> = op.waits.iter().filter_map(found).collect();
                 // A wait of a whole segment or run is recorded only on its first ops.
                 let within = |&(other, _): &Wait| outline.ops[other as usize].segment == op.segment;
-                if !op.waits.iter().any(within) {
+                let is_first = !op.waits.iter().any(within);
+                if is_first {
                     let is_new =
                         |predecessor: &u32| waits.iter().all(|(other, _)| other != predecessor);
                     let predecessor = predecessors[op.segment as usize].filter(is_new);
@@ -61,7 +71,11 @@ impl Holds {
                 if waits.is_empty() {
                     waits.extend(previous.map(|last| (last, Cause::ArenaReuse)));
                 }
-                holds.push(Hold::new(timeline, bar, waits, ahead[number]));
+                let mut hold = Hold::new(timeline, bar, waits, ahead[number]);
+                if let Some(&wait) = lasting_waits.get(&op.segment).filter(|_| is_first) {
+                    hold.add_lasting_wait(timeline, bar, wait, &mut by_end);
+                }
+                holds.push(hold);
             }
         }
         let mut holds = Self(holds);
@@ -84,8 +98,8 @@ impl Holds {
             let Some(&other) = by_end[..ended].last() else { continue };
             if end(other) > hold.submitted + LATENCY_US && end(other) >= bar.start - LATENCY_US {
                 let freed = end(other).min(bar.start);
-                (hold.last, hold.freed, hold.submitted) =
-                    (Some((other, Cause::BusyLane)), freed, freed);
+                (hold.last, hold.lasting) = (Some((other, Cause::BusyLane)), None);
+                (hold.freed, hold.cleared, hold.submitted) = (freed, freed, freed);
             }
         }
     }
@@ -107,12 +121,26 @@ impl Holds {
                 let start = busy_until.unwrap_or(run.called());
                 if bar.start - start > run.jitter() {
                     let cause = self.blame(timeline, before, (start, bar.start));
-                    gaps.push(Idle { start, before, cause });
+                    let waiter = [Some(before), self.last_dependency(timeline, before)]
+                        .into_iter()
+                        .flatten()
+                        .find(|&it| cause == Cause::LastingBuffer && self.of(it).lasting.is_some());
+                    gaps.push(Idle { start, before, cause, waiter });
                 }
                 busy_until = Some(bar.end.max(start));
             }
         }
         gaps
+    }
+
+    fn last_dependency(&self, timeline: &Timeline, bar: u32) -> Option<u32> {
+        let dependencies = self.of(bar).waits.iter().filter(|wait| wait.1 == Cause::Dependency);
+        timeline.latest(dependencies.map(|wait| wait.0))
+    }
+
+    /// The earlier work on a lasting buffer that held a bar up, if any did.
+    pub fn lasting_wait<'a>(&self, timeline: &'a Timeline, bar: u32) -> Option<&'a LastingWait> {
+        Some(&timeline.run(timeline.bar(bar)).lasting_waits[self.of(bar).lasting? as usize])
     }
 
     /// The cause that takes the most of a gap.
@@ -127,8 +155,7 @@ impl Holds {
         // Time in which the dependency was itself ready but blocked goes to its blocker.
         let depending = (gap.0.max(called), hold.ready);
         let mut left = overlap(gap, depending);
-        let dependencies = hold.waits.iter().filter(|wait| wait.1 == Cause::Dependency);
-        if let Some(other) = timeline.latest(dependencies.map(|wait| wait.0)) {
+        if let Some(other) = self.last_dependency(timeline, before) {
             for (cause, span) in self.of(other).delays(timeline, timeline.bar(other)) {
                 times[cause as usize] += overlap(depending, span);
                 left -= overlap(depending, span);
@@ -163,17 +190,53 @@ impl Hold {
             Some((_, handed_over)) => handed_over.max(freed).min(bar.start),
             None => freed,
         };
-        Self { waits, last, ready, freed, submitted }
+        Self { waits, last, ready, freed, cleared: freed, lasting: None, submitted }
+    }
+
+    /// Counts one of the run's `lasting_waits`, if it outlasted all else that held the op.
+    fn add_lasting_wait(&mut self, timeline: &Timeline, bar: &Bar, wait: u32, by_end: &mut ByEnd) {
+        let (run, jitter) = (timeline.run(bar), timeline.run(bar).jitter());
+        let LastingWait { run: other, until, .. } = run.lasting_waits[wait as usize];
+        // The host sees an end late, so the other run's own times are better where there are any.
+        let seen = until.min(bar.start + jitter);
+        let other = other.filter(|&other| other < bar.run.into());
+        let blocker = other.and_then(|other| by_end.last_until(timeline, other as usize, seen));
+        let cleared = blocker.map_or(seen, |it| timeline.bar(it).end).min(bar.start);
+        if cleared > self.freed + jitter {
+            (self.lasting, self.cleared) = (Some(wait), cleared);
+            self.submitted = self.submitted.max(cleared);
+            let blocker = blocker.map(|it| (it, Cause::LastingBuffer));
+            self.last = blocker.or(self.last);
+            self.waits.extend(blocker);
+        }
     }
 
     /// Splits the time between `ready` and the op's start by cause.
-    pub fn delays(&self, timeline: &Timeline, bar: &Bar) -> [(Cause, Span); 3] {
+    pub fn delays(&self, timeline: &Timeline, bar: &Bar) -> [(Cause, Span); 4] {
         let blocker = self.last.map_or(Cause::Dependency, |wait| seen_as(timeline, wait));
         [
             (blocker, (self.ready, self.freed)),
-            (Cause::Host, (self.freed, self.submitted)),
+            (Cause::LastingBuffer, (self.freed, self.cleared)),
+            (Cause::Host, (self.cleared, self.submitted)),
             (Cause::Device, (self.submitted, bar.start)),
         ]
+    }
+}
+
+/// The bars of some runs, sorted by their ends when first asked for.
+#[derive(Default)]
+struct ByEnd(HashMap<usize, Vec<u32>>);
+
+impl ByEnd {
+    /// The run's last op that ends by `time`.
+    fn last_until(&mut self, timeline: &Timeline, run: usize, time: f64) -> Option<u32> {
+        let end = |bar: &u32| timeline.bar(*bar).end;
+        let bars = self.0.entry(run).or_insert_with(|| {
+            let mut bars = Vec::from_iter(timeline.ops_of[run].clone().map(|bar| bar as u32));
+            bars.sort_by(|a, b| end(a).total_cmp(&end(b)));
+            bars
+        });
+        bars[..bars.partition_point(|bar| end(bar) <= time)].last().copied()
     }
 }
 

@@ -19,6 +19,8 @@ pub enum Bound {
     Host,
     /// The device's latency between one op and the next.
     Device,
+    /// Work on a lasting buffer that is not in the profile.
+    LastingBuffer,
 }
 
 pub(crate) struct Path {
@@ -26,8 +28,8 @@ pub(crate) struct Path {
     pub bars: Vec<u32>,
     /// Longest first, without empty parts. They add up to the wall time.
     pub parts: Vec<(Bound, f64)>,
-    /// Whichever of arena reuse and busy lanes kept ready ops of the path waiting longer, and for
-    /// how long.
+    /// Whichever of arena reuse, busy lanes and lasting buffers kept ready ops of the path waiting
+    /// longest, and for how long.
     pub held: (Cause, f64),
 }
 
@@ -62,15 +64,17 @@ impl Path {
             next = hold.last.map(|(other, _)| other).or(over.last().copied());
             next = next.filter(|&other| !visited.contains(other as usize));
             let between = (end(next).min(now), now);
-            path.spend(Bound::Host, overlap(between, (0.0, hold.submitted)));
+            let shared = overlap(between, (hold.freed, hold.cleared));
+            path.spend(Bound::LastingBuffer, shared);
+            path.spend(Bound::Host, overlap(between, (0.0, hold.submitted)) - shared);
             path.spend(Bound::Device, overlap(between, (hold.submitted, now)));
             now = between.0;
         }
         path.bars.reverse();
         path.parts.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let [lane, arena] = [Cause::BusyLane, Cause::ArenaReuse]
+        let held = [Cause::LastingBuffer, Cause::BusyLane, Cause::ArenaReuse]
             .map(|cause| (cause, held_by(cause, &path.bars, timeline, holds)));
-        path.held = if lane.1 > arena.1 { lane } else { arena };
+        path.held = held.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or(path.held);
         path
     }
 
@@ -88,6 +92,9 @@ fn held_by(cause: Cause, path: &[u32], timeline: &Timeline, holds: &Holds) -> f6
     let kind = |bar: u32| timeline.op(timeline.bar(bar)).kind;
     let held = path.iter().filter_map(|&bar| {
         let hold = holds.of(bar);
+        if cause == Cause::LastingBuffer {
+            return Some((hold.freed, hold.cleared));
+        }
         let (other, why) = hold.last?;
         // Copies in one direction share the link, so more lanes would not help them.
         let queues =
@@ -103,6 +110,7 @@ impl fmt::Display for Bound {
             Self::Ops(kind) => kind.fmt(f),
             Self::Host => Cause::Host.fmt(f),
             Self::Device => Cause::Device.fmt(f),
+            Self::LastingBuffer => Cause::LastingBuffer.fmt(f),
         }
     }
 }

@@ -50,7 +50,8 @@ struct Data {
     digest: Digest,
     wall: f64,
     kinds: [&'static str; KINDS.len()],
-    causes: [String; Cause::ALL.len()],
+    /// Those of [`Cause::ALL`], and then one for each op that waited for a lasting buffer.
+    causes: Vec<String>,
     /// The graph and the mode of each run.
     runs: Vec<(usize, String)>,
     rows: Vec<Row>,
@@ -112,6 +113,31 @@ impl<'a> Texts<'a> {
     }
 }
 
+/// The words for each cause, where a wait for a lasting buffer names the buffer and the work.
+struct Causes {
+    list: Vec<String>,
+    of_waiter: HashMap<u32, usize>,
+}
+
+impl Causes {
+    fn new(Analysis { timeline, holds, .. }: &Analysis) -> Self {
+        let list = Vec::from_iter(Cause::ALL.map(|cause| cause.to_string()));
+        let mut causes = Self { list, of_waiter: HashMap::default() };
+        for bar in 0..timeline.ops().len() as u32 {
+            if let Some(wait) = holds.lasting_wait(timeline, bar) {
+                causes.of_waiter.insert(bar, causes.list.len());
+                causes.list.push(wait.to_string());
+            }
+        }
+        causes
+    }
+
+    fn number(&self, cause: Cause, waiter: Option<u32>) -> usize {
+        let waiter = waiter.filter(|_| cause == Cause::LastingBuffer);
+        waiter.and_then(|bar| self.of_waiter.get(&bar).copied()).unwrap_or(cause as usize)
+    }
+}
+
 impl Data {
     fn new(profile: &Profile) -> Self {
         let analysis = profile.analysis();
@@ -135,22 +161,22 @@ impl Data {
                 range.bars.clone(),
             )
         }));
-        let runs = timeline.runs.iter();
+        let (runs, causes) = (timeline.runs.iter(), Causes::new(analysis));
         Self {
             digest: Digest::new(profile),
             wall: rounded(timeline.wall_us),
             kinds: KINDS,
-            causes: Cause::ALL.map(|cause| cause.to_string()),
             runs: runs
                 .map(|run| (texts.number(&*run.outline.graph), run.mode.to_string()))
                 .collect(),
             rows: rows.collect(),
-            bars: Bars::new(analysis, &mut texts),
+            bars: Bars::new(analysis, &causes, &mut texts),
             path: path.bars.clone(),
             gaps: gaps
                 .iter()
-                .map(|gap| (gap.before, rounded(gap.start), gap.cause as usize))
+                .map(|gap| (gap.before, rounded(gap.start), causes.number(gap.cause, gap.waiter)))
                 .collect(),
+            causes: causes.list,
             buffers,
             levels: memory.levels.iter().map(|&(at, bytes)| (rounded(at), bytes)).collect(),
             peak: memory.peak.as_ref().map(|peak| (peak.level, peak.bar)),
@@ -161,7 +187,11 @@ impl Data {
 }
 
 impl Bars {
-    fn new<'a>(Analysis { timeline, holds, .. }: &'a Analysis, texts: &mut Texts<'a>) -> Self {
+    fn new<'a>(
+        Analysis { timeline, holds, .. }: &'a Analysis,
+        causes: &Causes,
+        texts: &mut Texts<'a>,
+    ) -> Self {
         let mut bars = Self::default();
         for bar in &timeline.bars {
             bars.name.push(texts.number(bar_name(timeline, bar)));
@@ -178,7 +208,9 @@ impl Bars {
             bars.turns.extend(bar.turns.map(|turns| (number, turns)));
             bars.waits.push(hold.waits.iter().map(|&(bar, cause)| (bar, cause as usize)).collect());
             let delays = hold.delays(timeline, bar).into_iter();
-            let delays = delays.map(|(cause, (from, to))| (cause as usize, rounded(to - from)));
+            let delays = delays.map(|(cause, (from, to))| {
+                (causes.number(cause, Some(number)), rounded(to - from))
+            });
             bars.delays.push(delays.filter(|&(_, us)| us > 0.0).collect());
         }
         bars

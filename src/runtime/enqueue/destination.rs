@@ -6,10 +6,10 @@ use crate::base::lock::Mutex;
 
 use super::leased_stream::{LeasedStream, Reporting, Unreported};
 use crate::backend::{Command, StreamId};
-use crate::base::error::{Error, FirstError, Label, Result};
+use crate::base::error::{Error, FirstError, Label, Name, Result};
 use crate::graph::Footprint;
 use crate::runtime::Runtime;
-use crate::runtime::lasting::{Claim, Claims, Scope};
+use crate::runtime::lasting::{Caller, Claim, Claims, Effect, Follows, Scope};
 use crate::runtime::memory::make_room;
 use crate::runtime::reactor::{Ending, GatedMemory, Pace, PooledStream, Start, Submission, Work};
 
@@ -24,6 +24,11 @@ pub(crate) struct Destination<'a> {
 pub(crate) trait Job: Send + 'static {
     fn pace(&self) -> Pace;
     fn enqueue(&mut self, start: &mut Start<'_>, stream: StreamId) -> Result<()>;
+
+    /// What a profile calls it, if a run has had to wait for it.
+    fn name(&self) -> Name {
+        Name::Fixed("wait")
+    }
 
     fn reporting(&self) -> Reporting {
         Reporting::Awaited
@@ -58,6 +63,10 @@ struct CommandJob {
 impl Job for CommandJob {
     fn pace(&self) -> Pace {
         Pace::quick_if(self.is_checked && !matches!(self.command, Command::Raw { .. }))
+    }
+
+    fn name(&self) -> Name {
+        self.op.name.clone()
     }
 
     fn reporting(&self) -> Reporting {
@@ -112,7 +121,7 @@ impl<J: Job> Work for JobWork<J> {
     }
 
     fn start(&mut self, start: &mut Start<'_>) -> Result<()> {
-        if !self.claims.may_start(start, |scope| self.footprints(scope))? {
+        if !self.claims.may_start(start, Effect::Contained, |scope| self.footprints(scope))? {
             return Ok(());
         }
         let stream = start.main_stream(self.stream.as_ref())?;
@@ -180,9 +189,10 @@ impl<'a> Destination<'a> {
             first_error.fail(refusal);
             Claims::default()
         }));
+        let caller = Caller::Job(job.name());
         let work = JobWork { job, claims: claims.clone(), has_started: false, stream, errors };
         let submission = Submission::new(&self.runtime.reactor, first_error, true, work);
-        claims.enlist(&submission, &submission);
+        claims.enlist_whole([&submission; 2], Follows::ItsParts, &caller);
         drop(claims);
         fifo.iter_mut().for_each(|fifo| fifo.push(&submission));
         after.into_iter().for_each(|earlier| submission.follow(earlier));

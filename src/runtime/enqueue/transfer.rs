@@ -33,6 +33,12 @@ enum Direction {
     Download,
 }
 
+impl Direction {
+    fn name(self) -> Name {
+        Name::Fixed(if self == Self::Upload { "upload" } else { "download" })
+    }
+}
+
 /// A copy between a `Vec` and device memory.
 struct Transfer<T> {
     runtime: Arc<Runtime>,
@@ -46,6 +52,10 @@ struct Transfer<T> {
 impl<T: Element> Job for Transfer<T> {
     fn pace(&self) -> Pace {
         Pace::quick_if(self.device.is_empty())
+    }
+
+    fn name(&self) -> Name {
+        self.direction.name()
     }
 
     fn reporting(&self) -> Reporting {
@@ -125,10 +135,7 @@ impl StagingRing<'_> {
     unsafe fn copy(self, host: &mut [u8], direction: Direction) -> Result<()> {
         let Self { start, stream, slot_bytes, .. } = self;
         let is_upload = direction == Direction::Upload;
-        let op = Label {
-            name: Name::Fixed(if is_upload { "upload" } else { "download" }),
-            location: None,
-        };
+        let op = Label { name: direction.name(), location: None };
         let slot = |index: usize| self.slots + index as u64 % 2 * slot_bytes;
         let enqueue = |index: usize, len: usize| {
             let [slot, device] = [slot(index), self.device + index as u64 * slot_bytes]

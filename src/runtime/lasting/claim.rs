@@ -1,18 +1,18 @@
-//! Declared accesses to lasting buffers: how they order work, and how they read, clear and leave
-//! poison.
+//! Declared accesses to lasting buffers, and how they meet, clear and leave poison.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rangemap::RangeSet;
 
+use super::order::Place;
 use super::{BufferRange, Lasting};
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{FirstError, Result};
 use crate::graph::Footprint;
 use crate::kernel::Mode;
 use crate::runtime::memory::UserRef;
-use crate::runtime::reactor::{Start, Submission, push_pruned};
+use crate::runtime::reactor::Start;
 
 /// One declared access to a lasting buffer: which bytes, and whether they are read or written.
 ///
@@ -25,7 +25,7 @@ pub(crate) struct Claim {
     pub(super) mode: Mode,
     /// The work reads the old contents, or leaves some in place, so a stale tensor side is refused.
     pub(super) needs_current: bool,
-    sides_after: SidesAfter,
+    pub(super) sides_after: SidesAfter,
     /// The work reads poisoned bytes as they are.
     tolerates_poison: bool,
     /// The work overwrites a stale tensor side, which counts as current from the call on.
@@ -56,7 +56,20 @@ pub(crate) enum Scope {
 ///
 /// Methods that take footprints want one for each claim, in offsets from that claim's start.
 #[derive(Default)]
-pub(crate) struct Claims(Vec<Claim>);
+pub(crate) struct Claims {
+    pub(super) list: Vec<Claim>,
+    /// Set by [`enlist`](Self::enlist).
+    pub(super) place: OnceLock<Place>,
+}
+
+/// What a submission does with the bytes that it gets from earlier work.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Effect {
+    /// It writes only memory that a failure of its own work would poison or zero.
+    Contained,
+    /// It shows them to the user's code, which cannot be undone.
+    Seen,
+}
 
 impl BufferRange {
     pub(crate) fn claim(&self, mode: Mode) -> Claim {
@@ -95,10 +108,6 @@ impl Claim {
         offsets.iter().map(|run| self.rect.start + run.start..self.rect.start + run.end)
     }
 
-    fn overlaps_poison(&self) -> bool {
-        self.memory.poison.first_within(self.rect.start..self.rect.end()).is_some()
-    }
-
     pub(super) fn ensure_unpoisoned(&self, footprint: &Footprint) -> Result<()> {
         let Lasting { name, address, poison, .. } = &*self.memory;
         let mut needed = self.addresses(&footprint.needs).filter(|_| !self.tolerates_poison);
@@ -120,90 +129,76 @@ impl Claims {
                 && claim.memory.ensure_current().is_err();
             claim.user_ref = None;
         }
-        Ok(Self(claims))
+        Ok(Self { list: claims, place: OnceLock::new() })
     }
 
-    /// Orders the work after all earlier work that conflicts with it, and records it in each
-    /// buffer's history. The work begins with `first`, which is still held, and ends with `last`.
-    pub fn enlist(&self, first: &Arc<Submission>, last: &Arc<Submission>) {
-        for Claim { memory, mode, .. } in &self.0 {
-            let history = memory.history.lock();
-            let readers = history.readers.iter().filter(|_| mode.writes());
-            history.writer.iter().chain(readers).for_each(|earlier| first.follow(earlier));
-        }
-        // A second pass, as two claims may name one buffer and the work must not follow itself.
-        for Claim { memory, mode, sides_after, .. } in &self.0 {
-            let mut history = memory.history.lock();
-            if mode.writes() {
-                memory.note_write(&mut history, Some(last.clone()), *sides_after);
-            } else {
-                push_pruned(&mut history.readers, last.clone(), |reader| !reader.is_finished());
-            }
-        }
+    pub fn buffer_name(&self, claim: usize) -> Arc<str> {
+        self.list[claim].memory.name.clone()
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|claim| claim.memory.address)
+        self.list.iter().map(|claim| claim.memory.address)
     }
 
     /// A `Weak` that dies when the memory of the claim with this index is freed.
     pub fn liveness(&self, claim: usize) -> Weak<()> {
-        self.0[claim].memory.liveness.downgrade()
+        self.list[claim].memory.liveness.downgrade()
     }
 
     /// [`Claim::footprint`] for each claim.
     pub fn footprints(&self) -> Vec<Footprint> {
-        self.0.iter().map(Claim::footprint).collect()
-    }
-
-    fn overlap_poison(&self) -> bool {
-        self.0.iter().any(Claim::overlaps_poison)
+        self.list.iter().map(Claim::footprint).collect()
     }
 
     fn ensure_unpoisoned(&self, footprints: &[Footprint]) -> Result<()> {
-        self.0.iter().zip(footprints).try_for_each(|(claim, it)| claim.ensure_unpoisoned(it))
+        self.list.iter().zip(footprints).try_for_each(|(claim, it)| claim.ensure_unpoisoned(it))
     }
 
     /// Call this first in `Work::start`. It fails if the work needs poisoned bytes.
     ///
-    /// It returns false if an unfinished predecessor may yet overwrite those bytes. `start` must
-    /// then return, and is called again later.
+    /// It returns false if earlier work in flight may yet poison those bytes after a failure, or cure
+    /// them. `start` must then return, and is called again when that work has ended.
     pub fn may_start(
         &self,
         start: &mut Start<'_>,
+        effect: Effect,
         footprints: impl FnOnce(Scope) -> Vec<Footprint>,
     ) -> Result<bool> {
-        if !self.overlap_poison() {
+        let is_in_doubt = match effect {
+            Effect::Contained => self.follows_failure(),
+            Effect::Seen => self.may_inherit_failure(),
+        };
+        if !is_in_doubt && !self.overlap_poison() {
             return Ok(true);
         }
-        // Read before the poison, or a predecessor could clear it and finish in between.
-        let is_final = !start.follows_unfinished();
-        match self.ensure_unpoisoned(&footprints(Scope::All)) {
-            Err(_) if !is_final => {
-                start.retry_after_predecessors();
-                Ok(false)
-            }
-            checked => checked.map(|()| true),
+        // Read before the poison, or earlier work could clear it and end in between.
+        let earlier = self.earlier_ends();
+        let checked = self.ensure_unpoisoned(&footprints(Scope::All));
+        if earlier.is_empty() || (checked.is_ok() && !is_in_doubt) {
+            return checked.map(|()| true);
         }
+        start.retry_after(earlier);
+        Ok(false)
     }
 
     /// Call this in `Work::finish`. Success clears the poison on overwritten bytes, and failure
     /// poisons the bytes that may have been written.
     ///
-    /// The work may have been on the device already when a predecessor failed, so it can still fail
+    /// The work may have been on the device already when earlier work failed, so it can still fail
     /// here.
     pub fn settle(&self, first_error: &FirstError, footprints: impl Fn(Scope) -> Vec<Footprint>) {
         if !first_error.has_failed() && self.overlap_poison() {
             let all = footprints(Scope::All);
             first_error.note(self.ensure_unpoisoned(&all));
-            for (claim, footprint) in self.0.iter().zip(&all).filter(|_| !first_error.has_failed())
+            for (claim, footprint) in
+                self.list.iter().zip(&all).filter(|_| !first_error.has_failed())
             {
                 claim.memory.poison.cure(claim.addresses(&footprint.overwrites));
             }
         }
         let Err(cause) = first_error.result() else { return };
-        if self.0.iter().any(|claim| claim.mode.writes()) {
-            for (claim, started) in self.0.iter().zip(footprints(Scope::Started)) {
+        if self.list.iter().any(|claim| claim.mode.writes()) {
+            for (claim, started) in self.list.iter().zip(footprints(Scope::Started)) {
                 let written = if claim.replaces_stale { claim.footprint() } else { started };
                 claim.memory.poison.add(claim.addresses(&written.writes), &cause);
             }

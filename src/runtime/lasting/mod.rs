@@ -1,15 +1,22 @@
 //! Lasting buffers: memory that outlives runs, and the order in which work and the host access it.
 
 mod claim;
+mod history;
+mod order;
 mod poison;
+mod spans;
 
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::lock::{Mutex, rank};
-pub(crate) use claim::{Claim, Claims, Scope, SidesAfter};
+pub(crate) use claim::{Claim, Claims, Effect, Scope, SidesAfter};
+pub(crate) use history::Caller;
+use history::History;
+pub(crate) use order::{Conflict, Follows, Part, Touch};
 use poison::Poison;
+pub(crate) use spans::Spans;
 
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::Space;
@@ -62,19 +69,6 @@ pub(crate) struct Lasting {
     /// Keeps the memory allocated: a `PoolAlloc`, or memory that a user handed over.
     #[cfg_attr(not(feature = "cudarc_0_19"), expect(dead_code, reason = "it is only kept alive"))]
     pub owner: Box<dyn Any + Send + Sync>,
-}
-
-/// The accesses that a new one may have to wait for, or be refused by.
-#[derive(Default)]
-struct History {
-    /// The last submission that writes the buffer.
-    writer: Option<Arc<Submission>>,
-    /// The submissions that read the buffer after `writer`.
-    readers: Vec<Arc<Submission>>,
-    /// How many [`HostBorrow`]s are alive.
-    borrows: usize,
-    /// Whether the host is writing. `borrows` is then 1.
-    is_borrowed_mutably: bool,
 }
 
 /// Bytes of a lasting buffer that a user holds.
@@ -158,8 +152,7 @@ impl BufferRange {
         let order = memory.runtime.order.lock();
         let mut history = memory.history.lock();
         memory.ensure_accessible(&history, claim)?;
-        let readers = history.readers.iter().filter(|_| writes);
-        if history.writer.iter().chain(readers).any(|submission| !submission.is_finished()) {
+        if history.users(writes).next().is_some() {
             return Err(memory.in_use("work in flight; await that, or the buffer's `idle`"));
         }
         claim.ensure_unpoisoned(&claim.footprint())?;
@@ -196,10 +189,9 @@ impl Lasting {
         }
     }
 
-    /// The last writer and the readers since. All work on the buffer so far ends with these.
+    /// All work on the buffer so far ends with these.
     pub fn last_submissions(&self) -> Vec<Arc<Submission>> {
-        let history = self.history.lock();
-        history.writer.iter().chain(&history.readers).cloned().collect()
+        self.history.lock().users(true).map(|user| user.end.clone()).collect()
     }
 
     fn side(&self) -> Side {
@@ -229,14 +221,8 @@ impl Lasting {
         if claim.needs_current { self.ensure_current() } else { Ok(()) }
     }
 
-    /// Records a write by `writer`, or with `None` by the host.
-    fn note_write(
-        &self,
-        history: &mut History,
-        writer: Option<Arc<Submission>>,
-        sides_after: SidesAfter,
-    ) {
-        (history.writer, history.readers) = (writer, Vec::new());
+    /// Records which side of a tensor a write leaves the newer. The caller holds the order lock.
+    fn note_write(&self, sides_after: SidesAfter) {
         match (&self.newer, sides_after) {
             (Some(newer), SidesAfter::WrittenIsNewer) => *newer.lock() = Some(self.side()),
             (Some(newer), SidesAfter::Equal) => *newer.lock() = None,
@@ -251,7 +237,7 @@ impl HostBorrow {
     pub fn note_write(&self) {
         let memory = &self.range.memory;
         let _order = memory.runtime.order.lock();
-        memory.note_write(&mut memory.history.lock(), None, SidesAfter::WrittenIsNewer);
+        memory.note_write(SidesAfter::WrittenIsNewer);
         memory.poison.cure(std::iter::once(0..u64::MAX));
     }
 

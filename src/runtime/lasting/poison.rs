@@ -13,7 +13,7 @@ use crate::base::error::Error;
 /// The poisoned bytes of one buffer.
 ///
 /// The set changes when work *ends*, and conflicting work ends in the order of its calls. So it is
-/// exact for a submission once all its predecessors have finished.
+/// exact for some work once all that it conflicts with has ended.
 #[derive(Default)]
 pub(super) struct Poison {
     /// By address.
@@ -35,9 +35,13 @@ impl PartialEq for Cause {
 impl Eq for Cause {}
 
 impl Poison {
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Ordering::Acquire)
+    }
+
     /// The first poisoned addresses among `run`, and why they are.
     pub fn first_within(&self, run: Range<u64>) -> Option<(Range<u64>, Error)> {
-        if run.is_empty() || !self.has_any.load(Ordering::Acquire) {
+        if run.is_empty() || !self.has_any() {
             return None;
         }
         let causes = self.causes.lock();
@@ -68,7 +72,7 @@ impl Poison {
 
     /// Clears the poison on bytes that have been overwritten.
     pub fn cure(&self, runs: impl Iterator<Item = Range<u64>>) {
-        if self.has_any.load(Ordering::Acquire) {
+        if self.has_any() {
             let mut causes = self.causes.lock();
             runs.for_each(|run| causes.remove(run));
             self.has_any.store(!causes.is_empty(), Ordering::Release);

@@ -4,6 +4,7 @@ mod clock;
 mod profiler;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use crate::base::lock::{Mutex, MutexGuard, rank};
@@ -19,6 +20,8 @@ use crate::runtime::Runtime;
 
 /// The times of one run, as they come in. Device times are not yet corrected for clock drift.
 pub(crate) struct Reading {
+    /// No other reading has it. The run's `lasting_waits` name other runs by theirs.
+    pub number: u64,
     times: Mutex<RunTimes<Plan>, { rank::TIMES }>,
     /// Weak to avoid a cycle: a runtime holds its captures, and those hold readings.
     devices: Vec<Weak<Runtime>>,
@@ -31,6 +34,7 @@ pub(crate) struct Reading {
 impl Reading {
     /// For a run that is called now.
     pub fn new(devices: &[Arc<Runtime>], plan: &Plan) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         let (called, is_gpu) = (now_us(), devices[0].backend().info().is_gpu());
         let submitted = vec![None; plan.0.schedule.segments.len()];
         let times = Mutex::new(RunTimes {
@@ -41,9 +45,11 @@ impl Reading {
             bytes: Vec::new(),
             turns: Vec::new(),
             misses: Vec::new(),
+            lasting_waits: Vec::new(),
             host: Some(HostTimes { called, submitted, seen: called, woke: None }),
         });
         Arc::new(Self {
+            number: NEXT.fetch_add(1, Ordering::Relaxed),
             times,
             devices: devices.iter().map(Arc::downgrade).collect(),
             first_error: FirstError::default(),
@@ -81,8 +87,12 @@ pub(crate) fn profile(
         let ends = readings.iter().flat_map(|reading| reading.ends.lock().clone());
         let late = ends.map(|(last, seen)| on_host_clock(last) - seen).fold(0.0, f64::max);
         let mut others = HashMap::new();
+        let positions = HashMap::<_, _>::from_iter(readings.iter().map(|it| it.number).zip(0..));
         let runs = readings.iter().map(|reading| {
             let mut run = reading.times().clone();
+            for wait in &mut run.lasting_waits {
+                wait.run = wait.run.and_then(|number| positions.get(&number).copied());
+            }
             visit_device_times(&mut run, |device, at| match &reading.devices[device] {
                 _ if device == 0 => *at = on_host_clock(*at) - late,
                 other => {

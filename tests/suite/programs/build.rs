@@ -1,6 +1,7 @@
 //! Makes a graph and a plan of a case.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -8,10 +9,11 @@ use overlane::args::Arg;
 use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
-    Buffer, Channel, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Plan, PlanOptions, RawCall,
-    Result, Scalar, Slot, View, ops,
+    Buffer, Channel, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Pages, Plan, PlanOptions,
+    RawCall, Result, Scalar, Slot, View, ops,
 };
 
+use super::calls::MAX_PAGES;
 use super::case::{
     Action, Amount, Case, Code, Count, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Move, Nesting,
     Options, SCALARS, Shape, Span, Step, Varies, Via, actions, writes,
@@ -25,6 +27,7 @@ pub struct Handles {
     pub channel: Channel<u32>,
     pub in_frame: Vec<(usize, Buffer<u32>)>,
     pub slots: Vec<(usize, Slot<u32>)>,
+    pub pages: BTreeMap<usize, Pages<u32>>,
     pub gates: Vec<NodeIndex>,
     /// The loops and branches that are neither nested nor inlined.
     pub loops: Vec<NodeIndex>,
@@ -39,6 +42,11 @@ pub fn build(case: &Case) -> Result<(Plan, Handles)> {
         for span in actions(std::slice::from_ref(step)).into_iter().flat_map(Action::spans) {
             if case.buffers[span.buffer].kind != Kind::Arena {
                 builder.declare(&mut graph, span.buffer)?;
+            }
+        }
+        for action in actions(std::slice::from_ref(step)) {
+            if let Action::Paged { slot, .. } = action {
+                builder.declare_pages(&mut graph, slot.buffer)?;
             }
         }
         builder.step(&mut graph, step)?;
@@ -62,6 +70,9 @@ fn plan(graph: &Graph, chosen: Options) -> Result<Plan> {
         true => overlane::testing::saving_any_bytes(options),
         false => options.effort(Duration::ZERO),
     };
+    if chosen.always_cuts {
+        options = overlane::testing::always_cutting(options);
+    }
     if chosen.records_in_background {
         options = overlane::testing::recording_in_background(options);
     }
@@ -124,6 +135,7 @@ impl<'a> Builder<'a> {
             channel: graph.channel("channel", capacity(case)),
             in_frame: Vec::new(),
             slots: Vec::new(),
+            pages: BTreeMap::new(),
             gates: Vec::new(),
             loops: Vec::new(),
             checkpoints: Vec::new(),
@@ -156,6 +168,16 @@ impl<'a> Builder<'a> {
         };
         self.views.insert(buffer, (view, 0));
         declaration.device.map_or(Ok(()), |it| graph.place(view, it % self.case.options.devices))
+    }
+
+    fn declare_pages(&mut self, graph: &mut Graph, buffer: usize) -> Result<()> {
+        let Handles { slots, pages, .. } = &mut self.handles;
+        for &(_, slot) in slots.iter().filter(|it| it.0 == buffer) {
+            if let Entry::Vacant(entry) = pages.entry(buffer) {
+                entry.insert(graph.pages("pages", slot, MAX_PAGES)?);
+            }
+        }
+        Ok(())
     }
 
     fn extent(&self, shape: Shape) -> Extent {
@@ -271,6 +293,25 @@ impl<'a> Builder<'a> {
             }
             Action::Stir { code, from, to, keeps_old, salt, micros } => {
                 self.stir(code, from, to, keeps_old, salt, micros)
+            }
+            Action::Paged { slot, sum } => {
+                let (pages, grid) = (self.handles.pages[&slot.buffer], Grid::new(1, 1));
+                let (list, count, salt) = (pages.list(), pages.count(), self.handles.scalars[1]);
+                // SAFETY: the kernels touch only the listed ranges of the slot, and one element of `sum`.
+                unsafe {
+                    match sum.map(view) {
+                        Some(sum) => Op::launch(
+                            &code::SUM_PAGES,
+                            grid,
+                            (view(slot).read(), list, count, sum.write()),
+                        ),
+                        None => Op::launch(
+                            &code::STIR_PAGES,
+                            grid,
+                            (view(slot).update(), list, count, salt),
+                        ),
+                    }
+                }
             }
             Action::SetLength { length, from } => {
                 let (value, modulus) =

@@ -73,6 +73,21 @@ pub struct Values {
     pub lengths: [usize; LENGTHS],
 }
 
+pub const MAX_PAGES: usize = 4;
+
+impl Values {
+    /// The run's pages of a slot with `len` elements. They can be empty, and can overlap.
+    pub fn pages(&self, len: usize) -> Vec<Range<usize>> {
+        let mut random = fastrand::Rng::with_seed(self.scalars[1].into());
+        let count = random.usize(..=MAX_PAGES);
+        let page = |_| {
+            let start = random.usize(..=len);
+            start..len.min(start + random.usize(..=(len / 4).min(64)))
+        };
+        (0..count).map(page).collect()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
     Plain,

@@ -172,6 +172,11 @@ pub enum Action {
         salt: Amount,
         micros: u32,
     },
+    /// Stirs each of the run's pages of a whole slot in turn, or else adds them up in `sum`.
+    Paged {
+        slot: Span,
+        sum: Option<Span>,
+    },
     /// Sets a device length to the one element of `from`, modulo one more than its bound.
     SetLength {
         length: usize,
@@ -257,6 +262,10 @@ pub struct Options {
     pub peer_to_peer: bool,
     /// Whether slots get their first stores at load, rather than from each frame.
     pub binds_at_load: bool,
+    /// Whether segments are cut round their uses of slots, however small they are.
+    pub always_cuts: bool,
+    /// How often the plan is loaded. Runs go to each program in turn.
+    pub programs: usize,
 }
 
 impl Kind {
@@ -355,6 +364,8 @@ impl Action {
             Self::Binary { a, b, to, .. }
             | Self::Gemm { a, b, to, .. }
             | Self::Dot { x: a, y: b, to } => (vec![a, b], Some(to)),
+            Self::Paged { slot, sum: None } => (vec![], Some(slot)),
+            Self::Paged { slot, sum } => (vec![slot], sum),
             Self::SetLength { from, .. } | Self::Send(from) => (vec![from], None),
             Self::Checkpoint(ref spans) => (spans.clone(), None),
             Self::Nested {

@@ -19,6 +19,21 @@ pub static REMAINDER: LazyLock<Kernel> = LazyLock::new(|| {
     let source = "__global__ void rest(unsigned* to, const unsigned* from, unsigned by) { *to = *from % by; }";
     Kernel::cuda("rest", source).twin(|to: &mut [u32], from: &[u32], by: u32| to[0] = from[0] % by)
 });
+pub static STIR_PAGES: LazyLock<Kernel> = LazyLock::new(|| {
+    let twin = |slot: &mut [u32], pages: &[[u64; 2]], _: u32, salt: u32| {
+        for at in pages.iter().flat_map(|&[start, end]| start as usize..end as usize) {
+            slot[at] = slot[at].wrapping_mul(31).wrapping_add(salt);
+        }
+    };
+    Kernel::cuda("stir_pages", include_str!("pages.cu")).twin(twin)
+});
+pub static SUM_PAGES: LazyLock<Kernel> = LazyLock::new(|| {
+    let twin = |slot: &[u32], pages: &[[u64; 2]], _: u32, sum: &mut [u32]| {
+        let elements = pages.iter().flat_map(|&[start, end]| &slot[start as usize..end as usize]);
+        sum[0] = elements.copied().fold(0, u32::wrapping_add);
+    };
+    Kernel::cuda("sum_pages", include_str!("pages.cu")).twin(twin)
+});
 pub static BLOCK_TASK: LazyLock<BlockTask> =
     LazyLock::new(|| BlockTask::cuda("stir_task", SOURCE).twin(stir));
 

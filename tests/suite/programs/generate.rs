@@ -4,8 +4,8 @@ use fastrand::Rng;
 use overlane::{Priority, Resident};
 
 use super::case::{
-    Action, Amount, Case, Code, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Nesting, Options,
-    SCALARS, Shape, Span, Step, Via, writes,
+    Action, Amount, Case, Code, Declaration, Fold, Function, HOST_LENGTHS, Kind, LENGTHS, Nesting,
+    Options, SCALARS, Shape, Span, Step, Via, writes,
 };
 use super::script;
 use super::spans::Side::{Device, Host};
@@ -24,7 +24,7 @@ pub fn generate(seed: u64) -> Case {
         bounds: [8, 50, 4, 8, 50].map(|end| random.usize(1..end)),
         buffers: Vec::new(),
         steps: Vec::new(),
-        options: options(&mut random, has_gemm),
+        options: options(&mut random, seed, has_gemm),
         stores: Vec::new(),
         script: Vec::new(),
     };
@@ -53,12 +53,15 @@ pub fn generate(seed: u64) -> Case {
         draft.retire(&mut steps, scope, MAX_LIVE);
     }
     draft.retire(&mut steps, scope, 0);
+    if seed % 4 == 3 {
+        draft.add_paged_steps(&mut steps);
+    }
     draft.case.steps = steps;
     script::draw(&mut draft, seed);
     draft.case
 }
 
-fn options(random: &mut Rng, has_gemm: bool) -> Options {
+fn options(random: &mut Rng, seed: u64, has_gemm: bool) -> Options {
     let devices = if random.u8(..6) == 0 { random.usize(2..=3) } else { 1 };
     let budget_slack = (random.u8(..4) == 0).then(|| [0, 0, 10, 40, 150][random.usize(..5)]);
     let resident = match random.u8(..6) {
@@ -81,6 +84,8 @@ fn options(random: &mut Rng, has_gemm: bool) -> Options {
         devices,
         peer_to_peer: random.bool(),
         binds_at_load: random.bool(),
+        always_cuts: seed % 5 < 3,
+        programs: if seed % 7 < 2 { 2 } else { 1 },
     }
 }
 
@@ -133,6 +138,26 @@ impl Draft {
             }
         };
         steps.push(self.step(action, scope));
+    }
+
+    /// Inserts steps that keep to pages: of a slot that others use too, or of one that only they do.
+    fn add_paged_steps(&mut self, steps: &mut Vec<Step>) {
+        if self.random.bool() {
+            self.declare_slot(Device);
+        }
+        let can_be_paged =
+            |it: &Declaration| matches!((it.kind, it.shape), (Kind::Slot { .. }, Shape::Line(_)));
+        let Some(buffer) = self.case.buffers.iter().rposition(can_be_paged) else { return };
+        for _ in 0..self.random.usize(1..4) {
+            let sum = self.one_in(3).then(|| self.declare(Kind::Output, Shape::Line(1), None));
+            let action = Action::Paged { slot: self.whole(buffer), sum };
+            let mut step = Step { action, device: None, cost_micros: None };
+            if self.one_in(4) {
+                let nesting = Nesting::Repeat { turns: self.random.u64(1..3) };
+                step.action = Action::Nested { nesting, body: vec![step.clone()] };
+            }
+            steps.insert(self.random.usize(..=steps.len()), step);
+        }
     }
 
     fn step(&mut self, action: Action, scope: Scope) -> Step {

@@ -126,6 +126,18 @@ impl Machine {
                 let old = if keeps_old { self.read(to) } else { vec![0; self.count(to)] };
                 self.write(to, stirred(&old, &self.read(from), self.get(salt)));
             }
+            Action::Paged { slot, sum } => {
+                let (mut elements, mut total) = (self.read(slot), 0u32);
+                for at in self.values.pages(elements.len()).into_iter().flatten() {
+                    total = total.wrapping_add(self.memory[slot.buffer][at]);
+                    elements[at] =
+                        elements[at].wrapping_mul(31).wrapping_add(self.values.scalars[1]);
+                }
+                match sum {
+                    Some(sum) => self.write(sum, vec![total]),
+                    None => self.write(slot, elements),
+                }
+            }
             Action::SetLength { length, from } => {
                 self.values.lengths[length] =
                     self.read(from)[0] as usize % (self.bounds[length] + 1);

@@ -85,6 +85,8 @@ pub fn missing_waits_are_found() -> Outcome {
         case.options.resident == Resident::Never
             && case.options.devices == 1
             && !actions(&case.steps).into_iter().any(involves_host)
+            // A list of pages that is read too early sends its kernel anywhere.
+            && !actions(&case.steps).iter().any(|it| matches!(it, Action::Paged { .. }))
     };
     let mut tried = 0;
     let mut found = 0;

@@ -47,7 +47,8 @@ struct Player<'a> {
     case: &'a Case,
     group: &'a DeviceGroup,
     handles: &'a Handles,
-    program: Program,
+    /// The last run went to the first.
+    programs: Vec<Program>,
     model: Model<'a>,
     stores: Vec<Lasting>,
     /// By buffer: whether a slot is still meant to use what was bound at load.
@@ -81,11 +82,15 @@ pub async fn play(
             Lasting::Host(store) => bindings.bind(slot, store),
         };
     }
+    let mut programs = Vec::new();
+    for _ in 0..case.options.programs {
+        programs.push(group.load_with(plan.clone(), bindings.clone()).await?);
+    }
     let mut player = Player {
         case,
         group,
         handles,
-        program: group.load_with(plan, bindings).await?,
+        programs,
         model,
         stores,
         is_bound_at_load: vec![case.options.binds_at_load; case.buffers.len()],
@@ -195,7 +200,8 @@ impl Player<'_> {
             .profile(call.mode == Mode::Profile)
             .progress(call.mode == Mode::Progress)
             .debug(call.mode == Mode::Debug);
-        let mut run = self.program.run_with(frame, options);
+        self.programs.rotate_left(1);
+        let mut run = self.programs[0].run_with(frame, options);
         self.played.runs += 1;
         let _progress = (call.mode == Mode::Progress).then(|| run.progress()).transpose()?;
         for &gate in &self.handles.gates {
@@ -212,7 +218,7 @@ impl Player<'_> {
             End::Await => {
                 self.check_run(started_run).await?;
                 if at.is_multiple_of(2) {
-                    self.program.recorded().await?;
+                    self.programs[0].recorded().await?;
                 }
             }
             End::AwaitLater => self.started.push(started_run),
@@ -281,7 +287,7 @@ impl Player<'_> {
         let used = if call.takes_new_frame { None } else { self.idle_frames.pop() };
         let (mut frame, mut memory) = match used {
             Some(used) => used,
-            None => (self.program.frame().await?, self.model.new_frame()),
+            None => (self.programs[0].frame().await?, self.model.new_frame()),
         };
         if let Some(seed) = call.refill {
             self.show_all(&mut frame)?;
@@ -295,6 +301,9 @@ impl Player<'_> {
         }
         for (length, value) in self.handles.lengths.into_iter().zip(call.values.lengths) {
             frame.set_len(length, value)?;
+        }
+        for (&buffer, &pages) in &self.handles.pages {
+            frame.set_pages(pages, call.values.pages(self.case.len(buffer)))?;
         }
         for &(buffer, slot) in self.handles.slots.iter().filter(|it| !self.is_bound_at_load[it.0]) {
             match self.range(self.model.bindings[buffer].unwrap()) {

@@ -41,7 +41,7 @@ pub fn shrink(
     (case, failure)
 }
 
-const PLAINER_OPTIONS: [fn(&mut Options); 10] = [
+const PLAINER_OPTIONS: [fn(&mut Options); 12] = [
     |options| options.devices = 1,
     |options| options.budget_slack = None,
     |options| options.resident = Resident::Never,
@@ -52,6 +52,8 @@ const PLAINER_OPTIONS: [fn(&mut Options); 10] = [
     |options| options.searches = false,
     |options| options.priority = Priority::Normal,
     |options| options.binds_at_load = false,
+    |options| options.always_cuts = false,
+    |options| options.programs = 1,
 ];
 
 const PLAINER_RUNS: [fn(&mut RunCall); 4] = [

@@ -20,7 +20,7 @@ data.path.forEach((bar, place) => (pathPlace[bar] = place));
 
 /** For each bar, when and why its lane fell idle before it. With no gap, that is its own start. */
 const idleFrom = starts.slice();
-const idleCause = new Uint8Array(starts.length);
+const idleCause = new Uint32Array(starts.length);
 for (const [bar, start, cause] of data.gaps) [idleFrom[bar], idleCause[bar]] = [start, cause];
 
 const levelTimes = Float64Array.from(data.levels, ([at]) => at);

@@ -81,11 +81,12 @@ impl Submission {
         let Some(watched) = &state.watched else { return Some(state) };
         let is_reached = watched.fence.is_none_or(|fence| fence.is_reached());
         if !(is_reached || self.reactor.fault.has_failed())
-            || !state.after.iter().all(|submission| submission.is_finished())
+            || !state.after.iter().chain(&state.ends_after).all(|it| it.is_finished())
         {
             return Some(state);
         }
-        let took = watched.fence.map(|_| threads::now() - watched.timing.submitted);
+        let now = threads::now();
+        let took = watched.fence.map(|_| now - watched.timing.submitted);
         let fault = self.reactor.fault.result();
         // A device that has faulted touches no more memory, but its peers may. If the reactor
         // stopped for any other reason, the work may still be running.
@@ -109,8 +110,10 @@ impl Submission {
 
         let mut state = self.state.lock();
         self.is_finished.store(true, Ordering::Release);
-        let State { on_submit, on_finish, wakers, epoch, .. } = std::mem::take(&mut *state);
+        let State { on_submit, on_finish, ends_before, wakers, epoch, .. } =
+            std::mem::replace(&mut *state, State { ended_at: Some(now), ..State::default() });
         drop(state);
+        ends_before.iter().for_each(|later| later.reactor.sweep_by(Some(now), now));
         on_submit.iter().chain(&on_finish).for_each(|submission| submission.release(ready));
         drop(epoch);
         wake(wakers);

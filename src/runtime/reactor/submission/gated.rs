@@ -41,7 +41,9 @@ impl GatedMemory {
         while let Some(submission) = gated.submissions.pop() {
             if gated.is_new(&*submission) {
                 let state = submission.state.lock();
-                gated.submissions.extend(state.on_submit.iter().chain(&state.on_finish).cloned());
+                let later =
+                    state.on_submit.iter().chain(&state.on_finish).chain(&state.ends_before);
+                gated.submissions.extend(later.cloned());
                 state.work.iter().for_each(|work| work.add_gated(&mut gated));
             }
         }

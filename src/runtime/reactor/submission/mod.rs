@@ -9,7 +9,7 @@ mod start;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(crate) use gated::GatedMemory;
 pub(crate) use ready::Ready;
@@ -104,14 +104,20 @@ struct State {
     epoch: Option<Arc<Epoch>>,
     /// The predecessors that it waits for on the device. They may be unfinished when it starts.
     after: SmallVec<[Arc<Submission>; 1]>,
+    /// The predecessors that only its end waits for.
+    ends_after: Vec<Arc<Submission>>,
     /// Set from the end of its start until its end is seen.
     watched: Option<Watched>,
     /// Successors to release once this one is on the device, or has ended.
     on_submit: SmallVec<[Arc<Submission>; 1]>,
     /// Successors to release once this one has ended.
     on_finish: SmallVec<[Arc<Submission>; 1]>,
+    /// Successors that have this one in `ends_after`.
+    ends_before: Vec<Arc<Submission>>,
     wakers: SmallVec<[Waker; 1]>,
     future: FutureState,
+    /// When its end was seen.
+    ended_at: Option<Instant>,
 }
 
 /// A submission that has started, as the watcher sees it.
@@ -191,6 +197,20 @@ impl Submission {
         }
     }
 
+    /// Keeps this submission, which is still held, from finishing before `earlier`. On the device it
+    /// may start sooner.
+    pub fn end_after(self: &Arc<Self>, earlier: &Arc<Submission>) {
+        if !self.is_on_device {
+            return self.follow_finish(earlier);
+        }
+        let mut state = earlier.state.lock();
+        if !earlier.is_finished() {
+            state.ends_before.push(self.clone());
+            drop(state);
+            self.state.lock().ends_after.push(earlier.clone());
+        }
+    }
+
     /// An empty submission that ends after this one with the same result, to give a second future.
     pub fn successor(self: &Arc<Self>) -> Arc<Self> {
         let next = Self::empty(&self.reactor, self.first_error.clone());
@@ -226,6 +246,11 @@ impl Submission {
         self.is_finished.load(Ordering::Acquire)
     }
 
+    /// When its end was seen, if it has finished.
+    pub fn ended_at(&self) -> Option<Instant> {
+        self.state.lock().ended_at
+    }
+
     /// Calls `Work::pace` outside the submission's lock, as that takes locks of lower rank.
     fn pace(&self) -> Pace {
         let Some(work) = self.state.lock().work.take() else { return Pace::Quick };
@@ -246,11 +271,6 @@ impl Submission {
             Pace::Quick if may_call_device => self.reactor.quick_calls(),
             Pace::Quick | Pace::Immediate => QuickCalls::begin(false),
         }
-    }
-
-    /// Whether a predecessor on the device has yet to finish.
-    pub(super) fn follows_unfinished(&self) -> bool {
-        self.state.lock().after.iter().any(|earlier| !earlier.is_finished())
     }
 
     /// Makes `stream` wait for the predecessors that are still on the device, on other streams.
@@ -287,7 +307,8 @@ impl Submission {
             Ok(Some(fence)) => {
                 state.watched =
                     Some(Watched { streams, fence: Some(fence), is_flushed: !is_lazy, timing });
-                let is_awaited = state.future == FutureState::Parked || !state.on_finish.is_empty();
+                let is_awaited = state.future == FutureState::Parked
+                    || !(state.on_finish.is_empty() && state.ends_before.is_empty());
                 // Watched before its successors are, so that one sweep can end them all in turn.
                 self.reactor.watch.add(self);
                 let next = std::mem::take(&mut state.on_submit);
@@ -298,12 +319,11 @@ impl Submission {
             unsubmitted => {
                 drop(state);
                 self.first_error.note(self.reactor.stop_on_fault(unsubmitted).map(drop));
-                if retry == Some(Retry::OnWorker) {
+                if let Some(Retry::OnWorker) = retry {
                     Ready::start_on_worker(self.clone());
-                } else if retry == Some(Retry::AfterPredecessors) {
+                } else if let Some(Retry::After(all)) = retry {
                     self.hold();
-                    let after = self.state.lock().after.clone();
-                    after.iter().for_each(|earlier| self.follow_finish(earlier));
+                    all.iter().for_each(|earlier| self.follow_finish(earlier));
                     self.release(ready);
                 } else if is_deferred {
                     self.end_deferred(ready);

@@ -29,10 +29,9 @@ pub(crate) struct Start<'a> {
 }
 
 /// When `start` is called again.
-#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Retry {
     OnWorker,
-    AfterPredecessors,
+    After(Vec<Arc<Submission>>),
 }
 
 /// Ends a submission whose work goes on after `start` has returned, such as an async host task.
@@ -96,14 +95,9 @@ impl<'a> Start<'a> {
         self.retry = Some(Retry::OnWorker);
     }
 
-    /// Whether a predecessor on the device has yet to finish.
-    pub fn follows_unfinished(&self) -> bool {
-        self.submission.follows_unfinished()
-    }
-
-    /// As [`retry_on_worker`](Self::retry_on_worker), once the predecessors have finished.
-    pub fn retry_after_predecessors(&mut self) {
-        self.retry = Some(Retry::AfterPredecessors);
+    /// As [`retry_on_worker`](Self::retry_on_worker), once these earlier submissions have finished.
+    pub fn retry_after(&mut self, earlier: Vec<Arc<Submission>>) {
+        self.retry = Some(Retry::After(earlier));
     }
 
     /// Takes another stream, of this device or another. The work must fork it from the main stream
