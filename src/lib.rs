@@ -25,6 +25,7 @@ pub use base::bytes::Bytes;
 pub use base::device::{Device, HandleState, Library, Space};
 pub use base::element::{Element, Number};
 pub use base::error::{BoxError, Error, ErrorKind, Failed, Result};
+pub use base::host_data::RawBytes;
 pub use base::pending::Pending;
 pub use base::tensor_shape::{Layout, TensorShape};
 pub use buffer::device_buffer::DeviceBuffer;
@@ -54,6 +55,7 @@ pub use {bytemuck, half, petgraph};
 
 /// What calls accept: the traits in their bounds, and the types that arguments turn into.
 pub mod args {
+    pub use crate::base::host_data::{HostData, HostDataMut};
     pub use crate::buffer::arg::{StreamAccess, StreamArg};
     pub use crate::graph::{Arg, ArgList, Dims, Turns};
     pub use crate::kernel::{HostFn, Outcome, Params};
@@ -124,6 +126,8 @@ mod docs {
     mod loops {}
     #[doc = include_str!("../docs/memory.md")]
     mod memory {}
+    #[doc = include_str!("../docs/overlap.md")]
+    mod overlap {}
     #[doc = include_str!("../docs/profiling.md")]
     mod profiling {}
     #[doc = include_str!("../docs/resident.md")]

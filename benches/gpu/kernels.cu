@@ -36,3 +36,10 @@ extern "C" __global__ void definite(double* a, u32 n) {
     u64 i = blockIdx.x * blockDim.x + threadIdx.x, j = blockIdx.y;
     a[j * n + i] = i == j ? n : (i + 1) * (j + 1) % 1021 / 1021.0 - 0.5;
 }
+
+// One step of a five-point stencil on a square grid whose edges wrap round. A block's y is its row.
+extern "C" __global__ void relax(u32* out, const u32* in, u32 side) {
+    u32 x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y, last = side - 1;
+    auto at = [&](u32 row, u32 column) { return in[(row & last) * side + (column & last)]; };
+    out[y * side + x] = at(y, x) + at(y - 1, x) + at(y + 1, x) + at(y, x - 1) + at(y, x + 1);
+}

@@ -21,6 +21,7 @@ mod replay;
 mod resident;
 mod solver;
 mod step;
+mod streams;
 mod vary;
 mod waiting;
 
@@ -45,6 +46,11 @@ const CASES: &[(&str, Case)] = &[
     ("vary/gemm", |rig| vary::gemm(rig, 256).boxed()),
     ("vary/gemm-4096", |rig| vary::gemm(rig, 4096).boxed()),
     ("vary/device-length", |rig| vary::device_length(rig).boxed()),
+    ("stream/accumulate", |rig| streams::accumulate(rig).boxed()),
+    ("stream/snapshot", |rig| streams::snapshot(rig).boxed()),
+    ("stream/short", |rig| streams::short(rig).boxed()),
+    ("stream/pageable", |rig| streams::pageable(rig).boxed()),
+    ("share/beside", |rig| streams::beside(rig).boxed()),
     ("once/wide", |rig| once::wide(rig).boxed()),
     ("await/empty", |rig| waiting::empty(rig).boxed()),
     ("await/200us", |rig| waiting::short(rig).boxed()),

@@ -23,7 +23,7 @@ pub(crate) mod rank {
     pub const SEGMENT: u8 = 5;
     /// Lets one run in debug mode use the device at a time.
     pub const DEBUGGING: u8 = 6;
-    /// The vector of an upload or a download, held while it is staged.
+    /// The host's side of an upload or a download, held while it is staged.
     pub const TRANSFER: u8 = 7;
     /// The stream on which a closure is captured.
     pub const CAPTURE: u8 = 8;
@@ -48,20 +48,22 @@ pub(crate) mod rank {
     pub const SUBMISSION: u8 = 17;
     /// A program's free instances, and the runs that wait for one.
     pub const INSTANCES: u8 = 18;
+    /// Who uses an executor's shared arena, and who waits for it.
+    pub const SHARED_ARENA: u8 = 19;
     /// What a run in flight owns.
-    pub const RUN: u8 = 19;
+    pub const RUN: u8 = 20;
     /// The segments of a measured run that are on the device.
-    pub const MEASURED: u8 = 20;
+    pub const MEASURED: u8 = 21;
     /// The times that a measured run has so far.
-    pub const TIMES: u8 = 21;
+    pub const TIMES: u8 = 22;
     /// Held while spare memory goes back to the driver.
-    pub const FREEING: u8 = 22;
+    pub const FREEING: u8 = 23;
     /// An executor's pools and budgets.
-    pub const MEMORY: u8 = 23;
+    pub const MEMORY: u8 = 24;
     /// A stream's last signal, or an event between lanes, held across a call into the back end.
-    pub const STREAM: u8 = 24;
+    pub const STREAM: u8 = 25;
     /// The simulator's state, or a support kernel that is being loaded.
-    pub const BACKEND: u8 = 25;
+    pub const BACKEND: u8 = 26;
     /// Nothing is locked while such a lock is held. It is the default.
     pub const LEAF: u8 = u8::MAX;
 }

@@ -8,6 +8,7 @@ pub(crate) mod device;
 pub(crate) mod element;
 pub(crate) mod error;
 pub(crate) mod fork;
+pub(crate) mod host_data;
 pub(crate) mod lock;
 mod parse;
 pub(crate) mod pending;

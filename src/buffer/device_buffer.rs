@@ -9,6 +9,7 @@ use super::arg::StreamAccess;
 use crate::base::device::Space;
 use crate::base::element::{Element, ElementType};
 use crate::base::error::{Failed, Result};
+use crate::base::host_data::HostData;
 use crate::base::pending::Pending;
 use crate::graph::{Extent, Window};
 use crate::kernel::Mode;
@@ -21,7 +22,7 @@ use crate::runtime::lasting::{BufferRange, Claim, HasRange, LastingBuffer, reque
 /// Device memory for weights, state and results that stay on the device. Clones name the same
 /// memory, which goes back to the pool once the last clone and the last work on it have gone.
 ///
-/// Runs, copies and launches that conflict on a buffer happen in the order of their calls. If one
+/// Runs, copies and launches that conflict on some of its bytes happen in the order of their calls. If one
 /// fails or is cancelled, the bytes that it had started to write are poisoned: work that needs them
 /// fails, until they have been overwritten.
 ///
@@ -56,16 +57,16 @@ impl<T: Element> DeviceBuffer<T> {
         })
     }
 
-    pub(crate) fn from_vec(
+    pub(crate) fn from_data<D: HostData<T>>(
         runtime: &Arc<Runtime>,
         name: &str,
-        data: Vec<T>,
-    ) -> Pending<Self, Failed<Vec<T>>> {
-        let name = name.into();
-        let request = request::<T>(&name, Space::Device, data.len());
+        data: D,
+    ) -> Pending<Self, Failed<D>> {
+        let (name, len) = (name.into(), data.raw_bytes().len() / size_of::<T>().max(1));
+        let request = request::<T>(&name, Space::Device, len);
         let started = runtime.allocating(request, |runtime, alloc| {
             Ok(match alloc.map(|alloc| Self::new(BufferRange::new(runtime, name, alloc, None))) {
-                Ok(buffer) => Ok((buffer.upload(data), buffer)),
+                Ok(buffer) => Ok((buffer.upload_from(data), buffer)),
                 Err(error) => Err(Failed::new(error, Some(data))),
             })
         });
@@ -90,7 +91,7 @@ impl<T: Element> DeviceBuffer<T> {
         self.len() == 0
     }
 
-    /// A range of the same memory. Work on it is ordered as if it used the whole buffer. A range
+    /// A range of the same memory. Work on it waits only for other work on the same bytes. A range
     /// that reaches past the end is refused where it is used.
     pub fn range(&self, range: impl RangeBounds<usize>) -> Self {
         Self { window: self.window.range(range), ..self.clone() }
@@ -105,6 +106,14 @@ impl<T: Element> DeviceBuffer<T> {
     /// through, and [`Stale`](crate::ErrorKind::Stale) for a part of a tensor's stale side. `data`
     /// comes back with the error.
     pub fn upload(&self, data: Vec<T>) -> Pending<Vec<T>, Failed<Vec<T>>> {
+        self.upload_from(data)
+    }
+
+    /// As [`upload`](Self::upload), from any [ordinary memory](HostData), such as a mapped file.
+    ///
+    /// # Errors
+    /// As for `upload`.
+    pub fn upload_from<D: HostData<T>>(&self, data: D) -> Pending<D, Failed<D>> {
         transfer::upload(
             Destination::pool(&self.whole.memory.runtime),
             data,

@@ -15,6 +15,7 @@ use crate::base::bytes::Bytes;
 use crate::base::device::{Device, DeviceInfo, Space};
 use crate::base::element::Element;
 use crate::base::error::{Error, Failed, Result};
+use crate::base::host_data::HostData;
 use crate::base::pending::Pending;
 use crate::base::tensor_shape::TensorShape;
 use crate::buffer::device_buffer::DeviceBuffer;
@@ -158,8 +159,8 @@ impl Executor {
     /// Bounds all its device or pinned memory from now on, or with `None` lifts the bound. Resolves
     /// when spare memory above the budget has been freed.
     ///
-    /// A program counts with its planned peak, and a frame or a lasting buffer with its size. A
-    /// request that does not fit waits its turn if work in flight is sure to make room for it, and
+    /// A program counts with what its planned peak adds to the arena that programs share, and a frame or
+    /// a lasting buffer with its size. A request that does not fit waits its turn if work in flight is sure to make room for it, and
     /// otherwise fails at once with [`ErrorKind::OverBudget`](crate::ErrorKind::OverBudget).
     /// Dropping a request that waits gives up its turn.
     ///
@@ -241,7 +242,19 @@ impl Executor {
         name: &str,
         data: Vec<T>,
     ) -> Pending<DeviceBuffer<T>, Failed<Vec<T>>> {
-        DeviceBuffer::from_vec(&self.0, name, data)
+        self.upload_from(name, data)
+    }
+
+    /// As [`upload`](Self::upload), from any [ordinary memory](HostData), such as a mapped file.
+    ///
+    /// # Errors
+    /// As for `upload`.
+    pub fn upload_from<T: Element, D: HostData<T>>(
+        &self,
+        name: &str,
+        data: D,
+    ) -> Pending<DeviceBuffer<T>, Failed<D>> {
+        DeviceBuffer::from_data(&self.0, name, data)
     }
 
     /// A lasting buffer of `len` elements in pinned host memory, all zero.

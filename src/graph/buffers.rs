@@ -44,6 +44,8 @@ pub(crate) enum Storage {
     HostSlot,
     /// Pinned memory of a run in flight, for buffers that a budget keeps out of the arena.
     Spill,
+    /// Pinned memory that a run takes from the pool for one large checkpoint, and hands to its reader.
+    Snapshot,
 }
 
 /// What a buffer is for.
@@ -103,7 +105,9 @@ impl BufferInfo {
     pub fn space(&self) -> Space {
         match self.storage {
             Storage::Arena | Storage::Slot => Space::Device,
-            Storage::Frame | Storage::HostSlot | Storage::Spill => Space::Pinned,
+            Storage::Frame | Storage::HostSlot | Storage::Spill | Storage::Snapshot => {
+                Space::Pinned
+            }
         }
     }
 }

@@ -31,6 +31,8 @@ pub struct Op {
     pub(crate) body: Body,
     pub(crate) stage: Stage,
     pub(crate) device: Option<u32>,
+    /// Whether it is a user's kernel whose grid the host can make empty while a view that it writes is not.
+    pub(crate) may_skip_writes: bool,
     /// An error found while the op was built. `Graph::add` returns it.
     pub(crate) defect: Option<Error>,
 }
@@ -153,6 +155,7 @@ impl Op {
             body,
             stage: Stage::Main,
             device: None,
+            may_skip_writes: false,
             defect: None,
         }
     }
@@ -192,8 +195,8 @@ impl Op {
 
     /// Launches a kernel on device buffers. Each access becomes a pointer.
     ///
-    /// A grid of no blocks launches nothing. So if the grid can be empty while a view that it writes is
-    /// not, that write counts as an update.
+    /// A grid of no blocks launches nothing, and its views keep their old bytes. A run is refused if that
+    /// would leave a view that the kernel writes with no value.
     ///
     /// # Safety
     /// For every value that its scalars and lengths may take, the kernel must touch only the views
@@ -207,14 +210,28 @@ impl Op {
             Body::Launch { launches, scratch: 0 }
         });
         if grid.varies() || op.launches()[0].geometry.blocks.contains(&0) {
-            let axes = grid.blocks();
+            // The host can refuse a run only for lengths that it knows.
+            let [known, unknown] = [true, false].map(|is_known| {
+                let axes = grid.blocks().into_iter();
+                Vec::from_iter(axes.filter(|it| is_known == (it.varies() && !it.follows_device())))
+            });
             for write in op.accesses.iter_mut().filter(|it| it.mode == Mode::Write) {
-                if !axes.iter().all(|blocks| write.bytes().vanishes_with(blocks)) {
+                let can_miss = |blocks: &Formula| !write.bytes().vanishes_with(blocks);
+                op.may_skip_writes |= known.iter().any(can_miss);
+                if unknown.iter().any(can_miss) {
                     write.mode = Mode::Update;
                 }
             }
         }
         op
+    }
+
+    /// The numbers of blocks that can be 0 in a run in which this write of its own has bytes.
+    pub(crate) fn blocks_needed_by(&self, access: &Access) -> impl Iterator<Item = &Formula> {
+        let is_write = self.may_skip_writes && access.mode == Mode::Write;
+        let (launches, bytes) = (self.launches().iter().filter(move |_| is_write), access.bytes());
+        let axes = launches.filter_map(|launch| launch.blocks.as_deref()).flatten();
+        axes.filter(move |blocks| !bytes.vanishes_with(blocks))
     }
 
     /// Calls `call` to enqueue work of its own on the lane's stream, such as a library call.

@@ -1,6 +1,9 @@
 //! What a whole run needs from each buffer and does to it. Refuses reads of unwritten bytes.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
+use petgraph::graph::NodeIndex;
 
 use super::GraphData;
 use super::access::Access;
@@ -8,6 +11,7 @@ use super::buffers::Storage;
 use crate::base::byte_rect::ByteRect;
 use crate::base::byte_set::ByteSet;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::kernel::Mode;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
@@ -115,4 +119,28 @@ pub(crate) fn analyse(data: &GraphData, order: &[u32]) -> Result<Vec<Usage>> {
         usage.covered |= written.is_some_and(|written| written.fixed.first_gap(all).is_none());
     }
     Ok(usage)
+}
+
+/// Makes an update of each write that an empty grid can skip, if its view has old bytes to keep. The plan's
+/// limits refuse a run that would skip any other. Both modes have the same edges.
+pub(crate) fn keep_skipped_writes(data: &mut Arc<GraphData>, order: &[u32]) {
+    let skipping = data.dag.node_weights().filter(|op| op.may_skip_writes);
+    let buffers = skipping.flat_map(|op| &op.accesses).map(Access::buffer);
+    let mut written = HashMap::from_iter(buffers.map(|buffer| (buffer, Written::default())));
+    let mut updates = Vec::new();
+    for (index, op) in order.iter().map(|&op| (op, data.op(op))) {
+        for (at, access) in op.accesses.iter().enumerate().filter(|it| it.1.mode.writes()) {
+            let Some(written) = written.get_mut(&access.buffer()) else { continue };
+            let is_lasting = data.buffers.list[access.buffer()].storage != Storage::Arena;
+            if op.blocks_needed_by(access).next().is_some()
+                && (is_lasting || written.first_gap(access).is_none())
+            {
+                updates.push((index, at));
+            }
+            written.add(access);
+        }
+    }
+    for (op, access) in updates {
+        Arc::make_mut(data).dag[NodeIndex::from(op)].accesses[access].mode = Mode::Update;
+    }
 }

@@ -1,4 +1,4 @@
-//! The conditions on a run's lengths that keep each view within its buffer, and who checks each.
+//! The conditions on a run's lengths that keep each view within its buffer, and each write done.
 //!
 //! Most views fit whatever the lengths are. One that follows several lengths may not, and nor may a
 //! view of a slot whose own length varies. The host checks a limit before the run, with the device's
@@ -21,6 +21,8 @@ pub(crate) struct Limit {
     /// The first view that has this limit, for the error.
     buffer: Name,
     op: Label,
+    /// If so, `room` is 0 for a grid of no blocks, and `need` is 1 if the kernel has bytes to write.
+    is_of_grid: bool,
 }
 
 #[derive(Clone, Default)]
@@ -67,12 +69,16 @@ impl Gatherer {
     }
 
     fn access(&mut self, graph: &GraphData, op: &Op, access: &Access, slot: Option<&InSlot>) {
-        let mut require = |need: Formula, room: Formula| {
+        let mut require = |need: Formula, room: Formula, is_of_grid| {
             if !need.is_at_most(&room) && self.known.insert([need.clone(), room.clone()]) {
                 let buffer = graph.buffers.list[access.buffer()].name.clone();
-                self.limits.push(Limit { need, room, buffer, op: op.label.clone() });
+                self.limits.push(Limit { need, room, buffer, op: op.label.clone(), is_of_grid });
             }
         };
+        for blocks in op.blocks_needed_by(access) {
+            require(access.bytes().minimum(&1.into()), blocks.minimum(&1.into()), true);
+        }
+        let mut require = |need, room| require(need, room, false);
         if let Some(varying) = &access.varying {
             let [rows, bytes] = varying.ends();
             require(rows, access.rect.rows.into());
@@ -151,12 +157,15 @@ impl Limit {
         let name = |length: &Variable| &graph.buffers.parameters[length.key.index()].name;
         let lengths = self.need.add(&self.room).lengths();
         let others = lengths[1..].iter().map(|it| format!(" and `{}` is {}", name(it), value(*it)));
-        let problem = format!(
-            "is {}{}, which takes a view past the end of `{}`, or of the part that it was cut from",
-            value(lengths[0]),
-            String::from_iter(others),
-            &*self.buffer
-        );
+        let (first, others, buffer) = (value(lengths[0]), String::from_iter(others), &*self.buffer);
+        let problem = match self.is_of_grid {
+            true => format!(
+                "is {first}{others}, so the kernel has no blocks and cannot write `{buffer}`; give it a block in every run, or fill `{buffer}` first and pass it with `update`"
+            ),
+            false => format!(
+                "is {first}{others}, which takes a view past the end of `{buffer}`, or of the part that it was cut from"
+            ),
+        };
         let name = name(&lengths[0]).to_string();
         Err(Error::from(ErrorKind::Parameter { name, problem }).in_op(&self.op))
     }

@@ -21,6 +21,7 @@ mod segments;
 mod serial;
 mod shorten;
 mod slot_cuts;
+mod snapshots;
 mod spread;
 mod throttle;
 mod timetable;
@@ -42,6 +43,7 @@ use problem::Problem;
 use report::Unbounded;
 pub use report::{BudgetReport, DeviceMemory, MemoryReport};
 pub(crate) use resident::layout;
+pub(crate) use snapshots::snapshot_bytes;
 use uses::Uses;
 
 use crate::base::bytes::Bytes;
@@ -117,7 +119,11 @@ impl Graph {
         let buffers = &self.data.buffers;
         buffers.list.iter().try_for_each(|info| buffers.check_declaration(info))?;
         self.ensure_lengths_are_set()?;
-        let mut planned = plan(self.data.clone(), options)?;
+        let mut graph = self.data.clone();
+        if graph.dag.node_weights().any(|op| op.may_skip_writes) {
+            usage::keep_skipped_writes(&mut graph, &Topology::new(&self.data.dag)?.order);
+        }
+        let mut planned = plan(graph, options)?;
         planned.makespan_us = slot_cuts::cut(&mut planned).unwrap_or(planned.makespan_us);
         let plan = Plan(Arc::new(planned));
         if plan.0.options.check {
@@ -151,6 +157,7 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let problem = Problem::new(&graph, topology, &options.card)?;
     let Chosen { mut draft, unbounded, critical_path_us } = choose(&graph, &problem, &options)?;
     drop(problem);
+    let checkpoint = Bytes(snapshots::move_out(&mut draft, options.min_saving));
     let (mut frame_bytes, mut spill_bytes) = (0, 0);
     for (info, offset) in draft.graph.buffers.list.iter().zip(&mut draft.packing.offsets) {
         if info.storage == Storage::Frame {
@@ -167,8 +174,9 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let status_bytes =
         if has_status { (8 * status_words as u64).next_multiple_of(ALIGN) } else { 0 };
     spill_bytes += status_bytes;
-    let memory =
+    let mut memory =
         MemoryReport::new(&original, &draft, &options, frame_bytes, spill_bytes, unbounded);
+    memory.checkpoint = checkpoint;
     let Draft { graph, spills, mut table, packing, list_bytes } = draft;
     usage.resize(graph.buffers.list.len(), Usage::default());
     let makespan_us = table.makespan_us();

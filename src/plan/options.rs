@@ -21,6 +21,8 @@ pub(crate) static WAITS_FOR_RECORDINGS: AtomicBool = AtomicBool::new(false);
 pub struct PlanOptions {
     pub(crate) lanes: usize,
     pub(crate) in_flight: usize,
+    /// Whether the user has chosen `in_flight`.
+    pub(crate) has_in_flight: bool,
     pub(crate) check: bool,
     pub(crate) replay: bool,
     pub(crate) priority: Priority,
@@ -32,7 +34,8 @@ pub struct PlanOptions {
     pub(crate) peer_to_peer: bool,
     pub(crate) stall_limit: Duration,
     pub(crate) card: Card,
-    /// Less memory than this, over all runs in flight, is not worth adding waits for.
+    /// Less memory than this, over all runs in flight, is not worth adding waits for, sharing between
+    /// programs, or taking out of the frame.
     pub(crate) min_saving: u64,
     /// Cuts segments round their uses of slots whatever that gains or costs, so that small tests do too.
     pub(crate) always_cuts: bool,
@@ -71,6 +74,7 @@ impl Default for PlanOptions {
         Self {
             lanes: 8,
             in_flight: 1,
+            has_in_flight: false,
             check: cfg!(debug_assertions),
             replay: true,
             priority: Priority::Normal,
@@ -103,8 +107,10 @@ impl PlanOptions {
 
     /// How many runs of the program may be on the device at once, from 1 (the default) to 4,096.
     /// Each has an arena of its own. Further runs wait their turn.
+    ///
+    /// If neither this nor a budget is set, [`Program::map`](crate::Program::map) may overlap three runs.
     pub fn in_flight(self, in_flight: usize) -> Self {
-        Self { in_flight, ..self }
+        Self { in_flight, has_in_flight: true, ..self }
     }
 
     /// The most device memory that the program's arenas may take, for all runs in flight together.

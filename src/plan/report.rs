@@ -40,13 +40,17 @@ pub struct MemoryReport {
     pub task_lists: Bytes,
     /// How many runs may be in flight, each with an arena.
     pub in_flight: usize,
-    /// All the arenas: what loading the plan allocates on the device, and what a budget bounds.
+    /// All the arenas: what the loaded plan needs on the device, and what a budget bounds. Programs
+    /// that take turns share that memory.
     pub device: Bytes,
     /// The pinned host memory that loading the plan allocates for spilled buffers, and for the status
     /// of ops that can fail on the device.
     pub spill: Bytes,
     /// The pinned host memory of each frame.
     pub frame: Bytes,
+    /// The pinned host memory of the largest checkpoint of 1 MiB or more. A run takes that for each such
+    /// checkpoint, until its snapshot is dropped. Smaller ones are in the frame.
+    pub checkpoint: Bytes,
     /// The lasting device buffers that the slots need. You allocate them, so `device` omits them.
     pub slots: Bytes,
     /// The name of the op at which the most bytes are live, if the arena holds anything.
@@ -191,6 +195,7 @@ impl MemoryReport {
             device: in_all(arena),
             spill: in_all(spill_bytes),
             frame: Bytes(frame_bytes),
+            checkpoint: Bytes(0),
             slots: Bytes(slots.map(BufferInfo::bytes).sum()),
             peak_op: fullest.peak_op.map(|op| graph.op(op).name().to_owned()),
             live_at_peak: largest_first(graph, fullest.live_at_peak.iter().copied()),
@@ -253,6 +258,9 @@ impl fmt::Display for MemoryReport {
             writeln!(f, "  task lists  {} of the arena", self.task_lists)?;
         }
         write!(f, "  pinned      {frame} for each frame, {spill} for spilling")?;
+        if self.checkpoint.0 > 0 {
+            write!(f, ", up to {} for each checkpoint", self.checkpoint)?;
+        }
         if self.slots.get() > 0 {
             write!(f, "\n  slots       {} in lasting buffers", self.slots)?;
         }

@@ -76,6 +76,7 @@ enum ReplayMissName {
     SeveralDevices,
     Debug,
     Declined,
+    Checkpoint,
 }
 
 /// A reason as a value of its own.

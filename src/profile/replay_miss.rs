@@ -30,10 +30,12 @@ pub enum ReplayMiss {
     Debug,
     /// The back end has no CUDA Graphs, or the driver refused this one and the log says why.
     Declined,
+    /// It is a large checkpoint, whose copies go to other memory in each run.
+    Checkpoint,
 }
 
 impl ReplayMiss {
-    pub(crate) const ALL: [Self; 11] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Disabled,
         Self::FirstRun,
         Self::Recording,
@@ -45,6 +47,7 @@ impl ReplayMiss {
         Self::SeveralDevices,
         Self::Debug,
         Self::Declined,
+        Self::Checkpoint,
     ];
 }
 
@@ -62,6 +65,7 @@ impl fmt::Display for ReplayMiss {
             Self::SeveralDevices => "several devices",
             Self::Debug => "debug mode",
             Self::Declined => "no CUDA Graph could be made",
+            Self::Checkpoint => "a large checkpoint",
         })
     }
 }

@@ -12,6 +12,7 @@ use crate::base::lock::{Mutex, MutexGuard, rank};
 use crate::plan::Planned;
 use crate::runtime::memory::PoolAlloc;
 use crate::runtime::reactor::{GatedMemory, Ready, Submission};
+use crate::runtime::shared_arena::{Loan, Share};
 
 /// What one run in flight uses: arenas, a spill area, and the CUDA Graphs built on their addresses.
 pub(super) struct Instance {
@@ -89,6 +90,8 @@ struct State {
     expected: usize,
     /// By instance. An `Instance` does not own its memory, as a finished `Run` still points to it.
     memory: Vec<InstanceMemory>,
+    /// Set if the arenas are in the executor's shared block. Those in `memory` are then empty.
+    share: Option<Share>,
     /// Set once no more runs can be started.
     is_closed: bool,
 }
@@ -126,6 +129,7 @@ impl Instance {
 impl InstancePool {
     pub fn new(
         memory: Vec<InstanceMemory>,
+        share: Option<Share>,
         plan: &Planned,
         reuse: Reuse,
         waits_for_user: bool,
@@ -140,9 +144,15 @@ impl InstancePool {
             waiting: VecDeque::new(),
             expected: 0,
             memory,
+            share,
             is_closed: false,
         };
         Self { state: Mutex::new(state), reuse, waits_for_user }
+    }
+
+    /// For a run that is about to be called, if its arena is to come from the shared block.
+    pub fn loan(&self) -> Option<Arc<Loan>> {
+        self.state.lock().share.as_ref().map(Share::loan)
     }
 
     /// Keeps the memory for a run that may call [`request`](Self::request) later.
@@ -203,6 +213,7 @@ impl InstancePool {
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;
+        state.share.iter().for_each(Share::close);
         for InstanceMemory { arenas, spill } in &mut state.memory {
             arenas.iter_mut().chain([spill]).for_each(PoolAlloc::abandon);
         }
@@ -244,10 +255,11 @@ impl State {
 fn release_if_done(mut state: MutexGuard<'_, State>) {
     if state.is_closed && state.expected == 0 && state.free.len() == state.memory.len() {
         let (memory, free) = (std::mem::take(&mut state.memory), state.free.clone());
+        let share = state.share.take();
         drop(state);
         for segment in free.iter().flat_map(|it| &it.instance.segments) {
             segment.lock().probe = None;
         }
-        drop(memory);
+        drop((memory, share));
     }
 }

@@ -1,5 +1,6 @@
 //! Makes the submissions of one run, and gives the run its place in the executor's order.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -14,6 +15,7 @@ use super::options::RunOptions;
 use super::run::{Run, Stop};
 use super::run_state::RunState;
 use super::snapshot::TakeSnapshot;
+use super::staging::Staging;
 use crate::base::error::Name;
 use crate::base::lock::Mutex;
 use crate::graph::Body;
@@ -35,21 +37,32 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     frame.0.reading = None;
     frame.0.turns.clear();
     program.device_lengths.iter().for_each(|length| frame.0.parameters[length.key.index()] = 0);
-    let Checked { inputs, claims, pages } = match check_frame(program, &frame) {
-        Ok(prepared) => prepared,
-        Err(error) => {
-            program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
-            return Run::refused(error, frame);
-        }
-    };
+    let Checked { inputs, claims, pages } =
+        match check_frame(program, &frame).and_then(|it| frame.check_attached().map(|()| it)) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                program.ranks.iter().for_each(|ranks| ranks.link.abort_after(Err(error.clone())));
+                return Run::refused(error, frame);
+            }
+        };
+    let stages_in = frame.has_sources() || !frame.is_quick_to_define(&program.frame_uses);
+    let stages_out = frame.has_targets();
+    if !stages_in {
+        frame.define_for_run(&program.frame_uses);
+    }
     let run_state = RunState::new(program, frame, inputs, pages, &options);
     let submissions =
         if program.is_chain { chain(&run_state) } else { between_junctions(&run_state) };
     let Submissions { first, last, .. } = &submissions;
+    if stages_in {
+        let staging = submission(&run_state, false, Staging::In(run_state.clone()));
+        first.follow_finish(&staging);
+        staging.go();
+    }
     options.after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     // The instance is requested under the same lock as the claims. Otherwise a later run could take
     // the instance and then wait for this run, which would deadlock.
-    let needs_order = !claims.is_empty() || program.ranks.is_some();
+    let needs_order = !claims.is_empty() || program.ranks.is_some() || run_state.loan.is_some();
     let devices = program.devices.iter().filter(|_| needs_order);
     let order = Mutex::lock_all(devices.map(|device| &device.order));
     match Claims::checked(claims) {
@@ -58,18 +71,31 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
         Err(refusal) => run_state.first_error.fail(refusal),
     }
     program.ranks.iter().for_each(|ranks| drop(ranks.enlist(first, last)));
+    let loan = run_state.loan.as_ref().zip(program.own_arena.as_ref());
+    let tries_own_arena = loan.and_then(|(loan, own)| loan.ask([first, last], own));
     if !program.has_gates {
-        program.instances.request(&run_state, first);
+        program.instances.request(&run_state, tries_own_arena.as_ref().unwrap_or(first));
     }
     drop(order);
+    if let Some(attempt) = tries_own_arena {
+        // Of many programs that are queued one behind another, no more than two then hold an arena.
+        run_state.second_earlier_ends().iter().for_each(|earlier| attempt.follow_finish(earlier));
+        attempt.go();
+    }
     // A stand-in keeps each other device from counting as idle before the run has ended.
     for device in &program.devices[1..] {
         let stand_in = Submission::new(&device.reactor, Arc::default(), false, ());
         stand_in.follow_finish(last);
         stand_in.go();
     }
+    let staged_out = stages_out.then(|| {
+        let staging = submission(&run_state, false, Staging::Out(run_state.clone()));
+        staging.follow_finish(last);
+        staging.go();
+        staging
+    });
     first.go();
-    Run::new(run_state, submissions.last, submissions.stops)
+    Run::new(run_state, staged_out.unwrap_or(submissions.last), submissions.stops)
 }
 
 /// Orders each segment after the earlier work on the bytes of lasting buffers that it uses.
@@ -154,6 +180,7 @@ fn between_junctions(run_state: &Arc<RunState>) -> Submissions {
     }
     let (mut submissions, mut stops, mut none_ready) =
         (SmallVec::<[Arc<Submission>; 3]>::new(), Vec::new(), Ready::default());
+    let mut takers = BTreeMap::new();
     for (segment, planned) in segments.iter().enumerate() {
         let op = program.steps(segment)[0].op;
         let this = match program.first_op(segment).body {
@@ -187,6 +214,12 @@ fn between_junctions(run_state: &Arc<RunState>) -> Submissions {
                 TakeSnapshot { run_state: run_state.clone(), segment, sender: Some(sender) },
             );
             taker.follow(&this);
+            // Two checkpoints on their way keep the device busy. More would only take more memory.
+            let previous = |segment: usize| program.segments[segment].last_snapshot;
+            if program.segments[segment].snapshot_bytes.is_some() {
+                previous(segment).and_then(previous).inspect(|it| this.follow_finish(&takers[it]));
+                takers.insert(segment, taker.clone());
+            }
             last.follow(&taker);
             taker.release(&mut none_ready);
             stops.push((op, Stop::Checkpoint(segment, receiver)));

@@ -2,11 +2,15 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
+use super::arenas;
 use super::dispatch::Dispatch;
+use super::frame::FrameUses;
 use super::functions::Functions;
 use super::inputs::Inputs;
-use super::instances::{Instance, InstanceMemory, InstancePool, Reuse};
+use super::instances::{Instance, InstancePool, Reuse};
+use super::map::Siblings;
 use super::pages;
 use super::prepare::prepare;
 use super::private_loops::private_loops;
@@ -17,19 +21,18 @@ use super::segment::LoadedSegment;
 use super::slot_uses::SlotUses;
 use super::status::{DeviceFailure, STOPPED};
 
-use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Key, Op, PageList, Storage, Variable};
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::ranks::Ranks;
 use crate::program::ranks::agreement::Agreement;
 
-use crate::base::pending::block_on;
 use crate::plan::{Plan, Planned};
 use crate::profile::ReplayMiss;
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Grant, Need, Request, make_room};
-use crate::schedule::{Schedule, Step};
+use crate::runtime::memory::{Grant, Request, make_room};
+use crate::runtime::shared_arena::Share;
+use crate::schedule::Step;
 
 /// What the clones of a `Program` share. Runs do not hold it, so its drop means that no more runs
 /// can be started.
@@ -37,6 +40,7 @@ pub(super) struct ProgramOwner {
     loaded: Arc<LoadedProgram>,
     /// For each of [`LoadedProgram::slots`].
     pub bound_at_load: Vec<Option<Bound>>,
+    pub siblings: Siblings,
 }
 
 /// What a program shares with its runs, which may outlive it.
@@ -49,6 +53,7 @@ pub(super) struct LoadedProgram {
     pub plan: Plan,
     /// The name under which the memory pools account for the program's frames.
     pub frame_owner: Arc<str>,
+    pub frame_uses: FrameUses,
     /// The indices of the scalars that an op uses.
     pub scalars: Vec<usize>,
     pub device_lengths: Vec<Variable>,
@@ -58,6 +63,10 @@ pub(super) struct LoadedProgram {
     pub channels: Vec<Key>,
     pub recorders: Arc<Recorders>,
     pub instances: InstancePool,
+    /// The number that a profile gives its first arena. Above 0 for a sibling.
+    pub first_arena: AtomicU32,
+    /// Set if the arenas are in the executor's shared block: what a run asks for if that is busy.
+    pub own_arena: Option<Request>,
     pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
     /// The loops that may end early once their run is dropped, by op, sorted.
@@ -65,41 +74,6 @@ pub(super) struct LoadedProgram {
     pub has_gates: bool,
     /// Whether the segments are all on the device, one after another, with no checkpoint.
     pub is_chain: bool,
-}
-
-fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
-    Request::untyped(&format!("{what} of {}", plan.graph.name()).into(), space, bytes)
-}
-
-/// The first device's arena and the spill area, for one run in flight.
-fn instance_requests(plan: &Planned) -> [Request; 2] {
-    let Schedule { arenas, list_bytes, spill_bytes, .. } = &plan.schedule;
-    [
-        request(plan, "arena", Space::Device, arenas[0] + list_bytes),
-        request(plan, "spill", Space::Pinned, *spill_bytes),
-    ]
-}
-
-/// All that loading the plan allocates from the first device's pools.
-pub(super) fn need(plan: &Plan) -> Need {
-    Need::of(&instance_requests(&plan.0), plan.0.options.in_flight)
-}
-
-/// Allocates the memory of one instance. Blocks.
-fn instance_memory(
-    devices: &[Arc<Runtime>],
-    plan: &Planned,
-    grant: &Grant,
-) -> Result<InstanceMemory> {
-    let [arena, spill] = instance_requests(plan);
-    let others = devices.iter().zip(&plan.schedule.arenas).skip(1).map(|(device, &bytes)| {
-        block_on(
-            device.allocating(Ok(request(plan, "arena", Space::Device, bytes)), |_, block| block),
-        )
-    });
-    let (arena, spill) = (grant.allocate(&arena), grant.allocate(&spill));
-    let arenas = [arena].into_iter().chain(others).collect::<Result<_>>()?;
-    Ok(InstanceMemory { arenas, spill: spill? })
 }
 
 fn used_slots(plan: &Planned) -> Vec<usize> {
@@ -179,7 +153,11 @@ impl ProgramOwner {
                 .flatten()
                 .for_each(|segment| segment.forbid(!can_replay, ReplayMiss::NotCapturable));
         }
-        loaded.map(|(bound_at_load, loaded)| Self { loaded: Arc::new(loaded), bound_at_load })
+        loaded.map(|(bound_at_load, loaded)| Self {
+            loaded: Arc::new(loaded),
+            bound_at_load,
+            siblings: Siblings::default(),
+        })
     }
 }
 
@@ -234,11 +212,20 @@ impl LoadedProgram {
             segments[at].follows_slot = !slot_uses.is_empty()
                 || segment.after.iter().any(|&earlier| segments[earlier as usize].follows_slot);
             segments[at].slot_uses = slot_uses;
+            let last_checkpoint = |&earlier: &u32| match segments[earlier as usize].snapshot_bytes {
+                Some(_) => Some(earlier as usize),
+                None => segments[earlier as usize].last_snapshot,
+            };
+            segments[at].last_snapshot = segment.after.iter().filter_map(last_checkpoint).max();
         }
 
+        let shares_arena = arenas::shares_arena(planned);
         let memory = (0..planned.options.in_flight)
-            .map(|_| instance_memory(&devices, planned, &grant))
+            .map(|_| arenas::instance_memory(&devices, planned, shares_arena, &grant))
             .collect::<Result<Vec<_>>>()?;
+        let share = shares_arena
+            .then(|| Share::new(&runtime, arenas::all_arenas(planned), &grant))
+            .transpose()?;
         if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
             let queue = runtime.reactor.take_stream()?;
             for (instance, Lists { offset, bytes }) in
@@ -256,7 +243,7 @@ impl LoadedProgram {
         let channels =
             Vec::from_iter(buffers.list.iter().filter(|it| it.is_channel()).map(|it| it.key));
         let instances =
-            InstancePool::new(memory, planned, reuse, has_gates || !channels.is_empty());
+            InstancePool::new(memory, share, planned, reuse, has_gates || !channels.is_empty());
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,
@@ -264,6 +251,7 @@ impl LoadedProgram {
             ranks,
             plan: plan.clone(),
             frame_owner,
+            frame_uses: FrameUses::new(planned),
             scalars,
             device_lengths: lengths().flatten().filter(|length| length.is_on_device).collect(),
             slots,
@@ -271,6 +259,8 @@ impl LoadedProgram {
             channels,
             recorders: Arc::default(),
             instances,
+            first_arena: AtomicU32::new(0),
+            own_arena: shares_arena.then(|| arenas::one_arena(planned)),
             segments,
             functions,
             private_loops: private_loops(planned),
@@ -284,13 +274,20 @@ impl LoadedProgram {
         &schedule.steps[schedule.segments[segment].steps.clone()]
     }
 
-    pub fn resolver<'a>(&'a self, instance: &'a Instance, inputs: &'a Inputs) -> Resolver<'a> {
+    /// `lent` is the address of the run's arena, if that is not the instance's own.
+    pub fn resolver<'a>(
+        &'a self,
+        instance: &'a Instance,
+        lent: Option<&'a u64>,
+        inputs: &'a Inputs,
+    ) -> Resolver<'a> {
         Resolver {
             plan: &self.plan.0,
             inputs,
-            arenas: &instance.arenas,
+            arenas: lent.map_or(&instance.arenas, std::slice::from_ref),
             link: self.ranks.as_ref().map(|ranks| &ranks.link),
             spill: instance.spill,
+            snapshot: 0,
             status: instance.status,
             reads_device: true,
             stamps: None,

@@ -1,5 +1,6 @@
 //! A loaded plan, and its runs.
 
+mod arenas;
 pub(crate) mod bindings;
 mod check;
 mod dispatch;
@@ -11,6 +12,7 @@ mod inputs;
 mod instances;
 mod launch;
 mod loaded;
+mod map;
 mod measured;
 mod on_device;
 mod on_host;
@@ -30,6 +32,7 @@ mod segment;
 mod sending;
 mod slot_uses;
 mod snapshot;
+mod staging;
 mod status;
 mod streams;
 mod submitter;
@@ -37,7 +40,6 @@ mod submitter;
 use std::fmt;
 use std::sync::Arc;
 
-use futures::stream::{self, Stream, StreamExt};
 use loaded::ProgramOwner;
 pub use measured::Progress;
 pub use options::RunOptions;
@@ -49,7 +51,7 @@ pub use receiver::Receiver;
 pub use run::Run;
 pub use snapshot::Snapshot;
 
-use crate::base::error::{Error, Result};
+use crate::base::error::Error;
 use crate::base::pending::Pending;
 use crate::nvidia::nvtx;
 use crate::plan::Plan;
@@ -62,7 +64,7 @@ use crate::runtime::marker::Marker;
 /// A plan on a device, with its kernels and its arenas. Clones share it, and may run it at once.
 ///
 /// The first runs are submitted op by op on streams, while a CUDA Graph is recorded in the background.
-/// Later runs replay that where it is faster, and allocate no device or pinned memory.
+/// Later runs replay that where it is faster. Programs that take turns share the memory of their arenas.
 #[derive(Clone)]
 pub struct Program(Arc<ProgramOwner>);
 
@@ -81,7 +83,7 @@ impl Program {
             devices.len()
         );
         let need = if wanted <= devices.len() {
-            Ok(loaded::need(&plan))
+            Ok(arenas::need(&plan, &devices[0]))
         } else {
             Err(Error::invalid(problem))
         };
@@ -121,7 +123,7 @@ impl Program {
     /// # Errors
     /// If the memory cannot be had, or the executor has stopped.
     pub fn frame(&self) -> Pending<Frame> {
-        Frame::acquire(&self.0.devices, &self.0.plan.0, &self.0.frame_owner)
+        Frame::acquire(&self.0.devices, &self.0.plan.0, &self.0.frame_owner, false)
     }
 
     /// Starts a run. The run takes its place now, whether or not the result is ever polled: runs
@@ -173,39 +175,6 @@ impl Program {
             recorders.wait();
             Ok(())
         }))
-    }
-
-    /// Runs once for each of `inputs`, and yields the results in their order.
-    ///
-    /// `fill` puts an input into a fresh frame, and what it returns comes out beside that frame.
-    /// An error fails that one input. No more than `in_flight + 1` inputs are taken ahead of the
-    /// results that have been collected.
-    pub fn map<S, F, Tag, E>(
-        &self,
-        inputs: S,
-        fill: F,
-    ) -> impl Stream<Item = Result<(Tag, Frame), E>> + Send + Unpin + use<S, F, Tag, E>
-    where
-        S: Stream<Item: Send> + Send,
-        F: FnMut(S::Item, &mut Frame) -> Result<Tag, E> + Send,
-        Tag: Send,
-        E: From<Error> + Send,
-    {
-        let started = stream::unfold(
-            (Box::pin(inputs), fill, self.clone()),
-            async |(mut inputs, mut fill, program)| {
-                let input = inputs.next().await?;
-                let frame = program.frame().await.map_err(E::from);
-                let started =
-                    frame.and_then(|mut frame| Ok((fill(input, &mut frame)?, program.run(frame))));
-                Some((started, (inputs, fill, program)))
-            },
-        );
-        let results = started.map(async |started: Result<(Tag, Run), E>| {
-            let (tag, run) = started?;
-            Ok((tag, run.await.map_err(Error::from)?))
-        });
-        Box::pin(results.buffered(self.0.plan.0.options.in_flight + 1))
     }
 }
 

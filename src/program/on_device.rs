@@ -10,7 +10,7 @@ use super::resolve::Resolver;
 use super::run_state::RunState;
 use super::segment::LoadedSegment;
 use super::submitter::{Submitter, poison};
-use super::{sending, streams};
+use super::{sending, snapshot, streams};
 use crate::backend::{Origin, StreamId};
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{Label, Name, Result};
@@ -93,10 +93,11 @@ impl OnDevice {
         let (run_state, loaded) = (&*self.run_state, self.loaded());
         let find = |cache: &mut GraphCache| -> Result<Option<Key>> {
             let Some(variation) = loaded.variation.get() else { return Ok(None) };
-            let key = variation.key(&run_state.inputs);
+            let key = variation.key(&run_state.inputs, run_state.lent_arena());
             Ok(cache.prepare(&key, run_state, variation)?.then_some(key))
         };
-        let key = || loaded.variation.get().map(|it| it.key(&run_state.inputs));
+        let key =
+            || loaded.variation.get().map(|it| it.key(&run_state.inputs, run_state.lent_arena()));
         let sure_miss = self.sure_miss().or(cache.is_declined.then_some(ReplayMiss::Declined));
         if sure_miss.is_none() {
             if !start.may_block() && key().is_some_and(|key| !cache.is_quick(&key, self.commands()))
@@ -164,8 +165,9 @@ impl OnDevice {
             start.backend().synchronize(main)?;
             run_state.device_failure()?;
         }
-        let resolver =
-            Resolver { inputs, stamps: probe.map(Probe::task_stamps), ..run_state.resolver() };
+        let snapshot = loaded.snapshot_bytes.and_then(|_| run_state.snapshot_address(self.segment));
+        let (stamps, snapshot) = (probe.map(Probe::task_stamps), snapshot.unwrap_or(0));
+        let resolver = Resolver { inputs, stamps, snapshot, ..run_state.resolver() };
         let submitter = Submitter { run_state, resolver, probe, segment: self.segment, device: 0 };
         // SAFETY: the caller keeps the memory, and loading has checked the commands.
         unsafe {
@@ -296,6 +298,9 @@ impl Work for OnDevice {
             (&*self.run_state, self.loaded(), &self.run_state.program.runtime);
         let _span = run_state.span.enter();
         run_state.mark_started(self.segment)?;
+        if !snapshot::has_memory(run_state, self.segment, start) {
+            return Ok(());
+        }
         start.expect(loaded.duration.get());
         let cache = &mut *run_state.instance().segments[self.segment].lock();
         if let Some(measured) = run_state.measured.as_ref().filter(|_| cache.probe.is_none()) {
@@ -345,7 +350,9 @@ impl Work for OnDevice {
                 if probe.close(start, main)? {
                     start.ends_with(None);
                 }
-                measured.submitted(self.segment, since_us, run_state.instance().number);
+                let arena =
+                    run_state.program.first_arena.load(Relaxed) + run_state.instance().number;
+                measured.submitted(self.segment, since_us, arena);
             }
         }
         // Submitting has waited for the device, so little may be left to wait for.

@@ -27,6 +27,8 @@ pub(super) struct Resolver<'a> {
     pub arenas: &'a [u64],
     /// The address of the spill area.
     pub spill: u64,
+    /// The address of the segment's own memory, if it is a checkpoint that has any.
+    pub snapshot: u64,
     /// The instance's status words, if it has any.
     pub status: Option<Status>,
     /// Whether device lengths are read from the status words. If not, they are taken from `inputs`.
@@ -107,6 +109,7 @@ impl<'a> Resolver<'a> {
             inputs,
             arenas: &[],
             spill: 0,
+            snapshot: 0,
             status: None,
             reads_device: false,
             stamps: None,
@@ -180,6 +183,7 @@ impl<'a> Resolver<'a> {
         let (word, offset) = match (info.storage, self.level) {
             (Storage::Arena, _) => (None, self.arenas.get(info.device()).copied().unwrap_or(0)),
             (Storage::Spill, _) => (None, self.spill),
+            (Storage::Snapshot, _) => (None, self.snapshot),
             (Storage::Frame, _) => (Some(self.inputs.frame_index()), 0),
             (_, Level::Top { slots, .. }) => {
                 (slots.binary_search(&buffer).ok().map(|nth| self.inputs.slot_index(nth)), 0)

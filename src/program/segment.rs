@@ -9,7 +9,7 @@ use super::resident::LoadedRegion;
 use super::resolve::{self, Resolver};
 use super::slot_uses::SlotUses;
 use crate::graph::{Body, Op};
-use crate::plan::duration;
+use crate::plan::{duration, snapshot_bytes};
 use crate::profile::ReplayMiss;
 use crate::runtime::reactor::Estimate;
 use crate::schedule::Segment;
@@ -39,6 +39,10 @@ pub(super) struct LoadedSegment {
     pub slot_uses: SlotUses,
     /// Whether it uses a slot, or follows a segment that does.
     pub follows_slot: bool,
+    /// Set if it is a checkpoint with memory of its own.
+    pub snapshot_bytes: Option<u64>,
+    /// The last such segment that it follows.
+    pub last_snapshot: Option<usize>,
     /// How long it takes on the device: the plan's guess at first, and then learnt from runs.
     pub duration: Estimate,
 }
@@ -53,6 +57,7 @@ impl LoadedSegment {
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
         let dispatches = dispatch::lower(resolver.plan, segment, regions);
+        let graph = &resolver.plan.graph;
         let mut loaded = Self {
             dispatches: Box::default(),
             commands: 0,
@@ -66,8 +71,11 @@ impl LoadedSegment {
             has_run: AtomicBool::new(false),
             slot_uses: SlotUses::default(),
             follows_slot: false,
+            snapshot_bytes: snapshot_bytes(graph, graph.op(steps[0].op)),
+            last_snapshot: None,
             duration: Estimate::new(duration(end - start)),
         };
+        loaded.forbid(loaded.snapshot_bytes.is_some(), ReplayMiss::Checkpoint);
         loaded.tally(resolver, &dispatches);
         let copies =
             steps.iter().filter(|step| matches!(resolver.plan.graph.op(step.op).body, Body::Copy));

@@ -1,12 +1,14 @@
 //! The state behind an executor, which its programs, buffers and streams share.
 
 pub(crate) mod enqueue;
+pub(crate) mod host_copy;
 pub(crate) mod lasting;
 pub(crate) mod lease_registry;
 pub(crate) mod marker;
 pub(crate) mod measure;
 pub(crate) mod memory;
 pub(crate) mod reactor;
+pub(crate) mod shared_arena;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -27,10 +29,12 @@ use crate::runtime::lease_registry::LeaseRegistry;
 use crate::runtime::measure::{Captures, Clock};
 use crate::runtime::memory::{Booking, Grant, Memory, Need, PoolAlloc, Request};
 use crate::runtime::reactor::{GatedMemory, Reactor, Workers};
+use crate::runtime::shared_arena::SharedArena;
 
 pub(crate) struct Runtime {
     pub reactor: Arc<Reactor>,
     pub memory: Arc<Memory>,
+    pub shared_arena: SharedArena,
     pub leases: LeaseRegistry,
     /// Held while work is ordered on lasting buffers, so that all buffers agree on one order.
     pub order: Mutex<(), { rank::ORDER }>,
@@ -79,6 +83,7 @@ impl Runtime {
             free_at_start: free.and_then(Result::ok).flatten(),
             memory: Memory::new(backend),
             reactor,
+            shared_arena: SharedArena::default(),
             leases: LeaseRegistry::default(),
             order: Mutex::new(()),
             on_streams: Default::default(),

@@ -20,6 +20,7 @@ use crate::backend::{Command, Function, Timer};
 use crate::base::device::DeviceInfo;
 use crate::base::element::Element;
 use crate::base::error::{Error, Failed, Label, Name, Result};
+use crate::base::host_data::HostData;
 use crate::base::pending::Pending;
 use crate::buffer::device_buffer::DeviceBuffer;
 use crate::graph::{ArgList, Grid};
@@ -84,6 +85,18 @@ impl Stream {
         data: Vec<T>,
         to: &DeviceBuffer<T>,
     ) -> Pending<Vec<T>, Failed<Vec<T>>> {
+        self.upload_from(data, to)
+    }
+
+    /// As [`upload`](Self::upload), from any [ordinary memory](HostData), such as a mapped file.
+    ///
+    /// # Errors
+    /// As for `upload`.
+    pub fn upload_from<T: Element, D: HostData<T>>(
+        &self,
+        data: D,
+        to: &DeviceBuffer<T>,
+    ) -> Pending<D, Failed<D>> {
         transfer::upload(self.destination(), data, to.claim(Mode::Write))
     }
 

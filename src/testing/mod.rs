@@ -10,10 +10,13 @@ use crate::backend::cuda::headers::Headers;
 use crate::backend::cuda::nvrtc::Compiled;
 pub use crate::backend::sim::Simulator;
 use crate::base::error::{Error, Result};
+use crate::base::pending::Pending;
 use crate::executor::Executor;
 use crate::graph::{Graph, Storage};
 use crate::kernel::{Code, Kernel};
 use crate::plan::{Plan, PlanOptions};
+use crate::program::Program;
+use crate::program::frame::Frame;
 
 impl Simulator {
     /// An executor on this device, which has `capacity` bytes for all spaces together. Several
@@ -29,7 +32,8 @@ impl Simulator {
     }
 }
 
-/// Options with which even a small graph gets waits that only save memory.
+/// Options with which even a small graph gets waits that only save memory, shares its arena, and has
+/// its checkpoints outside the frame.
 pub fn saving_any_bytes(options: PlanOptions) -> PlanOptions {
     PlanOptions { min_saving: 1, ..options }
 }
@@ -37,6 +41,11 @@ pub fn saving_any_bytes(options: PlanOptions) -> PlanOptions {
 /// Options with which every segment is cut round its uses of slots.
 pub fn always_cutting(options: PlanOptions) -> PlanOptions {
     PlanOptions { always_cuts: true, ..options }
+}
+
+/// A frame as `Program::map` makes them, which is zeroed only as far as it is used.
+pub fn lazy_frame(program: &Program) -> Pending<Frame> {
+    program.lazy_frame()
 }
 
 /// From now on, new options make a run wait for its recording. A segment's second run then replays.

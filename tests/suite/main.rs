@@ -60,8 +60,10 @@ mod resident;
 mod rig;
 mod runs;
 mod scaling;
+mod shared_arenas;
 mod sharing;
 mod soak;
+mod staging;
 mod stopping;
 mod streams;
 mod submission;
@@ -118,6 +120,8 @@ fn main() -> std::process::ExitCode {
         lasting::register,
         overlap::register,
         pages::register,
+        shared_arenas::register,
+        staging::register,
         host_buffers::register,
         tensors::register,
         tracker::register,

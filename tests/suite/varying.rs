@@ -335,7 +335,12 @@ async fn a_kernel_with_no_blocks_leaves_the_old_bytes(gpu: Executor) -> Outcome 
         unsafe { graph.launch(&kernel, Grid::cover(n + more, 32), (n, count.write())) }?;
         Ok((graph, n, count))
     };
-    assert_error!(build(false, 0)?.0.plan(), ErrorKind::Unwritten { .. }, "grid may be empty");
+    let (graph, n, count) = build(false, 0)?;
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.run(program.frame().await?).await?;
+    assert_eq!(frame[count], [8]);
+    frame.set_len(n, 0)?;
+    assert_error!(program.run(frame).await, ErrorKind::Parameter { .. }, "no blocks", "`count`");
     for (graph, n, count) in [build(true, 0)?, build(false, 1)?] {
         let program = load(&gpu, &graph, 1).await?;
         let mut frame = program.frame().await?;

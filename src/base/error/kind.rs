@@ -40,7 +40,7 @@ pub enum ErrorKind {
     #[error(
         "it needs `{buffer}` at byte {offset}, which no earlier op is sure to write; fill it first, \
          or read it only up to the length that was written. An `update` needs the old bytes, and so \
-         does a write by a loop that may take no turn, or by a kernel whose grid may be empty"
+         does a write by a loop that may take no turn, or by a kernel whose grid follows a device length"
     )]
     #[non_exhaustive]
     Unwritten { buffer: String, offset: u64 },

@@ -22,6 +22,7 @@ use crate::plan::PlanOptions;
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::frame::Frame;
 use crate::program::{Program, Run};
+use crate::runtime::host_copy::copy_past_caches;
 use crate::runtime::lasting::LastingBuffer;
 use crate::runtime::reactor::cores;
 
@@ -258,47 +259,8 @@ impl<In: Element, Out: Element> Job<In, Out> {
     }
 }
 
-/// Copies with non-temporal stores, which need not read the old bytes first. `memcpy` would not use
-/// them: it sees one chunk, and not that the whole output is larger than the caches.
-fn copy_past_caches(from: &[u8], to: &mut [u8]) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    {
-        use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-        let (head, middle, tail) = bytemuck::pod_align_to_mut::<u8, __m128i>(to);
-        let (from_head, rest) = from.split_at(head.len());
-        let (from_middle, from_tail) = rest.as_chunks::<16>();
-        head.copy_from_slice(from_head);
-        tail.copy_from_slice(from_tail);
-        // SAFETY: x86-64 always has SSE2. Each store is to an aligned element of `middle`, and the
-        // `sfence` comes before any other access to it.
-        unsafe {
-            middle
-                .iter_mut()
-                .zip(from_middle)
-                .for_each(|(to, from)| _mm_stream_si128(to, bytemuck::cast(*from)));
-            _mm_sfence();
-        }
-    }
-    #[cfg(any(not(target_arch = "x86_64"), miri))]
-    to.copy_from_slice(from);
-}
-
 impl<In, Out> fmt::Debug for Chunk<In, Out> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Chunk").field("graph", &self.graph).finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_copy_past_the_caches_takes_any_length_and_alignment() {
-        let from = Vec::from_iter(1..=80u8);
-        for (start, len) in (0..17).flat_map(|start| (0..60).map(move |len| (start, len))) {
-            let (mut to, mut expected) = (vec![0; 80], vec![0; 80]);
-            super::copy_past_caches(&from[3..][..len], &mut to[start..][..len]);
-            expected[start..][..len].copy_from_slice(&from[3..][..len]);
-            assert_eq!(to, expected);
-        }
     }
 }

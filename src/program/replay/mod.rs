@@ -29,6 +29,8 @@ pub(super) struct SegmentGraph {
     engine_copies: Vec<EngineCopy>,
     /// For each of [`Variation::bound_words`], a `Weak` that dies when that memory is freed.
     bound: Vec<Weak<()>>,
+    /// The same for the arena, if that was lent to the run.
+    arena: Option<Weak<()>>,
     has_launched: bool,
 }
 
@@ -46,7 +48,7 @@ impl SegmentGraph {
     /// Whether memory that a node binds has been freed. The recording can then be neither launched
     /// nor updated, even if the same address has been allocated again.
     fn is_stale(&self) -> bool {
-        self.bound.iter().any(|allocation| allocation.strong_count() == 0)
+        self.bound.iter().chain(&self.arena).any(|allocation| allocation.strong_count() == 0)
     }
 
     /// Gives the engine copies this run's values. Returns false if one cannot take them, and the

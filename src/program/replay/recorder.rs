@@ -38,6 +38,8 @@ impl Recorders {
 pub(in crate::program) struct Recorder {
     program: Arc<LoadedProgram>,
     instance: Arc<Instance>,
+    /// The address of the run's arena, and its liveness, if that is not the instance's own.
+    lent: Option<(u64, Weak<()>)>,
     segment: usize,
     inputs: Inputs,
     probe: Option<Arc<Probe>>,
@@ -67,6 +69,10 @@ impl Recorder {
         Self {
             program: run_state.program.clone(),
             instance: run_state.instance().clone(),
+            lent: run_state
+                .lent_arena()
+                .copied()
+                .zip(run_state.loan.as_ref().and_then(|it| it.liveness())),
             segment,
             probe: probe.cloned(),
             live: cache.live(),
@@ -79,10 +85,11 @@ impl Recorder {
     fn record(&self) -> Result<Outcome> {
         let (backend, segment) =
             (self.program.runtime.backend(), &self.program.segments[self.segment]);
+        let (lent, arena) = self.lent.as_ref().map(|(address, arena)| (address, arena)).unzip();
         let resolver = Resolver {
             stamps: self.probe.as_deref().map(Probe::task_stamps),
             reads_device: false,
-            ..self.program.resolver(&self.instance, &self.inputs)
+            ..self.program.resolver(&self.instance, lent, &self.inputs)
         };
         let variation = segment
             .variation
@@ -93,13 +100,20 @@ impl Recorder {
         let bound = Vec::from_iter(bound.map(|it| it.1.clone()));
         make_room(backend)?;
         // The driver looks at the memory that a node binds, so its free waits for these to be dropped.
-        let held = bound.iter().chain(&self.instance.liveness).map(Weak::upgrade);
+        let held = bound.iter().chain(arena).chain(&self.instance.liveness).map(Weak::upgrade);
         let Some(_held) = held.collect::<Option<Vec<_>>>() else { return Ok(Outcome::TooLate) };
         let Some(exec) = backend.recording(&nodes, values.of_run(&self.inputs))? else {
             return Ok(Outcome::Declined);
         };
-        let graph = SegmentGraph { exec, values, engine_copies, bound, has_launched: false };
-        Ok(Outcome::Made(variation.key(&self.inputs), graph))
+        let graph = SegmentGraph {
+            exec,
+            values,
+            engine_copies,
+            bound,
+            arena: arena.cloned(),
+            has_launched: false,
+        };
+        Ok(Outcome::Made(variation.key(&self.inputs, lent), graph))
     }
 
     fn keep(&self, outcome: Outcome, cache: &mut GraphCache) {

@@ -135,7 +135,8 @@ impl Variation {
         }
     }
 
-    pub fn key(&self, inputs: &Inputs) -> Key {
-        self.frozen.iter().map(|source| source.at(inputs)).collect()
+    /// `lent` is the address of the run's arena, if its instance has none. Recordings bake that in.
+    pub fn key(&self, inputs: &Inputs, lent: Option<&u64>) -> Key {
+        self.frozen.iter().map(|source| source.at(inputs)).chain(lent.copied()).collect()
     }
 }

@@ -174,6 +174,12 @@ impl Claims {
         self.earlier().map(|user| user.end.clone()).collect()
     }
 
+    /// The ends of the work in flight which that work conflicts with in its turn.
+    pub fn second_earlier_ends(&self) -> Vec<Arc<Submission>> {
+        let earlier = self.earlier().filter_map(|user| user.claims.upgrade());
+        earlier.flat_map(|claims| claims.earlier_ends()).collect()
+    }
+
     /// Whether some of that work has failed, and so has poison to leave when it ends.
     pub(super) fn follows_failure(&self) -> bool {
         self.earlier().any(|user| user.end.first_error.has_failed())

@@ -98,6 +98,11 @@ impl Need {
         }
         Self { owner: requests[0].owner.clone(), bytes }
     }
+
+    pub fn and(mut self, space: Space, bytes: u64) -> Self {
+        self.bytes[index(space)] += padded(bytes.min(1 << 52));
+        self
+    }
 }
 
 impl WaitQueue {
@@ -141,6 +146,14 @@ impl State {
         if let Some(left) = self.queue.granted.get_mut(&grant) {
             left.bytes[index(space)] -= bytes;
             self.pools[index(space)].taken -= bytes;
+        }
+    }
+
+    /// The reverse of [`spend`](Self::spend).
+    pub(super) fn top_up(&mut self, grant: u64, space: Space, bytes: u64) {
+        if let Some(left) = self.queue.granted.get_mut(&grant) {
+            left.bytes[index(space)] += bytes;
+            self.pools[index(space)].taken += bytes;
         }
     }
 }
@@ -258,15 +271,16 @@ impl Memory {
     /// Allocates for work that has started, or fails. It never queues, as the queue may be waiting
     /// for that very work.
     pub fn at_once(self: &Arc<Self>, request: Request) -> Result<PoolAlloc> {
-        let (need, mut state) = (Need::of(std::slice::from_ref(&request), 1), self.state.lock());
-        if let Some(at) = state.shortage(&need, [0; 2]) {
-            let budget = state.pools[at].budget.unwrap_or(0);
-            return Err(self.refusal(state, request.space, request.bytes, budget));
-        }
-        let id = state.queue.next_id();
-        let grant = self.grant(&mut state, id, need);
-        drop(state);
+        let grant = self.empty_grant(&request);
+        grant.cover(request.space, request.bytes)?;
         grant.allocate(&request)
+    }
+
+    /// A grant of no bytes, in the name of the request's owner.
+    pub fn empty_grant(self: &Arc<Self>, request: &Request) -> Grant {
+        let mut state = self.state.lock();
+        let id = state.queue.next_id();
+        self.grant(&mut state, id, Need::of(std::slice::from_ref(request), 0))
     }
 
     /// Fails every queued request with `error`.
@@ -316,6 +330,23 @@ impl Memory {
 }
 
 impl Grant {
+    /// Raises what is left of it to `bytes`, or fails. It never queues.
+    pub fn cover(&self, space: Space, bytes: u64) -> Result<()> {
+        let mut state = self.memory.state.lock();
+        let left = state.queue.granted.get(&self.id).map_or(0, |need| need.bytes[index(space)]);
+        let (more, pool) = (padded(bytes).saturating_sub(left), &state.pools[index(space)]);
+        if let Some(budget) = pool.budget.filter(|_| !pool.has_room(more, 0)) {
+            return Err(self.memory.refusal(state, space, bytes, budget));
+        }
+        state.top_up(self.id, space, more);
+        Ok(())
+    }
+
+    /// Gives an allocation back to its pool, and keeps its room under the budget.
+    pub fn absorb(&self, mut alloc: PoolAlloc) {
+        alloc.give_back(Some(self.id));
+    }
+
     /// Allocates one of the requests that this was granted for. May block.
     pub fn allocate(&self, request: &Request) -> Result<PoolAlloc> {
         self.memory.allocate(self.id, request)

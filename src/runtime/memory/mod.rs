@@ -18,7 +18,7 @@ use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
 pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
-pub(crate) use pressure::make_room;
+pub(crate) use pressure::{has_room_to_spare, make_room};
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};
 
@@ -197,7 +197,7 @@ impl Memory {
         device.and(pinned).and(self.backend.unload_unused())
     }
 
-    fn trim_space(&self, space: Space) -> Result<()> {
+    pub fn trim_space(&self, space: Space) -> Result<()> {
         let (_freeing, mut result) = (self.freeing.lock(), Ok(()));
         let spare = std::mem::take(&mut self.state.lock().pools[index(space)].spare);
         for ((capacity, address), liveness) in spare {

@@ -1,9 +1,10 @@
 //! An allocation from a pool, and the tokens that tell who still holds it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::budget::HeldBy;
-use super::{Booking, Memory, RawAlloc, Request, index};
+use super::{Booking, Memory, RawAlloc, Request, index, padded};
 use crate::base::device::Space;
 use crate::graph::ALIGN;
 
@@ -17,7 +18,7 @@ pub(crate) struct PoolAlloc {
     pub liveness: Liveness,
     booking: Option<Booking>,
     /// Whether the wait queue lists it, as memory that may come back when work in flight ends.
-    is_listed: bool,
+    is_listed: AtomicBool,
 }
 
 /// A token held by everything through which a user can reach an allocation, and never by work in
@@ -58,7 +59,7 @@ impl PoolAlloc {
         let RawAlloc { capacity, address, liveness } = raw;
         let (space, bytes, memory) = (request.space, request.bytes, memory.clone());
         let booking = (capacity > 0).then(|| memory.book(request.clone()));
-        Self { memory, space, address, bytes, capacity, liveness, booking, is_listed: false }
+        Self { memory, space, address, bytes, capacity, liveness, booking, is_listed: false.into() }
     }
 
     pub fn empty(memory: &Arc<Memory>, space: Space) -> Self {
@@ -71,7 +72,7 @@ impl PoolAlloc {
             capacity: 0,
             liveness: Liveness::default(),
             booking: None,
-            is_listed: false,
+            is_listed: false.into(),
         }
     }
 
@@ -94,23 +95,30 @@ impl PoolAlloc {
         self.list(HeldBy::Work);
     }
 
+    /// Tells the budget that all but `kept` bytes will come back when work in flight ends.
+    pub fn abandon_beyond(&self, kept: u64) {
+        self.list_bytes(self.capacity.saturating_sub(padded(kept)), HeldBy::Work);
+    }
+
     pub(super) fn list(&mut self, held_by: HeldBy) {
+        self.list_bytes(self.capacity, held_by);
+    }
+
+    fn list_bytes(&self, bytes: u64, held_by: HeldBy) {
         if self.capacity > 0 {
-            self.is_listed = true;
-            let queue = &mut self.memory.state.lock().queue;
-            queue.list(self.address, self.space, self.capacity, held_by);
+            self.is_listed.store(true, Relaxed);
+            self.memory.state.lock().queue.list(self.address, self.space, bytes, held_by);
         }
     }
-}
 
-impl Drop for PoolAlloc {
-    fn drop(&mut self) {
+    /// Makes it spare memory. Its room under the budget goes to `grant`, or else to whoever waits.
+    pub(super) fn give_back(&mut self, grant: Option<u64>) {
         // The booking goes first, so that the tracker never shows both this allocation and the next
         // user of its memory.
         let Some(booking) = self.booking.take() else { return };
         drop(booking);
         let mut state = self.memory.state.lock();
-        if self.is_listed {
+        if *self.is_listed.get_mut() {
             state.queue.unlist(self.address);
         }
         let pool = &mut state.pools[index(self.space)];
@@ -118,6 +126,13 @@ impl Drop for PoolAlloc {
         pool.taken -= self.capacity;
         pool.counts.live -= self.capacity;
         pool.counts.spare += self.capacity;
+        grant.inspect(|&grant| state.top_up(grant, self.space, self.capacity));
         self.memory.grant_waiters(state);
+    }
+}
+
+impl Drop for PoolAlloc {
+    fn drop(&mut self) {
+        self.give_back(None);
     }
 }

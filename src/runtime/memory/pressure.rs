@@ -42,6 +42,12 @@ pub(super) fn reclaim(backend: &dyn Backend, space: Space, bytes: u64) -> Result
     sharing_pools.iter().try_for_each(|memory| memory.trim_space(space))
 }
 
+/// Whether `bytes` can be allocated without freeing anything, and leave the driver its room.
+pub(crate) fn has_room_to_spare(backend: &dyn Backend, bytes: u64) -> Result<bool> {
+    let reserve = if backend.info().is_gpu() { DRIVER_RESERVE } else { 0 };
+    Ok(backend.free_bytes(Space::Device)?.is_none_or(|free| free >= bytes.saturating_add(reserve)))
+}
+
 /// Frees spare memory if the device is nearly full. Blocks.
 ///
 /// Call it before the driver or a library may allocate. Such a call cannot be retried, as it may

@@ -61,6 +61,10 @@ pub struct RunCall {
     pub takes_new_frame: bool,
     /// The seed of new contents for the frame.
     pub refill: Option<u64>,
+    /// Whether a new frame is zeroed only as far as it is used, as those of `map` are.
+    pub is_lazy: bool,
+    /// Whether new contents come from ordinary memory, and outputs go to that too.
+    pub stages: bool,
     pub mode: Mode,
     /// Whether its gates stay shut until the script next has to wait.
     pub holds_gates: bool,

@@ -85,7 +85,7 @@ fn options(random: &mut Rng, seed: u64, has_gemm: bool) -> Options {
         peer_to_peer: random.bool(),
         binds_at_load: random.bool(),
         always_cuts: seed % 5 < 3,
-        programs: if seed % 7 < 2 { 2 } else { 1 },
+        programs: [3, 2, 2, 1, 1, 1, 1][seed as usize % 7],
     }
 }
 

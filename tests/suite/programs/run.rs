@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::oneshot;
 use futures::future::LocalBoxFuture;
+use overlane::testing::lazy_frame;
 use overlane::{
     Bindings, DeviceBuffer, DeviceGroup, ErrorKind, Frame, Gate, Grid, HostBuffer, Plan, Program,
     Run, RunOptions, Stream,
@@ -15,10 +16,13 @@ use overlane::{
 
 use super::build::Handles;
 use super::calls::{Call, End, Mode, Part, RunCall};
-use super::case::{Action, Case, LENGTHS, actions, writes};
+use super::case::{Action, Case, Declaration, HOST_LENGTHS, Kind, LENGTHS, actions, writes};
 use super::code;
 use super::failure::{Checked, Failure, compare};
 use super::model::{Memory, Model, Observed, data};
+
+/// What an output's ordinary memory holds before its run.
+const UNTOUCHED: u32 = 0xdead_beef;
 
 /// What playing a script came to.
 #[derive(Default)]
@@ -287,9 +291,10 @@ impl Player<'_> {
         let used = if call.takes_new_frame { None } else { self.idle_frames.pop() };
         let (mut frame, mut memory) = match used {
             Some(used) => used,
+            None if call.is_lazy => (lazy_frame(&self.programs[0]).await?, self.model.new_frame()),
             None => (self.programs[0].frame().await?, self.model.new_frame()),
         };
-        if let Some(seed) = call.refill {
+        if let Some(seed) = call.refill.filter(|_| !call.stages) {
             self.show_all(&mut frame)?;
             for &(buffer, handle) in &self.handles.in_frame {
                 memory[buffer] = data(seed << 16 | buffer as u64, self.case.len(buffer));
@@ -302,6 +307,9 @@ impl Player<'_> {
         for (length, value) in self.handles.lengths.into_iter().zip(call.values.lengths) {
             frame.set_len(length, value)?;
         }
+        if call.stages {
+            self.attach(&mut frame, &mut memory, call)?;
+        }
         for (&buffer, &pages) in &self.handles.pages {
             frame.set_pages(pages, call.values.pages(self.case.len(buffer)))?;
         }
@@ -312,6 +320,23 @@ impl Player<'_> {
             }
         }
         Ok((frame, memory))
+    }
+
+    /// Gives each output ordinary memory to go to, and with a refill each other buffer some to come from.
+    fn attach(&self, frame: &mut Frame, memory: &mut Memory, call: RunCall) -> Checked {
+        let mut lengths = self.case.bounds;
+        lengths[..HOST_LENGTHS].copy_from_slice(&call.values.lengths[..HOST_LENGTHS]);
+        for &(buffer, handle) in &self.handles.in_frame {
+            let Declaration { kind, shape, .. } = self.case.buffers[buffer];
+            if kind == Kind::Output {
+                frame.write_to(handle, vec![UNTOUCHED; self.case.len(buffer)])?;
+            } else if let Some(seed) = call.refill {
+                let source = data(seed << 16 | buffer as u64, shape.count(lengths));
+                memory[buffer][..source.len()].copy_from_slice(&source);
+                frame.read_from(handle, source.into_boxed_slice())?;
+            }
+        }
+        Ok(())
     }
 
     /// Sets each length to its bound, so that the frame's slices are whole.
@@ -376,6 +401,14 @@ impl Player<'_> {
         let found = self.handles.lengths.iter().map(|&length| Ok(frame.len(length)? as u32));
         let found = found.collect::<Checked<Vec<_>>>()?;
         compare(format_args!("call {call}, lengths"), &found, &lengths.map(|it| it as u32))?;
+        for &(buffer, handle) in &self.handles.in_frame {
+            drop(frame.take::<Box<[u32]>>(handle));
+            if let Ok(target) = frame.take::<Vec<u32>>(handle) {
+                let mut wanted = frame[handle].to_vec();
+                wanted.resize(target.len(), UNTOUCHED);
+                compare(format_args!("call {call}, the target of b{buffer}"), &target, &wanted)?;
+            }
+        }
         // What lies past a run's lengths must be as it was, so that is compared too.
         self.show_all(&mut frame)?;
         for &(buffer, handle) in &self.handles.in_frame {

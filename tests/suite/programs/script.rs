@@ -84,7 +84,17 @@ impl Draft {
             3..8 => End::AwaitLater,
             _ => End::Await,
         };
-        RunCall { values, takes_new_frame, refill, mode, holds_gates: self.random.bool(), end }
+        let [is_lazy, stages] = [self.random.bool(), self.one_in(4)];
+        RunCall {
+            values,
+            takes_new_frame,
+            refill,
+            is_lazy,
+            stages,
+            mode,
+            holds_gates: self.random.bool(),
+            end,
+        }
     }
 
     fn lasting_call(&mut self, bindings: &[(usize, Part)]) -> Call {

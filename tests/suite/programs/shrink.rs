@@ -56,11 +56,13 @@ const PLAINER_OPTIONS: [fn(&mut Options); 12] = [
     |options| options.programs = 1,
 ];
 
-const PLAINER_RUNS: [fn(&mut RunCall); 4] = [
+const PLAINER_RUNS: [fn(&mut RunCall); 6] = [
     |run| run.end = End::Await,
     |run| run.mode = Mode::Plain,
     |run| run.takes_new_frame = false,
     |run| run.holds_gates = false,
+    |run| run.is_lazy = false,
+    |run| run.stages = false,
 ];
 
 /// Every case that is one edit simpler, those that gain the most first.

@@ -246,6 +246,11 @@ impl Submission {
         self.is_finished.load(Ordering::Acquire)
     }
 
+    /// The submissions that it waits for on the device.
+    pub fn predecessors(&self) -> SmallVec<[Arc<Submission>; 1]> {
+        self.state.lock().after.clone()
+    }
+
     /// When its end was seen, if it has finished.
     pub fn ended_at(&self) -> Option<Instant> {
         self.state.lock().ended_at

@@ -1,11 +1,18 @@
 //! The host's side of one run: its data, its scalars and lengths, and its bindings.
 
+mod attached;
+mod zeros;
+
 use std::fmt;
 use std::ops::{Index, IndexMut, Range};
 use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
+
+use attached::Attached;
+pub(super) use zeros::FrameUses;
+use zeros::Unzeroed;
 
 use crate::base::device::Space;
 use crate::base::element::{Element, Number};
@@ -22,8 +29,6 @@ use crate::runtime::memory::{PoolAlloc, Request};
 
 /// Zeroing more than this is left to a worker.
 const MAX_BYTES_ZEROED_INLINE: u64 = 256 << 10;
-/// Searching more ops than this for the bytes to zero is left to a worker too.
-const MAX_OPS_SEARCHED_INLINE: usize = 1000;
 
 /// The pinned host data of a run. It moves into [`Program::run`](crate::Program::run) and comes
 /// back with the results, and can then be used again.
@@ -46,6 +51,9 @@ pub(crate) struct Inner {
     /// By parameter: whether it has been set, or has a default.
     pub is_set: SmallVec<[bool; 8]>,
     pub bound: Vec<Bound>,
+    attached: Vec<Attached>,
+    /// Set if the block was not zeroed when the frame was made.
+    unzeroed: Option<Unzeroed>,
     /// How many turns each of the plan's loops made in its last run. Empty if none started.
     pub turns: Vec<u64>,
     /// Set if its last run was profiled.
@@ -53,28 +61,39 @@ pub(crate) struct Inner {
 }
 
 impl Frame {
+    /// A frame that is zeroed now, or with `is_lazy` only as far as it comes to be used.
     pub(crate) fn acquire(
         devices: &Arc<[Arc<Runtime>]>,
         plan: &Arc<Planned>,
         owner: &Arc<str>,
+        is_lazy: bool,
     ) -> Pending<Self> {
-        let (runtime, devices) = (&devices[0], devices.clone());
+        let (runtime, devices, plan) = (&devices[0], devices.clone(), plan.clone());
         if let Err(error) = runtime.reactor.ensure_open() {
             return Pending::ready(Err(error));
         }
         let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
-        let (plan, is_small) = (plan.clone(), request.bytes <= MAX_BYTES_ZEROED_INLINE);
-        if let Some(block) = is_small.then(|| runtime.memory.reuse(&request)).flatten() {
-            return Pending::ready(Ok(Self::new(devices, plan, block)));
+        let is_quick = is_lazy || request.bytes <= MAX_BYTES_ZEROED_INLINE;
+        if let Some(block) = is_quick.then(|| runtime.memory.reuse(&request)).flatten() {
+            return Pending::ready(Ok(Self::new(devices, plan, block, is_lazy)));
         }
         Pending::new(
-            runtime.allocating(Ok(request), |_, block| Ok(Self::new(devices, plan, block?))),
+            runtime.allocating(Ok(request), move |_, block| {
+                Ok(Self::new(devices, plan, block?, is_lazy))
+            }),
         )
     }
 
-    fn new(devices: Arc<[Arc<Runtime>]>, plan: Arc<Planned>, block: PoolAlloc) -> Self {
-        // SAFETY: the allocation has just come from the pool, so nothing else refers to it.
-        unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
+    fn new(
+        devices: Arc<[Arc<Runtime>]>,
+        plan: Arc<Planned>,
+        block: PoolAlloc,
+        is_lazy: bool,
+    ) -> Self {
+        if !is_lazy {
+            // SAFETY: the allocation has just come from the pool, so nothing else refers to it.
+            unsafe { block.host_bytes().cast::<u8>().write_bytes(0, block.bytes as usize) };
+        }
         let defaults = || plan.graph.buffers.parameters.iter().map(|parameter| parameter.default);
         let parameters = defaults().map(Option::unwrap_or_default).collect();
         let is_set = defaults().map(|default| default.is_some()).collect();
@@ -85,6 +104,8 @@ impl Frame {
             parameters,
             is_set,
             bound: Vec::new(),
+            attached: Vec::new(),
+            unzeroed: is_lazy.then(Unzeroed::default),
             turns: Vec::new(),
             reading: None,
         }))
@@ -99,7 +120,11 @@ impl Frame {
     }
 
     pub(super) fn bytes_of(&self, buffer: Key) -> Result<&[u8]> {
-        Ok(&self.bytes()[self.place(buffer)?])
+        let bytes = self.visible_bytes(buffer)?;
+        self.define(buffer.index(), bytes);
+        // SAFETY: a run owns its frame while the device may use it, so a frame that can be borrowed is not
+        // in use. These bytes have values, so no later `define` writes them.
+        Ok(unsafe { &*self.pointer(buffer.index(), 0..bytes) })
     }
 
     /// As [`get`](Self::get), to write to.
@@ -107,8 +132,10 @@ impl Frame {
     /// # Errors
     /// As for [`get`](Self::get).
     pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
-        let place = self.place(buffer.in_frame.unwrap_or(buffer.key))?;
-        Ok(bytemuck::cast_slice_mut(&mut self.bytes_mut()[place]))
+        let buffer = buffer.in_frame.unwrap_or(buffer.key);
+        let bytes = self.bytes_of(buffer)?.len() as u64;
+        // SAFETY: no run has the frame, and `&mut self` excludes every other borrow of its bytes.
+        Ok(bytemuck::cast_slice_mut(unsafe { &mut *self.pointer(buffer.index(), 0..bytes) }))
     }
 
     /// Sets a scalar for this frame's runs.
@@ -197,7 +224,8 @@ impl Frame {
         Ok(())
     }
 
-    fn place(&self, buffer: Key) -> Result<Range<usize>> {
+    /// The size of a buffer's slice.
+    fn visible_bytes(&self, buffer: Key) -> Result<u64> {
         // A forked child does not have pinned memory.
         self.0.devices[0].reactor.process.ensure_current()?;
         let info = self.0.plan.graph.buffers.buffer(buffer)?;
@@ -208,62 +236,16 @@ impl Frame {
             }
             .into());
         }
-        let start = self.0.plan.schedule.offsets[info.key.index()];
-        Ok(start as usize
-            ..(start + info.len.at(&|it| self.length(it)) * info.element.size) as usize)
+        Ok(info.len.at(&|it| self.length(it)) * info.element.size)
     }
 
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: a run owns its frame while the device may use it, so a frame that can be borrowed
-        // is not in use. Its bytes were zeroed when it was made.
-        unsafe { &*self.0.block.host_bytes() }
-    }
-
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: no run has the frame, and `&mut self` excludes every other borrow of its bytes.
-        unsafe { &mut *self.0.block.host_bytes() }
-    }
-
-    /// Zeroes the bytes that a run could have written, except those that it reads first.
-    pub(crate) fn without_results(mut self) -> Pending<Self> {
-        let runtime = self.0.devices[0].clone();
-        if !runtime.reactor.process.is_current() {
-            return Pending::ready(Ok(self));
-        }
-        let is_small = self.0.block.bytes <= MAX_BYTES_ZEROED_INLINE
-            && self.0.plan.schedule.steps.len() <= MAX_OPS_SEARCHED_INLINE;
-        let zero = move |_: &Arc<Runtime>| {
-            for run in self.results() {
-                self.bytes_mut()[run.start as usize..run.end as usize].fill(0);
-            }
-            Ok(self)
-        };
-        if is_small {
-            return Pending::ready(zero(&runtime));
-        }
-        Pending::new(runtime.spawn(&runtime.reactor.allocators, zero))
-    }
-
-    /// The byte ranges of the frame that a run may write without having read them.
-    fn results(&self) -> Vec<Range<u64>> {
-        let Planned { graph, schedule, .. } = &*self.0.plan;
-        let ops = schedule.steps.iter().map(|step| step.op);
-        let is_here = |buffer: usize| graph.buffers.list[buffer].storage == Storage::Frame;
-        let mut results = Vec::new();
-        for (buffer, mut footprint) in graph.footprints(ops, &self.0.parameters, &is_here) {
-            let (info, offset) = (&graph.buffers.list[buffer], schedule.offsets[buffer]);
-            // Raising the length of a result would show an earlier run's elements.
-            let visible = info.len.at(&|it| self.length(it)) * info.element.size;
-            let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
-            let is_result =
-                self.0.plan.usage[buffer].written && !self.0.plan.usage[buffer].reads_old;
-            if is_result && is_all_written && visible < info.bytes() {
-                footprint.writes.insert(visible..info.bytes());
-            }
-            let unread = footprint.writes.iter().flat_map(|run| footprint.needs.gaps(run));
-            results.extend(unread.map(|run| offset + run.start..offset + run.end));
-        }
-        results
+    /// Some bytes of a buffer that is in the frame.
+    fn pointer(&self, buffer: usize, bytes: Range<u64>) -> *mut [u8] {
+        let offset = self.0.plan.schedule.offsets[buffer];
+        assert!(bytes.start <= bytes.end && offset + bytes.end <= self.0.block.bytes);
+        let start =
+            self.0.block.host_bytes().cast::<u8>().wrapping_add((offset + bytes.start) as usize);
+        std::ptr::slice_from_raw_parts_mut(start, (bytes.end - bytes.start) as usize)
     }
 }
 

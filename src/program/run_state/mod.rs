@@ -1,14 +1,19 @@
 //! What the submissions of one run share: its frame, its instance and its first error.
 
-use std::sync::atomic::Ordering::Relaxed;
+mod frame_use;
+mod lasting;
+mod stopping;
+
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::base::lock::{Mutex, MutexGuard, rank};
+use crate::base::lock::{Mutex, rank};
 use futures::channel::oneshot;
-use futures::future::{AbortHandle, AbortRegistration};
+use futures::future::AbortHandle;
 use smallvec::SmallVec;
 use tracing::Span;
+
+use frame_use::Phase;
 
 use super::gate_latch::{Blocker, GateLatch};
 use super::inputs::Inputs;
@@ -20,13 +25,14 @@ use super::pages::RunPages;
 use super::receiver::Mailbox;
 use super::resolve::Resolver;
 use super::status::Status;
-use crate::backend::{ABANDONED, CANCELLED};
 use crate::base::error::{Error, FirstError, Result};
-use crate::graph::{Footprint, Key};
+use crate::graph::{ALIGN, Key};
 use crate::nvidia::nvtx;
 use crate::program::frame::Frame;
-use crate::runtime::lasting::{Claims, Effect, Scope};
-use crate::runtime::reactor::{Ending, GatedMemory, Latch, Ready, Start, Submission};
+use crate::runtime::lasting::Claims;
+use crate::runtime::memory::PoolAlloc;
+use crate::runtime::reactor::{Ending, GatedMemory, Latch, Ready, Submission};
+use crate::runtime::shared_arena::Loan;
 
 pub(super) struct RunState {
     pub program: Arc<LoadedProgram>,
@@ -43,6 +49,9 @@ pub(super) struct RunState {
     /// Set by `cancel`. Without a communicator, it fails the run only if some op is then skipped.
     cancelled: OnceLock<Error>,
     instance: OnceLock<Arc<Instance>>,
+    /// Set if the instance has no arena of its own.
+    pub loan: Option<Arc<Loan>>,
+    lent_arena: OnceLock<u64>,
     /// For each segment, how many dispatches have been started. Empty if the run uses no slots.
     started: SmallVec<[AtomicUsize; 1]>,
     inner: Mutex<Inner, { rank::RUN }>,
@@ -62,35 +71,19 @@ struct Inner {
     requests: u64,
     /// By segment.
     phases: SmallVec<[Phase; 8]>,
-    /// How many segments are [`Phase::Active`].
+    /// How many segments are [`Phase::Active`], or 1 while the frame is lent for staging.
     active: usize,
     /// Takes the frame of a cancelled run as soon as no segment is active.
     early_return: Option<oneshot::Sender<Frame>>,
+    /// By segment, the memory of checkpoints that are on their way.
+    snapshots: Vec<(usize, Result<PoolAlloc>)>,
+    /// Whether the `Run` has been dropped.
+    is_abandoned: bool,
     /// False if the device may still use the run's memory, which must then leak.
     is_proven: bool,
     /// Once the run has finished, its instance may belong to another run.
     has_finished: bool,
     range: Option<nvtx::Range>,
-}
-
-/// How far a segment has got. Only an active one uses the frame.
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Waiting,
-    Active,
-    Ended,
-}
-
-impl Inner {
-    fn has_started(&self) -> bool {
-        self.phases.iter().any(|&phase| phase != Phase::Waiting)
-    }
-
-    fn set_phase(&mut self, segment: usize, phase: Phase) {
-        let was = std::mem::replace(&mut self.phases[segment], phase);
-        self.active += usize::from(phase == Phase::Active);
-        self.active -= usize::from(was == Phase::Active);
-    }
 }
 
 impl RunState {
@@ -120,6 +113,8 @@ impl RunState {
             first_error: Arc::default(),
             cancelled: OnceLock::new(),
             instance: OnceLock::new(),
+            loan: program.own_arena.as_ref().and_then(|_| program.instances.loan()),
+            lent_arena: OnceLock::new(),
             inner: Mutex::new(Inner {
                 frame: Some(frame),
                 claims: None,
@@ -130,15 +125,13 @@ impl RunState {
                 phases: smallvec::smallvec![Phase::Waiting; program.segments.len()],
                 active: 0,
                 early_return: None,
+                snapshots: Vec::new(),
+                is_abandoned: false,
                 is_proven: true,
                 has_finished: false,
                 range: nvtx::Range::start("run", name),
             }),
         })
-    }
-
-    pub fn hold_claims(&self, claims: Arc<Claims>) {
-        self.inner.lock().claims = Some(claims);
     }
 
     pub fn add_gate(&self, op: u32, latch: Arc<Latch>) {
@@ -193,8 +186,15 @@ impl RunState {
         self.instance.get().expect("a run's ops are held back until it has an instance")
     }
 
+    /// The address of the run's arena, if that is not its instance's own.
+    pub fn lent_arena(&self) -> Option<&u64> {
+        let each = self.program.plan.0.schedule.arenas[0].next_multiple_of(ALIGN);
+        let address = |loan: &Loan| loan.address(u64::from(self.instance().number) * each);
+        self.loan.as_ref().map(|loan| self.lent_arena.get_or_init(|| address(loan)))
+    }
+
     pub fn resolver(&self) -> Resolver<'_> {
-        self.program.resolver(self.instance(), &self.inputs)
+        self.program.resolver(self.instance(), self.lent_arena(), &self.inputs)
     }
 
     /// # Panics
@@ -215,58 +215,22 @@ impl RunState {
         self.cancelled.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Called before a segment is started. The run keeps its frame until that has ended.
-    pub fn mark_started(&self, segment: usize) -> Result<()> {
+    /// Keeps what came of allocating for a checkpoint that has memory of its own.
+    pub fn keep_snapshot(&self, segment: usize, memory: Result<PoolAlloc>) {
+        self.inner.lock().snapshots.push((segment, memory));
+    }
+
+    /// The address of that memory, if there is any yet.
+    pub fn snapshot_address(&self, segment: usize) -> Option<u64> {
+        let inner = self.inner.lock();
+        Some(inner.snapshots.iter().find(|it| it.0 == segment)?.1.as_ref().ok()?.address)
+    }
+
+    /// Takes that memory. The checkpoint's downloads have ended.
+    pub fn take_snapshot(&self, segment: usize) -> Option<Result<PoolAlloc>> {
         let mut inner = self.inner.lock();
-        self.proceed()?;
-        inner.set_phase(segment, Phase::Active);
-        Ok(())
-    }
-
-    /// As [`mark_started`](Self::mark_started), to read what a segment has left in the frame. A cancel does
-    /// not skip that.
-    pub fn mark_reading(&self, segment: usize) -> Result<()> {
-        let mut inner = self.inner.lock();
-        self.first_error.result()?;
-        inner.set_phase(segment, Phase::Active);
-        Ok(())
-    }
-
-    /// Notes that a segment's first `dispatches` dispatches may have written to lasting buffers.
-    pub fn note_started(&self, segment: usize, dispatches: usize) {
-        self.started.get(segment).inspect(|started| _ = started.fetch_max(dispatches, Relaxed));
-    }
-
-    /// For each slot, the bytes that the ops in `scope` read and write.
-    fn footprints(&self, scope: Scope) -> Vec<Footprint> {
-        let (plan, parameters, slots) =
-            (&self.program.plan.0, self.inputs.parameters(), &self.program.slots);
-        let is_slot = |buffer| slots.binary_search(&buffer).is_ok();
-        let segments = self.program.segments.iter().zip(&self.started);
-        let dispatches = segments.flat_map(|(segment, started)| match scope {
-            Scope::All => &segment.dispatches[..],
-            Scope::Started => &segment.dispatches[..started.load(Relaxed)],
-        });
-        let ops = dispatches.flat_map(|dispatch| dispatch.ops.iter().copied());
-        let mut by_buffer = match self.pages.is_empty() {
-            true => plan.graph.footprints(ops, parameters, &is_slot),
-            false => plan.graph.paged_footprints(ops, parameters, &is_slot, |it| self.pages.of(it)),
-        };
-        slots.iter().map(|slot| by_buffer.remove(slot).unwrap_or_default()).collect()
-    }
-
-    /// As [`Claims::may_start`], for the run's first submission and for each segment that uses a slot.
-    pub fn may_start(&self, start: &mut Start<'_>, effect: Effect) -> Result<bool> {
-        let Some(claims) = self.inner.lock().claims.clone() else { return Ok(true) };
-        claims.may_start(start, effect, |scope| self.footprints(scope))
-    }
-
-    /// As [`may_start`](Self::may_start), for a segment whose data the user's code gets.
-    pub fn may_show(&self, start: &mut Start<'_>, segment: usize) -> Result<bool> {
-        match self.program.segments[segment].follows_slot {
-            true => self.may_start(start, Effect::Seen),
-            false => Ok(true),
-        }
+        let at = inner.snapshots.iter().position(|it| it.0 == segment)?;
+        Some(inner.snapshots.swap_remove(at).1)
     }
 
     /// For each of these words, which are addresses, a `Weak` that dies when that memory is freed.
@@ -277,95 +241,6 @@ impl RunState {
             None => inner.frame.as_ref().map(|frame| frame.0.block.liveness.downgrade()),
         };
         words.map(|word| of_word(word).unwrap_or_default()).collect()
-    }
-
-    /// Registers an async host task, so that its future is dropped if the run fails or is cancelled.
-    pub fn abortable(&self) -> Result<AbortRegistration> {
-        let (handle, registration) = AbortHandle::new_pair();
-        let mut inner = self.inner.lock();
-        self.proceed()?;
-        inner.async_tasks.push(handle);
-        Ok(registration)
-    }
-
-    /// Passes `bits` to the device now, or when the run gets its instance.
-    fn request_stop(&self, inner: &mut Inner, bits: u64) {
-        inner.requests |= bits;
-        if !inner.has_finished {
-            self.status().inspect(|status| status.request(bits));
-        }
-    }
-
-    /// Stops what could go on for long in a run that has failed or been cancelled: loops, resident
-    /// kernels and async host tasks.
-    pub fn interrupt(&self) {
-        let mut inner = self.inner.lock();
-        self.request_stop(&mut inner, CANCELLED);
-        let async_tasks = std::mem::take(&mut inner.async_tasks);
-        drop(inner);
-        async_tasks.iter().for_each(AbortHandle::abort);
-    }
-
-    /// Lets the private loops end early, as nobody can see the run's frame or checkpoints any more.
-    pub fn end_private_loops(&self) {
-        self.request_stop(&mut self.inner.lock(), ABANDONED);
-    }
-
-    /// Cancels the run. If it has not started, or could otherwise end only after earlier work, this
-    /// returns its error and a channel through which the frame comes back sooner.
-    pub fn cancel(&self, error: Error) -> Option<(Error, oneshot::Receiver<Frame>)> {
-        let error = self.cancelled.get_or_init(|| error);
-        let mut inner = self.inner.lock();
-        let (gates, mut early) = (std::mem::take(&mut inner.gates), None);
-        let is_behind = || inner.claims.as_ref().is_some_and(|it| !it.earlier_ends().is_empty());
-        if inner.phases.contains(&Phase::Waiting) && (!inner.has_started() || is_behind()) {
-            self.first_error.fail(error.clone());
-            let (sender, receiver) = oneshot::channel();
-            early = self.first_error.result().err().map(|error| (error, receiver));
-            inner.early_return = Some(sender);
-            self.program.ranks.iter().filter(|_| inner.has_started()).for_each(|ranks| {
-                ranks.link.abort_after(Err(error.clone()));
-            });
-        } else if !inner.has_finished {
-            if let Some(ranks) = &self.program.ranks {
-                // Set first, or the run would report the abort as the cause.
-                self.first_error.fail(error.clone());
-                ranks.link.abort_after(Err(error.clone()));
-            }
-            // Without resident kernels each block task is a command, and only a failure skips it.
-            let has_regions = !self.program.plan.0.schedule.regions.is_empty();
-            if has_regions && self.program.runtime.backend().resident().is_none() {
-                self.first_error.fail(error.clone());
-            }
-        }
-        self.return_early(inner);
-        gates.iter().for_each(|gate| gate.latch.fail(|| error.clone()));
-        self.interrupt();
-        early
-    }
-
-    /// Sends the frame of a cancelled run, if it is asked for and nothing uses it.
-    fn return_early(&self, mut inner: MutexGuard<'_, Inner>) {
-        let is_free = inner.active == 0;
-        let Some(sender) = inner.early_return.take_if(|_| is_free) else { return };
-        if inner.has_started() {
-            self.report(&mut inner);
-        }
-        let is_proven = inner.is_proven;
-        let frame = inner.frame.take_if(|_| is_proven);
-        drop(inner);
-        frame.into_iter().zip([sender]).for_each(|(frame, sender)| drop(sender.send(frame)));
-    }
-
-    /// Puts the turns of loops and the device's lengths into the frame.
-    fn report(&self, inner: &mut Inner) {
-        if let (Some(frame), Some(status)) = (&mut inner.frame, self.status()) {
-            frame.0.turns =
-                (0..self.program.plan.0.loops.len()).map(|it| status.turns(it)).collect();
-            for &length in &self.program.device_lengths {
-                frame.0.parameters[length.key.index()] = status.length(length);
-            }
-        }
     }
 
     /// Notes the end of one of the run's submissions. After a failure it opens all gates and
@@ -396,16 +271,21 @@ impl RunState {
         let mut inner = self.inner.lock();
         (inner.range, inner.has_finished) = (None, true);
         self.report(&mut inner);
-        if inner.is_proven {
-            drop(inner);
+        if let Some(frame) = inner.frame.as_mut().filter(|_| !self.first_error.has_failed()) {
+            frame.note_results(&self.program.frame_uses);
+        }
+        let (is_proven, snapshots) = (inner.is_proven, std::mem::take(&mut inner.snapshots));
+        if is_proven {
+            drop((inner, snapshots));
         } else {
             // The device may still use all of this, so it leaks. The reactor has stopped, so the runs
             // that get the instance next do not use it.
             let (frame, instance) = (inner.frame.take(), self.instance.get().cloned());
-            std::mem::forget((frame, claims.clone(), instance, self.program.clone()));
+            std::mem::forget((frame, snapshots, claims.clone(), instance, self.program.clone()));
             drop(inner);
             self.program.instances.leak();
         }
+        self.loan.iter().for_each(|loan| loan.give_back(is_proven, ready));
         self.instance.get().inspect(|&instance| {
             self.program.instances.give_back(instance.clone(), self.inputs.frame(), ready)
         });
@@ -414,8 +294,10 @@ impl RunState {
 
     /// The `Run` has been dropped, so nobody will take the frame.
     pub fn abandon(&self) {
-        let bound = self.inner.lock().frame.as_mut().map(Frame::abandon);
-        drop(bound);
+        let mut inner = self.inner.lock();
+        inner.is_abandoned = true;
+        let _bound = inner.frame.as_mut().map(Frame::abandon);
+        drop(inner);
     }
 
     /// Adds what this run keeps from others while it is stalled.
@@ -424,6 +306,7 @@ impl RunState {
             gated.memory.insert(self.inputs.frame());
             gated.memory.extend(self.inner.lock().claims.iter().flat_map(|it| it.addresses()));
             self.program.instances.add_gated(gated);
+            self.loan.iter().for_each(|loan| loan.add_gated(gated));
         }
     }
 
