@@ -170,8 +170,12 @@ struct Totals {
 /// The caller may write the memory of `out`.
 unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = Wide>) {
     const WARP: usize = 32;
-    let mut threads = vec![F::identity::<T>().widen(); out.blocks * THREADS];
-    for (thread, term) in (0..threads.len()).cycle().zip(terms) {
+    // The blocks go by a length's bound, so most may get no term. Those are left out of `threads`.
+    let (identity, mut threads) = (F::identity::<T>().widen(), Vec::new());
+    for (thread, term) in (0..out.blocks * THREADS).cycle().zip(terms) {
+        if thread == threads.len() {
+            threads.resize(thread + THREADS, identity);
+        }
         threads[thread] = of_wide::<F>(threads[thread], term);
     }
     let fold_warp = |warp: &mut [Wide]| {
@@ -180,9 +184,10 @@ unsafe fn deliver<T: Number, F: Fold>(out: Totals, terms: impl Iterator<Item = W
         }
         warp[0]
     };
-    for (block, threads) in threads.chunks_mut(THREADS).enumerate() {
-        let total = threads.chunks_mut(WARP).map(fold_warp).reduce(of_wide::<F>);
-        let total = total.expect("a block has warps");
+    let mut blocks = threads.chunks_mut(THREADS);
+    for block in 0..out.blocks {
+        let warps = blocks.next().unwrap_or_default().chunks_mut(WARP);
+        let total = warps.map(fold_warp).reduce(of_wide::<F>).unwrap_or(identity);
         if out.blocks == 1 {
             // SAFETY: with one block, `out` is the op's result, which is one `T`.
             unsafe { out.first.cast::<T>().write(T::narrow(total)) }

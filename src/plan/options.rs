@@ -37,6 +37,8 @@ pub struct PlanOptions {
     /// Less memory than this, over all runs in flight, is not worth adding waits for, sharing between
     /// programs, or taking out of the frame.
     pub(crate) min_saving: u64,
+    /// False if its runs are called by work that later runs may wait for, so that they must not wait for those.
+    pub(crate) may_share_arena: bool,
     /// Cuts segments round their uses of slots whatever that gains or costs, so that small tests do too.
     pub(crate) always_cuts: bool,
     /// Makes the run that asks for a recording wait for it, so that tests know which runs replay.
@@ -87,6 +89,7 @@ impl Default for PlanOptions {
             stall_limit: Duration::from_secs(10),
             card: Card::default(),
             min_saving: 1 << 20,
+            may_share_arena: true,
             always_cuts: false,
             waits_for_recordings: WAITS_FOR_RECORDINGS.load(Ordering::Relaxed),
         }

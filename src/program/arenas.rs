@@ -25,6 +25,7 @@ pub(super) fn shares_arena(plan: &Planned) -> bool {
     let can_wait =
         |op: &Op| op.is_on_host() || op.is_sending_loop() || matches!(op.body, Body::Collective(_));
     schedule.arenas[0].saturating_mul(options.in_flight as u64) >= options.min_saving
+        && options.may_share_arena
         && options.devices == 1
         && schedule.regions.is_empty()
         && !graph.dag.node_weights().any(can_wait)

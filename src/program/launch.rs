@@ -21,6 +21,7 @@ use crate::base::lock::Mutex;
 use crate::graph::Body;
 use crate::program::frame::Frame;
 use crate::runtime::lasting::{Caller, Claims, Conflict, Follows, Part};
+use crate::runtime::memory::Urgency;
 use crate::runtime::reactor::{Latch, Ready, Submission, Work};
 
 /// A run's submissions. The two ends are the same one if it has only one.
@@ -72,7 +73,8 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     }
     program.ranks.iter().for_each(|ranks| drop(ranks.enlist(first, last)));
     let loan = run_state.loan.as_ref().zip(program.own_arena.as_ref());
-    let tries_own_arena = loan.and_then(|(loan, own)| loan.ask([first, last], own));
+    let urgency = if program.is_sibling() { Urgency::Optional } else { Urgency::Needed };
+    let tries_own_arena = loan.and_then(|(loan, own)| loan.ask([first, last], own, urgency));
     if !program.has_gates {
         program.instances.request(&run_state, tries_own_arena.as_ref().unwrap_or(first));
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::arenas;
 use super::dispatch::Dispatch;
@@ -294,6 +294,11 @@ impl LoadedProgram {
             functions: &self.functions,
             level: Level::Top { slots: &self.slots, private_loops: &self.private_loops },
         }
+    }
+
+    /// Whether `map` has loaded it, to overlap the runs of another program.
+    pub fn is_sibling(&self) -> bool {
+        self.first_arena.load(Relaxed) > 0
     }
 
     /// Whether a run can keep its instance for as long as the user likes.

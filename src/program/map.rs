@@ -10,6 +10,7 @@ use futures::stream::{self, Stream, StreamExt};
 use super::bindings::Bindings;
 use super::frame::Frame;
 use super::{Program, Run};
+use crate::base::device::Space;
 use crate::base::error::{Error, Result};
 use crate::base::pending::Pending;
 use crate::graph::{Body, Op};
@@ -90,6 +91,7 @@ impl Program {
         let (plan, memory) = (&self.0.plan.0, self.0.runtime.backend().info().total_memory.get());
         !plan.options.has_in_flight
             && plan.options.budget.is_none()
+            && self.0.runtime.memory.budget(Space::Pinned).is_none()
             && plan.schedule.frame_bytes >= MIN_OVERLAPPED_BYTES
             && self.0.own_arena.as_ref().is_some_and(|it| it.bytes <= memory / MAX_ARENA_SHARE)
             && !plan.graph.dag.node_weights().any(has_closure)

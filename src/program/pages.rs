@@ -43,7 +43,12 @@ impl Frame {
         if ranges.len() > max {
             return Err(Error::invalid(format!("`{name}` takes {max} ranges at most")));
         }
-        if let Some(&[start, end]) = ranges.iter().find(|[start, end]| start > end || *end > len) {
+        if let Some([start, end]) = ranges.iter().find(|[start, end]| start > end) {
+            return Err(Error::invalid(format!(
+                "the page {start}..{end} of `{name}` ends before it starts"
+            )));
+        }
+        if let Some(&[start, end]) = ranges.iter().find(|[_, end]| *end > len) {
             return Err(
                 ErrorKind::OutOfRange { buffer: slot.name.to_string(), start, end, len }.into()
             );

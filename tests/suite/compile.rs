@@ -124,6 +124,7 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
         ("pool", include_str!("../../examples/embed/kernels.cu")),
         ("squash", include_str!("../../examples/data_parallel/kernels.cu")),
         ("apply", include_str!("../../examples/solver/kernels.cu")),
+        ("stir_pages", include_str!("programs/pages.cu")),
         ("empty", include_str!("../../benches/gpu/kernels.cu")),
     ];
     let sums = Kernel::cuda("sums", include_str!("../../benches/gpu/sums.cu"));

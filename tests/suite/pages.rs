@@ -135,10 +135,7 @@ async fn wrong_pages_are_refused(gpu: Executor) -> Outcome {
         "2 ranges"
     );
     assert_error!(frame.set_pages(pages, [15..17]), ErrorKind::OutOfRange { .. }, "`cache`");
-    assert_error!(
-        frame.set_pages(pages, [Range { start: 3, end: 2 }]),
-        ErrorKind::OutOfRange { .. }
-    );
+    assert_error!(frame.set_pages(pages, [Range { start: 3, end: 2 }]), ErrorKind::Invalid { .. });
     assert_error!(frame.set_pages(other.pages("p", alien, 2)?, []), ErrorKind::Foreign { .. });
     frame.bind(slot, &cache)?;
     frame.set_len(len, 8)?;

@@ -15,9 +15,13 @@ pub fn register(suite: &mut Suite) {
         the_block_shrinks_when_its_largest_program_goes,
         a_load_that_is_refused_leaves_the_others_their_arena,
         programs_come_and_go_while_others_run,
+        the_room_of_a_dropped_program_is_there_at_once,
+        chunks_do_not_wait_for_the_block_that_a_later_run_has,
     );
     tests!(suite.on_simulator:
         queued_programs_pass_the_arena_on,
+        a_larger_load_waits_for_the_runs_in_the_block,
+        a_run_behind_a_gate_does_not_keep_the_block_from_shrinking,
         a_failed_allocation_costs_no_program_its_arena,
     );
 }
@@ -137,10 +141,10 @@ async fn the_block_shrinks_when_its_largest_program_goes(gpu: Executor) -> Outco
         let buffer = buffer.await?;
         small.check(run).await?;
         gpu.idle().await?;
-        let owners = Vec::from_iter(
-            gpu.tracker().leaks().into_iter().filter(|it| it.space == Space::Device),
-        );
-        assert_eq!(Vec::from_iter(owners.iter().map(|it| &*it.owner)), ["arena of 2 MiB", "more"]);
+        let live = gpu.tracker().leaks().into_iter().filter(|it| it.space == Space::Device);
+        let mut owners = Vec::from_iter(live.map(|it| it.owner.to_string()));
+        owners.sort();
+        assert_eq!(owners, ["arena of 2 MiB", "more"]);
         drop(buffer);
     }
     Ok(())
@@ -241,4 +245,64 @@ async fn a_failed_allocation_costs_no_program_its_arena(gpu: Executor, sim: Simu
         assert_eq!(gpu.stats().device, small.bytes());
     }
     Ok(())
+}
+
+async fn chunks_do_not_wait_for_the_block_that_a_later_run_has(gpu: Executor) -> Outcome {
+    const ITEMS: usize = 1 << 20;
+    let state = gpu.zeros::<u32>("state", 1).await?;
+    let (summer, (gate, ahead)) = (Summer::load(&gpu, 8, Some(&state)).await?, gated(&gpu).await?);
+    let first = summer.start(RunOptions::new().after(&ahead)).await?;
+    let chunks = gpu.map_chunks(vec![1u32; ITEMS], vec![0u32; ITEMS], ITEMS, |chunk| {
+        let (state, one) = (chunk.share(&state)?, chunk.graph.buffer::<u32>("one", 1));
+        chunk.graph.copy(state, one)?;
+        chunk.graph.copy(chunk.input, chunk.output)
+    });
+    let later = summer.start(RunOptions::new()).await?;
+    gpu.set_budget(Space::Device, Bytes::new(8 * MIB)).await?;
+    gate.open();
+    // With no room it is refused, which ends its turn.
+    drop(chunks.await);
+    summer.check(first).await?;
+    summer.check(later).await
+}
+
+async fn a_run_behind_a_gate_does_not_keep_the_block_from_shrinking(
+    gpu: Executor,
+    sim: Simulator,
+) -> Outcome {
+    gpu.set_budget(Space::Device, Bytes::new(8 * MIB)).await?;
+    let (small, large) = (Summer::load(&gpu, 2, None).await?, Summer::load(&gpu, 8, None).await?);
+    let (gate, ahead) = gated(&gpu).await?;
+    sim.pause(true);
+    drop((large.start(RunOptions::new()).await?, large));
+    let buffer = gpu.zeros::<u8>("more", 6 << 20);
+    let held = small.start(RunOptions::new().after(&ahead)).await?;
+    sim.pause(false);
+    let _buffer = buffer.await?;
+    gate.open();
+    small.check(held).await
+}
+
+async fn the_room_of_a_dropped_program_is_there_at_once(gpu: Executor) -> Outcome {
+    let small = Summer::load(&gpu, 2, None).await?;
+    for _ in 0..50 {
+        gpu.set_budget(Space::Device, Bytes::new(8 * MIB)).await?;
+        drop(Summer::load(&gpu, 8, None).await?);
+        gpu.set_budget(Space::Device, Bytes::new(3 * MIB)).await?;
+        drop(gpu.zeros::<u8>("more", 1 << 20).await?);
+    }
+    small.run().await
+}
+
+async fn a_larger_load_waits_for_the_runs_in_the_block(gpu: Executor, sim: Simulator) -> Outcome {
+    gpu.set_budget(Space::Device, Bytes::new(4 * MIB)).await?;
+    let small = Summer::load(&gpu, 3, None).await?;
+    sim.pause(true);
+    let run = small.start(RunOptions::new()).await?;
+    let resume = async {
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        sim.pause(false);
+    };
+    tokio::join!(Summer::load(&gpu, 4, None), resume).0?.run().await?;
+    small.check(run).await
 }

@@ -18,6 +18,8 @@ pub fn register(suite: &mut Suite) {
         ordinary_memory_goes_in_and_comes_back,
         memory_that_does_not_fit_is_refused_and_given_back,
         uploads_take_any_ordinary_memory,
+        map_keeps_to_two_frames_under_a_pinned_budget,
+        a_refused_run_zeroes_nothing_beyond_its_buffers,
         checkpoints_reuse_the_memory_of_those_that_were_read,
         a_checkpoint_with_no_room_fails_alone,
     );
@@ -110,7 +112,9 @@ async fn memory_that_does_not_fit_is_refused_and_given_back(gpu: Executor) -> Ou
     assert_error!(frame.take::<Vec<u32>>(x), ErrorKind::Invalid { .. }, "`x`");
     frame.read_from(x, vec![1, 2, 3])?;
     frame.write_to(y, vec![9, 9])?;
-    assert_error!(frame.take::<Box<[u32]>>(x), ErrorKind::Invalid { .. }, "Box<[u32]>");
+    assert_error!(frame.take::<Box<[u32]>>(x), ErrorKind::Invalid { .. }, "Vec<u32>", "Box<[u32]>");
+    assert_error!(frame.write_to(x, vec![5; 3]), ErrorKind::Invalid { .. }, "`x`", "`read_from`");
+    assert_error!(frame.read_from(y, vec![5; 3]), ErrorKind::Invalid { .. }, "`y`", "`write_to`");
     for (count, words) in [(4, "4 elements of `x`"), (3, "3 elements of `y`")] {
         frame.set_len(len, count)?;
         let failed = program.run(frame).await.unwrap_err();
@@ -230,5 +234,33 @@ async fn map_overlaps_large_items_unless_the_plan_says_otherwise(
         assert_eq!((most, gpu.stats().device), (expected, program.plan().memory().device));
     }
     all_returned(&gpu).await;
+    Ok(())
+}
+
+async fn map_keeps_to_two_frames_under_a_pinned_budget(gpu: Executor) -> Outcome {
+    let program = gpu.load(doubler(1 << 18)?.0.plan()?).await?;
+    gpu.set_budget(Space::Pinned, Bytes::new(2 * program.plan().memory().frame.get())).await?;
+    let results = program.map(stream::iter(0..8), |item, _| Ok::<_, Error>(item));
+    assert_eq!(
+        results.map_ok(|(item, _)| item).try_collect::<Vec<_>>().await?,
+        Vec::from_iter(0..8)
+    );
+    Ok(())
+}
+
+async fn a_refused_run_zeroes_nothing_beyond_its_buffers(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let (start, len) = (graph.offset("start", 64), graph.length("len", 64));
+    let [first, next, last] = ["first", "next", "last"].map(|name| graph.host::<u32>(name, 64));
+    let x = graph.input::<u32>("x", 64);
+    for target in [first, last] {
+        graph.copy(x.first(len), target.at(start, len))?;
+    }
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    [next, x].into_iter().for_each(|buffer| frame[buffer].fill(7));
+    frame.set_len(start, 60)?;
+    let frame = program.run(frame).await.unwrap_err().into_inner().unwrap();
+    assert_eq!([&frame[next], &frame[x]], [[7; 64]; 2]);
     Ok(())
 }

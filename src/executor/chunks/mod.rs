@@ -201,7 +201,7 @@ impl<In: Element, Out: Element> Job<In, Out> {
             .min(cores().min(MAX_THREADS) * FRAMES_PER_THREAD);
         let in_flight = wanted.min(self.room(gpu)?.unwrap_or(wanted)).max(1);
         let plan = self.chunk.graph.plan_with(
-            PlanOptions::new()
+            PlanOptions { may_share_arena: false, ..PlanOptions::new() }
                 .in_flight(in_flight)
                 .replay(self.chunk.graph.dag().node_count() > MAX_OPS_ON_STREAMS),
         )?;

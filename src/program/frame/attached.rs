@@ -6,6 +6,7 @@ use super::Frame;
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::host_data::{HostData, HostDataMut, describe};
+use crate::graph::usage::Usage;
 use crate::graph::{Buffer, Key};
 use crate::runtime::host_copy::copy_in_parallel;
 
@@ -15,6 +16,7 @@ pub(super) struct Attached {
     /// The host side of the buffer.
     buffer: Key,
     data: Box<Data>,
+    type_name: &'static str,
     bytes: Bytes,
 }
 
@@ -27,13 +29,14 @@ enum Bytes {
 
 impl Frame {
     /// Has this frame's runs take an input or a host buffer from ordinary memory, which is copied into the
-    /// frame off the caller's thread. It takes the place of any memory that the buffer had before.
+    /// frame off the caller's thread. It takes the place of an earlier source, and of what is written to the
+    /// buffer's slice.
     ///
     /// A run is refused unless `data` has as many elements as the buffer has with that run's lengths.
     /// [`take`](Self::take) gives it back.
     ///
     /// # Errors
-    /// As for [`get`](Self::get). `data` comes back with the error.
+    /// As for [`get`](Self::get), and if the buffer is an output or has a target. `data` comes back with the error.
     pub fn read_from<T: Element, D: HostData<T> + Sync>(
         &mut self,
         buffer: Buffer<T>,
@@ -47,12 +50,12 @@ impl Frame {
     }
 
     /// Has this frame's runs copy an output or a host buffer to the start of ordinary memory, before they
-    /// resolve. A failed run leaves that as it was. It takes the place of any memory that the buffer had before.
+    /// resolve. A failed run leaves that as it was. It takes the place of an earlier target.
     ///
     /// A run is refused if `data` could be too short. [`take`](Self::take) gives it back.
     ///
     /// # Errors
-    /// As for [`get`](Self::get). `data` comes back with the error.
+    /// As for [`get`](Self::get), and if the buffer is an input or has a source. `data` comes back with the error.
     pub fn write_to<T: Element, D: HostDataMut<T> + Sync>(
         &mut self,
         buffer: Buffer<T>,
@@ -69,14 +72,36 @@ impl Frame {
     pub fn take<D: 'static>(&mut self, buffer: Buffer<impl Element>) -> Result<D> {
         let key = buffer.in_frame.unwrap_or(buffer.key);
         let name = self.0.plan.graph.buffers.buffer(key)?.name.clone();
-        let at = self.0.attached.iter().position(|it| it.buffer == key && it.data.is::<D>());
-        let data = at.and_then(|at| self.0.attached.swap_remove(at).data.downcast().ok());
-        data.map(|data| *data).ok_or_else(|| {
-            let (name, wanted) = (&*name, type_name::<D>());
-            Error::invalid(format!(
-                "`{name}` has been given no `{wanted}` by `read_from` or `write_to`"
-            ))
+        let (name, wanted) = (&*name, type_name::<D>());
+        let Some(at) = self.0.attached.iter().position(|it| it.buffer == key) else {
+            return Err(Error::invalid(format!(
+                "`{name}` has no memory from `read_from` or `write_to`"
+            )));
+        };
+        let attached = self.0.attached.remove(at);
+        attached.data.downcast().map(|data| *data).map_err(|data| {
+            self.0.attached.insert(at, Attached { data, ..attached });
+            Error::invalid(format!("`{name}` has a `{}`, and not a `{wanted}`", attached.type_name))
         })
+    }
+
+    /// Refuses memory that a run would ignore or wipe.
+    fn ensure_suits(&self, buffer: Key, bytes: Bytes) -> Result<()> {
+        self.visible_bytes(buffer)?;
+        let is_source = |bytes| matches!(bytes, Bytes::Source(_));
+        let mut others = self.0.attached.iter().filter(|it| it.buffer == buffer);
+        let problem = match (is_source(bytes), self.0.plan.usage[buffer.index()]) {
+            (true, Usage { written: true, reads_old: false, .. }) => "is a result; use `write_to`",
+            (false, Usage { written: false, .. }) => "is never written by a run; use `read_from`",
+            (source, _) if others.any(|it| is_source(it.bytes) != source) => {
+                "can have only one of `read_from` and `write_to` at a time; `take` the other first"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "`{}` {problem}",
+            &*self.0.plan.graph.buffers.list[buffer.index()].name
+        )))
     }
 
     fn attach<T, D: Send + Sync + 'static>(
@@ -86,11 +111,16 @@ impl Frame {
         bytes: Bytes,
     ) -> Result<(), Failed<D>> {
         let buffer = buffer.in_frame.unwrap_or(buffer.key);
-        if let Err(error) = self.visible_bytes(buffer) {
+        if let Err(error) = self.ensure_suits(buffer, bytes) {
             return Err(Failed::new(error, Some(data)));
         }
         self.0.attached.retain(|old| old.buffer != buffer);
-        self.0.attached.push(Attached { buffer, data: Box::new(data), bytes });
+        self.0.attached.push(Attached {
+            buffer,
+            data: Box::new(data),
+            type_name: type_name::<D>(),
+            bytes,
+        });
         Ok(())
     }
 
@@ -139,7 +169,8 @@ impl Frame {
     /// Copies each source into the frame. Blocks.
     pub(in crate::program) fn copy_in(&mut self) -> Result<()> {
         for at in 0..self.0.attached.len() {
-            let Attached { buffer, ref data, bytes: Bytes::Source(bytes) } = self.0.attached[at]
+            let Attached { buffer, ref data, bytes: Bytes::Source(bytes), .. } =
+                self.0.attached[at]
             else {
                 continue;
             };

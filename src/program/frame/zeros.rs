@@ -172,7 +172,9 @@ impl Frame {
                 footprint.writes.insert(visible..info.bytes());
             }
             let unread = footprint.writes.iter().flat_map(|run| footprint.needs.gaps(run));
-            results.extend(unread.map(|run| (buffer, run)));
+            // The views of a run that was refused may reach past their buffers.
+            let within = unread.map(|run| run.start..run.end.min(info.bytes()));
+            results.extend(within.filter(|run| !run.is_empty()).map(|run| (buffer, run)));
         }
         results
     }

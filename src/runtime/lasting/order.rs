@@ -174,10 +174,14 @@ impl Claims {
         self.earlier().map(|user| user.end.clone()).collect()
     }
 
-    /// The ends of the work in flight which that work conflicts with in its turn.
+    /// The ends of a few pieces of the work in flight which that work conflicts with in its turn.
     pub fn second_earlier_ends(&self) -> Vec<Arc<Submission>> {
-        let earlier = self.earlier().filter_map(|user| user.claims.upgrade());
-        earlier.flat_map(|claims| claims.earlier_ends()).collect()
+        const FEW: usize = 4;
+        let (earlier, mut ends) = (self.earlier().filter_map(|it| it.claims.upgrade()), Vec::new());
+        for claims in earlier.take(FEW) {
+            ends.extend(claims.earlier().take(FEW).map(|user| user.end.clone()));
+        }
+        ends
     }
 
     /// Whether some of that work has failed, and so has poison to leave when it ends.

@@ -342,9 +342,9 @@ impl Grant {
         Ok(())
     }
 
-    /// Gives an allocation back to its pool, and keeps its room under the budget.
-    pub fn absorb(&self, mut alloc: PoolAlloc) {
-        alloc.give_back(Some(self.id));
+    /// Gives an allocation back to its pool, and keeps up to `bytes` of its room under the budget.
+    pub fn absorb(&self, mut alloc: PoolAlloc, bytes: u64) {
+        alloc.give_back(Some((self.id, padded(bytes))));
     }
 
     /// Allocates one of the requests that this was granted for. May block.

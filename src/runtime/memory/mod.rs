@@ -18,7 +18,7 @@ use budget::WaitQueue;
 pub(crate) use budget::{Grant, Need};
 pub use ledger::{Account, Allocation, Tally};
 pub(crate) use pool_alloc::{Liveness, PoolAlloc, UserRef};
-pub(crate) use pressure::{has_room_to_spare, make_room};
+pub(crate) use pressure::{Urgency, has_room, make_room};
 pub use tracker::Tracker;
 pub(crate) use tracker::{Booking, Request};
 

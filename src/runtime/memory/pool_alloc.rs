@@ -111,8 +111,9 @@ impl PoolAlloc {
         }
     }
 
-    /// Makes it spare memory. Its room under the budget goes to `grant`, or else to whoever waits.
-    pub(super) fn give_back(&mut self, grant: Option<u64>) {
+    /// Makes it spare memory. Its room under the budget goes to whoever waits, but for up to `kept.1`
+    /// bytes, which go to the grant `kept.0`.
+    pub(super) fn give_back(&mut self, kept: Option<(u64, u64)>) {
         // The booking goes first, so that the tracker never shows both this allocation and the next
         // user of its memory.
         let Some(booking) = self.booking.take() else { return };
@@ -126,7 +127,7 @@ impl PoolAlloc {
         pool.taken -= self.capacity;
         pool.counts.live -= self.capacity;
         pool.counts.spare += self.capacity;
-        grant.inspect(|&grant| state.top_up(grant, self.space, self.capacity));
+        kept.inspect(|&(grant, bytes)| state.top_up(grant, self.space, bytes.min(self.capacity)));
         self.memory.grant_waiters(state);
     }
 }

@@ -42,10 +42,23 @@ pub(super) fn reclaim(backend: &dyn Backend, space: Space, bytes: u64) -> Result
     sharing_pools.iter().try_for_each(|memory| memory.trim_space(space))
 }
 
-/// Whether `bytes` can be allocated without freeing anything, and leave the driver its room.
-pub(crate) fn has_room_to_spare(backend: &dyn Backend, bytes: u64) -> Result<bool> {
-    let reserve = if backend.info().is_gpu() { DRIVER_RESERVE } else { 0 };
-    Ok(backend.free_bytes(Space::Device)?.is_none_or(|free| free >= bytes.saturating_add(reserve)))
+/// How much an allocation may cost others.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Urgency {
+    /// It may have spare memory freed, and take what is kept for the driver.
+    Needed,
+    /// It only makes something faster.
+    Optional,
+}
+
+/// Whether the device has room for `bytes`, so that trying to allocate them is worth a possible wait.
+pub(crate) fn has_room(backend: &dyn Backend, bytes: u64, urgency: Urgency) -> Result<bool> {
+    let Some(free) = backend.free_bytes(Space::Device)? else { return Ok(true) };
+    Ok(match urgency {
+        Urgency::Needed => free.saturating_add(sharing_pools(backend, Space::Device).1) >= bytes,
+        Urgency::Optional if backend.info().is_gpu() => free >= bytes + DRIVER_RESERVE,
+        Urgency::Optional => free >= bytes,
+    })
 }
 
 /// Frees spare memory if the device is nearly full. Blocks.

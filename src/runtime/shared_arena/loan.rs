@@ -6,7 +6,7 @@ use super::{Share, ShareId, User, Waiter, advance};
 use crate::base::error::Result;
 use crate::base::lock::Mutex;
 use crate::runtime::Runtime;
-use crate::runtime::memory::{PoolAlloc, Request, has_room_to_spare};
+use crate::runtime::memory::{PoolAlloc, Request, Urgency, has_room};
 use crate::runtime::reactor::{Ending, GatedMemory, Pace, Ready, Start, Submission, Work};
 
 pub(crate) struct Loan {
@@ -49,11 +49,13 @@ impl Loan {
         self: &Arc<Self>,
         [first, last]: [&Arc<Submission>; 2],
         own: &Request,
+        urgency: Urgency,
     ) -> Option<Arc<Submission>> {
         let (followed, user) =
             (first.predecessors(), User { loan: self.clone(), last: last.clone() });
         let mut state = self.runtime.shared_arena.state.lock();
-        if state.waiting.is_empty() {
+        let awaits_shrink = state.is_oversized();
+        if state.waiting.is_empty() && !awaits_shrink {
             // A run that follows all users on the device loses nothing by taking over from them there.
             let is_followed = |user: &User| followed.iter().any(|it| Arc::ptr_eq(it, &user.last));
             let takes_over =
@@ -69,9 +71,9 @@ impl Loan {
             }
         }
         first.hold();
-        state.waiting.push_back(Waiter { user, first: first.clone() });
+        state.waiting.push_back(Waiter { user, first: first.clone(), awaits_shrink });
         drop(state);
-        let work = TryOwn { loan: self.clone(), request: own.clone(), alloc: None };
+        let work = TryOwn { loan: self.clone(), request: own.clone(), urgency, alloc: None };
         let attempt = Submission::new(&first.reactor, first.first_error.clone(), false, work);
         first.follow_finish(&attempt);
         Some(attempt)
@@ -109,15 +111,10 @@ impl Loan {
 
     /// Adds what a stalled run keeps from others through its arena.
     pub fn add_gated(&self, gated: &mut GatedMemory) {
-        if let Some(place) = self.place.get() {
-            gated.memory.insert(place.address);
-            if place.is_shared {
-                self.runtime.shared_arena.add_gated(gated);
-            }
-        } else {
-            // Its share keeps the block from shrinking.
-            let state = self.runtime.shared_arena.state.lock();
-            gated.memory.extend(state.block.as_ref().map(|block| block.alloc.address));
+        let (arena, place) = (&self.runtime.shared_arena, self.place.get());
+        gated.memory.extend(place.map(|place| place.address));
+        if place.is_none_or(|place| place.is_shared) {
+            arena.add_gated(gated);
         }
     }
 }
@@ -127,6 +124,7 @@ impl Loan {
 struct TryOwn {
     loan: Arc<Loan>,
     request: Request,
+    urgency: Urgency,
     alloc: Option<PoolAlloc>,
 }
 
@@ -143,7 +141,9 @@ impl Work for TryOwn {
         self.alloc = memory.reuse(&self.request);
         if self.alloc.is_none() && !start.may_block() {
             start.retry_on_worker();
-        } else if self.alloc.is_none() && has_room_to_spare(start.backend(), self.request.bytes)? {
+        } else if self.alloc.is_none()
+            && has_room(start.backend(), self.request.bytes, self.urgency)?
+        {
             self.alloc = reactor.stop_on_fault(memory.at_once(self.request.clone())).ok();
         }
         Ok(())
@@ -154,8 +154,12 @@ impl Work for TryOwn {
         let mut state = self.loan.runtime.shared_arena.state.lock();
         // A run that has failed needs no arena.
         let leaves = self.alloc.is_some() || ending.first_error.has_failed();
-        let at = state.waiting.iter().position(|it| Arc::ptr_eq(&it.user.loan, &self.loan));
-        if let Some(waiter) = at.filter(|_| leaves).and_then(|at| state.waiting.remove(at)) {
+        let is_it = |waiter: &Waiter| Arc::ptr_eq(&waiter.user.loan, &self.loan);
+        if leaves
+            && self.loan.place.get().is_none()
+            && let Some(at) = state.waiting.iter().position(is_it)
+            && let Some(waiter) = state.waiting.remove(at)
+        {
             self.alloc.take().into_iter().for_each(|it| self.loan.fill(Arc::new(it), false));
             waiter.first.release(ending.ready);
         }

@@ -23,7 +23,8 @@ use crate::base::lock::{Condvar, Mutex, MutexGuard, rank};
 #[derive(Default)]
 pub(crate) struct SharedArena {
     state: Mutex<State, { rank::SHARED_ARENA }>,
-    resized: Condvar,
+    /// Notified when a resize ends, and during one when the block's runs do.
+    changed: Condvar,
 }
 
 /// A share's size, and a number that no other has. Of equal shares, the oldest sorts last.
@@ -67,6 +68,9 @@ struct Waiter {
     user: User,
     /// Held back until the run has an arena.
     first: Arc<Submission>,
+    /// Set if it asked while the block was oversized. The budget counts on the excess coming back, so
+    /// this run, which may be behind a gate, must not keep the block from shrinking.
+    awaits_shrink: bool,
 }
 
 impl SharedArena {
@@ -75,10 +79,13 @@ impl SharedArena {
         self.state.lock().reserved()
     }
 
-    /// The runs that wait for the block are stalled too, if a stalled run has it.
+    /// A stalled run has the block or waits for it. So the block may stay as it is, and the others that
+    /// wait may be stalled too.
     fn add_gated(&self, gated: &mut GatedMemory) {
         if gated.is_new(self) {
-            gated.submissions.extend(self.state.lock().waiting.iter().map(|it| it.first.clone()));
+            let state = self.state.lock();
+            gated.memory.extend(state.block.as_ref().map(|block| block.alloc.address));
+            gated.submissions.extend(state.waiting.iter().map(|it| it.first.clone()));
         }
     }
 }
@@ -88,6 +95,15 @@ impl State {
         let open = self.shares.iter().rev().find(|(_, entry)| !entry.is_closed);
         open.filter(|_| self.block.is_some() || self.is_resizing)
             .map_or(0, |((bytes, _), _)| *bytes)
+    }
+
+    /// Whether only programs that have been dropped need all of the block.
+    fn is_oversized(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.alloc.bytes > self.reserved())
+    }
+
+    fn stop_awaiting_shrink(&mut self) {
+        self.waiting.iter_mut().for_each(|waiter| waiter.awaits_shrink = false);
     }
 
     /// The block, if runs may be given it.
@@ -118,11 +134,12 @@ impl State {
 /// Does what has become possible: resizes the block, or serves the runs that wait for it.
 fn advance(runtime: &Arc<Runtime>, mut state: MutexGuard<'_, State>, ready: &mut Ready) {
     if state.usable_block().is_none() {
+        runtime.shared_arena.changed.notify_all();
         return resize::start_if_due(runtime, state, ready);
     }
     let mut served = Vec::new();
     while let Some(waiter) = state.waiting.pop_front() {
-        if !state.lend(&waiter.user) {
+        if waiter.awaits_shrink || !state.lend(&waiter.user) {
             state.waiting.push_front(waiter);
             break;
         }

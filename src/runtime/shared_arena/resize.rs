@@ -13,8 +13,8 @@ use crate::base::device::Space;
 use crate::base::error::Result;
 use crate::base::lock::MutexGuard;
 use crate::runtime::Runtime;
-use crate::runtime::memory::{Grant, Request};
-use crate::runtime::reactor::{Ending, Pace, Ready, Start, Submission, Work};
+use crate::runtime::memory::{Grant, PoolAlloc, Request};
+use crate::runtime::reactor::{Ending, GatedMemory, Pace, Ready, Start, Submission, Work};
 
 /// An outgrown block of this size is freed, if that holds no work up. A smaller one stays spare.
 const MIN_FREED: u64 = 16 << 20;
@@ -31,7 +31,7 @@ impl Share {
     pub fn new(runtime: &Arc<Runtime>, request: Request, grant: &Grant) -> Result<Self> {
         let arena = &runtime.shared_arena;
         let mut state = arena.state.lock();
-        arena.resized.wait_while(&mut state, |state| state.is_resizing);
+        arena.changed.wait_while(&mut state, |state| state.is_resizing);
         // The budget may have promised all that open shares do not need to a request that waits.
         grant.cover(Space::Device, request.bytes.saturating_sub(state.reserved()))?;
         state.next_number += 1;
@@ -39,12 +39,23 @@ impl Share {
         let mut grown = Ok(());
         if state.block.as_ref().is_none_or(|block| block.alloc.bytes < request.bytes) {
             state.is_resizing = true;
+            // With no room beside the old block, its runs must end first, unless they wait for a gate.
+            let busy = state.block.as_ref().filter(|_| !state.users.is_empty());
+            if let Some(address) = busy.map(|block| block.alloc.address)
+                && grant.cover(Space::Device, request.bytes).is_err()
+                && !MutexGuard::unlocked(&mut state, GatedMemory::memory).contains(&address)
+            {
+                arena.changed.wait_while(&mut state, |state| !state.users.is_empty());
+            }
             grown = replace(runtime, &mut state, (id, &request), grant);
             state.is_resizing = false;
-            arena.resized.notify_all();
+            arena.changed.notify_all();
         }
         if grown.is_ok() {
             state.shares.insert(id, Entry { request, is_closed: false });
+        }
+        if !state.is_oversized() {
+            state.stop_awaiting_shrink();
         }
         state.tell_budget();
         let mut ready = Ready::default();
@@ -72,6 +83,11 @@ impl Drop for Share {
 }
 
 impl State {
+    fn take_idle_block(&mut self) -> Option<PoolAlloc> {
+        let idle = self.block.take_if(|block| Arc::strong_count(&block.alloc) == 1);
+        idle.and_then(|block| Arc::into_inner(block.alloc))
+    }
+
     fn tell_budget(&self) {
         self.block.iter().for_each(|block| block.alloc.abandon_beyond(self.reserved()));
     }
@@ -85,19 +101,19 @@ fn replace(
     (owner, request): (ShareId, &Request),
     grant: &Grant,
 ) -> Result<()> {
-    let idle = state.block.take_if(|block| Arc::strong_count(&block.alloc) == 1);
+    let idle = state.take_idle_block();
     let largest = state.shares.last_key_value().map(|(id, entry)| (*id, entry.request.clone()));
     let allocate = |owner, request: &Request| {
         grant.cover(Space::Device, request.bytes)?;
         grant.allocate(request).map(|alloc| Block { alloc: Arc::new(alloc), owner })
     };
     let (new, result) = MutexGuard::unlocked(state, || {
-        let Some(old) = idle.and_then(|block| Arc::into_inner(block.alloc)) else {
+        let Some(old) = idle else {
             return allocate(owner, request)
                 .map_or_else(|it| (None, Err(it)), |it| (Some(it), Ok(())));
         };
         let is_outgrown = (MIN_FREED..request.bytes).contains(&old.bytes);
-        grant.absorb(old);
+        grant.absorb(old, request.bytes);
         let is_idle = is_outgrown && runtime.reactor.idle().now_or_never().is_some();
         let freed = if is_idle { runtime.memory.trim_space(Space::Device) } else { Ok(()) };
         match freed.and_then(|()| allocate(owner, request)) {
@@ -110,6 +126,7 @@ fn replace(
     if let Some(new) = new {
         // The runs that still use the old block keep it, and hold nobody up.
         state.users.clear();
+        state.stop_awaiting_shrink();
         if let Some(old) = state.block.replace(new) {
             old.alloc.abandon_beyond(0);
         }
@@ -127,18 +144,25 @@ pub(super) fn start_if_due(
     if state.is_resizing || !state.users.is_empty() || has_failed {
         return;
     }
-    if state.shares.is_empty() {
+    let Some((_, Entry { request, .. })) = state.shares.last_key_value() else {
         let _unused = (state.block.take(), std::mem::take(&mut state.behind));
         return drop(state);
-    }
+    };
+    let (grant, bytes) = (runtime.memory.empty_grant(request), request.bytes);
+    let old = state.take_idle_block();
     state.is_resizing = true;
     drop(state);
-    Submission::new(&runtime.reactor, Arc::default(), false, Shrink(runtime.clone()))
-        .release(ready);
+    // Here and not on the worker, so that the room is there for the caller's next request.
+    old.into_iter().for_each(|old| grant.absorb(old, bytes));
+    let shrink = Shrink { runtime: runtime.clone(), grant };
+    Submission::new(&runtime.reactor, Arc::default(), false, shrink).release(ready);
 }
 
-/// Fits the block to the largest share.
-struct Shrink(Arc<Runtime>);
+/// Allocates a block for the largest share.
+struct Shrink {
+    runtime: Arc<Runtime>,
+    grant: Grant,
+}
 
 impl Work for Shrink {
     fn pace(&self) -> Pace {
@@ -146,23 +170,23 @@ impl Work for Shrink {
     }
 
     fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
-        let mut state = self.0.shared_arena.state.lock();
+        let mut state = self.runtime.shared_arena.state.lock();
         let Some((&id, Entry { request, .. })) = state.shares.last_key_value() else {
             return Ok(());
         };
-        let (grant, request) = (self.0.memory.empty_grant(request), request.clone());
-        let replaced = replace(&self.0, &mut state, (id, &request), &grant);
+        let request = request.clone();
+        let replaced = replace(&self.runtime, &mut state, (id, &request), &self.grant);
         state.tell_budget();
         drop(state);
         replaced
     }
 
     fn finish(self: Box<Self>, ending: Ending<'_>) {
-        let mut state = self.0.shared_arena.state.lock();
+        let mut state = self.runtime.shared_arena.state.lock();
         state.is_resizing = false;
-        self.0.shared_arena.resized.notify_all();
+        self.runtime.shared_arena.changed.notify_all();
         let Err(error) = ending.first_error.result() else {
-            return advance(&self.0, state, ending.ready);
+            return advance(&self.runtime, state, ending.ready);
         };
         // Nothing else would wake them. A later run tries again.
         let (waiting, is_unused) = (std::mem::take(&mut state.waiting), state.shares.is_empty());

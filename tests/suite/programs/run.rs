@@ -332,8 +332,12 @@ impl Player<'_> {
                 frame.write_to(handle, vec![UNTOUCHED; self.case.len(buffer)])?;
             } else if let Some(seed) = call.refill {
                 let source = data(seed << 16 | buffer as u64, shape.count(lengths));
-                memory[buffer][..source.len()].copy_from_slice(&source);
-                frame.read_from(handle, source.into_boxed_slice())?;
+                // A host buffer that a run only writes takes no source.
+                match frame.read_from(handle, Box::<[u32]>::from(&source[..])) {
+                    Ok(()) => memory[buffer][..source.len()].copy_from_slice(&source),
+                    Err(_) if kind == Kind::Host => {}
+                    refused => refused?,
+                }
             }
         }
         Ok(())
