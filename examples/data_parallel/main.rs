@@ -7,11 +7,14 @@
 
 #[path = "../common/console.rs"]
 mod console;
+mod id_file;
 mod launch;
 #[cfg(test)]
 #[path = "../common/lost_output.rs"]
 mod lost_output;
+mod meeting;
 mod model;
+mod store;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +26,7 @@ use clap::{Parser, value_parser};
 use console::Console;
 use futures::future::try_join_all;
 use launch::Launched;
+use meeting::Meeting;
 use model::{Model, Trained};
 use overlane::{BoxError, Communicator, CommunicatorId, Device, Executor, Profile, devices};
 
@@ -44,7 +48,7 @@ struct Options {
     /// Runs this many ranks in this process, on the CPU.
     #[arg(long, value_parser = value_parser!(u8).range(1..=64))]
     ranks: Option<u8>,
-    /// Where rank 0 leaves NCCL's id for the others [default: a name for the job, in this folder].
+    /// Where rank 0 leaves NCCL's id for the others [default: MASTER_ADDR, or a file in this folder].
     #[arg(long)]
     id_file: Option<PathBuf>,
     /// The most seconds to wait for another rank.
@@ -71,7 +75,7 @@ fn run(options: &Options, console: &mut Console) -> Result<(), BoxError> {
     options.profile.iter().try_for_each(Profile::check_path)?;
     let mut launched = Launched::find(|name| std::env::var(name).ok())?;
     if let Some(launched) = &mut launched {
-        options.id_file.iter().for_each(|path| launched.id_file.clone_from(path));
+        options.id_file.iter().for_each(|path| launched.meeting = Meeting::File(path.clone()));
         let host = format!("rank{}", launched.rank);
         let sharing =
             [("NCCL_HOSTID", &*host), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_NET", "Socket")];

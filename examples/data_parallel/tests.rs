@@ -50,7 +50,7 @@ async fn a_gpu_learns_what_the_cpu_does() {
 }
 
 #[test]
-fn each_launcher_gives_the_rank_and_a_file_for_the_job() {
+fn each_launcher_gives_the_rank_and_where_to_meet() {
     let find = |all: &str| {
         Launched::find(|name| {
             all.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
@@ -58,31 +58,32 @@ fn each_launcher_gives_the_rank_and_a_file_for_the_job() {
     };
     let slurm =
         "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=77 SLURM_STEP_ID=0";
-    for (variables, file) in [
+    let (torch, file) = ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1", |it| {
+        Meeting::File(format!("data_parallel{it}.id").into())
+    });
+    for (variables, meeting) in [
         (
-            "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 TORCHELASTIC_RUN_ID=../a-b MASTER_PORT=29500",
-            "-ab-29500",
+            &*format!("{torch} MASTER_ADDR=a MASTER_PORT=29500 TORCHELASTIC_USE_AGENT_STORE=True"),
+            Meeting::Store("a".into(), 29500),
         ),
+        (&format!("{slurm} MASTER_ADDR=[::1] MASTER_PORT=7"), Meeting::Port("::1".into(), 7)),
+        (&format!("{torch} SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0"), file("")),
         (
-            "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0",
-            "",
+            "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 PMIX_NAMESPACE=../9",
+            file("-9"),
         ),
-        (
-            "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 PMIX_NAMESPACE=9",
-            "-9",
-        ),
-        ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1", ""),
-        (slurm, "-77-0"),
-        (&format!("PMI_RANK=5 PMI_SIZE=8 {slurm}"), "-77-0"),
+        ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=1", file("")),
+        (slurm, file("-77-0")),
+        (&format!("PMI_RANK=5 PMI_SIZE=8 {slurm}"), file("-77-0")),
     ] {
-        let expected = Launched {
-            rank: 5,
-            world: 8,
-            local_rank: 1,
-            id_file: format!("data_parallel{file}.id").into(),
-        };
+        let expected = Launched { rank: 5, world: 8, local_rank: 1, meeting };
         assert_eq!(find(variables), Ok(Some(expected)), "{variables}");
     }
+    assert!(
+        find(&format!("{torch} MASTER_ADDR=a MASTER_PORT=70000"))
+            .unwrap_err()
+            .contains("not a port")
+    );
     // A batch script has a rank, but is no step of the job.
     assert_eq!(find("SLURM_PROCID=0 SLURM_NTASKS=8"), Ok(None));
     assert!(find("RANK=x WORLD_SIZE=2").unwrap_err().contains("RANK is \"x\""));
@@ -96,13 +97,100 @@ async fn the_id_goes_through_a_file_that_is_then_removed() {
         rank,
         world: 2,
         local_rank: rank,
-        id_file: folder.path().join("id"),
+        meeting: Meeting::File(folder.path().join("id")),
     });
     let (late, early) =
         futures::try_join!(second.join(&cpu, limit), first.join(&cpu, limit)).unwrap();
     assert_eq!((early.rank(), late.rank(), folder.path().read_dir().unwrap().count()), (0, 1, 0));
     let alone = second.join(&cpu, Duration::from_millis(50)).await.unwrap_err();
-    assert!(alone.to_string().contains("rank 0 did not write"), "{alone}");
+    assert!(alone.to_string().contains("rank 0 gave no id"), "{alone}");
+}
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+#[tokio::test]
+async fn ranks_meet_at_a_port_again_and_again() {
+    let (cpu, limit) = (Executor::open(Device::Cpu).unwrap(), Duration::from_secs(30));
+    let meeting = Meeting::Port("localhost".into(), free_port());
+    let ranks = [2, 0, 1].map(|rank| Launched {
+        rank,
+        world: 3,
+        local_rank: rank,
+        meeting: meeting.clone(),
+    });
+    for _ in 0..2 {
+        let joined = try_join_all(ranks.iter().map(|it| it.join(&cpu, limit))).await.unwrap();
+        assert_eq!(Vec::from_iter(joined.iter().map(Communicator::rank)), [2, 0, 1]);
+    }
+    let alone = ranks[0].join(&cpu, Duration::from_millis(200)).await.unwrap_err().to_string();
+    assert!(alone.contains("rank 0 gave no id") && alone.contains("localhost"), "{alone}");
+}
+
+/// A rank of the test below. Ranks on the CPU cannot join across processes, so each leaves the id that it got
+/// in a file. The last rank fails the first attempt, which restarts them all.
+async fn be_a_rank(folder: PathBuf, launched: Launched) {
+    let Launched { rank, world, meeting, .. } = launched;
+    let (failed, limit) = (folder.join("failed"), Duration::from_secs(60));
+    let attempt = u8::from(failed.exists());
+    let file = |rank| folder.join(format!("{attempt}-{rank}"));
+    let all_have_it = async {
+        while !(0..world).all(|rank| file(rank).exists()) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    if rank == 0 {
+        // The others find the store as the first attempt left it.
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        std::fs::write(file(0), [attempt; 128]).unwrap();
+        meeting.offer(&[attempt; 128], world, all_have_it).await.unwrap();
+    } else {
+        std::fs::write(file(rank), meeting.fetch(rank, limit).await.unwrap()).unwrap();
+        all_have_it.await;
+    }
+    if attempt == 0 {
+        if rank == world - 1 {
+            std::fs::write(failed, "").unwrap();
+            std::process::exit(1);
+        }
+        tokio::time::sleep(limit).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs torchrun"]
+async fn ranks_of_two_torchruns_meet_again_after_a_restart() {
+    if let Some(launched) = Launched::find(|name| std::env::var(name).ok()).unwrap() {
+        return be_a_rank(std::env::var_os("FOLDER").unwrap().into(), launched).await;
+    }
+    // Whether torchrun's store has the port, or rank 0 does.
+    for leaves_the_port in ["0", "1"] {
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let nodes = [(); 2].map(|()| {
+            std::process::Command::new("torchrun")
+                .args(
+                    "--nnodes=2 --nproc-per-node=2 --max-restarts=2 --local-addr=127.0.0.1"
+                        .split(' '),
+                )
+                .args([
+                    "--rdzv-backend=c10d",
+                    &format!("--rdzv-endpoint=127.0.0.1:{port}"),
+                    "--no-python",
+                ])
+                .arg(std::env::current_exe().unwrap())
+                .args(["--ignored", "two_torchruns"])
+                .env("FOLDER", folder.path())
+                .env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", leaves_the_port)
+                .spawn()
+                .unwrap()
+        });
+        assert_eq!(nodes.map(|mut node| node.wait().unwrap().success()), [true; 2]);
+        for (attempt, rank) in (0..2).flat_map(|attempt| (0..4).map(move |rank| (attempt, rank))) {
+            let id = std::fs::read(folder.path().join(format!("{attempt}-{rank}"))).unwrap();
+            assert_eq!(id, [attempt; 128]);
+        }
+    }
 }
 
 #[tokio::test]
@@ -110,7 +198,8 @@ async fn the_id_replaces_only_an_earlier_id() {
     let folder = tempfile::tempdir().unwrap();
     let (cpu, limit) = (Executor::open(Device::Cpu).unwrap(), Duration::from_secs(30));
     let [id_file, neighbour] = ["data.id", "data.part"].map(|name| folder.path().join(name));
-    let only = Launched { rank: 0, world: 1, local_rank: 0, id_file: id_file.clone() };
+    let only =
+        Launched { rank: 0, world: 1, local_rank: 0, meeting: Meeting::File(id_file.clone()) };
     let data = [7; 128];
     std::fs::write(&id_file, data).unwrap();
     std::fs::write(&neighbour, data).unwrap();
