@@ -5,12 +5,12 @@
 
 use std::path::PathBuf;
 
-use crate::backend::cuda::{discover, nvrtc};
+use crate::backend::cuda::{compilers, discover};
 use crate::base::bytes::Bytes;
 pub use crate::base::card::Card;
 pub use crate::base::device::DeviceInfo;
 use crate::base::device::Library;
-use crate::base::error::Result;
+use crate::base::error::{ErrorKind, Result};
 use crate::nvidia::driver;
 use crate::nvidia::files::NCCL;
 use crate::nvidia::libraries::{self, Found};
@@ -58,13 +58,15 @@ pub fn driver_version() -> Option<(u32, u32)> {
 pub struct LibraryInfo {
     /// NVIDIA's name for it, such as `cuBLAS`.
     pub name: &'static str,
-    /// Whether it was found.
+    /// Whether one was found that suits the driver and the cards.
     pub is_found: bool,
     /// Its file, if it was found and the system tells where.
     pub path: Option<PathBuf>,
     /// Its version, if it was found. This may be the major version alone.
     pub version: Option<String>,
-    /// How to get it.
+    /// What is wrong with the one that is installed, if none suits.
+    pub problem: Option<String>,
+    /// How to get one that suits.
     pub remedy: &'static str,
 }
 
@@ -74,13 +76,39 @@ pub struct LibraryInfo {
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
     let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
-    let all = std::iter::once(("NVRTC", nvrtc::found(), "pip install nvidia-cuda-nvrtc"))
-        .chain(called.map(|it| (it.name, it.find(), it.remedy)))
-        .chain([("NVTX", libraries::nvtx(), "pip install nvidia-nvtx")]);
-    let describe = |(name, found, remedy): (_, Option<Found>, _)| {
-        let is_found = found.is_some();
-        let (path, version) = found.map_or((None, None), |found| (found.path, found.version));
-        LibraryInfo { name, is_found, path, version, remedy }
+    let nvtx = match driver::newest_toolkit() {
+        Some(12) => "pip install nvidia-nvtx-cu12",
+        _ => "pip install nvidia-nvtx",
+    };
+    let all = std::iter::once(("NVRTC", nvrtc(), compilers::remedy()))
+        .chain(called.map(|it| (it.name, it.find(), it.remedy())))
+        .chain([("NVTX", libraries::nvtx().ok_or(None), nvtx)]);
+    let describe = |(name, found, remedy): (_, Result<Found, _>, _)| {
+        let (is_found, path) = (found.is_ok(), found.as_ref().ok().and_then(Found::path));
+        let (version, problem) =
+            found.map_or_else(|problem| (None, problem), |it| (Some(it.version), None));
+        LibraryInfo { name, is_found, path, version, problem, remedy }
     };
     all.map(describe).collect()
+}
+
+/// The one for the first card, if there is one for every card.
+fn nvrtc() -> Result<Found, Option<String>> {
+    let mut cards = driver::capabilities();
+    // With no card, take one that every NVRTC knows.
+    cards.resize(cards.len().max(1), (9, 0));
+    match cards.into_iter().map(compilers::for_card).collect::<Result<Vec<_>>>() {
+        Ok(chosen) => {
+            let (major, minor) = chosen[0].0.version;
+            Ok(Found { file: chosen[0].0.file.clone(), version: format!("{major}.{minor}") })
+        }
+        Err(error) => Err(match error.kind() {
+            ErrorKind::Unavailable { what, .. }
+                if compilers::installed(12..=13).next().is_some() =>
+            {
+                Some(what.clone())
+            }
+            _ => None,
+        }),
+    }
 }

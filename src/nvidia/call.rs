@@ -8,8 +8,9 @@ use super::driver;
 use crate::base::error::{Error, ErrorKind, Result};
 
 /// Codes after which the context has stopped for good: ECC and NVLink errors, illegal addresses and
-/// instructions, time-outs, asserts and traps.
-const STICKY: [i32; 14] = [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911];
+/// instructions, time-outs, asserts, traps, and a client that MPS has ended.
+const STICKY: [i32; 15] =
+    [214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
 
 pub(crate) fn status(call: &'static str, result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(error(call, result as c_int)) }

@@ -11,6 +11,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::fork::Process;
 
 const OLDEST_DRIVER: c_int = 12_080;
+const OLDEST_CARD_OF_CUDA_13: (u32, u32) = (7, 5);
 const STUB_LIBRARY: c_int = 34;
 const NO_DEVICE: c_int = 100;
 const GET_A_DRIVER: &str =
@@ -118,4 +119,25 @@ pub(crate) unsafe fn function<F: Copy>(name: &str) -> Result<F> {
     // SAFETY: the caller vouches for the type, and the library is never unloaded.
     let found = unsafe { library()?.get::<F>(name) };
     found.map(|symbol| *symbol).map_err(|_| unavailable(format!("the CUDA driver has no {name}")))
+}
+
+/// The newest major version of CUDA whose libraries run here, if there is a usable driver.
+pub(crate) fn newest_toolkit() -> Option<u32> {
+    let has_old_card = capabilities().into_iter().any(|it| it < OLDEST_CARD_OF_CUDA_13);
+    version().map(|(major, _)| if has_old_card { 12 } else { major })
+}
+
+/// The compute capability of each card.
+pub(crate) fn capabilities() -> Vec<(u32, u32)> {
+    const MAJOR: c_int = 75;
+    const MINOR: c_int = 76;
+    type GetAttribute = unsafe extern "C" fn(*mut u32, c_int, c_int) -> c_int;
+    // SAFETY: that is its type.
+    let get = unsafe { function::<GetAttribute>("cuDeviceGetAttribute") }.ok();
+    let attribute = |attribute, device| {
+        let mut value = 0;
+        // SAFETY: it writes one number, and refuses the device after the last.
+        (unsafe { get?(&mut value, attribute, device) } == 0).then_some(value)
+    };
+    (0..).map_while(|device| attribute(MAJOR, device).zip(attribute(MINOR, device))).collect()
 }

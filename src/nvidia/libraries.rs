@@ -8,41 +8,52 @@ use libloading::Library;
 
 /// A library that is installed.
 pub(crate) struct Found {
-    pub path: Option<PathBuf>,
-    pub version: Option<String>,
+    /// What to open: a path, or a bare name that the system's loader knows.
+    pub file: PathBuf,
+    pub version: String,
+}
+
+impl Found {
+    pub fn path(&self) -> Option<PathBuf> {
+        self.file.is_absolute().then(|| self.file.clone())
+    }
 }
 
 /// CUDA 13 has it under a new name.
 pub(crate) fn nvtx() -> Option<Found> {
-    find("nvtx3interop", &[1]).or_else(|| find("nvToolsExt", &[1]))
+    installed("nvtx3interop", 1).chain(installed("nvToolsExt", 1)).next()
 }
 
-/// Looks for a library such as `cublas`, in the first of these major versions that is installed.
-/// Loading one can take seconds, so only those that the system's loader finds are loaded.
-pub(crate) fn find(stem: &str, majors: &[u32]) -> Option<Found> {
-    let folders = folders();
-    majors.iter().find_map(|major| {
-        let name = match cfg!(windows) {
-            true => format!("{stem}64_{major}.dll"),
-            false => format!("lib{stem}.so.{major}"),
-        };
-        let path = folders.iter().find_map(|folder| match folder.as_os_str().is_empty() {
+/// Every copy of one major version of a library such as `cublas`.
+pub(crate) fn installed(stem: &str, major: u32) -> impl Iterator<Item = Found> + use<> {
+    match cfg!(windows) {
+        true => named(format!("{stem}64_{major}.dll"), major),
+        false => named(format!("lib{stem}.so.{major}"), major),
+    }
+}
+
+/// Every file of this name, in the order of [`folders`]. Loading one can take seconds, so only one
+/// that the system's loader finds is loaded.
+pub(crate) fn named(name: String, major: u32) -> impl Iterator<Item = Found> {
+    let files =
+        folders().into_iter().filter_map(move |folder| match folder.as_os_str().is_empty() {
             // SAFETY: NVIDIA's libraries run only their own initialisers, and it is never unloaded.
             true => unsafe { Library::new(&name) }.ok().map(|library| {
                 std::mem::forget(library);
-                loaded_from(&name)
+                loaded_from(&name).unwrap_or_else(|| PathBuf::from(&name))
             }),
-            false => folder.join(&name).canonicalize().ok().map(Some),
-        })?;
+            false => folder.join(&name).canonicalize().ok(),
+        });
+    let mut seen = HashSet::new();
+    files.filter(move |file| seen.insert(file.clone())).map(move |file| {
         // A toolkit's links lead to a file with the whole version in its name.
-        let file = path.as_deref().and_then(|path| path.file_name()?.to_str());
-        let version = file.and_then(|file| Some(file.split_once(".so.")?.1.to_owned()));
-        Some(Found { version: version.or(Some(major.to_string())), path })
+        let version = file.file_name().and_then(|name| name.to_str()?.split_once(".so."));
+        Found { version: version.map_or(major.to_string(), |it| it.1.to_owned()), file }
     })
 }
 
 /// The file of a loaded library whose name starts with `prefix`, where the system tells.
-pub(crate) fn loaded_from(prefix: &str) -> Option<PathBuf> {
+fn loaded_from(prefix: &str) -> Option<PathBuf> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let mut paths = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
     let is_it = |path: &&Path| path.file_name().is_some_and(|name| starts_with(name, prefix));
@@ -73,11 +84,14 @@ pub(crate) fn folders() -> Vec<PathBuf> {
     for toolkit in toolkits.into_iter().flatten() {
         folders.extend(["lib64", "lib", "bin", "bin/x64"].map(|folder| toolkit.join(folder)));
     }
-    for python in python_prefixes().flat_map(|prefix| entries(&prefix.join("lib"), "python3")) {
-        for packages in ["site-packages/nvidia", "dist-packages/nvidia"] {
-            folders.extend(
-                entries(&python.join(packages), "").into_iter().map(|wheel| wheel.join("lib")),
-            );
+    for prefix in python_prefixes() {
+        let pythons =
+            entries(&prefix.join("lib"), "python3").into_iter().chain([prefix.join("Lib")]);
+        let packages = pythons.flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]);
+        for wheel in packages.flat_map(|it| entries(&it.join("nvidia"), "")) {
+            // The last two are those of Windows.
+            let inside = ["lib", "bin", "bin/x86_64"].map(|folder| wheel.join(folder));
+            folders.extend(inside.into_iter().filter(|folder| folder.is_dir()));
         }
     }
     folders
@@ -89,14 +103,18 @@ fn python_prefixes() -> impl Iterator<Item = PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     // A relative entry would load code from wherever the process happens to run.
     let on_path = env::split_paths(&path).filter(|bin| bin.is_absolute());
-    let on_path = on_path.filter(|bin| bin.join("python3").exists());
+    // On Windows, Python is at the top of its installation, and in `Scripts` of an environment.
+    let on_path =
+        on_path.filter(|bin| bin.join("python3").exists() || bin.join("python.exe").exists());
+    let on_path =
+        on_path.flat_map(|bin| Vec::from_iter(bin.ancestors().take(2).map(Path::to_owned)));
     // What pyenv puts on the path is a script, far from the versions that it picks among.
     let pyenv = variable("PYENV_ROOT").or_else(|| home(".pyenv"));
     let pyenv = pyenv.into_iter().flat_map(|root| entries(&root.join("versions"), ""));
     let mut seen = HashSet::new();
     let prefixes: Vec<_> = (["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable))
         .chain(home(".local"))
-        .chain(on_path.filter_map(|bin| Some(bin.parent()?.to_owned())))
+        .chain(on_path)
         .chain(pyenv)
         .chain(["/usr/local", "/usr"].map(PathBuf::from))
         .collect();

@@ -26,7 +26,7 @@ pub(crate) fn load() {
         // SAFETY: the library runs only its own initialisers and is never unloaded, and the types
         // are those of nvToolsExt.h.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(libraries::nvtx()?.path?).ok()?));
+            let library = Box::leak(Box::new(Library::new(libraries::nvtx()?.file).ok()?));
             Some(Nvtx {
                 start: *library.get("nvtxRangeStartA").ok()?,
                 end: *library.get("nvtxRangeEnd").ok()?,

@@ -63,8 +63,8 @@ pub(super) fn prepare(
 fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
     let same_operand = |(a, b): (&Operand, &Operand)| match (a, b) {
         (Operand::Access(_), Operand::Access(_)) => true,
-        (Operand::Value(Value::Bytes(a, _)), Operand::Value(Value::Bytes(b, _))) => {
-            a.len() == b.len()
+        (Operand::Value(Value::Bytes(a, a_type)), Operand::Value(Value::Bytes(b, b_type))) => {
+            a.len() == b.len() && a_type == b_type
         }
         (Operand::Count(a), Operand::Count(b)) => a == b,
         _ => false,

@@ -12,8 +12,8 @@ pub use crate::backend::sim::Simulator;
 use crate::base::error::{Error, Result};
 use crate::base::pending::Pending;
 use crate::executor::Executor;
-use crate::graph::{Graph, Storage};
-use crate::kernel::{Code, Kernel};
+use crate::graph::{Graph, Operand, Storage};
+use crate::kernel::{Code, Kernel, Value};
 use crate::plan::{Plan, PlanOptions};
 use crate::program::Program;
 use crate::program::frame::Frame;
@@ -154,22 +154,44 @@ pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
     })
 }
 
-fn compiled(kernel: &Kernel, to_chain: bool) -> Result<Compiled> {
+fn compiled(kernel: &Kernel, card: (u32, u32), to_chain: bool) -> Result<Compiled> {
     let Code::Source(source) = kernel.code() else {
         return Err(Error::invalid("not CUDA source"));
     };
-    cache::compile(kernel, source, &Headers::of(kernel), (9, 0), to_chain)
+    cache::compile(kernel, source, &Headers::of(kernel), card, to_chain)
 }
 
 /// Compiles a kernel's source as it is for compute capability 9.0, and returns its symbol and its
 /// cubin.
 pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
-    compiled(kernel, false).map(|it| (it.symbol.to_string_lossy().into_owned(), it.image))
+    compile_for(kernel, (9, 0))
+}
+
+/// As [`compile`], for any compute capability. It may give PTX.
+pub fn compile_for(kernel: &Kernel, card: (u32, u32)) -> Result<(String, Vec<u8>)> {
+    compiled(kernel, card, false).map(|it| (it.symbol.to_string_lossy().into_owned(), it.image))
 }
 
 /// Whether a replay may launch the kernel ahead of the one before it.
 pub fn is_chained(kernel: &Kernel) -> Result<bool> {
-    compiled(kernel, true).map(|it| it.supports_pdl)
+    compiled(kernel, (9, 0), true).map(|it| it.supports_pdl)
+}
+
+/// Checks the kinds of each launch's arguments, and its block, as loading on a GPU does.
+pub fn check_signatures(graph: &Graph) -> Result<()> {
+    graph.dag().node_weights().flat_map(|op| op.launches()).try_for_each(|launch| {
+        let values = Vec::from_iter(launch.operands.iter().map(|operand| match operand {
+            Operand::Value(value) => value.clone(),
+            Operand::Scalar(_, element) => Value::from_bits(0, element),
+            Operand::Access(_) | Operand::Count(_) => Value::Count(0),
+        }));
+        compiled(&launch.kernel, (9, 0), false)?.signature.check(launch.geometry.threads, &values)
+    })
+}
+
+/// The symbols of a cubin's kernels.
+pub fn kernels_of_cubin(image: &[u8]) -> Option<Vec<String>> {
+    crate::backend::cuda::image::kernels(image)
 }
 
 /// The kernel of each region.

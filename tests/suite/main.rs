@@ -34,6 +34,7 @@ mod graphs;
 mod host;
 mod host_buffers;
 mod inlining;
+mod installations;
 mod interop;
 mod lasting;
 mod libraries;
@@ -63,6 +64,7 @@ mod scaling;
 mod shared_arenas;
 mod sharing;
 mod soak;
+mod sources;
 mod staging;
 mod stopping;
 mod streams;
@@ -115,6 +117,8 @@ fn main() -> std::process::ExitCode {
         linalg::register,
         pivots::register,
         nn::register,
+        installations::register,
+        sources::register,
         libraries::register,
         host::register,
         lasting::register,

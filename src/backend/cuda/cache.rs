@@ -1,7 +1,7 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
 //! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel starts with
-//! `griddepcontrol.wait`, the kernel's symbol, a NUL, and the cubin.
+//! `griddepcontrol.wait`, the kernel's symbol, a NUL, its signature, a NUL, and the cubin or PTX.
 
 use std::ffi::CStr;
 use std::io::{Read, Write};
@@ -10,9 +10,11 @@ use std::{env, fs, io};
 
 use hmac_sha256::Hash as Sha256;
 
+use super::compilers;
 use super::headers::Headers;
 use super::nvrtc::{Compiled, Nvrtc};
 use super::pdl;
+use super::signature::Signature;
 use crate::base::error::Result;
 use crate::kernel::Kernel;
 
@@ -20,7 +22,7 @@ use crate::kernel::Kernel;
 const MAX_BYTES: u64 = 512 << 20;
 const MAX_ENTRIES: usize = 4096;
 /// Raised whenever the same kernel would now compile to other code.
-const REVISION: u8 = 2;
+const REVISION: u8 = 3;
 
 /// With `wants_pdl`, the source gets `griddepcontrol.wait` where that can be done: see [`pdl`].
 pub(crate) fn compile(
@@ -30,21 +32,20 @@ pub(crate) fn compile(
     capability: (u32, u32),
     wants_pdl: bool,
 ) -> Result<Compiled> {
-    let nvrtc = Nvrtc::get()?;
+    let (nvrtc, target) = compilers::for_card(capability)?;
     let folder = folder().filter(|_| *headers != Headers::Unknown);
-    let ((major, minor), (sm, sm_minor)) = (nvrtc.version, capability);
+    let (major, minor) = nvrtc.version;
     let wants_pdl = wants_pdl && capability >= (9, 0);
     let form = if wants_pdl { "chained" } else { "plain" };
-    let name =
-        format!("{}-nvrtc{major}.{minor}-sm{sm}{sm_minor}-{form}", key(kernel, headers, nvrtc));
+    let name = format!("{}-nvrtc{major}.{minor}-{target}-{form}", key(kernel, headers, nvrtc));
     if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
         return Ok(compiled);
     }
     // An error's log must be about the source as it was given.
-    let chained = wants_pdl.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), capability));
+    let chained = wants_pdl.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), target));
     let compiled = match chained {
         Some(Ok((compiled, ptx))) if !pdl::has_stray_wait(&ptx) => compiled,
-        _ => nvrtc.compile(kernel, source, capability)?.0,
+        _ => nvrtc.compile(kernel, source, target)?.0,
     };
     // A header may have been edited meanwhile.
     if let Some(folder) = folder.filter(|_| headers.is_unchanged(Headers::of(kernel))) {
@@ -132,10 +133,12 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
         bytes.split_at_checked(32).filter(|(sum, rest)| **sum == checksum(name, rest))?;
     let (&flag, rest) = rest.split_first()?;
     let symbol = CStr::from_bytes_until_nul(rest).ok()?;
+    let rest = &rest[symbol.count_bytes() + 1..];
+    let signature = CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()?;
     // `prune` takes this for the time of the last use.
     _ = file.set_modified(std::time::SystemTime::now());
-    let image = rest[symbol.count_bytes() + 1..].to_vec();
-    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1 })
+    let (image, signature) = (rest[signature.len() + 1..].to_vec(), Signature(signature.into()));
+    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1, signature })
 }
 
 /// Renaming a private temporary file means that no process sees half an entry.
@@ -144,9 +147,14 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(folder)?;
-    let rest =
-        [&[compiled.supports_pdl.into()], compiled.symbol.as_bytes_with_nul(), &compiled.image]
-            .concat();
+    let rest = [
+        &[compiled.supports_pdl.into()],
+        compiled.symbol.as_bytes_with_nul(),
+        compiled.signature.0.as_bytes(),
+        &[0],
+        &compiled.image,
+    ]
+    .concat();
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(&checksum(name, &rest))?;
     file.write_all(&rest)?;
@@ -163,7 +171,12 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let (folder, compiled) = (
             root.path().join("a/b"),
-            Compiled { symbol: c"_Z1f".into(), image: vec![0, 1, 2, 0], supports_pdl: true },
+            Compiled {
+                symbol: c"_Z1f".into(),
+                image: vec![0, 1, 2, 0],
+                supports_pdl: true,
+                signature: Signature("(.param .f32 a)".into()),
+            },
         );
         write(&folder, "k", &compiled).unwrap();
         assert_eq!(read(&folder, "k"), Some(compiled));
@@ -178,7 +191,12 @@ mod tests {
     fn pruning_keeps_what_was_used_last_and_every_other_file() {
         let folder = tempfile::tempdir().unwrap();
         let name = |nth: u64| format!("{nth:064x}-nvrtc13.0-sm90-plain");
-        let compiled = Compiled { symbol: c"k".into(), image: vec![1; 65], supports_pdl: false };
+        let compiled = Compiled {
+            symbol: c"k".into(),
+            image: vec![1; 65],
+            supports_pdl: false,
+            signature: Signature::default(),
+        };
         for nth in 0..5 {
             write(folder.path(), &name(nth), &compiled).unwrap();
             let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(nth);
@@ -202,7 +220,12 @@ mod tests {
         let (folder, mode) = (root.path().join("cache"), |path: &Path| {
             path.metadata().unwrap().permissions().mode() & 0o777
         });
-        let compiled = Compiled { symbol: c"k".into(), image: vec![1], supports_pdl: false };
+        let compiled = Compiled {
+            symbol: c"k".into(),
+            image: vec![1],
+            supports_pdl: false,
+            signature: Signature::default(),
+        };
         ["k", "shared", "theirs"]
             .into_iter()
             .for_each(|name| write(&folder, name, &compiled).unwrap());

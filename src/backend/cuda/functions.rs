@@ -8,8 +8,9 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::headers::Headers;
-use super::nvrtc::{Compiled, c_string, failure};
-use super::{cache, image};
+use super::nvrtc::{Compiled, c_string, failure, no_such_kernel};
+use super::signature::{self, Signature};
+use super::{cache, image, includes};
 use crate::backend::Function;
 use crate::backend::stalls::SlowCall;
 use crate::base::device::DeviceInfo;
@@ -27,6 +28,7 @@ pub(super) struct Loaded {
     pub supports_pdl: bool,
     /// The bytes of each, among those of all.
     pub parameters: Vec<Range<usize>>,
+    signature: Signature,
     max_threads: u64,
     max_shared_bytes: u64,
 }
@@ -44,14 +46,15 @@ impl Loaded {
         kernel: &Kernel,
         headers: &Headers,
     ) -> Result<Self> {
-        let given = |image| {
+        let given = |image, signature| {
             c_string(kernel, kernel.name()).map(|symbol| Compiled {
                 symbol,
                 image,
                 supports_pdl: false,
+                signature,
             })
         };
-        let Compiled { symbol, image, supports_pdl } = match kernel.code() {
+        let Compiled { symbol, image, supports_pdl, signature } = match kernel.code() {
             Code::Source(source) => cache::compile(
                 kernel,
                 source,
@@ -66,29 +69,42 @@ impl Loaded {
                 ));
             }
             Code::Ptx(ptx) => {
-                given(c_string(kernel, ptx.trim_end_matches('\0'))?.into_bytes_with_nul())?
+                let ptx = includes::without_mark(ptx).trim_end_matches('\0');
+                given(
+                    c_string(kernel, ptx)?.into_bytes_with_nul(),
+                    Signature::of(ptx, kernel.name()),
+                )?
             }
-            Code::Cubin(bytes) if image::is_whole(bytes) => given(bytes.to_vec())?,
+            Code::Cubin(bytes) if image::is_whole(bytes) => {
+                given(bytes.to_vec(), Signature::default())?
+            }
             Code::Cubin(_) => {
                 return Err(failure(kernel, "the bytes are not a whole cubin or fatbin".into()));
             }
         };
         let _current = context.enter()?;
         let _slow = SlowCall::begin();
-        let (module, raw) =
-            load_entry(context, &image, &symbol).map_err(|(error, log)| {
-                match error.is_device_fault() {
-                    true => error,
-                    false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
+        let (module, raw) = load_entry(context, &image, &symbol).map_err(|(error, log)| {
+            let names = match kernel.code() {
+                Code::Ptx(ptx) => signature::kernels(ptx),
+                _ => image::kernels(&image).unwrap_or_default(),
+            };
+            match error.is_device_fault() {
+                true => error,
+                false if has_code(&error, CUresult::CUDA_ERROR_NOT_FOUND) && !names.is_empty() => {
+                    no_such_kernel(kernel, &names)
                 }
-            })?;
+                false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
+            }
+        })?;
         let mut parameters = Vec::new();
         // SAFETY: the function has just been loaded, and each call writes only the numbers given.
         unsafe {
             loop {
                 let (mut offset, mut size) = (0, 0);
                 match newer::cuFuncGetParamInfo(raw.0, parameters.len(), &mut offset, &mut size) {
-                    Err(error) if is_invalid_value(&error) => break,
+                    // The driver tells how many there are only by refusing the index after the last.
+                    Err(error) if has_code(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => break,
                     result => result?,
                 }
                 parameters.push(offset..offset + size);
@@ -101,7 +117,15 @@ impl Loaded {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, max_shared_bytes as i32))?;
             let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self { module, raw, supports_pdl, parameters, max_threads, max_shared_bytes })
+            Ok(Self {
+                module,
+                raw,
+                supports_pdl,
+                parameters,
+                signature,
+                max_threads,
+                max_shared_bytes,
+            })
         }
     }
 
@@ -142,16 +166,14 @@ impl Loaded {
                 sizes[at]
             )
         } else {
-            return Ok(());
+            return self.signature.check(geometry.threads, values);
         };
         Err(ErrorKind::Arguments { problem }.into())
     }
 }
 
-/// The driver tells how many parameters a kernel has only by refusing the index after the last.
-fn is_invalid_value(error: &Error) -> bool {
-    const INVALID_VALUE: i32 = CUresult::CUDA_ERROR_INVALID_VALUE as i32;
-    matches!(error.kind(), ErrorKind::Driver { code: INVALID_VALUE, .. })
+fn has_code(error: &Error, result: CUresult) -> bool {
+    matches!(error.kind(), ErrorKind::Driver { code, .. } if *code == result as i32)
 }
 
 /// Loads a module in the current context and returns it with one entry, or an error and the driver's log.

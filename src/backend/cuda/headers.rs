@@ -12,6 +12,8 @@ use hmac_sha256::Hash as Sha256;
 use super::tokens::{is_blank, tokens};
 use crate::kernel::{Code, Kernel};
 
+const INCLUDE_PATH: [&str; 2] = ["--include-path", "-I"];
+
 /// What a kernel's code depends on, beyond the kernel itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Headers {
@@ -27,7 +29,19 @@ impl Headers {
     /// Reads the files.
     pub fn of(kernel: &Kernel) -> Self {
         let Code::Source(source) = kernel.code() else { return Self::InMemory };
-        Self::find(kernel, source).unwrap_or(Self::Unknown)
+        Self::find(kernel, source, &mut BTreeSet::new()).unwrap_or(Self::Unknown)
+    }
+
+    /// Tells whether an `#include` of a name may mean one of the user's files. Reads the files.
+    pub fn on_disk(kernel: &Kernel) -> impl Fn(&str) -> bool {
+        let mut found = BTreeSet::new();
+        if let Code::Source(source) = kernel.code() {
+            Self::find(kernel, source, &mut found);
+        }
+        let folders = option_values(kernel, INCLUDE_PATH).unwrap_or_default();
+        move |name| {
+            found.contains(Path::new(name)) || folders.iter().any(|it| it.join(name).is_file())
+        }
     }
 
     /// Whether code that was compiled with these serves for `now`.
@@ -35,8 +49,9 @@ impl Headers {
         self == now && now != Self::Unknown
     }
 
-    fn find(kernel: &Kernel, source: &str) -> Option<Self> {
-        let folders = option_values(kernel, ["--include-path", "-I"])?;
+    /// Adds to `found` each name that leads to a file.
+    fn find(kernel: &Kernel, source: &str, found: &mut BTreeSet<PathBuf>) -> Option<Self> {
+        let folders = option_values(kernel, INCLUDE_PATH)?;
         let mut names = option_values(kernel, ["--pre-include", "-include"])?;
         for text in kernel.headers().iter().map(|header| &*header.1).chain([source]) {
             names.extend(included(text)?);
@@ -47,9 +62,15 @@ impl Headers {
         {
             return Some(Self::InMemory);
         }
-        let candidates = |name: &Path, beside: &Path| {
+        let mut candidates = |name: &Path, beside: &Path| {
             let folders = folders.iter().map(PathBuf::as_path).chain([beside]);
-            Vec::from_iter(folders.filter_map(|folder| folder.join(name).canonicalize().ok()))
+            let paths =
+                Vec::from_iter(folders.filter_map(|folder| folder.join(name).canonicalize().ok()));
+            // The working folder is searched only for a name such as `./a.h`, which no stand-in has.
+            if beside != Path::new("") && paths.iter().any(|path| path.is_file()) {
+                found.insert(name.to_owned());
+            }
+            paths
         };
         let mut left =
             Vec::from_iter(names.iter().flat_map(|name| candidates(name, Path::new(""))));

@@ -1,5 +1,4 @@
-//! Checks that a cubin or a fatbin is whole. The driver takes an image without its length, and
-//! would read past the end of one that was cut off.
+//! Reads the outline of a cubin or a fatbin.
 
 const FATBIN_MAGIC: u64 = 0xBA55_ED50;
 const NO_BITS: u64 = 8;
@@ -10,6 +9,7 @@ fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
     Some(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
 
+/// The driver takes an image without its length, and would read past the end of one that was cut off.
 pub(super) fn is_whole(image: &[u8]) -> bool {
     end(image).is_some_and(|end| end <= image.len() as u64)
 }
@@ -40,4 +40,19 @@ fn end(image: &[u8]) -> Option<u64> {
         }
     }
     Some(end)
+}
+
+/// The symbols of a cubin's kernels. Each has a section for its parameters, which a device function lacks.
+pub(crate) fn kernels(image: &[u8]) -> Option<Vec<String>> {
+    let start =
+        field(image, 0x28, 8).filter(|_| image.starts_with(b"\x7fELF\x02") && is_whole(image))?;
+    let section = |index: u64| Some(start + index * field(image, 0x3A, 2)?);
+    let names = field(image, section(field(image, 0x3E, 2)?)? + 0x18, 8)?;
+    let kernels = (0..field(image, 0x3C, 2)?).filter_map(|index| {
+        let at = names.checked_add(field(image, section(index)?, 4)?)?;
+        let name =
+            std::ffi::CStr::from_bytes_until_nul(image.get(usize::try_from(at).ok()?..)?).ok()?;
+        Some(name.to_str().ok()?.strip_prefix(".nv.constant0.")?.to_owned())
+    });
+    Some(kernels.collect())
 }

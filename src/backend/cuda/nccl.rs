@@ -21,8 +21,6 @@ use crate::nvidia::ffi::{self, ncclComm_t};
 use crate::nvidia::files::NCCL;
 use crate::nvidia::status::Progress;
 
-/// Versions before 2.28 may launch within a call, which can then block where no abort reaches it.
-const OLDEST: c_int = 22_800;
 /// The version whose `ncclConfig_t` is declared in [`ffi`].
 const CONFIG_VERSION: c_uint = 22_600;
 /// As `NCCL_CONFIG_INITIALIZER` sets it.
@@ -38,19 +36,8 @@ const LOADING_LIMIT: Duration = Duration::from_secs(120);
 /// What an [`ncclComm_t`] holds.
 type Comm = *mut c_void;
 
-/// Loads NCCL, and refuses one that is too old.
-fn load() -> Result<()> {
-    let (_, path) = NCCL.load()?;
-    let mut version = 0;
-    // SAFETY: it writes only the number.
-    if unsafe { ffi::ncclGetVersion(&raw mut version) }.is_err() || version < OLDEST {
-        return Err(NCCL.unavailable(format!("NCCL at {path:?} is older than 2.28")));
-    }
-    Ok(())
-}
-
 pub(super) fn new_id() -> Result<[u8; ID_BYTES]> {
-    load()?;
+    NCCL.load()?;
     let mut id = ffi::ncclUniqueId { internal: [0; ID_BYTES] };
     // SAFETY: it writes only the id.
     unsafe { ffi::ncclGetUniqueId(&raw mut id) }?;
@@ -95,7 +82,7 @@ struct Rank {
 /// Blocks until all have joined.
 pub(super) fn join(gpu: &Arc<Gpu>, member: Membership) -> Result<Arc<dyn Link>> {
     let (_current, start) = (gpu.context.enter()?, Instant::now());
-    load()?;
+    NCCL.load()?;
     let mut config = ffi::ncclConfig_t {
         size: size_of::<ffi::ncclConfig_t>(),
         magic: CONFIG_MAGIC,

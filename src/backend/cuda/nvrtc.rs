@@ -1,21 +1,22 @@
-//! Compiles CUDA C++ to a cubin.
+//! Compiles CUDA C++ to a cubin or to PTX.
 //!
 //! NVRTC is loaded here and not through cudarc, which looks only for the major version that it was
 //! built for, cannot be given a path, and panics when it finds nothing.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::compilers::Target;
+use super::includes::{self, NOWHERE};
 use super::pdl;
+use super::signature::{self, Signature};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
-use crate::nvidia::{driver, exit, libraries};
-
-pub(crate) const GET_NVRTC: &str = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or name its folder in OVERLANE_LIBRARY_PATH";
+use crate::nvidia::exit;
+use crate::nvidia::libraries::{self, Found};
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -24,6 +25,9 @@ type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
 pub(crate) struct Nvrtc {
     pub version: (u32, u32),
+    pub file: PathBuf,
+    /// Such as 90, for compute capability 9.0.
+    pub architectures: Vec<u32>,
     /// The toolkit's headers, for sources that include `cuda_fp16.h` and the like.
     pub includes: Vec<PathBuf>,
     create: unsafe extern "C" fn(
@@ -48,17 +52,9 @@ pub(crate) struct Nvrtc {
 pub(crate) struct Compiled {
     pub symbol: CString,
     pub image: Vec<u8>,
-    /// Whether it starts with `griddepcontrol.wait`: see [`chaining`].
+    /// Whether it starts with `griddepcontrol.wait`: see [`pdl`].
     pub supports_pdl: bool,
-}
-
-/// The NVRTC that compiles kernels.
-pub(crate) fn found() -> Option<libraries::Found> {
-    let (major, minor) = Nvrtc::get().ok()?.version;
-    Some(libraries::Found {
-        path: libraries::loaded_from("libnvrtc.so"),
-        version: Some(format!("{major}.{minor}")),
-    })
+    pub signature: Signature,
 }
 
 pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
@@ -70,39 +66,38 @@ pub(super) fn failure(kernel: &Kernel, log: String) -> Error {
     ErrorKind::Compile { kernel: kernel.name().to_owned(), log }.into()
 }
 
+/// The error for a name that is not among the symbols of a module's kernels.
+pub(super) fn no_such_kernel(kernel: &Kernel, symbols: &[String]) -> Error {
+    const SHOWN: usize = 20;
+    let mut symbols = Vec::from_iter(symbols.iter().map(String::as_str));
+    symbols.sort_by_cached_key(|it| {
+        (!it.contains(kernel.name()), strsim::levenshtein(it, kernel.name()))
+    });
+    let list = match symbols.len() {
+        0 => "none".to_owned(),
+        ..=SHOWN => symbols.join(", "),
+        all => format!("{} and {} more", symbols[..SHOWN].join(", "), all - SHOWN),
+    };
+    failure(kernel, format!("there is no kernel of that name; the code has {list}"))
+}
+
+/// What one compilation gives.
+struct Output {
+    symbol: CString,
+    cubin: Option<Vec<u8>>,
+    ptx: String,
+}
+
 impl Nvrtc {
-    pub fn get() -> Result<&'static Self> {
-        static LOADED: OnceLock<Option<Nvrtc>> = OnceLock::new();
-        LOADED.get_or_init(Self::find).as_ref().ok_or_else(|| {
-            let what = "NVRTC (libnvrtc), which compiles kernels, was not found".to_owned();
-            ErrorKind::Unavailable { what, remedy: GET_NVRTC }.into()
-        })
-    }
-
-    /// A driver loads cubins of its own major version and older ones.
-    fn find() -> Option<Self> {
-        let _call = exit::Call::begin_load().ok()?;
-        let newest = driver::version().map_or(13, |version| version.0);
-        let name = |major| {
-            if cfg!(windows) {
-                format!("nvrtc64_{major}0_0.dll")
-            } else {
-                format!("libnvrtc.so.{major}")
-            }
-        };
-        let folders = libraries::folders();
-        (12..=newest)
-            .rev()
-            .find_map(|major| folders.iter().find_map(|folder| Self::open(folder, &name(major))))
-    }
-
-    fn open(folder: &Path, name: &str) -> Option<Self> {
+    /// `None` if it does not load, or is no NVRTC.
+    pub fn open(found: &Found) -> Option<&'static Self> {
         // SAFETY: NVIDIA's libraries run only their own initialisers and are never unloaded, and
         // the types are those of nvrtc.h.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(folder.join(name)).ok()?));
+            let library = Box::leak(Box::new(Library::new(&found.file).ok()?));
             // NVRTC opens this one by name, which finds it in such a folder only if it is loaded.
-            for builtins in libraries::entries(folder, "libnvrtc-builtins.so.") {
+            let stem = if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." };
+            for builtins in libraries::entries(found.file.parent()?, stem) {
                 std::mem::forget(Library::new(builtins));
             }
             macro_rules! function {
@@ -110,19 +105,21 @@ impl Nvrtc {
                     *library.get($name).ok()?
                 };
             }
+            type Get = unsafe extern "C" fn(*mut u32) -> c_int;
             let version: unsafe extern "C" fn(*mut u32, *mut u32) -> c_int =
                 function!("nvrtcVersion");
-            let (mut major, mut minor) = (0, 0);
+            let (get_count, get_architectures): (Get, Get) =
+                (function!("nvrtcGetNumSupportedArchs"), function!("nvrtcGetSupportedArchs"));
+            let (mut major, mut minor, mut count) = (0, 0, 0);
             version(&mut major, &mut minor);
-            let near = std::iter::once(folder.to_owned()).chain(libraries::folders());
-            let mut includes = near.filter_map(|folder| Some(folder.parent()?.join("include")));
-            let include = includes.find(|folder| folder.join("cuda_fp16.h").exists());
-            Some(Self {
+            get_count(&mut count);
+            let mut architectures = vec![0; count as usize];
+            get_architectures(architectures.as_mut_ptr());
+            Some(Box::leak(Box::new(Self {
                 version: (major, minor),
-                includes: include
-                    .into_iter()
-                    .flat_map(|folder| [folder.join("cccl"), folder])
-                    .collect(),
+                file: found.file.clone(),
+                architectures,
+                includes: includes::toolkit(&found.file),
                 create: function!("nvrtcCreateProgram"),
                 add_name: function!("nvrtcAddNameExpression"),
                 compile: function!("nvrtcCompileProgram"),
@@ -131,7 +128,7 @@ impl Nvrtc {
                 cubin: (function!("nvrtcGetCUBINSize"), function!("nvrtcGetCUBIN")),
                 ptx: (function!("nvrtcGetPTXSize"), function!("nvrtcGetPTX")),
                 destroy: function!("nvrtcDestroyProgram"),
-            })
+            })))
         }
     }
 
@@ -140,29 +137,70 @@ impl Nvrtc {
         &self,
         kernel: &Kernel,
         source: &str,
-        (major, minor): (u32, u32),
+        target: Target,
     ) -> Result<(Compiled, String)> {
+        let Output { symbol, cubin, ptx } =
+            match self.run(kernel, source, target, Some(kernel.entry()))? {
+                Ok(output) => output,
+                Err(log) => return Err(self.explain(kernel, source, target, log)),
+            };
+        let image = match cubin {
+            Some(cubin) => cubin,
+            None if ptx.is_empty() => {
+                return Err(failure(
+                    kernel,
+                    "with these options NVRTC gives no cubin and no PTX".into(),
+                ));
+            }
+            None => c_string(kernel, &ptx)?.into_bytes_with_nul(),
+        };
+        let name = symbol.to_string_lossy();
+        let (supports_pdl, signature) = (pdl::waits_first(&ptx, &name), Signature::of(&ptx, &name));
+        Ok((Compiled { symbol, image, supports_pdl, signature }, ptx))
+    }
+
+    fn explain(&self, kernel: &Kernel, source: &str, target: Target, log: String) -> Error {
+        if let Some(advice) = includes::advice(&log, self.version.0) {
+            return failure(kernel, format!("{log}\n{advice}"));
+        }
+        // NVRTC reports on the name as if it were a line of this file.
+        let is_unknown = log.starts_with("__nv_name_map") && log.contains("is undefined");
+        match is_unknown.then(|| self.run(kernel, source, target, None)) {
+            // A template has no symbol until it is named, and its arguments may be what is unknown.
+            Some(Ok(Ok(Output { ptx, .. }))) if !kernel.entry().contains('<') => no_such_kernel(
+                kernel,
+                &Vec::from_iter(signature::kernels(&ptx).iter().map(|it| in_source(it))),
+            ),
+            _ => failure(kernel, log),
+        }
+    }
+
+    /// The inner error is the compiler's log.
+    fn run(
+        &self,
+        kernel: &Kernel,
+        source: &str,
+        target: Target,
+        entry: Option<&str>,
+    ) -> Result<Result<Output, String>> {
         let _call = exit::Call::begin_load()?;
         let mut options = kernel.options().to_vec();
-        if !options
-            .iter()
-            .any(|option| option.starts_with("-arch") || option.starts_with("--gpu-architecture"))
+        if !options.iter().any(|it| it.starts_with("-arch") || it.starts_with("--gpu-architecture"))
         {
-            options.push(format!("-arch=sm_{major}{minor}"));
+            options.push(format!("-arch={target}"));
         }
-        // The working directory is not part of the cache key, so nothing may come from there.
-        options.push("--no-source-include".into());
         options.extend(self.includes.iter().map(|folder| format!("-I{}", folder.display())));
 
-        let strings = |texts: Vec<&String>| {
-            texts.into_iter().map(|text| c_string(kernel, text)).collect::<Result<Vec<_>>>()
+        let strings = |texts: Vec<String>| {
+            texts.iter().map(|text| c_string(kernel, text)).collect::<Result<Vec<_>>>()
         };
-        let pointers =
-            |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
-        let (names, headers) = kernel.headers().iter().map(|(name, text)| (name, text)).unzip();
-        let (names, headers, options) =
-            (strings(names)?, strings(headers)?, strings(options.iter().collect())?);
-        let (source, name) = (c_string(kernel, source)?, c_string(kernel, kernel.entry())?);
+        let pointers = |texts: &[CString]| Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
+        let (names, headers) = includes::in_memory(kernel).into_iter().unzip();
+        let (names, headers, options) = (strings(names)?, strings(headers)?, strings(options)?);
+        let source = format!("#line 1 \"kernel.cu\"\n{}", includes::without_mark(source));
+        let (source, file) =
+            (c_string(kernel, &source)?, c_string(kernel, &format!("{NOWHERE}kernel.cu"))?);
+        let entry = entry.map(|entry| c_string(kernel, entry)).transpose()?;
 
         // SAFETY: the strings outlive the program, which is destroyed once, after its last use.
         unsafe {
@@ -172,48 +210,62 @@ impl Nvrtc {
             let code = (self.create)(
                 &mut program,
                 source.as_ptr(),
-                c"kernel.cu".as_ptr(),
+                file.as_ptr(),
                 count,
                 headers.as_ptr(),
                 names.as_ptr(),
             );
             if code != 0 {
-                return Err(failure(kernel, format!("nvrtcCreateProgram gave code {code}")));
+                return Ok(Err(format!("nvrtcCreateProgram gave code {code}")));
             }
-            (self.add_name)(program, name.as_ptr());
-            let code = (self.compile)(program, options.len() as c_int, pointers(&options).as_ptr());
+            entry.iter().for_each(|entry| _ = (self.add_name)(program, entry.as_ptr()));
+            let mut code =
+                (self.compile)(program, options.len() as c_int, pointers(&options).as_ptr());
+            if let Some(entry) = entry.filter(|_| code == 0) {
+                code = (self.lowered_name)(program, entry.as_ptr(), &mut symbol);
+            }
             let fetch = |(get_size, get_bytes): (GetSize, GetBytes)| {
                 let mut size = 0;
                 get_size(program, &mut size);
                 let mut bytes = vec![0; size];
                 (size > 0 && get_bytes(program, bytes.as_mut_ptr()) == 0).then_some(bytes)
             };
-            let is_built =
-                code == 0 && (self.lowered_name)(program, name.as_ptr(), &mut symbol) == 0;
-            let compiled = match fetch(self.cubin).filter(|_| is_built) {
-                Some(image) => {
-                    let symbol = CStr::from_ptr(symbol).to_owned();
-                    let ptx =
-                        String::from_utf8_lossy(&fetch(self.ptx).unwrap_or_default()).into_owned();
-                    let supports_pdl = pdl::waits_first(&ptx, &symbol.to_string_lossy());
-                    Ok((Compiled { symbol, image, supports_pdl }, ptx))
-                }
-                None => {
-                    let log =
-                        String::from_utf8_lossy(&fetch(self.log).unwrap_or_default()).into_owned();
-                    Err(failure(
-                        kernel,
-                        match log.trim_end_matches(['\0', '\n']) {
-                            "" => format!(
-                                "NVRTC gave code {code} and no cubin; an -arch option must name an sm_ target"
-                            ),
-                            log => log.to_owned(),
-                        },
-                    ))
-                }
+            let text = |getters| {
+                let bytes = fetch(getters).unwrap_or_default();
+                String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
+            };
+            let output = match code {
+                0 => Ok(Output {
+                    symbol: if symbol.is_null() {
+                        CString::default()
+                    } else {
+                        CStr::from_ptr(symbol).into()
+                    },
+                    cubin: fetch(self.cubin),
+                    ptx: text(self.ptx),
+                }),
+                _ => Err(match text(self.log).trim_end() {
+                    "" => format!("NVRTC gave code {code}"),
+                    log => log.replace(NOWHERE, "").replace(": Not a directory", ""),
+                }),
             };
             (self.destroy)(&mut program);
-            compiled
+            Ok(output)
         }
     }
+}
+
+/// The name by which a source knows a function: `a::f` for `_ZN1a1fEPi`.
+fn in_source(symbol: &str) -> String {
+    let Some(rest) = symbol.strip_prefix("_Z") else { return symbol.to_owned() };
+    let (mut rest, most) = rest.strip_prefix('N').map_or((rest, 1), |rest| (rest, usize::MAX));
+    let parts = std::iter::from_fn(|| {
+        let (len, after) = rest.split_at(rest.find(|it: char| !it.is_ascii_digit())?);
+        let part;
+        (part, rest) = after.split_at_checked(len.parse().ok()?)?;
+        Some(part)
+    });
+    Some(Vec::from_iter(parts.take(most)).join("::"))
+        .filter(|it| !it.is_empty())
+        .unwrap_or(symbol.to_owned())
 }

@@ -41,6 +41,10 @@ pub fn print(out: &mut impl Write) -> Result<(), BoxError> {
     let libraries = devices::libraries();
     for library in &libraries {
         let (state, detail) = match (&library.version, &library.path) {
+            _ if library.problem.is_some() => (
+                "unusable",
+                format!("{}; {}", library.problem.as_deref().unwrap_or_default(), library.remedy),
+            ),
             _ if !library.is_found => ("not found", library.remedy.to_owned()),
             (version, path) => (
                 version.as_deref().unwrap_or("found"),

@@ -40,7 +40,6 @@ structs! {
 
 functions! {
     NCCL:
-    fn ncclGetVersion(version: *mut c_int) -> ncclResult_t;
     fn ncclGetErrorString(result: ncclResult_t) -> *const c_char;
     fn ncclGetUniqueId(uniqueId: *mut ncclUniqueId) -> ncclResult_t;
     fn ncclCommInitRankConfig(

@@ -1,0 +1,122 @@
+//! What a kernel's PTX says of its launches, beyond the sizes that the driver tells.
+
+use crate::base::element::ElementType;
+use crate::base::error::{ErrorKind, Result};
+use crate::kernel::Value;
+
+/// The text of an entry from its parameters up to its body. It is empty where there is no PTX.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Signature(pub String);
+
+/// The name of each entry, and the text that follows it.
+fn entries(ptx: &str) -> impl Iterator<Item = (&str, &str)> {
+    ptx.split(".entry").skip(1).map(str::trim_start).map(|entry| {
+        entry.split_at(entry.find(|it: char| "({".contains(it) || it.is_whitespace()).unwrap_or(0))
+    })
+}
+
+fn without_comments(ptx: &str) -> String {
+    super::tokens::tokens(ptx).filter(|it| !it.starts_with("//") && !it.starts_with("/*")).collect()
+}
+
+/// The symbols of its kernels.
+pub(super) fn kernels(ptx: &str) -> Vec<String> {
+    entries(&without_comments(ptx)).map(|(name, _)| name.to_owned()).collect()
+}
+
+impl Signature {
+    pub fn of(ptx: &str, symbol: &str) -> Self {
+        let ptx = without_comments(ptx);
+        let entry = entries(&ptx).find(|(name, _)| *name == symbol);
+        Self(entry.and_then(|(_, rest)| rest.split('{').next()).unwrap_or_default().to_owned())
+    }
+
+    /// Refuses an integer for a float, a float for an integer or a pointer, and a block that is not the required one.
+    pub fn check(&self, threads: [u32; 3], values: &[Value]) -> Result<()> {
+        let (parameters, directives) = self.0.split_once(')').unwrap_or(("", &self.0));
+        let wrong_kind =
+            parameters.split(',').zip(values).enumerate().find_map(|(at, (text, value))| {
+                let takes_float = takes_float(text)?;
+                let kind = if takes_float { "a float" } else { "an integer or a pointer" };
+                (is_float(value)? != takes_float).then(|| {
+                    format!(
+                        "argument {} is {value:?}, but the kernel's parameter is {kind}",
+                        at + 1
+                    )
+                })
+            });
+        let wrong_block =
+            required_threads(directives).filter(|&it| it != threads).map(|required| {
+                format!(
+                    "the kernel requires blocks of {required:?} threads, and was given {threads:?}"
+                )
+            });
+        wrong_kind
+            .or(wrong_block)
+            .map_or(Ok(()), |problem| Err(ErrorKind::Arguments { problem }.into()))
+    }
+}
+
+/// `None` for a struct or for plain bits, which is how PTX declares half-precision numbers too.
+fn takes_float(parameter: &str) -> Option<bool> {
+    parameter.split_whitespace().flat_map(|word| word.split('.').skip(1)).find_map(
+        |word| match word {
+            "f32" | "f64" => Some(true),
+            "u8" | "u16" | "u32" | "u64" | "s8" | "s16" | "s32" | "s64" => Some(false),
+            _ => None,
+        },
+    )
+}
+
+/// `None` for a struct, and for half-precision numbers, which some sources take as `unsigned short`.
+fn is_float(value: &Value) -> Option<bool> {
+    let Value::Bytes(_, element) = value else { return Some(false) };
+    let integers = [
+        ElementType::of::<u32>(),
+        ElementType::of::<i32>(),
+        ElementType::of::<u64>(),
+        ElementType::of::<i64>(),
+    ];
+    let is_float = element.is::<f32>() || element.is::<f64>();
+    (is_float || integers.contains(element)).then_some(is_float)
+}
+
+/// With `.blocksareclusters`, a launch does not name its block.
+fn required_threads(directives: &str) -> Option<[u32; 3]> {
+    let (_, rest) =
+        directives.split_once(".reqntid").filter(|_| !directives.contains(".blocksareclusters"))?;
+    let mut threads = [1; 3];
+    for (side, text) in threads.iter_mut().zip(rest.split('.').next()?.split(',')) {
+        *side = text.trim().parse().ok()?;
+    }
+    Some(threads)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PTX: &str = "// .entry gone()\n.entry k2(.param .u32 a) {}\n.visible .entry k (\n\
+        .param .f32 a, /* , */ .param.u64 .ptr .align 1 f32, .param .b32 c, // )\n\
+        .param .align 4 .b8 d[4])\n.reqntid 64, 2\n.minnctapersm 2\n{ }\n.entry bare{}";
+
+    #[test]
+    fn ptx_written_by_hand_gives_kinds_blocks_and_names() {
+        assert_eq!(kernels(PTX), ["k2", "k", "bare"]);
+        let (float, integer) = (Value::of(1f32), Value::of(1i32));
+        let check = |threads, first: &Value, second: Value| {
+            let values = [first.clone(), second, integer.clone(), float.clone()];
+            Signature::of(PTX, "k").check(threads, &values).map_err(|error| error.to_string())
+        };
+        assert_eq!(check([64, 2, 1], &float, Value::Count(3)), Ok(()));
+        assert_eq!(check([64, 2, 1], &Value::of([0u8; 4]), Value::of(1u64)), Ok(()));
+        for (result, words) in [
+            (check([128, 1, 1], &float, Value::Count(3)), "blocks of [64, 2, 1]"),
+            (check([64, 2, 1], &integer, Value::Count(3)), "argument 1 is a value of type i32"),
+            (check([64, 2, 1], &Value::Count(3), Value::Count(3)), "parameter is a float"),
+            (check([64, 2, 1], &float, Value::of(1f64)), "argument 2 is a value of type f64"),
+        ] {
+            assert!(result.clone().unwrap_err().contains(words), "{result:?}");
+        }
+    }
+}
