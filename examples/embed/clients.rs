@@ -23,8 +23,12 @@ impl Client {
     }
 
     pub async fn send(&mut self, body: &str) -> Result<(), BoxError> {
+        self.send_to("/embed", body).await
+    }
+
+    pub async fn send_to(&mut self, path: &str, body: &str) -> Result<(), BoxError> {
         let request = format!(
-            "POST /embed HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );
         Ok(self.0.write_all(request.as_bytes()).await?)

@@ -1,38 +1,42 @@
 //! The model's weights and tokenizer, from a folder or from the model hub.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use overlane::BoxError;
 use overlane::half::f16;
 use safetensors::{Dtype, SafeTensors};
 use tokenizers::{Tokenizer, TruncationParams};
-use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::console::Console;
+use crate::hub::Hub;
 use crate::model::{LONGEST_SENTENCE, Size};
 
-const REPOSITORY: &str = "sentence-transformers/all-MiniLM-L6-v2";
-const WEIGHTS: &str = "model.safetensors";
-const TOKENIZER: &str = "tokenizer.json";
+pub const REPOSITORY: &str = "sentence-transformers/all-MiniLM-L6-v2";
 
 /// Reads the folder, or else the hub's copy, which is kept in the user's cache. Blocks.
 pub fn read(
     folder: Option<&Path>,
     console: &mut Console,
 ) -> Result<(Vec<f32>, Tokenizer), BoxError> {
-    let folder = folder.map_or_else(|| downloaded(console), |folder| Ok(folder.to_owned()))?;
-    let at = |name: &str| {
-        let path = folder.join(name);
-        move |error: BoxError| format!("{}: {error}", path.display())
-    };
-    let weights = weights(&folder.join(WEIGHTS)).map_err(at(WEIGHTS))?;
-    let mut tokenizer = Tokenizer::from_file(folder.join(TOKENIZER)).map_err(at(TOKENIZER))?;
+    let mut tokenizer = file(folder, "tokenizer.json", |path| Tokenizer::from_file(path), console)?;
+    let weights = file(folder, "model.safetensors", weights, console)?;
     tokenizer.with_padding(None).with_truncation(Some(TruncationParams {
         max_length: LONGEST_SENTENCE,
         ..Default::default()
     }))?;
     Ok((weights, tokenizer))
+}
+
+fn file<T>(
+    folder: Option<&Path>,
+    name: &str,
+    parse: impl Fn(&Path) -> Result<T, BoxError>,
+    console: &mut Console,
+) -> Result<T, BoxError> {
+    match folder.map(|folder| folder.join(name)) {
+        Some(path) => parse(&path).map_err(|error| format!("{}: {error}", path.display()).into()),
+        None => Hub::new(REPOSITORY, |name| std::env::var(name).ok())?.read(name, parse, console),
+    }
 }
 
 fn weights(path: &Path) -> Result<Vec<f32>, BoxError> {
@@ -61,33 +65,4 @@ fn weights(path: &Path) -> Result<Vec<f32>, BoxError> {
         }
     }
     Ok(weights)
-}
-
-fn downloaded(console: &mut Console) -> Result<PathBuf, BoxError> {
-    let cache = std::env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let folder = cache
-        .ok_or("there is no home folder to keep the model in; use --model")?
-        .join("overlane-models")
-        .join(REPOSITORY);
-    let hub = std::env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-    let agent = ureq::Agent::config_builder()
-        .tls_config(tls)
-        .timeout_global(Some(Duration::from_secs(1800)))
-        .build()
-        .new_agent();
-    for name in [TOKENIZER, WEIGHTS].into_iter().filter(|name| !folder.join(name).exists()) {
-        let url = format!("{hub}/{REPOSITORY}/resolve/main/{name}");
-        console.note(format!("fetching {url}"));
-        let fetch = || -> Result<_, BoxError> {
-            std::fs::create_dir_all(&folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
-            std::io::copy(&mut agent.get(&url).call()?.into_body().into_reader(), &mut draft)?;
-            Ok(draft.persist(folder.join(name))?)
-        };
-        fetch().map_err(|error| format!("{url}: {error}; or name a folder with --model"))?;
-    }
-    Ok(folder)
 }

@@ -9,6 +9,8 @@ mod clients;
 #[path = "../common/console.rs"]
 mod console;
 mod files;
+mod formats;
+mod hub;
 #[cfg(test)]
 #[path = "../common/lost_output.rs"]
 mod lost_output;
@@ -52,7 +54,7 @@ struct Options {
 enum Command {
     /// Prints a JSON array for each line of a UTF-8 file, or of standard input for -.
     Lines { file: PathBuf },
-    /// Serves POST /embed, with {"inputs": [text, …]}, on loopback.
+    /// Serves POST /embed, with {"inputs": [text, …]}, and OpenAI's /v1/embeddings, on loopback.
     Serve {
         #[arg(long, default_value_t = 8080)]
         port: u16,

@@ -1,5 +1,4 @@
-//! `POST /embed` takes `{"inputs": [text, …]}`, and gives `{"embeddings": [[number, …], …]}` or
-//! `{"error": why}`.
+//! The HTTP server: admission, limits and tokenising.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +9,11 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router, body::Bytes};
 use overlane::BoxError;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokenizers::Tokenizer;
 use tokio::sync::Semaphore;
 
 use crate::batcher::{Batcher, MOST_PER_REQUEST};
-use crate::model::Embeddings;
+use crate::formats::{Format, OpenAi, Own};
 
 const MOST_BYTES: usize = 256 << 10;
 /// A longer request is tokenised off the runtime's threads.
@@ -31,16 +28,6 @@ pub struct Service {
     pub time_limit: Duration,
 }
 
-#[derive(Deserialize)]
-struct Asked {
-    inputs: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Answer {
-    embeddings: Embeddings,
-}
-
 type Refusal = (StatusCode, String);
 
 pub fn tokenise(tokenizer: &Tokenizer, texts: &[String]) -> Result<Vec<Vec<u32>>, BoxError> {
@@ -52,29 +39,30 @@ pub fn tokenise(tokenizer: &Tokenizer, texts: &[String]) -> Result<Vec<Vec<u32>>
 
 pub fn router(service: Service) -> Router {
     Router::new()
-        .route("/embed", post(handle))
+        .route("/embed", post(handle::<Own>))
+        .route("/v1/embeddings", post(handle::<OpenAi>))
         .layer(DefaultBodyLimit::max(MOST_BYTES))
         .with_state(service)
 }
 
 /// A client that disconnects drops this future, as the time limit does.
-async fn handle(State(service): State<Service>, request: Request) -> Response {
+async fn handle<F: Format>(State(service): State<Service>, request: Request) -> Response {
     let late = || {
         (
             StatusCode::GATEWAY_TIMEOUT,
             format!("there was no result within {:?}", service.time_limit),
         )
     };
-    match tokio::time::timeout(service.time_limit, embed(&service, request))
+    match tokio::time::timeout(service.time_limit, embed::<F>(&service, request))
         .await
         .unwrap_or_else(|_| Err(late()))
     {
-        Ok(embeddings) => Json(Answer { embeddings }).into_response(),
-        Err((status, error)) => (status, Json(json!({"error": error}))).into_response(),
+        Ok(answer) => answer,
+        Err((status, why)) => (status, Json(F::refusal(status, why))).into_response(),
     }
 }
 
-async fn embed(service: &Service, request: Request) -> Result<Embeddings, Refusal> {
+async fn embed<F: Format>(service: &Service, request: Request) -> Result<Response, Refusal> {
     let permit = service.admission.clone().try_acquire_owned();
     let permit = permit.map_err(|_| {
         (StatusCode::SERVICE_UNAVAILABLE, "the server is overloaded; try again shortly".into())
@@ -82,9 +70,9 @@ async fn embed(service: &Service, request: Request) -> Result<Embeddings, Refusa
     let body = Bytes::from_request(request, &()).await.map_err(|it| {
         (it.status(), format!("the body must be whole, and {MOST_BYTES} bytes at most"))
     })?;
-    let Asked { inputs } = serde_json::from_slice(&body).map_err(|error| {
-        (StatusCode::BAD_REQUEST, format!(r#"send {{"inputs": [text, …]}}: {error}"#))
-    })?;
+    let mut asked: F = serde_json::from_slice(&body)
+        .map_err(|error| (StatusCode::BAD_REQUEST, format!("send {}: {error}", F::SHAPE)))?;
+    let inputs = asked.take_texts().map_err(|why| (StatusCode::BAD_REQUEST, why))?;
     if inputs.len() > MOST_PER_REQUEST {
         return Err((
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -100,7 +88,9 @@ async fn embed(service: &Service, request: Request) -> Result<Embeddings, Refusa
         } else {
             tokio::task::spawn_blocking(work).await?
         };
-        service.batcher.embed(sentences?).await
+        let sentences = sentences?;
+        let tokens = sentences.iter().map(Vec::len).sum();
+        Ok::<_, BoxError>(asked.answer(service.batcher.embed(sentences).await?, tokens))
     };
     embedded.await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }

@@ -60,8 +60,12 @@ fn agreement(first: &Embeddings, second: &Embeddings) -> f64 {
 }
 
 async fn ask(server: SocketAddr, body: &str) -> (u16, Value) {
+    ask_at(server, "/embed", body).await
+}
+
+async fn ask_at(server: SocketAddr, path: &str, body: &str) -> (u16, Value) {
     let mut client = Client::connect(server).await.unwrap();
-    client.send(body).await.unwrap();
+    client.send_to(path, body).await.unwrap();
     let (status, body) = client.receive().await.unwrap();
     (status, serde_json::from_str(&body).unwrap())
 }
@@ -114,6 +118,40 @@ async fn what_cannot_be_served_is_refused_with_the_reason() {
             .to_string()
             .contains("line 2")
     );
+}
+
+#[tokio::test]
+async fn openais_format_and_a_single_text_give_the_same_numbers() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    let server = listen(small(Device::Cpu).await.1, 0).await.unwrap();
+    let own = ask(server, r#"{"inputs": ["b a"]}"#).await.1;
+    assert_eq!(ask(server, r#"{"inputs": "b a"}"#).await.1, own);
+    let open_ai = async |body: Value| ask_at(server, "/v1/embeddings", &body.to_string()).await;
+    let expected = json!({
+        "object": "list",
+        "data": [{"object": "embedding", "index": 0, "embedding": own["embeddings"][0]}],
+        "model": files::REPOSITORY,
+        "usage": {"prompt_tokens": 2, "total_tokens": 2},
+    });
+    assert_eq!(open_ai(json!({"input": "b a", "model": "any"})).await, (200, expected));
+    let packed = open_ai(json!({"input": ["b a"], "encoding_format": "base64"})).await.1;
+    let numbers: Vec<f32> = serde_json::from_value(own["embeddings"][0].clone()).unwrap();
+    assert_eq!(
+        packed["data"][0]["embedding"],
+        BASE64_STANDARD.encode(bytemuck::cast_slice(&numbers))
+    );
+    for (body, words) in [
+        (json!({"input": [1, 2]}), "a text or a list"),
+        (json!({"input": "a", "dimensions": 3}), "384 dimensions"),
+        (json!({"input": "a", "encoding_format": "int8"}), "int8"),
+    ] {
+        let (status, answer) = open_ai(body).await;
+        assert!(
+            status == 400 && answer["error"]["message"].as_str().unwrap().contains(words),
+            "{answer}"
+        );
+    }
 }
 
 #[tokio::test]
