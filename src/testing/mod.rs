@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::backend::cuda::cache;
 use crate::backend::cuda::headers::Headers;
 use crate::backend::cuda::nvrtc::Compiled;
+use crate::backend::cuda::signature::Signature;
 pub use crate::backend::sim::Simulator;
 use crate::base::error::{Error, Result};
 use crate::base::pending::Pending;
@@ -185,7 +186,8 @@ pub fn check_signatures(graph: &Graph) -> Result<()> {
             Operand::Scalar(_, element) => Value::from_bits(0, element),
             Operand::Access(_) | Operand::Count(_) => Value::Count(0),
         }));
-        compiled(&launch.kernel, (9, 0), false)?.signature.check(launch.geometry.threads, &values)
+        Signature::new(&compiled(&launch.kernel, (9, 0), false)?.declaration)
+            .check(launch.geometry.threads, &values)
     })
 }
 

@@ -31,6 +31,8 @@ const USES_C: &str = r#"
     static_assert(DBL_MAX > FLT_MAX && 1 + FLT_EPSILON > 1, "");
     static_assert(1 + FLT_EPSILON / 2 == 1 && 1 + DBL_EPSILON / 2 == 1 && M_PI == 4 * M_PI_4, "");
     __global__ void k(float* x, std::size_t n) {
+        static_assert(sizeof(std::sqrt(*x)) == 4 && sizeof(std::sqrt(2)) == 8, "");
+        static_assert(sizeof(std::fmax(*x, std::expf(1))) == 4 && sizeof(std::fmax(*x, 0.0)) == 8, "");
         assert(x != NULL);
         memset(x, 0, n + offsetof(S, b));
         printf("%f", std::isnan(*x) ? NAN : std::sqrt(*x) + expf(-INFINITY) + INT_MAX);
@@ -42,6 +44,7 @@ fn including<'a>(headers: impl Iterator<Item = &'a str>, code: &str) -> Kernel {
 
 fn the_headers_of_c_compile_and_give_way_to_the_users() -> Outcome {
     assert!(compile(&including(OF_C.split(' '), USES_C))?.1.starts_with(b"\x7fELF"));
+    compile(&including(OF_C.split(' '), USES_C).option("-std=c++14"))?;
     let constants =
         "static_assert(INFINITY > FLT_MAX && HUGE_VAL > DBL_MAX, \"\"); __global__ void k() {}";
     compile(&including(["math.h"].into_iter(), constants))?;
@@ -67,14 +70,14 @@ fn the_headers_of_c_compile_and_give_way_to_the_users() -> Outcome {
 
 fn the_toolkits_headers_compile() -> Outcome {
     let others = "cooperative_groups.h mma.h cuda_runtime.h cuda_fp16.h cuda_bf16.h cuda/atomic \
-                  type_traits limits utility array tuple complex";
+                  type_traits limits utility array tuple";
     let code = USES_C.to_owned()
         + "static_assert(std::is_same_v<std::make_signed_t<uint64_t>, int64_t>, \"\");
            __global__ void other(float* x) {
                nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> sum;
                nvcuda::wmma::fill_fragment(sum, std::numeric_limits<float>::max());
                cooperative_groups::this_thread_block().sync();
-               *x = sum.x[0] + std::get<0>(std::array<float, 1>{}) + std::complex<float>(*x).real();
+               *x = sum.x[0] + std::get<0>(std::array<float, 1>{});
            }";
     for order in [[OF_C, others], [others, OF_C]] {
         let kernel = including(order.into_iter().flat_map(|it| it.split(' ')), &code);

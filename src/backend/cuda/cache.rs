@@ -1,7 +1,7 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
 //! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel starts with
-//! `griddepcontrol.wait`, the kernel's symbol, a NUL, its signature, a NUL, and the cubin or PTX.
+//! `griddepcontrol.wait`, the kernel's symbol, a NUL, its declaration, a NUL, and the cubin or PTX.
 
 use std::ffi::CStr;
 use std::io::{Read, Write};
@@ -14,7 +14,6 @@ use super::compilers;
 use super::headers::Headers;
 use super::nvrtc::{Compiled, Nvrtc};
 use super::pdl;
-use super::signature::Signature;
 use crate::base::error::Result;
 use crate::kernel::Kernel;
 
@@ -22,7 +21,7 @@ use crate::kernel::Kernel;
 const MAX_BYTES: u64 = 512 << 20;
 const MAX_ENTRIES: usize = 4096;
 /// Raised whenever the same kernel would now compile to other code.
-const REVISION: u8 = 3;
+const REVISION: u8 = 4;
 
 /// With `wants_pdl`, the source gets `griddepcontrol.wait` where that can be done: see [`pdl`].
 pub(crate) fn compile(
@@ -134,11 +133,11 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
     let (&flag, rest) = rest.split_first()?;
     let symbol = CStr::from_bytes_until_nul(rest).ok()?;
     let rest = &rest[symbol.count_bytes() + 1..];
-    let signature = CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()?;
+    let declaration = CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()?;
     // `prune` takes this for the time of the last use.
     _ = file.set_modified(std::time::SystemTime::now());
-    let (image, signature) = (rest[signature.len() + 1..].to_vec(), Signature(signature.into()));
-    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1, signature })
+    let (image, declaration) = (rest[declaration.len() + 1..].to_vec(), declaration.to_owned());
+    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1, declaration })
 }
 
 /// Renaming a private temporary file means that no process sees half an entry.
@@ -150,7 +149,7 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     let rest = [
         &[compiled.supports_pdl.into()],
         compiled.symbol.as_bytes_with_nul(),
-        compiled.signature.0.as_bytes(),
+        compiled.declaration.as_bytes(),
         &[0],
         &compiled.image,
     ]
@@ -175,7 +174,7 @@ mod tests {
                 symbol: c"_Z1f".into(),
                 image: vec![0, 1, 2, 0],
                 supports_pdl: true,
-                signature: Signature("(.param .f32 a)".into()),
+                declaration: "(.param .f32 a)".into(),
             },
         );
         write(&folder, "k", &compiled).unwrap();
@@ -195,7 +194,7 @@ mod tests {
             symbol: c"k".into(),
             image: vec![1; 65],
             supports_pdl: false,
-            signature: Signature::default(),
+            declaration: String::new(),
         };
         for nth in 0..5 {
             write(folder.path(), &name(nth), &compiled).unwrap();
@@ -224,7 +223,7 @@ mod tests {
             symbol: c"k".into(),
             image: vec![1],
             supports_pdl: false,
-            signature: Signature::default(),
+            declaration: String::new(),
         };
         ["k", "shared", "theirs"]
             .into_iter()

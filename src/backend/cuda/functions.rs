@@ -46,15 +46,15 @@ impl Loaded {
         kernel: &Kernel,
         headers: &Headers,
     ) -> Result<Self> {
-        let given = |image, signature| {
+        let given = |image, declaration| {
             c_string(kernel, kernel.name()).map(|symbol| Compiled {
                 symbol,
                 image,
                 supports_pdl: false,
-                signature,
+                declaration,
             })
         };
-        let Compiled { symbol, image, supports_pdl, signature } = match kernel.code() {
+        let Compiled { symbol, image, supports_pdl, declaration } = match kernel.code() {
             Code::Source(source) => cache::compile(
                 kernel,
                 source,
@@ -72,12 +72,10 @@ impl Loaded {
                 let ptx = includes::without_mark(ptx).trim_end_matches('\0');
                 given(
                     c_string(kernel, ptx)?.into_bytes_with_nul(),
-                    Signature::of(ptx, kernel.name()),
+                    signature::declaration(ptx, kernel.name()),
                 )?
             }
-            Code::Cubin(bytes) if image::is_whole(bytes) => {
-                given(bytes.to_vec(), Signature::default())?
-            }
+            Code::Cubin(bytes) if image::is_whole(bytes) => given(bytes.to_vec(), String::new())?,
             Code::Cubin(_) => {
                 return Err(failure(kernel, "the bytes are not a whole cubin or fatbin".into()));
             }
@@ -97,7 +95,7 @@ impl Loaded {
                 false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
             }
         })?;
-        let mut parameters = Vec::new();
+        let (mut parameters, signature) = (Vec::new(), Signature::new(&declaration));
         // SAFETY: the function has just been loaded, and each call writes only the numbers given.
         unsafe {
             loop {

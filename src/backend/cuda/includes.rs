@@ -22,9 +22,8 @@ const STAND_INS: [(&str, &str, &[&str]); 3] = [
 ];
 /// Headers of C++ that libcu++ has too, and the names that `std` takes from it. A using-directive for all of
 /// `cuda::std` would make `std::sqrt` ambiguous.
-const FROM_LIBCUDACXX: [(&str, &str); 6] = [
+const FROM_LIBCUDACXX: [(&str, &str); 5] = [
     ("array", "array get"),
-    ("complex", "complex real imag conj norm arg polar"),
     ("limits", "numeric_limits"),
     ("tuple", "tuple get tie make_tuple"),
     (
@@ -47,7 +46,7 @@ const FROM_LIBCUDACXX: [(&str, &str); 6] = [
 
 /// The names and texts of every header in memory. NVRTC prefers these to files, so a stand-in is left
 /// out if the user has a header of its name.
-pub(super) fn in_memory(kernel: &Kernel) -> Vec<(String, String)> {
+pub(super) fn in_memory(kernel: &Kernel, toolkit: &[PathBuf]) -> Vec<(String, String)> {
     let forward = |to: &str| format!("#include \"{to}\"\n");
     let mut all = Vec::new();
     for (name, text) in kernel.headers() {
@@ -58,7 +57,8 @@ pub(super) fn in_memory(kernel: &Kernel) -> Vec<(String, String)> {
         let names = stems.iter().flat_map(|stem| [format!("{stem}.h"), format!("c{stem}")]);
         names.map(move |name| (name, forward(file))).chain([(file.to_owned(), text.to_owned())])
     });
-    let of_cpp = FROM_LIBCUDACXX.into_iter().map(|(header, names)| {
+    let has_libcudacxx = toolkit.iter().any(|folder| folder.join("cuda/std").is_dir());
+    let of_cpp = FROM_LIBCUDACXX.into_iter().filter(|_| has_libcudacxx).map(|(header, names)| {
         let usings =
             String::from_iter(names.split(' ').map(|it| format!("using ::cuda::std::{it};\n")));
         let text =

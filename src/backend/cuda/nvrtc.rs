@@ -12,7 +12,7 @@ use libloading::Library;
 use super::compilers::Target;
 use super::includes::{self, NOWHERE};
 use super::pdl;
-use super::signature::{self, Signature};
+use super::signature;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::kernel::Kernel;
 use crate::nvidia::exit;
@@ -54,7 +54,8 @@ pub(crate) struct Compiled {
     pub image: Vec<u8>,
     /// Whether it starts with `griddepcontrol.wait`: see [`pdl`].
     pub supports_pdl: bool,
-    pub signature: Signature,
+    /// See [`signature::declaration`]. It is empty where there is no PTX.
+    pub declaration: String,
 }
 
 pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
@@ -75,7 +76,7 @@ pub(super) fn no_such_kernel(kernel: &Kernel, symbols: &[String]) -> Error {
     });
     let list = match symbols.len() {
         0 => "none".to_owned(),
-        ..=SHOWN => symbols.join(", "),
+        1..=SHOWN => symbols.join(", "),
         all => format!("{} and {} more", symbols[..SHOWN].join(", "), all - SHOWN),
     };
     failure(kernel, format!("there is no kernel of that name; the code has {list}"))
@@ -155,8 +156,9 @@ impl Nvrtc {
             None => c_string(kernel, &ptx)?.into_bytes_with_nul(),
         };
         let name = symbol.to_string_lossy();
-        let (supports_pdl, signature) = (pdl::waits_first(&ptx, &name), Signature::of(&ptx, &name));
-        Ok((Compiled { symbol, image, supports_pdl, signature }, ptx))
+        let (supports_pdl, declaration) =
+            (pdl::waits_first(&ptx, &name), signature::declaration(&ptx, &name));
+        Ok((Compiled { symbol, image, supports_pdl, declaration }, ptx))
     }
 
     fn explain(&self, kernel: &Kernel, source: &str, target: Target, log: String) -> Error {
@@ -195,7 +197,7 @@ impl Nvrtc {
             texts.iter().map(|text| c_string(kernel, text)).collect::<Result<Vec<_>>>()
         };
         let pointers = |texts: &[CString]| Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
-        let (names, headers) = includes::in_memory(kernel).into_iter().unzip();
+        let (names, headers) = includes::in_memory(kernel, &self.includes).into_iter().unzip();
         let (names, headers, options) = (strings(names)?, strings(headers)?, strings(options)?);
         let source = format!("#line 1 \"kernel.cu\"\n{}", includes::without_mark(source));
         let (source, file) =

@@ -4,9 +4,12 @@ use crate::base::element::ElementType;
 use crate::base::error::{ErrorKind, Result};
 use crate::kernel::Value;
 
-/// The text of an entry from its parameters up to its body. It is empty where there is no PTX.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct Signature(pub String);
+#[derive(Debug, PartialEq)]
+pub(crate) struct Signature {
+    /// For each parameter, where that is known.
+    takes_float: Vec<Option<bool>>,
+    threads: Option<[u32; 3]>,
+}
 
 /// The name of each entry, and the text that follows it.
 fn entries(ptx: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -24,33 +27,39 @@ pub(super) fn kernels(ptx: &str) -> Vec<String> {
     entries(&without_comments(ptx)).map(|(name, _)| name.to_owned()).collect()
 }
 
+/// The text of an entry from its parameters up to its body.
+pub(super) fn declaration(ptx: &str, symbol: &str) -> String {
+    let ptx = without_comments(ptx);
+    let entry = entries(&ptx).find(|(name, _)| *name == symbol);
+    entry.and_then(|(_, rest)| rest.split('{').next()).unwrap_or_default().to_owned()
+}
+
 impl Signature {
-    pub fn of(ptx: &str, symbol: &str) -> Self {
-        let ptx = without_comments(ptx);
-        let entry = entries(&ptx).find(|(name, _)| *name == symbol);
-        Self(entry.and_then(|(_, rest)| rest.split('{').next()).unwrap_or_default().to_owned())
+    /// An empty declaration allows every launch.
+    pub fn new(declaration: &str) -> Self {
+        let (parameters, directives) = declaration.split_once(')').unwrap_or(("", declaration));
+        Self {
+            takes_float: parameters.split(',').map(takes_float).collect(),
+            threads: required_threads(directives),
+        }
     }
 
     /// Refuses an integer for a float, a float for an integer or a pointer, and a block that is not the required one.
     pub fn check(&self, threads: [u32; 3], values: &[Value]) -> Result<()> {
-        let (parameters, directives) = self.0.split_once(')').unwrap_or(("", &self.0));
-        let wrong_kind =
-            parameters.split(',').zip(values).enumerate().find_map(|(at, (text, value))| {
-                let takes_float = takes_float(text)?;
-                let kind = if takes_float { "a float" } else { "an integer or a pointer" };
-                (is_float(value)? != takes_float).then(|| {
+        let wrong_kind = self.takes_float.iter().zip(values).enumerate().find_map(
+            |(at, (&takes_float, value))| {
+                let kind = if takes_float? { "a float" } else { "an integer or a pointer" };
+                (is_float(value)? != takes_float?).then(|| {
                     format!(
                         "argument {} is {value:?}, but the kernel's parameter is {kind}",
                         at + 1
                     )
                 })
-            });
-        let wrong_block =
-            required_threads(directives).filter(|&it| it != threads).map(|required| {
-                format!(
-                    "the kernel requires blocks of {required:?} threads, and was given {threads:?}"
-                )
-            });
+            },
+        );
+        let wrong_block = self.threads.filter(|&it| it != threads).map(|required| {
+            format!("the kernel requires blocks of {required:?} threads, and was given {threads:?}")
+        });
         wrong_kind
             .or(wrong_block)
             .map_or(Ok(()), |problem| Err(ErrorKind::Arguments { problem }.into()))
@@ -106,7 +115,9 @@ mod tests {
         let (float, integer) = (Value::of(1f32), Value::of(1i32));
         let check = |threads, first: &Value, second: Value| {
             let values = [first.clone(), second, integer.clone(), float.clone()];
-            Signature::of(PTX, "k").check(threads, &values).map_err(|error| error.to_string())
+            Signature::new(&declaration(PTX, "k"))
+                .check(threads, &values)
+                .map_err(|error| error.to_string())
         };
         assert_eq!(check([64, 2, 1], &float, Value::Count(3)), Ok(()));
         assert_eq!(check([64, 2, 1], &Value::of([0u8; 4]), Value::of(1u64)), Ok(()));

@@ -1,7 +1,7 @@
 // <math.h> and <float.h>. NVRTC has the functions built in.
 #pragma once
 
-#if __has_include(<cuda/std/cfloat>)
+#if __cplusplus >= 201703L && __has_include(<cuda/std/cfloat>)
 #include <cuda/std/cfloat>
 #endif
 
@@ -56,14 +56,35 @@
 #define DBL_EPSILON 2.2204460492503131e-16
 #endif
 
-namespace std {
-using ::abs; using ::fabs; using ::fmin; using ::fmax; using ::fdim; using ::fma; using ::fmod; using ::remainder;
-using ::sqrt; using ::cbrt; using ::hypot; using ::pow; using ::exp; using ::exp2; using ::expm1;
-using ::log; using ::log2; using ::log10; using ::log1p; using ::erf; using ::erfc; using ::lgamma; using ::tgamma;
-using ::sin; using ::cos; using ::tan; using ::asin; using ::acos; using ::atan; using ::atan2;
-using ::sinh; using ::cosh; using ::tanh; using ::asinh; using ::acosh; using ::atanh;
-using ::ceil; using ::floor; using ::trunc; using ::round; using ::lround; using ::llround;
-using ::rint; using ::lrint; using ::llrint; using ::nearbyint; using ::nextafter; using ::copysign;
-using ::frexp; using ::ldexp; using ::modf; using ::scalbn; using ::ilogb; using ::logb;
-using ::isnan; using ::isinf; using ::isfinite; using ::signbit;
+namespace overlane_math {
+template <class T> struct Number {};
+#define OVERLANE_NUMBER(type) template <> struct Number<type> { typedef double Double; };
+OVERLANE_NUMBER(int) OVERLANE_NUMBER(long) OVERLANE_NUMBER(long long) OVERLANE_NUMBER(float) OVERLANE_NUMBER(double)
+OVERLANE_NUMBER(unsigned) OVERLANE_NUMBER(unsigned long) OVERLANE_NUMBER(unsigned long long)
+#undef OVERLANE_NUMBER
 }
+
+// The templates take integers and mixed types, as doubles. An exact overload comes before them.
+#define OVERLANE_ANY(name) using ::name; using ::name##f;
+#define OVERLANE_1(name) OVERLANE_ANY(name)                                                          \
+    template <class A> __device__ typename overlane_math::Number<A>::Double name(A a) { return ::name(double(a)); }
+#define OVERLANE_2(name) OVERLANE_ANY(name)                                                          \
+    template <class A, class B, class = typename overlane_math::Number<B>::Double>                   \
+    __device__ typename overlane_math::Number<A>::Double name(A a, B b) { return ::name(double(a), double(b)); }
+
+namespace std {
+OVERLANE_1(fabs) OVERLANE_1(sqrt) OVERLANE_1(cbrt) OVERLANE_1(exp) OVERLANE_1(exp2) OVERLANE_1(expm1)
+OVERLANE_1(log) OVERLANE_1(log2) OVERLANE_1(log10) OVERLANE_1(log1p) OVERLANE_1(logb)
+OVERLANE_1(erf) OVERLANE_1(erfc) OVERLANE_1(lgamma) OVERLANE_1(tgamma)
+OVERLANE_1(sin) OVERLANE_1(cos) OVERLANE_1(tan) OVERLANE_1(asin) OVERLANE_1(acos) OVERLANE_1(atan)
+OVERLANE_1(sinh) OVERLANE_1(cosh) OVERLANE_1(tanh) OVERLANE_1(asinh) OVERLANE_1(acosh) OVERLANE_1(atanh)
+OVERLANE_1(ceil) OVERLANE_1(floor) OVERLANE_1(trunc) OVERLANE_1(round) OVERLANE_1(rint) OVERLANE_1(nearbyint)
+OVERLANE_2(fmin) OVERLANE_2(fmax) OVERLANE_2(fdim) OVERLANE_2(fmod) OVERLANE_2(remainder) OVERLANE_2(hypot)
+OVERLANE_2(pow) OVERLANE_2(atan2) OVERLANE_2(nextafter) OVERLANE_2(copysign)
+OVERLANE_ANY(fma) OVERLANE_ANY(lround) OVERLANE_ANY(llround) OVERLANE_ANY(lrint) OVERLANE_ANY(llrint)
+OVERLANE_ANY(frexp) OVERLANE_ANY(ldexp) OVERLANE_ANY(modf) OVERLANE_ANY(scalbn) OVERLANE_ANY(ilogb)
+using ::abs; using ::isnan; using ::isinf; using ::isfinite; using ::signbit;
+}
+#undef OVERLANE_ANY
+#undef OVERLANE_1
+#undef OVERLANE_2

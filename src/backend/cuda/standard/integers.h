@@ -2,7 +2,7 @@
 #pragma once
 
 // libcu++ defines the macros whether or not they exist, so it goes first.
-#if __has_include(<cuda/std/cstdint>)
+#if __cplusplus >= 201703L && __has_include(<cuda/std/cstdint>)
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
 #endif
