@@ -69,7 +69,7 @@ fn each_machine_gets_the_libraries_that_suit_it() -> Outcome {
             70,
             &[NVRTC_13_0, CUBLAS_13],
             &[
-                "NVRTC lacks: NVRTC 13.0 does not compile for compute capability 7.0; install a CUDA 12",
+                "NVRTC lacks: NVRTC 13.0 does not compile for compute capability 7.0; pip install nvidia-cuda-nvrtc-cu12",
                 "is for CUDA 13, which this driver or card cannot run; pip install nvidia-cublas-cu12.",
             ],
         ),
@@ -84,7 +84,12 @@ fn each_machine_gets_the_libraries_that_suit_it() -> Outcome {
                 "nvidia-nvtx-cu12",
             ],
         ),
-        (130, 90, &[NCCL_2_21, NCCL_2_28], &["/1/libnccl.so.2", "NVRTC lacks: ; install the CUDA"]),
+        (
+            130,
+            90,
+            &[NCCL_2_21, NCCL_2_28],
+            &["/1/libnccl.so.2", "NVRTC lacks: ; pip install nvidia-cuda-nvrtc ("],
+        ),
         (130, 90, &[NCCL_2_21], &["is older than 2.28; pip install --upgrade nvidia-nccl-cu13."]),
     ];
     for (driver, card, libraries, words) in machines {

@@ -31,8 +31,8 @@ impl fmt::Display for Target {
 /// How to get an NVRTC that suits the driver and the cards.
 pub(crate) fn remedy() -> &'static str {
     match driver::newest_toolkit() {
-        Some(12) => "install a CUDA 12 toolkit or `pip install nvidia-cuda-nvrtc-cu12`",
-        _ => "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`",
+        Some(12) => "pip install nvidia-cuda-nvrtc-cu12 (or a CUDA 12 toolkit)",
+        _ => "pip install nvidia-cuda-nvrtc (or the CUDA toolkit)",
     }
 }
 
