@@ -1,4 +1,4 @@
-//! Ordinary memory that moves into a call and comes back, and fast copies to and from it.
+//! Ordinary memory that moves into a call and comes back.
 
 use std::ops::{Deref, DerefMut};
 

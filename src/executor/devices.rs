@@ -76,10 +76,7 @@ pub struct LibraryInfo {
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
     let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
-    let nvtx = match driver::newest_toolkit() {
-        Some(12) => "pip install nvidia-nvtx-cu12",
-        _ => "pip install nvidia-nvtx",
-    };
+    let nvtx = driver::suitable_remedy(["pip install nvidia-nvtx-cu12", "pip install nvidia-nvtx"]);
     let all = std::iter::once(("NVRTC", nvrtc(), compilers::remedy()))
         .chain(called.map(|it| (it.name, it.find(), it.remedy())))
         .chain([("NVTX", libraries::nvtx().ok_or(None), nvtx)]);

@@ -70,7 +70,7 @@ impl Graph {
         }
         let count = self.offset(name, max);
         let list = self.input::<[u64; 2]>(name, count);
-        let in_frame = list.in_frame.unwrap_or(list.key);
+        let in_frame = list.host_side();
         self.edit().buffers.edit_buffer(list.key.index()).role =
             Role::Pages(PageList { slot: slot.key, in_frame });
         Ok(Pages { slot: slot.key, list, count, element: PhantomData })

@@ -18,6 +18,13 @@ pub struct Buffer<T> {
     pub(crate) in_frame: Option<Key>,
 }
 
+impl<T> Buffer<T> {
+    /// The buffer that a frame would hold: the hidden one of an input or an output, or else this one.
+    pub(crate) fn host_side(self) -> Key {
+        self.in_frame.unwrap_or(self.view.key)
+    }
+}
+
 /// A place in a graph for a [`LastingBuffer`](crate::args::LastingBuffer), which outlives runs.
 pub struct Slot<T> {
     pub(crate) view: View<T>,

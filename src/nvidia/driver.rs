@@ -127,6 +127,11 @@ pub(crate) fn newest_toolkit() -> Option<u32> {
     version().map(|(major, _)| if has_old_card { 12 } else { major })
 }
 
+/// Of two ways to get a library, the one that suits the driver and the cards.
+pub(crate) fn suitable_remedy([for_cuda_12, for_cuda_13]: [&'static str; 2]) -> &'static str {
+    if newest_toolkit() == Some(12) { for_cuda_12 } else { for_cuda_13 }
+}
+
 /// The compute capability of each card.
 pub(crate) fn capabilities() -> Vec<(u32, u32)> {
     const MAJOR: c_int = 75;

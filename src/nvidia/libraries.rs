@@ -21,7 +21,7 @@ impl Found {
 
 /// CUDA 13 has it under a new name.
 pub(crate) fn nvtx() -> Option<Found> {
-    installed("nvtx3interop", 1).chain(installed("nvToolsExt", 1)).next()
+    installed("nvtx3interop", 1).next().or_else(|| installed("nvToolsExt", 1).next())
 }
 
 /// Every copy of one major version of a library such as `cublas`.

@@ -42,7 +42,7 @@ impl SharedLibrary {
 
     /// How to get one that suits the driver and the cards.
     pub fn remedy(&self) -> &'static str {
-        self.remedies[usize::from(driver::newest_toolkit() != Some(12))]
+        driver::suitable_remedy(self.remedies)
     }
 
     /// The first copy of the newest version that can run here. With no driver, any version can.

@@ -50,15 +50,15 @@ pub(super) fn one_arena(plan: &Planned) -> Request {
     request(plan, "arena", Space::Device, plan.schedule.arenas[0])
 }
 
+/// The distance from one instance's arena to the next in the shared block.
+pub(super) fn stride(plan: &Planned) -> u64 {
+    plan.schedule.arenas[0].next_multiple_of(ALIGN)
+}
+
 /// The arenas of all instances, one after another.
 pub(super) fn all_arenas(plan: &Planned) -> Request {
-    let each = plan.schedule.arenas[0].next_multiple_of(ALIGN);
-    request(
-        plan,
-        "arena",
-        Space::Device,
-        each.saturating_mul(plan.options.in_flight as u64).min(1 << 62),
-    )
+    let bytes = stride(plan).saturating_mul(plan.options.in_flight as u64).min(1 << 62);
+    request(plan, "arena", Space::Device, bytes)
 }
 
 /// All that loading the plan takes from the first device's pools.

@@ -47,11 +47,12 @@ impl Found {
         if !lists.is_empty() {
             self.lists.retain(|list| !lists.contains(list));
             self.lists.extend(lists);
-        } else if self.views.iter().any(|view| view.names_same_bytes(access)) {
-        } else if access.is_exact()
-            || access.follows_device()
-            || self.views.len() == MAX_VARYING_VIEWS
-        {
+            return;
+        }
+        if self.views.iter().any(|view| view.names_same_bytes(access)) {
+            return;
+        }
+        if access.is_exact() || access.follows_device() || self.views.len() == MAX_VARYING_VIEWS {
             self.fixed.push(hull(access.rect));
         } else {
             self.views.push(access.clone());

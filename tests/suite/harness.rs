@@ -1,5 +1,6 @@
 //! Registers each test for the back ends that it suits, and gives each a time limit.
 
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::sync::RwLock;
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -299,4 +300,14 @@ impl Suite {
         self.alone_on(name, Device::Cpu, test);
         self.alone_on_cuda(name, test);
     }
+}
+
+/// Builds a stand-in for a shared library from C source.
+pub fn fake_library(folder: &Path, name: &str, source: &str) -> Outcome {
+    std::fs::write(folder.join("fake.c"), source)?;
+    let mut cc = Command::new("cc");
+    assert!(
+        cc.args(["-shared", "-fPIC", "-o", name, "fake.c"]).current_dir(folder).status()?.success()
+    );
+    Ok(())
 }

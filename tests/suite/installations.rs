@@ -1,12 +1,11 @@
 //! Cards, drivers and libraries of several ages side by side, as stand-ins.
 
 use std::path::Path;
-use std::process::Command;
 
 use overlane::testing::compile_for;
 use overlane::{Kernel, devices};
 
-use crate::harness::{Outcome, Suite, is_child, rerun};
+use crate::harness::{Outcome, Suite, fake_library, is_child, rerun};
 
 const TEST: &str = "installations::each_machine_gets_the_libraries_that_suit_it";
 
@@ -26,13 +25,8 @@ const CUBLAS_13: Fake = ("libcublas.so.13", 0, 0, 0);
 
 fn install(folder: &Path, (name, version, first, last): Fake) -> Outcome {
     std::fs::create_dir_all(folder)?;
-    std::fs::write(folder.join("fake.c"), include_str!("../support/fake_nvidia.c"))?;
-    let macros =
-        [format!("-DVERSION={version}"), format!("-DFIRST={first}"), format!("-DLAST={last}")];
-    let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "-o", name, "fake.c"]).args(macros).current_dir(folder);
-    assert!(cc.status()?.success());
-    Ok(())
+    let macros = format!("#define VERSION {version}\n#define FIRST {first}\n#define LAST {last}\n");
+    fake_library(folder, name, &(macros + include_str!("../support/fake_nvidia.c")))
 }
 
 /// What a kernel compiles to, and then a line for each library.

@@ -1,6 +1,5 @@
 //! What outside observers see: `tracing` spans and NVTX ranges.
 
-use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use overlane::{Device, Executor, Graph, Op, ops};
@@ -9,7 +8,7 @@ use tracing::{Event, Instrument, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::harness::{Outcome, Suite, is_child, rerun};
+use crate::harness::{Outcome, Suite, fake_library, is_child, rerun};
 
 const NVTX_TEST: &str = "observers::nvtx_gets_ranges_for_loads_runs_and_ops";
 
@@ -68,16 +67,8 @@ fn nvtx_gets_ranges_for_loads_runs_and_ops() -> Outcome {
         return Ok(program.run(program.frame().wait()?).wait().map(drop)?);
     }
     let folder = tempfile::tempdir()?;
-    let (source, log) = (folder.path().join("fake.c"), folder.path().join("log"));
-    std::fs::write(&source, include_str!("../support/fake_nvtx.c"))?;
-    let library = folder.path().join("libnvtx3interop.so.1");
-    assert!(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", "-o"])
-            .args([&library, &source])
-            .status()?
-            .success()
-    );
+    let log = folder.path().join("log");
+    fake_library(folder.path(), "libnvtx3interop.so.1", include_str!("../support/fake_nvtx.c"))?;
     rerun(NVTX_TEST, |child| {
         child.env("OVERLANE_LIBRARY_PATH", folder.path()).env("NVTX_INJECTION64_PATH", &log)
     });

@@ -1,11 +1,10 @@
 //! What depends on the whole process: the libraries that it finds, and the CPU time that it uses.
 
-use std::process::Command;
 use std::time::Duration;
 
 use overlane::{Device, ErrorKind, Executor, Kernel};
 
-use crate::harness::{Outcome, Suite, is_child, rerun};
+use crate::harness::{Outcome, Suite, fake_library, is_child, rerun};
 use crate::lasting::counter;
 
 pub fn register(suite: &mut Suite) {
@@ -86,14 +85,7 @@ fn a_driver_that_cannot_be_used_is_never_a_panic() -> Outcome {
         let source = format!(
             "int cuInit(int f) {{ return {status}; }} int cuDriverGetVersion(int* v) {{ *v = {version}; return 0; }}"
         );
-        std::fs::write(folder.path().join("fake.c"), source)?;
-        assert!(
-            Command::new("cc")
-                .args(["-shared", "-fPIC", "-o", "libcuda.so", "fake.c"])
-                .current_dir(&folder)
-                .status()?
-                .success()
-        );
+        fake_library(folder.path(), "libcuda.so", &source)?;
         rerun(FAKE_DRIVER_TEST, |child| {
             child.env("LD_LIBRARY_PATH", folder.path()).env("EXPECTED_WORDS", words)
         });

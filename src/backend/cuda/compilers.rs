@@ -30,10 +30,10 @@ impl fmt::Display for Target {
 
 /// How to get an NVRTC that suits the driver and the cards.
 pub(crate) fn remedy() -> &'static str {
-    match driver::newest_toolkit() {
-        Some(12) => "pip install nvidia-cuda-nvrtc-cu12 (or a CUDA 12 toolkit)",
-        _ => "pip install nvidia-cuda-nvrtc (or the CUDA toolkit)",
-    }
+    driver::suitable_remedy([
+        "pip install nvidia-cuda-nvrtc-cu12 (or a CUDA 12 toolkit)",
+        "pip install nvidia-cuda-nvrtc (or the CUDA toolkit)",
+    ])
 }
 
 /// The first NVRTC that knows the card, or else the newest that is older than it. Blocks the first time.
@@ -71,15 +71,12 @@ fn choose((major, minor): (u32, u32)) -> Result<(&'static Nvrtc, Target)> {
     if let Some((nvrtc, number)) = below.max_by_key(|&(nvrtc, number)| (number, nvrtc.version)) {
         return Ok((nvrtc, Target::Ptx(number)));
     }
-    let what = match (others.first(), installed(newest + 1..=13).next()) {
-        (Some(Nvrtc { version: (a, b), .. }), _) => {
-            format!("NVRTC {a}.{b} does not compile for compute capability {major}.{minor}")
-        }
-        (None, Some(found)) => format!(
-            "NVRTC {} is too new for the driver, which supports CUDA {newest}",
-            found.version
-        ),
-        (None, None) => "NVRTC (libnvrtc), which compiles kernels, was not found".to_owned(),
+    let what = if let Some(Nvrtc { version: (a, b), .. }) = others.first() {
+        format!("NVRTC {a}.{b} does not compile for compute capability {major}.{minor}")
+    } else if let Some(Found { version, .. }) = installed(newest + 1..=13).next() {
+        format!("NVRTC {version} is too new for the driver, which supports CUDA {newest}")
+    } else {
+        "NVRTC (libnvrtc), which compiles kernels, was not found".to_owned()
     };
     Err(ErrorKind::Unavailable { what, remedy: remedy() }.into())
 }

@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::headers::Headers;
-use super::nvrtc::{Compiled, c_string, failure, no_such_kernel};
+use super::names::no_such_kernel;
+use super::nvrtc::{Compiled, c_string, failure};
 use super::signature::{self, Signature};
 use super::{cache, image, includes};
 use crate::backend::Function;

@@ -13,6 +13,7 @@ pub(crate) mod headers;
 pub(crate) mod image;
 mod includes;
 mod modules;
+mod names;
 pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;

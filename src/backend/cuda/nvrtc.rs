@@ -11,6 +11,7 @@ use libloading::Library;
 
 use super::compilers::Target;
 use super::includes::{self, NOWHERE};
+use super::names::{in_source, no_such_kernel};
 use super::pdl;
 use super::signature;
 use crate::base::error::{Error, ErrorKind, Result};
@@ -65,21 +66,6 @@ pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
 
 pub(super) fn failure(kernel: &Kernel, log: String) -> Error {
     ErrorKind::Compile { kernel: kernel.name().to_owned(), log }.into()
-}
-
-/// The error for a name that is not among the symbols of a module's kernels.
-pub(super) fn no_such_kernel(kernel: &Kernel, symbols: &[String]) -> Error {
-    const SHOWN: usize = 20;
-    let mut symbols = Vec::from_iter(symbols.iter().map(String::as_str));
-    symbols.sort_by_cached_key(|it| {
-        (!it.contains(kernel.name()), strsim::levenshtein(it, kernel.name()))
-    });
-    let list = match symbols.len() {
-        0 => "none".to_owned(),
-        1..=SHOWN => symbols.join(", "),
-        all => format!("{} and {} more", symbols[..SHOWN].join(", "), all - SHOWN),
-    };
-    failure(kernel, format!("there is no kernel of that name; the code has {list}"))
 }
 
 /// What one compilation gives.
@@ -167,14 +153,15 @@ impl Nvrtc {
         }
         // NVRTC reports on the name as if it were a line of this file.
         let is_unknown = log.starts_with("__nv_name_map") && log.contains("is undefined");
-        match is_unknown.then(|| self.run(kernel, source, target, None)) {
-            // A template has no symbol until it is named, and its arguments may be what is unknown.
-            Some(Ok(Ok(Output { ptx, .. }))) if !kernel.entry().contains('<') => no_such_kernel(
-                kernel,
-                &Vec::from_iter(signature::kernels(&ptx).iter().map(|it| in_source(it))),
-            ),
-            _ => failure(kernel, log),
+        // A template has no symbol until it is named, and its arguments may be what is unknown.
+        if is_unknown
+            && !kernel.entry().contains('<')
+            && let Ok(Ok(Output { ptx, .. })) = self.run(kernel, source, target, None)
+        {
+            let names = Vec::from_iter(signature::kernels(&ptx).iter().map(|it| in_source(it)));
+            return no_such_kernel(kernel, &names);
         }
+        failure(kernel, log)
     }
 
     /// The inner error is the compiler's log.
@@ -255,19 +242,4 @@ impl Nvrtc {
             Ok(output)
         }
     }
-}
-
-/// The name by which a source knows a function: `a::f` for `_ZN1a1fEPi`.
-fn in_source(symbol: &str) -> String {
-    let Some(rest) = symbol.strip_prefix("_Z") else { return symbol.to_owned() };
-    let (mut rest, most) = rest.strip_prefix('N').map_or((rest, 1), |rest| (rest, usize::MAX));
-    let parts = std::iter::from_fn(|| {
-        let (len, after) = rest.split_at(rest.find(|it: char| !it.is_ascii_digit())?);
-        let part;
-        (part, rest) = after.split_at_checked(len.parse().ok()?)?;
-        Some(part)
-    });
-    Some(Vec::from_iter(parts.take(most)).join("::"))
-        .filter(|it| !it.is_empty())
-        .unwrap_or(symbol.to_owned())
 }

@@ -40,13 +40,10 @@ pub fn print(out: &mut impl Write) -> Result<(), BoxError> {
     writeln!(out, "\nlibraries")?;
     let libraries = devices::libraries();
     for library in &libraries {
-        let (state, detail) = match (&library.version, &library.path) {
-            _ if library.problem.is_some() => (
-                "unusable",
-                format!("{}; {}", library.problem.as_deref().unwrap_or_default(), library.remedy),
-            ),
+        let (state, detail) = match (&library.problem, &library.version, &library.path) {
+            (Some(problem), ..) => ("unusable", format!("{problem}; {}", library.remedy)),
             _ if !library.is_found => ("not found", library.remedy.to_owned()),
-            (version, path) => (
+            (None, version, path) => (
                 version.as_deref().unwrap_or("found"),
                 path.as_ref().map(|path| path.display().to_string()).unwrap_or_default(),
             ),

@@ -70,7 +70,7 @@ impl Frame {
     /// # Errors
     /// If the buffer has no such memory, or that is not a `D`. Nothing is lost then.
     pub fn take<D: 'static>(&mut self, buffer: Buffer<impl Element>) -> Result<D> {
-        let key = buffer.in_frame.unwrap_or(buffer.key);
+        let key = buffer.host_side();
         let name = self.0.plan.graph.buffers.buffer(key)?.name.clone();
         let (name, wanted) = (&*name, type_name::<D>());
         let Some(at) = self.0.attached.iter().position(|it| it.buffer == key) else {
@@ -110,7 +110,7 @@ impl Frame {
         data: D,
         bytes: Bytes,
     ) -> Result<(), Failed<D>> {
-        let buffer = buffer.in_frame.unwrap_or(buffer.key);
+        let buffer = buffer.host_side();
         if let Err(error) = self.ensure_suits(buffer, bytes) {
             return Err(Failed::new(error, Some(data)));
         }

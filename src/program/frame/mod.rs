@@ -116,7 +116,7 @@ impl Frame {
     /// # Errors
     /// If the buffer is of another graph or has no host side, or this is a forked child process.
     pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
-        self.bytes_of(buffer.in_frame.unwrap_or(buffer.key)).map(bytemuck::cast_slice)
+        self.bytes_of(buffer.host_side()).map(bytemuck::cast_slice)
     }
 
     pub(super) fn bytes_of(&self, buffer: Key) -> Result<&[u8]> {
@@ -132,7 +132,7 @@ impl Frame {
     /// # Errors
     /// As for [`get`](Self::get).
     pub fn get_mut<T: Element>(&mut self, buffer: Buffer<T>) -> Result<&mut [T]> {
-        let buffer = buffer.in_frame.unwrap_or(buffer.key);
+        let buffer = buffer.host_side();
         let bytes = self.bytes_of(buffer)?.len() as u64;
         // SAFETY: no run has the frame, and `&mut self` excludes every other borrow of its bytes.
         Ok(bytemuck::cast_slice_mut(unsafe { &mut *self.pointer(buffer.index(), 0..bytes) }))
@@ -236,7 +236,13 @@ impl Frame {
             }
             .into());
         }
-        Ok(info.len.at(&|it| self.length(it)) * info.element.size)
+        Ok(self.current_bytes(buffer.index()))
+    }
+
+    /// The size of a buffer with the frame's lengths.
+    fn current_bytes(&self, buffer: usize) -> u64 {
+        let info = &self.0.plan.graph.buffers.list[buffer];
+        info.len.at(&|it| self.length(it)) * info.element.size
     }
 
     /// Some bytes of a buffer that is in the frame.

@@ -92,11 +92,9 @@ impl Frame {
 
     /// The bytes of a buffer that a run with the frame's lengths overwrites, or else may read.
     fn used_bytes(&self, buffer: usize, need: Need) -> u64 {
-        let info = &self.0.plan.graph.buffers.list[buffer];
-        if need == Need::All {
-            info.bytes()
-        } else {
-            info.len.at(&|it| self.length(it)) * info.element.size
+        match need {
+            Need::All => self.0.plan.graph.buffers.list[buffer].bytes(),
+            Need::Nothing | Need::Visible => self.current_bytes(buffer),
         }
     }
 
@@ -164,7 +162,7 @@ impl Frame {
         for (buffer, mut footprint) in graph.footprints(ops, &self.0.parameters, &is_here) {
             let info = &graph.buffers.list[buffer];
             // Raising the length of a result would show an earlier run's elements.
-            let visible = info.len.at(&|it| self.length(it)) * info.element.size;
+            let visible = self.current_bytes(buffer);
             let is_all_written = footprint.writes.gaps(&(0..visible)).next().is_none();
             let is_result =
                 self.0.plan.usage[buffer].written && !self.0.plan.usage[buffer].reads_old;

@@ -15,6 +15,7 @@ use tracing::Span;
 
 use frame_use::Phase;
 
+use super::arenas;
 use super::gate_latch::{Blocker, GateLatch};
 use super::inputs::Inputs;
 use super::instances::{Instance, InstanceUser};
@@ -26,7 +27,7 @@ use super::receiver::Mailbox;
 use super::resolve::Resolver;
 use super::status::Status;
 use crate::base::error::{Error, FirstError, Result};
-use crate::graph::{ALIGN, Key};
+use crate::graph::Key;
 use crate::nvidia::nvtx;
 use crate::program::frame::Frame;
 use crate::runtime::lasting::Claims;
@@ -188,9 +189,8 @@ impl RunState {
 
     /// The address of the run's arena, if that is not its instance's own.
     pub fn lent_arena(&self) -> Option<&u64> {
-        let each = self.program.plan.0.schedule.arenas[0].next_multiple_of(ALIGN);
-        let address = |loan: &Loan| loan.address(u64::from(self.instance().number) * each);
-        self.loan.as_ref().map(|loan| self.lent_arena.get_or_init(|| address(loan)))
+        let offset = || u64::from(self.instance().number) * arenas::stride(&self.program.plan.0);
+        self.loan.as_ref().map(|loan| self.lent_arena.get_or_init(|| loan.address(offset())))
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
