@@ -39,9 +39,9 @@ pub use executor::group::DeviceGroup;
 pub use file::GraphFile;
 pub use graph::{
     Access, Buffer, Buffers, Channel, Dag, Extent, Graph, Grid, Length, Links, Op, Pages, RawCall,
-    RawLane, Scalar, Slot, View,
+    RawLane, Scalar, Slot, Struct, TensorMap, View,
 };
-pub use kernel::{Args, BlockTask, Kernel, Param, Plain, Rows, RowsMut};
+pub use kernel::{Args, BlockTask, Kernel, Module, Param, Plain, Rows, RowsMut};
 pub use plan::{Plan, PlanOptions, Priority, Resident};
 pub use profile::Profile;
 pub use program::bindings::Bindings;
@@ -57,7 +57,7 @@ pub use {bytemuck, half, petgraph};
 pub mod args {
     pub use crate::base::host_data::{HostData, HostDataMut};
     pub use crate::buffer::arg::{StreamAccess, StreamArg};
-    pub use crate::graph::{Arg, ArgList, Dims, Turns};
+    pub use crate::graph::{Arg, ArgList, Dims, Early, Turns};
     pub use crate::kernel::{HostFn, Outcome, Params};
     pub use crate::runtime::lasting::LastingBuffer;
     pub use crate::runtime::marker::Marker;

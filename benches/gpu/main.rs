@@ -9,7 +9,9 @@ mod arena;
 mod by_hand;
 mod cholesky;
 mod copies;
+mod early;
 mod embed;
+mod foreign;
 mod inception;
 mod manners;
 mod many;
@@ -51,6 +53,9 @@ const CASES: &[(&str, Case)] = &[
     ("stream/short", |rig| streams::short(rig).boxed()),
     ("stream/pageable", |rig| streams::pageable(rig).boxed()),
     ("share/beside", |rig| streams::beside(rig).boxed()),
+    ("early/chain", |rig| async { early::chain(rig) }.boxed()),
+    ("module/load", |rig| foreign::module(rig).boxed()),
+    ("foreign/replay", |rig| foreign::replay(rig).boxed()),
     ("once/wide", |rig| once::wide(rig).boxed()),
     ("await/empty", |rig| waiting::empty(rig).boxed()),
     ("await/200us", |rig| waiting::short(rig).boxed()),

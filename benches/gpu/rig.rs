@@ -69,7 +69,7 @@ impl Rig {
 pub struct RawFunction(usize);
 
 impl RawFunction {
-    fn find(module: usize, name: &str) -> Outcome<Self> {
+    pub fn find(module: usize, name: &str) -> Outcome<Self> {
         let module = std::ptr::with_exposed_provenance_mut(module);
         // SAFETY: the module is never unloaded.
         Ok(Self(
@@ -83,7 +83,7 @@ impl RawFunction {
     }
 }
 
-fn load(context: &CudaContext, cubin: &[u8]) -> Outcome<usize> {
+pub fn load(context: &CudaContext, cubin: &[u8]) -> Outcome<usize> {
     context.bind_to_thread()?;
     // SAFETY: the image is a whole cubin.
     Ok(unsafe { result::module::load_data(cubin.as_ptr().cast()) }?.expose_provenance())

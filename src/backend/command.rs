@@ -6,7 +6,7 @@ use super::link::{Exchange, Link};
 use super::{Function, Timer, Update};
 use crate::base::byte_rect::ByteRect;
 use crate::graph::{Geometry, RawCode};
-use crate::kernel::{Kernel, Values};
+use crate::kernel::{Kernel, Packing, Values};
 
 /// A copy of up to this size is quicker as a kernel than on a copy engine.
 pub(crate) const MAX_BYTES_BY_KERNEL: u64 = 64 << 10;
@@ -65,6 +65,7 @@ pub(crate) enum Command {
         function: Function,
         geometry: Geometry,
         values: Values,
+        packing: Option<Arc<Packing>>,
     },
     Raw {
         code: Arc<RawCode>,

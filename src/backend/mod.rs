@@ -27,7 +27,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::base::device::{DeviceInfo, Library, Space};
 use crate::base::error::{FirstError, Label, Result};
 use crate::graph::Geometry;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Module};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StreamId(pub usize);
@@ -40,6 +40,13 @@ impl Function {
     pub fn is_loaded(&self) -> bool {
         self.0.is_some()
     }
+}
+
+/// A variable of a module.
+pub(crate) struct Variable {
+    pub rect: ByteRect,
+    /// Keeps the memory valid.
+    pub module: Arc<()>,
 }
 
 /// A recorded event. Give it back to its pool with [`Backend::recycle`].
@@ -112,11 +119,22 @@ pub(crate) struct Node {
     pub always_launches: bool,
     /// Whether a launch may start early, and let the next one do so.
     pub may_overlap: bool,
+    /// Whether it must not start early all the same.
+    pub starts_late: bool,
     /// Set if a kernel is to do this copy or fill: the most pieces of 16 bytes that it has in any run.
     pub pieces: Option<u64>,
     /// The earlier node that applies its patches. Only a kernel or a loop can have any.
     pub updater: Option<u32>,
     pub patches: Vec<Patch>,
+}
+
+impl Node {
+    /// The node beside which this one may start, if its kernel waits.
+    pub fn overlapped(nodes: &[Self], at: usize) -> Option<usize> {
+        let [only] = nodes[at].after[..] else { return None };
+        (nodes[at].may_overlap && !nodes[at].starts_late && nodes[only as usize].may_overlap)
+            .then_some(only as usize)
+    }
 }
 
 /// A device. A call blocks only if its comment says so. Whatever a back end hands out stays valid until
@@ -143,6 +161,15 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Compiles and loads a kernel, unless it is loaded and its headers have not changed. May block.
     fn prepare(&self, kernel: &Kernel) -> Result<Function>;
+
+    /// As [`prepare`](Self::prepare), for one or more kernels of equal modules.
+    fn prepare_together(&self, kernels: &[&Kernel]) -> Result<Vec<Function>> {
+        kernels.iter().map(|kernel| self.prepare(kernel)).collect()
+    }
+
+    /// Loads a module, and finds a variable in it. A device that compiles nothing keeps `bytes` bytes
+    /// in its place, which start as zeros. May block.
+    fn variable(&self, module: &Module, name: &str, bytes: u64) -> Result<Variable>;
 
     /// Unloads the kernels that nobody holds. May block until the whole device is idle.
     fn unload_unused(&self) -> Result<()> {
@@ -177,6 +204,16 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Enqueues a write of `value` to the stream's counter. After a device fault it is never written.
     fn signal(&self, stream: StreamId, counter: PinnedCounter, value: u64) -> Result<()>;
+
+    /// Whether a kernel that prints has been loaded.
+    fn may_print(&self) -> bool {
+        false
+    }
+
+    /// Writes what finished kernels have printed to the standard output.
+    fn show_printed(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether all that is enqueued has ended. Reports a fault.
     fn query(&self, stream: StreamId) -> Result<bool>;

@@ -26,7 +26,13 @@ pub struct Card {
     pub f32_flops: u64,
     /// The same on `f64`.
     pub f64_flops: u64,
+    /// The bytes of workspace that NVIDIA advises for cuBLAS: 32 MiB from compute capability 9.0 on, and
+    /// 4 MiB before. A small call gets less, and so does any call in a plan with a small budget.
+    pub blas_workspace: u64,
 }
+
+pub(crate) const MIN_BLAS_WORKSPACE: u64 = 4 << 20;
+pub(crate) const MAX_BLAS_WORKSPACE: u64 = 32 << 20;
 
 const GIGA: u64 = 1_000_000_000;
 const TERA: u64 = 1000 * GIGA;
@@ -42,6 +48,7 @@ impl Default for Card {
             half_flops: 500 * TERA,
             f32_flops: 50 * TERA,
             f64_flops: 50 * TERA,
+            blas_workspace: MAX_BLAS_WORKSPACE,
         }
     }
 }
@@ -91,10 +98,14 @@ impl Card {
             half_flops: percent(cycles * half, 47),
             f32_flops: percent(cycles * single, 75),
             f64_flops: percent(cycles * single / u64::from(f64_ratio), 75),
+            blas_workspace: match gpu.compute_capability.0 {
+                ..=8 => MIN_BLAS_WORKSPACE,
+                _ => MAX_BLAS_WORKSPACE,
+            },
         }
     }
 
-    /// Each field's name and value.
+    /// Each rate's name and value.
     pub(crate) fn rates(&self) -> [(&'static str, u64); 6] {
         [
             ("memory_bandwidth", self.memory_bandwidth),

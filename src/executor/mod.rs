@@ -13,7 +13,7 @@ use crate::backend::cuda::{Cuda, discover};
 use crate::backend::{Backend, cpu};
 use crate::base::bytes::Bytes;
 use crate::base::device::{Device, DeviceInfo, Space};
-use crate::base::element::Element;
+use crate::base::element::{Element, ElementType};
 use crate::base::error::{Error, Failed, Result};
 use crate::base::host_data::HostData;
 use crate::base::pending::Pending;
@@ -21,7 +21,7 @@ use crate::base::tensor_shape::TensorShape;
 use crate::buffer::device_buffer::DeviceBuffer;
 use crate::buffer::host_buffer::HostBuffer;
 use crate::buffer::tensor::Tensor;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Module};
 use crate::plan::{Plan, PlanOptions};
 use crate::profile::ReplayMisses;
 use crate::program::Program;
@@ -219,6 +219,31 @@ impl Executor {
             runtime.reactor.ensure_open()?;
             make_room(runtime.backend())?;
             runtime.backend().prepare(&kernel).map(drop)
+        }))
+    }
+
+    /// A module's `__device__` or `__constant__` variable of `len` elements, as a lasting buffer. To
+    /// order a kernel that uses it, bind it to a slot and give the launch an
+    /// [`unpassed`](crate::Access::unpassed) access.
+    ///
+    /// It keeps its value while the module, a kernel of it, a program with such a kernel or this
+    /// buffer lives. The CPU back end never reads the code, so there it starts as zeros.
+    ///
+    /// # Errors
+    /// [`Compile`](crate::ErrorKind::Compile) if the module does not compile or load,
+    /// [`Invalid`](crate::ErrorKind::Invalid) if it has no such variable, and
+    /// [`ShapeMismatch`](crate::ErrorKind::ShapeMismatch) if that has another size.
+    pub fn variable<T: Element>(
+        &self,
+        module: &Module,
+        name: &str,
+        len: usize,
+    ) -> Pending<DeviceBuffer<T>> {
+        let (module, name) = (module.clone(), name.to_owned());
+        Pending::new(self.0.blocking(move |runtime| {
+            runtime
+                .variable(&module, &name, ElementType::of::<T>(), len as u64)
+                .map(DeviceBuffer::new)
         }))
     }
 

@@ -1,6 +1,7 @@
 //! The arguments that an op is given.
 
 use super::access::Access;
+use super::composite::{Struct, TensorMap};
 use super::extent::Extent;
 use super::formula::Formula;
 use super::handle::Key;
@@ -9,7 +10,8 @@ use crate::base::element::{Element, ElementType, Number};
 use crate::kernel::{Plain, Value};
 
 /// One argument of a kernel or a host task: an [`Access`], a number, a [`Plain`] struct, a
-/// [`Scalar`], a [`Length`] or an [`Extent`].
+/// [`Scalar`], a [`Length`] or an [`Extent`]. A kernel can also take a [`Struct`] or a
+/// [`TensorMap`].
 ///
 /// A `usize`, a `Length` and an `Extent` fit a parameter of 4 or 8 bytes. Everything else must
 /// have the parameter's exact size.
@@ -21,6 +23,13 @@ pub struct Arg(pub(crate) Given);
 pub(crate) enum Given {
     Access(Access),
     Other(Operand),
+    Unpassed(Access),
+    /// An access or a tensor map.
+    Early(Box<Given>),
+    Struct(Struct),
+    TensorMap(Box<TensorMap>),
+    /// A count of 4 bytes.
+    Int(Formula),
 }
 
 /// An argument as an op stores it.

@@ -48,6 +48,7 @@ pub struct Grid {
     threads: [u32; 3],
     cluster: [u32; 3],
     shared_bytes: u32,
+    is_cooperative: bool,
     /// True if a block or cluster size was given as a `Length`, which `check` refuses.
     misplaced_length: bool,
 }
@@ -59,9 +60,16 @@ pub(crate) struct Geometry {
     pub threads: [u32; 3],
     pub cluster: [u32; 3],
     pub shared_bytes: u32,
+    pub is_cooperative: bool,
 }
 
 impl Geometry {
+    /// With no clusters and no dynamic shared memory.
+    pub fn plain(blocks: [u32; 3], threads: u32) -> Self {
+        let threads = [threads, 1, 1];
+        Self { blocks, threads, cluster: [1; 3], shared_bytes: 0, is_cooperative: false }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.blocks.contains(&0)
     }
@@ -80,6 +88,7 @@ impl Grid {
             threads: [1; 3],
             cluster: [1; 3],
             shared_bytes: 0,
+            is_cooperative: false,
             misplaced_length: false,
         };
         grid.threads = grid.fixed(threads.into());
@@ -97,11 +106,18 @@ impl Grid {
         Self { shared_bytes: saturate(bytes as u64), ..self }
     }
 
-    /// Groups blocks into clusters of this size (compute capability 9.0 on). A fixed number of
-    /// blocks must be a multiple of it; a number that follows a length is rounded up.
+    /// Groups blocks into clusters of this size (compute capability 9.0 on): up to 8, or 16 on
+    /// cards that allow it. A fixed number of blocks must be a multiple of it; a number that follows a
+    /// length is rounded up.
     pub fn cluster(mut self, blocks: impl Into<Dims>) -> Self {
         self.cluster = self.fixed(blocks.into());
         self
+    }
+
+    /// Makes the launch cooperative: all blocks run at once, so the kernel can synchronise its grid.
+    /// Loading refuses more blocks than the card holds.
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
     }
 
     pub(crate) fn items_per_block(self, items: u32) -> Self {
@@ -143,7 +159,7 @@ impl Grid {
         let product = |sizes: [u32; 3]| sizes.into_iter().map(u128::from).product();
         ErrorKind::limit("the number of threads in a block", product(self.threads), 1024)?;
         ErrorKind::limit("the number of threads along z", self.threads[2].into(), 64)?;
-        ErrorKind::limit("the number of blocks in a cluster", product(self.cluster), 8)?;
+        ErrorKind::limit("the number of blocks in a cluster", product(self.cluster), 16)?;
         let limits = [("x", i32::MAX as u64), ("y", 65_535), ("z", 65_535)];
         for (((name, max), blocks), cluster) in
             limits.into_iter().zip(self.blocks()).zip(self.cluster)
@@ -166,7 +182,7 @@ impl Grid {
     /// The geometry with every length at its bound.
     pub(crate) fn geometry(&self) -> Geometry {
         let blocks = self.blocks().map(|blocks| saturate(blocks.max()));
-        let Self { threads, cluster, shared_bytes, .. } = *self;
-        Geometry { blocks, threads, cluster, shared_bytes }
+        let Self { threads, cluster, shared_bytes, is_cooperative, .. } = *self;
+        Geometry { blocks, threads, cluster, shared_bytes, is_cooperative }
     }
 }

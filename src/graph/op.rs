@@ -9,9 +9,10 @@ use smallvec::{SmallVec, smallvec};
 
 use super::GraphData;
 use super::access::Access;
-use super::arg::{Arg, ArgList, Given, Operand};
+use super::arg::{ArgList, Operand};
 use super::channel::Traffic;
 use super::collective::Collective;
+use super::composite::Flattened;
 use super::formula::{Formula, Variable};
 use super::grid::{Geometry, Grid};
 use super::handle::Key;
@@ -19,7 +20,7 @@ use super::raw::{RawCall, RawCode};
 use super::view::View;
 use crate::base::element::Element;
 use crate::base::error::{BoxError, Error, Label, Name};
-use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode};
+use crate::kernel::{Args, HostCode, HostFn, Kernel, Mode, Packing};
 
 /// A copy, a computation or a point of synchronisation. Built-in ones come from
 /// [`ops`](crate::ops).
@@ -85,6 +86,7 @@ pub(crate) struct Launch {
     /// The number of blocks along each axis, if any of them varies.
     pub blocks: Option<Box<[Formula; 3]>>,
     pub operands: Vec<Operand>,
+    pub packing: Option<Arc<Packing>>,
     /// Why no device can launch the grid. `Graph::add` returns it.
     pub(super) defect: Option<Error>,
 }
@@ -92,7 +94,19 @@ pub(crate) struct Launch {
 impl Launch {
     pub fn new(kernel: Kernel, grid: Grid, operands: Vec<Operand>) -> Self {
         let blocks = grid.varies().then(|| Box::new(grid.blocks()));
-        Self { kernel, geometry: grid.geometry(), blocks, operands, defect: grid.check().err() }
+        let (geometry, defect) = (grid.geometry(), grid.check().err());
+        Self { kernel, geometry, blocks, operands, packing: None, defect }
+    }
+
+    /// The op's accesses that the kernel reads before its wait.
+    pub fn early(&self) -> &[usize] {
+        self.packing.as_ref().map_or(&[], |packing| &packing.early)
+    }
+
+    /// Whether it has a tensor map or a cooperative grid, which no updater can change.
+    pub fn has_frozen_numbers(&self) -> bool {
+        let has_map = |it: &Arc<Packing>| (0..it.values.len()).any(|at| it.is_tensor_map(at));
+        self.geometry.is_cooperative || self.packing.as_ref().is_some_and(has_map)
     }
 }
 
@@ -174,15 +188,21 @@ impl Op {
 
     #[track_caller]
     fn with_args(name: Name, args: impl ArgList, body: impl FnOnce(Vec<Operand>) -> Body) -> Self {
-        let (mut accesses, mut operands) = (SmallVec::new(), Vec::with_capacity(args.count()));
-        args.each(|Arg(given)| match given {
-            Given::Access(access) => {
-                operands.push(Operand::Access(accesses.len()));
-                accesses.push(access);
+        let Flattened { accesses, operands, packing, defect } = Flattened::new(args);
+        let mut op = Self { defect, ..Self::new(name, accesses, body(operands)) };
+        let problem = match (&mut op.body, packing) {
+            (_, None) => return op,
+            (Body::Launch { launches, .. }, Some(packing))
+                if launches[0].kernel.task().is_none() =>
+            {
+                let is_allowed = packing.early.is_empty() || launches[0].kernel.has_own_wait();
+                launches[0].packing = Some(Arc::new(packing));
+                (!is_allowed).then_some("an early read needs a kernel that `waits_itself`")
             }
-            Given::Other(operand) => operands.push(operand),
-        });
-        Self::new(name, accesses, body(operands))
+            _ => Some("only a kernel takes a struct, a tensor map, or an early or unpassed access"),
+        };
+        op.defect = op.defect.or(problem.map(Error::invalid));
+        op
     }
 
     /// Copies between two views with equally many elements: host to device, device to host, or
@@ -200,7 +220,8 @@ impl Op {
     ///
     /// # Safety
     /// For every value that its scalars and lengths may take, the kernel must touch only the views
-    /// that it is given, and only as they are declared. That must also hold if an earlier loop was
+    /// that it is given, and only as they are declared. A variable of its module that anything writes
+    /// is such a view too, unless your own edges and awaits order its uses. That must also hold if an earlier loop was
     /// stopped early, after any of its turns. If it is given [lists of pages](crate::Pages::list), it
     /// must touch only their ranges of their slots.
     #[track_caller]

@@ -1,12 +1,13 @@
 //! Closures that enqueue device work of their own on a lane's stream.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt;
 
 use super::grid::Geometry;
 use crate::base::bytes::Bytes;
 use crate::base::device::Library;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, FirstError, Result};
 use crate::kernel::{HostCode, HostFn, Kernel, Outcome, Param, Value};
 
 /// A closure for [`Op::raw`](crate::Op::raw), which enqueues work through any CUDA API.
@@ -26,6 +27,9 @@ pub(crate) struct RawCode {
     /// The workspace's size in bytes. If above 0, the workspace is the op's last access and the
     /// command's last value.
     pub workspace: u64,
+    /// Set if the workspace is for what the closure allocates. It gets the reason if a capture shows
+    /// that the closure cannot replay.
+    pub temporaries: Option<FirstError>,
     /// Whether the call uses each library, indexed by [`Library`].
     libraries: [bool; Library::COUNT],
     /// Set if the call always writes LAPACK's `info` at the start of its workspace, even with
@@ -74,6 +78,7 @@ impl RawCall {
             is_library: false,
             twin: None,
             workspace: 0,
+            temporaries: None,
             libraries: [false; Library::COUNT],
             failure: None,
             kernels: Vec::new(),
@@ -91,8 +96,21 @@ impl RawCall {
     /// Asks for device memory that the call's work alone may use, such as a library's workspace.
     /// It is planned in the arena, and holds nothing from one call to the next.
     pub fn workspace(mut self, bytes: impl Into<Bytes>) -> Self {
-        self.0.workspace = bytes.into().get();
+        (self.0.workspace, self.0.temporaries) = (bytes.into().get(), None);
         self
+    }
+
+    /// Makes it [`capturable`](Self::capturable) although it allocates and frees temporaries on its
+    /// stream, with `cuMemAllocAsync`. A replay has them in `bytes` of the arena, which take the
+    /// place of a workspace. A run that does not replay takes them from the driver.
+    ///
+    /// Their addresses must reach the device only as arguments of kernels, copies and fills. If the
+    /// first recording shows that they need more than `bytes`, or that the closure keeps one or
+    /// copies ordinary host memory, later runs fail with an error that says so.
+    pub fn temporaries(self, bytes: impl Into<Bytes>) -> Self {
+        let mut call = self.capturable().workspace(bytes);
+        call.0.temporaries = Some(FirstError::default());
+        call
     }
 
     /// Declares that the closure asks for this library's [handle](RawLane::handle). A library that
@@ -123,6 +141,9 @@ pub struct RawLane<'a> {
     pub(crate) workspace: Option<(u64, u64)>,
     pub(crate) handles: &'a dyn Fn(Library) -> Result<*mut c_void>,
     pub(crate) launcher: &'a dyn Launcher,
+    /// The source and the target of each copy from a temporary to a view that nothing else of the call
+    /// touches. A recording can put the temporary in the view.
+    pub(crate) deliveries: RefCell<Vec<[u64; 2]>>,
 }
 
 /// Launches the [kernels](RawCode::kernels) of a raw call.
@@ -176,7 +197,7 @@ impl RawLane<'_> {
     pub fn address(&self, index: usize) -> Result<u64> {
         match self.values.get(index) {
             Some(Value::Memory(rect, ..)) => Ok(rect.start),
-            _ => Err(self.wrong(index, "a view")),
+            _ => Err(wrong_argument(self.values, index, "a view")),
         }
     }
 
@@ -185,19 +206,23 @@ impl RawLane<'_> {
     /// # Errors
     /// [`ErrorKind::Arguments`] if there is no such argument, or it does not fit a `T`.
     pub fn value<T: for<'a> Param<At<'a> = T>>(&self, index: usize) -> Result<T> {
-        match self.values.get(index) {
-            // SAFETY: `T::accepts` holds, and a type that is the same at every lifetime borrows no
-            // memory.
-            Some(value) if T::accepts(value) => Ok(unsafe { T::take(value) }),
-            _ => Err(self.wrong(index, std::any::type_name::<T>())),
-        }
+        value_at(self.values, index)
     }
+}
 
-    fn wrong(&self, index: usize, wanted: &str) -> Error {
-        let problem = match self.values.get(index) {
-            Some(value) => format!("index {index} is {value:?}, not {wanted}"),
-            None => format!("index {index} is past the {} arguments", self.values.len()),
-        };
-        ErrorKind::Arguments { problem }.into()
+pub(crate) fn value_at<T: for<'a> Param<At<'a> = T>>(values: &[Value], index: usize) -> Result<T> {
+    match values.get(index) {
+        // SAFETY: `T::accepts` holds, and a type that is the same at every lifetime borrows no
+        // memory.
+        Some(value) if T::accepts(value) => Ok(unsafe { T::take(value) }),
+        _ => Err(wrong_argument(values, index, std::any::type_name::<T>())),
     }
+}
+
+pub(crate) fn wrong_argument(values: &[Value], index: usize, wanted: &str) -> Error {
+    let problem = match values.get(index) {
+        Some(value) => format!("index {index} is {value:?}, not {wanted}"),
+        None => format!("index {index} is past the {} arguments", values.len()),
+    };
+    ErrorKind::Arguments { problem }.into()
 }

@@ -33,7 +33,8 @@ impl Op {
         let (threads, shared_bytes) = task.block();
         let grid = Grid::new(1, threads).shared_memory(shared_bytes);
         // SAFETY: the caller promises that the task touches only its views, as they are declared.
-        Self { defect: task.check().err(), ..unsafe { Self::launch(task.kernel(), grid, args) } }
+        let op = unsafe { Self::launch(task.kernel(), grid, args) };
+        Self { defect: task.check().err().or(op.defect), ..op }
     }
 }
 

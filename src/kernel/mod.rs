@@ -1,6 +1,8 @@
 //! Device code and its CPU twin, as data.
 
 mod host_fn;
+mod module;
+mod packing;
 mod rows;
 pub(crate) mod stitch;
 mod task;
@@ -9,12 +11,13 @@ mod value;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
-
-use hmac_sha256::Hash as Sha256;
+use std::sync::Arc;
 
 pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
+pub use module::Module;
+pub(crate) use module::{ByModule, Code, Source};
+pub(crate) use packing::{Form, Packing, Passed, Tiling};
 pub use rows::{Rows, RowsMut};
 pub use task::BlockTask;
 pub(crate) use task_code::{Family, TaskCode};
@@ -38,80 +41,68 @@ pub(crate) use value::{Mode, Value, Values};
 #[derive(Clone)]
 pub struct Kernel(Arc<Inner>);
 
-/// A weak reference, which tells whether any clone of a kernel is still alive.
-pub(crate) struct WeakKernel(Weak<Inner>);
-
-impl WeakKernel {
-    pub fn is_alive(&self) -> bool {
-        self.0.strong_count() > 0
-    }
-
-    pub fn is(&self, kernel: &Kernel) -> bool {
-        std::ptr::eq(self.0.as_ptr(), Arc::as_ptr(&kernel.0))
-    }
-}
-
 #[derive(Clone)]
 struct Inner {
     name: Arc<str>,
-    /// The name expression for NVRTC, if that differs from `name`.
+    /// Its name in the module, if that differs from `name`.
     entry: Option<String>,
-    code: Code,
+    module: Module,
     /// The same code as a block task, for a resident kernel.
     task: Option<Arc<TaskCode>>,
-
-    options: Vec<String>,
-    headers: Vec<(String, String)>,
     twin: Option<HostCode>,
-    digest: OnceLock<[u8; 32]>,
-}
-
-#[derive(Clone)]
-pub(crate) enum Code {
-    Source(Cow<'static, str>),
-    Ptx(Cow<'static, str>),
-    Cubin(Cow<'static, [u8]>),
+    waits_itself: bool,
 }
 
 impl Kernel {
     /// A kernel in CUDA C++, compiled by NVRTC. `name` is a function, with or without
     /// `extern "C"`, or a template instance such as `blur<float, 3>`.
     pub fn cuda(name: &str, source: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(name, Code::Source(source.into()))
+        Module::cuda(source).kernel(name)
     }
 
     /// The entry `name` of a PTX module. It needs no NVRTC.
     pub fn ptx(name: &str, ptx: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(name, Code::Ptx(ptx.into()))
+        Module::ptx(ptx).kernel(name)
     }
 
     /// The entry `name` of a cubin or a fatbin. It needs no NVRTC.
     pub fn cubin(name: &str, image: impl Into<Cow<'static, [u8]>>) -> Self {
-        Self::new(name, Code::Cubin(image.into()))
+        Module::cubin(image).kernel(name)
     }
 
-    fn new(name: &str, code: Code) -> Self {
+    fn of(module: Module, name: &str) -> Self {
+        let name = name.into();
         Self(Arc::new(Inner {
-            name: name.into(),
+            name,
             entry: None,
-            code,
+            module,
             task: None,
-            options: Vec::new(),
-            headers: Vec::new(),
             twin: None,
-            digest: OnceLock::new(),
+            waits_itself: false,
         }))
     }
 
     /// Adds an NVRTC option, such as `-DRADIUS=3` or `--use_fast_math`.
-    pub fn option(mut self, option: impl Into<String>) -> Self {
-        self.edit().options.push(option.into());
-        self
+    pub fn option(self, option: impl Into<String>) -> Self {
+        self.with_module(|module| module.option(option))
     }
 
     /// Adds a header that the source can `#include` by `name`.
-    pub fn header(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
-        self.edit().headers.push((name.into(), text.into()));
+    pub fn header(self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.with_module(|module| module.header(name, text))
+    }
+
+    /// Declares that the kernel has its own `griddepcontrol.wait`, which is
+    /// `cudaGridDependencySynchronize()`. A replay may then start it while the kernels before it
+    /// still run. That suits a cubin, a kernel with `__restrict__` pointers, and one that loads
+    /// [some views early](crate::Access::early).
+    ///
+    /// # Safety
+    /// From compute capability 9.0 on, every block must wait before it ends, and each thread before
+    /// it touches any view that is not early. The compiler may move a load through a `const
+    /// __restrict__` pointer ahead of the wait, so use those only for early views.
+    pub unsafe fn waits_itself(mut self) -> Self {
+        self.edit().waits_itself = true;
         self
     }
 
@@ -131,9 +122,20 @@ impl Kernel {
         self
     }
 
-    fn with_entry(mut self, entry: String) -> Self {
-        self.edit().entry = Some(entry);
+    fn with_module(mut self, change: impl FnOnce(Module) -> Module) -> Self {
+        self.edit().module = change(self.0.module.clone());
         self
+    }
+
+    /// Makes it a template instance with a module of its own, under the name that it has.
+    fn with_entry(mut self, entry: String) -> Self {
+        self.edit().entry = Some(entry.clone());
+        self.with_module(|module| module.instance(entry))
+    }
+
+    /// The code that it is a part of.
+    pub fn module(&self) -> &Module {
+        &self.0.module
     }
 
     /// The name that the kernel was made with.
@@ -142,13 +144,12 @@ impl Kernel {
     }
 
     fn edit(&mut self) -> &mut Inner {
-        let inner = Arc::make_mut(&mut self.0);
-        inner.digest = OnceLock::new();
-        inner
+        Arc::make_mut(&mut self.0)
     }
 
-    pub(crate) fn downgrade(&self) -> WeakKernel {
-        WeakKernel(Arc::downgrade(&self.0))
+    /// It is the same for all clones, and no other kernel has it while they live.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     /// True if the two kernels are clones of each other.
@@ -172,44 +173,16 @@ impl Kernel {
         self.task().is_some_and(|task| task.is_built_in())
     }
 
-    pub(crate) fn code(&self) -> &Code {
-        &self.0.code
+    pub(crate) fn source(&self) -> &Source {
+        self.0.module.source()
     }
 
-    pub(crate) fn options(&self) -> &[String] {
-        &self.0.options
-    }
-
-    pub(crate) fn headers(&self) -> &[(String, String)] {
-        &self.0.headers
+    pub(crate) fn has_own_wait(&self) -> bool {
+        self.0.waits_itself
     }
 
     pub(crate) fn host_code(&self) -> Option<&HostCode> {
         self.0.twin.as_ref()
-    }
-
-    /// Identifies the device code: equal digests compile to the same function.
-    pub(crate) fn digest(&self) -> &[u8; 32] {
-        self.0.digest.get_or_init(|| {
-            let mut hash = Sha256::new();
-            let mut part = |tag: u8, bytes: &[u8]| {
-                hash.update([tag]);
-                hash.update((bytes.len() as u64).to_le_bytes());
-                hash.update(bytes);
-            };
-            part(0, self.entry().as_bytes());
-            match self.code() {
-                Code::Source(text) => part(1, text.as_bytes()),
-                Code::Ptx(text) => part(2, text.as_bytes()),
-                Code::Cubin(image) => part(3, image),
-            }
-            self.options().iter().for_each(|option| part(4, option.as_bytes()));
-            for (name, text) in self.headers() {
-                part(5, name.as_bytes());
-                part(6, text.as_bytes());
-            }
-            hash.finalize()
-        })
     }
 }
 

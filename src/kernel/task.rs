@@ -52,7 +52,8 @@ impl BlockTask {
     }
 
     /// Gives the task dynamic shared memory. A resident kernel has the maximum that its tasks ask
-    /// for, whereas their static shared memory adds up, to 48 KiB at most.
+    /// for, whereas their static shared memory adds up: to 48 KiB at most, or from compute
+    /// capability 9.0 on to what a block can have.
     pub fn shared_memory(mut self, bytes: usize) -> Self {
         self.edit().shared_bytes = bytes;
         self

@@ -61,3 +61,7 @@ pub(crate) struct Handle<T>(pub T);
 unsafe impl<T> Send for Handle<*mut T> {}
 // SAFETY: driver calls are thread-safe, except on graph objects, which we use only through `&mut`.
 unsafe impl<T> Sync for Handle<*mut T> {}
+
+pub(crate) fn has_code(error: &Error, result: CUresult) -> bool {
+    matches!(error.kind(), ErrorKind::Driver { code, .. } if *code == result as i32)
+}

@@ -22,6 +22,9 @@ pub(crate) type CUgreenCtx = *mut c_void;
 pub(crate) const NODE_TYPE_KERNEL: c_uint = 0;
 pub(crate) const NODE_TYPE_MEMCPY: c_uint = 1;
 pub(crate) const NODE_TYPE_MEMSET: c_uint = 2;
+pub(crate) const NODE_TYPE_EMPTY: c_uint = 5;
+pub(crate) const NODE_TYPE_MEM_ALLOC: c_uint = 10;
+pub(crate) const NODE_TYPE_MEM_FREE: c_uint = 11;
 pub(crate) const NODE_TYPE_CONDITIONAL: c_uint = 13;
 pub(crate) const COND_TYPE_WHILE: c_uint = 1;
 pub(crate) const ATTRIBUTE_DEVICE_UPDATABLE: c_uint = 13;
@@ -82,6 +85,7 @@ pub(crate) struct ConditionalParams {
 }
 
 /// `CUgraphEdgeData`: the port that it leaves, the port that it enters, its type, and zeros.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct EdgeData([u8; 8]);
 
@@ -160,6 +164,13 @@ functions! {
         edges: *const EdgeData,
         count: usize,
     );
+    fn cuGraphGetEdges_v2(
+        graph: CUgraph,
+        from: *mut CUgraphNode,
+        to: *mut CUgraphNode,
+        edges: *mut EdgeData,
+        count: *mut usize,
+    );
     fn cuGraphConditionalHandleCreate(
         handle: *mut u64,
         graph: CUgraph,
@@ -228,6 +239,9 @@ mod tests {
             (NODE_TYPE_KERNEL, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL as c_uint),
             (NODE_TYPE_MEMCPY, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY as c_uint),
             (NODE_TYPE_MEMSET, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMSET as c_uint),
+            (NODE_TYPE_EMPTY, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY as c_uint),
+            (NODE_TYPE_MEM_ALLOC, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC as c_uint),
+            (NODE_TYPE_MEM_FREE, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE as c_uint),
             (NODE_TYPE_CONDITIONAL, sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_CONDITIONAL as c_uint),
             (COND_TYPE_WHILE, sys::CUgraphConditionalNodeType::CU_GRAPH_COND_TYPE_WHILE as c_uint),
             (

@@ -13,8 +13,18 @@ pub trait Float: Number + sealed::Float {}
 /// `f32` or `f64`. Sealed.
 pub trait Real: Float {}
 
+/// What a product of matrices of `T` can be stored as: `T` itself, or `f32` for `f16` and `bf16`. Sealed.
+pub trait Holds<T: Float>: Float + sealed::Holds<T> {}
+
+impl<T: Float, C: Float + sealed::Holds<T>> Holds<T> for C {}
+impl<T: Float> sealed::Holds<T> for T {}
+impl sealed::Holds<f16> for f32 {}
+impl sealed::Holds<bf16> for f32 {}
+
 pub(crate) mod sealed {
     use super::ffi;
+
+    pub trait Holds<T> {}
 
     pub trait Float {
         const CUDA: ffi::cudaDataType;

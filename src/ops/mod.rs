@@ -20,7 +20,7 @@ mod template;
 mod twins;
 
 use build::{KernelName, element_wise, reduction};
-pub use float::{Float, Real};
+pub use float::{Float, Holds, Real};
 use smallvec::smallvec;
 use twins::{Add, Div, Fold, Function, Max, Min, Mul, Sub};
 

@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use petgraph::graph::NodeIndex;
 
-use super::{PlanOptions, Planned, Resident, plan};
+use super::{PlanOptions, Planned, Resident, plan, workspaces};
 use crate::base::byte_rect::ByteRect;
+use crate::base::card::Card;
 use crate::base::error::Result;
 use crate::graph::{Body, GraphData, Loop, Storage};
 
@@ -22,13 +23,15 @@ pub(super) fn plan_all(
     let (budget, resident) = (None, Resident::Never);
     // A plan's effort is for its own ops, but no search means none in its bodies either.
     let effort = options.effort.filter(|effort| effort.is_zero());
-    let options = PlanOptions { budget, effort, resident, devices: 1, ..options.clone() };
+    let card = Card { blas_workspace: workspaces::limit(options), ..options.card };
+    let options = PlanOptions { card, budget, effort, resident, devices: 1, ..options.clone() };
     let mut bodies = BTreeMap::new();
     for op in 0..graph.dag.node_count() as u32 {
         let Body::Loop(looped) = &graph.op(op).body else { continue };
         let (looped, mut body) = (looped.clone(), looped.body.clone());
-        // One buffer has none to share with.
-        let locals = if looped.locals.len() > 1 { &looped.locals[..] } else { &[] };
+        // One buffer has none to share with, but a workspace may yet shrink.
+        let has_call = || body.dag.node_weights().any(|op| matches!(op.body, Body::Raw(..)));
+        let locals = if looped.locals.len() > 1 || has_call() { &looped.locals[..] } else { &[] };
         for &slot in locals {
             Arc::make_mut(&mut body).buffers.list[slot].storage = Storage::Arena;
         }
@@ -53,7 +56,7 @@ pub(super) fn plan_all(
 }
 
 /// Sets the size of a buffer that only this access uses.
-fn resize(graph: &mut GraphData, op: u32, access: usize, bytes: u64) {
+pub(super) fn resize(graph: &mut GraphData, op: u32, access: usize, bytes: u64) {
     let access = &mut graph.dag[NodeIndex::from(op)].accesses[access];
     access.rect = ByteRect::line(0, bytes);
     let info = &mut graph.buffers.list[access.buffer()];

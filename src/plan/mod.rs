@@ -27,6 +27,7 @@ mod throttle;
 mod timetable;
 mod trade_offs;
 mod uses;
+mod workspaces;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -137,6 +138,7 @@ fn plan(original: Arc<GraphData>, options: PlanOptions) -> Result<Planned> {
     let mut graph = original.clone();
     options.validate()?;
     spread::check(&graph, options.devices)?;
+    workspaces::fit(&mut graph, &options);
     let (mut topology, own_ops) = (Topology::new(&graph.dag)?, graph.dag.node_count());
     let mut usage = usage::analyse(&graph, &topology.order)?;
     let limits = Limits::new(&graph, &topology.order)?;

@@ -19,8 +19,8 @@ pub enum ReplayMiss {
     TooManyShapes,
     /// It has a closure or a library call that cannot be captured.
     NotCapturable,
-    /// A library call, a closure or a copy between devices follows a device length, which the host
-    /// must read for it.
+    /// A library call, a closure, a copy between devices, or a kernel with a tensor map or a
+    /// cooperative grid follows a device length, which the host must read for it.
     DeviceLength,
     /// It is a long pipeline of large copies, which streams run faster.
     LongPipeline,

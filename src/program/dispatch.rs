@@ -85,8 +85,8 @@ fn small_copy_bytes(plan: &Planned, op: &Op) -> Option<u64> {
     (suits(from) && suits(to)).then(|| to.largest().total())
 }
 
-/// Whether two copies must stay in order. It compares physical bytes, as two buffers may share them.
-fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
+/// Whether the spans of two accesses meet. It compares physical bytes, as two buffers may share them.
+pub(super) fn share_bytes(plan: &Planned, a: &Access, b: &Access) -> bool {
     let place = |access: &Access| {
         let (buffer, info) = (access.buffer(), &plan.graph.buffers.list[access.buffer()]);
         let start = plan.schedule.offsets[buffer] + access.rect.start;
@@ -96,10 +96,13 @@ fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
             start..start + (access.rect.end() - access.rect.start),
         )
     };
-    let clash = |a: &Access, b: &Access| {
-        let ((area, a), (other, b)) = (place(a), place(b));
-        area == other && a.start < b.end && b.start < a.end
-    };
+    let ((area, a), (other, b)) = (place(a), place(b));
+    area == other && a.start < b.end && b.start < a.end
+}
+
+/// Whether two copies must stay in order.
+fn conflict(plan: &Planned, first: &Op, second: &Op) -> bool {
+    let clash = |a, b| share_bytes(plan, a, b);
     let ([from, to], [next_from, next_to]) = (&first.accesses[..], &second.accesses[..]) else {
         return true;
     };

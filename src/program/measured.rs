@@ -147,8 +147,9 @@ impl Measured {
         if is_replayed && times.mode == RunMode::Streams {
             times.mode = RunMode::Replay;
         }
-        for (at, dispatch) in program.segments[segment].dispatches.iter().enumerate() {
-            let (whole, count) = (probe.span(at, is_replayed), dispatch.ops.len() as f64);
+        let dispatches = &program.segments[segment].dispatches;
+        for (dispatch, whole) in dispatches.iter().zip(probe.spans(dispatches, is_replayed)) {
+            let count = dispatch.ops.len() as f64;
             // Merged copies share their time evenly.
             let share = |nth: f64| {
                 whole.map(|(start, end)| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::dispatch::Dispatch;
 use super::functions::Functions;
-use super::resolve::{self, Resolver};
+use super::resolve::{self, Level, Resolver};
 use crate::backend::Command;
 use crate::base::error::Result;
 use crate::graph::{Body, Geometry, Launch, Operand};
@@ -17,6 +17,9 @@ pub(super) fn prepare(
     resolver: Resolver<'_>,
     functions: &mut Functions,
 ) -> Result<()> {
+    if let Level::Top { .. } = resolver.level {
+        functions.load_modules(devices, resolver.plan);
+    }
     let mut checked = None;
     for (index, op) in (0..).zip(resolver.plan.graph.dag.node_weights()) {
         let (alone, device) = (|| Dispatch::alone(index, 0), resolver.device(op));
@@ -72,6 +75,8 @@ fn are_alike(first: &[Launch], second: &[Launch]) -> bool {
     let same = |(a, b): (&Launch, &Launch)| {
         a.kernel.is(&b.kernel)
             && Geometry { blocks: b.geometry.blocks, ..a.geometry } == b.geometry
+            && a.packing == b.packing
+            && (!a.geometry.is_cooperative || a.geometry == b.geometry)
             && a.operands.len() == b.operands.len()
             && a.operands.iter().zip(&b.operands).all(same_operand)
     };

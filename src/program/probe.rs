@@ -179,11 +179,50 @@ impl Probe {
         micros(Cell::Start).zip(micros(Cell::End))
     }
 
-    /// When a dispatch started and ended, in microseconds, if it ran. The segment must have ended.
-    pub fn span(&self, at: usize, is_replayed: bool) -> Option<(f64, f64)> {
+    /// The anchor's time on the stamps' clock. It lies between its own stamps, which are far apart on a
+    /// busy device. So each order between a timer and a stamp narrows that down.
+    fn anchor_us(&self, dispatches: &[Dispatch]) -> Option<f64> {
+        let anchor = self.anchor.as_ref()?;
+        let (mut earliest, mut latest) = self.stamps(self.timers.len())?;
+        let ahead_of_anchor = |at: usize, cell: Cell| {
+            anchor
+                .micros_since(
+                    &*self.timers[at].as_ref().filter(|_| self.has_ended(at))?[cell as usize],
+                )
+                .ok()
+        };
+        let mut last_on_lane = foldhash::HashMap::default();
+        for (at, dispatch) in dispatches.iter().enumerate() {
+            let waits = dispatch.waits.iter().map(|&wait| wait as usize);
+            for earlier in waits.chain(last_on_lane.insert(dispatch.lane, at)) {
+                if let Some(((_, end), lead)) =
+                    self.stamps(earlier).zip(ahead_of_anchor(at, Cell::Start))
+                {
+                    earliest = earliest.max(end + lead);
+                }
+                if let Some(((start, _), lead)) =
+                    self.stamps(at).zip(ahead_of_anchor(earlier, Cell::End))
+                {
+                    latest = latest.min(start + lead);
+                }
+            }
+        }
+        Some((earliest + latest) / 2.0)
+    }
+
+    /// When each dispatch started and ended, in microseconds, if it ran. The segment must have ended.
+    pub fn spans(
+        &self,
+        dispatches: &[Dispatch],
+        is_replayed: bool,
+    ) -> impl Iterator<Item = Option<(f64, f64)>> {
+        let anchor_us = self.anchor_us(dispatches);
+        (0..dispatches.len()).map(move |at| self.span(at, anchor_us, is_replayed))
+    }
+
+    fn span(&self, at: usize, anchor_us: Option<f64>, is_replayed: bool) -> Option<(f64, f64)> {
         if let (Some([start, end]), Some(anchor)) = (&self.timers[at], &self.anchor) {
-            let (before, after) = self.stamps(self.timers.len())?;
-            let start_us = (before + after) / 2.0 - anchor.micros_since(&**start).ok()?;
+            let start_us = anchor_us? - anchor.micros_since(&**start).ok()?;
             return Some((start_us, start_us + end.micros_since(&**start).ok()?));
         }
         let (start, end) = self.stamps(at)?;

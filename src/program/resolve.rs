@@ -313,6 +313,7 @@ impl<'a> Resolver<'a> {
             function: self.functions.get(self.device(op), &launch.kernel),
             geometry,
             values: self.noted_values(note, op, &launch.operands),
+            packing: launch.packing.clone(),
         }
     }
 

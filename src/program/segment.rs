@@ -110,7 +110,11 @@ impl LoadedSegment {
             self.has_device_length |= follows_device;
             self.has_kernels |= dispatch.ops.len() > 1 || dispatch.region.is_some();
             match &op.body {
-                Body::Launch { .. } => self.has_kernels = true,
+                Body::Launch { launches, .. } => {
+                    self.has_kernels = true;
+                    let is_frozen = follows_device && launches[0].has_frozen_numbers();
+                    self.forbid(is_frozen, ReplayMiss::DeviceLength);
+                }
                 Body::SetLength(_) => (self.has_kernels, self.has_device_length) = (true, true),
                 Body::Copy => {
                     let is_near = op.accesses.iter().all(|end| is_near(resolver.plan, op, end));

@@ -22,7 +22,9 @@ impl Work for Staging {
     fn start(&mut self, _: &mut Start<'_>) -> Result<()> {
         match self {
             Self::In(run_state) => run_state.with_frame(|frame| {
-                frame.copy_in().map(|()| frame.define_for_run(&run_state.program.frame_uses))
+                frame.copy_in();
+                frame.define_for_run(&run_state.program.frame_uses);
+                Ok(())
             }),
             Self::Out(run_state) => run_state.with_frame(|frame| frame.copy_out()),
         }

@@ -1,7 +1,11 @@
 //! Copies between ordinary and pinned memory, fast enough to keep the link busy.
 
-use crate::base::error::{Error, Result};
-use crate::runtime::reactor::cores;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::base::lock::{Condvar, Mutex};
+use crate::runtime::reactor::{Workers, cores};
 
 const MAX_THREADS: usize = 8;
 /// A thread is worth starting for this many bytes.
@@ -12,23 +16,68 @@ pub(crate) fn threads_for(bytes: usize) -> usize {
     (bytes / MIN_SHARE).min(cores()).clamp(1, MAX_THREADS)
 }
 
-/// Copies between slices of equal length, on several threads if they are long. Blocks.
-pub(crate) fn copy_in_parallel(from: &[u8], to: &mut [u8]) -> Result<()> {
-    if from.len() < MIN_SHARE {
-        to.copy_from_slice(from);
-        return Ok(());
-    }
-    let share = from.len().div_ceil(threads_for(from.len()));
-    let mut shares = from.chunks(share).zip(to.chunks_mut(share));
-    let own = shares.next();
-    std::thread::scope(|scope| {
-        for (from, to) in shares {
-            let thread = std::thread::Builder::new().name("overlane-staging".into());
-            thread.spawn_scoped(scope, || copy_past_caches(from, to)).map_err(Error::no_thread)?;
+/// The threads that help with long copies. They take the copies in turn, so that the first of several
+/// ends early and its upload can start.
+pub(crate) struct Copiers(Workers);
+
+/// Threads take a copy in pieces of this size.
+const PIECE: usize = 256 << 10;
+
+/// A copy that several threads work on.
+struct SharedCopy {
+    from: usize,
+    to: usize,
+    len: usize,
+    /// The offset of the first piece that no thread has taken.
+    next: AtomicUsize,
+    bytes_done: Mutex<usize>,
+    is_done: Condvar,
+}
+
+impl SharedCopy {
+    fn work(&self) {
+        let pieces = std::iter::repeat_with(|| self.next.fetch_add(PIECE, Relaxed));
+        let mut done = 0;
+        for start in pieces.take_while(|&start| start < self.len) {
+            let len = PIECE.min(self.len - start);
+            let (from, to) = (self.from + start, self.to + start);
+            // SAFETY: only this thread has taken the piece, and `Copiers::copy` keeps both slices borrowed
+            // until the piece has been counted as done.
+            unsafe {
+                copy_past_caches(
+                    std::slice::from_raw_parts(std::ptr::with_exposed_provenance(from), len),
+                    std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(to), len),
+                );
+            }
+            done += len;
         }
-        own.into_iter().for_each(|(from, to)| copy_past_caches(from, to));
-        Ok(())
-    })
+        *self.bytes_done.lock() += done;
+        self.is_done.notify_one();
+    }
+}
+
+impl Copiers {
+    pub fn new() -> Self {
+        Self(Workers::up_to(MAX_THREADS.min(cores())))
+    }
+
+    /// Copies between slices of equal length, on several threads if they are long. Blocks.
+    pub fn copy(&self, from: &[u8], to: &mut [u8]) {
+        if from.len() < MIN_SHARE || from.len() != to.len() {
+            return to.copy_from_slice(from);
+        }
+        let (next, bytes_done, is_done) = Default::default();
+        let (len, from, to) =
+            (from.len(), from.as_ptr().expose_provenance(), to.as_mut_ptr().expose_provenance());
+        let copy = Arc::new(SharedCopy { from, to, len, next, bytes_done, is_done });
+        for _ in 1..(2 * threads_for(len)).min(MAX_THREADS + 1).min(cores()) {
+            let copy = copy.clone();
+            self.0.spawn(move || copy.work());
+        }
+        // The helpers may all be waiting for another copy's mapped file.
+        copy.work();
+        copy.is_done.wait_while(&mut copy.bytes_done.lock(), |done| *done < len);
+    }
 }
 
 /// Copies with non-temporal stores, which need not read the old bytes first. `memcpy` would not use

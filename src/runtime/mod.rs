@@ -9,6 +9,7 @@ pub(crate) mod measure;
 pub(crate) mod memory;
 pub(crate) mod reactor;
 pub(crate) mod shared_arena;
+mod variables;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -36,6 +37,8 @@ pub(crate) struct Runtime {
     pub memory: Arc<Memory>,
     pub shared_arena: SharedArena,
     pub leases: LeaseRegistry,
+    pub copiers: host_copy::Copiers,
+    variables: variables::Variables,
     /// Held while work is ordered on lasting buffers, so that all buffers agree on one order.
     pub order: Mutex<(), { rank::ORDER }>,
     /// How many segments have been submitted op by op, for each reason.
@@ -85,6 +88,8 @@ impl Runtime {
             reactor,
             shared_arena: SharedArena::default(),
             leases: LeaseRegistry::default(),
+            copiers: host_copy::Copiers::new(),
+            variables: Default::default(),
             order: Mutex::new(()),
             on_streams: Default::default(),
             replayed: AtomicU64::new(0),

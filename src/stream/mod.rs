@@ -161,6 +161,7 @@ impl Stream {
             function: Function::default(),
             geometry: grid.geometry(),
             values,
+            packing: None,
         };
         // SAFETY: the caller promises that the kernel touches only its arguments, as declared, and
         // `claims` were made from those arguments.

@@ -5,16 +5,17 @@ mod model;
 
 use std::sync::Arc;
 
-use crate::backend::cuda::cache;
+use crate::backend::cuda::build::Build;
 use crate::backend::cuda::headers::Headers;
-use crate::backend::cuda::nvrtc::Compiled;
+use crate::backend::cuda::outline::Entry;
+use crate::backend::cuda::packing::pack;
 use crate::backend::cuda::signature::Signature;
 pub use crate::backend::sim::Simulator;
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::pending::Pending;
 use crate::executor::Executor;
 use crate::graph::{Graph, Operand, Storage};
-use crate::kernel::{Code, Kernel, Value};
+use crate::kernel::{Kernel, Value};
 use crate::plan::{Plan, PlanOptions};
 use crate::program::Program;
 use crate::program::frame::Frame;
@@ -155,11 +156,27 @@ pub fn kernels(graph: &Graph) -> impl Iterator<Item = Kernel> {
     })
 }
 
-fn compiled(kernel: &Kernel, card: (u32, u32), to_chain: bool) -> Result<Compiled> {
-    let Code::Source(source) = kernel.code() else {
-        return Err(Error::invalid("not CUDA source"));
-    };
-    cache::compile(kernel, source, &Headers::of(kernel), card, to_chain)
+fn build(kernel: &Kernel, capability: (u32, u32), wants_pdl: bool) -> Build<'_> {
+    Build { source: kernel.source(), headers: Headers::of(kernel.source()), capability, wants_pdl }
+}
+
+/// The kernel's symbol, what its PTX says of it, and its module's image.
+fn compiled(kernel: &Kernel, card: (u32, u32), to_chain: bool) -> Result<(String, Entry, Vec<u8>)> {
+    let build = build(kernel, card, to_chain);
+    let mut part = build.missing_parts(&[kernel], &[], None)?.pop().expect("none was loaded");
+    let symbol = build.symbol(&part.outline, kernel).expect("it was built for this").to_owned();
+    let entry = part.outline.kernels.remove(&symbol).unwrap_or_default();
+    Ok((symbol, entry, part.image))
+}
+
+/// How many `CUmodule`s it takes to load these lists of one module's kernels, one list after another.
+pub fn count_parts(loads: &[&[&Kernel]]) -> Result<usize> {
+    let (build, mut parts) = (build(loads[0][0], (9, 0), true), Vec::new());
+    for kernels in loads {
+        let new = build.missing_parts(kernels, &Vec::from_iter(&parts), None)?;
+        parts.extend(new.into_iter().map(|part| part.outline));
+    }
+    Ok(parts.len())
 }
 
 /// Compiles a kernel's source as it is for compute capability 9.0, and returns its symbol and its
@@ -170,12 +187,12 @@ pub fn compile(kernel: &Kernel) -> Result<(String, Vec<u8>)> {
 
 /// As [`compile`], for any compute capability. It may give PTX.
 pub fn compile_for(kernel: &Kernel, card: (u32, u32)) -> Result<(String, Vec<u8>)> {
-    compiled(kernel, card, false).map(|it| (it.symbol.to_string_lossy().into_owned(), it.image))
+    compiled(kernel, card, false).map(|(symbol, _, image)| (symbol, image))
 }
 
 /// Whether a replay may launch the kernel ahead of the one before it.
 pub fn is_chained(kernel: &Kernel) -> Result<bool> {
-    compiled(kernel, (9, 0), true).map(|it| it.supports_pdl)
+    compiled(kernel, (9, 0), true).map(|it| it.1.supports_pdl)
 }
 
 /// Checks the kinds of each launch's arguments, and its block, as loading on a GPU does.
@@ -186,7 +203,8 @@ pub fn check_signatures(graph: &Graph) -> Result<()> {
             Operand::Scalar(_, element) => Value::from_bits(0, element),
             Operand::Access(_) | Operand::Count(_) => Value::Count(0),
         }));
-        Signature::new(&compiled(&launch.kernel, (9, 0), false)?.declaration)
+        let values = pack(launch.packing.as_deref(), &values, |_, _, _| Ok([0; 128]))?;
+        Signature::new(&compiled(&launch.kernel, (9, 0), false)?.1.declaration)
             .check(launch.geometry.threads, &values)
     })
 }

@@ -133,7 +133,8 @@ pub async fn until(holds: impl Fn() -> bool) {
 }
 
 /// Runs one test in a process of its own, and asserts that it passes and that the process ends.
-pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
+/// Returns its output.
+pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) -> String {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = prepare(command.args(["--exact", name, "--include-ignored"]).env(CHILD, "1"))
         .output()
@@ -143,6 +144,7 @@ pub fn rerun(name: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
     text.lines()
         .filter_map(|line| line.split_once("figures: "))
         .for_each(|line| println!("{name}: {}", line.1));
+    text
 }
 
 /// `OVERLANE_TEST_ROUNDS` multiplies what a fuzzer tries, and its time limit.
@@ -203,6 +205,12 @@ impl Suite {
 
     pub fn plain(&mut self, name: &str, test: fn() -> Outcome) {
         self.add(name, true, test);
+    }
+
+    /// Whether NVRTC finds the toolkit's headers.
+    pub fn has_toolkit(&self) -> bool {
+        let kernel = Kernel::cuda("k", "#include <nv/target>\n__global__ void k() {}");
+        self.has_nvrtc && !is_child() && overlane::testing::compile(&kernel).is_ok()
     }
 
     pub fn with_nvrtc(&mut self, name: &str, test: fn() -> Outcome) {

@@ -11,6 +11,12 @@ const TEST: &str = "installations::each_machine_gets_the_libraries_that_suit_it"
 
 pub fn register(suite: &mut Suite) {
     suite.add(TEST, suite.can_fake_libraries, each_machine_gets_the_libraries_that_suit_it);
+    let name = "installations::a_card_that_lacks_features_gives_the_same_results::cuda";
+    suite.add(
+        name,
+        suite.can_fake_libraries && suite.has_gpu,
+        a_card_that_lacks_features_gives_the_same_results,
+    );
 }
 
 /// A file's name, its version, and the first and last architecture that it knows.
@@ -102,5 +108,39 @@ fn each_machine_gets_the_libraries_that_suit_it() -> Outcome {
                 .env("EXPECTED_WORDS", words.join("\n"))
         });
     }
+    Ok(())
+}
+
+fn a_card_that_lacks_features_gives_the_same_results() -> Outcome {
+    let (folder, maps) = (tempfile::tempdir()?, std::fs::read_to_string("/proc/self/maps")?);
+    let real = maps
+        .split_whitespace()
+        .find(|it| it.contains("/libcuda.so"))
+        .ok_or("no driver is loaded")?;
+    std::fs::write(folder.path().join("it.c"), include_str!("../support/lesser_driver.c"))?;
+    let mut cc = std::process::Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-o", "libcuda.so", "it.c", "-Wl,--no-as-needed", real, "-ldl"]);
+    assert!(cc.current_dir(&folder).status()?.success());
+    let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let paths = std::env::join_paths(
+        [folder.path().into()].into_iter().chain(std::env::split_paths(&others)),
+    )?;
+    let output = rerun("programs::random_programs_match_the_model::cuda", |child| {
+        child
+            .env("LD_LIBRARY_PATH", paths)
+            .env("OVERLANE_TEST_PROGRAMS", "500")
+            .env("OVERLANE_TEST_SEED", "1");
+        child.env("LD_DEBUG", "files").env("LD_DEBUG_OUTPUT", folder.path().join("log"))
+    });
+    let logs = folder
+        .path()
+        .read_dir()?
+        .flatten()
+        .filter(|it| it.file_name().to_string_lossy().starts_with("log"));
+    let log = String::from_iter(logs.filter_map(|it| std::fs::read_to_string(it.path()).ok()));
+    assert!(
+        log.contains(&format!("{}/libcuda.so", folder.path().display())),
+        "the stand-in was not used: {output}"
+    );
     Ok(())
 }

@@ -2,17 +2,18 @@
 
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots, Triangle};
-use overlane::ops::{Float, Real};
+use overlane::ops::{Float, Holds, Real};
 use overlane::{Buffer, ErrorKind, Executor, Graph, Grid, Kernel, Op};
 
 use crate::harness::{Outcome, Suite, load};
 use crate::rig::{Rig, mismatch, number, report, run_all};
 
 pub fn register(suite: &mut Suite) {
-    tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other);
+    tests!(suite.plain: shapes_are_checked_when_the_op_is_added, blocks_that_are_apart_do_not_order_each_other, the_workspace_goes_by_the_product_the_card_and_the_budget);
     tests!(suite.on_cuda: a_matrix_of_more_than_2_to_the_31_elements_is_factored);
     tests!(suite.everywhere:
         products_agree_in_every_type_layout_and_batch,
+        a_product_can_have_a_bias_and_a_wider_result,
         triangular_ops_and_factorisations_agree,
         factors_of_zero_hide_nans_and_others_spread_them,
         ops_on_empty_matrices_harm_no_later_op,
@@ -124,6 +125,70 @@ fn products<T: Float>(gemm: Gemm<T>) -> Result<Rig, overlane::BoxError> {
     let (nothing, square) = (Matrix::row_major(c.range(..0), 2, 0), Matrix::row_major(c, 2, 2));
     rig.expect(gemm(1.0, nothing, nothing.t(), 3.0, square), c, vec![3.0; 4])?;
     Ok(rig)
+}
+
+fn biased<T: Float, C: Holds<T>>() -> Result<Rig, overlane::BoxError>
+where
+    f32: Holds<T>,
+{
+    let mut rig = Rig::new(3);
+    for nth in 0..12 {
+        let ([m, n, k], count) =
+            ([(); 3].map(|()| [1, 7, 16, 33][rig.random.usize(..4)]), 1 + nth % 3);
+        let mut batch =
+            |rows, columns| Vec::from_iter((0..count).map(|_| rig.matrix(rows, columns)));
+        let (a, b, old) = (batch(m, k), batch(k, n), batch(m, n));
+        let bias = rig.matrix(1, n).remove(0);
+        let plus = |term: &dyn Fn(usize, usize, usize) -> f64| {
+            Vec::from_iter((0..count).map(|at| {
+                let product = times(&a[at], &b[at]);
+                dense(m, n, |i, j| 2.0 * product[i][j] + term(at, i, j))
+            }))
+        };
+        let (with_bias, with_old) = (plus(&|_, _, j| bias[j]), plus(&|at, i, j| old[at][i][j]));
+        let [a, b] = [&a, &b].map(|it| rig.lay::<T>(it, None).matrix);
+        let (mut c, mut wide, bias) =
+            (rig.lay::<C>(&old, None), rig.lay::<f32>(&old, None), rig.give::<C>(&bias));
+        rig.expect_in(linalg::gemm_bias(2.0, a, b, bias, c.matrix), &mut c, &with_bias)?;
+        rig.expect_in(linalg::gemm_f32(2.0, a, b, 1.0, wide.matrix), &mut wide, &with_old)?;
+    }
+    Ok(rig)
+}
+
+async fn a_product_can_have_a_bias_and_a_wider_result(gpu: Executor) -> Outcome {
+    // All these sums are exact in `f32`, and not in half precision.
+    let exact =
+        [biased::<f32, f32>()?, biased::<f16, f32>()?, biased::<bf16, f32>()?].map(|it| (it, 0.0));
+    run_all(
+        &gpu,
+        exact.into_iter().chain([(biased::<f16, f16>()?, 1e-3), (biased::<bf16, bf16>()?, 8e-3)]),
+    )
+    .await?;
+    let mut graph = Graph::new();
+    let [a, c] = ["a", "c"].map(|name| graph.slot::<f32>(name, 6));
+    let (a, square) = (Matrix::row_major(a, 2, 3), Matrix::row_major(c.first(4), 2, 2));
+    let refused = graph.add(linalg::gemm_bias(1.0, a, a.t(), c.range(5..), square));
+    assert_error!(refused, ErrorKind::ShapeMismatch { .. }, "1 × 1", "2 × 2");
+    Ok(())
+}
+
+fn the_workspace_goes_by_the_product_the_card_and_the_budget() -> Outcome {
+    let mebibytes = |side: usize, options: overlane::PlanOptions| -> overlane::Result<u64> {
+        let mut graph = Graph::new();
+        let [a, c] = ["a", "c"]
+            .map(|name| Matrix::row_major(graph.slot::<f32>(name, side * side), side, side));
+        graph.add(linalg::gemm(1.0, a, a, 0.0, c))?;
+        graph.repeat("again", 2, |body| body.add(linalg::gemm(1.0, c, c, 0.0, a)).map(drop))?;
+        Ok(graph.plan_with(options.check(true))?.memory().device.get() >> 20)
+    };
+    let (new, mut older) = (overlane::PlanOptions::new, overlane::devices::Card::default());
+    older.blas_workspace = 4 << 20;
+    assert_eq!([mebibytes(64, new())?, mebibytes(2048, new())?], [4, 32]);
+    assert_eq!(
+        [mebibytes(2048, new().card(older))?, mebibytes(2048, new().budget(5 << 20))?],
+        [4, 4]
+    );
+    Ok(())
 }
 
 async fn products_agree_in_every_type_layout_and_batch(gpu: Executor) -> Outcome {

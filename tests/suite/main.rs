@@ -37,6 +37,7 @@ mod inlining;
 mod installations;
 mod interop;
 mod lasting;
+mod launches;
 mod libraries;
 mod linalg;
 mod loops;
@@ -72,6 +73,7 @@ mod submission;
 mod tensors;
 mod tools;
 mod tracker;
+mod variables;
 mod varying;
 
 fn main() -> std::process::ExitCode {
@@ -119,6 +121,8 @@ fn main() -> std::process::ExitCode {
         nn::register,
         installations::register,
         sources::register,
+        launches::register,
+        variables::register,
         libraries::register,
         host::register,
         lasting::register,

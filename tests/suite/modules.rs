@@ -3,11 +3,12 @@
 use overlane::testing::compile;
 use overlane::{Buffer, Executor, Graph, Grid, Kernel, PlanOptions, Program, Resident};
 
-use crate::harness::{Outcome, Suite};
+use crate::harness::{Outcome, Suite, is_child, runtime};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.with_nvrtc: an_edited_header_is_compiled_again, the_wait_changes_no_string);
     tests!(suite.on_cuda: a_program_keeps_its_code_and_a_new_load_gets_an_edited_header);
+    suite.add(PRINTS, suite.has_gpu, what_a_kernel_prints_shows_when_its_work_has_ended);
     tests!(suite.exclusively_on_cuda: kernels_that_nothing_holds_are_unloaded);
 }
 
@@ -103,4 +104,35 @@ async fn kernels_that_nothing_holds_are_unloaded(gpu: Executor) -> Outcome {
     assert!(tables()? <= 1, "{} tables are loaded", tables()?);
     assert_eq!(result(&kept).await?, 1000);
     Ok(())
+}
+
+const PRINTS: &str = "modules::what_a_kernel_prints_shows_when_its_work_has_ended::cuda";
+
+fn what_a_kernel_prints_shows_when_its_work_has_ended() -> Outcome {
+    if !is_child() {
+        let text = crate::harness::rerun(PRINTS, |child| child.arg("--nocapture"));
+        let order =
+            String::from_iter(text.split('@').skip(1).filter_map(|rest| rest.chars().next()));
+        assert_eq!(order, "dh".repeat(40), "{text}");
+        return Ok(());
+    }
+    let said = || {
+        // SAFETY: null stands for all of C's streams.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        println!("@host");
+    };
+    runtime().block_on(async {
+        let kernel =
+            Kernel::cuda("k", r#"__global__ void k(unsigned* y) { printf("@device\n"); *y = 1; }"#);
+        let gpu = Executor::new()?;
+        let (program, stream) = (loaded(&gpu, &kernel).await?, gpu.stream()?);
+        let out = gpu.zeros::<u32>("out", 1).await?;
+        for _ in 0..20 {
+            result(&program).await.map(|_| said())?;
+            // SAFETY: it writes one element.
+            unsafe { stream.launch(&kernel, Grid::new(1, 1), [out.write()]) }?;
+            stream.idle().await.map(|()| said())?;
+        }
+        Ok(())
+    })
 }

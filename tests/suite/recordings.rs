@@ -12,7 +12,7 @@ use overlane::{
 };
 
 use crate::harness::{Outcome, Suite, until};
-use crate::programs::code::fill_closure;
+use crate::programs::code::{Closure, closure};
 
 pub fn register(suite: &mut Suite) {
     macro_rules! where_recorded {
@@ -81,7 +81,10 @@ fn filling(closures: usize, shape: fn(Length) -> Extent) -> Result<(Graph, Lengt
     for _ in 0..closures {
         // SAFETY: the closure writes as many elements as it is told.
         graph.add(unsafe {
-            Op::raw(fill_closure().capturable(), (x.first(shape(n)).write(), shape(n), 1u32))
+            Op::raw(
+                closure(Closure::Fill, false).capturable(),
+                (x.first(shape(n)).write(), shape(n), 1u32),
+            )
         })?;
     }
     graph.add(ops::sum(x.first(n), total))?;
@@ -164,7 +167,7 @@ async fn stats_and_profiles_say_why_a_run_was_on_streams(gpu: Executor) -> Outco
     assert_eq!(reasons(&program, 5, plain()).await?, [ReplayMiss::Disabled]);
     let y = graph.buffer::<u32>("y", 1);
     // SAFETY: the closure writes one element.
-    graph.add(unsafe { Op::raw(fill_closure(), (y.write(), 1usize, 1u32)) })?;
+    graph.add(unsafe { Op::raw(closure(Closure::Fill, false), (y.write(), 1usize, 1u32)) })?;
     assert_eq!(reasons(&load(&gpu, &graph).await?, 5, plain()).await?, [ReplayMiss::NotCapturable]);
     assert!(
         gpu.stats().why_on_streams.iter().all(|(_, count)| count == 1)

@@ -339,12 +339,10 @@ async fn wrong_arguments_and_too_much_shared_memory_are_refused_at_load(gpu: Exe
         "task.cu(2)"
     );
     let large = "template <int N> __device__ void large(int* x) { __shared__ int s[10000]; s[*x] = N; __syncthreads(); *x = s[1]; }";
-    load(&[task("large<1>", large)]).await?;
-    assert_error!(
-        load(&[task("large<1>", large), task("large<2>", large)]).await,
-        ErrorKind::Compile { .. },
-        "dynamic shared memory"
-    );
+    let many = ["large<1>", "large<2>", "large<3>", "large<4>", "large<5>", "large<6>"]
+        .map(|name| task(name, large));
+    load(&many[..1]).await?;
+    assert_error!(load(&many).await, ErrorKind::Compile { .. }, "dynamic shared memory");
     let all = gpu.device().shared_memory_per_block.unwrap().get() as usize;
     let greedy = task("greedy", "__device__ void greedy(int*) {}").shared_memory(all);
     assert_error!(load(&[greedy]).await, ErrorKind::Unavailable { .. }, "Resident::Never");

@@ -16,8 +16,7 @@ pub fn register(suite: &mut Suite) {
         an_argument_of_the_wrong_kind_is_refused,
         built_in_ops_pass_the_right_kinds,
     );
-    let has_toolkit = !is_child()
-        && compile(&including(["nv/target"].into_iter(), "__global__ void k() {}")).is_ok();
+    let has_toolkit = suite.has_toolkit();
     suite.add("sources::the_toolkits_headers_compile", has_toolkit, the_toolkits_headers_compile);
     tests!(suite.on_cuda: loading_refuses_wrong_kinds_blocks_and_names);
 }

@@ -4,6 +4,7 @@ mod heap;
 mod item;
 mod ranks;
 mod threads;
+mod variables;
 
 use std::collections::HashMap;
 use std::ptr::NonNull;
@@ -24,7 +25,7 @@ use crate::base::bytes::Bytes;
 use crate::base::device::{Device, DeviceInfo, Space};
 use crate::base::error::{Error, Result};
 use crate::graph::is_send;
-use crate::kernel::{Kernel, Value};
+use crate::kernel::{Kernel, Module, Value};
 
 /// What carries out the streams: threads, or the simulator.
 pub(crate) trait Engine: Send + Sync + 'static {
@@ -58,6 +59,7 @@ pub(crate) struct Cpu<E> {
     engine: E,
     info: DeviceInfo,
     heap: Heap,
+    variables: variables::Variables,
     /// Each stream's counter. A queued signal holds a clone of the `Arc`, as it may outlive the back end.
     counters: Mutex<HashMap<usize, Arc<AtomicU64>>>,
     watcher: Mutex<Option<Unparker>>,
@@ -95,6 +97,7 @@ impl<E: Engine> Cpu<E> {
             engine,
             info,
             heap: Heap::new(capacity),
+            variables: Default::default(),
             counters: Mutex::default(),
             watcher: Mutex::new(None),
         }
@@ -142,6 +145,10 @@ impl<E: Engine> Backend for Cpu<E> {
     fn prepare(&self, kernel: &Kernel) -> Result<Function> {
         self.engine.call("prepare")?;
         item::twin(kernel.host_code(), Some(kernel)).map(|_| Function::default())
+    }
+
+    fn variable(&self, module: &Module, name: &str, bytes: u64) -> Result<super::Variable> {
+        self.variables.get(&self.heap, module, name, bytes)
     }
 
     fn check(&self, command: &Command) -> Result<()> {

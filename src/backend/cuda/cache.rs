@@ -1,9 +1,8 @@
 //! Keeps compiled cubins on disk. A cache that is missing, damaged or read-only only costs time.
 //!
-//! A file holds the SHA-256 of its name and the rest, a byte that says whether the kernel starts with
-//! `griddepcontrol.wait`, the kernel's symbol, a NUL, its declaration, a NUL, and the cubin or PTX.
+//! A file holds the SHA-256 of its name and the rest, the module's outline as a line of JSON, and the
+//! cubin or PTX.
 
-use std::ffi::CStr;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -12,21 +11,19 @@ use hmac_sha256::Hash as Sha256;
 
 use super::compilers;
 use super::headers::Headers;
-use super::nvrtc::{Compiled, Nvrtc};
+use super::nvrtc::{Compiled, Job, Nvrtc};
 use super::pdl;
 use crate::base::error::Result;
-use crate::kernel::Kernel;
 
 /// Past either bound, the entries that have gone unused for longest are removed.
 const MAX_BYTES: u64 = 512 << 20;
 const MAX_ENTRIES: usize = 4096;
 /// Raised whenever the same kernel would now compile to other code.
-const REVISION: u8 = 4;
+const REVISION: u8 = 5;
 
 /// With `wants_pdl`, the source gets `griddepcontrol.wait` where that can be done: see [`pdl`].
 pub(crate) fn compile(
-    kernel: &Kernel,
-    source: &str,
+    job: Job<'_>,
     headers: &Headers,
     capability: (u32, u32),
     wants_pdl: bool,
@@ -36,18 +33,24 @@ pub(crate) fn compile(
     let (major, minor) = nvrtc.version;
     let wants_pdl = wants_pdl && capability >= (9, 0);
     let form = if wants_pdl { "chained" } else { "plain" };
-    let name = format!("{}-nvrtc{major}.{minor}-{target}-{form}", key(kernel, headers, nvrtc));
+    let name = format!("{}-nvrtc{major}.{minor}-{target}-{form}", key(job, headers, nvrtc));
     if let Some(compiled) = folder.as_ref().and_then(|folder| read(folder, &name)) {
         return Ok(compiled);
     }
     // An error's log must be about the source as it was given.
-    let chained = wants_pdl.then(|| nvrtc.compile(kernel, &pdl::with_waits(source), target));
+    let with_waits = |except: &[String]| {
+        nvrtc.compile(Job { text: &pdl::with_waits(job.text, except), ..job }, target).ok()
+    };
+    let chained = wants_pdl.then(|| with_waits(&[])).flatten().and_then(|first| {
+        let with_own = pdl::waiting_twice(&first.1);
+        if with_own.is_empty() { Some(first) } else { with_waits(&with_own) }
+    });
     let compiled = match chained {
-        Some(Ok((compiled, ptx))) if !pdl::has_stray_wait(&ptx) => compiled,
-        _ => nvrtc.compile(kernel, source, target)?.0,
+        Some((compiled, ptx)) if !pdl::has_stray_wait(&ptx) => compiled,
+        _ => nvrtc.compile(job, target)?.0,
     };
     // A header may have been edited meanwhile.
-    if let Some(folder) = folder.filter(|_| headers.is_unchanged(Headers::of(kernel))) {
+    if let Some(folder) = folder.filter(|_| headers.is_unchanged(Headers::of(job.source))) {
         let kept =
             write(&folder, &name, &compiled).and_then(|()| prune(&folder, MAX_BYTES, MAX_ENTRIES));
         _ = kept
@@ -56,11 +59,12 @@ pub(crate) fn compile(
     Ok(compiled)
 }
 
-fn key(kernel: &Kernel, headers: &Headers, nvrtc: &Nvrtc) -> String {
+fn key(Job { source, text, instances, .. }: Job<'_>, headers: &Headers, nvrtc: &Nvrtc) -> String {
     let toolkit =
         nvrtc.includes.iter().map(|it| (it, it.metadata().and_then(|it| it.modified()).ok()));
-    let rest = format!("{REVISION} {headers:?} {:?}", Vec::from_iter(toolkit));
-    let hash = Sha256::hash(&[kernel.digest(), rest.as_bytes()].concat());
+    let given = (text, &source.options, &source.headers, &source.instances, instances);
+    let all = format!("{:?}", (REVISION, given, headers, Vec::from_iter(toolkit)));
+    let hash = Sha256::hash(all.as_bytes());
     hash.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -130,14 +134,10 @@ fn read(folder: &Path, name: &str) -> Option<Compiled> {
     file.read_to_end(&mut bytes).ok()?;
     let (_, rest) =
         bytes.split_at_checked(32).filter(|(sum, rest)| **sum == checksum(name, rest))?;
-    let (&flag, rest) = rest.split_first()?;
-    let symbol = CStr::from_bytes_until_nul(rest).ok()?;
-    let rest = &rest[symbol.count_bytes() + 1..];
-    let declaration = CStr::from_bytes_until_nul(rest).ok()?.to_str().ok()?;
+    let (line, image) = rest.split_at(rest.iter().position(|&byte| byte == b'\n')? + 1);
     // `prune` takes this for the time of the last use.
     _ = file.set_modified(std::time::SystemTime::now());
-    let (image, declaration) = (rest[declaration.len() + 1..].to_vec(), declaration.to_owned());
-    Some(Compiled { symbol: symbol.to_owned(), image, supports_pdl: flag == 1, declaration })
+    Some(Compiled { image: image.to_vec(), outline: serde_json::from_slice(line).ok()? })
 }
 
 /// Renaming a private temporary file means that no process sees half an entry.
@@ -146,14 +146,7 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(folder)?;
-    let rest = [
-        &[compiled.supports_pdl.into()],
-        compiled.symbol.as_bytes_with_nul(),
-        compiled.declaration.as_bytes(),
-        &[0],
-        &compiled.image,
-    ]
-    .concat();
+    let rest = [&serde_json::to_vec(&compiled.outline)?, &b"\n"[..], &compiled.image].concat();
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(&checksum(name, &rest))?;
     file.write_all(&rest)?;
@@ -163,20 +156,15 @@ fn write(folder: &Path, name: &str, compiled: &Compiled) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::outline::Outline;
     use super::*;
 
     #[test]
     fn an_entry_reads_back_whole_or_not_at_all() {
         let root = tempfile::tempdir().unwrap();
-        let (folder, compiled) = (
-            root.path().join("a/b"),
-            Compiled {
-                symbol: c"_Z1f".into(),
-                image: vec![0, 1, 2, 0],
-                supports_pdl: true,
-                declaration: "(.param .f32 a)".into(),
-            },
-        );
+        let (folder, outline) =
+            (root.path().join("a/b"), Outline::of(".entry f(\n.param .f32 a) {}"));
+        let compiled = Compiled { image: vec![0, 10, 2, 0], outline };
         write(&folder, "k", &compiled).unwrap();
         assert_eq!(read(&folder, "k"), Some(compiled));
         let bytes = fs::read(folder.join("k")).unwrap();
@@ -190,12 +178,7 @@ mod tests {
     fn pruning_keeps_what_was_used_last_and_every_other_file() {
         let folder = tempfile::tempdir().unwrap();
         let name = |nth: u64| format!("{nth:064x}-nvrtc13.0-sm90-plain");
-        let compiled = Compiled {
-            symbol: c"k".into(),
-            image: vec![1; 65],
-            supports_pdl: false,
-            declaration: String::new(),
-        };
+        let compiled = Compiled { image: vec![1; 25], outline: Outline::default() };
         for nth in 0..5 {
             write(folder.path(), &name(nth), &compiled).unwrap();
             let long_ago = std::time::UNIX_EPOCH + std::time::Duration::from_secs(nth);
@@ -219,12 +202,7 @@ mod tests {
         let (folder, mode) = (root.path().join("cache"), |path: &Path| {
             path.metadata().unwrap().permissions().mode() & 0o777
         });
-        let compiled = Compiled {
-            symbol: c"k".into(),
-            image: vec![1],
-            supports_pdl: false,
-            declaration: String::new(),
-        };
+        let compiled = Compiled { image: vec![1], outline: Outline::default() };
         ["k", "shared", "theirs"]
             .into_iter()
             .for_each(|name| write(&folder, name, &compiled).unwrap());

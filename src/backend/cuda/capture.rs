@@ -12,11 +12,46 @@ use cudarc::driver::sys;
 use super::context::Context;
 use super::discover;
 use crate::base::device::Library;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::nvidia::call::{Handle, cu, cu_get};
 use crate::nvidia::newer;
 
 const NON_BLOCKING: u32 = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+
+/// A graph that is destroyed when it is dropped.
+pub(super) struct OwnedGraph(pub sys::CUgraph);
+
+impl OwnedGraph {
+    pub fn leak(self) -> sys::CUgraph {
+        std::mem::ManuallyDrop::new(self).0
+    }
+}
+
+impl Drop for OwnedGraph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours.
+        unsafe { sys::cuGraphDestroy(self.0) };
+    }
+}
+
+pub(super) fn warn_not_captured(error: &Error) {
+    tracing::warn!(%error, "a raw call could not be captured, so its segment runs on streams");
+}
+
+/// # Safety
+/// The graph is the caller's.
+pub(super) unsafe fn nodes_of(graph: sys::CUgraph) -> Result<Vec<sys::CUgraphNode>> {
+    let mut count = 0;
+    // SAFETY: the first call writes a count, and the second that many nodes.
+    unsafe {
+        cu!(cuGraphGetNodes(graph, null_mut(), &mut count))?;
+        let mut nodes = vec![null_mut(); count];
+        (count > 0)
+            .then(|| cu!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)))
+            .transpose()?;
+        Ok(nodes)
+    }
+}
 
 impl Context {
     /// `None` if the work must stay on streams, where an error of the closure's own shows too.
@@ -25,29 +60,38 @@ impl Context {
         libraries: impl IntoIterator<Item = Library>,
         call: impl FnOnce(sys::CUstream) -> Result<()>,
     ) -> Result<Option<sys::CUgraph>> {
-        let (mut private, mut graph) = (self.capturing.lock(), null_mut());
+        let mut private = self.capturing.lock();
         let stream = private.map_or_else(|| self.private_stream().map(Handle), Ok)?.0;
         if private.replace(Handle(stream)).is_none() {
             self.owned.lock().streams.push(Handle(stream));
         }
+        let captured = self.capture_on(stream, libraries, call)?;
+        // SAFETY: the graph has just been made.
+        let rebound =
+            captured.and_then(|(graph, ())| unsafe { self.rebind(graph.0) }.map(|()| graph));
+        Ok(rebound.inspect_err(warn_not_captured).ok().map(OwnedGraph::leak))
+    }
+
+    /// Captures `call` on a stream that the caller has to itself. The inner error is the capture's own.
+    pub fn capture_on<T>(
+        &self,
+        stream: sys::CUstream,
+        libraries: impl IntoIterator<Item = Library>,
+        call: impl FnOnce(sys::CUstream) -> Result<T>,
+    ) -> Result<Result<(OwnedGraph, T)>> {
         libraries
             .into_iter()
             .try_for_each(|library| self.handles.get(stream, library, None).map(drop))?;
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the lock makes the stream ours, and the capture always ends.
-        unsafe {
-            let captured = cu!(cuStreamBeginCapture_v2(stream, mode)).and_then(|()| {
+        // SAFETY: the caller has the stream, and the capture always ends.
+        Ok(unsafe {
+            cu!(cuStreamBeginCapture_v2(stream, mode)).and_then(|()| {
                 let called = call(stream);
-                cu!(cuStreamEndCapture(stream, &mut graph)).and(called)
-            });
-
-            let captured = captured.and_then(|()| self.rebind(graph));
-            if let Err(error) = &captured {
-                tracing::warn!(%error, "a raw call could not be captured, so its segment runs on streams");
-                (!graph.is_null()).then(|| sys::cuGraphDestroy(graph));
-            }
-            Ok(captured.is_ok().then_some(graph))
-        }
+                let mut graph = null_mut();
+                let graph = cu!(cuStreamEndCapture(stream, &mut graph)).map(|()| OwnedGraph(graph));
+                called.and_then(|called| Ok((graph?, called)))
+            })
+        })
     }
 
     /// Moves captured nodes to this context. An edge between contexts takes microseconds, and a
@@ -56,15 +100,9 @@ impl Context {
     /// # Safety
     /// The graph is the caller's.
     unsafe fn rebind(&self, graph: sys::CUgraph) -> Result<()> {
-        let mut count = 0;
         // SAFETY: each call writes only what it is given, and zero is valid for every parameter.
         unsafe {
-            cu!(cuGraphGetNodes(graph, null_mut(), &mut count))?;
-            let mut nodes = vec![null_mut(); count];
-            (count > 0)
-                .then(|| cu!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)))
-                .transpose()?;
-            for node in nodes {
+            for node in nodes_of(graph)? {
                 let mut kind = 0;
                 newer::cuGraphNodeGetType(node, &mut kind)?;
                 let mut any = newer::NodeParams::new(kind);

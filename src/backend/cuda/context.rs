@@ -90,6 +90,15 @@ impl Context {
         Current::enter(self.raw, self.is_lent)
     }
 
+    /// A stream that lives as long as the context, which is current.
+    pub fn new_stream(&self) -> Result<sys::CUstream> {
+        // SAFETY: a context is current.
+        let stream =
+            unsafe { cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        self.owned.lock().streams.push(Handle(stream));
+        Ok(stream)
+    }
+
     /// Whether one of its streams has nothing left to do.
     pub fn query(&self, stream: sys::CUstream) -> Result<bool> {
         let _current = self.enter()?;

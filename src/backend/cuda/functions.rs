@@ -1,29 +1,28 @@
 //! Loads kernels, and checks launches against their real parameters and limits.
 
-use std::ffi::{CStr, c_void};
 use std::ops::Range;
 
-use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUjit_option, CUresult};
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUresult};
 use smallvec::SmallVec;
 
-use super::context::Context;
-use super::headers::Headers;
 use super::names::no_such_kernel;
-use super::nvrtc::{Compiled, c_string, failure};
-use super::signature::{self, Signature};
-use super::{cache, image, includes};
+use super::nvrtc::{c_string, failure};
+use super::part::{Part, load_function};
+use super::signature::Signature;
+use super::{Gpu, params};
 use crate::backend::Function;
 use crate::backend::stalls::SlowCall;
-use crate::base::device::DeviceInfo;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::Geometry;
-use crate::kernel::{Code, Kernel, Value};
-use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::kernel::{Kernel, Value};
+use crate::nvidia::call::{Handle, cu, cu_get, has_code};
 use crate::nvidia::newer;
 
-/// A module, and the one kernel of it that is used.
+/// Every card that has clusters allows this many blocks in one.
+const PORTABLE_CLUSTER: u32 = 8;
+
+/// A kernel of a loaded module.
 pub(super) struct Loaded {
-    pub module: Handle<sys::CUmodule>,
     pub raw: Handle<sys::CUfunction>,
     /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
     pub supports_pdl: bool,
@@ -40,73 +39,27 @@ impl Loaded {
         loaded.ok_or_else(|| Error::invalid("the kernel is not loaded"))
     }
 
-    /// Compiles and loads. Blocks.
-    pub fn new(
-        context: &Context,
-        device: &DeviceInfo,
-        kernel: &Kernel,
-        headers: &Headers,
-    ) -> Result<Self> {
-        let given = |image, declaration| {
-            c_string(kernel, kernel.name()).map(|symbol| Compiled {
-                symbol,
-                image,
-                supports_pdl: false,
-                declaration,
-            })
-        };
-        let Compiled { symbol, image, supports_pdl, declaration } = match kernel.code() {
-            Code::Source(source) => cache::compile(
-                kernel,
-                source,
-                headers,
-                device.compute_capability.unwrap_or_default(),
-                true,
-            )?,
-            _ if !kernel.options().is_empty() || !kernel.headers().is_empty() => {
-                return Err(failure(
-                    kernel,
-                    "options and headers apply only to CUDA source".into(),
-                ));
-            }
-            Code::Ptx(ptx) => {
-                let ptx = includes::without_mark(ptx).trim_end_matches('\0');
-                given(
-                    c_string(kernel, ptx)?.into_bytes_with_nul(),
-                    signature::declaration(ptx, kernel.name()),
-                )?
-            }
-            Code::Cubin(bytes) if image::is_whole(bytes) => given(bytes.to_vec(), String::new())?,
-            Code::Cubin(_) => {
-                return Err(failure(kernel, "the bytes are not a whole cubin or fatbin".into()));
-            }
-        };
-        let _current = context.enter()?;
-        let _slow = SlowCall::begin();
-        let (module, raw) = load_entry(context, &image, &symbol).map_err(|(error, log)| {
-            let names = match kernel.code() {
-                Code::Ptx(ptx) => signature::kernels(ptx),
-                _ => image::kernels(&image).unwrap_or_default(),
-            };
-            match error.is_device_fault() {
-                true => error,
-                false if has_code(&error, CUresult::CUDA_ERROR_NOT_FOUND) && !names.is_empty() => {
-                    no_such_kernel(kernel, &names)
+    /// Blocks.
+    pub fn new(gpu: &Gpu, part: &Part, kernel: &Kernel, symbol: &str) -> Result<Self> {
+        let (device, name) = (&gpu.info, c_string(kernel.name(), symbol)?);
+        let (_current, _slow) = (gpu.context.enter()?, SlowCall::begin());
+        // SAFETY: the part is loaded, in the context that has just been entered.
+        let raw =
+            unsafe { load_function(part.module, &name) }.map_err(|error| match &part.kernels {
+                _ if error.is_device_fault() => error,
+                names if has_code(&error, CUresult::CUDA_ERROR_NOT_FOUND) && !names.is_empty() => {
+                    no_such_kernel(kernel, names.clone())
                 }
-                false => failure(kernel, format!("{error}\n{log}").trim_end().to_owned()),
-            }
-        })?;
-        let (mut parameters, signature) = (Vec::new(), Signature::new(&declaration));
+                _ => failure(kernel.name(), error.to_string()),
+            })?;
+        let entry = part.outline.kernels.get(symbol).cloned().unwrap_or_default();
+        let (supports_pdl, signature) = (entry.supports_pdl, Signature::new(&entry.declaration));
         // SAFETY: the function has just been loaded, and each call writes only the numbers given.
         unsafe {
-            loop {
-                let (mut offset, mut size) = (0, 0);
-                match newer::cuFuncGetParamInfo(raw.0, parameters.len(), &mut offset, &mut size) {
-                    // The driver tells how many there are only by refusing the index after the last.
-                    Err(error) if has_code(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => break,
-                    result => result?,
-                }
-                parameters.push(offset..offset + size);
+            let parameters = parameters(raw.0)?;
+            if device.compute_capability >= Some((9, 0)) {
+                let large = Attribute::CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+                cu!(cuFuncSetAttribute(raw.0, large, 1))?;
             }
             let get =
                 |attribute| cu_get!(cuFuncGetAttribute(attribute, raw.0)).map(|value| value as u64);
@@ -116,19 +69,61 @@ impl Loaded {
             let dynamic = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu!(cuFuncSetAttribute(raw.0, dynamic, max_shared_bytes as i32))?;
             let max_threads = get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-            Ok(Self {
-                module,
-                raw,
-                supports_pdl,
-                parameters,
-                signature,
-                max_threads,
-                max_shared_bytes,
-            })
+            Ok(Self { raw, supports_pdl, parameters, signature, max_threads, max_shared_bytes })
         }
     }
 
-    pub fn check(&self, device: &DeviceInfo, geometry: &Geometry, values: &[Value]) -> Result<()> {
+    /// How many blocks of this shape an idle chip holds at once.
+    pub fn max_blocks(&self, gpu: &Gpu, geometry: &Geometry) -> Result<u64> {
+        let (_current, raw) = (gpu.context.enter()?, self.raw.0);
+        let (threads, shared) = (geometry.threads.iter().product::<u32>(), geometry.shared_bytes);
+        let cluster = geometry.cluster.iter().product::<u32>();
+        // SAFETY: the function is loaded, and each call writes one number.
+        unsafe {
+            if cluster > 1 {
+                let one = Geometry { blocks: geometry.cluster, is_cooperative: false, ..*geometry };
+                let mut attributes = params::attributes(&one, 0);
+                let launch = params::launch(&one, std::ptr::null_mut(), &mut attributes);
+                return match cu_get!(cuOccupancyMaxActiveClusters(raw, &launch)) {
+                    Err(error) if has_code(&error, CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE) => {
+                        Ok(0)
+                    }
+                    clusters => Ok(clusters? as u64 * u64::from(cluster)),
+                };
+            }
+            let each = cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                raw,
+                threads as i32,
+                shared as usize
+            ))?;
+            Ok(each as u64 * gpu.info.processors as u64)
+        }
+    }
+
+    /// Refuses clusters and cooperative grids that the card cannot hold.
+    fn check_room(&self, gpu: &Gpu, geometry: &Geometry) -> Result<()> {
+        let cluster = geometry.cluster.iter().product::<u32>();
+        let lacks = |what: String, remedy| {
+            Err(ErrorKind::Unavailable { what: format!("{} has {what}", gpu.info.name), remedy }
+                .into())
+        };
+        if cluster > 1 && gpu.info.compute_capability < Some((9, 0)) {
+            lacks("no clusters".into(), "they need compute capability 9.0")
+        } else if cluster > PORTABLE_CLUSTER && self.max_blocks(gpu, geometry)? == 0 {
+            lacks(format!("no room for a cluster of {cluster} such blocks"), "use 8 at most")
+        } else if !geometry.is_cooperative {
+            Ok(())
+        } else if !gpu.features.has_cooperative_launch {
+            lacks("no cooperative launches".into(), "split the kernel where its grid synchronises")
+        } else {
+            let blocks = geometry.blocks.into_iter().map(u128::from).product();
+            let what = "the number of blocks in a cooperative launch of this kernel";
+            ErrorKind::limit(what, blocks, self.max_blocks(gpu, geometry)?).map(drop)
+        }
+    }
+
+    /// `values` has one for each parameter.
+    pub fn check(&self, gpu: &Gpu, geometry: &Geometry, values: &[Value]) -> Result<()> {
         let threads = geometry.threads.into_iter().map(u128::from).product();
         ErrorKind::limit(
             "the number of threads in a block of this kernel",
@@ -140,14 +135,7 @@ impl Loaded {
             geometry.shared_bytes.into(),
             self.max_shared_bytes,
         )?;
-        if geometry.cluster != [1; 3] && device.compute_capability < Some((9, 0)) {
-            let what = format!("{} has no clusters", device.name);
-            return Err(ErrorKind::Unavailable {
-                what,
-                remedy: "they need compute capability 9.0",
-            }
-            .into());
-        }
+        self.check_room(gpu, geometry)?;
         let sizes = SmallVec::<[usize; 16]>::from_iter(self.parameters.iter().map(Range::len));
         let fits = |at: usize| match &values[at] {
             Value::Memory(..) => sizes[at] == 8,
@@ -171,38 +159,20 @@ impl Loaded {
     }
 }
 
-fn has_code(error: &Error, result: CUresult) -> bool {
-    matches!(error.kind(), ErrorKind::Driver { code, .. } if *code == result as i32)
-}
-
-/// Loads a module in the current context and returns it with one entry, or an error and the driver's log.
-pub(super) fn load_entry(
-    context: &Context,
-    image: &[u8],
-    symbol: &CStr,
-) -> Result<(Handle<sys::CUmodule>, Handle<sys::CUfunction>), (Error, String)> {
-    let mut log = vec![0u8; 16 << 10];
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values: [*mut c_void; 2] =
-        [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(log.len() - 1)];
-    // SAFETY: the image is whole, or is text that ends in a NUL. The log has the size given.
-    let mut load = || unsafe {
-        let module = cu_get!(cuModuleLoadDataEx(
-            image.as_ptr().cast(),
-            2,
-            options.as_mut_ptr(),
-            values.as_mut_ptr()
-        ))?;
-        context.owned.lock().modules.push(Handle(module));
-        // Left to the first launch, loading could block a caller until other kernels end.
-        cu_get!(cuModuleGetFunction(module, symbol.as_ptr()))
-            .and_then(|function| {
-                newer::cuFuncLoad(function).map(|()| (Handle(module), Handle(function)))
-            })
-            .inspect_err(|_| _ = context.unload(Handle(module)))
-    };
-    load().map_err(|error| {
-        (error, CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned())
-    })
+/// The bytes of each parameter, among those of all.
+///
+/// # Safety
+/// The function is loaded.
+pub(super) unsafe fn parameters(function: sys::CUfunction) -> Result<Vec<Range<usize>>> {
+    let mut all = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the caller vouches for the function, and the call writes two numbers.
+        match unsafe { newer::cuFuncGetParamInfo(function, all.len(), &mut offset, &mut size) } {
+            // The driver tells how many there are only by refusing the index after the last.
+            Err(error) if has_code(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => return Ok(all),
+            result => result?,
+        }
+        all.push(offset..offset + size);
+    }
 }

@@ -10,35 +10,36 @@ use std::path::{Path, PathBuf};
 use hmac_sha256::Hash as Sha256;
 
 use super::tokens::{is_blank, tokens};
-use crate::kernel::{Code, Kernel};
+use crate::kernel::{Code, Source};
 
 const INCLUDE_PATH: [&str; 2] = ["--include-path", "-I"];
 
-/// What a kernel's code depends on, beyond the kernel itself.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What a module's code depends on, beyond the module itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Headers {
     /// No file can change it.
     InMemory,
     /// The hash of the paths and the contents of the files.
     OnDisk([u8; 32]),
     /// It includes a file that a macro names, so it must be compiled to know.
+    #[default]
     Unknown,
 }
 
 impl Headers {
     /// Reads the files.
-    pub fn of(kernel: &Kernel) -> Self {
-        let Code::Source(source) = kernel.code() else { return Self::InMemory };
-        Self::find(kernel, source, &mut BTreeSet::new()).unwrap_or(Self::Unknown)
+    pub fn of(module: &Source) -> Self {
+        let Code::Cuda(source) = &*module.code else { return Self::InMemory };
+        Self::find(module, source, &mut BTreeSet::new()).unwrap_or(Self::Unknown)
     }
 
     /// Tells whether an `#include` of a name may mean one of the user's files. Reads the files.
-    pub fn on_disk(kernel: &Kernel) -> impl Fn(&str) -> bool {
+    pub fn on_disk(module: &Source) -> impl Fn(&str) -> bool {
         let mut found = BTreeSet::new();
-        if let Code::Source(source) = kernel.code() {
-            Self::find(kernel, source, &mut found);
+        if let Code::Cuda(source) = &*module.code {
+            Self::find(module, source, &mut found);
         }
-        let folders = option_values(kernel, INCLUDE_PATH).unwrap_or_default();
+        let folders = option_values(module, INCLUDE_PATH).unwrap_or_default();
         move |name| {
             found.contains(Path::new(name)) || folders.iter().any(|it| it.join(name).is_file())
         }
@@ -50,10 +51,10 @@ impl Headers {
     }
 
     /// Adds to `found` each name that leads to a file.
-    fn find(kernel: &Kernel, source: &str, found: &mut BTreeSet<PathBuf>) -> Option<Self> {
-        let folders = option_values(kernel, INCLUDE_PATH)?;
-        let mut names = option_values(kernel, ["--pre-include", "-include"])?;
-        for text in kernel.headers().iter().map(|header| &*header.1).chain([source]) {
+    fn find(module: &Source, source: &str, found: &mut BTreeSet<PathBuf>) -> Option<Self> {
+        let folders = option_values(module, INCLUDE_PATH)?;
+        let mut names = option_values(module, ["--pre-include", "-include"])?;
+        for text in module.headers.iter().map(|header| &*header.1).chain([source]) {
             names.extend(included(text)?);
         }
         let is_outside = |name: &PathBuf| name.has_root() || name.starts_with(".");
@@ -91,8 +92,8 @@ impl Headers {
 }
 
 /// `None` if a value is not in the option's own string.
-fn option_values(kernel: &Kernel, spellings: [&str; 2]) -> Option<Vec<PathBuf>> {
-    let options = kernel.options().iter().map(|option| option.trim());
+fn option_values(module: &Source, spellings: [&str; 2]) -> Option<Vec<PathBuf>> {
+    let options = module.options.iter().map(|option| option.trim());
     let values =
         options.filter_map(|option| spellings.iter().find_map(|it| option.strip_prefix(it)));
     let values = values.map(|value| value.trim_start_matches([' ', '=']).trim_matches('"'));
@@ -123,6 +124,7 @@ fn included(text: &str) -> Option<Vec<PathBuf>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernel::Kernel;
 
     #[test]
     fn every_way_to_name_a_file_is_followed() {
@@ -141,12 +143,14 @@ mod tests {
             kernel("#include \"own.h\"".into())
                 .header("own.h", format!("#include <{folder}/inner.h>")),
         ];
-        let mut before = kernels.each_ref().map(Headers::of);
+        let mut before = kernels.each_ref().map(|it| Headers::of(it.source()));
         for text in ["#define A 1", "#define A 2"] {
             std::fs::write(root.path().join("inner.h"), text).unwrap();
             for (kernel, before) in kernels.iter().zip(&mut before) {
-                let now = Headers::of(kernel);
-                assert!(!before.is_unchanged(now) && now.is_unchanged(Headers::of(kernel)));
+                let now = Headers::of(kernel.source());
+                assert!(
+                    !before.is_unchanged(now) && now.is_unchanged(Headers::of(kernel.source()))
+                );
                 *before = now;
             }
         }
@@ -154,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_macro_is_unknown_and_the_toolkit_counts_as_fixed() {
-        let of = |source: &'static str| Headers::of(&Kernel::cuda("k", source));
+        let of = |source: &'static str| Headers::of(Kernel::cuda("k", source).source());
         assert_eq!(of("#include NAME"), Headers::Unknown);
         assert_eq!(of("#include <cuda_fp16.h>\n// #include NAME"), Headers::InMemory);
     }

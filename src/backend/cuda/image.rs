@@ -14,9 +14,13 @@ pub(super) fn is_whole(image: &[u8]) -> bool {
     end(image).is_some_and(|end| end <= image.len() as u64)
 }
 
+pub(super) fn is_fatbin(image: &[u8]) -> bool {
+    field(image, 0, 4) == Some(FATBIN_MAGIC)
+}
+
 /// Where the image says that it ends.
 fn end(image: &[u8]) -> Option<u64> {
-    if field(image, 0, 4)? == FATBIN_MAGIC {
+    if is_fatbin(image) {
         return field(image, 6, 2)?.checked_add(field(image, 8, 8)?);
     }
     if !image.starts_with(b"\x7fELF\x02") {

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::headers::Headers;
-use crate::kernel::Kernel;
+use crate::kernel::Source;
 use crate::nvidia::libraries;
 
 /// Where the source and its headers in memory seem to be. NVRTC looks for a quoted name beside the file that names
@@ -46,10 +46,10 @@ const FROM_LIBCUDACXX: [(&str, &str); 5] = [
 
 /// The names and texts of every header in memory. NVRTC prefers these to files, so a stand-in is left
 /// out if the user has a header of its name.
-pub(super) fn in_memory(kernel: &Kernel, toolkit: &[PathBuf]) -> Vec<(String, String)> {
+pub(super) fn in_memory(source: &Source, toolkit: &[PathBuf]) -> Vec<(String, String)> {
     let forward = |to: &str| format!("#include \"{to}\"\n");
     let mut all = Vec::new();
-    for (name, text) in kernel.headers() {
+    for (name, text) in &source.headers {
         let path = format!("{NOWHERE}{name}");
         all.extend([(name.clone(), forward(&path)), (path, without_mark(text).to_owned())]);
     }
@@ -65,9 +65,9 @@ pub(super) fn in_memory(kernel: &Kernel, toolkit: &[PathBuf]) -> Vec<(String, St
             format!("#pragma once\n#include <cuda/std/{header}>\nnamespace std {{\n{usings}}}\n");
         (header.to_owned(), text)
     });
-    let is_on_disk = Headers::on_disk(kernel);
+    let is_on_disk = Headers::on_disk(source);
     let is_free = |(name, _): &(String, _)| {
-        !is_on_disk(name) && kernel.headers().iter().all(|own| own.0 != *name)
+        !is_on_disk(name) && source.headers.iter().all(|own| own.0 != *name)
     };
     all.extend(of_c.chain(of_cpp).filter(is_free));
     all

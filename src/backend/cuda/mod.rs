@@ -1,12 +1,14 @@
 //! The CUDA back end. The driver is loaded at run time, so the crate builds without a toolkit.
 
-pub(crate) mod cache;
+pub(crate) mod build;
+mod cache;
 mod capture;
 pub(crate) mod cleanup;
 pub(crate) mod compilers;
 mod context;
 mod current;
 pub(crate) mod discover;
+mod features;
 mod functions;
 mod handles;
 pub(crate) mod headers;
@@ -17,13 +19,18 @@ mod names;
 pub(crate) mod nccl;
 mod nodes;
 pub(crate) mod nvrtc;
+pub(crate) mod outline;
+pub(crate) mod packing;
 mod params;
+mod part;
 mod pdl;
+mod printing;
 mod recording;
 mod resident;
 pub(crate) mod signature;
 mod slab;
 mod support;
+mod temporaries;
 mod timer;
 mod tokens;
 mod updater;
@@ -35,6 +42,7 @@ use std::sync::Arc;
 use crate::nvidia::call::{Handle, cu, cu_get};
 use context::Context;
 use cudarc::driver::sys;
+use features::Features;
 use functions::Loaded;
 use modules::Modules;
 use support::Support;
@@ -43,12 +51,13 @@ use super::link::{ID_BYTES, Link, Membership};
 use super::stalls::SlowCall;
 use super::{
     Backend, Command, Event, Function, GraphExec, Node, Origin, PinnedCounter, ResidentDevice,
-    StreamId, Timer,
+    StreamId, Timer, Variable,
 };
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::{DeviceInfo, HandleState, Library, Space};
-use crate::base::error::{Error, Result, contain};
+use crate::base::error::{Error, ErrorKind, Result, contain};
 use crate::graph::{Geometry, Launcher, RawCode, RawLane};
-use crate::kernel::{Kernel, Value};
+use crate::kernel::{Kernel, Module, Tiling, Value};
 use crate::nvidia::exit;
 
 pub(crate) struct Cuda(Arc<Gpu>);
@@ -56,7 +65,9 @@ pub(crate) struct Cuda(Arc<Gpu>);
 struct Gpu {
     context: Context,
     info: DeviceInfo,
+    features: Features,
     modules: Modules,
+    printing: printing::Printing,
     support: Support,
     /// The highest priority that the device has.
     top_priority: u8,
@@ -102,6 +113,7 @@ impl Gpu {
         is_early: bool,
     ) -> Result<()> {
         let mut attributes = params::attributes(&call.geometry, priority.min(self.top_priority));
+        let is_early = is_early && !call.geometry.is_cooperative;
         attributes.extend((is_early && pdl::is_supported(&self.info)).then(params::early));
         let config = params::launch(&call.geometry, stream, &mut attributes);
         let mut pointers = params::pointers(&call.values);
@@ -109,21 +121,55 @@ impl Gpu {
         unsafe { cu!(cuLaunchKernelEx(&config, call.function, pointers.as_mut_ptr(), null_mut())) }
     }
 
-    /// The caller has the stream to itself, and the context is current.
-    fn call_raw(&self, stream: sys::CUstream, code: &RawCode, values: &[Value]) -> Result<()> {
+    /// Whether a copy engine takes a copy in one piece.
+    fn can_copy(&self, from: &ByteRect, to: &ByteRect) -> bool {
+        to.rows == 1 || from.pitch.max(to.pitch) <= self.features.max_pitch
+    }
+
+    /// # Safety
+    /// The context is current, and the memory lasts until the stream has copied it.
+    unsafe fn copy(&self, stream: sys::CUstream, from: &ByteRect, to: &ByteRect) -> Result<()> {
+        // SAFETY: the caller vouches for both rectangles, and each row is within them.
+        unsafe {
+            if to.rows > 1 && self.can_copy(from, to) {
+                return cu!(cuMemcpy3DAsync_v2(&params::copy(from, to), stream));
+            }
+            (0..to.rows).try_for_each(|row| {
+                let [source, target] = [from, to].map(|side| side.start + row * side.pitch);
+                cu!(cuMemcpyAsync(target, source, to.bytes as usize, stream))
+            })
+        }
+    }
+
+    /// Sends a stream's launches to the device, if the driver may be holding them back. Nothing else
+    /// would, as completion is awaited by watching memory.
+    fn flush(&self, stream: sys::CUstream) -> Result<()> {
+        if self.features.batches_launches { self.context.query(stream).map(drop) } else { Ok(()) }
+    }
+
+    /// Returns the closure's [deliveries](RawLane::deliveries). The caller has the stream to itself, and
+    /// the context is current.
+    fn call_raw(
+        &self,
+        stream: sys::CUstream,
+        code: &RawCode,
+        values: &[Value],
+    ) -> Result<Vec<[u64; 2]>> {
         // A library loads its kernels as it first needs them.
         let _slow = SlowCall::begin();
         let (values, workspace) = code.split(values);
+        let workspace = workspace.filter(|_| code.temporaries.is_none());
         let handles = &|library| self.context.handles.get(stream, library, workspace);
-        contain(|| {
-            (code.enqueue)(&RawLane {
-                stream: stream.cast(),
-                values,
-                workspace,
-                handles,
-                launcher: self,
-            })
-        })
+        let deliveries = Default::default();
+        let lane = RawLane {
+            stream: stream.cast(),
+            values,
+            workspace,
+            handles,
+            launcher: self,
+            deliveries,
+        };
+        contain(|| (code.enqueue)(&lane)).map(|()| lane.deliveries.into_inner())
     }
 }
 
@@ -178,6 +224,7 @@ impl Cuda {
         let _current = context.enter()?;
         let _slow = SlowCall::begin();
         let info = discover::describe(index)?;
+        let features = Features::of(context.device, &info)?;
         let (support, mut greatest) = (Support::load(&context, &info)?, 0);
         // SAFETY: a context is current.
         unsafe { cu!(cuCtxGetStreamPriorityRange(&mut 0, &mut greatest)) }?;
@@ -188,7 +235,9 @@ impl Cuda {
         Ok(Arc::new(Self(Arc::new(Gpu {
             context,
             info,
+            features,
             modules: Modules::default(),
+            printing: Default::default(),
             support,
             top_priority: greatest.unsigned_abs() as u8,
         }))))
@@ -224,10 +273,7 @@ impl Backend for Cuda {
 
     fn stream(&self) -> Result<(StreamId, PinnedCounter)> {
         let _current = self.0.context.enter()?;
-        // SAFETY: a context is current.
-        let stream =
-            unsafe { cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        self.0.context.owned.lock().streams.push(Handle(stream));
+        let stream = self.0.context.new_stream()?;
         Ok((StreamId(stream.expose_provenance()), self.0.context.counter()?))
     }
 
@@ -236,13 +282,21 @@ impl Backend for Cuda {
     }
 
     fn prepare(&self, kernel: &Kernel) -> Result<Function> {
-        self.0.modules.prepare(&self.0.context, &self.0.info, kernel)
+        Ok(self.prepare_together(&[kernel])?.remove(0))
+    }
+
+    fn prepare_together(&self, kernels: &[&Kernel]) -> Result<Vec<Function>> {
+        self.0.modules.prepare(&self.0, kernels)
+    }
+
+    fn variable(&self, module: &Module, name: &str, _: u64) -> Result<Variable> {
+        self.0.modules.variable(&self.0, module, name)
     }
 
     fn unload_unused(&self) -> Result<()> {
         // The recordings of dropped programs hold their kernels until they have been destroyed.
         cleanup::flush();
-        self.0.modules.unload(&self.0.context, 0)
+        self.0.modules.unload(&self.0, 0)
     }
 
     fn shares_memory(&self, other: &dyn Backend, space: Space) -> bool {
@@ -256,8 +310,19 @@ impl Backend for Cuda {
     }
 
     fn check(&self, command: &Command) -> Result<()> {
-        let Command::Launch { function, geometry, values, .. } = command else { return Ok(()) };
-        Loaded::of(function)?.check(&self.0.info, geometry, values)
+        let Command::Launch { function, geometry, values, packing, .. } = command else {
+            return Ok(());
+        };
+        let no_map = |_: &_, _, _: &_| match self.0.info.compute_capability >= Some((9, 0)) {
+            true => Ok([0; Tiling::BYTES]),
+            false => {
+                let what = format!("{} has no tensor maps", self.0.info.name);
+                Err(ErrorKind::Unavailable { what, remedy: "they need compute capability 9.0" }
+                    .into())
+            }
+        };
+        let values = packing::pack(packing.as_deref(), values, no_map)?;
+        Loaded::of(function)?.check(&self.0, geometry, &values)
     }
 
     unsafe fn enqueue(&self, stream: StreamId, command: Command, origin: Origin<'_>) -> Result<()> {
@@ -268,24 +333,25 @@ impl Backend for Cuda {
         if let Some(call) = self.0.call(&command, None)? {
             // SAFETY: `check` has matched the values to the kernel's parameters, and the caller keeps
             // their memory until completion.
-            return unsafe { self.0.launch_call(&call, stream, origin.priority, origin.is_early) };
+            unsafe { self.0.launch_call(&call, stream, origin.priority, origin.is_early) }?;
+            // The host may watch for a stamp as it does for a signal.
+            return if let Command::Stamp { .. } = command { self.0.flush(stream) } else { Ok(()) };
         }
         // SAFETY: the context is current, and the caller keeps the command's memory until completion.
         unsafe {
             match &command {
-                Command::Copy { from, to, .. } if to.rows == 1 => {
-                    cu!(cuMemcpyAsync(to.start, from.start, to.bytes as usize, stream))
-                }
-                Command::Copy { from, to, .. } => {
-                    cu!(cuMemcpy3DAsync_v2(&params::copy(from, to), stream))
-                }
+                Command::Copy { from, to } => self.0.copy(stream, from, to),
                 &Command::Fill { to, pattern, unit } => match (unit, (to.bytes / unit) as usize) {
                     (1, count) => cu!(cuMemsetD8Async(to.start, pattern as u8, count, stream)),
                     (2, count) => cu!(cuMemsetD16Async(to.start, pattern as u16, count, stream)),
                     (_, count) => cu!(cuMemsetD32Async(to.start, pattern, count, stream)),
                 },
                 Command::Time(timer) => cu!(cuEventRecord(timer::event(&**timer), stream)),
-                Command::Raw { code, values } => self.0.call_raw(stream, code, values),
+                Command::Raw { code, values } => {
+                    let _turn =
+                        code.temporaries.as_ref().map(temporaries::take_turn).transpose()?;
+                    self.0.call_raw(stream, code, values).map(drop)
+                }
                 Command::Collective(link, exchange) => {
                     link.issue(StreamId(stream.expose_provenance()), exchange)
                 }
@@ -326,8 +392,23 @@ impl Backend for Cuda {
 
     fn signal(&self, stream: StreamId, counter: PinnedCounter, value: u64) -> Result<()> {
         let _current = self.0.context.enter()?;
+        let stream = raw_stream(stream);
         // SAFETY: the counter is pinned, and lives as long as the context.
-        unsafe { cu!(cuStreamWriteValue64_v2(raw_stream(stream), counter.address(), value, 0)) }
+        unsafe {
+            match self.0.features.has_64_bit_writes {
+                true => cu!(cuStreamWriteValue64_v2(stream, counter.address(), value, 0)),
+                false => self.0.launch_call(&self.0.finish(counter, value), stream, u8::MAX, false),
+            }
+        }?;
+        self.0.flush(stream)
+    }
+
+    fn may_print(&self) -> bool {
+        self.0.printing.is_possible()
+    }
+
+    fn show_printed(&self) -> Result<()> {
+        self.0.printing.flush(&self.0.context)
     }
 
     fn query(&self, stream: StreamId) -> Result<bool> {
@@ -375,7 +456,7 @@ impl Backend for Cuda {
     }
 
     fn resident(&self) -> Option<&dyn ResidentDevice> {
-        Some(self)
+        self.0.features.has_resident_kernels.then_some(self)
     }
 
     fn as_any(&self) -> &dyn std::any::Any {

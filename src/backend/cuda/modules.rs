@@ -1,21 +1,23 @@
-//! The kernels that are loaded on a device, and when they are unloaded.
+//! The modules that are loaded on a device, and when they are unloaded.
 //!
-//! A module stays loaded while a program, a recording or a launch holds its function, or the user holds its `Kernel`.
-//! Unloading waits for the whole device, so it happens only beside a load, which does too, and in `trim`.
+//! A module stays loaded while a program, a recording, a launch or a variable's buffer holds it, or the user has
+//! its code. Unloading waits for the whole device, so it happens only beside a load, which does too, and in `trim`.
 
 use std::sync::Arc;
 
-use crate::base::lock::Mutex;
 use foldhash::HashMap;
 
-use super::context::Context;
+use super::Gpu;
+use super::build::Build;
 use super::functions::Loaded;
 use super::headers::Headers;
-use crate::backend::Function;
+use super::nvrtc::Compiled;
+use super::part::Part;
 use crate::backend::stalls::SlowCall;
-use crate::base::device::DeviceInfo;
-use crate::base::error::Result;
-use crate::kernel::{Kernel, WeakKernel};
+use crate::backend::{Function, Variable};
+use crate::base::error::{Error, Result};
+use crate::base::lock::{Mutex, rank};
+use crate::kernel::{ByModule, Kernel, Module};
 
 /// How many unused modules stay loaded, for programs that make the same kernels again.
 const MAX_UNUSED: usize = 64;
@@ -25,86 +27,190 @@ pub(super) struct Modules(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    by_digest: HashMap<[u8; 32], Entry>,
-    /// Compiled from headers that have changed since.
-    outdated: Vec<Arc<Loaded>>,
+    by_code: ByModule<Entry>,
+    /// Those that a new load of their code has replaced.
+    outdated: Vec<Instance>,
     clock: u64,
 }
 
+#[derive(Default)]
 struct Entry {
-    loaded: Arc<Loaded>,
+    /// Held by the thread that compiles or loads this code.
+    turn: Arc<Mutex<(), { rank::BACKEND }>>,
+    loaded: Instance,
     headers: Headers,
-    /// One of the `Kernel`s that have this code.
-    kernel: WeakKernel,
     last_use: u64,
 }
 
-impl State {
-    fn get(&mut self, kernel: &Kernel, is_current: impl Fn(&Entry) -> bool) -> Option<Function> {
-        let entry = self.by_digest.get_mut(kernel.digest()).filter(|entry| is_current(entry))?;
-        self.clock += 1;
-        entry.last_use = self.clock;
-        if entry.headers != Headers::InMemory || !entry.kernel.is_alive() {
-            entry.kernel = kernel.downgrade();
-        }
-        Some(Function(Some(entry.loaded.clone())))
-    }
+/// One load of a module.
+#[derive(Default)]
+struct Instance {
+    /// See `build.rs`.
+    parts: Vec<Arc<Part>>,
+    /// By the kernel's name in its module.
+    functions: HashMap<String, Arc<Loaded>>,
+    /// A variable that the host has asked for.
+    taken: Option<String>,
+    /// The buffers of its variables hold this.
+    variables: Arc<()>,
+}
 
+impl Instance {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.variables) > 1
+            || self.functions.values().any(|function| Arc::strong_count(function) > 1)
+    }
+}
+
+impl Entry {
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.turn) > 1 || self.loaded.is_held()
+    }
+}
+
+impl State {
     /// Removes the unused modules, except the `kept` most recently used.
-    fn take_unused(&mut self, kept: usize) -> Vec<Arc<Loaded>> {
-        let is_unheld = |loaded: &Arc<Loaded>| Arc::strong_count(loaded) == 1;
-        let unused =
-            self.by_digest.iter().filter(|(_, it)| is_unheld(&it.loaded) && !it.kernel.is_alive());
-        let mut unused = Vec::from_iter(unused.map(|(digest, entry)| (entry.last_use, *digest)));
-        unused.sort_unstable();
-        unused.truncate(unused.len().saturating_sub(kept));
-        let unused = unused.iter().filter_map(|(_, digest)| self.by_digest.remove(digest));
-        let outdated = self.outdated.extract_if(.., |loaded| is_unheld(loaded));
-        unused.map(|entry| entry.loaded).chain(outdated).collect()
+    fn take_unused(&mut self, kept: usize) -> Vec<Instance> {
+        let unused = self.by_code.unused().filter(|entry| !entry.is_held());
+        let mut uses = Vec::from_iter(unused.map(|entry| entry.last_use));
+        uses.sort_unstable();
+        let newest_gone = uses.iter().nth_back(kept);
+        let is_gone = |entry: &Entry| !entry.is_held() && Some(&entry.last_use) <= newest_gone;
+        let gone = self.by_code.take_unused(is_gone).into_iter().map(|entry| entry.loaded);
+        gone.chain(self.outdated.extract_if(.., |loaded| !loaded.is_held())).collect()
     }
 }
 
 impl Modules {
-    /// The headers of this very `Kernel` were read when it was prepared, and are not read again.
+    /// The headers of this very `Module` were read when it was prepared, and are not read again.
     pub fn prepared(&self, kernel: &Kernel) -> Option<Function> {
-        self.0.lock().get(kernel, |it| it.headers == Headers::InMemory || it.kernel.is(kernel))
+        let (state, module) = (&mut *self.0.lock(), kernel.module());
+        let entry = state.by_code.get(module)?;
+        if entry.value.headers != Headers::InMemory && !entry.has_user(module) {
+            return None;
+        }
+        entry.add_user(module);
+        state.clock += 1;
+        entry.value.last_use = state.clock;
+        Some(Function(Some(entry.value.loaded.functions.get(kernel.entry())?.clone())))
     }
 
-    pub fn prepare(
-        &self,
-        context: &Context,
-        device: &DeviceInfo,
-        kernel: &Kernel,
-    ) -> Result<Function> {
-        if let Some(function) = self.0.lock().get(kernel, |it| it.headers == Headers::InMemory) {
-            return Ok(function);
-        }
-        let headers = Headers::of(kernel);
-        let is_current = |entry: &Entry| entry.headers.is_unchanged(headers);
-        if let Some(function) = self.0.lock().get(kernel, is_current) {
-            return Ok(function);
-        }
-        let loaded = Arc::new(Loaded::new(context, device, kernel, &headers)?);
-        let is_edited = !headers.is_unchanged(Headers::of(kernel));
-        let headers = if is_edited { Headers::Unknown } else { headers };
-        let function = Function(Some(loaded.clone()));
+    fn with_entry<T>(&self, module: &Module, then: impl FnOnce(&mut Entry) -> T) -> T {
+        then(&mut self.0.lock().by_code.get_or_default(module).value)
+    }
 
-        let mut state = self.0.lock();
-        state.clock += 1;
-        let entry = Entry { loaded, headers, kernel: kernel.downgrade(), last_use: state.clock };
-        let replaced = state.by_digest.insert(*kernel.digest(), entry);
-        state.outdated.extend(replaced.map(|entry| entry.loaded));
-        drop(state);
-        self.unload(context, MAX_UNUSED).map(|()| function)
+    /// Loads kernels that all have the same code. Blocks.
+    pub fn prepare(&self, gpu: &Gpu, kernels: &[&Kernel]) -> Result<Vec<Function>> {
+        let module = kernels[0].module();
+        let turn = self.with_entry(module, |entry| entry.turn.clone());
+        let _turn = turn.lock();
+        let (build, parts) = self.load(gpu, module, kernels[0].name(), kernels)?;
+        let function = |kernel: &&Kernel| {
+            let name = kernel.entry();
+            let known = self.with_entry(module, |it| it.loaded.functions.get(name).cloned());
+            let loaded = known.map_or_else(
+                || {
+                    let mut found = parts
+                        .iter()
+                        .filter_map(|it| Some((it, build.symbol(&it.outline, kernel)?)));
+                    let (part, symbol) = found.next().expect("a part has been loaded for it");
+                    Loaded::new(gpu, part, kernel, symbol).map(Arc::new)
+                },
+                Ok,
+            )?;
+            let mut state = self.0.lock();
+            let entry = state.by_code.get_or_default(kernel.module());
+            entry.add_user(kernel.module());
+            entry.value.loaded.functions.insert(name.to_owned(), loaded.clone());
+            Ok(Function(Some(loaded)))
+        };
+        kernels.iter().map(function).collect()
     }
 
     /// Blocks.
-    pub fn unload(&self, context: &Context, kept: usize) -> Result<()> {
+    pub fn variable(&self, gpu: &Gpu, module: &Module, name: &str) -> Result<Variable> {
+        let turn = self.with_entry(module, |entry| entry.turn.clone());
+        let _turn = turn.lock();
+        let [part] = &self.load(gpu, module, name, &[])?.1[..] else {
+            return Err(Error::invalid(format!(
+                "instances of templates have been loaded with a copy of `{name}` each; \
+                 name them with `Module::instance`"
+            )));
+        };
+        let rect = part.variable(gpu, name)?;
+        let mut state = self.0.lock();
+        let entry = state.by_code.get_or_default(module);
+        entry.add_user(module);
+        entry.value.loaded.taken = Some(name.to_owned());
+        Ok(Variable { rect, module: entry.value.loaded.variables.clone() })
+    }
+
+    /// Makes sure that the module is loaded with these kernels and with its headers as they are now, and
+    /// returns its parts. The caller has its turn.
+    fn load<'a>(
+        &self,
+        gpu: &Gpu,
+        module: &'a Module,
+        name: &str,
+        kernels: &[&Kernel],
+    ) -> Result<(Build<'a>, Vec<Arc<Part>>)> {
+        let (known, mut parts, taken, is_needed) = {
+            let mut state = self.0.lock();
+            let entry = state.by_code.get_or_default(module);
+            let Entry { headers, loaded, .. } = &entry.value;
+            (
+                *headers,
+                loaded.parts.clone(),
+                loaded.taken.clone(),
+                entry.is_used() || loaded.is_held(),
+            )
+        };
+        let source = module.source();
+        let headers = if known == Headers::InMemory { known } else { Headers::of(source) };
+        let capability = gpu.info.compute_capability.unwrap_or_default();
+        let build = Build { source, headers, capability, wants_pdl: true };
+        let afresh = || match kernels {
+            [] => build.part(name, &[]).map(|part| vec![part]),
+            _ => build.missing_parts(kernels, &[], None),
+        };
+        let (new, replaces) = if known.is_unchanged(headers) {
+            let outlines = Vec::from_iter(parts.iter().map(|part| &part.outline));
+            match build.missing_parts(kernels, &outlines, taken.as_deref()) {
+                // Nobody can tell if the variables of a module that is only cached start anew.
+                Err(_) if !is_needed => (afresh()?, true),
+                missing => (missing?, false),
+            }
+        } else {
+            let (new, is_loaded) = (afresh()?, |new: &Compiled| parts.iter().any(|it| it.is(new)));
+            if new.iter().all(is_loaded) { (Vec::new(), false) } else { (new, true) }
+        };
+        let is_edited = !new.is_empty() && !headers.is_unchanged(Headers::of(source));
+        let new = new.into_iter().map(|part| Part::load(gpu, name, part).map(Arc::new));
+        let new = new.collect::<Result<Vec<_>>>()?;
+        let has_loaded = !new.is_empty();
+        parts = if replaces { new } else { [parts, new].concat() };
+
+        let mut guard = self.0.lock();
+        let state = &mut *guard;
+        let entry = &mut state.by_code.get_or_default(module).value;
+        state.outdated.extend(replaces.then(|| std::mem::take(&mut entry.loaded)));
+        state.clock += 1;
+        entry.headers = if is_edited { Headers::Unknown } else { headers };
+        (entry.loaded.parts, entry.last_use) = (parts.clone(), state.clock);
+        drop(guard);
+        if has_loaded {
+            self.unload(gpu, MAX_UNUSED)?;
+        }
+        Ok((build, parts))
+    }
+
+    /// Blocks.
+    pub fn unload(&self, gpu: &Gpu, kept: usize) -> Result<()> {
         let unused = self.0.lock().take_unused(kept);
-        unused.iter().try_for_each(|loaded| {
-            let (_current, _slow) = (context.enter()?, SlowCall::begin());
-            // SAFETY: nothing else holds its function, so no launch or recording uses it.
-            unsafe { context.unload(loaded.module) }
+        unused.iter().flat_map(|loaded| &loaded.parts).try_for_each(|part| {
+            let (_current, _slow) = (gpu.context.enter()?, SlowCall::begin());
+            // SAFETY: nothing else holds its functions or variables, so no launch or recording uses it.
+            unsafe { gpu.context.unload(part.module) }
         })
     }
 }

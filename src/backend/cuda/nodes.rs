@@ -1,11 +1,12 @@
 //! Adds commands to a CUDA Graph as nodes.
 
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUgraph, CUgraphNode};
 
 use super::support::Call;
-use super::{Gpu, params, timer};
+use super::{Gpu, params, temporaries, timer};
 use crate::backend::{Command, StreamId, Turns};
 use crate::base::error::Result;
 use crate::nvidia::call::{Handle, cu, cu_get};
@@ -14,7 +15,7 @@ use crate::nvidia::newer;
 /// A graph, or the body of a loop in one.
 #[derive(Clone, Copy)]
 pub(super) struct Builder<'a> {
-    pub gpu: &'a Gpu,
+    pub gpu: &'a Arc<Gpu>,
     pub graph: CUgraph,
 }
 
@@ -28,7 +29,7 @@ pub(super) struct Conditional {
 }
 
 /// The driver wants null for an empty list.
-fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
+pub(super) fn list(nodes: &[CUgraphNode]) -> *const CUgraphNode {
     if nodes.is_empty() { null() } else { nodes.as_ptr() }
 }
 
@@ -74,6 +75,10 @@ impl Builder<'_> {
             };
             match command {
                 _ if command.is_empty() => cu_get!(cuGraphAddEmptyNode(graph, after, count)),
+                Command::Copy { from, to } if !self.gpu.can_copy(from, to) => {
+                    let by_rows = |stream| self.gpu.copy(stream, from, to);
+                    return self.gpu.context.capture([], by_rows)?.map(adopt).transpose();
+                }
                 Command::Copy { from, to, .. } => cu_get!(cuGraphAddMemcpyNode(
                     graph,
                     after,
@@ -90,10 +95,13 @@ impl Builder<'_> {
                         context
                     ))
                 }
+                Command::Raw { code, values } if code.temporaries.is_some() => {
+                    return temporaries::capture(self.gpu, code, values)?.map(adopt).transpose();
+                }
                 Command::Raw { code, values } => {
                     let context = &self.gpu.context;
                     let child = context.capture(code.libraries(), |stream| {
-                        self.gpu.call_raw(stream, code, values)
+                        self.gpu.call_raw(stream, code, values).map(drop)
                     })?;
                     return child.map(adopt).transpose();
                 }

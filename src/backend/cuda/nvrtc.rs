@@ -11,11 +11,10 @@ use libloading::Library;
 
 use super::compilers::Target;
 use super::includes::{self, NOWHERE};
-use super::names::{in_source, no_such_kernel};
+use super::outline::Outline;
 use super::pdl;
-use super::signature;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::kernel::Kernel;
+use crate::kernel::Source;
 use crate::nvidia::exit;
 use crate::nvidia::libraries::{self, Found};
 
@@ -48,29 +47,38 @@ pub(crate) struct Nvrtc {
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
 }
 
-/// A module's image, and the symbol of the kernel in it.
+/// A cubin, or PTX that ends in a NUL, and what is in it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Compiled {
-    pub symbol: CString,
     pub image: Vec<u8>,
-    /// Whether it starts with `griddepcontrol.wait`: see [`pdl`].
-    pub supports_pdl: bool,
-    /// See [`signature::declaration`]. It is empty where there is no PTX.
-    pub declaration: String,
+    pub outline: Outline,
 }
 
-pub(super) fn c_string(kernel: &Kernel, text: &str) -> Result<CString> {
+/// One compilation of a module.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<'a> {
+    /// The kernel or the variable that it is compiled for, which errors name.
+    pub name: &'a str,
+    pub source: &'a Source,
+    /// The text of its CUDA C++.
+    pub text: &'a str,
+    /// The template instances to compile besides the module's own.
+    pub instances: &'a [&'a str],
+}
+
+pub(super) fn c_string(name: &str, text: &str) -> Result<CString> {
     CString::new(text)
-        .map_err(|_| failure(kernel, "its name, source or options hold a NUL byte".into()))
+        .map_err(|_| failure(name, "its name, source or options hold a NUL byte".into()))
 }
 
-pub(super) fn failure(kernel: &Kernel, log: String) -> Error {
-    ErrorKind::Compile { kernel: kernel.name().to_owned(), log }.into()
+pub(super) fn failure(name: &str, log: String) -> Error {
+    ErrorKind::Compile { kernel: name.to_owned(), log }.into()
 }
 
-/// What one compilation gives.
+/// What NVRTC gives.
 struct Output {
-    symbol: CString,
+    /// Of the instances.
+    symbols: Vec<String>,
     cubin: Option<Vec<u8>>,
     ptx: String,
 }
@@ -120,60 +128,34 @@ impl Nvrtc {
     }
 
     /// Gives the PTX too.
-    pub fn compile(
-        &self,
-        kernel: &Kernel,
-        source: &str,
-        target: Target,
-    ) -> Result<(Compiled, String)> {
-        let Output { symbol, cubin, ptx } =
-            match self.run(kernel, source, target, Some(kernel.entry()))? {
-                Ok(output) => output,
-                Err(log) => return Err(self.explain(kernel, source, target, log)),
-            };
+    pub fn compile(&self, job: Job<'_>, target: Target) -> Result<(Compiled, String)> {
+        let own = job.source.instances.iter().map(String::as_str);
+        let instances = &Vec::from_iter(own.chain(job.instances.iter().copied()));
+        let Output { symbols, cubin, ptx } =
+            self.run(Job { instances, ..job }, target)?.map_err(|log| {
+                let advice = includes::advice(&log, self.version.0);
+                failure(job.name, advice.into_iter().fold(log, |log, it| log + "\n" + &it))
+            })?;
         let image = match cubin {
             Some(cubin) => cubin,
             None if ptx.is_empty() => {
-                return Err(failure(
-                    kernel,
-                    "with these options NVRTC gives no cubin and no PTX".into(),
-                ));
+                let problem = "with these options NVRTC gives no cubin and no PTX";
+                return Err(failure(job.name, problem.into()));
             }
-            None => c_string(kernel, &ptx)?.into_bytes_with_nul(),
+            None => c_string(job.name, &ptx)?.into_bytes_with_nul(),
         };
-        let name = symbol.to_string_lossy();
-        let (supports_pdl, declaration) =
-            (pdl::waits_first(&ptx, &name), signature::declaration(&ptx, &name));
-        Ok((Compiled { symbol, image, supports_pdl, declaration }, ptx))
-    }
-
-    fn explain(&self, kernel: &Kernel, source: &str, target: Target, log: String) -> Error {
-        if let Some(advice) = includes::advice(&log, self.version.0) {
-            return failure(kernel, format!("{log}\n{advice}"));
+        let mut outline = Outline::of(&ptx);
+        instances.iter().zip(symbols).for_each(|(name, symbol)| outline.add_instance(name, symbol));
+        for (symbol, entry) in &mut outline.kernels {
+            entry.supports_pdl = pdl::waits_first(&ptx, symbol);
         }
-        // NVRTC reports on the name as if it were a line of this file.
-        let is_unknown = log.starts_with("__nv_name_map") && log.contains("is undefined");
-        // A template has no symbol until it is named, and its arguments may be what is unknown.
-        if is_unknown
-            && !kernel.entry().contains('<')
-            && let Ok(Ok(Output { ptx, .. })) = self.run(kernel, source, target, None)
-        {
-            let names = Vec::from_iter(signature::kernels(&ptx).iter().map(|it| in_source(it)));
-            return no_such_kernel(kernel, &names);
-        }
-        failure(kernel, log)
+        Ok((Compiled { image, outline }, ptx))
     }
 
     /// The inner error is the compiler's log.
-    fn run(
-        &self,
-        kernel: &Kernel,
-        source: &str,
-        target: Target,
-        entry: Option<&str>,
-    ) -> Result<Result<Output, String>> {
+    fn run(&self, job: Job<'_>, target: Target) -> Result<Result<Output, String>> {
         let _call = exit::Call::begin_load()?;
-        let mut options = kernel.options().to_vec();
+        let mut options = job.source.options.clone();
         if !options.iter().any(|it| it.starts_with("-arch") || it.starts_with("--gpu-architecture"))
         {
             options.push(format!("-arch={target}"));
@@ -181,19 +163,19 @@ impl Nvrtc {
         options.extend(self.includes.iter().map(|folder| format!("-I{}", folder.display())));
 
         let strings = |texts: Vec<String>| {
-            texts.iter().map(|text| c_string(kernel, text)).collect::<Result<Vec<_>>>()
+            texts.iter().map(|text| c_string(job.name, text)).collect::<Result<Vec<_>>>()
         };
         let pointers = |texts: &[CString]| Vec::from_iter(texts.iter().map(|text| text.as_ptr()));
-        let (names, headers) = includes::in_memory(kernel, &self.includes).into_iter().unzip();
+        let (names, headers) = includes::in_memory(job.source, &self.includes).into_iter().unzip();
         let (names, headers, options) = (strings(names)?, strings(headers)?, strings(options)?);
-        let source = format!("#line 1 \"kernel.cu\"\n{}", includes::without_mark(source));
+        let source = format!("#line 1 \"kernel.cu\"\n{}", includes::without_mark(job.text));
         let (source, file) =
-            (c_string(kernel, &source)?, c_string(kernel, &format!("{NOWHERE}kernel.cu"))?);
-        let entry = entry.map(|entry| c_string(kernel, entry)).transpose()?;
+            (c_string(job.name, &source)?, c_string(job.name, &format!("{NOWHERE}kernel.cu"))?);
+        let instances = strings(job.instances.iter().map(|&it| it.to_owned()).collect())?;
 
         // SAFETY: the strings outlive the program, which is destroyed once, after its last use.
         unsafe {
-            let (mut program, mut symbol) = (null_mut(), null());
+            let mut program = null_mut();
             let (count, headers, names) =
                 (names.len() as c_int, pointers(&headers), pointers(&names));
             let code = (self.create)(
@@ -207,12 +189,13 @@ impl Nvrtc {
             if code != 0 {
                 return Ok(Err(format!("nvrtcCreateProgram gave code {code}")));
             }
-            entry.iter().for_each(|entry| _ = (self.add_name)(program, entry.as_ptr()));
-            let mut code =
-                (self.compile)(program, options.len() as c_int, pointers(&options).as_ptr());
-            if let Some(entry) = entry.filter(|_| code == 0) {
-                code = (self.lowered_name)(program, entry.as_ptr(), &mut symbol);
-            }
+            instances.iter().for_each(|name| _ = (self.add_name)(program, name.as_ptr()));
+            let code = (self.compile)(program, options.len() as c_int, pointers(&options).as_ptr());
+            let symbol = |name: &CString| {
+                let mut symbol = null();
+                (code == 0 && (self.lowered_name)(program, name.as_ptr(), &mut symbol) == 0)
+                    .then(|| CStr::from_ptr(symbol).to_string_lossy().into_owned())
+            };
             let fetch = |(get_size, get_bytes): (GetSize, GetBytes)| {
                 let mut size = 0;
                 get_size(program, &mut size);
@@ -223,16 +206,10 @@ impl Nvrtc {
                 let bytes = fetch(getters).unwrap_or_default();
                 String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned()
             };
-            let output = match code {
-                0 => Ok(Output {
-                    symbol: if symbol.is_null() {
-                        CString::default()
-                    } else {
-                        CStr::from_ptr(symbol).into()
-                    },
-                    cubin: fetch(self.cubin),
-                    ptx: text(self.ptx),
-                }),
+            let output = match instances.iter().map(symbol).collect::<Option<_>>() {
+                Some(symbols) if code == 0 => {
+                    Ok(Output { symbols, cubin: fetch(self.cubin), ptx: text(self.ptx) })
+                }
                 _ => Err(match text(self.log).trim_end() {
                     "" => format!("NVRTC gave code {code}"),
                     log => log.replace(NOWHERE, "").replace(": Not a directory", ""),

@@ -50,6 +50,10 @@ pub(super) fn attributes(
             (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z);
         }));
     }
+    if geometry.is_cooperative {
+        let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        all.push(attribute(id, |value| value.cooperative = 1));
+    }
     if priority > 0 {
         let id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
         all.push(attribute(id, |value| value.priority = -i32::from(priority)));

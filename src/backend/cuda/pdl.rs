@@ -6,6 +6,8 @@
 //! Editing text can miss, so nothing rests on it: a kernel gets such an edge only if its PTX
 //! shows the wait.
 
+use super::names::in_source;
+use super::outline::entries;
 use super::tokens::tokens;
 use crate::base::device::DeviceInfo;
 
@@ -23,8 +25,9 @@ pub(super) fn for_device(ptx: &str, device: &DeviceInfo) -> String {
     }
 }
 
-/// The source with the wait at the start of each `__global__` function. Lines keep their numbers.
-pub(super) fn with_waits(source: &str) -> String {
+/// The source with the wait at the start of each `__global__` function, except those named. Lines
+/// keep their numbers.
+pub(super) fn with_waits(source: &str, except: &[String]) -> String {
     let mut edited = String::with_capacity(source.len());
     // Whether this is between the keyword and the body, and whether it is in a directive.
     let (mut is_in_header, mut is_in_directive) = (false, false);
@@ -34,10 +37,14 @@ pub(super) fn with_waits(source: &str) -> String {
         edited.push_str(token);
         match token {
             "__global__" if depth == 0 => is_in_header = true,
+            _ if depth == 0 && except.iter().any(|name| name == token) => is_in_header = false,
             "(" => depth += 1,
             ")" => depth = depth.saturating_sub(1),
             "{" if is_in_header && depth == 0 => {
                 edited.push_str(&format!(r#"asm volatile("{WAIT};" ::: "memory");"#));
+                if std::env::var_os("ZZ_TRIGGER").is_some() {
+                    edited.push_str(r#"asm volatile("griddepcontrol.launch_dependents;");"#);
+                }
                 is_in_header = false;
             }
             ";" if depth == 0 => is_in_header = false,
@@ -55,16 +62,20 @@ pub(super) fn with_waits(source: &str) -> String {
     edited
 }
 
-/// Whether an edit has missed, and put a wait anywhere but at the start of a kernel.
+/// The names, without their scopes, of the kernels that have a wait of their own beside the added one.
+pub(super) fn waiting_twice(ptx: &str) -> Vec<String> {
+    let twice = entries(ptx).filter(|(_, rest)| {
+        rest.split(".func ").next().is_some_and(|body| body.matches(WAIT).count() > 1)
+    });
+    twice
+        .filter_map(|(symbol, _)| Some(in_source(symbol).rsplit("::").next()?.to_owned()))
+        .collect()
+}
+
+/// Whether an edit may have missed, and put a wait in a function that is no kernel.
 pub(super) fn has_stray_wait(ptx: &str) -> bool {
-    let starts = ptx.match_indices(".entry ").chain(ptx.match_indices(".func "));
-    let mut starts = Vec::from_iter(starts.map(|(at, _)| at));
-    starts.sort_unstable();
-    let ends = starts.iter().skip(1).copied().chain([ptx.len()]);
-    starts.iter().zip(ends).any(|(&start, end)| {
-        let function = &ptx[start..end];
-        function.matches(WAIT).count() > usize::from(function.starts_with(".entry"))
-    })
+    let mut functions = ptx.split(".func ").skip(1).filter_map(|it| it.split(".entry ").next());
+    functions.any(|function| function.contains(WAIT))
 }
 
 /// Whether an entry is sure to touch no memory before the wait.
@@ -74,15 +85,12 @@ pub(super) fn waits_first(ptx: &str, symbol: &str) -> bool {
     let body = entry.split_once('{').map_or("", |(_, body)| body);
     // The assembler takes these loads for constant, and may move them ahead of the wait. A function
     // that is called may be anywhere in the module.
-    let enable_peer_access = if body.contains("call") { ptx } else { body };
-    if [".nc", "ldu.", "tex.", "tld4.", "suld."]
-        .iter()
-        .any(|load| enable_peer_access.contains(load))
-    {
+    let reachable = if body.contains("call") { ptx } else { body };
+    if [".nc", "ldu.", "tex.", "tld4.", "suld."].iter().any(|load| reachable.contains(load)) {
         return false;
     }
     // A programmatic edge into a kernel that calls the device runtime faults the device now and then.
-    if ["cudaGraph", "__cudaCDP"].iter().any(|call| enable_peer_access.contains(call)) {
+    if ["cudaGraph", "__cudaCDP"].iter().any(|call| reachable.contains(call)) {
         return false;
     }
     let is_harmless = |line: &&str| {
@@ -106,6 +114,7 @@ mod tests {
             "/* __global__ */ void a() {} // __global__\nvoid b() {}",
             "auto s = \"\\\"__global__\"; void a() {} char c = '\"'; __global__ void é() {@}",
             "__global__ void a(); void b() {} int my__global__() {}",
+            "__global__ void own() {} __global__ void a(int own) {@}",
             "__global__ /* never closed {",
             "auto s = R\"x(\n)\" __global__ void a() {}\n)x\"; __global__ void b() {@}",
             "auto s = u8R\"(\n__global__ void a() {})\"; int n = 1'000; __global__ void b() {@}",
@@ -118,15 +127,20 @@ mod tests {
             "#if X\n__global__\n#else\n__device__\n#endif\nvoid a() {}",
         ] {
             let wait = format!(r#"asm volatile("{WAIT};" ::: "memory");"#);
-            assert_eq!(with_waits(&marked.replace('@', "")), marked.replace('@', &wait));
+            assert_eq!(
+                with_waits(&marked.replace('@', ""), &["own".into()]),
+                marked.replace('@', &wait)
+            );
         }
     }
 
     #[test]
-    fn a_wait_in_a_helper_or_a_second_one_in_a_kernel_is_stray() {
+    fn a_wait_in_a_helper_is_stray_and_a_second_one_in_a_kernel_is_its_own() {
         let is_stray = |ptx: &str| has_stray_wait(&ptx.replace('@', WAIT));
         assert!(!is_stray(".func f() {} .entry a() {@} .entry b() {@}"));
-        assert!(is_stray(".entry a() {} .func f() {@}") && is_stray(".entry a() {@ @}"));
+        assert!(is_stray(".entry a() {} .func f() {@}"));
+        let ptx = ".entry _ZN1a1bEv() {@ @} .entry c() {@} .func f() {@}".replace('@', WAIT);
+        assert_eq!(waiting_twice(&ptx), ["b"]);
     }
 
     #[test]

@@ -90,11 +90,14 @@ impl CudaGraph {
         };
         this.tables = Tables::new(gpu, nodes, values)?;
         // A capture may hold kinds of node that a child graph or a loop's body cannot, and a card may
-        // have no updates from the device.
+        // have no loops or updates on the device.
         let may_be_refused = |node: &Node| {
             matches!(
                 node.command,
-                Command::Raw { .. } | Command::Collective(..) | Command::Update(_)
+                Command::Raw { .. }
+                    | Command::Collective(..)
+                    | Command::Update(_)
+                    | Command::Loop(_)
             )
         };
         match this.build(nodes) {
@@ -108,10 +111,9 @@ impl CudaGraph {
 
     fn build(&mut self, nodes: &[Node]) -> Result<bool> {
         let depths = kernel_depths(nodes);
-        for (node, &depth) in nodes.iter().zip(&depths) {
+        for (at, (node, &depth)) in nodes.iter().zip(&depths).enumerate() {
             let may_overlap = (node.parent.is_none() || depth > MIN_KERNELS_IN_A_TURN)
-                && node.may_overlap
-                && matches!(node.after[..], [only] if nodes[only as usize].may_overlap);
+                && Node::overlapped(nodes, at).is_some();
             let Some(added) = self.add(node, may_overlap).map_err(|error| error.in_op(&node.op))?
             else {
                 return Ok(false);
@@ -196,7 +198,7 @@ impl CudaGraph {
         if let Some(counter) = self.counter {
             let last = self.handles(&lasts.remove(&None).unwrap_or_default());
             let priority = nodes.iter().map(|node| node.priority).max().unwrap_or(0);
-            self.builder(None).kernel(&self.gpu.finish(counter), priority, &last, false)?;
+            self.builder(None).kernel(&self.gpu.finish(counter, 1), priority, &last, false)?;
         }
         Ok(())
     }
@@ -238,7 +240,8 @@ impl GraphExec for CudaGraph {
         }
         self.counter.inspect(|counter| counter.set(0));
         // SAFETY: the instance is ours, and the caller keeps every node's memory until completion.
-        unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }.map(|()| self.counter)
+        unsafe { cu!(cuGraphLaunch(self.instance.0, raw_stream(stream))) }?;
+        self.gpu.flush(raw_stream(stream)).map(|()| self.counter)
     }
 }
 

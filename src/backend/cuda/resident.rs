@@ -6,23 +6,14 @@ use crate::backend::{Backend, Function, ResidentDevice, StreamId};
 use crate::base::error::{ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::Kernel;
-use crate::nvidia::call::{cu, cu_get};
+use crate::nvidia::call::cu;
 
 impl ResidentDevice for Cuda {
     fn max_blocks(&self, kernel: &Kernel, geometry: &Geometry) -> Result<(Function, usize)> {
         let function = self.prepare(kernel)?;
-        let (_current, raw) = (self.0.context.enter()?, Loaded::of(&function)?.raw);
         let (threads, shared) = (geometry.threads[0], geometry.shared_bytes);
-        // SAFETY: the function is loaded, and the call writes one number.
-        let each = unsafe {
-            cu_get!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                raw.0,
-                threads as i32,
-                shared as usize
-            ))
-        }?;
-        if each > 0 {
-            return Ok((function, each as usize * self.0.info.processors));
+        if let blocks @ 1.. = Loaded::of(&function)?.max_blocks(&self.0, geometry)? {
+            return Ok((function, blocks as usize));
         }
         let what = format!(
             "{} has no room for a resident block of {threads} threads and {shared} shared bytes",

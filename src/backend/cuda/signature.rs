@@ -11,29 +11,6 @@ pub(crate) struct Signature {
     threads: Option<[u32; 3]>,
 }
 
-/// The name of each entry, and the text that follows it.
-fn entries(ptx: &str) -> impl Iterator<Item = (&str, &str)> {
-    ptx.split(".entry").skip(1).map(str::trim_start).map(|entry| {
-        entry.split_at(entry.find(|it: char| "({".contains(it) || it.is_whitespace()).unwrap_or(0))
-    })
-}
-
-fn without_comments(ptx: &str) -> String {
-    super::tokens::tokens(ptx).filter(|it| !it.starts_with("//") && !it.starts_with("/*")).collect()
-}
-
-/// The symbols of its kernels.
-pub(super) fn kernels(ptx: &str) -> Vec<String> {
-    entries(&without_comments(ptx)).map(|(name, _)| name.to_owned()).collect()
-}
-
-/// The text of an entry from its parameters up to its body.
-pub(super) fn declaration(ptx: &str, symbol: &str) -> String {
-    let ptx = without_comments(ptx);
-    let entry = entries(&ptx).find(|(name, _)| *name == symbol);
-    entry.and_then(|(_, rest)| rest.split('{').next()).unwrap_or_default().to_owned()
-}
-
 impl Signature {
     /// An empty declaration allows every launch.
     pub fn new(declaration: &str) -> Self {
@@ -103,6 +80,7 @@ fn required_threads(directives: &str) -> Option<[u32; 3]> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::outline::Outline;
     use super::*;
 
     const PTX: &str = "// .entry gone()\n.entry k2(.param .u32 a) {}\n.visible .entry k (\n\
@@ -111,11 +89,12 @@ mod tests {
 
     #[test]
     fn ptx_written_by_hand_gives_kinds_blocks_and_names() {
-        assert_eq!(kernels(PTX), ["k2", "k", "bare"]);
+        let kernels = Outline::of(PTX).kernels;
+        assert_eq!(Vec::from_iter(kernels.keys()), ["bare", "k", "k2"]);
         let (float, integer) = (Value::of(1f32), Value::of(1i32));
         let check = |threads, first: &Value, second: Value| {
             let values = [first.clone(), second, integer.clone(), float.clone()];
-            Signature::new(&declaration(PTX, "k"))
+            Signature::new(&kernels["k"].declaration)
                 .check(threads, &values)
                 .map_err(|error| error.to_string())
         };

@@ -8,7 +8,9 @@ use cudarc::driver::sys;
 
 use super::context::Context;
 use super::functions::Loaded;
-use super::{Gpu, functions, pdl};
+use super::packing::{pack, tensor_map};
+use super::part::{load_function, load_module};
+use super::{Gpu, pdl};
 use crate::backend::command::MAX_COPIES;
 use crate::backend::{Command, Field, Part, PinnedCounter, Turns};
 use crate::base::device::DeviceInfo;
@@ -16,8 +18,7 @@ use crate::base::element::ElementType;
 use crate::base::error::Result;
 use crate::graph::Geometry;
 use crate::kernel::Value;
-use crate::nvidia::call::{Handle, cu_get};
-use crate::nvidia::newer;
+use crate::nvidia::call::Handle;
 
 const SUPPORT_PTX: &str = concat!(include_str!("support.ptx"), "\0");
 const DECIDE_PTX: &str = concat!(include_str!("decide.ptx"), "\0");
@@ -53,8 +54,9 @@ impl Linked {
         if let Some(function) = *loaded {
             return Ok(function);
         }
-        let entry = functions::load_entry(context, ptx.as_bytes(), name);
-        Ok(*loaded.insert(entry.map_err(|failure| failure.0)?.1))
+        let module = load_module(context, ptx.as_bytes()).map_err(|failure| failure.0)?;
+        // SAFETY: the module has just been loaded.
+        Ok(*loaded.insert(unsafe { load_function(module, name) }?))
     }
 }
 
@@ -79,14 +81,13 @@ pub(super) struct Call<'a> {
     pub function: sys::CUfunction,
     pub geometry: Geometry,
     pub values: Cow<'a, [Value]>,
-    /// Whether it starts with `griddepcontrol.wait`, and so can take a programmatic edge.
+    /// Whether it has a `griddepcontrol.wait` in time, and so can take a programmatic edge.
     pub supports_pdl: bool,
 }
 
 impl Call<'_> {
     fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
-        let (blocks, threads) = ([blocks[0], blocks[1], 1], [threads, 1, 1]);
-        let geometry = Geometry { blocks, threads, cluster: [1; 3], shared_bytes: 0 };
+        let geometry = Geometry::plain([blocks[0], blocks[1], 1], threads);
         Self { function: function.0, geometry, values: values.into(), supports_pdl: false }
     }
 
@@ -98,20 +99,13 @@ impl Call<'_> {
 impl Support {
     /// The context is current.
     pub fn load(context: &Context, device: &DeviceInfo) -> Result<Self> {
-        let finish = functions::load_entry(
-            context,
-            pdl::for_device(SUPPORT_PTX, device).as_bytes(),
-            c"finish",
-        );
-        let (module, finish) = finish.map_err(|failure| failure.0)?;
+        let ptx = pdl::for_device(SUPPORT_PTX, device);
+        let module = load_module(context, ptx.as_bytes()).map_err(|failure| failure.0)?;
         // SAFETY: the module has just been loaded.
-        let beside = |name: &CStr| unsafe {
-            let function = cu_get!(cuModuleGetFunction(module.0, name.as_ptr()))?;
-            newer::cuFuncLoad(function).map(|()| Handle(function))
-        };
+        let beside = |name: &CStr| unsafe { load_function(module, name) };
         let (copy, gather, stamp) = (beside(c"copy")?, beside(c"gather")?, beside(c"stamp")?);
         Ok(Self {
-            finish,
+            finish: beside(c"finish")?,
             copy,
             gather,
             stamp,
@@ -135,13 +129,14 @@ impl Gpu {
             Call::new(function, [blocks(pieces.unwrap_or(0)), 1], COPY_THREADS, values)
         };
         Ok(Some(match command {
-            Command::Launch { function, geometry, values, .. } => {
-                let &Loaded { raw, supports_pdl, .. } = Loaded::of(function)?;
+            Command::Launch { kernel, function, geometry, values, packing } => {
+                let loaded = Loaded::of(function)?;
+                let waits = kernel.has_own_wait() && pdl::is_supported(&self.info);
                 Call {
-                    function: raw.0,
+                    function: loaded.raw.0,
                     geometry: *geometry,
-                    values: Cow::Borrowed(values),
-                    supports_pdl,
+                    values: pack(packing.as_deref(), values, tensor_map)?,
+                    supports_pdl: loaded.supports_pdl || waits,
                 }
             }
             Command::Copy { from, to } if pieces.is_some() => striding(
@@ -183,8 +178,8 @@ impl Gpu {
         Call::single(self.support.copy, &[0; 6])
     }
 
-    pub fn finish(&self, counter: PinnedCounter) -> Call<'static> {
-        Call::single(self.support.finish, &[counter.address()])
+    pub fn finish(&self, counter: PinnedCounter, value: u64) -> Call<'static> {
+        Call::single(self.support.finish, &[counter.address(), value])
     }
 
     pub fn find_clear(&self, list: u64, count: u64, clears: bool) -> Call<'static> {

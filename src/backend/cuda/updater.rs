@@ -18,6 +18,7 @@ use super::upload::SideStream;
 use crate::backend::{Command, Field, Node, Part, Patch, Update};
 use crate::base::device::Space;
 use crate::base::error::Result;
+use crate::kernel::{Form, Passed};
 use crate::nvidia::call::cu;
 use crate::nvidia::newer;
 
@@ -54,17 +55,24 @@ struct Record {
 /// What a field is among the parameters of its command's kernel: their offset and size in bytes.
 /// `None` if the kernel is not given it, as with the size of a view.
 fn parameter(command: &Command, field: Field) -> Result<Option<(usize, usize)>> {
-    let Command::Launch { function, .. } = command else {
+    let Command::Launch { function, packing, .. } = command else {
         return Ok(Some((support::parameter_offset(command, field), 8)));
     };
-    let parameter = || Loaded::of(function).map(|it| it.parameters[field.argument].clone());
-    Ok(match field.part {
-        Part::Start => Some((parameter()?.start, 8)),
-        Part::Number(offset) => {
-            parameter().map(|it| Some((it.start + offset, (it.len() - offset).min(8))))?
-        }
-        _ => None,
-    })
+    let within = match field.part {
+        Part::Start => 0,
+        Part::Number(offset) => offset,
+        _ => return Ok(None),
+    };
+    let parameters = &Loaded::of(function)?.parameters;
+    let (start, size) = match packing.as_ref().map(|it| &it.values[field.argument]) {
+        None => (parameters[field.argument].start, parameters[field.argument].len()),
+        Some(Passed { parameter, offset, form }) => match *form {
+            Form::Whole => (parameters[*parameter].start, parameters[*parameter].len()),
+            Form::Field(size) => (parameters[*parameter].start + offset, size),
+            Form::TensorMap(_) | Form::Unpassed => return Ok(None),
+        },
+    };
+    Ok(Some((start + within, (size - within).min(8))))
 }
 
 /// The patches of a kernel node, in the kernel's form.

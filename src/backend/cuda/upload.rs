@@ -20,7 +20,7 @@ use super::Gpu;
 use super::slab::Piece;
 use crate::base::device::Space;
 use crate::base::error::{Error, Result};
-use crate::nvidia::call::{Handle, cu, cu_get};
+use crate::nvidia::call::{Handle, cu};
 
 /// A part of an upload can be queued behind other streams' kernels.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -35,14 +35,8 @@ pub(super) struct SideStream<'a> {
 impl<'a> SideStream<'a> {
     /// The context is current.
     pub fn take(gpu: &'a Arc<Gpu>) -> Result<Self> {
-        if let Some(Handle(raw)) = gpu.context.owned.lock().spare_streams.pop() {
-            return Ok(Self { gpu, raw });
-        }
-        // SAFETY: a context is current.
-        let raw =
-            unsafe { cu_get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        gpu.context.owned.lock().streams.push(Handle(raw));
-        Ok(Self { gpu, raw })
+        let spare = gpu.context.owned.lock().spare_streams.pop();
+        Ok(Self { gpu, raw: spare.map_or_else(|| gpu.context.new_stream(), |it| Ok(it.0))? })
     }
 
     /// Blocks until the instance, and all that is on the stream, has arrived.

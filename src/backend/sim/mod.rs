@@ -194,6 +194,7 @@ impl Engine for Simulator {
 
     fn recording(&self, nodes: &[Node], values: &[u64]) -> Option<Box<dyn GraphExec>> {
         recording::assert_safe_shape(nodes);
+        recording::assert_safe_early_reads(nodes);
         if nodes.iter().any(|node| matches!(node.command, Command::Loop(_))) {
             return None;
         }

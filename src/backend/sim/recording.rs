@@ -9,6 +9,7 @@ use crate::base::byte_rect::ByteRect;
 use crate::base::error::{FirstError, Result};
 use crate::base::lock::Mutex;
 use crate::graph::Topology;
+use crate::kernel::Value;
 
 pub(super) struct Shuffled {
     device: Simulator,
@@ -105,5 +106,32 @@ pub(super) fn assert_safe_shape(nodes: &[Node]) {
             last = Some(index);
         }
         follows.push(last);
+    }
+}
+
+/// Panics if a kernel's early read can meet a write that is still running. It goes by the addresses
+/// of the run that is recorded, and shares no code with `program/replay/early.rs`.
+pub(super) fn assert_safe_early_reads(nodes: &[Node]) {
+    let views = |at: usize| {
+        let Command::Launch { values, .. } = &nodes[at].command else {
+            unreachable!("it overlaps")
+        };
+        values.iter().filter_map(|value| match value {
+            Value::Memory(rect, mode, _) => Some((*rect, mode.writes())),
+            _ => None,
+        })
+    };
+    for (at, node) in nodes.iter().enumerate() {
+        let Command::Launch { packing: Some(packing), .. } = &node.command else { continue };
+        let mut running = Node::overlapped(nodes, at).filter(|_| !packing.early.is_empty());
+        while let Some(other) = running {
+            for (_, (read, _)) in views(at).enumerate().filter(|it| packing.early.contains(&it.0)) {
+                let races = views(other).any(|(rect, writes)| writes && rect.overlaps(read));
+                assert!(!races, "an early read races with a write");
+            }
+            let waits_first = nodes[other].always_launches
+                && matches!(&nodes[other].command, Command::Launch { kernel, .. } if !kernel.has_own_wait());
+            running = Node::overlapped(nodes, other).filter(|_| !waits_first);
+        }
     }
 }

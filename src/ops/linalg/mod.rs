@@ -24,24 +24,35 @@ mod matrix;
 mod on_cpu;
 mod on_gpu;
 mod pivots;
+mod products;
 
 pub use factor::Factor;
 pub use matrix::Matrix;
 use matrix::MatrixArg;
 pub(super) use on_cpu::Strided;
-use on_gpu::Precision;
+pub use products::{gemm, gemm_bias, gemm_f32, gemm_tf32, gemv};
 
 use super::float::is_zero_factor;
 use super::library::{Call, address};
 use super::template::Template;
 use super::{Float, Real};
+use crate::base::card::{MAX_BLAS_WORKSPACE, MIN_BLAS_WORKSPACE};
 use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind};
-use crate::graph::{Buffer, Extent, Graph, Op, View};
+use crate::graph::{Buffer, Extent, Graph, Op};
 use crate::kernel::Mode;
 use crate::nvidia::ffi::{cublasHandle_t, cusolverDnHandle_t};
 
-const BLAS_WORKSPACE: u64 = 4 << 20;
+/// cuBLAS uses its workspace for partial sums of the result, from up to about this many parts of the
+/// inner dimension.
+const PARTIAL_SUMS: f64 = 32.0;
+
+/// The most workspace that a call with a result of these sizes can use. A plan cuts it down to
+/// [what its card needs](crate::devices::Card::blas_workspace).
+fn blas_workspace<T>(result: &[Extent]) -> u64 {
+    let bytes = (PARTIAL_SUMS * volume(result) * size_of::<T>().max(4) as f64) as u64;
+    bytes.clamp(MIN_BLAS_WORKSPACE, MAX_BLAS_WORKSPACE).next_power_of_two()
+}
 
 /// The part of a square matrix that [`trsm`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,10 +93,10 @@ fn volume(extents: &[Extent]) -> f64 {
     extents.iter().map(|it| it.max as f64).product()
 }
 
-fn matching<T: Float>(call: &mut Call, holds: bool, first: Matrix<T>, second: Matrix<T>) {
+fn matching<A: Float, B: Float>(call: &mut Call, holds: bool, first: Matrix<A>, second: Matrix<B>) {
     if !holds {
         let follow_lengths = first.varies() && second.varies();
-        let [first, second] = [first, second].map(|it| format!("{it:?}"));
+        let [first, second] = [format!("{first:?}"), format!("{second:?}")];
         call.note(Err(Error::shape_mismatch(first, second, follow_lengths)));
     }
 }
@@ -104,100 +115,10 @@ fn square<T: Float>(call: &mut Call, matrix: Matrix<T>, mode: Mode) -> MatrixArg
     single(call, matrix, mode)
 }
 
-#[track_caller]
-fn product<T: Float>(
-    name: &'static str,
-    [alpha, beta]: [Factor; 2],
-    [a, b, c]: [Matrix<T>; 3],
-    precision: Precision,
-) -> Op {
-    let mut call = Call::new(name, BLAS_WORKSPACE);
-    let suits = |it: Matrix<T>| [c.count(), Extent::fixed(1)].contains(&it.count());
-    matching(&mut call, a.columns() == b.rows(), a, b);
-    matching(&mut call, a.rows() == c.rows() && suits(a), a, c);
-    matching(&mut call, b.columns() == c.columns() && suits(b), b, c);
-    let flops = 2.0 * volume(&[c.count(), c.rows(), c.columns(), a.columns()]);
-    let written = if beta.is_zero { Mode::Write } else { Mode::Update };
-    let all =
-        [(a, Mode::Read), (b, Mode::Read), (c, written)].map(|(it, mode)| it.pass(&mut call, mode));
-    let factors = [alpha, beta].map(|it| it.pass(&mut call));
-    // SAFETY: the shapes match, and the op's accesses cover the three matrices.
-    unsafe {
-        call.op::<T>(
-            Library::Blas,
-            flops,
-            move |handle, lane| {
-                on_gpu::gemm::<T>(
-                    cublasHandle_t(handle),
-                    factors.map(|it| it.resolve(lane.values)),
-                    all.map(|it| it.resolve(lane.values)),
-                    precision,
-                )
-            },
-            move |values| {
-                on_cpu::batched_gemm::<T>(
-                    factors.map(|it| it.resolve(values)),
-                    all.map(|it| it.resolve(values)),
-                );
-                Ok(())
-            },
-        )
-    }
-}
-
-/// `c = alpha a b + beta c`, summed in `f32` or `f64`. If `c` is a batch, `a` and `b` are each as
-/// large a batch or a single matrix.
-///
-/// With an `alpha` of 0, the values in `a` and `b` do not matter, NaNs included. With a `beta` of
-/// 0, `c` is not read.
-///
-/// Even so, an earlier op must have written `c` if its elements cannot be declared exactly: if it
-/// has gaps and follows a length, or is a batch with gaps. The same holds if `beta` is a scalar.
-#[track_caller]
-pub fn gemm<T: Float>(
-    alpha: impl Into<Factor>,
-    a: Matrix<T>,
-    b: Matrix<T>,
-    beta: impl Into<Factor>,
-    c: Matrix<T>,
-) -> Op {
-    product("gemm", [alpha.into(), beta.into()], [a, b, c], Precision::Full)
-}
-
-/// As [`gemm`], but a GPU may round `a` and `b` to TF32's 10 bits, to use its tensor cores.
-#[track_caller]
-pub fn gemm_tf32(
-    alpha: impl Into<Factor>,
-    a: Matrix<f32>,
-    b: Matrix<f32>,
-    beta: impl Into<Factor>,
-    c: Matrix<f32>,
-) -> Op {
-    product("gemm", [alpha.into(), beta.into()], [a, b, c], Precision::Tf32)
-}
-
-/// `y = alpha a x + beta y`, for contiguous vectors. For strided vectors, give [`gemm`] single
-/// columns.
-#[track_caller]
-pub fn gemv<T: Float>(
-    alpha: impl Into<Factor>,
-    a: Matrix<T>,
-    x: impl Into<View<T>>,
-    beta: impl Into<Factor>,
-    y: impl Into<View<T>>,
-) -> Op {
-    product(
-        "gemv",
-        [alpha.into(), beta.into()],
-        [a, Matrix::column(x.into()), Matrix::column(y.into())],
-        Precision::Full,
-    )
-}
-
 /// `c = alpha a aᵀ + beta c`, in the lower triangle of `c`. The rest of `c` stays as it is.
 #[track_caller]
 pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
-    let mut call = Call::new("syrk", BLAS_WORKSPACE);
+    let mut call = Call::new("syrk", blas_workspace::<T>(&[c.rows(), c.columns()]));
     matching(&mut call, a.rows() == c.rows(), a, c);
     let flops = volume(&[a.rows(), a.rows(), a.columns()]);
     let both = [single(&mut call, a, Mode::Read), square(&mut call, c, Mode::Update)];
@@ -226,7 +147,7 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
 /// gives infinities or NaNs, and no error.
 #[track_caller]
 pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>) -> Op {
-    let mut call = Call::new("trsm", BLAS_WORKSPACE);
+    let mut call = Call::new("trsm", blas_workspace::<T>(&[b.rows(), b.columns()]));
     matching(&mut call, a.rows() == b.rows(), a, b);
     let flops = 2.0 * volume(&[a.rows(), a.rows(), b.columns()]);
     let both = [square(&mut call, a, Mode::Read), single(&mut call, b, Mode::Update)];
@@ -293,7 +214,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
 #[track_caller]
 pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
     // Two `trsm` calls, which take either layout.
-    let mut call = Call::new("potrs", BLAS_WORKSPACE);
+    let mut call = Call::new("potrs", MIN_BLAS_WORKSPACE);
     matching(&mut call, l.rows() == b.rows(), l, b);
     let flops = 4.0 * volume(&[l.rows(), l.rows(), b.columns()]);
     let both = [square(&mut call, l, Mode::Read), single(&mut call, b, Mode::Update)];

@@ -154,37 +154,57 @@ impl<T: Float> Strided<T> {
         } else if !is_half::<T>() {
             multiply!(sgemm, f32)
         } else {
-            let mut memory = [a, b, self].map(|it| vec![0f32; it.rows * it.columns]);
-            let [a, b, c] = std::array::from_fn(|nth| {
-                let narrow = [a, b, self][nth];
-                // SAFETY: the `Vec` has `rows * columns` elements, and outlives `wide`.
-                let wide = unsafe {
-                    Strided::new(
-                        memory[nth].as_mut_ptr(),
-                        [narrow.rows, narrow.columns],
-                        [narrow.columns, 1],
-                    )
-                };
-                narrow.each(|i, j| wide.set(i, j, narrow.get(i, j)));
-                wide
-            });
-            c.gemm([alpha, beta], a, b);
-            c.each(|i, j| self.set(i, j, c.get(i, j)));
+            self.gemm_in_f32([alpha, beta], a, b);
         }
+    }
+
+    /// As [`gemm`](Self::gemm), on copies of all three in `f32`.
+    fn gemm_in_f32<S: Float>(self, factors: [f64; 2], a: Strided<S>, b: Strided<S>) {
+        let mut memory = [a.to_f32(), b.to_f32(), self.to_f32()];
+        let shapes = [[a.rows, a.columns], [b.rows, b.columns], [self.rows, self.columns]];
+        // SAFETY: each `Vec` has the elements of its shape, row by row, and outlives its matrix.
+        let [a, b, c] = std::array::from_fn(|nth| unsafe {
+            Strided::new(memory[nth].as_mut_ptr(), shapes[nth], [shapes[nth][1], 1])
+        });
+        c.gemm(factors, a, b);
+        c.each(|i, j| self.set(i, j, c.get(i, j)));
+    }
+
+    fn to_f32(self) -> Vec<f32> {
+        let mut all = Vec::with_capacity(self.rows * self.columns);
+        self.each(|i, j| all.push(self.get(i, j) as f32));
+        all
     }
 }
 
+/// With a `bias`, each row of a result starts as that.
+///
 /// # Safety
-/// As for [`Strided::new`], for each matrix of each batch.
-pub(super) unsafe fn batched_gemm<T: Float>(factors: [f64; 2], all: [RawMatrix; 3]) {
-    for nth in 0..if all[2].is_empty() { 0 } else { all[2].batch as u64 } {
-        let address = |it: RawMatrix| {
-            it.address.wrapping_add((nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64))
-        };
-        // SAFETY: `nth` is within the batch, or the stride is 0, and the caller lends each matrix.
-        let [a, b, c] =
-            all.map(|it| unsafe { Strided::<T>::of(RawMatrix { address: address(it), ..it }) });
-        c.gemm(factors, a, b);
+/// As for [`Strided::new`], for the bias and for each matrix of each batch.
+pub(super) unsafe fn batched_gemm<T: Float, C: Float>(
+    factors: [f64; 2],
+    [a, b, c]: [RawMatrix; 3],
+    bias: Option<RawMatrix>,
+) {
+    /// # Safety
+    /// `nth` is within the batch, or the stride is 0, and the caller lends that matrix.
+    unsafe fn member<T: Float>(it: RawMatrix, nth: u64) -> Strided<T> {
+        let offset = (nth * size_of::<T>() as u64).wrapping_mul(it.stride as u64);
+        // SAFETY: the caller vouches for it.
+        unsafe { Strided::of(RawMatrix { address: it.address.wrapping_add(offset), ..it }) }
+    }
+    for nth in 0..if c.is_empty() { 0 } else { c.batch as u64 } {
+        // SAFETY: `nth` is within the batch, which only matrices with a stride of 0 lack. `C` is `T` if
+        // it has its size.
+        unsafe {
+            let c = member::<C>(c, nth);
+            bias.map(|it| Strided::<C>::of(it))
+                .inspect(|bias| c.each(|i, j| c.set(i, j, bias.get(j, 0))));
+            match size_of::<T>() == size_of::<C>() {
+                true => c.gemm(factors, member(a, nth), member(b, nth)),
+                false => c.gemm_in_f32::<T>(factors, member(a, nth), member(b, nth)),
+            }
+        }
     }
 }
 

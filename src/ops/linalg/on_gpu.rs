@@ -57,7 +57,7 @@ fn product_terms<T>([alpha, beta]: [f64; 2], inner: i32) -> ([Factor; 2], i32) {
 /// # Safety
 /// Only the caller uses the handle, whose stream may read `a` and `b` and update `c`, whose shapes
 /// match.
-pub(super) unsafe fn gemm<T: Float>(
+pub(super) unsafe fn gemm<T: Float, C: Float>(
     handle: cublasHandle_t,
     factors: [f64; 2],
     [a, b, c]: [RawMatrix; 3],
@@ -93,7 +93,7 @@ pub(super) unsafe fn gemm<T: Float>(
                 b.pitch,
                 beta.as_ptr(),
                 c.first(),
-                T::CUDA,
+                C::CUDA,
                 c.pitch,
                 compute,
                 ffi::CUBLAS_GEMM_DFALT,
@@ -116,7 +116,7 @@ pub(super) unsafe fn gemm<T: Float>(
                 b.stride,
                 beta.as_ptr(),
                 c.first(),
-                T::CUDA,
+                C::CUDA,
                 c.pitch,
                 c.stride,
                 batch,
@@ -163,7 +163,7 @@ pub(super) unsafe fn trsm<T: Real>(
     if is_zero_factor::<T>(alpha) {
         // Some of cuBLAS's solvers would still divide by the diagonal. An empty product clears `b`.
         // SAFETY: the caller lends `b` for writing, and with factors of 0 nothing is read.
-        return unsafe { gemm::<T>(handle, [0.0; 2], [a, b, b], Precision::Full) };
+        return unsafe { gemm::<T, T>(handle, [0.0; 2], [a, b, b], Precision::Full) };
     }
     let (side, fill, a, b) = if b.is_column_major {
         (ffi::CUBLAS_SIDE_LEFT, fill_mode(a, triangle.is_lower()), a, b)

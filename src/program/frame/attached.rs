@@ -8,7 +8,6 @@ use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::host_data::{HostData, HostDataMut, describe};
 use crate::graph::usage::Usage;
 use crate::graph::{Buffer, Key};
-use crate::runtime::host_copy::copy_in_parallel;
 
 type Data = dyn Any + Send + Sync;
 
@@ -167,7 +166,7 @@ impl Frame {
     }
 
     /// Copies each source into the frame. Blocks.
-    pub(in crate::program) fn copy_in(&mut self) -> Result<()> {
+    pub(in crate::program) fn copy_in(&mut self) {
         for at in 0..self.0.attached.len() {
             let Attached { buffer, ref data, bytes: Bytes::Source(bytes), .. } =
                 self.0.attached[at]
@@ -177,14 +176,14 @@ impl Frame {
             let len = self.bytes_in_run(buffer);
             // SAFETY: `&mut self` excludes every other use of the frame's bytes, and these are only written.
             let to = unsafe { &mut *self.pointer(buffer.index(), 0..len as u64) };
-            copy_in_parallel(&bytes(&**data)[..len], to)?;
+            self.0.devices[0].copiers.copy(&bytes(&**data)[..len], to);
             self.note_defined(buffer.index(), len as u64);
         }
-        Ok(())
     }
 
     /// Copies each buffer that has a target into that. Blocks.
     pub(in crate::program) fn copy_out(&mut self) -> Result<()> {
+        let runtime = self.0.devices[0].clone();
         for at in 0..self.0.attached.len() {
             let Attached { buffer, bytes: Bytes::Target(bytes), .. } = self.0.attached[at] else {
                 continue;
@@ -192,7 +191,7 @@ impl Frame {
             let from: *const [u8] = self.bytes_of(buffer)?;
             let to = &mut bytes(&mut *self.0.attached[at].data)[..from.len()];
             // SAFETY: the frame's bytes are no part of `attached`, which is all that has been borrowed since.
-            copy_in_parallel(unsafe { &*from }, to)?;
+            runtime.copiers.copy(unsafe { &*from }, to);
         }
         Ok(())
     }

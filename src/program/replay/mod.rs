@@ -4,6 +4,7 @@
 //! `values` build a recording, `recorder` does that beside the runs, and `cache` keeps the results.
 
 mod cache;
+mod early;
 mod nodes;
 mod recorder;
 mod values;

@@ -18,9 +18,9 @@ use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::EngineCopy;
 use super::values::{Code, HostValues, Values};
 use super::variation::{Handling, Traced};
+use super::{EngineCopy, early};
 use crate::backend::{Command, Node, Part, Patch, Update};
 use crate::base::error::{Label, Name};
 use crate::graph::{Body, Variable};
@@ -50,6 +50,8 @@ struct Lister<'a> {
     code: HashMap<u32, Code>,
     /// The node that sets each device length.
     setters: HashMap<Variable, u32>,
+    /// The op of each node that may overlap another, in the plan of its own graph or body.
+    ops: HashMap<usize, u32>,
 }
 
 /// The end of one lane of a graph or a body, where the next node goes.
@@ -76,6 +78,7 @@ pub(super) fn list(
         has_kernels: segment.has_kernels,
         code: HashMap::default(),
         setters: HashMap::default(),
+        ops: HashMap::default(),
     };
     let label = Label { name: Name::Fixed("update"), location: None };
     lister.add_updater(&mut Lane::default(), &label);
@@ -94,6 +97,7 @@ impl Lister<'_> {
             priority,
             always_launches: false,
             may_overlap: false,
+            starts_late: false,
             pieces: None,
             updater: None,
             patches: Vec::new(),
@@ -159,9 +163,9 @@ impl Lister<'_> {
     ) {
         let (op, mut traced) =
             (resolver.op(dispatch), Traced::new(resolver, dispatch, index, self.has_kernels));
-        let Handling::Kernel { pieces } = traced.handling else {
+        let Handling::Kernel { pieces } = traced.handling_now() else {
             if let (Handling::Engine, Command::Copy { from, to }) =
-                (traced.handling, &traced.command)
+                (traced.handling_now(), &traced.command)
                 && !(to.is_empty() || traced.sources.is_empty())
             {
                 let numbers = [from.start, to.start, to.bytes];
@@ -206,12 +210,18 @@ impl Lister<'_> {
         }));
         let index = self.add(lane, traced.command, &op.label, dispatch.priority);
         let node = &mut self.nodes[index as usize];
-        // A resident kernel takes no programmatic edges: its blocks would hold the chip while they wait.
-        node.may_overlap =
-            matches!(node.command, Command::Launch { .. }) && dispatch.region.is_none();
+        // A resident or cooperative kernel takes no programmatic edges: its blocks would hold the chip
+        // while they wait.
+        node.may_overlap = dispatch.region.is_none()
+            && matches!(node.command, Command::Launch { geometry, .. } if !geometry.is_cooperative);
         node.always_launches = node.may_overlap && !can_be_empty;
         (node.pieces, node.updater, node.patches) = (pieces, updater, patches);
-        if let Command::Loop(_) = node.command {
+        if node.may_overlap {
+            self.ops.insert(index as usize, dispatch.ops[0]);
+            let op_of = |node| resolver.plan.graph.op(self.ops[&node]);
+            self.nodes[index as usize].starts_late =
+                early::must_start_late(resolver.plan, &self.nodes, op_of);
+        } else if let Command::Loop(_) = node.command {
             let places = resolver.body_places(dispatch);
             self.add_all(resolver.body(dispatch, &places), &dispatch.body, None, Some(index));
         }

@@ -20,6 +20,9 @@ pub(super) enum Handling {
     Kernel { pieces: Option<u64> },
     /// A contiguous copy on a copy engine, which the host changes. It cannot be switched off.
     Engine,
+    /// A contiguous copy whose size the host sets: a kernel in the runs where it is small, and on an
+    /// engine in the others. Each kind of run has its own recording.
+    BySize,
     /// A captured call, a collective, a large 2-D copy or a memset. Nothing can change it, so each
     /// set of its numbers needs a recording of its own.
     Frozen,
@@ -29,7 +32,9 @@ pub(super) enum Handling {
 pub(super) struct Traced {
     pub command: Command,
     pub sources: SmallVec<[(Field, Source); 2]>,
-    pub handling: Handling,
+    /// Those of a kernel that no updater can change: of its tensor maps, and of a cooperative grid.
+    frozen: Vec<Source>,
+    handling: Handling,
 }
 
 fn pieces(access: &Access) -> u64 {
@@ -46,7 +51,7 @@ impl Traced {
         has_kernels: bool,
     ) -> Self {
         let (graph, op, mut sources) =
-            (&resolver.plan.graph, resolver.op(dispatch), SmallVec::new());
+            (&resolver.plan.graph, resolver.op(dispatch), SmallVec::<[_; 2]>::new());
         let note = &mut |field, source: &Source| sources.push((field, source.clone()));
         let command = resolver.noted_command(note, dispatch, index);
         let handling = match (&command, resolve::copy_ends(op, index)) {
@@ -65,7 +70,9 @@ impl Traced {
                 {
                     Handling::Kernel { pieces: ends.map(pieces).into_iter().max() }
                 } else if all(&Access::is_contiguous) {
-                    Handling::Engine
+                    let may_be_small = ends[1].bytes().min() <= MAX_BYTES_BY_KERNEL;
+                    let may_be_kernel = has_kernels && all(&|end| is_near(resolver.plan, op, end));
+                    if may_be_kernel && may_be_small { Handling::BySize } else { Handling::Engine }
                 } else {
                     Handling::Frozen
                 }
@@ -78,7 +85,29 @@ impl Traced {
             }
             _ => Handling::Kernel { pieces: None },
         };
-        Self { command, sources, handling }
+        let mut frozen = Vec::new();
+        if let Command::Launch { geometry, packing, .. } = &command {
+            sources.retain(|(field, source)| {
+                let is_frozen = match field.part {
+                    Part::Blocks(_) => geometry.is_cooperative,
+                    _ => packing.as_ref().is_some_and(|it| it.is_tensor_map(field.argument)),
+                };
+                frozen.extend(is_frozen.then(|| source.clone()));
+                !is_frozen
+            });
+        }
+        Self { command, sources, frozen, handling }
+    }
+
+    /// Its handling in a recording for the run that it was traced for.
+    pub fn handling_now(&self) -> Handling {
+        match (self.handling, &self.command) {
+            (Handling::BySize, Command::Copy { to, .. }) if to.bytes <= MAX_BYTES_BY_KERNEL => {
+                Handling::Kernel { pieces: Some(MAX_BYTES_BY_KERNEL / 16) }
+            }
+            (Handling::BySize, _) => Handling::Engine,
+            (handling, _) => handling,
+        }
     }
 
     /// The source of a field, which is `fixed` if it does not vary.
@@ -91,7 +120,8 @@ impl Traced {
 /// What tells a segment's recordings apart, and what they depend on besides.
 #[derive(Default)]
 pub(in crate::program) struct Variation {
-    /// The numbers that a recording cannot follow. For an engine copy, that is whether it is empty.
+    /// The numbers that a recording cannot follow. For an engine copy, that is whether it is empty,
+    /// or small enough for a kernel.
     frozen: IndexSet<Source>,
     /// The words whose memory is named by nodes that are not kernels. The driver ties such a node to
     /// the allocation.
@@ -112,9 +142,11 @@ impl Variation {
                 let places = resolver.body_places(dispatch);
                 self.add(resolver.body(dispatch, &places), &dispatch.body, has_kernels);
             }
-            for index in (0..resolve::command_count(op)).filter(|_| op.launches().is_empty()) {
-                let Traced { sources, handling, .. } =
+            let is_patched = op.launches().first().is_some_and(|it| !it.has_frozen_numbers());
+            for index in (0..resolve::command_count(op)).filter(|_| !is_patched) {
+                let Traced { sources, frozen, handling, .. } =
                     Traced::new(resolver, dispatch, index, has_kernels);
+                self.frozen.extend(frozen);
                 for (Field { part, .. }, source) in sources {
                     if part == Part::Start && !matches!(handling, Handling::Kernel { .. }) {
                         self.bound_words.extend(source.word);
@@ -127,6 +159,11 @@ impl Variation {
                         (Handling::Frozen, _) => self.frozen.insert(source),
                         (Handling::Engine, Part::Bytes) => {
                             self.frozen.insert(source.formula.minimum(&1.into()).into())
+                        }
+                        (Handling::BySize, Part::Bytes) => {
+                            let one_if_small =
+                                source.formula.add(&1.into()).div_ceil(MAX_BYTES_BY_KERNEL + 1);
+                            self.frozen.insert(one_if_small.minimum(&2.into()).into())
                         }
                         _ => false,
                     };

@@ -96,12 +96,10 @@ pub(super) fn load(
         let window_start = needs.shared_bytes.div_ceil(8) as u64;
         let window_length = needs.longest.max(WINDOW) as u64;
         let mut geometry = Geometry {
-            blocks: [1; 3],
-            threads: [needs.threads() as u32, 1, 1],
-            cluster: [1; 3],
             shared_bytes: (8 * (window_start + window_length) + ROSTER_BYTES)
                 .try_into()
                 .unwrap_or(u32::MAX),
+            ..Geometry::plain([1; 3], needs.threads() as u32)
         };
         let kernel = needs.kernel();
         let label = &plan.graph.op(schedule.steps[region.steps.start].op).label;
@@ -212,6 +210,7 @@ impl LoadedRegion {
             function: self.function.clone(),
             geometry: self.geometry,
             values: smallvec::smallvec![launch],
+            packing: None,
         }
     }
 }

@@ -111,9 +111,10 @@ impl BufferRange {
         Self { user_ref, ..Self::whole(memory) }
     }
 
-    pub(crate) fn whole(memory: Lasting) -> Self {
+    pub(crate) fn whole(memory: impl Into<Arc<Lasting>>) -> Self {
+        let memory = memory.into();
         let rect = ByteRect::line(memory.address, memory.bytes);
-        Self { memory: Arc::new(memory), user_ref: UserRef::default(), rect, is_whole: true }
+        Self { memory, user_ref: UserRef::default(), rect, is_whole: true }
     }
 
     /// The same bytes with a history of their own, for work that has claimed them and orders its

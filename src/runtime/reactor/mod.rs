@@ -115,6 +115,18 @@ impl Reactor {
         QuickCalls::begin(self.backend.info().is_gpu())
     }
 
+    /// Shows what kernels have printed: now, unless that would block. Only a fault can prevent it, and
+    /// the watcher reports those.
+    fn show_printed(&self) {
+        match self.quick_calls() {
+            Some(_quick) => _ = self.backend.show_printed(),
+            None => {
+                let backend = self.backend.clone();
+                self.workers.spawn(move || _ = backend.show_printed());
+            }
+        }
+    }
+
     /// Asks the device whether it has faulted, unless that would block.
     pub fn check(&self) -> Result<()> {
         self.ensure_healthy()?;

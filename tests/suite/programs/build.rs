@@ -10,7 +10,7 @@ use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
     Buffer, Channel, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Pages, Plan, PlanOptions,
-    RawCall, Result, Scalar, Slot, View, ops,
+    Result, Scalar, Slot, Struct, View, ops,
 };
 
 use super::calls::MAX_PAGES;
@@ -248,13 +248,13 @@ impl<'a> Builder<'a> {
         let mut op = match step.action {
             Action::Copy { from, to, via: Via::BuiltIn } => Op::copy(view(from), view(to)),
             Action::Copy { from, to, via } => {
-                self.closure(code::copy_closure(), via, to, view(from).read().into())
+                self.closure(code::Closure::Copy, via, to, view(from).read().into())
             }
             Action::Fill { to, value, via: Via::BuiltIn } => {
                 ops::fill(view(to), self.amount(value))
             }
             Action::Fill { to, value, via } => {
-                self.closure(code::fill_closure(), via, to, self.arg(value))
+                self.closure(code::Closure::Fill, via, to, self.arg(value))
             }
             Action::Binary { function, a, b, to } => {
                 let op = match function {
@@ -358,8 +358,15 @@ impl<'a> Builder<'a> {
         buffer.range(offset..).first(self.extent(span.shape))
     }
 
-    fn closure(&self, call: RawCall, via: Via, to: Span, source: Arg) -> Op {
-        let call = if via == Via::CapturableClosure { call.capturable() } else { call };
+    fn closure(&self, kind: code::Closure, via: Via, to: Span, source: Arg) -> Op {
+        let call = code::closure(kind, via == Via::AllocatingClosure);
+        let call = match via {
+            Via::CapturableClosure => call.capturable(),
+            Via::AllocatingClosure => {
+                call.temporaries(4 * to.shape.count(self.case.bounds) as u64 + 512)
+            }
+            _ => call,
+        };
         // SAFETY: both closures write just `to`, read just `source`, and use the lane's stream.
         unsafe { Op::raw(call, (self.view(to).write(), self.extent(to.shape), source)) }
     }
@@ -381,7 +388,7 @@ impl<'a> Builder<'a> {
             shape => (shape.count(self.case.bounds).into(), 0),
         };
         let target = if keeps_old { self.view(to).update() } else { self.view(to).write() };
-        let args: Vec<Arg> = vec![
+        let mut args: Vec<Arg> = vec![
             target.into(),
             columns.into(),
             pitch.into(),
@@ -399,6 +406,14 @@ impl<'a> Builder<'a> {
             match code {
                 Code::Kernel => Op::launch(&code::PLAIN_KERNEL, grid, args),
                 Code::RestrictKernel => Op::launch(&code::RESTRICT_KERNEL, grid, args),
+                Code::CooperativeKernel => {
+                    Op::launch(&code::PLAIN_KERNEL, grid.cooperative(), args)
+                }
+                Code::EarlyKernel => {
+                    args[5] = self.view(from).read().early().into();
+                    args[6] = Struct::int(self.extent(from.shape));
+                    Op::launch(&code::EARLY_KERNEL, grid, [Struct::new(args)])
+                }
                 Code::BlockTask => Op::task(&code::BLOCK_TASK, args),
                 Code::HostTask => code::host_task(args),
                 Code::AsyncHostTask => code::async_host_task(args),

@@ -198,6 +198,8 @@ pub enum Via {
     BuiltIn,
     Closure,
     CapturableClosure,
+    /// It goes through a temporary that it allocates.
+    AllocatingClosure,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -230,6 +232,9 @@ pub enum Code {
     Kernel,
     /// Has read-only loads, so it gets ordinary edges.
     RestrictKernel,
+    /// Takes a struct, lets the next kernel start at once, and reads its source before its own wait.
+    EarlyKernel,
+    CooperativeKernel,
     BlockTask,
     HostTask,
     AsyncHostTask,

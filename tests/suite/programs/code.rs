@@ -15,6 +15,10 @@ pub static PLAIN_KERNEL: LazyLock<Kernel> =
     LazyLock::new(|| Kernel::cuda("stir_plain", SOURCE).option("-DPLAIN_KERNEL").twin(stir));
 pub static RESTRICT_KERNEL: LazyLock<Kernel> =
     LazyLock::new(|| Kernel::cuda("stir_restrict", SOURCE).option("-DRESTRICT_KERNEL").twin(stir));
+// SAFETY: it waits before it touches `to`.
+pub static EARLY_KERNEL: LazyLock<Kernel> = LazyLock::new(|| unsafe {
+    Kernel::cuda("stir_early", SOURCE).option("-DEARLY_KERNEL").twin(stir).waits_itself()
+});
 pub static REMAINDER: LazyLock<Kernel> = LazyLock::new(|| {
     let source = "__global__ void rest(unsigned* to, const unsigned* from, unsigned by) { *to = *from % by; }";
     Kernel::cuda("rest", source).twin(|to: &mut [u32], from: &[u32], by: u32| to[0] = from[0] % by)
@@ -74,32 +78,44 @@ pub fn async_host_task(args: Vec<Arg>) -> Op {
     })
 }
 
-/// Takes a contiguous view to write, its length and a value.
-pub fn fill_closure() -> RawCall {
-    let enqueue = |lane: &RawLane| -> Outcome {
-        let to = lane.address(0)?;
-        let len: usize = lane.value(1)?;
-        if len > 0 {
-            // SAFETY: the view has `len` elements.
-            unsafe { sys::cuMemsetD32Async(to, lane.value(2)?, len, lane.stream().cast()) }
-                .result()?;
-        }
-        Ok(())
-    };
-    RawCall::new(enqueue).twin(|to: &mut [u32], _: usize, value: u32| to.fill(value))
+/// Each takes a contiguous view to write and its length.
+#[derive(Clone, Copy)]
+pub enum Closure {
+    /// And a value.
+    Fill,
+    /// And a view to read, which is as long.
+    Copy,
 }
 
-/// Takes a contiguous view to write, its length and one as long to read.
-pub fn copy_closure() -> RawCall {
-    let enqueue = |lane: &RawLane| -> Outcome {
-        let to = lane.address(0)?;
-        let bytes = lane.value::<usize>(1)? * size_of::<u32>();
-        if bytes > 0 {
-            // SAFETY: both views have that many bytes, and they do not overlap.
-            unsafe { sys::cuMemcpyDtoDAsync_v2(to, lane.address(2)?, bytes, lane.stream().cast()) }
-                .result()?;
+/// With `allocates`, the result goes through a temporary.
+pub fn closure(kind: Closure, allocates: bool) -> RawCall {
+    let call = RawCall::new(move |lane: &RawLane| -> Outcome {
+        let (to, len, stream) = (lane.address(0)?, lane.value::<usize>(1)?, lane.stream().cast());
+        if len == 0 {
+            return Ok(());
+        }
+        let (mut first, bytes) = (to, len * size_of::<u32>());
+        // SAFETY: each view and the temporary have `len` elements, and none overlaps another.
+        unsafe {
+            allocates
+                .then(|| sys::cuMemAllocAsync(&mut first, bytes, stream).result())
+                .transpose()?;
+            match kind {
+                Closure::Fill => sys::cuMemsetD32Async(first, lane.value(2)?, len, stream),
+                Closure::Copy => sys::cuMemcpyDtoDAsync_v2(first, lane.address(2)?, bytes, stream),
+            }
+            .result()?;
+            if allocates {
+                sys::cuMemcpyDtoDAsync_v2(to, first, bytes, stream).result()?;
+                sys::cuMemFreeAsync(first, stream).result()?;
+            }
         }
         Ok(())
-    };
-    RawCall::new(enqueue).twin(|to: &mut [u32], _: usize, from: &[u32]| to.copy_from_slice(from))
+    });
+    match kind {
+        Closure::Fill => call.twin(|to: &mut [u32], _: usize, value: u32| to.fill(value)),
+        Closure::Copy => {
+            call.twin(|to: &mut [u32], _: usize, from: &[u32]| to.copy_from_slice(from))
+        }
+    }
 }

@@ -189,7 +189,8 @@ impl Draft {
         match self.random.u8(..24) {
             // One of these keeps its whole segment from replaying.
             0 if !has_rows => Via::Closure,
-            1..4 if !has_rows => Via::CapturableClosure,
+            1..3 if !has_rows => Via::CapturableClosure,
+            3 if !has_rows => Via::AllocatingClosure,
             _ => Via::BuiltIn,
         }
     }
@@ -253,7 +254,12 @@ impl Draft {
     fn stir(&mut self, to: Span, keeps_old: bool) -> Action {
         let prefers_tasks = self.case.options.resident != Resident::Never && self.random.bool();
         let codes = [Code::Kernel, Code::Kernel, Code::RestrictKernel, Code::BlockTask];
-        let code = if prefers_tasks { Code::BlockTask } else { self.pick(&codes) };
+        let code = match self.random.u8(..16) {
+            _ if prefers_tasks => Code::BlockTask,
+            0 => Code::CooperativeKernel,
+            1..5 => Code::EarlyKernel,
+            _ => self.pick(&codes),
+        };
         // A late op turns a missing wait after it into wrong bytes.
         let micros = if self.one_in(4) { self.random.u32(5..40) } else { 0 };
         let from = self.span_outside(Device, false, Some(to.buffer));

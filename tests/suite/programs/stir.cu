@@ -1,4 +1,4 @@
-// The device code of random programs: one function, as two kernels and as a block task. `code.rs`
+// The device code of random programs: one function, as three kernels and as a block task. `code.rs`
 // has the twin, and picks the entry point with a macro.
 
 typedef unsigned int u32;
@@ -37,6 +37,24 @@ __global__ void stir_plain(u32* to, u32 columns, u32 pitch, u32 n, u32 keeps_old
 __global__ void stir_restrict(u32* __restrict__ to, u32 columns, u32 pitch, u32 n, u32 keeps_old,
                               const u32* __restrict__ from, u32 from_len, u32 salt, u32 micros) {
     stir(to, columns, pitch, n, keeps_old, from, from_len, salt, micros);
+}
+
+#elif defined(EARLY_KERNEL)
+
+struct Arguments { u32* to; u64 columns, pitch, n; u32 keeps_old; const u32* from; u32 from_len, salt, micros; };
+
+// It has a thread for each element.
+__global__ void stir_early(Arguments it) {
+    const u32 i = blockIdx.x * blockDim.x + threadIdx.x;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+    const volatile u32* from = it.from;
+    const u32 other = i < it.n && it.from_len > 0 ? from[it.from_len - 1 - i % it.from_len] : 0;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+    stir(it.to, it.columns, it.pitch, it.n, it.keeps_old, &other, 1, it.salt, it.micros);
 }
 
 #else

@@ -101,6 +101,9 @@ impl Submission {
             (state.work.take(), (state.watched.take(), std::mem::take(&mut state.after)));
         drop(state);
         drop(spent);
+        if took.is_some() && self.reactor.backend.may_print() {
+            self.reactor.show_printed();
+        }
         _ = contain(|| {
             work.into_iter().for_each(|work| {
                 work.finish(Ending { is_proven, took, first_error: &self.first_error, ready })

@@ -1,4 +1,4 @@
-//! cudarc 0.19: await its streams, run on its context, and use its memory with no copy.
+//! cudarc 0.19: await its streams, run on its context, use its memory with no copy, and replay its work.
 //!
 //! ```no_run
 //! use overlane::interop::cudarc_0_19::{self as interop, CudaStreamExt};
@@ -15,10 +15,13 @@
 //! # }
 //! ```
 
+mod call;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::lock::{Mutex, rank};
+pub use call::{Lent, Views, call};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use crate::backend::StreamId;
