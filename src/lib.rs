@@ -120,6 +120,8 @@ mod docs {
     mod graphs {}
     #[doc = include_str!("../docs/guide.md")]
     mod guide {}
+    #[doc = include_str!("../docs/kernels.md")]
+    mod kernels {}
     #[doc = include_str!("../docs/libraries.md")]
     mod libraries {}
     #[doc = include_str!("../docs/loops.md")]
