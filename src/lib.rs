@@ -8,6 +8,7 @@ mod executor;
 mod file;
 mod graph;
 pub mod interop;
+mod job;
 mod kernel;
 mod nvidia;
 pub mod ops;
@@ -41,7 +42,9 @@ pub use graph::{
     Access, Buffer, Buffers, Channel, Dag, Extent, Graph, Grid, Length, Links, Op, Pages, RawCall,
     RawLane, Scalar, Slot, Struct, TensorMap, View,
 };
+pub use job::{Job, Results, Submitted};
 pub use kernel::{Args, BlockTask, Kernel, Module, Param, Plain, Rows, RowsMut};
+pub use ops::expr::{self, Expr};
 pub use plan::{Plan, PlanOptions, Priority, Resident};
 pub use profile::Profile;
 pub use program::bindings::Bindings;
@@ -51,7 +54,7 @@ pub use runtime::lasting::Side;
 pub use runtime::memory::Tracker;
 pub use stream::Stream;
 pub use stream::stopwatch::Stopwatch;
-pub use {bytemuck, half, petgraph};
+pub use {bytemuck, half, num_complex, petgraph};
 
 /// What calls accept: the traits in their bounds, and the types that arguments turn into.
 pub mod args {

@@ -12,6 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["profile"],
     &["runtime"],
     &["buffer", "program"],
+    &["job"],
     &["stream"],
     &["executor"],
     &["file", "interop"],

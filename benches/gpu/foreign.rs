@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::nvrtc::compile;
 use crate::pipeline::{FACTOR, churned};
-use crate::rig::{ONE_THREAD, Outcome, Rig, Samples, ensure, micros};
+use crate::rig::{ONE_THREAD, Outcome, Rig, Samples, ensure, micros, quantile};
 
 /// Each side gets every kernel ready to launch, from bytes that it has not loaded. Ours also builds, plans
 /// and loads a graph of them.
@@ -22,6 +22,7 @@ pub async fn module(rig: Rig) -> Outcome<Value> {
     let cubin = compile(&rig.context, &String::from_iter(names.iter().enumerate().map(kernel)))?;
     let (stream, ours) = (rig.context.new_stream()?, rig.gpu.zeros::<u32>("sum", 1).await?);
     let (mut theirs, mut samples) = (stream.alloc_zeros::<u32>(1)?, Samples::default());
+    let mut planning = Vec::new();
     for _ in 0..21 {
         let (start, module, mut graph) =
             (Instant::now(), Module::cubin(cubin.clone()), Graph::new());
@@ -30,7 +31,9 @@ pub async fn module(rig: Rig) -> Outcome<Value> {
             // SAFETY: it touches one element.
             unsafe { graph.launch(&module.kernel(name), Grid::new(1, 1), [sum.update()]) }?;
         }
-        let program = rig.gpu.load_with(graph.plan()?, Bindings::new().bind(sum, &ours)).await?;
+        let plan = graph.plan()?;
+        planning.push(micros(start));
+        let program = rig.gpu.load_with(plan, Bindings::new().bind(sum, &ours)).await?;
         samples.ours.push(micros(start));
         program.run(program.frame().await?).await?;
         drop((program, graph, module));
@@ -51,7 +54,9 @@ pub async fn module(rig: Rig) -> Outcome<Value> {
         ours.download().await? == [21 * 4950] && stream.clone_dtoh(&theirs)? == [21 * 4950],
         "the sums",
     )?;
-    Ok(samples.report("cudarc's `load_module`, and `load_function` for each"))
+    let mut line = samples.report("cudarc's `load_module`, and `load_function` for each");
+    line["build_plan_us"] = quantile(&planning, 0.5).into();
+    Ok(line)
 }
 
 const LEN: u32 = 4096;

@@ -43,3 +43,13 @@ extern "C" __global__ void relax(u32* out, const u32* in, u32 side) {
     auto at = [&](u32 row, u32 column) { return in[(row & last) * side + (column & last)]; };
     out[y * side + x] = at(y, x) + at(y - 1, x) + at(y + 1, x) + at(y, x - 1) + at(y, x + 1);
 }
+
+// Five operations on four elements for each thread.
+extern "C" __global__ void fused(float4* __restrict__ out, const float4* __restrict__ x, const float4* __restrict__ y) {
+    const u32 i = blockIdx.x * blockDim.x + threadIdx.x;
+    const float4 a = x[i], b = y[i];
+    auto one = [](float x, float y) { return fmaxf((x * 1.5f + y) * x - 2.0f, y); };
+    out[i] = {one(a.x, b.x), one(a.y, b.y), one(a.z, b.z), one(a.w, b.w)};
+}
+
+extern "C" __global__ void add(u32* x, u32 amount) { x[blockIdx.x * blockDim.x + threadIdx.x] += amount; }

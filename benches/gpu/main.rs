@@ -11,6 +11,7 @@ mod cholesky;
 mod copies;
 mod early;
 mod embed;
+mod expressions;
 mod foreign;
 mod inception;
 mod manners;
@@ -19,9 +20,11 @@ mod nvrtc;
 mod once;
 mod pipeline;
 mod profiles;
+mod python;
 mod replay;
 mod resident;
 mod solver;
+mod spectrum;
 mod step;
 mod streams;
 mod vary;
@@ -57,6 +60,32 @@ const CASES: &[(&str, Case)] = &[
     ("module/load", |rig| foreign::module(rig).boxed()),
     ("foreign/replay", |rig| foreign::replay(rig).boxed()),
     ("once/wide", |rig| once::wide(rig).boxed()),
+    ("once/small", |rig| once::job(rig, 5, false).boxed()),
+    ("once/again", |rig| once::job(rig, 50, true).boxed()),
+    ("once/long", |rig| once::job(rig, 1000, false).boxed()),
+    ("expr/chain", |rig| expressions::chain(rig).boxed()),
+    ("expr/narrow", |rig| {
+        expressions::worst(rig, &[("add", "f16"), ("scale", "f16"), ("add", "i8"), ("scale", "i8")])
+            .boxed()
+    }),
+    ("expr/sum", |rig| {
+        expressions::worst(
+            rig,
+            &[
+                ("sum", "f32"),
+                ("max", "f32"),
+                ("dot", "f32"),
+                ("sum", "f16"),
+                ("max", "f16"),
+                ("dot", "f16"),
+            ],
+        )
+        .boxed()
+    }),
+    ("expr/rows", |rig| expressions::worst(rig, &[("rows", "f32"), ("columns", "f32")]).boxed()),
+    ("expr/cg", |rig| solver::in_expressions(rig).boxed()),
+    ("copy/device", |rig| expressions::copy(rig).boxed()),
+    ("spectrum/stream", |rig| spectrum::stream(rig).boxed()),
     ("await/empty", |rig| waiting::empty(rig).boxed()),
     ("await/200us", |rig| waiting::short(rig).boxed()),
     ("await/cpu", |rig| manners::cpu(rig).boxed()),

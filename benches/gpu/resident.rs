@@ -112,7 +112,9 @@ impl Ours {
             .gpu
             .load_with(graph.plan_with(options)?, Bindings::new().bind(slot, &cells))
             .await?;
-        Ok(Self { frame: Some(program.frame().await?), program, cells })
+        let frame = program.run(program.run(program.frame().await?).await?).await?;
+        program.recorded().await?;
+        Ok(Self { frame: Some(frame), program, cells })
     }
 
     async fn run(&mut self) -> Outcome {

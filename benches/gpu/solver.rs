@@ -5,6 +5,7 @@ mod poisson;
 
 use cudarc::driver::{LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
+use overlane::Graph;
 use poisson::{BLOCKS, Poisson};
 use serde_json::Value;
 
@@ -90,4 +91,41 @@ pub async fn cg(rig: Rig) -> Outcome<Value> {
         samples.report("the same kernels on a stream, the host reading the residual each turn");
     line["turns"] = their_turns.into();
     Ok(line)
+}
+
+/// The same method with no kernel of its own. Each of its two sums takes a second kernel.
+pub async fn in_expressions(rig: Rig) -> Outcome<Value> {
+    let (mut graph, load) = (Graph::new(), poisson::made_load(SIDE));
+    let (r, x) = (graph.input::<f64>("load", N), graph.output::<f64>("solution", N));
+    let (padded, q) = (graph.buffer::<f64>("p", (SIDE + 2).pow(2)), graph.buffer::<f64>("q", N));
+    let [pq, old, new] = ["p.q", "old r.r", "r.r"].map(|name| graph.buffer::<f64>(name, 1));
+    let goes_on = graph.buffer::<u32>("goes on", 1);
+    let at = |row, column| padded.region(SIDE + 2, row..row + SIDE, column..column + SIDE);
+    let (p, limit) = (at(1, 1), poisson::limit(&load, TOLERANCE));
+    graph.assign(padded, 0.0)?;
+    graph.assign(goes_on, 1)?;
+    graph.assign_all([x.set(0.0), p.set(r), new.set((r * r).sum())])?;
+    graph.repeat_while("conjugate gradient", goes_on, u64::from(MOST_TURNS), |body| {
+        let applied = 4.0 * p - (at(1, 0) + at(1, 2) + at(0, 1) + at(2, 1));
+        body.assign_all([q.set(&applied), pq.set((p * &applied).sum()), old.set((r * r).sum())])?;
+        let alpha = old.single() / pq.single();
+        let left = r - &alpha * q;
+        let squares = (&left * &left).sum();
+        body.assign_all([
+            x.set(x + alpha * p),
+            r.set(left),
+            new.set(&squares),
+            goes_on.set(squares.gt(limit).cast::<u32>()),
+        ])?;
+        body.assign(p, r + new.single() / old.single() * p)
+    })?;
+    let (by_hand, kernels) = Poisson::new(SIDE, MOST_TURNS.into())?;
+    let [ours, theirs] = [rig.gpu.load(graph.plan()?).await?, rig.gpu.load(by_hand.plan()?).await?];
+    let (mut frame, mut other) = (ours.frame().await?, theirs.frame().await?);
+    frame[r].copy_from_slice(&load);
+    kernels.fill(&mut other, &load, TOLERANCE)?;
+    let samples =
+        interleave!(10, 2, frame = ours.run(frame).await?, other = theirs.run(other).await?);
+    ensure(poisson::residual(&load, &frame[x], SIDE) < 2.0 * TOLERANCE, "the residual")?;
+    Ok(samples.report("the three kernels of `examples/solver`"))
 }

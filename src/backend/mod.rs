@@ -24,9 +24,9 @@ use smallvec::SmallVec;
 pub(crate) use update::{Field, Instruction, Operation, Part, Patch, Update};
 
 use crate::base::byte_rect::ByteRect;
-use crate::base::device::{DeviceInfo, Library, Space};
+use crate::base::device::{DeviceInfo, Space};
 use crate::base::error::{FirstError, Label, Result};
-use crate::graph::Geometry;
+use crate::graph::{Geometry, RawCode};
 use crate::kernel::{Kernel, Module};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,8 +181,8 @@ pub(crate) trait Backend: Send + Sync {
         std::ptr::addr_eq(self, other)
     }
 
-    /// Loads a library that a raw call uses. May block.
-    fn prepare_library(&self, _: Library) -> Result<()> {
+    /// Loads the libraries and the kernels that a raw call uses. May block.
+    fn prepare_call(&self, _: &RawCode) -> Result<()> {
         Ok(())
     }
 

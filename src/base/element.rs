@@ -27,6 +27,10 @@ pub struct ElementType {
 }
 
 impl ElementType {
+    pub(crate) fn id(&self) -> TypeId {
+        (self.id)()
+    }
+
     pub(crate) const fn of<T: 'static>() -> &'static Self {
         const {
             &Self {
@@ -66,19 +70,16 @@ pub enum Wide {
     Float(f64),
 }
 
-/// An operation on two numbers.
+/// An operation that a collective reduces with.
 #[derive(Clone, Copy)]
 pub enum Binary {
     Add,
-    Sub,
     Mul,
-    Div,
     Min,
     Max,
 }
 
-/// The arithmetic of built-in ops on the CPU. `ops/number.cu` and `ops/builtin.cu` do the same on
-/// the device.
+/// Conversions and arithmetic on the CPU. `ops/number.cu` does the same on the device.
 ///
 /// A user's `T: Number` brings these items into scope, so none is named `add` or `max`: that would
 /// make the standard traits' methods ambiguous.
@@ -91,11 +92,6 @@ pub trait Arithmetic: Copy {
     fn widen(self) -> Wide;
     fn narrow(wide: Wide) -> Self;
     fn binary(operation: Binary, a: Self, b: Self) -> Self;
-
-    /// `a * x + y`. For `f16` and `bf16` the product is not rounded.
-    fn axpy(a: Self, x: Self, y: Self) -> Self {
-        Self::binary(Binary::Add, Self::binary(Binary::Mul, a, x), y)
-    }
 }
 
 impl Wide {
@@ -119,7 +115,7 @@ impl Wide {
 }
 
 /// `a + b`, rounded to odd: see [`Wide::round_to_odd`].
-fn add_to_odd(a: f64, b: f64) -> f64 {
+pub(crate) fn add_to_odd(a: f64, b: f64) -> f64 {
     // Knuth's two-sum, which gives the rounding error exactly. It is NaN if the sum is not finite.
     let sum = a + b;
     let from_b = sum - a;
@@ -154,9 +150,7 @@ macro_rules! integers {
             fn binary(operation: Binary, a: Self, b: Self) -> Self {
                 match operation {
                     Binary::Add => a.wrapping_add(b),
-                    Binary::Sub => a.wrapping_sub(b),
                     Binary::Mul => a.wrapping_mul(b),
-                    Binary::Div => if b == 0 { 0 } else { a.wrapping_div(b) },
                     Binary::Min => a.min(b),
                     Binary::Max => a.max(b),
                 }
@@ -178,9 +172,7 @@ macro_rules! floats {
             fn binary(operation: Binary, a: Self, b: Self) -> Self {
                 match operation {
                     Binary::Add => a + b,
-                    Binary::Sub => a - b,
                     Binary::Mul => a * b,
-                    Binary::Div => a / b,
                     Binary::Min => if b < a || b.is_nan() { b } else { a },
                     Binary::Max => if b > a || b.is_nan() { b } else { a },
                 }
@@ -197,8 +189,4 @@ floats!(f32, f64 => {
 });
 floats!(f16, bf16 => {
     fn narrow(wide: Wide) -> Self { Self::from_f32(wide.round_to_odd()) }
-    fn axpy(a: Self, x: Self, y: Self) -> Self {
-        // The product of two half-precision values is exact in `f64`.
-        Self::narrow(Wide::Float(add_to_odd(a.to_f64() * x.to_f64(), y.to_f64())))
-    }
 });

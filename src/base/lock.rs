@@ -36,34 +36,36 @@ pub(crate) mod rank {
     pub const TENSOR: u8 = 11;
     /// The memory that a host buffer has at present.
     pub const HOST_BUFFER: u8 = 12;
+    /// The shapes of jobs that an executor has seen.
+    pub const JOBS: u8 = 13;
     /// Gives a call its place among the calls on an executor's lasting buffers.
-    pub const ORDER: u8 = 13;
+    pub const ORDER: u8 = 14;
     /// The submissions that wait for a leased stream.
-    pub const LEASE: u8 = 14;
+    pub const LEASE: u8 = 15;
     /// The last submission of a rank.
-    pub const COLLECTIVES: u8 = 15;
+    pub const COLLECTIVES: u8 = 16;
     /// The work in flight on a lasting buffer.
-    pub const HISTORY: u8 = 16;
+    pub const HISTORY: u8 = 17;
     /// One submission's state. No thread holds two.
-    pub const SUBMISSION: u8 = 17;
+    pub const SUBMISSION: u8 = 18;
     /// A program's free instances, and the runs that wait for one.
-    pub const INSTANCES: u8 = 18;
+    pub const INSTANCES: u8 = 19;
     /// Who uses an executor's shared arena, and who waits for it.
-    pub const SHARED_ARENA: u8 = 19;
+    pub const SHARED_ARENA: u8 = 20;
     /// What a run in flight owns.
-    pub const RUN: u8 = 20;
+    pub const RUN: u8 = 21;
     /// The segments of a measured run that are on the device.
-    pub const MEASURED: u8 = 21;
+    pub const MEASURED: u8 = 22;
     /// The times that a measured run has so far.
-    pub const TIMES: u8 = 22;
+    pub const TIMES: u8 = 23;
     /// Held while spare memory goes back to the driver.
-    pub const FREEING: u8 = 23;
+    pub const FREEING: u8 = 24;
     /// An executor's pools and budgets.
-    pub const MEMORY: u8 = 24;
+    pub const MEMORY: u8 = 25;
     /// A stream's last signal, or an event between lanes, held across a call into the back end.
-    pub const STREAM: u8 = 25;
+    pub const STREAM: u8 = 26;
     /// The simulator's state, or a support kernel that is being loaded.
-    pub const BACKEND: u8 = 26;
+    pub const BACKEND: u8 = 27;
     /// Nothing is locked while such a lock is held. It is the default.
     pub const LEAF: u8 = u8::MAX;
 }

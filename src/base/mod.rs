@@ -15,3 +15,4 @@ pub(crate) mod pending;
 pub(crate) mod printable;
 pub(crate) mod tensor_shape;
 pub(crate) mod threads;
+pub(crate) mod transform;

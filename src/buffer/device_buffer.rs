@@ -57,6 +57,20 @@ impl<T: Element> DeviceBuffer<T> {
         })
     }
 
+    pub(crate) fn unwritten(runtime: &Arc<Runtime>, name: &str, len: usize) -> Pending<Self> {
+        let name = name.into();
+        let request = runtime.reactor.ensure_open().and(request::<T>(&name, Space::Device, len));
+        let wrap = |runtime: &_, alloc| {
+            Self::new(BufferRange::new(runtime, name, alloc, None).unwritten())
+        };
+        match request.as_ref().ok().and_then(|request| runtime.memory.reuse(request)) {
+            Some(alloc) => Pending::ready(Ok(wrap(runtime, alloc))),
+            None => Pending::new(
+                runtime.allocating(request, |runtime, alloc| Ok(wrap(runtime, alloc?))),
+            ),
+        }
+    }
+
     pub(crate) fn from_data<D: HostData<T>>(
         runtime: &Arc<Runtime>,
         name: &str,

@@ -12,7 +12,7 @@ pub use crate::base::device::DeviceInfo;
 use crate::base::device::Library;
 use crate::base::error::{ErrorKind, Result};
 use crate::nvidia::driver;
-use crate::nvidia::files::NCCL;
+use crate::nvidia::files::{CUFFT, NCCL};
 use crate::nvidia::libraries::{self, Found};
 
 /// How many GPUs there are.
@@ -70,12 +70,12 @@ pub struct LibraryInfo {
     pub remedy: &'static str,
 }
 
-/// Looks for NVRTC, cuBLAS, cuSOLVER, cuDNN, NCCL and NVTX. It needs no GPU, and may load them.
+/// Looks for NVRTC, cuBLAS, cuSOLVER, cuDNN, cuFFT, NCCL and NVTX. It needs no GPU, and may load them.
 ///
 /// It asks the system's loader, then looks in CUDA toolkits and among Python's wheels.
 /// `OVERLANE_LIBRARY_PATH`, a list of folders, replaces that search.
 pub fn libraries() -> Vec<LibraryInfo> {
-    let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&NCCL]);
+    let called = Library::ALL.into_iter().map(|it| it.entry().shared).chain([&CUFFT, &NCCL]);
     let nvtx = driver::suitable_remedy(["pip install nvidia-nvtx-cu12", "pip install nvidia-nvtx"]);
     let all = std::iter::once(("NVRTC", nvrtc(), compilers::remedy()))
         .chain(called.map(|it| (it.name, it.find(), it.remedy())))

@@ -52,8 +52,8 @@ impl DeviceGroup {
             )));
         }
         let mut are_peers = true;
-        for (at, Executor(one)) in executors.iter().enumerate() {
-            for Executor(other) in &executors[..at] {
+        for (at, Executor(one, _)) in executors.iter().enumerate() {
+            for Executor(other, _) in &executors[..at] {
                 if Arc::ptr_eq(one, other) {
                     return Err(Error::invalid(
                         "a group has the same executor twice; open the device again",

@@ -21,6 +21,7 @@ use crate::base::tensor_shape::TensorShape;
 use crate::buffer::device_buffer::DeviceBuffer;
 use crate::buffer::host_buffer::HostBuffer;
 use crate::buffer::tensor::Tensor;
+use crate::job::{self, Job, Submitted};
 use crate::kernel::{Kernel, Module};
 use crate::plan::{Plan, PlanOptions};
 use crate::profile::ReplayMisses;
@@ -42,7 +43,7 @@ use crate::stream::Stream;
 /// [`Forked`](crate::ErrorKind::Forked) in a forked child. After [`shutdown`](Self::shutdown), new
 /// work fails with [`ShutDown`](crate::ErrorKind::ShutDown).
 #[derive(Clone)]
-pub struct Executor(pub(crate) Arc<Runtime>);
+pub struct Executor(pub(crate) Arc<Runtime>, Arc<job::Cache>);
 
 /// Counts since an executor was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,7 +112,7 @@ impl Executor {
     }
 
     pub(crate) fn on(backend: Arc<dyn Backend>) -> Self {
-        Self(Runtime::new(backend))
+        Self(Runtime::new(backend), Arc::default())
     }
 
     /// The device and its properties.
@@ -179,6 +180,7 @@ impl Executor {
     /// [`OverBudget`](crate::ErrorKind::OverBudget) if more than `budget` is in use or waited for,
     /// and [`Invalid`](crate::ErrorKind::Invalid) for a space other than device or pinned memory.
     pub fn set_budget(&self, space: Space, budget: impl Into<Option<Bytes>>) -> Pending<()> {
+        self.1.clear();
         match self.0.memory.set_budget(space, budget.into().map(Bytes::get)) {
             Ok(()) => Pending::new(self.0.blocking(move |runtime| runtime.memory.fit_spare(space))),
             Err(error) => Pending::ready(Err(error)),
@@ -205,6 +207,14 @@ impl Executor {
     /// slot, and [`Foreign`](crate::ErrorKind::Foreign) if either belongs elsewhere.
     pub fn load_with(&self, plan: Plan, bindings: Bindings) -> Pending<Program> {
         Program::load(vec![self.0.clone()], plan, bindings)
+    }
+
+    /// Runs a graph or a [`Job`] once. It takes its place on lasting buffers now, and nothing has to be
+    /// awaited first. A job of a shape that has been seen reuses that plan and its recording.
+    ///
+    /// Awaiting it gives the errors of planning, loading and running.
+    pub fn submit(&self, job: impl Into<Job>) -> Submitted {
+        job::submit(&self.0, &self.1, job.into(), None)
     }
 
     /// Compiles and loads a kernel now, which spares its first use the wait. It stays loaded for as
@@ -258,6 +268,15 @@ impl Executor {
         DeviceBuffer::zeros(&self.0, name, len)
     }
 
+    /// A lasting buffer for results, which takes no time to zero. Work that reads an element before it has
+    /// been written fails with [`NoValues`](crate::ErrorKind::NoValues).
+    ///
+    /// # Errors
+    /// As for [`zeros`](Self::zeros).
+    pub fn unwritten<T: Element>(&self, name: &str, len: usize) -> Pending<DeviceBuffer<T>> {
+        DeviceBuffer::unwritten(&self.0, name, len)
+    }
+
     /// A lasting buffer that holds `data`.
     ///
     /// # Errors
@@ -305,7 +324,7 @@ impl Executor {
     /// [`LeasesHeld`](crate::ErrorKind::LeasesHeld) if 1,024 are held already.
     #[track_caller]
     pub fn stream(&self) -> Result<Stream> {
-        Stream::lease(&self.0)
+        Stream::lease(&self.0, &self.1)
     }
 
     /// Starts to time every run. The newest runs are kept, up to `max_ops` ops between them, at about
@@ -335,6 +354,7 @@ impl Executor {
     /// Frees the memory that the pools keep for reuse, and unloads kernels that have been dropped. The
     /// driver makes this wait for all running kernels, and holds up launches meanwhile.
     pub fn trim(&self) -> Pending<()> {
+        self.1.clear();
         Pending::new(self.0.blocking(|runtime| runtime.memory.trim()))
     }
 
@@ -343,8 +363,12 @@ impl Executor {
     pub fn shutdown(&self) -> Pending<()> {
         self.0.reactor.close();
         self.0.refuse_waiters_if_stopped();
-        let idle = self.idle();
-        Pending::new(self.0.blocking(|runtime| idle.wait().and_then(|()| runtime.memory.trim())))
+        let (idle, jobs) = (self.idle(), self.1.clone());
+        Pending::new(self.0.blocking(move |runtime| {
+            let ended = idle.wait();
+            jobs.clear();
+            ended.and_then(|()| runtime.memory.trim())
+        }))
     }
 
     /// What it has done and what it holds.

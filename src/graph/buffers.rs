@@ -123,6 +123,12 @@ pub(crate) fn checked_bytes(name: &str, element: &ElementType, len: u64) -> Resu
 }
 
 impl Buffers {
+    /// The handle of a slot with a fixed length, if it is one of `T`.
+    pub(crate) fn whole_slot<T: Element>(&self, key: Key) -> Option<Slot<T>> {
+        let info = self.buffer(key).ok().filter(|info| info.element == ElementType::of::<T>())?;
+        Some(Slot { view: View::new(key, Window::whole(Extent::fixed(info.len.max()))) })
+    }
+
     /// An empty table.
     pub fn new() -> Self {
         Self::default()

@@ -120,10 +120,6 @@ impl Grid {
         Self { is_cooperative: true, ..self }
     }
 
-    pub(crate) fn items_per_block(self, items: u32) -> Self {
-        Self { per_block: [items, 1, 1], ..self }
-    }
-
     fn fixed(&mut self, dims: Dims) -> [u32; 3] {
         self.misplaced_length |= dims.0.iter().any(|size| size.varies());
         dims.0.map(|size| saturate(size.max))

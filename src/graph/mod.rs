@@ -43,7 +43,7 @@ pub(crate) use access::Varying;
 pub use arg::{Arg, ArgList};
 pub(crate) use arg::{Given, Operand};
 pub use buffers::Buffers;
-pub(crate) use buffers::{BufferInfo, Storage, checked_bytes};
+pub(crate) use buffers::{BufferInfo, Role, Storage, checked_bytes};
 pub use channel::Channel;
 pub(crate) use channel::{CHANNEL_HEADER, is_send};
 pub use collective::Reduction;

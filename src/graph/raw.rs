@@ -1,13 +1,16 @@
 //! Closures that enqueue device work of their own on a lane's stream.
 
+use std::any::TypeId;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::Arc;
 
 use super::grid::Geometry;
 use crate::base::bytes::Bytes;
 use crate::base::device::Library;
 use crate::base::error::{Error, ErrorKind, FirstError, Result};
+use crate::base::transform::Batch;
 use crate::kernel::{HostCode, HostFn, Kernel, Outcome, Param, Value};
 
 /// A closure for [`Op::raw`](crate::Op::raw), which enqueues work through any CUDA API.
@@ -38,6 +41,10 @@ pub(crate) struct RawCode {
     /// Kernels that the call launches through its [`RawLane`]. They are loaded with its program,
     /// and are instances of templates, which are never unloaded.
     pub kernels: Vec<Kernel>,
+    /// Set for a library call. Calls that agree in it and in their arguments do the same.
+    pub identity: Option<(TypeId, String)>,
+    /// What the call asks of cuFFT. Its plans are made with its program.
+    pub transforms: Option<Arc<Batch>>,
     /// The arithmetic of a library call, for estimating its cost.
     pub flops: Option<Flops>,
 }
@@ -82,6 +89,8 @@ impl RawCall {
             libraries: [false; Library::COUNT],
             failure: None,
             kernels: Vec::new(),
+            identity: None,
+            transforms: None,
             flops: None,
         })
     }
@@ -146,7 +155,7 @@ pub struct RawLane<'a> {
     pub(crate) deliveries: RefCell<Vec<[u64; 2]>>,
 }
 
-/// Launches the [kernels](RawCode::kernels) of a raw call.
+/// Launches the [kernels](RawCode::kernels) and the [transforms](RawCode::transforms) of a raw call.
 pub(crate) trait Launcher {
     /// # Safety
     /// The caller has exclusive use of the stream, the values fit the kernel's parameters, and the
@@ -157,6 +166,18 @@ pub(crate) trait Launcher {
         kernel: &Kernel,
         geometry: Geometry,
         values: &[Value],
+    ) -> Result<()>;
+
+    /// # Safety
+    /// The caller has exclusive use of the stream. The addresses are of the raw call's input, output and
+    /// workspace, which have room for `count` transforms.
+    #[cfg_attr(not(feature = "fft"), expect(dead_code, reason = "only `ops::fft` calls it"))]
+    unsafe fn transform(
+        &self,
+        stream: *mut c_void,
+        batch: &Arc<Batch>,
+        count: u64,
+        addresses: [u64; 3],
     ) -> Result<()>;
 }
 

@@ -57,6 +57,11 @@ impl<T: Element> View<T> {
         self.window.len() as usize
     }
 
+    /// The number of elements, as it follows lengths.
+    pub fn extent(&self) -> Extent {
+        self.read().count().into()
+    }
+
     /// Whether the view has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0

@@ -51,6 +51,8 @@ struct Inner {
     task: Option<Arc<TaskCode>>,
     twin: Option<HostCode>,
     waits_itself: bool,
+    /// Whether it keeps to its views whatever they hold.
+    is_built_in: bool,
 }
 
 impl Kernel {
@@ -79,6 +81,7 @@ impl Kernel {
             task: None,
             twin: None,
             waits_itself: false,
+            is_built_in: false,
         }))
     }
 
@@ -114,6 +117,11 @@ impl Kernel {
 
     pub(crate) fn with_host_code(mut self, twin: HostCode) -> Self {
         self.edit().twin = Some(twin);
+        self
+    }
+
+    pub(crate) fn built_in(mut self) -> Self {
+        self.edit().is_built_in = true;
         self
     }
 
@@ -170,7 +178,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_built_in(&self) -> bool {
-        self.task().is_some_and(|task| task.is_built_in())
+        self.0.is_built_in
     }
 
     pub(crate) fn source(&self) -> &Source {

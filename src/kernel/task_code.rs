@@ -50,7 +50,7 @@ impl Default for Family<'_> {
 
 impl TaskCode {
     /// The function `name` in one of this crate's own sources.
-    pub fn built_in(name: &str, source: &'static str) -> Self {
+    pub fn built_in(name: &str, source: impl Into<Cow<'static, str>>) -> Self {
         let unit = Unit { source: source.into(), ..Unit::default() };
         Self { name: name.into(), unit, kind: TaskKind::BuiltIn, shared_bytes: 0 }
     }

@@ -25,6 +25,13 @@ pub(crate) static CUDNN: SharedLibrary = SharedLibrary::new(
     ["pip install nvidia-cudnn-cu12", "pip install nvidia-cudnn-cu13"],
     None,
 );
+pub(crate) static CUFFT: SharedLibrary = SharedLibrary::new(
+    "cuFFT",
+    "cufft",
+    &[Major { version: 12, cuda: 13 }, Major { version: 11, cuda: 12 }],
+    ["pip install nvidia-cufft-cu12", "pip install nvidia-cufft"],
+    None,
+);
 pub(crate) static NCCL: SharedLibrary = SharedLibrary::new(
     "NCCL",
     "nccl",

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use super::ffi::{self, Returned};
-use super::files::{CUBLAS, CUDNN, CUSOLVER};
+use super::files::{CUBLAS, CUDNN, CUFFT, CUSOLVER};
 use super::vendor::SharedLibrary;
 use crate::base::error::{ErrorKind, Result};
 
@@ -43,6 +43,21 @@ impl Returned for ffi::cusolverStatus_t {
             _ => OTHER,
         };
         failure(&CUSOLVER, call, self.0, meaning)
+    }
+}
+
+impl Returned for ffi::cufftResult {
+    type Checked = ();
+
+    fn check(self, call: &'static str) -> Result<()> {
+        let meaning = match self {
+            ffi::CUFFT_SUCCESS => return Ok(()),
+            ffi::CUFFT_ALLOC_FAILED => NO_MEMORY,
+            ffi::CUFFT_NOT_SUPPORTED | ffi::CUFFT_INVALID_SIZE => UNSUPPORTED,
+            ffi::CUFFT_INVALID_VALUE => WRONG_VALUE,
+            _ => OTHER,
+        };
+        failure(&CUFFT, call, self.0, meaning)
     }
 }
 

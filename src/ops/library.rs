@@ -1,6 +1,8 @@
 //! Makes an op out of a call into one of NVIDIA's libraries, and its twin.
 
+use std::any::Any;
 use std::ffi::c_void;
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -97,22 +99,37 @@ impl Call {
         Op { defect: self.defect, ..Op::new(Name::Fixed(self.name), self.accesses, body) }
     }
 
-    /// The op for the call. `on_gpu` gets the library's handle. Both closures run only while the op
+    /// The op for the call. `settings` has all that its closures capture. `on_gpu` gets the library's handle. Both closures run only while the op
     /// may use the memory that the values name, which is what their unsafe code relies on.
     #[track_caller]
     pub fn op<T>(
         self,
         library: Library,
+        settings: impl Debug,
         flops: f64,
         on_gpu: impl Fn(*mut c_void, &RawLane<'_>) -> Result<()> + Send + Sync + 'static,
         on_cpu: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static,
     ) -> Op {
+        let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
+        self.finish::<T>(call.uses(library), settings, flops, on_cpu)
+    }
+
+    /// As [`op`](Self::op), for a call that needs no handle.
+    #[track_caller]
+    pub fn finish<T>(
+        self,
+        call: RawCall,
+        settings: impl Debug,
+        flops: f64,
+        on_cpu: impl Fn(&[Value]) -> Result<()> + Send + Sync + 'static,
+    ) -> Op {
         let Self { name, accesses, operands, defect, workspace, failure, is_capturable, kernels } =
             self;
-        let call = RawCall::new(move |lane| on_gpu(lane.handle(library)?, lane));
-        let mut code = call.uses(library).workspace(workspace).0;
+        let mut code = call.workspace(workspace).0;
         code.capturable = is_capturable;
         code.is_library = true;
+        // The type of the closure tells the function and its element types.
+        code.identity = Some((on_cpu.type_id(), format!("{settings:?}")));
         code.kernels = kernels;
         (code.twin, code.failure) = (Some(HostCode::on_values(on_cpu)), failure);
         code.flops = Some(match size_of::<T>() {

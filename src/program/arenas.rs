@@ -10,6 +10,7 @@ use crate::graph::{ALIGN, Body, Op};
 use crate::plan::{Plan, Planned};
 use crate::runtime::Runtime;
 use crate::runtime::memory::{Grant, Need, Request};
+use crate::runtime::shared_arena::Share;
 use crate::schedule::Schedule;
 
 fn request(plan: &Planned, what: &str, space: Space, bytes: u64) -> Request {
@@ -69,8 +70,29 @@ pub(super) fn need(plan: &Plan, runtime: &Runtime) -> Need {
     own.and(Space::Device, if shares_arena { more } else { 0 })
 }
 
-/// Allocates the memory of one instance. Blocks.
-pub(super) fn instance_memory(
+/// Allocates the memory of all instances. Blocks.
+pub(super) fn allocate(
+    devices: &[Arc<Runtime>],
+    plan: &Planned,
+    grant: &Grant,
+) -> Result<(Vec<InstanceMemory>, Option<Share>)> {
+    let shares_arena = shares_arena(plan);
+    let memory = (0..plan.options.in_flight)
+        .map(|_| instance_memory(devices, plan, shares_arena, grant))
+        .collect::<Result<_>>()?;
+    Ok((
+        memory,
+        shares_arena.then(|| Share::new(&devices[0], all_arenas(plan), grant)).transpose()?,
+    ))
+}
+
+/// The memory of one instance with an arena of its own, if the pools have it to spare.
+pub(super) fn reuse(runtime: &Runtime, plan: &Planned) -> Option<InstanceMemory> {
+    let [arena, spill] = instance_requests(plan, false).map(|it| runtime.memory.reuse(&it));
+    Some(InstanceMemory { arenas: vec![arena?], spill: spill? })
+}
+
+fn instance_memory(
     devices: &[Arc<Runtime>],
     plan: &Planned,
     shares_arena: bool,

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::base::device::Space;
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::usage::Usage;
-use crate::graph::{Key, Slot, host_value};
+use crate::graph::{Graph, Key, Slot, host_value};
 use crate::kernel::Mode;
 use crate::plan::Planned;
 use crate::program::ranks::Ranks;
@@ -56,6 +57,16 @@ pub(crate) fn misbound(plan: &Planned, slot: usize, problem: String) -> Error {
 }
 
 impl Bound {
+    /// A new slot that is just like a buffer, and its binding to that.
+    pub fn declare<T: Element>(graph: &mut Graph, range: BufferRange) -> (Slot<T>, Self) {
+        let (name, len) = (&range.memory.name, range.rect.bytes as usize / size_of::<T>());
+        let slot = match range.memory.space {
+            Space::Device => graph.slot(name, len),
+            _ => graph.host_slot(name, len),
+        };
+        (slot, Self { slot: slot.key, range })
+    }
+
     pub fn new<T: Element>(slot: Slot<T>, buffer: &impl LastingBuffer<T>) -> Result<Self> {
         Ok(Self { slot: slot.key, range: buffer.buffer_range()? })
     }

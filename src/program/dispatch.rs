@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::resident::LoadedRegion;
+use super::resident::Region;
 use crate::backend::{MAX_BYTES_BY_KERNEL, MAX_COPIES};
 use crate::base::device::Space;
 use crate::graph::{Access, Body, Op, Storage};
@@ -29,7 +29,7 @@ pub(super) struct Dispatch {
     pub priority: u8,
     /// The dispatches of a loop's body, or one for each block task of a region.
     pub body: Box<[Dispatch]>,
-    pub region: Option<Box<LoadedRegion>>,
+    pub region: Option<Region>,
     /// Whether it is a loop with an op that can fail on the device.
     pub can_fail: bool,
 }
@@ -185,16 +185,13 @@ fn urgent(plan: &Planned, steps: &[Step], first: usize) -> Vec<bool> {
     (0..steps.len()).map(|at| is_worth_it && is_critical(at)).collect()
 }
 
-/// The dispatches of a segment. It takes the segment's regions from `regions`, which has those of
-/// this and later segments, or none if the device has no resident kernels.
-pub(super) fn lower(
-    plan: &Planned,
-    segment: &Segment,
-    regions: &mut std::vec::IntoIter<LoadedRegion>,
-) -> Box<[Dispatch]> {
+/// The dispatches of a segment. `has_resident` says whether the device has resident kernels.
+pub(super) fn lower(plan: &Planned, segment: &Segment, has_resident: bool) -> Box<[Dispatch]> {
     let (schedule, first) = (&plan.schedule, segment.steps.start);
-    let left = &schedule.regions[schedule.regions.len() - regions.len()..];
-    let own = &left[..left.partition_point(|region| region.steps.end <= segment.steps.end)];
+    let regions = if has_resident { &schedule.regions[..] } else { &[] };
+    let [from, to] =
+        [first, segment.steps.end].map(|end| regions.partition_point(|it| it.steps.end <= end));
+    let (own, mut next) = (&regions[from..to], Region { number: from, first_task: 0 });
     let steps = &schedule.steps[segment.steps.clone()];
     let (urgent, mut dispatch_of) = (urgent(plan, steps, first), vec![0; steps.len()]);
     let (mut dispatches, mut last_region) = (Vec::<Dispatch>::new(), None);
@@ -215,18 +212,18 @@ pub(super) fn lower(
             this.waits.extend(waits.filter(|&wait| wait != number));
         }
         if let Some(region) = own.next_if(|region| region.steps.start == first + batch[0]) {
-            (this.lane, this.region) = (region.stream, regions.next().map(Box::new));
+            (this.lane, this.region) = (region.stream, Some(next));
+            next = Region {
+                number: next.number + 1,
+                first_task: next.first_task + region.steps.len(),
+            };
             this.body = this.ops.iter().map(|&op| Dispatch::alone(op, priority)).collect();
             // The plan orders regions only by their blocks' lanes, which are not streams.
             this.waits.extend(last_region.replace(number));
         } else if let Some(block) = (*lane as usize).checked_sub(schedule.streams) {
             this.lane = (schedule.streams + block % STREAMS_FOR_BLOCKS) as u32;
         } else if let Some(body) = plan.bodies.get(op) {
-            let lowered = body
-                .schedule
-                .segments
-                .first()
-                .map(|only| lower(body, only, &mut Default::default()));
+            let lowered = body.schedule.segments.first().map(|only| lower(body, only, false));
             this.body = lowered.unwrap_or_default();
             this.can_fail = body.graph.can_fail();
         }
@@ -249,7 +246,7 @@ mod tests {
 
     fn lowered(graph: &Graph, options: PlanOptions) -> Box<[Dispatch]> {
         let plan = graph.plan_with(options).unwrap();
-        lower(&plan.0, &plan.0.schedule.segments[0], &mut Default::default())
+        lower(&plan.0, &plan.0.schedule.segments[0], false)
     }
 
     #[test]
@@ -284,7 +281,7 @@ mod tests {
                 .iter()
                 .any(|it| plan.graph.buffers.list[it.buffer()].device() != op.device())
         };
-        let all = lower(plan, &plan.schedule.segments[0], &mut Default::default());
+        let all = lower(plan, &plan.schedule.segments[0], false);
         let crossing = Vec::from_iter(
             all.iter().filter(|it| it.ops.iter().any(|&op| crosses(plan.graph.op(op)))),
         );

@@ -2,12 +2,13 @@
 //! wait for one. Runs are served in the order in which they ask.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::gate_latch::Blocker;
 use super::probe::Probe;
 use super::replay::GraphCache;
 use super::status::Status;
+use crate::base::error::Result;
 use crate::base::lock::{Mutex, MutexGuard, rank};
 use crate::plan::Planned;
 use crate::runtime::memory::PoolAlloc;
@@ -24,6 +25,8 @@ pub(super) struct Instance {
     pub spill: u64,
     /// Set if the plan has a loop, a resident region, or an op that can fail on the device.
     pub status: Option<Status>,
+    /// What came of putting the task lists of resident regions at the end of the first arena.
+    pub lists: OnceLock<Result<()>>,
     /// These die when an arena or the spill area is freed.
     pub liveness: Vec<Weak<()>>,
 }
@@ -120,6 +123,7 @@ impl Instance {
             segments: plan.schedule.segments.iter().map(|_| Mutex::default()).collect(),
             arenas: arenas.iter().map(|arena| arena.address).collect(),
             spill: spill.address,
+            lists: OnceLock::new(),
             liveness: arenas.iter().chain([spill]).map(|it| it.liveness.downgrade()).collect(),
             status: (plan.status_bytes > 0).then(status).inspect(Status::clear),
         }
@@ -150,12 +154,17 @@ impl InstancePool {
         Self { state: Mutex::new(state), reuse, waits_for_user }
     }
 
+    /// Those that no run has.
+    pub fn idle(&self) -> Vec<Arc<Instance>> {
+        self.state.lock().free.iter().map(|it| it.instance.clone()).collect()
+    }
+
     /// For a run that is about to be called, if its arena is to come from the shared block.
     pub fn loan(&self) -> Option<Arc<Loan>> {
         self.state.lock().share.as_ref().map(Share::loan)
     }
 
-    /// Keeps the memory for a run that may call [`request`](Self::request) later.
+    /// Keeps the memory for a run that may call [`request`](Self::request) later, or for a recorder.
     pub fn expect_run(&self) {
         self.state.lock().expected += 1;
     }

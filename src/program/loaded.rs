@@ -9,13 +9,13 @@ use super::dispatch::Dispatch;
 use super::frame::FrameUses;
 use super::functions::Functions;
 use super::inputs::Inputs;
-use super::instances::{Instance, InstancePool, Reuse};
+use super::instances::{Instance, InstanceMemory, InstancePool, Reuse};
 use super::map::Siblings;
 use super::pages;
 use super::prepare::prepare;
 use super::private_loops::private_loops;
 use super::replay::Recorders;
-use super::resident::{self, Lists};
+use super::resident::{self, Regions};
 use super::resolve::{Level, Resolver};
 use super::segment::LoadedSegment;
 use super::slot_uses::SlotUses;
@@ -69,6 +69,7 @@ pub(super) struct LoadedProgram {
     pub own_arena: Option<Request>,
     pub segments: Vec<LoadedSegment>,
     pub functions: Functions,
+    pub regions: Regions,
     /// The loops that may end early once their run is dropped, by op, sorted.
     pub private_loops: Vec<u32>,
     pub has_gates: bool,
@@ -136,8 +137,14 @@ impl ProgramOwner {
         agreement: Option<Agreement>,
         grant: Grant,
     ) -> Result<Self> {
-        let mut loaded = bound_at_load(&plan.0, bindings.clone(), &devices)
-            .and_then(|slots| Ok((slots, LoadedProgram::new(devices, &plan, &bindings, grant)?)));
+        let mut loaded = bound_at_load(&plan.0, bindings.clone(), &devices).and_then(|slots| {
+            devices.iter().try_for_each(|device| make_room(device.backend()))?;
+            let allocate = |devices: &[_]| arenas::allocate(devices, &plan.0, &grant);
+            Ok((
+                slots,
+                LoadedProgram::new(devices, &plan, &bindings, Functions::default(), allocate)?,
+            ))
+        });
         if let Some(agreement) = agreement {
             let segments = loaded
                 .as_mut()
@@ -158,6 +165,22 @@ impl ProgramOwner {
             bound_at_load,
             siblings: Siblings::default(),
         })
+    }
+
+    /// Loads the plan if its kernels are loaded and spare memory serves. That does not block, provided that
+    /// the plan has one instance and no resident regions, and its raw calls have been prepared before.
+    pub fn at_once(runtime: &Arc<Runtime>, plan: &Plan) -> Option<Result<Self>> {
+        let functions = Functions::prepared(runtime.backend(), &plan.0)?;
+        let memory = vec![arenas::reuse(runtime, &plan.0)?];
+        let loaded =
+            LoadedProgram::new(vec![runtime.clone()], plan, &Bindings::new(), functions, |_| {
+                Ok((memory, None))
+            });
+        Some(loaded.map(|loaded| Self {
+            bound_at_load: vec![None; loaded.slots.len()],
+            loaded: Arc::new(loaded),
+            siblings: Siblings::default(),
+        }))
     }
 }
 
@@ -180,7 +203,8 @@ impl LoadedProgram {
         devices: Vec<Arc<Runtime>>,
         plan: &Plan,
         bindings: &Bindings,
-        grant: Grant,
+        mut functions: Functions,
+        allocate: impl FnOnce(&[Arc<Runtime>]) -> Result<(Vec<InstanceMemory>, Option<Share>)>,
     ) -> Result<Self> {
         let (planned, runtime) = (&*plan.0, devices[0].clone());
         let (buffers, ranks) = (&planned.graph.buffers, ranks_for(planned, bindings, &devices)?);
@@ -191,16 +215,13 @@ impl LoadedProgram {
         let lengths = || buffers.parameters.iter().map(|parameter| parameter.length);
         let bounds = Vec::from_iter(lengths().map(|length| length.map_or(0, |it| it.max)));
         let inputs = &Inputs::new(&bounds, 0);
-        let (none_yet, mut functions) = (Functions::default(), Functions::default());
+        let none_yet = Functions::default();
         let resolver = Resolver::without_instance(planned, inputs, &none_yet);
-        devices.iter().try_for_each(|device| make_room(device.backend()))?;
         prepare(&devices, resolver, &mut functions)?;
-        let cooperative = runtime.backend().resident();
-        let regions = cooperative.map(|device| resident::load(device, planned)).transpose()?;
-        let (regions, lists): (Vec<_>, Vec<_>) = regions.into_iter().flatten().unzip();
-        let (segments, regions) = (planned.schedule.segments.iter(), &mut regions.into_iter());
+        let has_resident = runtime.backend().resident().is_some();
+        let segments = planned.schedule.segments.iter();
         let mut segments =
-            Vec::from_iter(segments.map(|segment| LoadedSegment::new(resolver, segment, regions)));
+            Vec::from_iter(segments.map(|it| LoadedSegment::new(resolver, it, has_resident)));
         let can_record = runtime.backend().can_record();
         segments.iter_mut().for_each(|segment| segment.forbid(!can_record, ReplayMiss::Declined));
         let (slots, page_lists) = (used_slots(planned), pages::lists(planned));
@@ -219,22 +240,8 @@ impl LoadedProgram {
             segments[at].last_snapshot = segment.after.iter().filter_map(last_checkpoint).max();
         }
 
-        let shares_arena = arenas::shares_arena(planned);
-        let memory = (0..planned.options.in_flight)
-            .map(|_| arenas::instance_memory(&devices, planned, shares_arena, &grant))
-            .collect::<Result<Vec<_>>>()?;
-        let share = shares_arena
-            .then(|| Share::new(&runtime, arenas::all_arenas(planned), &grant))
-            .transpose()?;
-        if let Some(device) = cooperative.filter(|_| !lists.is_empty()) {
-            let queue = runtime.reactor.take_stream()?;
-            for (instance, Lists { offset, bytes }) in
-                memory.iter().flat_map(|instance| lists.iter().map(move |it| (instance, it)))
-            {
-                // SAFETY: the arena was allocated with room for the lists, and no run has it yet.
-                unsafe { device.write(queue.id, instance.arenas[0].address + offset, bytes) }?;
-            }
-        }
+        let (memory, share) = allocate(&devices)?;
+        let own_arena = share.is_some().then(|| arenas::one_arena(planned));
         let first_ops =
             planned.schedule.segments.iter().map(|it| planned.schedule.steps[it.steps.start].op);
         let has_gates =
@@ -244,6 +251,14 @@ impl LoadedProgram {
             Vec::from_iter(buffers.list.iter().filter(|it| it.is_channel()).map(|it| it.key));
         let instances =
             InstancePool::new(memory, share, planned, reuse, has_gates || !channels.is_empty());
+        let regions = Regions::default();
+        if resident::is_needed_at_load(planned, &segments) {
+            // SAFETY: `instances` has the arenas.
+            instances
+                .idle()
+                .iter()
+                .try_for_each(|it| unsafe { regions.prepare(&runtime, planned, it) })?;
+        }
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {
             runtime,
@@ -260,9 +275,10 @@ impl LoadedProgram {
             recorders: Arc::default(),
             instances,
             first_arena: AtomicU32::new(0),
-            own_arena: shares_arena.then(|| arenas::one_arena(planned)),
+            own_arena,
             segments,
             functions,
+            regions,
             private_loops: private_loops(planned),
             has_gates,
             is_chain: is_chain(planned),
@@ -292,6 +308,7 @@ impl LoadedProgram {
             reads_device: true,
             stamps: None,
             functions: &self.functions,
+            regions: self.regions.of(instance),
             level: Level::Top { slots: &self.slots, private_loops: &self.private_loops },
         }
     }

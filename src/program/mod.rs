@@ -36,6 +36,7 @@ mod staging;
 mod status;
 mod streams;
 mod submitter;
+pub(crate) mod turn;
 
 use std::fmt;
 use std::sync::Arc;
@@ -110,6 +111,19 @@ impl Program {
                 .map(|owner| Self(Arc::new(owner)))
             },
         ))
+    }
+
+    /// As `load`, if that needs no wait: see [`ProgramOwner::at_once`].
+    pub(crate) fn load_at_once(
+        runtime: &Arc<Runtime>,
+        plan: &Plan,
+    ) -> Option<crate::base::error::Result<Self>> {
+        ProgramOwner::at_once(runtime, plan).map(|owner| Ok(Self(Arc::new(owner?))))
+    }
+
+    /// A frame that is zeroed only where it must be, if the pool has one to spare.
+    pub(crate) fn spare_frame(&self) -> Option<Frame> {
+        Frame::reuse(&self.0.devices, &self.0.plan.0, &self.0.frame_owner, true)
     }
 
     /// The plan that the program was loaded from.

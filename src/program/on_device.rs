@@ -60,7 +60,10 @@ impl OnDevice {
     }
 
     fn is_quick_on_streams(&self) -> bool {
+        let is_resident =
+            || !self.run_state.program.regions.of(self.run_state.instance()).is_empty();
         self.commands() <= MAX_QUICK_COMMANDS
+            && (self.commands() + self.loaded().tasks <= MAX_QUICK_COMMANDS || is_resident())
             && !self.loaded().has_raw_call
             && !self.loaded().has_loop
             && !self.loaded().has_device_length

@@ -48,10 +48,7 @@ pub(super) fn prepare(
                 *function = functions.load(device, backend, kernel)?;
             }
             if let Command::Raw { code, .. } = &command {
-                code.libraries().try_for_each(|library| backend.prepare_library(library))?;
-                if backend.info().is_gpu() {
-                    code.kernels.iter().try_for_each(|kernel| backend.prepare(kernel).map(drop))?;
-                }
+                backend.prepare_call(code)?;
             }
             backend.check(&command)
         };

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::dispatch::Dispatch;
 use super::functions::Functions;
 use super::inputs::{Inputs, Source};
-use super::resident::{LoadedRegion, RegionArgs};
+use super::resident::{LoadedRegion, Region, RegionArgs};
 use super::status::Status;
 use crate::backend::link::{Exchange, Link};
 use crate::backend::{ABANDONED, CANCELLED, Command, Field, Part, SmallCopy, Turns};
@@ -37,6 +37,8 @@ pub(super) struct Resolver<'a> {
     pub stamps: Option<u64>,
     pub link: Option<&'a Arc<dyn Link>>,
     pub functions: &'a Functions,
+    /// Empty until the instance can run resident kernels.
+    pub regions: &'a [LoadedRegion],
     pub level: Level<'a>,
 }
 
@@ -115,6 +117,7 @@ impl<'a> Resolver<'a> {
             stamps: None,
             link: None,
             functions,
+            regions: &[],
             level: Level::Top { slots: &[], private_loops: &[] },
         }
     }
@@ -317,16 +320,16 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    fn resident_launch(&self, note: Note<'_>, region: &LoadedRegion, tag: u32) -> Command {
+    fn resident_launch(&self, note: Note<'_>, region: Region, tag: u32) -> Command {
         let arena = Place { word: None, offset: self.arenas[0] };
         let args = RegionArgs {
             arena: arena.offset,
             status: self.status_address(),
             tag,
-            stamps: self.stamps,
+            stamps: self.stamps.map(|stamps| stamps + 16 * region.first_task as u64),
             stall_limit: self.plan.options.stall_limit,
         };
-        region.command(args, |input, offset| {
+        self.regions[region.number].command(args, |input, offset| {
             let source = match input {
                 Input::Address(slot, moved) => {
                     slot.map_or(arena, |slot| self.base(slot)).moved_by(moved)
@@ -371,7 +374,7 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn noted_command(&self, note: Note<'_>, dispatch: &Dispatch, index: usize) -> Command {
-        if let Some(region) = &dispatch.region {
+        if let Some(region) = dispatch.region {
             return self.resident_launch(note, region, dispatch.tag());
         } else if dispatch.ops.len() > 1 {
             return self.merged_copies(note, &dispatch.ops);

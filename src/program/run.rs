@@ -216,6 +216,11 @@ impl Run {
         block_on(self)
     }
 
+    /// Why a run that has just been called for was refused.
+    pub(crate) fn refusal(&self) -> Option<Error> {
+        if let State::Failing(error, _) = &self.state { Some(error.clone()) } else { None }
+    }
+
     fn run_state(&self) -> Weak<RunState> {
         match &self.state {
             State::InFlight(run_state) => Arc::downgrade(run_state),

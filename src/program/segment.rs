@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicBool;
 
 use super::dispatch::{self, Dispatch, is_near};
 use super::replay::Variation;
-use super::resident::LoadedRegion;
 use super::resolve::{self, Resolver};
 use super::slot_uses::SlotUses;
 use crate::graph::{Body, Op};
@@ -23,6 +22,8 @@ pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
     /// How many commands it has, counting those of loops' bodies.
     pub commands: usize,
+    /// How many block tasks its regions have.
+    pub tasks: usize,
     /// Whether a recording of it has kernels, besides any for its copies.
     pub has_kernels: bool,
     /// Whether an op sets or follows a device length. On streams the host must then wait for the device.
@@ -48,19 +49,16 @@ pub(super) struct LoadedSegment {
 }
 
 impl LoadedSegment {
-    pub fn new(
-        resolver: Resolver<'_>,
-        segment: &Segment,
-        regions: &mut std::vec::IntoIter<LoadedRegion>,
-    ) -> Self {
+    pub fn new(resolver: Resolver<'_>, segment: &Segment, has_resident: bool) -> Self {
         let steps = &resolver.plan.schedule.steps[segment.steps.clone()];
         let start = steps.first().map_or(0.0, |step| step.time_us.start);
         let end = steps.iter().map(|step| step.time_us.end).fold(start, f64::max);
-        let dispatches = dispatch::lower(resolver.plan, segment, regions);
+        let dispatches = dispatch::lower(resolver.plan, segment, has_resident);
         let graph = &resolver.plan.graph;
         let mut loaded = Self {
             dispatches: Box::default(),
             commands: 0,
+            tasks: dispatches.iter().filter(|it| it.region.is_some()).map(|it| it.ops.len()).sum(),
             has_kernels: false,
             has_device_length: false,
             has_raw_call: false,

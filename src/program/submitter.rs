@@ -54,7 +54,9 @@ impl<'a> Submitter<'a> {
             self.run_state.proceed()?;
             self.run_state.note_started(self.segment, at + 1);
         }
-        if self.run_state.is_debugged && dispatch.region.is_some() {
+        if dispatch.region.is_some()
+            && (self.run_state.is_debugged || self.resolver.regions.is_empty())
+        {
             // SAFETY: the same stream and dispatch, for which our caller has vouched.
             return unsafe { self.task_by_task(stream, at, dispatch) };
         }
@@ -128,7 +130,8 @@ impl<'a> Submitter<'a> {
         checked
     }
 
-    /// Runs each block task of a region as a kernel, so that a fault names the task.
+    /// Runs each block task of a region as a kernel: while the resident one is not ready, or so that a
+    /// fault names the task.
     ///
     /// # Safety
     /// As for [`submit`](Self::submit).

@@ -7,13 +7,13 @@ use std::ffi::c_void;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use crate::buffer::arg::{self, StreamArg};
 use crate::runtime::enqueue::destination::Destination;
-use crate::runtime::enqueue::leased_stream::LeasedStream;
+use crate::runtime::enqueue::leased_stream::{LeasedStream, Reporting};
 use crate::runtime::enqueue::transfer;
 
 use crate::backend::{Command, Function, Timer};
@@ -23,7 +23,8 @@ use crate::base::error::{Error, Failed, Label, Name, Result};
 use crate::base::host_data::HostData;
 use crate::base::pending::Pending;
 use crate::buffer::device_buffer::DeviceBuffer;
-use crate::graph::{ArgList, Grid};
+use crate::graph::{ArgList, Grid, Op};
+use crate::job::{self, Job, Submitted};
 use crate::kernel::{Kernel, Mode};
 use crate::runtime::Runtime;
 use crate::runtime::marker::Marker;
@@ -47,6 +48,9 @@ const SIGNAL_LAG: Duration = Duration::from_micros(50);
 pub struct Stream {
     runtime: Arc<Runtime>,
     lease: LeasedStream,
+    jobs: Arc<job::Cache>,
+    /// No other stream has had it.
+    number: u64,
     /// By library, whether the user has lent this stream a handle.
     borrowed: [AtomicBool; crate::base::device::Library::COUNT],
     /// Whether the user has its raw handle, and so may have work on it that we do not know of.
@@ -55,13 +59,16 @@ pub struct Stream {
 
 impl Stream {
     #[track_caller]
-    pub(crate) fn lease(runtime: &Arc<Runtime>) -> Result<Self> {
+    pub(crate) fn lease(runtime: &Arc<Runtime>, jobs: &Arc<job::Cache>) -> Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         runtime.reactor.ensure_open()?;
         let (stream, taken_at) = (runtime.reactor.take_stream()?, Location::caller());
         runtime.leases.take(taken_at)?;
         Ok(Self {
             runtime: runtime.clone(),
             lease: LeasedStream { stream, fifo: Default::default(), taken_at },
+            jobs: jobs.clone(),
+            number: NEXT.fetch_add(1, Relaxed),
             borrowed: Default::default(),
             is_exposed: AtomicBool::new(false),
         })
@@ -166,6 +173,32 @@ impl Stream {
         // SAFETY: the caller promises that the kernel touches only its arguments, as declared, and
         // `claims` were made from those arguments.
         unsafe { self.destination().command(command, claims, op) }.map(drop)
+    }
+
+    /// Adds any op, such as an expression or a library call. `make` gets a job to [share](Job::share) its
+    /// buffers with: `stream.add(|job| ops::scale(job.share(&x), 2.0))`.
+    ///
+    /// # Errors
+    /// As for [`Graph::add`](crate::Graph::add), or if its buffers cannot be used together.
+    pub fn add(&self, make: impl FnOnce(&mut Job) -> Op) -> Result<()> {
+        let mut job = Job::new();
+        let op = make(&mut job);
+        job.add(op)?;
+        self.start(job, Reporting::NextIdle).end.map(drop)
+    }
+
+    /// As [`Executor::submit`](crate::Executor::submit), in its place among this stream's work.
+    pub fn submit(&self, job: impl Into<Job>) -> Submitted {
+        self.start(job.into(), Reporting::Awaited)
+    }
+
+    fn start(&self, job: Job, reporting: Reporting) -> Submitted {
+        let submitted =
+            job::submit(&self.runtime, &self.jobs, job, Some((self.number, self.into())));
+        if let Ok(Marker(Some(end))) = &submitted.end {
+            self.destination().join(end, reporting);
+        }
+        submitted
     }
 
     /// Records the moment at which the work so far ends. Returns the timer, and the submission that

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use overlane::expr::Complex;
 use overlane::half::{bf16, f16};
 use overlane::ops::linalg::{self, Matrix, Pivots};
 use overlane::ops::nn::{self, Pooling, Shaped, Sliding};
-use overlane::testing::{compile, is_chained, kernels, resident_kernels};
-use overlane::{BlockTask, ErrorKind, Graph, Kernel, Number, TensorShape, ops};
+use overlane::testing::{check_signatures, compile, is_chained, kernels, resident_kernels};
+use overlane::{
+    BlockTask, ErrorKind, Graph, Kernel, Number, PlanOptions, Resident, TensorShape, ops,
+};
 
 use crate::harness::{Outcome, Suite, is_child, rerun};
 
@@ -23,57 +26,37 @@ pub fn register(suite: &mut Suite) {
     );
 }
 
-macro_rules! each_number {
-    ($each:ident) => {
-        $each!(u8 u16 u32 u64 i8 i16 i32 i64 f16 bf16 f32 f64)
-    };
-}
-
-fn add_cast<T: Number, U: Number>(graph: &mut Graph) -> Outcome {
-    let (from, to) = (graph.buffer::<T>("from", 1), graph.buffer::<U>("to", 1));
-    Ok(graph.add(ops::cast(from, to)).map(drop)?)
-}
-
-fn add_all<T: Number>(graph: &mut Graph) -> Outcome {
-    let (x, one, k) = (
-        *graph.buffer::<T>("x", 1 << 20),
-        *graph.buffer::<T>("one", 1),
-        graph.scalar::<T>("k", ..),
-    );
-    let binary =
-        [ops::add, ops::sub, ops::mul, ops::div, ops::minimum, ops::maximum].map(|op| op(x, x, x));
-    let folds = [ops::sum, ops::min, ops::max].map(|op| op(x, one));
-    let rest = [
-        ops::fill(x, k),
-        ops::scale(x, k),
-        ops::shift(x, k),
-        ops::axpy(k, x, x),
-        ops::dot(x, x, one),
-    ];
-    binary.into_iter().chain(folds).chain(rest).try_for_each(|op| graph.add(op).map(drop))?;
-    macro_rules! casts {
-        ($($to:ty)*) => { $(add_cast::<T, $to>(graph)?;)* };
-    }
-    each_number!(casts);
-    Ok(())
-}
-
+/// Random expressions try the other types.
 fn every_built_in_kernel_compiles() -> Outcome {
-    let mut graph = Graph::new();
-    macro_rules! all_ops {
-        ($($type:ty)*) => { $(add_all::<$type>(&mut graph)?;)* };
+    fn add_all<T: Number>(graph: &mut Graph, len: usize) -> Outcome {
+        let (x, one, k) = (
+            *graph.buffer::<T>("x", len),
+            *graph.buffer::<T>("one", 1),
+            graph.scalar::<T>("k", ..),
+        );
+        let all = [
+            ops::div(x, x, x),
+            ops::min(x, one),
+            ops::axpy(k, x, x),
+            ops::dot(x, x, one),
+            ops::prefix_sum(x, x),
+        ];
+        Ok(all.into_iter().try_for_each(|op| graph.add(op).map(drop))?)
     }
-    each_number!(all_ops);
-    let all: BTreeMap<_, _> =
-        kernels(&graph).map(|kernel| (kernel.name().to_owned(), kernel)).collect();
-    assert_eq!(all.len(), 12 * (12 + 17));
-    // One module that takes the address of every instance is much quicker than a module for each.
-    let instances: String = all.keys().map(|name| format!("*out++ = (void*){name};\n")).collect();
-    let builtin =
-        concat!(include_str!("../../src/ops/number.cu"), include_str!("../../src/ops/builtin.cu"));
-    let source = format!("{builtin}\n__global__ void every(void** out) {{ {instances} }}");
-    assert!(compile(&Kernel::cuda("every", source))?.1.len() > 1000 * all.len());
-    assert!(compile(&all["cast<f16, i8>"])?.1.starts_with(b"\x7fELF"));
+    let (mut graph, mut small) = (Graph::new(), Graph::new());
+    add_all::<bf16>(&mut graph, 1 << 20)?;
+    add_all::<i8>(&mut graph, 1 << 20)?;
+    let z = graph.buffer::<Complex<f32>>("z", 1 << 20);
+    graph.select(z.exp() / z, z.norm().gt(z.arg().erf()))?;
+    check_signatures(&graph)?;
+
+    let (x, rows) = (small.slot::<f32>("x", 100), small.slot::<u32>("rows", 10));
+    small.assign(x, x.sin() * 2.0)?;
+    small.assign(rows, x.per_row().argmax())?;
+    small.assign(x.range(..1), rows.sum_as::<f32>())?;
+    let plan = small.plan_with(PlanOptions::new().resident(Resident::Always))?;
+    assert_eq!(plan.regions().concat().len(), 3);
+    assert!(compile(&resident_kernels(&plan)[0])?.1.starts_with(b"\x7fELF"));
     Ok(())
 }
 

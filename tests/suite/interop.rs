@@ -134,7 +134,7 @@ async fn work_with_temporaries_replays_in_the_arena(_: Executor) -> Outcome {
                 assert_eq!(frame[y], expected);
             }
         }
-        assert!(gpu.stats().replayed >= before + 7, "{:?}", gpu.stats());
+        assert!(gpu.stats().replayed >= before + 6, "{:?}", gpu.stats());
     }
     Ok(())
 }

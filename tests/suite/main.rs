@@ -26,6 +26,7 @@ mod cuda;
 mod device_lengths;
 mod devices;
 mod exits;
+mod expressions;
 mod faults;
 mod files;
 mod fuzz;
@@ -36,6 +37,7 @@ mod host_buffers;
 mod inlining;
 mod installations;
 mod interop;
+mod jobs;
 mod lasting;
 mod launches;
 mod libraries;
@@ -54,6 +56,7 @@ mod poison;
 mod process;
 mod profiles;
 mod programs;
+mod random_expressions;
 mod ranks;
 mod recordings;
 mod regions;
@@ -73,6 +76,7 @@ mod submission;
 mod tensors;
 mod tools;
 mod tracker;
+mod transforms;
 mod variables;
 mod varying;
 
@@ -116,6 +120,10 @@ fn main() -> std::process::ExitCode {
         tools::register,
         observers::register,
         builtins::register,
+        expressions::register,
+        jobs::register,
+        random_expressions::register,
+        transforms::register,
         linalg::register,
         pivots::register,
         nn::register,

@@ -52,6 +52,7 @@ macro_rules! libraries {
 libraries! {
     cublas in "cublas.rs",
     cudnn in "cudnn.rs",
+    cufft in "cufft.rs",
     cusolver in "cusolver.rs",
     nccl in "nccl.rs",
 }

@@ -1,4 +1,4 @@
-//! The cuBLAS, cuSOLVER and cuDNN handles of each stream of a context.
+//! The cuBLAS, cuSOLVER and cuDNN handles of each stream of a context, and its cuFFT plans.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUstream;
 
+use super::transforms::Plans;
 use crate::base::device::{HandleState, Library};
 use crate::base::error::Result;
 use crate::base::lock::Mutex;
@@ -13,9 +14,12 @@ use crate::nvidia::call::Handle;
 use crate::nvidia::exit;
 use crate::nvidia::ffi::cudaStream_t;
 
-/// By the address of the stream, and the library.
 #[derive(Default)]
-pub(super) struct Handles(Mutex<HashMap<(usize, Library), Entry>>);
+pub(super) struct Handles {
+    /// By the address of the stream, and the library.
+    by_stream: Mutex<HashMap<(usize, Library), Entry>>,
+    pub plans: Plans,
+}
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -26,7 +30,7 @@ struct Entry {
 impl Handles {
     /// A library adds exit handlers as it is used, and ours must run before those.
     pub fn guard_exit(&self) {
-        if !self.0.lock().is_empty() {
+        if !self.by_stream.lock().is_empty() || !self.plans.is_empty() {
             exit::register_handler();
         }
     }
@@ -36,7 +40,9 @@ impl Handles {
     /// # Safety
     /// Their context is current, and their work has ended.
     pub unsafe fn release(self) {
-        for ((_, library), entry) in self.0.into_inner() {
+        // SAFETY: the caller has waited for their work.
+        unsafe { self.plans.release() };
+        for ((_, library), entry) in self.by_stream.into_inner() {
             if entry.state == HandleState::Owned {
                 // SAFETY: the handle is ours, and the caller has waited for its work.
                 _ = unsafe { (library.entry().destroy)(entry.raw.0) };
@@ -45,7 +51,10 @@ impl Handles {
     }
 
     pub fn state(&self, stream: CUstream, library: Library) -> HandleState {
-        self.0.lock().get(&(stream.addr(), library)).map_or(HandleState::Absent, |it| it.state)
+        self.by_stream
+            .lock()
+            .get(&(stream.addr(), library))
+            .map_or(HandleState::Absent, |it| it.state)
     }
 
     /// The stream's handle, set to that stream and to a workspace. Blocks if it has to make the handle.
@@ -57,14 +66,14 @@ impl Handles {
         workspace: Option<(u64, u64)>,
     ) -> Result<*mut c_void> {
         let (key, calls) = ((stream.addr(), library), library.entry());
-        let known = self.0.lock().get(&key).copied();
+        let known = self.by_stream.lock().get(&key).copied();
         let mut entry =
             known.unwrap_or(Entry { raw: Handle(null_mut()), state: HandleState::Owned });
         // SAFETY: the context is current, and only the holder of the stream uses its handle.
         unsafe {
             if known.is_none() {
                 (calls.create)(&mut entry.raw.0)?;
-                self.0.lock().insert(key, entry);
+                self.by_stream.lock().insert(key, entry);
                 exit::register_handler();
             }
             (calls.set_stream)(entry.raw.0, cudaStream_t(stream.cast()))?;
@@ -87,8 +96,10 @@ impl Handles {
     ) -> Result<()> {
         let key = (stream.addr(), library);
         let old = match borrowed.map(Handle) {
-            Some(raw) => self.0.lock().insert(key, Entry { raw, state: HandleState::Borrowed }),
-            None => self.0.lock().remove(&key),
+            Some(raw) => {
+                self.by_stream.lock().insert(key, Entry { raw, state: HandleState::Borrowed })
+            }
+            None => self.by_stream.lock().remove(&key),
         };
         match old.filter(|old| old.state == HandleState::Owned) {
             // SAFETY: the handle is ours and has left the map, and the caller has waited for its work.

@@ -33,6 +33,7 @@ mod support;
 mod temporaries;
 mod timer;
 mod tokens;
+mod transforms;
 mod updater;
 mod upload;
 
@@ -56,6 +57,7 @@ use super::{
 use crate::base::byte_rect::ByteRect;
 use crate::base::device::{DeviceInfo, HandleState, Library, Space};
 use crate::base::error::{Error, ErrorKind, Result, contain};
+use crate::base::transform::Batch;
 use crate::graph::{Geometry, Launcher, RawCode, RawLane};
 use crate::kernel::{Kernel, Module, Tiling, Value};
 use crate::nvidia::exit;
@@ -98,6 +100,17 @@ impl Launcher for Gpu {
         let mut pointers = params::pointers(values);
         // SAFETY: the caller vouches for the stream and the values, which the driver copies.
         unsafe { cu!(cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), null_mut())) }
+    }
+
+    unsafe fn transform(
+        &self,
+        stream: *mut std::ffi::c_void,
+        batch: &Arc<Batch>,
+        count: u64,
+        addresses: [u64; 3],
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the stream and the memory.
+        unsafe { self.context.handles.plans.enqueue(stream.cast(), batch, count, addresses) }
     }
 }
 
@@ -296,6 +309,10 @@ impl Backend for Cuda {
     fn unload_unused(&self) -> Result<()> {
         // The recordings of dropped programs hold their kernels until they have been destroyed.
         cleanup::flush();
+        if !self.0.context.handles.plans.is_empty() {
+            let _current = self.0.context.enter()?;
+            self.0.context.handles.plans.destroy_unused(0)?;
+        }
         self.0.modules.unload(&self.0, 0)
     }
 
@@ -303,10 +320,16 @@ impl Backend for Cuda {
         other.info().is_gpu() && (space != Space::Device || other.info().id == self.0.info.id)
     }
 
-    fn prepare_library(&self, library: Library) -> Result<()> {
-        let _call = exit::Call::begin_load()?;
-        let _slow = SlowCall::begin();
-        library.load()
+    fn prepare_call(&self, code: &RawCode) -> Result<()> {
+        for library in code.libraries() {
+            let (_call, _slow) = (exit::Call::begin_load()?, SlowCall::begin());
+            library.load()?;
+        }
+        if let Some(batch) = &code.transforms {
+            let _current = self.0.context.enter()?;
+            self.0.context.handles.plans.prepare(batch)?;
+        }
+        code.kernels.iter().try_for_each(|kernel| self.prepare(kernel).map(drop))
     }
 
     fn check(&self, command: &Command) -> Result<()> {

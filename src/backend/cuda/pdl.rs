@@ -42,9 +42,6 @@ pub(super) fn with_waits(source: &str, except: &[String]) -> String {
             ")" => depth = depth.saturating_sub(1),
             "{" if is_in_header && depth == 0 => {
                 edited.push_str(&format!(r#"asm volatile("{WAIT};" ::: "memory");"#));
-                if std::env::var_os("ZZ_TRIGGER").is_some() {
-                    edited.push_str(r#"asm volatile("griddepcontrol.launch_dependents;");"#);
-                }
                 is_in_header = false;
             }
             ";" if depth == 0 => is_in_header = false,

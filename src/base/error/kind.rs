@@ -192,6 +192,12 @@ pub enum ErrorKind {
     )]
     #[non_exhaustive]
     Poisoned { buffer: String, bytes: std::ops::Range<u64>, cause: Error },
+    /// The work needs bytes of an [`unwritten`](crate::Executor::unwritten) buffer that nothing has written.
+    #[error(
+        "`{buffer}` was made with no values, and its bytes {bytes:?} have not been written since"
+    )]
+    #[non_exhaustive]
+    NoValues { buffer: String, bytes: std::ops::Range<u64> },
     /// The awaited work does not depend on a gate, but still cannot proceed while that gate is
     /// shut.
     #[error("it has waited {waited:?} for the shut gate `{gate}`, {why}")]

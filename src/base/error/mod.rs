@@ -111,6 +111,9 @@ impl Error {
     pub(crate) fn poisoning(self, buffer: &str, bytes: std::ops::Range<u64>) -> Self {
         let cause = match self.kind() {
             ErrorKind::DeviceFault { .. } => return self,
+            ErrorKind::NoValues { buffer: of, .. } if of.is_empty() => {
+                return ErrorKind::NoValues { buffer: buffer.to_owned(), bytes }.into();
+            }
             // Only the first cause is kept, or a long chain of runs would nest errors without end.
             ErrorKind::Poisoned { cause, .. } => cause.clone(),
             _ => self,

@@ -71,11 +71,13 @@ macro_rules! functions {
 
 mod cublas;
 mod cudnn;
+mod cufft;
 mod cusolver;
 mod nccl;
 
 pub(crate) use cublas::*;
 pub(crate) use cudnn::*;
+pub(crate) use cufft::*;
 pub(crate) use cusolver::*;
 pub(crate) use nccl::*;
 

@@ -35,7 +35,7 @@ impl From<Scalar<f64>> for Factor {
 }
 
 /// A factor's position among a call's values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct FactorArg(usize);
 
 impl Factor {

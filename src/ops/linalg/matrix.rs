@@ -233,7 +233,7 @@ impl<T: Element> Matrix<T> {
 }
 
 /// A matrix among a call's arguments.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct MatrixArg {
     /// The position of the view among the call's values. Its numbers come next.
     at: usize,

@@ -126,6 +126,7 @@ pub fn syrk<T: Real>(alpha: f64, a: Matrix<T>, beta: f64, c: Matrix<T>) -> Op {
     unsafe {
         call.op::<T>(
             Library::Blas,
+            (alpha, beta, both),
             flops,
             move |handle, lane| {
                 on_gpu::syrk::<T>(
@@ -155,6 +156,7 @@ pub fn trsm<T: Real>(alpha: f64, triangle: Triangle, a: Matrix<T>, b: Matrix<T>)
     unsafe {
         call.op::<T>(
             Library::Blas,
+            (alpha, triangle, both),
             flops,
             move |handle, lane| {
                 on_gpu::trsm::<T>(
@@ -201,6 +203,7 @@ pub fn potrf<T: Real>(a: Matrix<T>) -> Op {
         // The n³/3 operations count ten times, as `potrf` runs at a tenth of the speed of `gemm`.
         call.op::<T>(
             Library::Solver,
+            a,
             10.0 * n.powi(3) / 3.0,
             move |handle, lane| {
                 on_gpu::potrf::<T>(cusolverDnHandle_t(handle), a.resolve(lane.values), lane)
@@ -222,6 +225,7 @@ pub fn potrs<T: Real>(l: Matrix<T>, b: Matrix<T>) -> Op {
     unsafe {
         call.op::<T>(
             Library::Blas,
+            both,
             flops,
             move |handle, lane| {
                 let [l, b] = both.map(|it| it.resolve(lane.values));
@@ -264,6 +268,7 @@ pub fn getrf<T: Real>(a: Matrix<T>, pivots: Pivots) -> Op {
     unsafe {
         call.op::<T>(
             Library::Solver,
+            (a, pivots),
             20.0 * n.powi(3) / 3.0,
             move |handle, lane| {
                 on_gpu::getrf::<T>(
@@ -303,6 +308,7 @@ pub fn getrs<T: Real>(lu: Matrix<T>, pivots: Pivots, b: Matrix<T>) -> Op {
     unsafe {
         call.op::<T>(
             Library::Solver,
+            (both, pivots),
             flops,
             move |handle, lane| {
                 on_gpu::getrs::<T>(

@@ -21,7 +21,7 @@ use crate::ops::{Float, Real};
 const DEFAULT_PARAMS: ffi::cusolverDnParams_t = ffi::cusolverDnParams_t(null_mut());
 
 /// What a product may round its operands to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Precision {
     Full,
     Tf32,

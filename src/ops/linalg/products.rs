@@ -61,6 +61,7 @@ fn product<T: Float, C: Float>(
     unsafe {
         call.op::<T>(
             Library::Blas,
+            (all, bias, factors, precision),
             flops,
             move |handle, lane| {
                 let all = all.map(|it| it.resolve(lane.values));

@@ -168,6 +168,7 @@ pub fn convolve<T: Float>(x: Shaped<T>, filters: Shaped<T>, sliding: Sliding, y:
     unsafe {
         call.op::<T>(
             Library::Dnn,
+            (shapes, sliding),
             2.0 * y.shape.len() as f64 * filters.shape.len() as f64 / channels.max(1) as f64,
             move |handle, lane| on_gpu::convolve::<T>(cudnnHandle_t(handle), shapes, sliding, lane),
             move |values| {

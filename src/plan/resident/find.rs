@@ -21,7 +21,7 @@ use crate::kernel::Family;
 use crate::plan::problem::Problem;
 
 /// Fewer kernels than this save too little to be worth compiling a resident one.
-const MIN_KERNELS: usize = 4;
+const MIN_KERNELS: usize = 8;
 /// Times below this count as equal, and above it those within a factor of two.
 const BUCKET_US: f64 = 50.0;
 /// A task's header has 16 bits for its function, and every function adds compile time.

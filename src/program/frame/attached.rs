@@ -1,8 +1,9 @@
 //! Ordinary memory that a frame's runs take an input from, or put an output into.
 
 use std::any::{Any, type_name};
+use std::sync::Arc;
 
-use super::Frame;
+use super::{Frame, MAX_BYTES_ZEROED_INLINE};
 use crate::base::element::Element;
 use crate::base::error::{Error, ErrorKind, Failed, Result};
 use crate::base::host_data::{HostData, HostDataMut, describe};
@@ -10,6 +11,9 @@ use crate::graph::usage::Usage;
 use crate::graph::{Buffer, Key};
 
 type Data = dyn Any + Send + Sync;
+
+/// Ordinary memory of any type.
+pub(crate) type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 pub(super) struct Attached {
     /// The host side of the buffer.
@@ -85,6 +89,31 @@ impl Frame {
     }
 
     /// Refuses memory that a run would ignore or wipe.
+    /// Gives a buffer all its bytes: now if they are few, and otherwise when the run starts.
+    pub(crate) fn fill_from(&mut self, buffer: Key, data: &SharedBytes) -> Result<()> {
+        let (len, from) = (self.visible_bytes(buffer)?, (**data).as_ref());
+        if len <= MAX_BYTES_ZEROED_INLINE && from.len() as u64 == len {
+            // SAFETY: `&mut self` excludes every other use of the frame's bytes, and these are only written.
+            unsafe {
+                self.pointer(buffer.index(), 0..len)
+                    .cast::<u8>()
+                    .copy_from_nonoverlapping(from.as_ptr(), from.len())
+            };
+            self.note_defined(buffer.index(), len);
+        } else {
+            let bytes = Bytes::Source(|data| {
+                data.downcast_ref::<SharedBytes>().map_or(&[], |it| (**it).as_ref())
+            });
+            self.0.attached.push(Attached {
+                buffer,
+                data: Box::new(data.clone()),
+                type_name: "job",
+                bytes,
+            });
+        }
+        Ok(())
+    }
+
     fn ensure_suits(&self, buffer: Key, bytes: Bytes) -> Result<()> {
         self.visible_bytes(buffer)?;
         let is_source = |bytes| matches!(bytes, Bytes::Source(_));

@@ -11,6 +11,7 @@ use petgraph::graph::NodeIndex;
 use smallvec::SmallVec;
 
 use attached::Attached;
+pub(crate) use attached::SharedBytes;
 pub(super) use zeros::FrameUses;
 use zeros::Unzeroed;
 
@@ -68,20 +69,31 @@ impl Frame {
         owner: &Arc<str>,
         is_lazy: bool,
     ) -> Pending<Self> {
-        let (runtime, devices, plan) = (&devices[0], devices.clone(), plan.clone());
-        if let Err(error) = runtime.reactor.ensure_open() {
+        if let Err(error) = devices[0].reactor.ensure_open() {
             return Pending::ready(Err(error));
+        } else if let Some(frame) = Self::reuse(devices, plan, owner, is_lazy) {
+            return Pending::ready(Ok(frame));
         }
+        let (runtime, devices, plan) = (&devices[0], devices.clone(), plan.clone());
         let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
-        let is_quick = is_lazy || request.bytes <= MAX_BYTES_ZEROED_INLINE;
-        if let Some(block) = is_quick.then(|| runtime.memory.reuse(&request)).flatten() {
-            return Pending::ready(Ok(Self::new(devices, plan, block, is_lazy)));
-        }
         Pending::new(
             runtime.allocating(Ok(request), move |_, block| {
                 Ok(Self::new(devices, plan, block?, is_lazy))
             }),
         )
+    }
+
+    /// As `acquire`, if that needs no other thread.
+    pub(super) fn reuse(
+        devices: &Arc<[Arc<Runtime>]>,
+        plan: &Arc<Planned>,
+        owner: &Arc<str>,
+        is_lazy: bool,
+    ) -> Option<Self> {
+        let request = Request::untyped(owner, Space::Pinned, plan.schedule.frame_bytes);
+        let is_quick = is_lazy || request.bytes <= MAX_BYTES_ZEROED_INLINE;
+        let block = is_quick.then(|| devices[0].memory.reuse(&request))??;
+        Some(Self::new(devices.clone(), plan.clone(), block, is_lazy))
     }
 
     fn new(
@@ -119,7 +131,7 @@ impl Frame {
         self.bytes_of(buffer.host_side()).map(bytemuck::cast_slice)
     }
 
-    pub(super) fn bytes_of(&self, buffer: Key) -> Result<&[u8]> {
+    pub(crate) fn bytes_of(&self, buffer: Key) -> Result<&[u8]> {
         let bytes = self.visible_bytes(buffer)?;
         self.define(buffer.index(), bytes);
         // SAFETY: a run owns its frame while the device may use it, so a frame that can be borrowed is not
@@ -218,7 +230,13 @@ impl Frame {
         std::mem::take(&mut self.0.bound)
     }
 
-    fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {
+    /// Drops the buffers and the ordinary memory that the frame has been given.
+    pub(crate) fn let_go(&mut self) {
+        self.0.bound.clear();
+        self.0.attached.clear();
+    }
+
+    pub(crate) fn set_bits(&mut self, key: Key, bits: u64) -> Result<()> {
         self.0.plan.graph.buffers.parameter(key)?.check(Some(bits))?;
         (self.0.parameters[key.index()], self.0.is_set[key.index()]) = (bits, true);
         Ok(())

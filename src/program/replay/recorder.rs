@@ -6,7 +6,7 @@ use fixedbitset::FixedBitSet;
 
 use super::nodes::{self, Listed};
 use super::{GraphCache, Key, SegmentGraph, Variation};
-use crate::base::error::{Result, contain};
+use crate::base::error::{ErrorKind, Result, contain};
 use crate::base::lock::{Condvar, Mutex};
 use crate::program::inputs::Inputs;
 use crate::program::instances::Instance;
@@ -34,6 +34,15 @@ impl Recorders {
     }
 }
 
+/// Keeps a program's arenas from going back to their pools.
+struct Arenas(Arc<LoadedProgram>);
+
+impl Drop for Arenas {
+    fn drop(&mut self) {
+        self.0.instances.stop_expecting_run();
+    }
+}
+
 /// All that a recording is made from. It does not keep the run's memory from going back to its pools.
 pub(in crate::program) struct Recorder {
     program: Arc<LoadedProgram>,
@@ -44,6 +53,8 @@ pub(in crate::program) struct Recorder {
     inputs: Inputs,
     probe: Option<Arc<Probe>>,
     live: FixedBitSet,
+    /// Set if the instance has yet to get its task lists.
+    for_lists: Option<Arenas>,
     /// Of the frame and each slot, in the order of their words.
     liveness: Vec<(usize, Weak<()>)>,
 }
@@ -66,8 +77,14 @@ impl Recorder {
         let inputs = run_state.inputs.clone();
         let words =
             [inputs.frame_index()].into_iter().chain(inputs.slot_index(0)..inputs.words.len());
+        let program = &run_state.program;
+        let needs_lists = program.segments[segment].tasks > 0
+            && program.regions.of(run_state.instance()).is_empty();
         Self {
-            program: run_state.program.clone(),
+            for_lists: needs_lists
+                .then(|| program.instances.expect_run())
+                .map(|()| Arenas(program.clone())),
+            program: program.clone(),
             instance: run_state.instance().clone(),
             lent: run_state
                 .lent_arena()
@@ -83,6 +100,19 @@ impl Recorder {
 
     /// Blocks.
     fn record(&self) -> Result<Outcome> {
+        if let Some(Arenas(program)) = &self.for_lists {
+            // SAFETY: `for_lists` keeps the arena.
+            if let Err(error) = unsafe {
+                program.regions.prepare(&program.runtime, &program.plan.0, &self.instance)
+            } {
+                tracing::warn!(%error, "there is no resident kernel, so each block task stays a kernel");
+                return if matches!(error.kind(), ErrorKind::Compile { .. }) {
+                    Ok(Outcome::Declined)
+                } else {
+                    Err(error)
+                };
+            }
+        }
         let (backend, segment) =
             (self.program.runtime.backend(), &self.program.segments[self.segment]);
         let (lent, arena) = self.lent.as_ref().map(|(address, arena)| (address, arena)).unzip();

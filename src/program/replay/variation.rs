@@ -64,9 +64,15 @@ impl Traced {
                 let is_small = all(&|end| end.largest().total() <= MAX_BYTES_BY_KERNEL);
                 let stays_on_device =
                     all(&|end| graph.buffers.list[end.buffer()].space() == Space::Device);
+                // A recorded copy node gets a copy engine, which has two thirds of the memory's speed.
+                let is_aligned = all(&|end| {
+                    (end.rect.start | end.rect.pitch * u64::from(end.rect.rows > 1)) % 16 == 0
+                });
+                let is_faster = stays_on_device && is_aligned && !is_small;
                 let suits = is_small || (stays_on_device && !all(&Access::is_exact));
                 let needs = ends.into_iter().any(Access::follows_device);
-                if all(&|end| is_near(resolver.plan, op, end)) && (needs || (has_kernels && suits))
+                if all(&|end| is_near(resolver.plan, op, end))
+                    && (needs || is_faster || (has_kernels && suits))
                 {
                     Handling::Kernel { pieces: ends.map(pieces).into_iter().max() }
                 } else if all(&Access::is_contiguous) {

@@ -2,17 +2,21 @@
 
 mod lists;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use lists::{Needs, padded_input_count};
 
+use super::instances::Instance;
+use super::segment::LoadedSegment;
 use crate::backend::{Command, Function, ResidentDevice};
 use crate::base::element::ElementType;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::{Body, Geometry};
 use crate::kernel::{Kernel, Value};
-use crate::plan::Planned;
 use crate::plan::layout::{Input, Layout};
+use crate::plan::{Planned, Resident};
+use crate::runtime::Runtime;
 
 /// How many words of its list a block keeps in shared memory, unless one task has more.
 const WINDOW: usize = 512;
@@ -24,6 +28,10 @@ const SHARED_TASK_US: f64 = 1.5;
 const MAX_WORK_US: f64 = 1e6;
 /// A waiting block reports that about once a millisecond, and must do so within half the stall limit.
 const MIN_STALL_LIMIT: Duration = Duration::from_millis(20);
+
+/// What launching a task as a kernel takes, and how long a first run may spend on its tasks that way.
+const LAUNCH_US: f64 = 4.0;
+const MAX_SERIAL_US: f64 = 20_000.0;
 
 /// When the kernel's blocks check whether the run has been cancelled. `Looks` in `resident.cu`.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,8 +57,68 @@ pub(super) struct LoadedRegion {
     window_start: u64,
     window_length: u64,
     looks: Looks,
+    /// What every instance gets a copy of, at `offset`.
+    lists: Vec<u8>,
+}
+
+/// A dispatch's place among the regions.
+#[derive(Clone, Copy)]
+pub(super) struct Region {
+    /// Among those of the plan.
+    pub number: usize,
     /// How many tasks the earlier regions of the same segment have.
     pub first_task: usize,
+}
+
+/// The resident kernels of a program. Compiling one takes about half a second, so they are left to the
+/// first recording. Until an instance has their lists, its runs launch each task as a kernel.
+#[derive(Default)]
+pub(super) struct Regions(OnceLock<Result<Vec<LoadedRegion>>>);
+
+impl Regions {
+    pub fn is_loaded(&self) -> bool {
+        self.0.get().is_some_and(Result::is_ok)
+    }
+
+    /// All of them, or none if the instance is not ready.
+    pub fn of(&self, instance: &Instance) -> &[LoadedRegion] {
+        let loaded = instance.lists.get().filter(|it| it.is_ok()).and(self.0.get());
+        loaded.and_then(|it| it.as_deref().ok()).unwrap_or_default()
+    }
+
+    /// Makes an instance ready. Blocks.
+    ///
+    /// # Safety
+    /// The instance is of `plan`, and keeps its arena during the call.
+    pub unsafe fn prepare(
+        &self,
+        runtime: &Runtime,
+        plan: &Planned,
+        instance: &Instance,
+    ) -> Result<()> {
+        let device = runtime.backend().resident().filter(|_| !plan.schedule.regions.is_empty());
+        let Some(device) = device else { return Ok(()) };
+        let write = || {
+            let loaded =
+                self.0.get_or_init(|| load(device, plan)).as_ref().map_err(Error::clone)?;
+            let (queue, arena) = (runtime.reactor.take_stream()?, instance.arenas[0]);
+            // SAFETY: the arena has room for the lists, and no run reads them before this has returned.
+            loaded
+                .iter()
+                .try_for_each(|it| unsafe { device.write(queue.id, arena + it.offset, &it.lists) })
+        };
+        instance.lists.get_or_init(write).clone()
+    }
+}
+
+/// Whether a load prepares the resident kernels. It does if they are asked for, if no recording would, or
+/// if the first run would take long without them.
+pub(super) fn is_needed_at_load(plan: &Planned, segments: &[LoadedSegment]) -> bool {
+    let tasks =
+        plan.schedule.regions.iter().flat_map(|region| &plan.schedule.steps[region.steps.clone()]);
+    let serial_us: f64 = tasks.map(|it| (it.time_us.end - it.time_us.start).max(LAUNCH_US)).sum();
+    let is_needed = plan.options.resident == Resident::Always || serial_us > MAX_SERIAL_US;
+    segments.iter().any(|it| it.tasks > 0 && (is_needed || it.never_replays.is_some()))
 }
 
 /// What a run passes to a resident kernel, besides the inputs of its block tasks.
@@ -62,16 +130,9 @@ pub(super) struct RegionArgs {
     pub status: u64,
     /// Identifies the dispatch in the status words if the kernel stalls.
     pub tag: u32,
-    /// Where the segment's block tasks write their timestamps, if the run is measured.
+    /// Where the region's block tasks write their timestamps, if the run is measured.
     pub stamps: Option<u64>,
     pub stall_limit: Duration,
-}
-
-/// A region's task lists, which are copied to the first device's arena of every instance.
-pub(super) struct Lists {
-    /// From the start of the arena.
-    pub offset: u64,
-    pub bytes: Vec<u8>,
 }
 
 #[cfg(feature = "testing")]
@@ -80,17 +141,10 @@ pub(crate) fn kernels(plan: &Planned) -> Vec<Kernel> {
 }
 
 /// Compiles the kernel and encodes the lists of each region of a plan. Blocks.
-pub(super) fn load(
-    device: &dyn ResidentDevice,
-    plan: &Planned,
-) -> Result<Vec<(LoadedRegion, Lists)>> {
+fn load(device: &dyn ResidentDevice, plan: &Planned) -> Result<Vec<LoadedRegion>> {
     let (schedule, mut loaded) = (&plan.schedule, Vec::new());
-    let (mut offset, mut first_task, mut segment) = (schedule.arenas[0], 0, None);
+    let mut offset = schedule.arenas[0];
     for (region, looks) in schedule.regions.iter().zip(looks(plan)) {
-        let own = schedule.segments.partition_point(|it| it.steps.end <= region.steps.start);
-        if segment.replace(own) != Some(own) {
-            first_task = 0;
-        }
         let (needs, layout) =
             (Needs::new(plan, region), Layout::new(&plan.graph, &schedule.steps, region));
         let window_start = needs.shared_bytes.div_ceil(8) as u64;
@@ -107,31 +161,28 @@ pub(super) fn load(
             device.max_blocks(&kernel, &geometry).map_err(|error| explained(error).in_op(label))?;
         let blocks = layout.blocks.min(max);
         geometry.blocks[0] = blocks as u32;
-        let lists = Lists { offset, bytes: lists::write(plan, region, &needs, &layout, blocks) };
+        let lists = lists::write(plan, region, &needs, &layout, blocks);
         let (inputs, bytes) = (Vec::from_iter(needs.inputs), layout.bytes);
         let steps = &schedule.steps[region.steps.clone()];
         let work_us: f64 =
             steps.iter().map(|it| it.time_us.end - it.time_us.start + SHARED_TASK_US).sum();
         let (tasks, work_nanoseconds) =
             (steps.len() as u64, (work_us.min(MAX_WORK_US) * 1e3) as u64);
-        loaded.push((
-            LoadedRegion {
-                kernel,
-                function,
-                tasks,
-                work_nanoseconds,
-                geometry,
-                offset,
-                layout,
-                inputs,
-                window_start,
-                window_length,
-                looks,
-                first_task,
-            },
+        loaded.push(LoadedRegion {
+            kernel,
+            function,
+            tasks,
+            work_nanoseconds,
+            geometry,
+            offset,
+            layout,
+            inputs,
+            window_start,
+            window_length,
+            looks,
             lists,
-        ));
-        (offset, first_task) = (offset + bytes, first_task + region.steps.len());
+        });
+        offset += bytes;
     }
     Ok(loaded)
 }
@@ -197,7 +248,7 @@ impl LoadedRegion {
         words.extend([start, start + self.layout.words, start + self.layout.sources]);
         words.extend([start + self.layout.order, self.tasks, self.work_nanoseconds]);
         words.extend([args.status, args.tag.into(), self.looks as u64]);
-        words.push(args.stamps.map_or(0, |stamps| stamps + 16 * self.first_task as u64));
+        words.push(args.stamps.unwrap_or(0));
         words.push(args.stall_limit.max(MIN_STALL_LIMIT).as_nanos() as u64);
         words.extend([self.window_start, self.window_length]);
         let end = words.len() + padded_input_count(self.inputs.len());

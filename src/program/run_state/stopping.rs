@@ -64,7 +64,7 @@ impl RunState {
             }
             // Without resident kernels each block task is a command, and only a failure skips it.
             let has_regions = !self.program.plan.0.schedule.regions.is_empty();
-            if has_regions && self.program.runtime.backend().resident().is_none() {
+            if has_regions && !self.program.regions.is_loaded() {
                 self.first_error.fail(error.clone());
             }
         }

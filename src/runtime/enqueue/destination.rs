@@ -36,6 +36,33 @@ pub(crate) trait Job: Send + 'static {
 
     /// Called when the job and all its predecessors have ended.
     fn finish(&self) {}
+
+    /// The error of other work, which the job fails with once that has ended.
+    fn inherited(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A job that stands for a run on its stream.
+struct Join(Arc<FirstError>, Reporting);
+
+impl Job for Join {
+    fn pace(&self) -> Pace {
+        Pace::Quick
+    }
+
+    fn enqueue(&mut self, start: &mut Start<'_>, _: StreamId) -> Result<()> {
+        start.signal_lazily();
+        Ok(())
+    }
+
+    fn reporting(&self) -> Reporting {
+        self.1
+    }
+
+    fn inherited(&self) -> Result<()> {
+        self.0.result()
+    }
 }
 
 /// A job that only marks a point on its stream.
@@ -133,6 +160,7 @@ impl<J: Job> Work for JobWork<J> {
     fn finish(self: Box<Self>, ending: Ending<'_>) {
         self.claims.settle(ending.first_error, |scope| self.footprints(scope));
         self.job.finish();
+        ending.first_error.note(self.job.inherited());
         if let Some(errors) = &self.errors {
             errors.lock().note(self.job.reporting(), ending.first_error);
         }
@@ -165,6 +193,11 @@ impl<'a> Destination<'a> {
     /// it.
     pub fn mark<'t>(self, after: impl IntoIterator<Item = &'t Arc<Submission>>) -> Arc<Submission> {
         self.start(Mark, Vec::new(), after)
+    }
+
+    /// Makes later jobs follow `end`, and reports its error as one of the stream's.
+    pub fn join(self, end: &Arc<Submission>, reporting: Reporting) {
+        self.start(Join(end.first_error.clone(), reporting), Vec::new(), [end]);
     }
 
     fn start<'t>(

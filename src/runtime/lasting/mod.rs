@@ -132,6 +132,13 @@ impl BufferRange {
         Self { memory: Arc::new(memory), user_ref: UserRef::default(), ..*self }
     }
 
+    /// Poisons a new buffer, so that nothing reads what its memory held before.
+    pub(crate) fn unwritten(self) -> Self {
+        let cause = ErrorKind::NoValues { buffer: String::new(), bytes: 0..0 };
+        self.memory.poison.add(self.rect.runs(), &cause.into());
+        self
+    }
+
     /// The range's poisoned elements. Exact once all work on the buffer so far has ended.
     pub(crate) fn poisoned<T>(&self) -> Vec<Range<usize>> {
         let element = |address: u64| (address - self.rect.start) as usize / size_of::<T>();

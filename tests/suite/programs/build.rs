@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use overlane::args::Arg;
+use overlane::expr;
 use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
@@ -256,8 +257,22 @@ impl<'a> Builder<'a> {
             Action::Fill { to, value, via } => {
                 self.closure(code::Closure::Fill, via, to, self.arg(value))
             }
+            Action::Binary { function: Function::Select, a, b, to } => {
+                let (kept, to) = (graph.select(view(a), view(a).gt(view(b)))?, view(to));
+                graph.add(ops::fill(to, 0))?;
+                Op::copy(kept, to.first(kept.extent()))
+            }
             Action::Binary { function, a, b, to } => {
+                let (a, b, to) = (view(a), view(b), view(to));
                 let op = match function {
+                    Function::Formula => |a: View<u32>, b: View<u32>, to| {
+                        Op::assign(
+                            to,
+                            a.lt(b).choose((a << 3) ^ b, a - expr::index().cast::<u32>()),
+                        )
+                    },
+                    Function::PrefixSum => |a: View<u32>, b, to| ops::prefix_sum(a ^ b, to),
+                    Function::Select => unreachable!("it has an arm of its own"),
                     Function::Add => ops::add,
                     Function::Sub => ops::sub,
                     Function::Mul => ops::mul,
@@ -265,7 +280,7 @@ impl<'a> Builder<'a> {
                     Function::Minimum => ops::minimum,
                     Function::Maximum => ops::maximum,
                 };
-                op(view(a), view(b), view(to))
+                op(a, b, to)
             }
             Action::Scale { x, factor } => ops::scale(view(x), self.amount(factor)),
             Action::Shift { x, amount } => ops::shift(view(x), self.amount(amount)),
@@ -273,6 +288,7 @@ impl<'a> Builder<'a> {
             Action::Reduce { fold: Fold::Sum, x, to } => ops::sum(view(x), view(to)),
             Action::Reduce { fold: Fold::Min, x, to } => ops::min(view(x), view(to)),
             Action::Reduce { fold: Fold::Max, x, to } => ops::max(view(x), view(to)),
+            Action::Reduce { fold: Fold::ArgMax, x, to } => Op::assign(view(to), view(x).argmax()),
             Action::Dot { x, y, to } => ops::dot(view(x), view(y), view(to)),
             Action::LowBytes { from, to, offsets } => {
                 let [first, second] = offsets.map(|offset| self.bytes(graph, from, offset));
@@ -289,7 +305,14 @@ impl<'a> Builder<'a> {
                 }
                 let [a, b, c] = floats.map(|floats| Matrix::row_major(floats, side, side));
                 graph.add(linalg::gemm(1.0, a, b, 0.0, c))?;
-                ops::cast(floats[2], view(to))
+                if side % 2 == 1 {
+                    ops::cast(floats[2], view(to))
+                } else {
+                    let spectra = graph.buffer("spectra", side * side);
+                    graph.add(ops::fft::forward_real(2, floats[2], spectra))?;
+                    graph.add(ops::fft::inverse_real(2, spectra, floats[0]))?;
+                    Op::assign(view(to), (floats[0] / 2.0).round().cast::<u32>())
+                }
             }
             Action::Stir { code, from, to, keeps_old, salt, micros } => {
                 self.stir(code, from, to, keeps_old, salt, micros)

@@ -51,6 +51,13 @@ pub enum Call {
         to: Part,
         salt: u32,
     },
+    /// Submits a job that multiplies `to` by `factor` and flips the bits of `from` in it.
+    Submit {
+        from: Part,
+        to: Part,
+        factor: u32,
+        is_on_stream: bool,
+    },
     /// Drops all frames and frees the pools, so that old addresses come back as new memory.
     Trim,
 }

@@ -156,7 +156,8 @@ pub enum Action {
         to: Span,
         offsets: [usize; 2],
     },
-    /// Multiplies the low bytes of two square matrices as `f32`, where the sums are exact.
+    /// Multiplies the low bytes of two square matrices as `f32`, where the sums are exact. The product
+    /// then goes through a Fourier transform and back, if `side` is even.
     Gemm {
         side: usize,
         a: Span,
@@ -217,6 +218,12 @@ pub enum Function {
     Div,
     Minimum,
     Maximum,
+    /// A longer expression, with a choice and the element's index.
+    Formula,
+    /// The running sum of `a ^ b`.
+    PrefixSum,
+    /// Each `a` that is above its `b`, and then zeros.
+    Select,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -224,6 +231,7 @@ pub enum Fold {
     Sum,
     Min,
     Max,
+    ArgMax,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

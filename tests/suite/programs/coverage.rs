@@ -58,6 +58,8 @@ impl Coverage {
             Call::Download(_),
             Call::Copy { .. },
             Call::Launch { .. },
+            Call::Submit { is_on_stream: true, .. },
+            Call::Submit { is_on_stream: false, .. },
             Call::Trim,
         );
         let budget = plan.memory().budget.as_ref();
@@ -85,6 +87,8 @@ impl Coverage {
             Action::Dot { .. },
             Action::LowBytes { .. },
             Action::Gemm { .. },
+            Action::Binary { function: super::case::Function::PrefixSum, .. },
+            Action::Binary { function: super::case::Function::Select, .. },
             Action::Stir { code: Code::Kernel, micros: 1.., .. },
             Action::Stir { code: Code::RestrictKernel, .. },
             Action::Stir { code: Code::EarlyKernel, .. },

@@ -232,8 +232,12 @@ impl Draft {
     }
 
     fn function(&mut self, is_free: bool) -> Function {
-        use Function::{Add, Div, Maximum, Minimum, Mul, Sub};
-        if is_free { self.pick(&[Add, Sub, Sub, Mul, Div, Minimum, Maximum]) } else { Add }
+        use Function::{Add, Div, Formula, Maximum, Minimum, Mul, PrefixSum, Sub};
+        if is_free {
+            self.pick(&[Add, Sub, Sub, Mul, Div, Minimum, Maximum, Formula, PrefixSum])
+        } else {
+            Add
+        }
     }
 
     /// A built-in op in place.
@@ -244,6 +248,18 @@ impl Draft {
             0 if is_free => Action::Scale { x, factor: self.amount() },
             1 if is_free => Action::Shift { x, amount: self.amount() },
             2 if is_free => Action::Axpy { a: self.amount(), x: self.matching(Device, x), y: x },
+            3 if is_free
+                && matches!(x.shape, Shape::Line(_))
+                && self.case.options.devices == 1
+                && self.one_in(3) =>
+            {
+                Action::Binary {
+                    function: Function::Select,
+                    a: x,
+                    b: self.matching(Device, x),
+                    to: x,
+                }
+            }
             _ => {
                 let b = self.matching(Device, x);
                 Action::Binary { function: self.function(is_free), a: x, b, to: x }
@@ -273,7 +289,11 @@ impl Draft {
             let y = self.matching(Device, x);
             return Action::Dot { x, y, to: self.fit(Device, Shape::Line(1), &[x, y]) };
         }
-        let fold = if is_free { self.pick(&[Fold::Sum, Fold::Min, Fold::Max]) } else { Fold::Sum };
+        let fold = if is_free {
+            self.pick(&[Fold::Sum, Fold::Min, Fold::Max, Fold::ArgMax])
+        } else {
+            Fold::Sum
+        };
         Action::Reduce { fold, x, to: self.fit(Device, Shape::Line(1), &[x]) }
     }
 

@@ -56,6 +56,11 @@ impl<'a> Model<'a> {
         self.write(to, &stirred(&self.read(to), &self.read(from), salt));
     }
 
+    pub fn submit(&mut self, from: Part, to: Part, factor: u32) {
+        let pairs = self.read(to).into_iter().zip(self.read(from));
+        self.write(to, &Vec::from_iter(pairs.map(|(old, new)| old.wrapping_mul(factor) ^ new)));
+    }
+
     pub fn new_frame(&self) -> Memory {
         (0..self.case.buffers.len()).map(|buffer| vec![0; self.case.len(buffer)]).collect()
     }
@@ -99,7 +104,8 @@ impl Machine {
             Action::Copy { from, to, .. } => self.write(to, self.read(from)),
             Action::Fill { to, value, .. } => self.write(to, vec![self.get(value); self.count(to)]),
             Action::Binary { function, a, b, to } => {
-                self.write(to, self.zip(a, b, |a, b| apply(function, a, b)));
+                let pairs = self.read(a).into_iter().zip(self.read(b));
+                self.write(to, apply(function, pairs.collect()));
             }
             Action::Scale { x, factor } => {
                 self.write(x, self.map(x, |x| x.wrapping_mul(self.get(factor))));
@@ -204,15 +210,24 @@ impl Machine {
     }
 }
 
-fn apply(function: Function, a: u32, b: u32) -> u32 {
-    match function {
+fn apply(function: Function, pairs: Vec<(u32, u32)>) -> Vec<u32> {
+    let (mut sum, mut kept) = (0u32, pairs.iter().filter(|(a, b)| a > b));
+    let value = |(at, &(a, b)): (u32, &(u32, u32))| match function {
         Function::Add => a.wrapping_add(b),
         Function::Sub => a.wrapping_sub(b),
         Function::Mul => a.wrapping_mul(b),
         Function::Div => a.checked_div(b).unwrap_or(0),
         Function::Minimum => a.min(b),
         Function::Maximum => a.max(b),
-    }
+        Function::Formula if a < b => (a << 3) ^ b,
+        Function::Formula => a.wrapping_sub(at),
+        Function::PrefixSum => {
+            sum = sum.wrapping_add(a ^ b);
+            sum
+        }
+        Function::Select => kept.next().map_or(0, |it| it.0),
+    };
+    (0..).zip(&pairs).map(value).collect()
 }
 
 fn reduce(fold: Fold, elements: Vec<u32>) -> u32 {
@@ -220,6 +235,7 @@ fn reduce(fold: Fold, elements: Vec<u32>) -> u32 {
         Fold::Sum => elements.into_iter().fold(0, u32::wrapping_add),
         Fold::Min => elements.into_iter().fold(u32::MAX, u32::min),
         Fold::Max => elements.into_iter().fold(0, u32::max),
+        Fold::ArgMax => (0..).zip(elements).min_by_key(|it| !it.1).map_or(u32::MAX, |it| it.0),
     }
 }
 

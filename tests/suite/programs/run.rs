@@ -183,6 +183,21 @@ impl Player<'_> {
                 // SAFETY: the kernel is given the lengths of both buffers.
                 unsafe { stream.launch(&code::PLAIN_KERNEL, Grid::cover(n, 64), args) }?;
             }
+            Call::Submit { from, to, factor, is_on_stream } => {
+                self.model.submit(from, to, factor);
+                let mut job = overlane::Job::new();
+                let [source, target] = [from, to].map(|part| match self.range(part) {
+                    Lasting::Device(buffer) => job.share(&buffer),
+                    Lasting::Host(_) => unreachable!("no script submits a job on a host buffer"),
+                });
+                let factor = job.value("factor", factor);
+                job.assign(target, (target * factor) ^ source)?;
+                let submitted = match is_on_stream {
+                    true => self.stream(to)?.submit(job),
+                    false => self.group.executors()[owner(self.case, to.store)].submit(job),
+                };
+                self.pending.push(Box::pin(async { Ok(submitted.await.map(drop)?) }));
+            }
             Call::Trim => {
                 self.settle().await?;
                 self.idle_frames.clear();

@@ -128,7 +128,15 @@ impl Draft {
             [None, Some(0)] | [Some(0), None] => Some(copy),
             [Some(first), Some(second)] if first == second && from.store != to.store => {
                 let launch = Call::Launch { from, to, salt: self.random.u32(..) };
-                Some(self.pick(&[copy, launch]))
+                // Few lengths, so that shapes return.
+                let [from, to] = [from, to].map(|part| Part { len: len.min(8), ..part });
+                let submit = Call::Submit {
+                    from,
+                    to,
+                    factor: self.random.u32(..),
+                    is_on_stream: self.random.bool(),
+                };
+                Some(self.pick(&[copy, launch, submit]))
             }
             _ => None,
         }

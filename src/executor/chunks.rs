@@ -3,8 +3,6 @@
 //! One thread copies about 5 GB/s and PCIe takes ten times that, so each thread fills and drains
 //! frames of its own. It has two, and works on one while the other is on the device.
 
-mod turn;
-
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +19,7 @@ use crate::graph::{Buffer, Graph, Length, Scalar, Slot};
 use crate::plan::PlanOptions;
 use crate::program::bindings::{Bindings, Bound};
 use crate::program::frame::Frame;
-use crate::program::{Program, Run};
+use crate::program::{Program, Run, turn};
 use crate::runtime::host_copy::copy_past_caches;
 use crate::runtime::lasting::LastingBuffer;
 use crate::runtime::reactor::cores;
@@ -57,13 +55,8 @@ impl<In, Out> Chunk<In, Out> {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a range that reaches past its buffer's end,
     /// and [`NotOnDevice`](crate::ErrorKind::NotOnDevice) for a tensor with no device side.
     pub fn share<T: Element>(&mut self, buffer: &impl LastingBuffer<T>) -> Result<Slot<T>> {
-        let range = buffer.buffer_range()?;
-        let (name, len) = (&range.memory.name, range.rect.bytes as usize / size_of::<T>());
-        let slot = match range.memory.space {
-            Space::Device => self.graph.slot(name, len),
-            _ => self.graph.host_slot(name, len),
-        };
-        self.shared.push(Bound { slot: slot.key, range });
+        let (slot, bound) = Bound::declare(&mut self.graph, buffer.buffer_range()?);
+        self.shared.push(bound);
         Ok(slot)
     }
 }
@@ -110,10 +103,23 @@ impl Executor {
             let (graph, items) = (job.chunk.graph.data.clone(), job.chunk.items);
             // With no chunk, nothing is used.
             let shared = if job.items == 0 { Vec::new() } else { shared };
-            turn::take(&self.0, graph, items, shared, move |bindings, has_started| {
-                let (input, output) = &mut *vectors.lock();
-                job.run(&gpu, tokio, (bindings, has_started), input, output)
-            })
+            turn::take(
+                &self.0,
+                ("map_chunks", None),
+                graph,
+                Some(items),
+                shared,
+                move |aliases, has_started| {
+                    let (input, output) = &mut *vectors.lock();
+                    job.run(
+                        &gpu,
+                        tokio,
+                        (Bindings::of(aliases.into_iter()), has_started),
+                        input,
+                        output,
+                    )
+                },
+            )
         });
         Pending::new(async move {
             let result = async { submission?.ended().await }.await;

@@ -1,8 +1,8 @@
-//! Orders all chunks of a `map_chunks` call as one piece of work on the lasting buffers they share.
+//! Gives runs that cannot start yet their place on lasting buffers: the chunks of `map_chunks`, or a job
+//! whose program has still to be loaded.
 //!
-//! One submission claims those buffers at the call, and runs the chunks when its turn has come. The
-//! chunks are bound to aliases of the buffers, so they are ordered among themselves and by nothing
-//! else.
+//! One submission claims the buffers at the call, and starts the runs when its turn has come. They are
+//! bound to aliases of the buffers, so they are ordered among themselves and by nothing else.
 
 use std::sync::Arc;
 
@@ -10,34 +10,37 @@ use foldhash::HashMap;
 
 use crate::base::error::{FirstError, Name, Result};
 use crate::graph::{Footprint, GraphData, Length, Topology, usage};
-use crate::program::bindings::{Bindings, Bound};
+use crate::program::bindings::Bound;
 use crate::runtime::Runtime;
 use crate::runtime::lasting::{BufferRange, Caller, Claims, Effect, Follows, Scope};
+use crate::runtime::marker::Marker;
 use crate::runtime::reactor::{Ending, Latch, Pace, Start, Submission, Work};
 
-/// The work that runs all chunks, within its `start`.
+/// The work that does all the runs, within its `start`.
 struct Turn<F> {
-    /// Gets the aliases, and a flag to set before the first chunk starts.
-    run_chunks: Option<F>,
+    /// Gets the aliases, and a flag to set before the first run starts.
+    run_all: Option<F>,
     has_started: bool,
     graph: Arc<GraphData>,
     /// The graph's ops in topological order.
     order: Vec<u32>,
-    items: Length,
+    /// The length that differs between the runs.
+    items: Option<Length>,
     shared: Vec<Bound>,
     claims: Arc<Claims>,
     /// Holds the submission that the caller awaits, until this work has finished.
     end: Arc<Latch>,
 }
 
-/// Claims the `shared` buffers and submits `run_chunks`. Returns a submission that ends after the
-/// last chunk.
-pub(super) fn take(
+/// Claims the `shared` buffers and submits `run_all`. Returns a submission that ends after the
+/// last run.
+pub(crate) fn take(
     runtime: &Arc<Runtime>,
+    (name, after): (&'static str, Option<Marker>),
     graph: Arc<GraphData>,
-    items: Length,
+    items: Option<Length>,
     mut shared: Vec<Bound>,
-    run_chunks: impl FnOnce(Bindings, &mut bool) -> Result<()> + Send + 'static,
+    run_all: impl FnOnce(Vec<Bound>, &mut bool) -> Result<()> + Send + 'static,
 ) -> Result<Arc<Submission>> {
     runtime.reactor.ensure_open()?;
     let order = Topology::new(&graph.dag)?.order;
@@ -52,11 +55,11 @@ pub(super) fn take(
     let claims = Arc::new(Claims::checked(shared.iter().map(|it| it.claim(&usage)).collect())?);
     let first_error = Arc::<FirstError>::default();
     let last = Submission::empty(&runtime.reactor, first_error.clone());
-    // The chunks have yet to allocate. Like a gate, the latch keeps a budget from waiting for
+    // The runs have yet to allocate. Like a gate, the latch keeps a budget from waiting for
     // memory that is held by work ordered after them.
     let end = Latch::new(&last);
     let turn = Turn {
-        run_chunks: Some(run_chunks),
+        run_all: Some(run_all),
         has_started: false,
         graph,
         order,
@@ -66,8 +69,9 @@ pub(super) fn take(
         end,
     };
     let first = Submission::new(&runtime.reactor, first_error, false, turn);
+    after.and_then(|marker| marker.0).inspect(|earlier| first.follow(earlier));
     last.follow(&first);
-    claims.enlist_whole([&first, &last], Follows::AllOfIt, &Caller::Job(Name::Fixed("map_chunks")));
+    claims.enlist_whole([&first, &last], Follows::AllOfIt, &Caller::Job(Name::Fixed(name)));
     drop((in_order, claims));
     last.go();
     first.go();
@@ -75,10 +79,10 @@ pub(super) fn take(
 }
 
 impl<F> Turn<F> {
-    fn aliases(&self) -> Bindings {
+    fn aliases(&self) -> Vec<Bound> {
         let mut by_memory = HashMap::default();
-        Bindings::of(self.shared.iter().map(|Bound { slot, range }| {
-            // SAFETY: only the chunks get the alias. They run within `start`, which is this
+        Vec::from_iter(self.shared.iter().map(|Bound { slot, range }| {
+            // SAFETY: only those runs get the alias. They happen within `start`, which is this
             // submission's turn on `part`, and the claims come from the same graph.
             let new_alias = || unsafe { range.alias() };
             let alias = by_memory.entry(Arc::as_ptr(&range.memory)).or_insert_with(new_alias);
@@ -87,13 +91,13 @@ impl<F> Turn<F> {
         }))
     }
 
-    /// A safe bound for all chunks: none needs or writes more than the longest chunk does, and each
-    /// overwrites at least what a chunk of one item does.
+    /// A safe bound for all runs: none needs or writes more than the longest does, and each overwrites at
+    /// least what a run of one item does.
     fn footprints(&self, scope: Scope) -> Vec<Footprint> {
         let parameters = &self.graph.buffers.parameters;
         let longest = Vec::from_iter(parameters.iter().map(|it| it.default.unwrap_or(0)));
         let mut shortest = longest.clone();
-        shortest[self.items.0.key.index()] = 1;
+        self.items.inspect(|items| shortest[items.0.key.index()] = 1);
         let [mut longest, mut shortest] = [longest, shortest].map(|parameters| {
             let ops =
                 self.order.iter().copied().filter(|_| scope == Scope::All || self.has_started);
@@ -108,7 +112,7 @@ impl<F> Turn<F> {
     }
 }
 
-impl<F: FnOnce(Bindings, &mut bool) -> Result<()> + Send> Work for Turn<F> {
+impl<F: FnOnce(Vec<Bound>, &mut bool) -> Result<()> + Send> Work for Turn<F> {
     fn pace(&self) -> Pace {
         Pace::Slow
     }
@@ -118,7 +122,7 @@ impl<F: FnOnce(Bindings, &mut bool) -> Result<()> + Send> Work for Turn<F> {
             return Ok(());
         }
         let aliases = self.aliases();
-        self.run_chunks.take().map_or(Ok(()), |run| run(aliases, &mut self.has_started))
+        self.run_all.take().map_or(Ok(()), |run| run(aliases, &mut self.has_started))
     }
 
     fn finish(self: Box<Self>, ending: Ending<'_>) {
