@@ -119,6 +119,8 @@ mod docs {
     mod cudarc {}
     #[doc = include_str!("../docs/devices.md")]
     mod devices {}
+    #[doc = include_str!("../docs/expressions.md")]
+    mod expressions {}
     #[doc = include_str!("../docs/graphs.md")]
     mod graphs {}
     #[doc = include_str!("../docs/guide.md")]
