@@ -97,8 +97,8 @@ pub async fn cg(rig: Rig) -> Outcome<Value> {
 pub async fn in_expressions(rig: Rig) -> Outcome<Value> {
     let (mut graph, load) = (Graph::new(), poisson::made_load(SIDE));
     let (r, x) = (graph.input::<f64>("load", N), graph.output::<f64>("solution", N));
-    let (padded, q) = (graph.buffer::<f64>("p", (SIDE + 2).pow(2)), graph.buffer::<f64>("q", N));
-    let [pq, old, new] = ["p.q", "old r.r", "r.r"].map(|name| graph.buffer::<f64>(name, 1));
+    let (padded, new) =
+        (graph.buffer::<f64>("p", (SIDE + 2).pow(2)), graph.buffer::<f64>("r.r", 1));
     let goes_on = graph.buffer::<u32>("goes on", 1);
     let at = |row, column| padded.region(SIDE + 2, row..row + SIDE, column..column + SIDE);
     let (p, limit) = (at(1, 1), poisson::limit(&load, TOLERANCE));
@@ -106,6 +106,8 @@ pub async fn in_expressions(rig: Rig) -> Outcome<Value> {
     graph.assign(goes_on, 1)?;
     graph.assign_all([x.set(0.0), p.set(r), new.set((r * r).sum())])?;
     graph.repeat_while("conjugate gradient", goes_on, u64::from(MOST_TURNS), |body| {
+        let [q, pq, old] =
+            [("q", N), ("p.q", 1), ("old r.r", 1)].map(|it| body.buffer::<f64>(it.0, it.1));
         let applied = 4.0 * p - (at(1, 0) + at(1, 2) + at(0, 1) + at(2, 1));
         body.assign_all([q.set(&applied), pq.set((p * &applied).sum()), old.set((r * r).sum())])?;
         let alpha = old.single() / pq.single();

@@ -162,6 +162,22 @@ impl Access {
         [start, end]
     }
 
+    /// A need and a room, such that its bytes end by the offset `limit` in a run where the one fits the other.
+    pub(crate) fn fitting(&self, limit: &Formula) -> [Formula; 2] {
+        let [_, end] = self.span();
+        match self.is_exact() || self.is_contiguous() {
+            true => [end, limit.clone()],
+            // That end is where one more row would start.
+            false => [end.add(&self.row_bytes()), limit.add(&self.rect.pitch.into())],
+        }
+    }
+
+    /// True only if, in every run, none of its bytes reaches the offset `limit`.
+    pub(crate) fn surely_ends_by(&self, limit: &Formula) -> bool {
+        let [need, room] = self.fitting(limit);
+        need.is_at_most(&room)
+    }
+
     pub(crate) fn follows_device(&self) -> bool {
         self.varying.iter().flat_map(|it| it.formulas()).any(Formula::follows_device)
     }
@@ -183,8 +199,8 @@ impl Access {
     pub(crate) fn surely_contains(&self, other: &Self) -> bool {
         let Some(ours) = &self.varying else { return self.rect.surely_contains(other.rect) };
         if self.is_contiguous() {
-            let ([start, end], [other_start, other_end]) = (self.span(), other.span());
-            return start.is_at_most(&other_start) && other_end.is_at_most(&end);
+            let ([start, end], [other_start, _]) = (self.span(), other.span());
+            return start.is_at_most(&other_start) && other.surely_ends_by(&end);
         }
         let Some(theirs) = &other.varying else { return false };
         (self.rect.start, self.rect.pitch) == (other.rect.start, other.rect.pitch)

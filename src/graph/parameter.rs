@@ -93,7 +93,10 @@ impl ParameterInfo {
     pub fn check(&self, value: Option<u64>) -> Result<()> {
         let problem = match value {
             Some(bits) => self.range_checks.iter().find_map(|range_check| range_check(bits)),
-            None => Some("is not set; set it on the frame before the run".to_owned()),
+            None => Some(
+                "is not set; set it on the frame before the run, or in a job, use `value`"
+                    .to_owned(),
+            ),
         };
         problem.map_or(Ok(()), |problem| {
             Err(ErrorKind::Parameter { name: self.name.to_string(), problem }.into())

@@ -57,16 +57,17 @@ impl Written {
     /// Whether writes that each start within the ones before reach the end of `access`. Its bytes
     /// below `gap` have been written.
     fn is_appended(&self, access: &Access, gap: u64) -> bool {
-        let [start, end] = access.span();
+        let [start, _] = access.span();
         let writes =
             self.varying.iter().filter(|it| it.is_contiguous() && it.rect.overlaps(access.rect));
         let spans = Vec::from_iter(writes.map(Access::span));
         [start, gap.into()].into_iter().any(|mut reached| {
             spans.iter().any(|[first, last]| {
-                if first.is_at_most(&reached) && reached.is_at_most(last) {
+                let follows_on = first.is_at_most(&reached);
+                if follows_on && reached.is_at_most(last) {
                     reached = last.clone();
                 }
-                end.is_at_most(&reached)
+                follows_on && access.surely_ends_by(last)
             })
         })
     }

@@ -1,5 +1,6 @@
 //! The plans and the programs of the shapes that an executor has seen last.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,6 +13,8 @@ use crate::program::Program;
 use crate::runtime::marker::Marker;
 
 const MAX_SHAPES: usize = 64;
+/// Of a shape that has come only once, just the hash is kept.
+const MAX_HASHES: usize = 1024;
 const MAX_PROGRAMS_OF_A_SHAPE: usize = 4;
 /// For the arenas of all programs. A larger program gives its arena back after each run.
 const MAX_BYTES: u64 = 256 << 20;
@@ -22,22 +25,16 @@ pub(crate) struct Cache(Mutex<State, { rank::JOBS }>);
 #[derive(Default)]
 struct State {
     entries: HashMap<Arc<Shape>, Entry>,
+    /// The newest is last.
+    seen: VecDeque<u64>,
     clock: u64,
 }
 
 struct Entry {
-    /// Its graph keeps the shape's kernels alive, and so their identities apart.
-    known: Known,
+    plan: Plan,
     /// Each with its last run.
     programs: Vec<(Program, Place, Marker)>,
     last_use: u64,
-}
-
-#[derive(Clone)]
-pub(super) struct Known {
-    pub plan: Plan,
-    /// Whether it was planned in haste, for a shape that had not been seen.
-    pub is_hasty: bool,
 }
 
 /// What a job can have to wait for.
@@ -53,11 +50,24 @@ fn bytes(program: &Program) -> u64 {
 }
 
 impl Cache {
+    pub(super) fn has_seen(&self, hash: u64) -> bool {
+        self.0.lock().seen.iter().rev().any(|&it| it == hash)
+    }
+
+    /// Notes a shape whose kernels and libraries have been loaded.
+    pub(super) fn note(&self, hash: u64) {
+        let seen = &mut self.0.lock().seen;
+        if seen.len() == MAX_HASHES {
+            seen.pop_front();
+        }
+        seen.push_back(hash);
+    }
+
     /// The shape's plan, and a program that the caller has to itself until it calls [`keep`](Self::keep).
     ///
     /// Runs of one program wait for each other. So it is one that is idle, or whose last run waits for
     /// nothing that the job at `place` would not wait for anyway, such as another stream's gate.
-    pub(super) fn take(&self, shape: &Shape, place: &Place) -> Option<(Known, Option<Program>)> {
+    pub(super) fn take(&self, shape: &Shape, place: &Place) -> Option<(Plan, Option<Program>)> {
         let state = &mut *self.0.lock();
         let entry = state.entries.get_mut(shape)?;
         let is_free = |(_, last, end): &(_, Place, Marker)| {
@@ -66,30 +76,27 @@ impl Cache {
                 || end.0.as_ref().is_none_or(|it| it.has_ended())
         };
         let program = entry.programs.iter().position(is_free).map(|at| entry.programs.remove(at).0);
-        Some((entry.known.clone(), program))
+        Some((entry.plan.clone(), program))
     }
 
     /// Notes a plan that has been loaded, and a program with the run that it has just started.
     pub(super) fn keep(
         &self,
         shape: Arc<Shape>,
-        known: Known,
+        plan: Plan,
         program: Option<(Program, Place, Marker)>,
     ) {
         let mut guard = self.0.lock();
-        let State { entries, clock } = &mut *guard;
+        let State { entries, clock, .. } = &mut *guard;
         *clock += 1;
         let entry = entries.entry(shape).or_insert_with(|| Entry {
-            known: known.clone(),
+            plan: plan.clone(),
             programs: Vec::new(),
             last_use: 0,
         });
         entry.last_use = *clock;
         // They are dropped once the lock is free.
         let (mut plans, mut programs) = (Vec::new(), Vec::from_iter(program));
-        if entry.known.is_hasty && !known.is_hasty {
-            plans.push(std::mem::replace(&mut entry.known, known));
-        }
         let is_kept = entry.programs.len() < MAX_PROGRAMS_OF_A_SHAPE
             && programs.iter().any(|it| bytes(&it.0) <= MAX_BYTES);
         if is_kept {
@@ -105,7 +112,7 @@ impl Cache {
         if entries.len() > MAX_SHAPES {
             let oldest = entries.values().map(|it| it.last_use).min();
             for (_, entry) in entries.extract_if(|_, it| Some(it.last_use) == oldest) {
-                plans.push(entry.known);
+                plans.push(entry.plan);
                 programs.extend(entry.programs);
             }
         }
@@ -113,6 +120,6 @@ impl Cache {
     }
 
     pub fn clear(&self) {
-        let _dropped_unlocked = std::mem::take(&mut self.0.lock().entries);
+        let _dropped_unlocked = std::mem::take(&mut *self.0.lock());
     }
 }

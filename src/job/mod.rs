@@ -16,7 +16,8 @@ pub(crate) use submit::submit;
 use crate::base::element::{Element, Number};
 use crate::base::error::{Error, Result};
 use crate::base::host_data::HostData;
-use crate::graph::{Buffer, Graph, GraphData, Key, ParameterInfo, Scalar, Slot};
+use crate::graph::{Buffer, Graph, GraphData, Key, ParameterInfo, Scalar, Slot, Storage};
+use crate::plan::Planned;
 use crate::program::bindings::Bound;
 use crate::program::frame::{Frame, SharedBytes};
 use crate::runtime::lasting::LastingBuffer;
@@ -109,6 +110,22 @@ impl Job {
         self.defect.clone().map_or(Ok(()), Err)?;
         keys.try_for_each(|key| buffers.buffer(key).map(drop))?;
         self.values.iter().try_for_each(|it| buffers.parameter(it.0).map(drop))
+    }
+
+    /// Refuses an input that has no data, which a frame would give as zeros. `plan` is of this job's shape.
+    fn check_inputs(&self, plan: &Planned) -> Result<()> {
+        let mut has_data = vec![false; self.graph.data.buffers.list.len()];
+        self.uploads.iter().for_each(|it| has_data[it.0.index()] = true);
+        let all = self.graph.data.buffers.list.iter().zip(&plan.usage).zip(has_data);
+        for ((info, usage), has_data) in all {
+            if info.storage == Storage::Frame && usage.reads_old && !usage.written && !has_data {
+                let name = &*info.name;
+                return Err(Error::invalid(format!(
+                    "`{name}` has no data; make it with `Job::upload`"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Fills a frame of any plan of this job's shape.

@@ -1,8 +1,9 @@
 //! A graph's shape as bytes: all that its plan, its recordings and its errors depend on.
 //!
-//! Handles count by their indices, and kernels by their identity. Shapes are compared whole, never by hash.
+//! Handles count by their indices, and kernels by their identity. A hash only says whether a shape may
+//! have been seen. Plans are found by all of its bytes.
 
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 
 use crate::graph::formula::Factor;
 use crate::graph::{
@@ -30,9 +31,23 @@ impl Hasher for Shape {
 impl Shape {
     /// `None` for a graph with closures, loops, channels or page lists, which cannot be compared.
     pub fn of(graph: &GraphData) -> Option<Self> {
-        let (buffers, ops) = (&graph.buffers, graph.dag.node_count());
-        let mut shape = Self(Vec::with_capacity(256 * Some(ops).filter(|&ops| ops <= MAX_OPS)?));
-        shape.put((
+        Writer(Self(Vec::with_capacity(256 * graph.dag.node_count().min(MAX_OPS)))).graph(graph)
+    }
+
+    /// It is quicker to find than the shape, and `None` where that is.
+    pub fn hash_of(graph: &GraphData) -> Option<u64> {
+        let hasher = foldhash::quality::FixedState::default().build_hasher();
+        Writer(hasher).graph(graph).map(|hasher| hasher.finish())
+    }
+}
+
+struct Writer<H>(H);
+
+impl<H: Hasher> Writer<H> {
+    fn graph(mut self, graph: &GraphData) -> Option<H> {
+        let (buffers, ops) =
+            (&graph.buffers, Some(graph.dag.node_count()).filter(|&it| it <= MAX_OPS)?);
+        self.put((
             graph.name(),
             graph.more_devices,
             buffers.list.len(),
@@ -41,19 +56,19 @@ impl Shape {
         ));
         for BufferInfo { key: _, name, storage, role, element, len, device } in &buffers.list {
             matches!(role, Role::Data | Role::Workspace).then_some(())?;
-            shape.put((&**name, *storage as u8, *role == Role::Data, element.id(), device));
-            shape.formula(len);
+            self.put((&**name, *storage as u8, *role == Role::Data, element.id(), device));
+            self.formula(len);
         }
         for parameter in &buffers.parameters {
-            shape.put((&parameter.name, parameter.default, parameter.length.map(variable)));
+            self.put((&parameter.name, parameter.default, parameter.length.map(variable)));
         }
-        graph.dag.node_weights().try_for_each(|op| shape.op(op))?;
-        graph.dag.raw_edges().iter().for_each(|edge| shape.put((edge.source(), edge.target())));
-        Some(shape)
+        graph.dag.node_weights().try_for_each(|op| self.op(op))?;
+        graph.dag.raw_edges().iter().for_each(|edge| self.put((edge.source(), edge.target())));
+        Some(self.0)
     }
 
     fn put(&mut self, value: impl Hash) {
-        value.hash(self);
+        value.hash(&mut self.0);
     }
 
     fn formula(&mut self, formula: &Formula) {

@@ -9,14 +9,14 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::channel::oneshot;
 
-use super::cache::{Cache, Known, Place};
+use super::cache::{Cache, Place};
 use super::shape::Shape;
 use super::{Job, Results};
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
 use crate::graph::Body;
-use crate::plan::{PlanOptions, Resident};
+use crate::plan::{Plan, PlanOptions, Resident};
 use crate::program::bindings::Bindings;
 use crate::program::{Program, RunOptions, turn};
 use crate::runtime::Runtime;
@@ -74,7 +74,7 @@ pub(crate) fn submit(
 }
 
 /// A shape that may never come again is not worth a search.
-fn plan(runtime: &Runtime, job: &Job, is_hasty: bool) -> Result<Known> {
+fn plan(runtime: &Runtime, job: &Job, is_hasty: bool) -> Result<Plan> {
     let options = PlanOptions::new()
         .card(runtime.backend().info().card.unwrap_or_default())
         .resident(Resident::Never);
@@ -83,7 +83,7 @@ fn plan(runtime: &Runtime, job: &Job, is_hasty: bool) -> Result<Known> {
         effort: is_hasty.then_some(Duration::ZERO),
         ..options
     };
-    Ok(Known { plan: job.plan_with(options)?, is_hasty })
+    job.plan_with(options)
 }
 
 fn start(
@@ -96,22 +96,29 @@ fn start(
     job.check()?;
     let (graph, shared, (stream, after)) =
         (job.data.clone(), std::mem::take(&mut job.shared), stream.unzip());
-    let shape = Shape::of(&graph).map(Arc::new);
+    let hash = Shape::hash_of(&graph);
+    let shape = hash.filter(|&it| cache.has_seen(it)).and_then(|_| Shape::of(&graph)).map(Arc::new);
     let place = Place { stream, buffers: shared.iter().map(|it| it.range.rect).collect() };
-    let (seen, program) = shape.as_ref().and_then(|shape| cache.take(shape, &place)).unzip();
-    let known = match seen.clone().filter(|it| !it.is_hasty) {
-        Some(known) => known,
-        None => plan(runtime, &job, seen.is_none())?,
-    };
-    // A program that is kept holds its arena. That pays only if its shape returns, and a budget forbids it.
-    let keeps_program = !known.is_hasty && runtime.memory.budget(Space::Device).is_none();
+    let (known, program) = shape.as_ref().and_then(|shape| cache.take(shape, &place)).unzip();
+    let plan = known.map_or_else(|| plan(runtime, &job, shape.is_none()), Ok)?;
+    job.check_inputs(&plan.0)?;
     let may_load_library = || {
-        known.is_hasty
+        shape.is_none()
             && graph.dag.node_weights().any(|op| matches!(op.body, Body::Raw(..) | Body::Loop(_)))
     };
     let program = match program.flatten() {
-        None if !may_load_library() => Program::load_at_once(runtime, &known.plan).transpose()?,
+        None if !may_load_library() => Program::load_at_once(runtime, &plan).transpose()?,
         program => program,
+    };
+    // A program that is kept holds its arena, which a budget forbids.
+    let (cache, keeps_program) = (cache.clone(), runtime.memory.budget(Space::Device).is_none());
+    let remember = move |program: Program, end| match shape {
+        Some(shape) => cache.keep(
+            shape,
+            program.plan().clone(),
+            keeps_program.then_some((program, place, end)),
+        ),
+        None => hash.into_iter().for_each(|hash| cache.note(hash)),
     };
 
     if let Some((program, mut frame)) =
@@ -121,9 +128,7 @@ fn start(
         let run =
             program.run_with(frame, after.into_iter().fold(RunOptions::new(), RunOptions::after));
         let end = run.refusal().map_or(Ok(Marker::from(&run)), Err)?;
-        shape.inspect(|it| {
-            cache.keep(Arc::clone(it), known, keeps_program.then(|| (program, place, end.clone())))
-        });
+        remember(program, end.clone());
         return Ok(Submitted {
             results: Pending::new(async { Ok(Results::new(run.await?, graph)) }),
             end: Ok(end),
@@ -132,13 +137,11 @@ fn start(
 
     // A later run could take a cached program's arena and then wait for this turn. So this loads its own.
     drop(program);
-    let (own_runtime, cache, tokio) =
-        (runtime.clone(), cache.clone(), tokio::runtime::Handle::try_current().ok());
+    let (own_runtime, tokio) = (runtime.clone(), tokio::runtime::Handle::try_current().ok());
     let (sender, receiver) = oneshot::channel();
     let end =
         turn::take(runtime, ("job", after), graph, None, shared, move |aliases, has_started| {
-            let program =
-                Program::load(vec![own_runtime], known.plan.clone(), Bindings::new()).wait()?;
+            let program = Program::load(vec![own_runtime], plan, Bindings::new()).wait()?;
             let mut frame = program.lazy_frame().wait()?;
             job.fill(&mut frame, aliases)?;
             let run = {
@@ -147,13 +150,7 @@ fn start(
             };
             *has_started = run.refusal().is_none();
             _ = sender.send(Results::new(run.wait()?, job.data.clone()));
-            shape.inspect(|it| {
-                cache.keep(
-                    Arc::clone(it),
-                    known,
-                    keeps_program.then_some((program, place, Marker(None))),
-                )
-            });
+            remember(program, Marker(None));
             Ok(())
         })?;
     let ended = end.clone().ended();

@@ -12,6 +12,7 @@ mod value;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub(crate) use host_fn::HostCode;
 pub use host_fn::{Args, HostFn, Outcome, Param, Params};
@@ -43,6 +44,7 @@ pub struct Kernel(Arc<Inner>);
 
 #[derive(Clone)]
 struct Inner {
+    id: usize,
     name: Arc<str>,
     /// Its name in the module, if that differs from `name`.
     entry: Option<String>,
@@ -53,6 +55,11 @@ struct Inner {
     waits_itself: bool,
     /// Whether it keeps to its views whatever they hold.
     is_built_in: bool,
+}
+
+fn new_id() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }
 
 impl Kernel {
@@ -75,6 +82,7 @@ impl Kernel {
     fn of(module: Module, name: &str) -> Self {
         let name = name.into();
         Self(Arc::new(Inner {
+            id: new_id(),
             name,
             entry: None,
             module,
@@ -152,12 +160,14 @@ impl Kernel {
     }
 
     fn edit(&mut self) -> &mut Inner {
-        Arc::make_mut(&mut self.0)
+        let inner = Arc::make_mut(&mut self.0);
+        inner.id = new_id();
+        inner
     }
 
-    /// It is the same for all clones, and no other kernel has it while they live.
+    /// It is the same for all clones, and no other kernel ever has it.
     pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+        self.0.id
     }
 
     /// True if the two kernels are clones of each other.

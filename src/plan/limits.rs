@@ -85,14 +85,8 @@ impl Gatherer {
             require(bytes, access.rect.bytes.into());
         }
         if let Some(InSlot { start, slot_bytes }) = slot.filter(|_| !access.rect.is_empty()) {
-            let [_, end] = access.span();
-            let end = end.add(&(*start).into());
-            if access.is_exact() || access.is_contiguous() {
-                require(end, slot_bytes.clone());
-            } else {
-                // That end is where one more row would start.
-                require(end.add(&access.row_bytes()), slot_bytes.add(&access.rect.pitch.into()));
-            }
+            let [need, room] = access.fitting(slot_bytes);
+            require(need.add(&(*start).into()), room);
         }
     }
 }

@@ -43,7 +43,11 @@ pub(super) fn check_frame(program: &ProgramOwner, whole: &Frame) -> Result<Check
         let bound =
             frame.bound.iter().find(|bound| bound.slot.index() == *slot).or(bound_at_load.as_ref());
         let unbound = || {
-            bindings::misbound(plan, *slot, "is not bound; bind it at load or on the frame".into())
+            bindings::misbound(
+                plan,
+                *slot,
+                "is not bound; bind it at load or on the frame, or in a job, use `share`".into(),
+            )
         };
         let bound = bound.ok_or_else(unbound)?;
         bound.ensure_long_enough(plan, &frame.parameters)?;

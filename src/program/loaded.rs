@@ -253,11 +253,10 @@ impl LoadedProgram {
             InstancePool::new(memory, share, planned, reuse, has_gates || !channels.is_empty());
         let regions = Regions::default();
         if resident::is_needed_at_load(planned, &segments) {
-            // SAFETY: `instances` has the arenas.
-            instances
-                .idle()
-                .iter()
-                .try_for_each(|it| unsafe { regions.prepare(&runtime, planned, it) })?;
+            for instance in instances.idle().iter() {
+                // SAFETY: `instances` has the arenas.
+                unsafe { regions.prepare(&runtime, planned, instance) }?;
+            }
         }
         let frame_owner = format!("frames of {}", planned.graph.name()).into();
         Ok(Self {

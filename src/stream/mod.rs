@@ -179,7 +179,8 @@ impl Stream {
     /// buffers with: `stream.add(|job| ops::scale(job.share(&x), 2.0))`.
     ///
     /// # Errors
-    /// As for [`Graph::add`](crate::Graph::add), or if its buffers cannot be used together.
+    /// As for [`Graph::add`](crate::Graph::add), or if its buffers cannot be used together. Later
+    /// errors come from [`idle`](Self::idle).
     pub fn add(&self, make: impl FnOnce(&mut Job) -> Op) -> Result<()> {
         let mut job = Job::new();
         let op = make(&mut job);

@@ -12,6 +12,7 @@ pub fn register(suite: &mut Suite) {
         complex_numbers_compute_as_num_complex_does,
         sums_of_floats_are_close_and_repeat_as_kernels_and_as_tasks,
         a_stencil_is_one_expression,
+        a_stencil_follows_a_number_of_rows,
         results_see_the_views_as_they_were,
         expressions_follow_lengths_and_scalars,
     );
@@ -161,6 +162,29 @@ async fn a_stencil_is_one_expression(gpu: Executor) -> Outcome {
     Ok(())
 }
 
+async fn a_stencil_follows_a_number_of_rows(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let rows = graph.length("rows", 8);
+    let (x, y) = (graph.input::<i32>("x", rows * 4), graph.output::<i32>("y", rows * 3));
+    let from = |column| x.region(4, .., column..column + 3).rows(0, rows);
+    graph.assign(y, from(1) * 2 - from(0))?;
+    let program = load(&gpu, &graph, 1).await?;
+    for count in [8, 0, 1, 5] {
+        let mut frame = program.frame().await?;
+        frame.set_len(rows, count)?;
+        frame[x].iter_mut().zip(0..).for_each(|(x, at)| *x = at);
+        let expected =
+            Vec::from_iter((0..4 * count as i32).filter(|at| at % 4 < 3).map(|at| at + 2));
+        assert_eq!(program.run(frame).await?[y], expected);
+    }
+    // The last column of the last row has no value.
+    let short = graph.buffer::<i32>("short", 33);
+    graph.assign(short.first(rows * 4), 1)?;
+    graph.assign(y, short.range(1..).region(4, .., 1..4).rows(0, rows))?;
+    assert_error!(graph.plan(), ErrorKind::Unwritten { .. }, "short");
+    Ok(())
+}
+
 async fn results_see_the_views_as_they_were(gpu: Executor) -> Outcome {
     for len in [10, 100_000] {
         let (a, b) =
@@ -241,6 +265,7 @@ fn mistakes_in_sizes_are_refused() -> Outcome {
     assert_error!(add(Op::assign(x.range(1..), x.range(..11))), ErrorKind::SelfOverlap { .. });
     assert_error!(add(Op::assign(x, x * x.range(..1).single())), ErrorKind::SelfOverlap { .. });
     assert_error!(add(Op::assign_all([y.set(x), y.set(1.0)])), ErrorKind::SelfOverlap { .. });
+    assert_error!(add(Op::assign(y, x - x.sum())), ErrorKind::ShapeMismatch { .. }, "`single`");
     assert_error!(add(Op::assign_all([])), ErrorKind::Invalid { .. });
     assert_error!(
         add(Op::assign(one, (x - x.sum()).max())),

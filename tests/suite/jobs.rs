@@ -196,7 +196,11 @@ async fn mistakes_are_errors(gpu: Executor) -> Outcome {
     let [(first, sum), (second, _)] = [(); 2].map(|()| step(&state, 1, 1));
     assert_eq!(gpu.submit(first.clone()).await?[sum], [4]);
     assert_error!(gpu.submit(second).await?.get(sum), ErrorKind::Foreign { .. });
-    assert_error!(gpu.submit(Graph::clone(&first)).await, _, "`factor`");
+    assert_error!(gpu.submit(Graph::clone(&first)).await, _, "`data` has no data");
+    let mut job = Job::new();
+    let (factor, all) = (job.scalar::<u32>("factor", ..), job.share(&state));
+    job.assign(all, all * factor)?;
+    assert_error!(gpu.submit(job).await, _, "`factor`", "`value`");
     assert_error!(
         Executor::open(overlane::Device::Cpu)?.submit(first.clone()).await,
         ErrorKind::Foreign { .. }

@@ -15,6 +15,7 @@ pub fn register(suite: &mut Suite) {
 
 /// An expression, and its value for each element.
 type Pair<T> = (Expr<T>, Vec<T>);
+type Fill = Box<dyn Fn(&mut Frame) + Send>;
 type Check = Box<dyn Fn(&Frame) + Send>;
 
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ macro_rules! integers {
                     6 => ((x | y) ^ -x, zip(a, b, |a, b| (a | b) ^ a.wrapping_neg())),
                     7 => (x << y, zip(a, b, |a, b| a.wrapping_shl(b as u32))),
                     8 => (x >> y, zip(a, b, |a, b| a.wrapping_shr(b as u32))),
-                    _ => (x.abs().minimum(y), zip(a, b, |a, b| (i128::from(a).abs() as Self).min(b))),
+                    _ => (x.abs().minimum(y), zip(a, b, |a, b| (i128::from(a).unsigned_abs() as Self).min(b))),
                 }
             }
         }
@@ -132,7 +133,7 @@ struct Maker {
     /// Of the expression that is being made.
     rows: usize,
     columns: usize,
-    fills: Vec<Box<dyn Fn(&mut Frame) + Send>>,
+    fills: Vec<Fill>,
     checks: Vec<Check>,
 }
 

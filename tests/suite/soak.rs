@@ -128,11 +128,15 @@ async fn every_result_is_right_and_memory_ends_where_it_began(gpu: Executor) -> 
     };
     // The pools of streams and events fill first.
     soak(&gpu, runs / 5).await?;
-    let (heap, driver) = (heap_bytes(), gpu.footprint()?.driver);
-    let checked = soak(&gpu, runs).await?;
-    let (stats, grown) = (gpu.stats(), heap_bytes() as i64 - heap as i64);
+    let (driver, mut checked, mut grown) = (gpu.footprint()?.driver, 0, [0; 2]);
+    for grown in &mut grown {
+        let heap = heap_bytes();
+        checked += soak(&gpu, runs / 2).await?;
+        *grown = heap_bytes() as i64 - heap as i64;
+    }
+    let stats = gpu.stats();
     println!(
-        "figures: {checked} of {runs} results checked; the heap grew by {grown} bytes; the driver took {driver}, and takes {}",
+        "figures: {checked} of {runs} results checked; the heap grew by {grown:?} bytes; the driver took {driver}, and takes {}",
         gpu.footprint()?.driver
     );
     assert!(checked > runs * 3 / 4);
@@ -141,6 +145,7 @@ async fn every_result_is_right_and_memory_ends_where_it_began(gpu: Executor) -> 
             .map(|it| it.get()),
         [0; 4]
     );
-    assert!(grown < 1 << 20, "{grown}");
+    // A leak shows in both halves. A pool that grows for a new peak does so once.
+    assert!(grown[0].min(grown[1]) < 1 << 19, "{grown:?}");
     Ok(())
 }

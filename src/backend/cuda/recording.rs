@@ -19,7 +19,7 @@ use super::nodes::{Builder, Conditional};
 use super::updater::Tables;
 use super::{Gpu, cleanup, params, raw_stream};
 use crate::backend::link::Link;
-use crate::backend::{Command, Function, GraphExec, Node, PinnedCounter, StreamId};
+use crate::backend::{Command, Function, GraphExec, Node, Part, PinnedCounter, StreamId};
 use crate::base::byte_rect::ByteRect;
 use crate::base::error::{FirstError, Result};
 use crate::nvidia::call::{Handle, cu, cu_get};
@@ -153,6 +153,11 @@ impl CudaGraph {
             }
             (Command::Update(update), Some(tables)) => {
                 Some(tables.call(&self.gpu, self.nodes.len() as u32, update)?)
+            }
+            (command @ Command::Copy { to, .. }, _)
+                if node.patches.iter().all(|it| it.field.part == Part::Start) =>
+            {
+                self.gpu.call(command, node.pieces)?.map(|call| call.spread(*to))
             }
             (command, _) => self.gpu.call(command, node.pieces)?,
         };

@@ -13,6 +13,7 @@ use super::part::{load_function, load_module};
 use super::{Gpu, pdl};
 use crate::backend::command::MAX_COPIES;
 use crate::backend::{Command, Field, Part, PinnedCounter, Turns};
+use crate::base::byte_rect::ByteRect;
 use crate::base::device::DeviceInfo;
 use crate::base::element::ElementType;
 use crate::base::error::Result;
@@ -26,6 +27,7 @@ const UPDATE_PTX: &str = concat!(include_str!("update.ptx"), "\0");
 const COPY_THREADS: u32 = 128;
 /// Enough to fill a large chip. More would only slow a copy that turns out to be short.
 const MAX_COPY_BLOCKS: u64 = 2048;
+const SPREAD_COPY_THREADS: u32 = 512;
 /// How often a decider reads the requests to stop. A read of pinned memory takes a microsecond or more.
 const NANOSECONDS_BETWEEN_ASKING: u64 = 200_000;
 
@@ -89,6 +91,16 @@ impl Call<'_> {
     fn new(function: Function, blocks: [u32; 2], threads: u32, values: Vec<Value>) -> Self {
         let geometry = Geometry::plain([blocks[0], blocks[1], 1], threads);
         Self { function: function.0, geometry, values: values.into(), supports_pdl: false }
+    }
+
+    /// Gives a large copy whose size is fixed a thread for each piece. That is a tenth faster than striding.
+    pub fn spread(mut self, to: ByteRect) -> Self {
+        let pieces = to.bytes.div_ceil(16) * to.rows;
+        if pieces > MAX_COPY_BLOCKS * u64::from(COPY_THREADS) {
+            let blocks = pieces.div_ceil(SPREAD_COPY_THREADS.into()).min(i32::MAX as u64);
+            self.geometry = Geometry::plain([blocks as u32, 1, 1], SPREAD_COPY_THREADS);
+        }
+        self
     }
 
     fn single(function: Function, values: &[u64]) -> Self {

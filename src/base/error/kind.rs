@@ -29,7 +29,10 @@ pub enum ErrorKind {
     #[non_exhaustive]
     ShapeMismatch { first: String, second: String },
     /// An op writes bytes that another of its own accesses names.
-    #[error("its write to `{buffer}` overlaps another of its accesses; declare one `update`")]
+    #[error(
+        "its write to `{buffer}` overlaps another of its accesses; write to another buffer, or for a \
+         kernel of your own, declare one `update`"
+    )]
     #[non_exhaustive]
     SelfOverlap { buffer: String },
     /// An op was given a buffer that it cannot reach.
@@ -194,7 +197,8 @@ pub enum ErrorKind {
     Poisoned { buffer: String, bytes: std::ops::Range<u64>, cause: Error },
     /// The work needs bytes of an [`unwritten`](crate::Executor::unwritten) buffer that nothing has written.
     #[error(
-        "`{buffer}` was made with no values, and its bytes {bytes:?} have not been written since"
+        "`{buffer}` was made with no values, and nothing since is sure to have written its bytes \
+         {bytes:?}; a write that follows a device length does not count"
     )]
     #[non_exhaustive]
     NoValues { buffer: String, bytes: std::ops::Range<u64> },

@@ -74,7 +74,7 @@ impl Op {
     }
 }
 
-/// `to[i] = values[0] + … + values[i]`, row after row. `to` may be a view that `values` reads.
+/// `to[i] = values[0] + … + values[i]`: one running sum through all rows. `to` may be a view that `values` reads.
 #[track_caller]
 pub fn prefix_sum<T: Number>(values: impl Into<Expr<T>>, to: impl Into<View<T>>) -> Op {
     let (mut builder, parts) = (Builder::default(), values.into().parts());

@@ -162,7 +162,7 @@ pub fn index() -> Expr<u64> {
     Node::position(Position::Index)
 }
 
-/// Each element's row.
+/// Each element's row. It is 0 in an op that has no 2-D region, broadcast or reduction by lines.
 pub fn row() -> Expr<u64> {
     Node::position(Position::Row)
 }

@@ -14,14 +14,17 @@ fn describe(count: &Formula) -> String {
     format!("{}{}", if count.varies() { "up to " } else { "" }, count.max())
 }
 
-fn ensure_count(view: &Access, what: &str, wanted: &Formula) -> Result<()> {
+const SPREADING: &str = ", one for each result of the reduction; to spread those over the elements, assign \
+    them first, and use `single`, `each_row` or `each_column`";
+
+fn ensure_count(view: &Access, what: &str, wanted: &Formula, hint: &str) -> Result<()> {
     let count = view.count();
     if count == *wanted {
         return Ok(());
     }
     let (first, second) = (
         format!("{what} of {} elements", describe(&count)),
-        format!("exactly {}", describe(wanted)),
+        format!("exactly {}{hint}", describe(wanted)),
     );
     Err(Error::shape_mismatch(first, second, count.varies() && wanted.varies()))
 }
@@ -35,7 +38,8 @@ fn other_side(count: &Formula, side: &Formula) -> Result<Formula> {
     if other.mul(side) == *count {
         return Ok(other);
     }
-    let second = format!("whole lines of {}; if both sides vary, take a `region`", describe(side));
+    let hint = if side.varies() { "; if both sides vary, take a `region`" } else { "" };
+    let second = format!("whole lines of {}{hint}", describe(side));
     Err(Error::shape_mismatch(format!("{} elements", describe(count)), second, false))
 }
 
@@ -74,8 +78,9 @@ impl Shape {
                     (Some(region.rows()), region.columns())
                 }
                 (None, _, (Some(rows), Some(columns))) => {
-                    first
-                        .map_or(Ok(()), |view| ensure_count(view, "a view", &rows.mul(&columns)))?;
+                    first.map_or(Ok(()), |view| {
+                        ensure_count(view, "a view", &rows.mul(&columns), "")
+                    })?;
                     (Some(rows), columns)
                 }
                 (None, Some(count), (Some(rows), None)) => {
@@ -101,7 +106,12 @@ impl Shape {
                 Indexing::Line => ("a result", shape.lines(axis.unwrap_or(Axis::Whole))),
                 _ => ("a `single` view", 1.into()),
             };
-            ensure_count(view, what, &wanted)?;
+            ensure_count(
+                view,
+                what,
+                &wanted,
+                if indexing == Indexing::Line { SPREADING } else { "" },
+            )?;
             if !view.is_contiguous() {
                 return Err(Error::invalid(format!(
                     "{what} must be contiguous here; copy it first"

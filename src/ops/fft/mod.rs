@@ -111,7 +111,7 @@ where
 fn workspace(each: Transform, count: u64) -> u64 {
     let is_smooth = |mut side: u64| {
         for prime in [2, 3, 5, 7] {
-            while side % prime == 0 {
+            while side.is_multiple_of(prime) {
                 side /= prime;
             }
         }

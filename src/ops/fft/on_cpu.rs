@@ -62,9 +62,9 @@ impl Plan {
         for first_row in (0..count as usize).map(|nth| nth * rows) {
             for (row, values) in (first_row..).zip(all.chunks_mut(columns)) {
                 for (at, value) in (row * in_len..).zip(&mut values[..in_len]) {
-                    // SAFETY: the input has that number.
                     let part = |part| {
                         if part < in_parts {
+                            // SAFETY: the input has that number.
                             to_f64(unsafe { from.add(at * in_parts + part).read() })
                         } else {
                             0.0

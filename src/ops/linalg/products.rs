@@ -53,7 +53,9 @@ fn product<T: Float, C: Float>(
         [a.pass(&mut call, Mode::Read), b.pass(&mut call, Mode::Read), c.pass(&mut call, written)];
     let factors = [alpha, beta].map(|it| it.pass(&mut call));
     let bias = bias.map(|bias| {
-        matching(&mut call, bias.rows() == c.columns(), bias, c);
+        call.ensure(bias.rows() == c.columns(), || {
+            [format!("the bias, {bias:?},"), format!("the columns of {c:?}")]
+        });
         call.kernels.push(SPREAD_BIAS.instance::<C>());
         bias.pass(&mut call, Mode::Read)
     });

@@ -66,7 +66,7 @@ impl Traced {
                     all(&|end| graph.buffers.list[end.buffer()].space() == Space::Device);
                 // A recorded copy node gets a copy engine, which has two thirds of the memory's speed.
                 let is_aligned = all(&|end| {
-                    (end.rect.start | end.rect.pitch * u64::from(end.rect.rows > 1)) % 16 == 0
+                    end.rect.start % 16 == 0 && (end.rect.rows <= 1 || end.rect.pitch % 16 == 0)
                 });
                 let is_faster = stays_on_device && is_aligned && !is_small;
                 let suits = is_small || (stays_on_device && !all(&Access::is_exact));
