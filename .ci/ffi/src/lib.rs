@@ -33,6 +33,12 @@ macro_rules! functions {
     )*};
 }
 
+/// cudarc has no bindings for `cufftXt.h`, so only the tests on a GPU check this one.
+#[allow(non_snake_case, dead_code)]
+fn cufftXtExec<Plan, Pointer, Way>(_: Plan, _: Pointer, _: Pointer, _: Way) -> cudarc::cufft::sys::cufftResult {
+    unreachable!()
+}
+
 macro_rules! libraries {
     ($($name:ident in $file:literal,)*) => {$(
         #[path = "../../../src/nvidia/ffi"]
@@ -42,6 +48,8 @@ macro_rules! libraries {
             use std::mem::offset_of;
 
             use cudarc::$name::sys::*;
+
+            use crate::cufftXtExec;
 
             #[path = $file]
             mod declared;
