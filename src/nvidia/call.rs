@@ -17,7 +17,7 @@ pub(crate) fn status(call: &'static str, result: CUresult) -> Result<()> {
 }
 
 /// The code is an integer, as cudarc's enum lacks the codes of a driver that is newer than its bindings.
-pub(super) fn error(call: &'static str, code: c_int) -> Error {
+pub(crate) fn error(call: &'static str, code: c_int) -> Error {
     type GetErrorString = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
     let mut text = std::ptr::null();
     // SAFETY: that is the function's type. It takes any code, and gives a static string or null.

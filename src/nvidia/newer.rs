@@ -113,16 +113,31 @@ impl DeviceUpdatable {
 pub(crate) struct DeviceResource([u64; 18]);
 
 macro_rules! functions {
-    ($(fn $name:ident($($parameter:ident: $type:ty),* $(,)?);)*) => {
+    ($($(#[$attribute:meta])* fn $name:ident($($parameter:ident: $type:ty),* $(,)?);)*) => {
+        /// The same calls, giving the driver's code. An error may take a backtrace, which is too slow for
+        /// a refusal that is expected.
+        pub(crate) mod code {
+            use super::*;
+            $(
+                /// # Safety
+                /// The arguments are valid as the driver's manual describes them.
+                pub(crate) unsafe fn $name($($parameter: $type),*) -> Result<c_int> {
+                    static FOUND: OnceLock<Result<unsafe extern "C" fn($($type),*) -> c_int>> = OnceLock::new();
+                    // SAFETY: the type is that of cuda.h.
+                    let function = FOUND.get_or_init(|| unsafe { driver::function(stringify!($name)) }).clone()?;
+                    // SAFETY: the caller vouches for the arguments.
+                    Ok(unsafe { function($($parameter),*) })
+                }
+            )*
+        }
+
         $(
             /// # Safety
             /// The arguments are valid as the driver's manual describes them.
+            $(#[$attribute])*
             pub(crate) unsafe fn $name($($parameter: $type),*) -> Result<()> {
-                static FOUND: OnceLock<Result<unsafe extern "C" fn($($type),*) -> c_int>> = OnceLock::new();
-                // SAFETY: the type is that of cuda.h.
-                let function = FOUND.get_or_init(|| unsafe { driver::function(stringify!($name)) }).clone()?;
                 // SAFETY: the caller vouches for the arguments.
-                match unsafe { function($($parameter),*) } {
+                match unsafe { code::$name($($parameter),*) }? {
                     0 => Ok(()),
                     code => Err(call::error(stringify!($name), code)),
                 }
@@ -144,6 +159,7 @@ macro_rules! functions {
 functions! {
     fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: CUevent, end: CUevent);
     fn cuFuncLoad(function: CUfunction);
+    #[allow(dead_code, reason = "only its code is asked for")]
     fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, size: *mut usize);
     fn cuGraphNodeGetType(node: CUgraphNode, kind: *mut c_uint);
     fn cuGraphKernelNodeSetAttribute(node: CUgraphNode, id: c_uint, value: *mut DeviceUpdatable);

@@ -81,7 +81,10 @@ pub(super) fn launch(program: &ProgramOwner, mut frame: Frame, options: RunOptio
     drop(order);
     if let Some(attempt) = tries_own_arena {
         // Of many programs that are queued one behind another, no more than two then hold an arena.
-        run_state.second_earlier_ends().iter().for_each(|earlier| attempt.follow_finish(earlier));
+        // `map` has a bound of its own, and needs three to keep the link busy.
+        if !program.is_sibling() && !program.siblings.are_wanted() {
+            run_state.second_earlier_ends().iter().for_each(|it| attempt.follow_finish(it));
+        }
         attempt.go();
     }
     // A stand-in keeps each other device from counting as idle before the run has ended.

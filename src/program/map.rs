@@ -27,6 +27,12 @@ const MAX_ARENA_SHARE: u64 = 16;
 #[derive(Default)]
 pub(super) struct Siblings(OnceLock<Shared<Pending<Vec<Program>>>>);
 
+impl Siblings {
+    pub fn are_wanted(&self) -> bool {
+        self.0.get().is_some()
+    }
+}
+
 impl Program {
     /// Runs once for each of `inputs`, and yields the results in their order.
     ///

@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::testing::Simulator;
 use overlane::{
-    Buffer, Bytes, Error, ErrorKind, Executor, Graph, Length, Op, PlanOptions, RawBytes, Result,
-    Space, ops,
+    Bindings, Buffer, Bytes, Error, ErrorKind, Executor, Graph, Length, Op, PlanOptions, RawBytes,
+    Result, Space, ops,
 };
 
 use crate::harness::{Outcome, Suite, all_returned, load, until};
@@ -204,8 +204,16 @@ async fn map_overlaps_large_items_unless_the_plan_says_otherwise(
 ) -> Outcome {
     const LEN: usize = 1 << 18;
     let (graph, _, x, y) = doubler(LEN)?;
-    for (options, expected) in [(PlanOptions::new().in_flight(1), 1), (PlanOptions::new(), 3)] {
-        let program = gpu.load(graph.plan_with(options)?).await?;
+    let (mut with_state, state) = (graph.clone(), gpu.zeros::<u32>("state", 1).await?);
+    let slot = with_state.slot::<u32>("state", 1);
+    with_state.assign(slot, slot + x.sum())?;
+    let before_loading = gpu.stats().device;
+    for (graph, options, bindings, expected) in [
+        (&graph, PlanOptions::new().in_flight(1), Bindings::new(), 1),
+        (&graph, PlanOptions::new(), Bindings::new(), 3),
+        (&with_state, PlanOptions::new(), Bindings::new().bind(slot, &state), 3),
+    ] {
+        let program = gpu.load_with(graph.plan_with(options)?, bindings).await?;
         let submitted = || gpu.stats().on_streams + gpu.stats().replayed;
         let map = |items: u32| {
             program.map(stream::iter(0..items), move |item, frame| {
@@ -231,8 +239,10 @@ async fn map_overlaps_large_items_unless_the_plan_says_otherwise(
                 break;
             }
         }
-        assert_eq!((most, gpu.stats().device), (expected, program.plan().memory().device));
+        let arena = gpu.stats().device.get() - before_loading.get();
+        assert_eq!((most, arena), (expected, program.plan().memory().device.get()));
     }
+    drop(state);
     all_returned(&gpu).await;
     Ok(())
 }

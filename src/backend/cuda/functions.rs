@@ -15,7 +15,7 @@ use crate::backend::stalls::SlowCall;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::graph::Geometry;
 use crate::kernel::{Kernel, Value};
-use crate::nvidia::call::{Handle, cu, cu_get, has_code};
+use crate::nvidia::call::{self, Handle, cu, cu_get, has_code};
 use crate::nvidia::newer;
 
 /// Every card that has clusters allows this many blocks in one.
@@ -168,11 +168,13 @@ pub(super) unsafe fn parameters(function: sys::CUfunction) -> Result<Vec<Range<u
     loop {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: the caller vouches for the function, and the call writes two numbers.
-        match unsafe { newer::cuFuncGetParamInfo(function, all.len(), &mut offset, &mut size) } {
+        match unsafe {
+            newer::code::cuFuncGetParamInfo(function, all.len(), &mut offset, &mut size)
+        }? {
+            0 => all.push(offset..offset + size),
             // The driver tells how many there are only by refusing the index after the last.
-            Err(error) if has_code(&error, CUresult::CUDA_ERROR_INVALID_VALUE) => return Ok(all),
-            result => result?,
+            code if code == CUresult::CUDA_ERROR_INVALID_VALUE as i32 => return Ok(all),
+            code => return Err(call::error("cuFuncGetParamInfo", code)),
         }
-        all.push(offset..offset + size);
     }
 }

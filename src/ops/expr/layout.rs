@@ -13,8 +13,9 @@ pub(super) const THREADS: u64 = 256;
 const WARP: u64 = 32;
 /// Several waves of blocks on a large chip, so that the last one matters little.
 const MAX_BLOCKS: u64 = 4096;
-/// Enough threads to keep a large chip's memory busy with four loads each.
-const BUSY_THREADS: u64 = 1 << 17;
+/// Enough threads to keep a large chip's memory busy with four loads each: 1,024 on each of Hopper's 132
+/// multiprocessors.
+const BUSY_THREADS: u64 = 132 << 10;
 /// Each block of a scan adds up the totals of all the others.
 const MAX_SCAN_BLOCKS: u64 = 1024;
 /// The size of a fold's state. `folds.cu` asserts it.
@@ -109,7 +110,7 @@ pub(super) fn choose(program: &Program, shape: &Shape) -> (Layout, Launches) {
     };
     let parts = if is_small { 1 } else { parts.max(1) };
     let second_team =
-        (parts > 1).then(|| if lines >= 4096 && parts <= 32 { 1 } else { team_for(parts) });
+        (parts > 1).then(|| if lines >= 4096 && parts <= 64 { 1 } else { team_for(parts) });
     let launches = Launches {
         blocks: blocks_for(tasks.saturating_mul(parts * team)).into(),
         parts,
