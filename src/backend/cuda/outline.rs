@@ -49,6 +49,8 @@ impl Outline {
             let declaration = rest.split('{').next().unwrap_or_default().to_owned();
             (symbol.to_owned(), Entry { declaration, supports_pdl: false })
         });
+        let functions =
+            Vec::from_iter(ptx.split(".entry").flat_map(|it| it.split(".func")).map(Function::new));
         let variables = ptx.lines().filter_map(|line| {
             let mut words = words(line).skip_while(|it| [".visible", ".weak"].contains(it));
             let space = words.next().filter(|it| [".global", ".const"].contains(it))?;
@@ -56,7 +58,9 @@ impl Outline {
                 words.find(|it| !it.starts_with(|it: char| it == '.' || it.is_numeric()))?;
             // The compiler's own strings and tables have such names.
             let is_users = !symbol.starts_with('$') && !symbol.starts_with("__");
-            is_users.then(|| (symbol.to_owned(), space == ".global" && may_write(&ptx, symbol)))
+            let is_written =
+                || space == ".global" && functions.iter().any(|it| it.may_write(symbol));
+            is_users.then(|| (symbol.to_owned(), is_written()))
         });
         Self { kernels: kernels.collect(), variables: variables.collect(), ..Self::default() }
     }
@@ -77,35 +81,60 @@ impl Outline {
     }
 }
 
-/// Whether a function does anything with a variable's address but compute with it and load from it.
-fn may_write(ptx: &str, symbol: &str) -> bool {
-    let functions = ptx.split(".entry").flat_map(|part| part.split(".func"));
-    functions.filter(|function| function.contains(symbol)).any(|function| {
+/// A function's text, split once: a source that includes CUB has hundreds of variables to ask about.
+struct Function<'a> {
+    /// The words of each, without its predicate.
+    instructions: Vec<Vec<&'a str>>,
+    words: BTreeSet<&'a str>,
+}
+
+impl<'a> Function<'a> {
+    fn new(text: &'a str) -> Self {
+        let split = |line: &'a str| {
+            Vec::from_iter(words(line).skip(usize::from(line.trim_start().starts_with('@'))))
+        };
+        let instructions =
+            text.lines().map(split).filter(|it| it.len() > 1 && !it[0].starts_with('.'));
+        let instructions = Vec::from_iter(instructions);
+        Self { words: instructions.iter().flatten().copied().collect(), instructions }
+    }
+
+    /// Whether it does anything with a variable's address but compute with it and load from it.
+    fn may_write(&self, symbol: &str) -> bool {
         // The registers that may hold an address within it. A loop can add to them on a second pass.
-        let (mut derived, mut known) = (BTreeSet::from([symbol]), 0);
+        let (mut derived, mut known) = (BTreeSet::from_iter(self.words.get(symbol).copied()), 0);
         while std::mem::replace(&mut known, derived.len()) < derived.len() {
-            for line in function.lines() {
-                let mut words = words(line).skip(usize::from(line.trim_start().starts_with('@')));
-                let (Some(opcode), Some(first)) = (words.next(), words.next()) else { continue };
-                if !derived.contains(first) && !words.any(|word| derived.contains(word)) {
+            for words in &self.instructions {
+                if !words[1..].iter().any(|word| derived.contains(word)) {
                     continue;
                 }
-                match opcode.split('.').next() {
-                    Some("" | "ld" | "ldu" | "setp") => {}
+                match words[0].split('.').next() {
+                    Some("ld" | "ldu" | "setp") => {}
                     Some("mov" | "cvta" | "add" | "sub" | "mad" | "selp" | "and" | "or") => {
-                        derived.insert(first);
+                        derived.insert(words[1]);
                     }
                     _ => return true,
                 }
             }
         }
         false
-    })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_variables_take_no_time_for_each_other() {
+        let ptx =
+            String::from_iter((0..20_000).map(|nth| format!(".global .b8 unused{nth}[1];\n")));
+        let outline = Outline::of(&(ptx + ".entry k() {\nst.global.u8 [unused7], 1;\n}"));
+        assert_eq!(
+            (outline.variables.len(), outline.written_variable()),
+            (20_000, Some("unused7"))
+        );
+    }
 
     #[test]
     fn a_variable_is_written_only_if_its_address_reaches_more_than_loads() {
