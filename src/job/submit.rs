@@ -15,7 +15,7 @@ use super::{Job, Results};
 use crate::base::device::Space;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
-use crate::graph::{Body, Topology};
+use crate::graph::Body;
 use crate::plan::{Plan, PlanOptions, Resident};
 use crate::program::bindings::Bindings;
 use crate::program::{Program, RunOptions, turn};
@@ -78,10 +78,6 @@ fn plan(runtime: &Runtime, job: &Job, is_hasty: bool) -> Result<Plan> {
     let options = PlanOptions::new()
         .card(runtime.backend().info().card.unwrap_or_default())
         .resident(Resident::Never);
-    // Lanes of their own would only cost a chain's copies two events each.
-    let Topology { order, after, .. } = Topology::new(&job.data.dag)?;
-    let is_chain = order.windows(2).all(|pair| after.of(pair[0]).contains(&pair[1]));
-    let options = if is_chain { options.lanes(1) } else { options };
     let options = PlanOptions {
         may_share_arena: false,
         effort: is_hasty.then_some(Duration::ZERO),

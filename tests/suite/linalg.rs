@@ -188,6 +188,11 @@ fn the_workspace_goes_by_the_product_the_card_and_the_budget() -> Outcome {
         [mebibytes(2048, new().card(older))?, mebibytes(2048, new().budget(5 << 20))?],
         [4, 4]
     );
+    let mut graph = Graph::new();
+    let [a, c] =
+        ["a", "c"].map(|name| Matrix::row_major(graph.slot::<f64>(name, 1 << 22), 2048, 2048));
+    graph.add(linalg::gemm(1.0, a, a, 0.0, c))?;
+    assert_eq!(graph.plan()?.memory().device.get(), 4 << 20);
     Ok(())
 }
 
