@@ -13,6 +13,7 @@ mod early;
 mod embed;
 mod expressions;
 mod foreign;
+mod generate;
 mod inception;
 mod manners;
 mod many;
@@ -105,6 +106,11 @@ const CASES: &[(&str, Case)] = &[
     ("cholesky/device", |rig| cholesky::device(rig).boxed()),
     ("cholesky/host", |rig| cholesky::host(rig).boxed()),
     ("cholesky/quarter", |rig| cholesky::quarter(rig).boxed()),
+    ("generate/135m", |rig| generate::against_transformers(rig, generate::smol_lm2_135m()).boxed()),
+    ("generate/1b", |rig| generate::against_transformers(rig, generate::llama_1b()).boxed()),
+    ("generate/hand", |rig| generate::hand(rig).boxed()),
+    ("generate/limit", |rig| generate::limit(rig).boxed()),
+    ("generate/serve", |rig| generate::serve(rig).boxed()),
     ("embed/single", |rig| embed::sentences(rig, 1).boxed()),
     ("embed/batch", |rig| embed::sentences(rig, 64).boxed()),
     ("resident/stencil-128", |rig| resident::stencil(rig, 128, 125).boxed()),

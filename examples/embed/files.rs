@@ -8,7 +8,7 @@ use safetensors::{Dtype, SafeTensors};
 use tokenizers::{Tokenizer, TruncationParams};
 
 use crate::console::Console;
-use crate::hub::Hub;
+use crate::hub::Source;
 use crate::model::{LONGEST_SENTENCE, Size};
 
 pub const REPOSITORY: &str = "sentence-transformers/all-MiniLM-L6-v2";
@@ -18,25 +18,16 @@ pub fn read(
     folder: Option<&Path>,
     console: &mut Console,
 ) -> Result<(Vec<f32>, Tokenizer), BoxError> {
-    let mut tokenizer = file(folder, "tokenizer.json", |path| Tokenizer::from_file(path), console)?;
-    let weights = file(folder, "model.safetensors", weights, console)?;
+    let source =
+        folder.map_or_else(|| Source::hub(REPOSITORY), |it| Ok(Source::Folder(it.into())))?;
+    let mut tokenizer =
+        source.read("tokenizer.json", |path| Tokenizer::from_file(path), console)?;
+    let weights = source.read("model.safetensors", weights, console)?;
     tokenizer.with_padding(None).with_truncation(Some(TruncationParams {
         max_length: LONGEST_SENTENCE,
         ..Default::default()
     }))?;
     Ok((weights, tokenizer))
-}
-
-fn file<T>(
-    folder: Option<&Path>,
-    name: &str,
-    parse: impl Fn(&Path) -> Result<T, BoxError>,
-    console: &mut Console,
-) -> Result<T, BoxError> {
-    match folder.map(|folder| folder.join(name)) {
-        Some(path) => parse(&path).map_err(|error| format!("{}: {error}", path.display()).into()),
-        None => Hub::new(REPOSITORY, |name| std::env::var(name).ok())?.read(name, parse, console),
-    }
 }
 
 fn weights(path: &Path) -> Result<Vec<f32>, BoxError> {

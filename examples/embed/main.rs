@@ -10,7 +10,10 @@ mod clients;
 mod console;
 mod files;
 mod formats;
+#[path = "../common/hub.rs"]
 mod hub;
+#[path = "../common/listen.rs"]
+mod listen;
 #[cfg(test)]
 #[path = "../common/lost_output.rs"]
 mod lost_output;
@@ -20,13 +23,12 @@ mod server;
 mod tests;
 
 use std::io::{BufRead, BufReader};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use batcher::{Batcher, MOST_PER_REQUEST};
 use clap::{Parser, Subcommand, value_parser};
 use console::Console;
@@ -111,21 +113,7 @@ async fn run(options: Options, console: &mut Console<'_>) -> Result<(), BoxError
 
 /// Serves until the runtime ends.
 async fn listen(service: Service, port: u16) -> Result<SocketAddr, BoxError> {
-    let socket = tokio::net::TcpSocket::new_v4()?;
-    socket.set_reuseaddr(true)?;
-    socket
-        .bind((Ipv4Addr::LOCALHOST, port).into())
-        .map_err(|error| format!("port {port}: {error}"))?;
-    let listener = socket.listen(MOST_OPEN_REQUESTS as u32)?;
-    let address = listener.local_addr()?;
-    tokio::spawn(
-        axum::serve(
-            listener.tap_io(|stream| _ = stream.set_nodelay(true)),
-            server::router(service),
-        )
-        .into_future(),
-    );
-    Ok(address)
+    listen::listen(server::router(service), port).await
 }
 
 async fn lines(

@@ -18,6 +18,7 @@ pub fn register(suite: &mut Suite) {
         every_built_in_kernel_compiles,
         the_kernels_of_library_ops_compile,
         every_kernel_of_the_examples_benchmarks_and_tests_compiles,
+        the_language_models_launches_fit_its_kernels,
         an_error_carries_the_log_of_the_compiler,
         options_and_headers_reach_the_compiler_and_the_cache_key,
         only_a_kernel_that_is_sure_to_wait_is_chained,block_tasks_compile_alone_and_in_one_kernel,
@@ -115,6 +116,30 @@ fn every_kernel_of_the_examples_benchmarks_and_tests_compiles() -> Outcome {
     for (entry, source) in files {
         assert!(compile(&Kernel::cuda(entry, source))?.1.starts_with(b"\x7fELF"));
     }
+    Ok(())
+}
+
+#[path = "../../examples/generate/model"]
+#[allow(dead_code, reason = "only the graph is built here")]
+mod llama {
+    pub mod config;
+    pub mod graph;
+    pub mod kernels;
+    mod twins;
+}
+
+fn the_language_models_launches_fit_its_kernels() -> Outcome {
+    let config = llama::config::Config::parse(&serde_json::json!({
+        "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 1, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 512, "rms_norm_eps": 1e-5,
+    }))?;
+    let kernels = llama::kernels::Kernels::new(&config);
+    for is_batch in [false, true] {
+        check_signatures(&llama::graph::build(&config, &kernels, 8, is_batch)?.0)?;
+    }
+    let baselines = llama::kernels::source(&config) + include_str!("../../benches/gpu/generate.cu");
+    assert!(compile(&Kernel::cuda("advance", baselines))?.1.starts_with(b"\x7fELF"));
+    assert!(overlane::testing::compile_for(&kernels.attend, (7, 5))?.1.starts_with(b"\x7fELF"));
     Ok(())
 }
 

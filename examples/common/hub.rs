@@ -1,4 +1,5 @@
-//! Files from the model hub, which are kept on disk once they have been read without error.
+//! A model's files, from a folder or from the model hub. The hub's are kept on disk once they have been read
+//! without error.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,6 +8,42 @@ use overlane::BoxError;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::console::Console;
+
+pub enum Source {
+    Folder(PathBuf),
+    Hub(Hub),
+}
+
+impl Source {
+    pub fn hub(repository: &str) -> Result<Self, BoxError> {
+        Hub::new(repository, |name| std::env::var(name).ok()).map(Self::Hub)
+    }
+
+    /// An error names the file. Blocks.
+    pub fn read<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&Path) -> Result<T, BoxError>,
+        console: &mut Console,
+    ) -> Result<T, BoxError> {
+        match self {
+            Self::Hub(hub) => hub.read(name, parse, console),
+            Self::Folder(folder) => {
+                let path = folder.join(name);
+                parse(&path).map_err(|error| format!("{}: {error}", path.display()).into())
+            }
+        }
+    }
+
+    /// Whether the model has the file `other` in place of `usual`. Blocks.
+    #[allow(dead_code, reason = "not every example has a choice")]
+    pub fn has_instead(&self, usual: &str, other: &str) -> bool {
+        let (Self::Folder(folder) | Self::Hub(Hub { folder, .. })) = self;
+        let is_on_hub =
+            || matches!(self, Self::Hub(hub) if !hub.is_offline && hub.ask(other, true).is_ok());
+        !folder.join(usual).exists() && (folder.join(other).exists() || is_on_hub())
+    }
+}
 
 pub struct Hub {
     /// That of the repository's files.
@@ -18,10 +55,7 @@ pub struct Hub {
 
 impl Hub {
     /// Reads the variables that the hub's own clients read.
-    pub fn new(
-        repository: &str,
-        variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self, BoxError> {
+    fn new(repository: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, BoxError> {
         let variable =
             |name| variable(name).map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
         let cache = variable("HF_HOME").or_else(|| variable("XDG_CACHE_HOME")).map(PathBuf::from);
@@ -37,8 +71,20 @@ impl Hub {
         })
     }
 
+    fn ask(&self, name: &str, is_head: bool) -> Result<ureq::Body, ureq::Error> {
+        let url = format!("{}/{name}", self.url);
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
+        let config =
+            if is_head { ureq::head(url) } else { ureq::get(url) }.config().tls_config(tls);
+        let mut request = config.timeout_global(Some(Duration::from_secs(1800))).build();
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        Ok(request.call()?.into_body())
+    }
+
     /// Fetches the file unless `parse` takes the one that was kept. Blocks.
-    pub fn read<T>(
+    fn read<T>(
         &self,
         name: &str,
         parse: impl Fn(&Path) -> Result<T, BoxError>,
@@ -55,13 +101,7 @@ impl Hub {
             Err(_) => console.note(format!("fetching {url}")),
         }
         let fetch = || -> Result<T, BoxError> {
-            let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-            let config = ureq::get(&url).config().tls_config(tls);
-            let mut request = config.timeout_global(Some(Duration::from_secs(1800))).build();
-            if let Some(token) = &self.token {
-                request = request.header("Authorization", format!("Bearer {token}"));
-            }
-            let mut reply = request.call()?.into_body().into_reader();
+            let mut reply = self.ask(name, false)?.into_reader();
             std::fs::create_dir_all(&self.folder)?;
             let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
             std::io::copy(&mut reply, &mut draft)?;
