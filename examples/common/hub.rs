@@ -35,13 +35,23 @@ impl Source {
         }
     }
 
-    /// Whether the model has the file `other` in place of `usual`. Blocks.
-    #[allow(dead_code, reason = "not every example has a choice")]
-    pub fn has_instead(&self, usual: &str, other: &str) -> bool {
+    /// Whether the model has a file. The hub is asked once, and a "no" is kept as a file of its own. Blocks.
+    #[allow(dead_code, reason = "not every example has optional files")]
+    pub fn has(&self, name: &str) -> Result<bool, BoxError> {
         let (Self::Folder(folder) | Self::Hub(Hub { folder, .. })) = self;
-        let is_on_hub =
-            || matches!(self, Self::Hub(hub) if !hub.is_offline && hub.ask(other, true).is_ok());
-        !folder.join(usual).exists() && (folder.join(other).exists() || is_on_hub())
+        let (is_here, absent) = (folder.join(name).exists(), folder.join(format!("{name}.absent")));
+        match self {
+            Self::Hub(hub) if !is_here && !hub.is_offline && !absent.exists() => {
+                match hub.ask(name, true) {
+                    Ok(_) => Ok(true),
+                    Err(ureq::Error::StatusCode(404)) => {
+                        Ok(std::fs::write(absent, "").map(|()| false)?)
+                    }
+                    Err(error) => Err(format!("{}/{name}: {error}", hub.url).into()),
+                }
+            }
+            _ => Ok(is_here),
+        }
     }
 }
 

@@ -28,10 +28,10 @@ impl Chat {
         mut tokenizer: Tokenizer,
         template: String,
         settings: &Value,
-        stops: &[u32],
+        mut stops: Vec<u32>,
     ) -> Result<Self, BoxError> {
         tokenizer.with_padding(None).with_truncation(None)?;
-        let (mut templates, mut stops) = (Environment::new(), stops.to_vec());
+        let mut templates = Environment::new();
         // As transformers sets Jinja up.
         templates.set_trim_blocks(true);
         templates.set_lstrip_blocks(true);
@@ -39,7 +39,14 @@ impl Chat {
         templates.add_function("raise_exception", |problem: String| {
             Err::<String, _>(minijinja::Error::new(ErrorKind::InvalidOperation, problem))
         });
-        for name in ["bos_token", "eos_token"] {
+        templates.add_function("strftime_now", |format: &str| {
+            let now = jiff::fmt::strtime::format(format, &jiff::Zoned::now());
+            now.map_err(|error| {
+                minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string())
+            })
+        });
+        ["tools", "documents"].into_iter().for_each(|name| templates.add_global(name, ()));
+        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
             let Some(text) = settings[name].as_str().or(settings[name]["content"].as_str()) else {
                 continue;
             };

@@ -16,6 +16,7 @@ use crate::hub::Source;
 use crate::model::config::Config;
 
 const WEIGHTS: &str = "model.safetensors";
+const TEMPLATE: &str = "chat_template.jinja";
 const INDEX: &str = "model.safetensors.index.json";
 
 /// `model` is a folder, or else a repository of the hub.
@@ -58,18 +59,31 @@ pub fn chat(source: &Source, config: &Config, console: &mut Console) -> Result<C
         .into());
     }
     let settings = source.read("tokenizer_config.json", json, console)?;
-    let template = match settings["chat_template"].as_str() {
-        Some(template) => template.to_owned(),
-        None => source.read("chat_template.jinja", text, console).map_err(|error| {
-            format!("the model has no chat template, so take one that is tuned for chat: {error}")
-        })?,
+    let mut named = settings["chat_template"].as_array().into_iter().flatten();
+    let given = named
+        .find(|it| it["name"] == "default")
+        .map_or(&settings["chat_template"], |it| &it["template"]);
+    let template = match source.has(TEMPLATE)? {
+        true => source.read(TEMPLATE, text, console)?,
+        false => given
+            .as_str()
+            .ok_or("the model has no chat template; take one that is tuned for chat")?
+            .into(),
     };
-    Chat::new(tokenizer, template, &settings, &config.stops)
+    let mut stops = Vec::new();
+    for name in ["config.json", "generation_config.json"] {
+        if source.has(name)? {
+            let ids = source.read(name, json, console)?["eos_token_id"].take();
+            let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
+            stops.extend(ids.iter().filter_map(|it| u32::deserialize(it).ok()));
+        }
+    }
+    Chat::new(tokenizer, template, &settings, stops)
 }
 
 /// The files that hold the tensors.
 fn shards(source: &Source, console: &mut Console) -> Result<BTreeSet<String>, BoxError> {
-    if !source.has_instead(WEIGHTS, INDEX) {
+    if source.has(WEIGHTS)? || !source.has(INDEX)? {
         return Ok([WEIGHTS.to_owned()].into());
     }
     let parse = |path: &Path| {
@@ -98,7 +112,8 @@ pub async fn weights(
     }
     let read_whole = |path: &Path| {
         let bytes = std::fs::read(path)?;
-        SafeTensors::read_metadata(&bytes).map_err(|error| format!("it is damaged: {error}"))?;
+        SafeTensors::read_metadata(&bytes)
+            .map_err(|error| format!("it is damaged, or a pointer of Git LFS: {error}"))?;
         Ok(bytes)
     };
     for shard in shards(source, console)? {

@@ -21,6 +21,7 @@ mod server;
 #[cfg(test)]
 mod tests;
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -56,8 +57,9 @@ struct Options {
     command: Option<Command>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 struct Question {
+    /// Put `--` before one that is the name of a command.
     #[arg(required = true)]
     prompt: Option<String>,
     /// A system message, in place of the template's own.
@@ -65,7 +67,7 @@ struct Question {
     system: Option<String>,
     /// The most tokens of the answer. Without it, the answer may fill the context.
     #[arg(long)]
-    max_tokens: Option<usize>,
+    max_tokens: Option<NonZero<usize>>,
     /// From 0, which picks the likeliest token, to 2.
     #[arg(long, default_value_t = 0.0)]
     temperature: f32,
@@ -105,8 +107,8 @@ async fn run(gpu: &Executor, options: Options, console: &mut Console<'_>) -> Res
     options.question.profile.iter().try_for_each(Profile::check_path)?;
     if !(0.0..=2.0).contains(&options.question.temperature) {
         return Err("--temperature must be from 0 to 2".into());
-    } else if options.command.is_some() && options.question.prompt.is_some() {
-        return Err("give a prompt or a command, and not both".into());
+    } else if options.command.is_some() && options.question != Question::default() {
+        return Err("a command takes no prompt, and only the options --model and --budget".into());
     }
     let (service, ops) = load(gpu, &options, console).await?;
     match options.command {
@@ -147,7 +149,9 @@ async fn load(
     let (ops, weights) = (planned.ops(), files::weights(gpu, &source, &config, console).await?);
     let engine =
         Engine::start(planned.load(gpu, &weights).await?, chat.stops.clone(), MAX_REQUESTS);
-    console.note(format!("context       {} tokens", engine.context));
+    let cause =
+        if engine.context < config.context { ", which a larger --budget raises" } else { "" };
+    console.note(format!("context       {} tokens{cause}", engine.context));
     Ok((Service { name: options.model.clone(), chat, engine }, ops))
 }
 
@@ -163,7 +167,11 @@ async fn ask(
     let messages = messages.filter_map(|(role, content)| Some(Message { role, content: content? }));
     let prompt = service.chat.prompt(&Vec::from_iter(messages))?;
     let (profiler, start) = (profile.map(|path| (gpu.profiler(ops), path)), Instant::now());
-    let events = service.engine.submit(prompt, max_tokens, Sampling { temperature, seed })?;
+    let events = service.engine.submit(
+        prompt,
+        max_tokens.map(NonZero::get),
+        Sampling { temperature, seed },
+    )?;
     let mut answer = Answer::new(service.chat.clone(), events, Vec::new());
     while console.is_open()
         && let Some(piece) = answer.next().await?

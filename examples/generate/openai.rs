@@ -40,9 +40,14 @@ fn changes_nothing(name: &str, value: &Value) -> bool {
         _ if value.is_null() || *value == json!([]) || *value == json!({}) => true,
         "n" | "top_p" => value.as_f64() == Some(1.0),
         "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
-        "logprobs" | "store" => *value == false,
+        "tool_choice" => *value == "none" || *value == "auto",
+        "modalities" => *value == json!(["text"]),
+        "logprobs" => *value == false,
         "response_format" => *value == json!({"type": "text"}),
-        _ => ["user", "metadata"].contains(&name),
+        _ => {
+            ["metadata", "parallel_tool_calls", "prompt_cache_key", "service_tier", "store", "user"]
+                .contains(&name)
+        }
     }
 }
 
@@ -51,8 +56,11 @@ fn message(given: &Value) -> Result<Message, String> {
         Some("system" | "developer") => "system",
         Some("user") => "user",
         Some("assistant") => "assistant",
-        _ => return Err(format!("the role {} is not supported", given["role"])),
+        _ => return Err("each message needs the role system, developer, user or assistant".into()),
     };
+    if !changes_nothing("tool_calls", &given["tool_calls"]) {
+        return Err("`tool_calls` are not supported".into());
+    }
     let content = match &given["content"] {
         Value::Array(parts) => parts.iter().map(|it| it["text"].as_str()).collect(),
         other => other.as_str().map(str::to_owned),

@@ -29,24 +29,30 @@ pub(crate) mod sealed {
     pub trait Float {
         const CUDA: ffi::cudaDataType;
         const CUDNN: ffi::cudnnDataType_t;
+        fn single(self) -> f32;
     }
 }
 
 macro_rules! floats {
-    ($($type:ident $cuda:ident $cudnn:ident,)*) => {$(
+    ($($type:ident $cuda:ident $cudnn:ident $single:expr,)*) => {$(
         impl Float for $type {}
         impl sealed::Float for $type {
             const CUDA: ffi::cudaDataType = ffi::$cuda;
             const CUDNN: ffi::cudnnDataType_t = ffi::$cudnn;
+
+            #[inline]
+            fn single(self) -> f32 {
+                $single(self)
+            }
         }
     )*};
 }
 
 floats! {
-    f16 CUDA_R_16F CUDNN_DATA_HALF,
-    bf16 CUDA_R_16BF CUDNN_DATA_BFLOAT16,
-    f32 CUDA_R_32F CUDNN_DATA_FLOAT,
-    f64 CUDA_R_64F CUDNN_DATA_DOUBLE,
+    f16 CUDA_R_16F CUDNN_DATA_HALF f16::to_f32,
+    bf16 CUDA_R_16BF CUDNN_DATA_BFLOAT16 bf16::to_f32,
+    f32 CUDA_R_32F CUDNN_DATA_FLOAT f32::from,
+    f64 CUDA_R_64F CUDNN_DATA_DOUBLE |it| it as f32,
 }
 
 impl Real for f32 {}

@@ -134,8 +134,8 @@ fn the_language_models_launches_fit_its_kernels() -> Outcome {
         "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 512, "rms_norm_eps": 1e-5,
     }))?;
     let kernels = llama::kernels::Kernels::new(&config);
-    for is_batch in [false, true] {
-        check_signatures(&llama::graph::build(&config, &kernels, 8, is_batch)?.0)?;
+    for padding in [None, Some(16)] {
+        check_signatures(&llama::graph::build(&config, &kernels, 8, padding)?.0)?;
     }
     let baselines = llama::kernels::source(&config) + include_str!("../../benches/gpu/generate.cu");
     assert!(compile(&Kernel::cuda("advance", baselines))?.1.starts_with(b"\x7fELF"));

@@ -28,8 +28,6 @@ pub struct Config {
     pub is_tied: bool,
     /// By how many radians each pair of a head's numbers turns from one position to the next.
     pub frequencies: Vec<f32>,
-    /// The tokens that end an answer.
-    pub stops: Vec<u32>,
 }
 
 #[derive(Deserialize)]
@@ -67,8 +65,16 @@ impl Llama3Scaling {
 
 fn frequencies(json: &Value, head: usize) -> Result<Vec<f32>, BoxError> {
     // transformers 5 has moved both the base and the scaling into `rope_parameters`.
-    let rope = json.get("rope_parameters").unwrap_or(&json["rope_scaling"]);
+    let rope =
+        json.get("rope_parameters").filter(|it| !it.is_null()).unwrap_or(&json["rope_scaling"]);
     let base = rope["rope_theta"].as_f64().or(json["rope_theta"].as_f64()).unwrap_or(1e4) as f32;
+    if base < 1.0
+        || [json, rope]
+            .iter()
+            .any(|it| it["partial_rotary_factor"].as_f64().is_some_and(|it| it != 1.0))
+    {
+        return Err("`rope_theta` must be at least 1, and `partial_rotary_factor` just 1".into());
+    }
     let plain = (0..head / 2).map(|pair| 1.0 / base.powf((2 * pair) as f32 / head as f32));
     match rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default") {
         "default" => Ok(plain.collect()),
@@ -82,11 +88,12 @@ fn frequencies(json: &Value, head: usize) -> Result<Vec<f32>, BoxError> {
 
 impl Config {
     pub fn parse(json: &Value) -> Result<Self, BoxError> {
-        let supported: [(_, Value); 5] = [
+        let supported: [(_, Value); 6] = [
             ("model_type", "llama".into()),
             ("hidden_act", "silu".into()),
             ("attention_bias", false.into()),
             ("mlp_bias", false.into()),
+            ("rope_interleaved", false.into()),
             ("quantization_config", Value::Null),
         ];
         for (key, only) in supported {
@@ -94,7 +101,7 @@ impl Config {
                 return Err(format!("`{key}` is {given}, and only {only} is supported").into());
             }
         }
-        let file = File::deserialize(json)?;
+        let file = serde_path_to_error::deserialize::<_, File>(json)?;
         let (hidden, inner, heads) =
             (file.hidden_size, file.intermediate_size, file.num_attention_heads);
         let kv_heads = file.num_key_value_heads.unwrap_or(heads);
@@ -113,13 +120,13 @@ impl Config {
             .into());
         } else if !hidden.is_multiple_of(8) || !inner.is_multiple_of(8) {
             return Err(format!("the widths {hidden} and {inner} must be multiples of 8").into());
+        } else if !(0.0..1.0).contains(&file.rms_norm_eps) {
+            return Err("`rms_norm_eps` must be from 0 to 1".into());
         } else if !heads.is_multiple_of(kv_heads) {
             return Err(
                 format!("{heads} heads cannot share {kv_heads} heads of keys evenly").into()
             );
         }
-        let stops = &json["eos_token_id"];
-        let stops = stops.as_array().map_or(std::slice::from_ref(stops), Vec::as_slice);
         Ok(Self {
             hidden,
             inner,
@@ -132,7 +139,6 @@ impl Config {
             epsilon: file.rms_norm_eps,
             is_tied: file.tie_word_embeddings,
             frequencies: frequencies(json, head)?,
-            stops: stops.iter().filter_map(|it| it.as_u64()?.try_into().ok()).collect(),
         })
     }
 

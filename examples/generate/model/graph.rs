@@ -14,8 +14,6 @@ use super::kernels::{ATTEND_THREADS, Kernels, Row, THREADS, blocks};
 pub const MAX_TOKENS: usize = 256;
 /// The tokens in a step that get a successor. They are its first rows.
 pub const MAX_PICKS: usize = 64;
-/// A batch is padded to a multiple of this, as each size of a cuBLAS call needs a recording of its own.
-const PADDING: usize = 16;
 
 /// What a frame or a binding fills.
 #[derive(Clone, Copy)]
@@ -56,18 +54,20 @@ struct Builder<'a> {
 }
 
 /// Whoever runs it must give rows whose tokens are in the vocabulary, and whose pages are whole and listed.
+/// `padding` makes it a graph for batches, which are padded to a multiple of that many rows.
 pub fn build(
     config: &Config,
     kernels: &Kernels,
     page_count: usize,
-    is_batch: bool,
+    padding: Option<usize>,
 ) -> Result<(Graph, Handles)> {
     let &Config { hidden, inner, vocabulary, .. } = config;
+    let is_batch = padding.is_some();
     let mut graph = Graph::named(if is_batch { "batch" } else { "token" });
     let counts =
         is_batch.then(|| [graph.length("tokens", MAX_TOKENS), graph.length("picks", MAX_PICKS)]);
     let [tokens, picks] = counts.map_or([1.into(); 2], |it| it.map(Extent::from));
-    let padded = if is_batch { tokens.in_steps(PADDING) } else { tokens };
+    let padded = padding.map_or(tokens, |step| tokens.in_steps(step));
     let cache = graph.slot("cache", page_count * config.page_len());
     let handles = Handles {
         counts,

@@ -44,11 +44,13 @@ impl Planned {
     /// With a cache of so many pages.
     pub fn new(gpu: &Executor, config: &Config, pages: usize) -> Result<Self, BoxError> {
         let kernels = Kernels::new(config);
-        let plan = |is_batch| {
-            let (graph, handles) = graph::build(config, &kernels, pages, is_batch)?;
+        // Each size of a cuBLAS call needs a recording of its own.
+        let padding = if gpu.device().is_gpu() { 16 } else { 1 };
+        let plan = |padding| {
+            let (graph, handles) = graph::build(config, &kernels, pages, padding)?;
             graph.plan_with(gpu.plan_options()).map(|plan| (plan, handles))
         };
-        Ok(Self { config: config.clone(), pages, plans: [plan(false)?, plan(true)?] })
+        Ok(Self { config: config.clone(), pages, plans: [plan(None)?, plan(Some(padding))?] })
     }
 
     /// With as many pages as fit a budget for all its memory on the device, up to `max_pages`.

@@ -99,6 +99,19 @@ fn a_marker_in_a_message_stays_text() {
     );
 }
 
+#[test]
+fn a_template_file_and_more_stops_are_heeded_as_by_transformers() {
+    let (folder, source) = folder(&tiny(), 1);
+    let template = "{% if tools is none %}{{ strftime_now('%Y') | int > 2024 }}{% endif %}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    std::fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [2, 17]}"#)
+        .unwrap();
+    let chat =
+        files::chat(&source, &files::config(&source, &mut quiet()).unwrap(), &mut quiet()).unwrap();
+    let text = chat.tokenizer.decode(&chat.prompt(&[]).unwrap(), true).unwrap();
+    assert_eq!((&*text.to_lowercase(), &chat.stops[..]), ("true", &[2, 17, 257][..]));
+}
+
 #[tokio::test]
 async fn text_comes_in_whole_characters_and_ends_before_a_stop() {
     let chat = chat();

@@ -11,6 +11,8 @@ use crate::ops::{Float, Real};
 
 /// A triangle of up to this many rows is solved element by element.
 const SMALL: usize = 8;
+/// So many columns of a half-precision factor are widened at a time, which keeps them in the cache.
+const PANEL: usize = 128;
 
 pub(super) fn pointer<T>(address: u64) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address as usize)
@@ -160,20 +162,36 @@ impl<T: Float> Strided<T> {
 
     /// As [`gemm`](Self::gemm), on copies of all three in `f32`.
     fn gemm_in_f32<S: Float>(self, factors: [f64; 2], a: Strided<S>, b: Strided<S>) {
-        let mut memory = [a.to_f32(), b.to_f32(), self.to_f32()];
-        let shapes = [[a.rows, a.columns], [b.rows, b.columns], [self.rows, self.columns]];
-        // SAFETY: each `Vec` has the elements of its shape, row by row, and outlives its matrix.
-        let [a, b, c] = std::array::from_fn(|nth| unsafe {
-            Strided::new(memory[nth].as_mut_ptr(), shapes[nth], [shapes[nth][1], 1])
-        });
-        c.gemm(factors, a, b);
-        c.each(|i, j| self.set(i, j, c.get(i, j)));
+        let [mut of_a, mut of_b, mut of_c] = [const { Vec::new() }; 3];
+        // SAFETY: `of_a` is left alone from here on.
+        let a = unsafe { a.widened(&mut of_a) };
+        for first in (0..self.columns).step_by(PANEL) {
+            let columns = first..self.columns.min(first + PANEL);
+            let (b, own) = (b.block(0..b.rows, columns.clone()), self.block(0..self.rows, columns));
+            // SAFETY: both are left alone until the next panel.
+            let (b, c) = unsafe { (b.widened(&mut of_b), own.widened(&mut of_c)) };
+            c.gemm(factors, a, b);
+            c.each(|i, j| own.set(i, j, c.get(i, j)));
+        }
     }
 
-    fn to_f32(self) -> Vec<f32> {
-        let mut all = Vec::with_capacity(self.rows * self.columns);
-        self.each(|i, j| all.push(self.get(i, j) as f32));
-        all
+    /// A copy in `f32`, read in the order of memory.
+    ///
+    /// # Safety
+    /// `memory` must outlive the copy, and not change meanwhile.
+    unsafe fn widened(self, memory: &mut Vec<f32>) -> Strided<f32> {
+        if self.steps[0].unsigned_abs() < self.steps[1].unsigned_abs() {
+            // SAFETY: the caller's promise holds for the transpose.
+            return unsafe { self.t().widened(memory) }.t();
+        }
+        memory.clear();
+        for row in 0..self.rows {
+            // SAFETY: the indices are in range, and `new` was promised that elements may be read.
+            let read = |column| unsafe { self.at(row, column).read() }.single();
+            memory.extend((0..self.columns).map(read));
+        }
+        // SAFETY: `memory` has the elements, row by row, and the caller keeps it.
+        unsafe { Strided::new(memory.as_mut_ptr(), [self.rows, self.columns], [self.columns, 1]) }
     }
 }
 
