@@ -1,5 +1,7 @@
 //! From messages to tokens, by the model's own template.
 
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use overlane::BoxError;
 use serde_json::{Value, json};
@@ -33,14 +35,14 @@ impl Chat {
         tokenizer.with_padding(None).with_truncation(None)?;
         let mut templates = Environment::new();
         // As transformers sets Jinja up.
-        templates.set_trim_blocks(true);
-        templates.set_lstrip_blocks(true);
+        templates
+            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         templates.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         templates.add_function("raise_exception", |problem: String| {
             Err::<String, _>(minijinja::Error::new(ErrorKind::InvalidOperation, problem))
         });
         templates.add_function("strftime_now", |format: &str| {
-            let now = jiff::fmt::strtime::format(format, &jiff::Zoned::now());
+            let now = jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now());
             now.map_err(|error| {
                 minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string())
             })
@@ -84,7 +86,7 @@ impl Chat {
         let rendered = self
             .templates
             .get_template("chat")?
-            .render(json!({"messages": messages, "add_generation_prompt": true}));
+            .render(Serde(json!({"messages": messages, "add_generation_prompt": true})));
         let mut tokens = Vec::new();
         for piece in rendered.map_err(|error| format!("the chat template: {error}"))?.split(BREAK) {
             tokens.extend(self.tokenizer.encode_fast(piece, false)?.get_ids());
