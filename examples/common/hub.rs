@@ -1,11 +1,13 @@
-//! A model's files, from a folder or from the model hub. The hub's are kept on disk once they have been read
-//! without error.
+//! A model's files, from a folder or from the model hub, whose cache is shared with the hub's other clients.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use hf_hub::progress::{ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFError, HFRepository, HFResult, RepoTypeModel};
 use overlane::BoxError;
-use ureq::tls::{RootCerts, TlsConfig};
+use tokio::sync::Notify;
 
 use crate::console::Console;
 
@@ -15,162 +17,210 @@ pub enum Source {
 }
 
 impl Source {
+    /// `repository` is `owner/name`.
     pub fn hub(repository: &str) -> Result<Self, BoxError> {
-        Hub::new(repository, |name| std::env::var(name).ok()).map(Self::Hub)
+        // The client reads the hub's other variables itself.
+        let offline = std::env::var("HF_HUB_OFFLINE").unwrap_or_default();
+        let is_offline = ["1", "true", "yes", "on"].contains(&&*offline.trim().to_lowercase());
+        Ok(Self::Hub(Hub::new(&HFClient::new()?, repository, is_offline)))
     }
 
-    /// An error names the file. Blocks.
-    pub fn read<T>(
+    /// An error names the file. Blocks while it parses.
+    pub async fn read<T>(
         &self,
         name: &str,
         parse: impl Fn(&Path) -> Result<T, BoxError>,
-        console: &mut Console,
+        console: &mut Console<'_>,
     ) -> Result<T, BoxError> {
-        match self {
-            Self::Hub(hub) => hub.read(name, parse, console),
-            Self::Folder(folder) => {
-                let path = folder.join(name);
-                parse(&path).map_err(|error| format!("{}: {error}", path.display()).into())
+        let parsed = match self {
+            Self::Folder(folder) => parse(&folder.join(name)),
+            Self::Hub(hub) => hub.read(name, parse, console).await,
+        };
+        parsed.map_err(|error| self.blame(name, error))
+    }
+
+    /// Whether the model has a file.
+    #[allow(dead_code, reason = "not every example has optional files")]
+    pub async fn has(&self, name: &str, console: &mut Console<'_>) -> Result<bool, BoxError> {
+        let hub = match self {
+            Self::Folder(folder) => return Ok(folder.join(name).exists()),
+            Self::Hub(hub) => hub,
+        };
+        let found = match hub.cached(name).await {
+            Err(HFError::LocalEntryNotFound { .. }) if !hub.is_offline => {
+                hub.fetch(name, false, console).await
             }
+            known => known,
+        };
+        match found {
+            Ok(_) => Ok(true),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(false),
+            Err(error) => Err(self.blame(name, explain(error))),
         }
     }
 
-    /// Whether the model has a file. The hub is asked once, and a "no" is kept as a file of its own. Blocks.
-    #[allow(dead_code, reason = "not every example has optional files")]
-    pub fn has(&self, name: &str) -> Result<bool, BoxError> {
-        let (Self::Folder(folder) | Self::Hub(Hub { folder, .. })) = self;
-        let (is_here, absent) = (folder.join(name).exists(), folder.join(format!("{name}.absent")));
+    fn blame(&self, name: &str, error: BoxError) -> BoxError {
         match self {
-            Self::Hub(hub) if !is_here && !hub.is_offline && !absent.exists() => {
-                match hub.ask(name, true) {
-                    Ok(_) => Ok(true),
-                    Err(ureq::Error::StatusCode(404)) => {
-                        Ok(std::fs::write(absent, "").map(|()| false)?)
-                    }
-                    Err(error) => Err(format!("{}/{name}: {error}", hub.url).into()),
-                }
-            }
-            _ => Ok(is_here),
+            Self::Folder(folder) => format!("{}: {error}", folder.join(name).display()).into(),
+            Self::Hub(hub) => format!("{}/{name}: {error}", hub.repository.repo_path()).into(),
         }
     }
+}
+
+fn explain(error: HFError) -> BoxError {
+    let remedy = match error {
+        HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+            "check its name, and for a gated model accept its terms and set HF_TOKEN"
+        }
+        _ => "--model also takes a folder",
+    };
+    format!("{error}; {remedy}").into()
 }
 
 pub struct Hub {
-    /// That of the repository's files.
-    url: String,
-    folder: PathBuf,
-    token: Option<String>,
+    repository: HFRepository<RepoTypeModel>,
     is_offline: bool,
+    /// The hub's client would wait for ever for a server that has stopped sending.
+    max_silence: Duration,
+}
+
+/// Is notified whenever a download moves.
+struct Moves(Notify);
+
+impl ProgressHandler for Moves {
+    fn on_progress(&self, _: &ProgressEvent) {
+        self.0.notify_one();
+    }
 }
 
 impl Hub {
-    /// Reads the variables that the hub's own clients read.
-    fn new(repository: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, BoxError> {
-        let variable =
-            |name| variable(name).map(|it| it.trim().to_owned()).filter(|it| !it.is_empty());
-        let cache = variable("HF_HOME").or_else(|| variable("XDG_CACHE_HOME")).map(PathBuf::from);
-        let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let cache = cache.ok_or("there is no home folder to keep the model in; use --model")?;
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-        Ok(Self {
-            url: format!("{}/{repository}/resolve/main", endpoint.trim_end_matches('/')),
-            folder: cache.join("overlane-models").join(repository),
-            token: variable("HF_TOKEN"),
-            is_offline: ["1", "true", "yes", "on"].contains(&&*offline),
-        })
-    }
-
-    fn ask(&self, name: &str, is_head: bool) -> Result<ureq::Body, ureq::Error> {
-        let url = format!("{}/{name}", self.url);
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-        let config =
-            if is_head { ureq::head(url) } else { ureq::get(url) }.config().tls_config(tls);
-        let mut request = config.timeout_global(Some(Duration::from_secs(1800))).build();
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
+    fn new(client: &HFClient, repository: &str, is_offline: bool) -> Self {
+        let (owner, name) = hf_hub::split_id(repository);
+        Self {
+            repository: client.model(owner, name),
+            is_offline,
+            max_silence: Duration::from_secs(300),
         }
-        Ok(request.call()?.into_body())
     }
 
-    /// Fetches the file unless `parse` takes the one that was kept. Blocks.
-    fn read<T>(
+    async fn cached(&self, name: &str) -> HFResult<PathBuf> {
+        self.repository.download_file().filename(name).local_files_only(true).send().await
+    }
+
+    async fn fetch(
+        &self,
+        name: &str,
+        replaces: bool,
+        console: &mut Console<'_>,
+    ) -> HFResult<PathBuf> {
+        console.note(format!("asking the model hub for {name}"));
+        let moves = Arc::new(Moves(Notify::new()));
+        let download = self.repository.download_file().filename(name).force_download(replaces);
+        let silence = async {
+            while tokio::time::timeout(self.max_silence, moves.0.notified()).await.is_ok() {}
+        };
+        tokio::select! {
+            path = download.progress(moves.clone()).send() => path,
+            () = silence => Err(HFError::Other(format!("the hub sent nothing for {:?}", self.max_silence))),
+        }
+    }
+
+    /// Fetches the file unless `parse` takes the one in the cache.
+    async fn read<T>(
         &self,
         name: &str,
         parse: impl Fn(&Path) -> Result<T, BoxError>,
-        console: &mut Console,
+        console: &mut Console<'_>,
     ) -> Result<T, BoxError> {
-        let (kept, url) = (self.folder.join(name), format!("{}/{name}", self.url));
-        match parse(&kept) {
+        let cached = self.cached(name).await;
+        let is_damaged = cached.is_ok();
+        match cached.map_err(BoxError::from).and_then(|path| parse(&path)) {
             Ok(parsed) => return Ok(parsed),
             Err(error) if self.is_offline => {
-                return Err(
-                    format!("{}: {error}; and HF_HUB_OFFLINE is set", kept.display()).into()
-                );
+                return Err(format!("{error}; and HF_HUB_OFFLINE is set").into());
             }
-            Err(_) => console.note(format!("fetching {url}")),
+            Err(_) => {}
         }
-        let fetch = || -> Result<T, BoxError> {
-            let mut reply = self.ask(name, false)?.into_reader();
-            std::fs::create_dir_all(&self.folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
-            std::io::copy(&mut reply, &mut draft)?;
-            let parsed = parse(draft.path())
-                .map_err(|error| format!("the reply is not that file: {error}"))?;
-            draft.persist(&kept)?;
-            Ok(parsed)
-        };
-        fetch().map_err(|error| format!("{url}: {error}; or name a folder with --model").into())
+        let path = self.fetch(name, is_damaged, console).await.map_err(explain)?;
+        parse(&path).or_else(|error| {
+            // The client keeps any reply, a proxy's sign-in page too, and other programs would trust it.
+            std::fs::remove_file(path.canonicalize()?)?;
+            Err(format!("the hub's reply is not that file: {error}").into())
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader, Write, sink};
+    use std::io::sink;
+    use std::sync::Mutex;
+
+    use axum::extract::Request;
+    use axum::http::{Method, StatusCode};
+    use tokio::net::TcpListener;
 
     use super::*;
 
-    #[test]
-    fn only_a_reply_that_parses_is_kept() {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}/", listener.local_addr().unwrap());
-        let server = std::thread::spawn(move || {
-            ["<html>Sign in</html>", "7", "8"].map(|body| {
-                let (stream, mut head) = (listener.accept().unwrap().0, String::new());
-                let mut reader = BufReader::new(&stream);
-                while reader.read_line(&mut head).unwrap() > 2 {}
-                write!(&stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}").unwrap();
-                head
-            })
-        });
-        let home = tempfile::tempdir().unwrap();
-        let read = |offline: &str| {
-            let home = home.path().to_str().unwrap();
-            let all = [
-                ("HF_HOME", home),
-                ("HF_ENDPOINT", &endpoint),
-                ("HF_TOKEN", "t\n"),
-                ("HF_HUB_OFFLINE", offline),
-            ];
-            let hub = Hub::new("a/b", |name| {
-                all.iter().find(|it| it.0 == name).map(|it| it.1.to_owned())
-            });
-            let parse = |path: &Path| Ok(std::fs::read_to_string(path)?.parse::<u8>()?);
-            hub.unwrap()
-                .read("n", parse, &mut Console::new(sink(), sink()))
-                .map_err(|it| it.to_string())
+    fn hub(server: std::net::SocketAddr, cache: &Path, is_offline: bool) -> Hub {
+        let client = HFClient::builder().endpoint(format!("http://{server}")).token("t");
+        Hub::new(&client.cache_dir(cache).build().unwrap(), "a/b", is_offline)
+    }
+
+    async fn number(source: &Source, name: &str) -> Result<u8, String> {
+        let parse = |path: &Path| Ok(std::fs::read_to_string(path)?.parse()?);
+        let read = source.read(name, parse, &mut Console::new(sink(), sink())).await;
+        read.map_err(|error| error.to_string())
+    }
+
+    #[tokio::test]
+    async fn only_a_reply_that_parses_is_kept() {
+        let requests = Arc::new(Mutex::new(0));
+        let bodies = Arc::new(Mutex::new(vec!["8", "7", "<html>Sign in</html>"]));
+        let counted = requests.clone();
+        let reply = async move |request: Request| {
+            *counted.lock().unwrap() += 1;
+            assert_eq!(request.headers()["authorization"], "Bearer t");
+            let (status, body) = match request.uri().path() {
+                "/a/b/resolve/main/gated" => (StatusCode::FORBIDDEN, ""),
+                "/a/b/resolve/main/absent" => (StatusCode::NOT_FOUND, ""),
+                _ if request.method() == Method::HEAD => (StatusCode::OK, "."),
+                _ => (StatusCode::OK, bodies.lock().unwrap().pop().unwrap()),
+            };
+            (status, [("etag", "e".to_owned()), ("x-repo-commit", "c".repeat(40))], body)
         };
-        let kept = home.path().join("overlane-models/a/b/n");
-        assert!(read("TRUE").unwrap_err().contains("HF_HUB_OFFLINE is set"));
-        assert!(read("0").unwrap_err().contains("the reply is not that file") && !kept.exists());
-        assert_eq!([read(""), read(""), read("1")], [Ok(7), Ok(7), Ok(7)]);
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, cache) = (listener.local_addr().unwrap(), tempfile::tempdir().unwrap());
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(reply)).into_future());
+        let [online, offline] = [false, true].map(|it| Source::Hub(hub(address, cache.path(), it)));
+        let (kept, quiet) =
+            (cache.path().join("models--a--b/blobs/e"), &mut Console::new(sink(), sink()));
+
+        assert!(number(&offline, "n").await.unwrap_err().contains("HF_HUB_OFFLINE is set"));
+        assert!(!offline.has("n", quiet).await.unwrap());
+        assert_eq!(*requests.lock().unwrap(), 0);
+        assert!(number(&online, "n").await.unwrap_err().starts_with("a/b/n: the hub's reply is"));
+        assert!(!kept.exists());
+        assert_eq!(number(&online, "n").await, Ok(7));
+        assert!(!online.has("absent", quiet).await.unwrap());
+
+        *requests.lock().unwrap() = 0;
+        assert_eq!([number(&online, "n").await, number(&offline, "n").await], [Ok(7), Ok(7)]);
+        assert!(online.has("n", quiet).await.unwrap());
+        assert!(!online.has("absent", quiet).await.unwrap());
+        assert_eq!(*requests.lock().unwrap(), 0);
+
         std::fs::write(&kept, "<html>").unwrap();
-        assert_eq!(read(""), Ok(8));
-        for head in server.join().unwrap() {
-            assert!(
-                head.starts_with("GET /a/b/resolve/main/n ") && head.contains("Bearer t\r\n"),
-                "{head}"
-            );
-        }
+        assert_eq!(number(&online, "n").await, Ok(8));
+        assert!(number(&online, "gated").await.unwrap_err().contains("set HF_TOKEN"));
+    }
+
+    #[tokio::test]
+    async fn a_silent_hub_is_an_error() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let cache = tempfile::tempdir().unwrap();
+        let hub = hub(listener.local_addr().unwrap(), cache.path(), false);
+        let hub = Source::Hub(Hub { max_silence: Duration::from_millis(50), ..hub });
+        let error = number(&hub, "n").await;
+        assert!(error.unwrap_err().contains("the hub sent nothing"));
     }
 }

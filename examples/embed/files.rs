@@ -13,16 +13,16 @@ use crate::model::{LONGEST_SENTENCE, Size};
 
 pub const REPOSITORY: &str = "sentence-transformers/all-MiniLM-L6-v2";
 
-/// Reads the folder, or else the hub's copy, which is kept in the user's cache. Blocks.
-pub fn read(
+/// Reads the folder, or else the hub's copy.
+pub async fn read(
     folder: Option<&Path>,
-    console: &mut Console,
+    console: &mut Console<'_>,
 ) -> Result<(Vec<f32>, Tokenizer), BoxError> {
     let source =
         folder.map_or_else(|| Source::hub(REPOSITORY), |it| Ok(Source::Folder(it.into())))?;
     let mut tokenizer =
-        source.read("tokenizer.json", |path| Tokenizer::from_file(path), console)?;
-    let weights = source.read("model.safetensors", weights, console)?;
+        source.read("tokenizer.json", |path| Tokenizer::from_file(path), console).await?;
+    let weights = source.read("model.safetensors", weights, console).await?;
     tokenizer.with_padding(None).with_truncation(Some(TruncationParams {
         max_length: LONGEST_SENTENCE,
         ..Default::default()

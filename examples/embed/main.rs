@@ -81,7 +81,7 @@ async fn main() -> ExitCode {
 
 async fn run(options: Options, console: &mut Console<'_>) -> Result<(), BoxError> {
     let (gpu, (weights, tokenizer)) =
-        (Executor::new()?, files::read(options.model.as_deref(), console)?);
+        (Executor::new()?, files::read(options.model.as_deref(), console).await?);
     let model = Model::load(&gpu, Size::MINI_LM, weights).await?;
     console.note(format!("device        {}\nmemory        {}", gpu.device(), gpu.stats().device));
     let admission = Arc::new(Semaphore::new(MOST_OPEN_REQUESTS));

@@ -169,7 +169,7 @@ async fn lost_output_stops_the_work() {
 /// From the folder that `EMBED_MODEL` names, or else from the hub.
 async fn real(device: Device) -> (Embeddings, Embeddings) {
     let folder = std::env::var_os("EMBED_MODEL").map(PathBuf::from);
-    let files = files::read(folder.as_deref(), &mut Console::standard()).unwrap();
+    let files = files::read(folder.as_deref(), &mut Console::standard()).await.unwrap();
     let (_, service) = service(device, Size::MINI_LM, files).await;
     let (texts, expected): (Vec<String>, Embeddings) =
         serde_json::from_str::<Vec<(String, Vec<f32>)>>(REFERENCE).unwrap().into_iter().unzip();

@@ -41,14 +41,18 @@ fn json(path: &Path) -> Result<Value, BoxError> {
     Ok(serde_json::from_str(&text(path)?)?)
 }
 
-pub fn config(source: &Source, console: &mut Console) -> Result<Config, BoxError> {
-    let json = source.read("config.json", json, console)?;
+pub async fn config(source: &Source, console: &mut Console<'_>) -> Result<Config, BoxError> {
+    let json = source.read("config.json", json, console).await?;
     Config::parse(&json).map_err(|error| format!("config.json: {error}").into())
 }
 
-pub fn chat(source: &Source, config: &Config, console: &mut Console) -> Result<Chat, BoxError> {
+pub async fn chat(
+    source: &Source,
+    config: &Config,
+    console: &mut Console<'_>,
+) -> Result<Chat, BoxError> {
     let tokenizer: Tokenizer =
-        source.read("tokenizer.json", |path| text(path)?.parse(), console)?;
+        source.read("tokenizer.json", |path| text(path)?.parse(), console).await?;
     if let Some(id) =
         tokenizer.get_vocab(true).into_values().find(|&id| id as usize >= config.vocabulary)
     {
@@ -58,13 +62,13 @@ pub fn chat(source: &Source, config: &Config, console: &mut Console) -> Result<C
         )
         .into());
     }
-    let settings = source.read("tokenizer_config.json", json, console)?;
+    let settings = source.read("tokenizer_config.json", json, console).await?;
     let mut named = settings["chat_template"].as_array().into_iter().flatten();
     let given = named
         .find(|it| it["name"] == "default")
         .map_or(&settings["chat_template"], |it| &it["template"]);
-    let template = match source.has(TEMPLATE)? {
-        true => source.read(TEMPLATE, text, console)?,
+    let template = match source.has(TEMPLATE, console).await? {
+        true => source.read(TEMPLATE, text, console).await?,
         false => given
             .as_str()
             .ok_or("the model has no chat template; take one that is tuned for chat")?
@@ -72,8 +76,8 @@ pub fn chat(source: &Source, config: &Config, console: &mut Console) -> Result<C
     };
     let mut stops = Vec::new();
     for name in ["config.json", "generation_config.json"] {
-        if source.has(name)? {
-            let ids = source.read(name, json, console)?["eos_token_id"].take();
+        if source.has(name, console).await? {
+            let ids = source.read(name, json, console).await?["eos_token_id"].take();
             let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
             stops.extend(ids.iter().filter_map(|it| u32::deserialize(it).ok()));
         }
@@ -82,8 +86,8 @@ pub fn chat(source: &Source, config: &Config, console: &mut Console) -> Result<C
 }
 
 /// The files that hold the tensors.
-fn shards(source: &Source, console: &mut Console) -> Result<BTreeSet<String>, BoxError> {
-    if source.has(WEIGHTS)? || !source.has(INDEX)? {
+async fn shards(source: &Source, console: &mut Console<'_>) -> Result<BTreeSet<String>, BoxError> {
+    if source.has(WEIGHTS, console).await? || !source.has(INDEX, console).await? {
         return Ok([WEIGHTS.to_owned()].into());
     }
     let parse = |path: &Path| {
@@ -93,7 +97,7 @@ fn shards(source: &Source, console: &mut Console) -> Result<BTreeSet<String>, Bo
             None => Ok(names.into_values().collect()),
         }
     };
-    source.read(INDEX, parse, console)
+    source.read(INDEX, parse, console).await
 }
 
 /// Puts the tensors of [`Config::tensors`] on the device, one after another.
@@ -116,8 +120,8 @@ pub async fn weights(
             .map_err(|error| format!("it is damaged, or a pointer of Git LFS: {error}"))?;
         Ok(bytes)
     };
-    for shard in shards(source, console)? {
-        let bytes = source.read(&shard, read_whole, console)?;
+    for shard in shards(source, console).await? {
+        let bytes = source.read(&shard, read_whole, console).await?;
         for (name, tensor) in SafeTensors::deserialize(&bytes)?.tensors() {
             let refuse = |problem| Err(format!("{shard}: `{name}` {problem}").into());
             let Some((shape, place)) = missing.remove(&name) else {

@@ -133,8 +133,8 @@ async fn load(
     console: &mut Console<'_>,
 ) -> Result<(Service, usize), BoxError> {
     let source = files::source(&options.model)?;
-    let config = files::config(&source, console)?;
-    let chat = Arc::new(files::chat(&source, &config, console)?);
+    let config = files::config(&source, console).await?;
+    let chat = Arc::new(files::chat(&source, &config, console).await?);
 
     let requests = if options.command.is_some() { MAX_PICKS } else { 1 };
     let mut max_pages = config.context.div_ceil(PAGE).saturating_mul(requests).clamp(1, 1 << 20);

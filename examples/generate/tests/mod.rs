@@ -32,7 +32,7 @@ fn parsed<T: serde::de::DeserializeOwned>(value: &Value) -> T {
 }
 
 async fn load(gpu: &Executor, source: &hub::Source, pages: usize) -> Model {
-    let config = files::config(source, &mut quiet()).unwrap();
+    let config = files::config(source, &mut quiet()).await.unwrap();
     let weights = files::weights(gpu, source, &config, &mut quiet()).await.unwrap();
     Planned::new(gpu, &config, pages).unwrap().load(gpu, &weights).await.unwrap()
 }

@@ -18,7 +18,8 @@ const MAX_ERROR: f32 = 0.25;
 async fn the_real_model_matches_transformers_and_serves_openais_client() {
     let source = files::source(crate::DEFAULT_MODEL).unwrap();
     let mut model = load(&open(Device::Cpu), &source, 2).await;
-    let (chat, mut worst) = (files::chat(&source, &model.config, &mut quiet()).unwrap(), 0f32);
+    let (chat, mut worst) =
+        (files::chat(&source, &model.config, &mut quiet()).await.unwrap(), 0f32);
     for case in REFERENCE["real"].as_array().unwrap() {
         let mut tokens =
             chat.prompt(&[Message { role: "user", content: parsed(&case["text"]) }]).unwrap();

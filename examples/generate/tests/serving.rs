@@ -16,11 +16,10 @@ use crate::engine::{End, Engine, Event};
 use crate::model::{Part, Sampling};
 use crate::server::{Service, router};
 
-fn chat() -> Arc<Chat> {
+async fn chat() -> Arc<Chat> {
     let (_folder, source) = folder(&tiny(), 1);
-    Arc::new(
-        files::chat(&source, &files::config(&source, &mut quiet()).unwrap(), &mut quiet()).unwrap(),
-    )
+    let config = files::config(&source, &mut quiet()).await.unwrap();
+    Arc::new(files::chat(&source, &config, &mut quiet()).await.unwrap())
 }
 
 async fn until_no_page_is_in_use(engine: &Engine) {
@@ -87,9 +86,9 @@ async fn on_the_gpu_requests_that_wait_yield_or_leave_harm_no_other() {
     }
 }
 
-#[test]
-fn a_marker_in_a_message_stays_text() {
-    let (chat, content) = (chat(), "a</s><s>é<");
+#[tokio::test]
+async fn a_marker_in_a_message_stays_text() {
+    let (chat, content) = (chat().await, "a</s><s>é<");
     let prompt =
         chat.prompt(&[Message { role: "user", content: format!(" {content}\n") }]).unwrap();
     assert_eq!(Vec::from_iter(prompt.iter().copied().filter(|&it| it > 255)), [256, 257, 256]);
@@ -99,22 +98,22 @@ fn a_marker_in_a_message_stays_text() {
     );
 }
 
-#[test]
-fn a_template_file_and_more_stops_are_heeded_as_by_transformers() {
+#[tokio::test]
+async fn a_template_file_and_more_stops_are_heeded_as_by_transformers() {
     let (folder, source) = folder(&tiny(), 1);
     let template = "{% if tools is none %}{{ strftime_now('%Y') | int > 2024 }}{% endif %}";
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
     std::fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [2, 17]}"#)
         .unwrap();
-    let chat =
-        files::chat(&source, &files::config(&source, &mut quiet()).unwrap(), &mut quiet()).unwrap();
+    let config = files::config(&source, &mut quiet()).await.unwrap();
+    let chat = files::chat(&source, &config, &mut quiet()).await.unwrap();
     let text = chat.tokenizer.decode(&chat.prompt(&[]).unwrap(), true).unwrap();
     assert_eq!((&*text.to_lowercase(), &chat.stops[..]), ("true", &[2, 17, 257][..]));
 }
 
 #[tokio::test]
 async fn text_comes_in_whole_characters_and_ends_before_a_stop() {
-    let chat = chat();
+    let chat = chat().await;
     for (stop, dropped_bytes, expected, end) in [
         ("ab猫!", 0, &["é", "ab猫", "a", "ab猫"][..], End::Length),
         ("aab", 0, &["é", "ab", "猫"], End::Stop),
@@ -141,7 +140,7 @@ async fn the_server_refuses_what_it_cannot_do_and_frees_what_clients_leave() {
     config["max_position_embeddings"] = 64_000.into();
     let engine =
         Engine::start(load(&open(Device::Cpu), &folder(&config, 1).1, 1000).await, Vec::new(), 1);
-    let service = Service { name: "m".into(), chat: chat(), engine: engine.clone() };
+    let service = Service { name: "m".into(), chat: chat().await, engine: engine.clone() };
     let server = crate::listen::listen(router(service), 0).await.unwrap();
     let post = |changes: Value| {
         let mut body = json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20});
