@@ -22,7 +22,8 @@ pub(crate) struct TaskCall<'a> {
 }
 
 impl Op {
-    /// Runs a block task on device buffers. Each access becomes a pointer.
+    /// Runs a block task on device buffers. Each access becomes a pointer. Unlike a kernel, a task
+    /// takes no `Struct`, no `TensorMap`, and no early or unpassed access.
     ///
     /// # Safety
     /// As for [`Op::launch`]. Also, every thread must return from the function, no thread may

@@ -65,7 +65,7 @@ pub enum Resident {
     /// Only if the ops' costs predict a shorter run, and any budget has room for the task lists.
     #[default]
     Auto,
-    /// Every block task that is not in a loop or a branch.
+    /// Every block task that is not in a loop or a branch. A plan for several devices refuses this.
     Always,
     /// Each task is a kernel of its own.
     Never,
@@ -118,9 +118,9 @@ impl PlanOptions {
 
     /// The most device memory that the program's arenas may take, for all runs in flight together.
     ///
-    /// To stay within the budget, the planner reorders ops, then adds waits, then spills whole
-    /// buffers to pinned host memory. It refuses a budget below what one op needs, and names the
-    /// smallest budget that works.
+    /// To stay within the budget, the planner reorders ops, then adds waits, then spills buffers
+    /// to pinned host memory and fetches the parts that are read. It refuses a budget below what
+    /// one op needs, and names the smallest budget that works.
     pub fn budget(self, bytes: impl Into<Bytes>) -> Self {
         Self { budget: Some(bytes.into()), ..self }
     }
@@ -146,7 +146,8 @@ impl PlanOptions {
         Self { check, ..self }
     }
 
-    /// Whether runs after the first are replayed as a CUDA Graph. On by default.
+    /// Whether runs are replayed as a CUDA Graph, once the second has had one
+    /// [recorded](crate::Program::recorded) in the background. On by default.
     pub fn replay(self, replay: bool) -> Self {
         Self { replay, ..self }
     }

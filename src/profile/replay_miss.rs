@@ -61,7 +61,7 @@ impl fmt::Display for ReplayMiss {
             Self::TooManyShapes => "too many shapes of captured calls",
             Self::NotCapturable => "a call cannot be captured",
             Self::DeviceLength => "a call follows a device length",
-            Self::LongPipeline => "a long pipeline is faster so",
+            Self::LongPipeline => "a long pipeline is faster on streams",
             Self::SeveralDevices => "several devices",
             Self::Debug => "debug mode",
             Self::Declined => "no CUDA Graph could be made",
