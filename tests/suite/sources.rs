@@ -1,9 +1,9 @@
-//! CUDA code as people bring it: its headers, its targets and its parameters. This needs NVRTC and no GPU.
+//! CUDA code as people bring it: its headers, its targets and its parameters. Most of this needs NVRTC and no GPU.
 
 use overlane::testing::{check_signatures, compile, compile_for, kernels_of_cubin};
-use overlane::{ErrorKind, Executor, Graph, Grid, Kernel, Number, ops};
+use overlane::{ErrorKind, Executor, Graph, Grid, Kernel, Module, Number, ops};
 
-use crate::harness::{Outcome, Suite, is_child, rerun};
+use crate::harness::{Outcome, Suite, is_child, load, rerun};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.with_nvrtc:
@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
     );
     let has_toolkit = suite.has_toolkit();
     suite.add("sources::the_toolkits_headers_compile", has_toolkit, the_toolkits_headers_compile);
-    tests!(suite.on_cuda: loading_refuses_wrong_kinds_blocks_and_names);
+    tests!(suite.on_cuda: loading_refuses_wrong_kinds_blocks_and_names, the_toolkits_libraries_run);
 }
 
 const OF_C: &str = "stdint.h cstdint math.h cmath float.h cfloat limits.h climits stddef.h cstddef \
@@ -36,6 +36,8 @@ const USES_C: &str = r#"
         memset(x, 0, n + offsetof(S, b));
         printf("%f", std::isnan(*x) ? NAN : std::sqrt(*x) + expf(-INFINITY) + INT_MAX);
     }"#;
+
+const ON_THE_TOOLKIT: &str = include_str!("toolkit.cu");
 
 fn including<'a>(headers: impl Iterator<Item = &'a str>, code: &str) -> Kernel {
     Kernel::cuda("k", String::from_iter(headers.map(|it| format!("#include <{it}>\n"))) + code)
@@ -82,6 +84,43 @@ fn the_toolkits_headers_compile() -> Outcome {
         let kernel = including(order.into_iter().flat_map(|it| it.split(' ')), &code);
         assert!(compile(&kernel)?.1.starts_with(b"\x7fELF"));
     }
+    assert!(compile(&Kernel::cuda("sort_tiles", ON_THE_TOOLKIT))?.1.starts_with(b"\x7fELF"));
+    Ok(())
+}
+
+async fn the_toolkits_libraries_run(gpu: Executor) -> Outcome {
+    const LEN: usize = 8 * 256;
+    let (mut graph, module, grid) = (Graph::new(), Module::cuda(ON_THE_TOOLKIT), Grid::new(8, 128));
+    let (x, sorted) = (graph.input::<u32>("x", LEN), graph.output::<u32>("sorted", LEN));
+    let (sums, squares) =
+        (graph.output::<u32>("sums", LEN / 64), graph.output::<f32>("squares", LEN));
+    graph.copy(x, sorted)?;
+    // SAFETY: each block keeps to its tile, and each warp to its sum.
+    unsafe {
+        graph.launch(&module.kernel("sort_tiles"), grid, [sorted.update()])?;
+        graph.launch(&module.kernel("sum_warps"), grid, (sums.write(), sorted.read()))?;
+        graph.launch(&module.kernel("square_tiles"), grid, (squares.write(), sorted.read()))?;
+    }
+    let (program, mut random) = (load(&gpu, &graph, 1).await?, fastrand::Rng::with_seed(1));
+    for _ in 0..3 {
+        let mut frame = program.frame().await?;
+        // Their products and sums are exact in `f32`.
+        frame[x].fill_with(|| random.u32(..500));
+        let mut expected = frame[x].to_vec();
+        expected.chunks_mut(256).for_each(<[u32]>::sort_unstable);
+        let square = |at: usize| {
+            let (tile, row, column) = (&expected[at / 256 * 256..], at % 256 / 16, at % 16);
+            (0..16).map(|k| tile[16 * row + k] * tile[16 * k + column]).sum::<u32>() as f32
+        };
+        let frame = program.run(frame).await?;
+        assert_eq!(frame[sorted], expected);
+        assert_eq!(
+            frame[sums],
+            Vec::<u32>::from_iter(expected.chunks(64).map(|it| it.iter().sum()))
+        );
+        assert_eq!(frame[squares], Vec::from_iter((0..LEN).map(square)));
+    }
+    assert_eq!(gpu.stats().replayed, 2);
     Ok(())
 }
 
