@@ -7,7 +7,7 @@ mod model;
 use std::time::Instant;
 
 use model::config::{Config, PAGE};
-use model::kernels::{self, ATTEND_THREADS, THREADS};
+use model::kernels::{self, LONE_THREADS, THREADS};
 use model::{MAX_TOKENS, Model, Part, Planned, Sampling};
 use overlane::half::bf16;
 use overlane::{DeviceBuffer, Job, expr};
@@ -209,7 +209,7 @@ pub async fn hand(rig: Rig) -> Outcome<Value> {
             &[queries, matrix, gain, x, cache, pages, row, frequencies, layer],
         )?;
         add(
-            launch("attend", config.heads, ATTEND_THREADS)?,
+            launch("attend_alone", config.heads, LONE_THREADS)?,
             &[attended, queries, 0, cache, pages, row, layer, 1],
         )?;
         add(

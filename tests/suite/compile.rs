@@ -139,7 +139,9 @@ fn the_language_models_launches_fit_its_kernels() -> Outcome {
     }
     let baselines = llama::kernels::source(&config) + include_str!("../../benches/gpu/generate.cu");
     assert!(compile(&Kernel::cuda("advance", baselines))?.1.starts_with(b"\x7fELF"));
-    assert!(overlane::testing::compile_for(&kernels.attend, (7, 5))?.1.starts_with(b"\x7fELF"));
+    assert!(
+        overlane::testing::compile_for(&kernels.attend_alone, (7, 5))?.1.starts_with(b"\x7fELF")
+    );
     Ok(())
 }
 

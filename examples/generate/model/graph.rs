@@ -8,7 +8,7 @@ use overlane::ops::linalg::{Matrix, gemm_f32};
 use overlane::{Buffer, Expr, Extent, Graph, Grid, Length, Op, Pages, Result, Slot, View, expr};
 
 use super::config::Config;
-use super::kernels::{ATTEND_THREADS, Kernels, Row, THREADS, blocks};
+use super::kernels::{Kernels, LONE_THREADS, Row, THREADS, blocks};
 
 /// The tokens in a step.
 pub const MAX_TOKENS: usize = 256;
@@ -164,9 +164,9 @@ impl Builder<'_> {
                 early(project[0]),
                 x.read(),
                 cache.update(),
-                pages.list(),
-                rows.read(),
-                frequencies.read(),
+                pages.list().early(),
+                rows.read().early(),
+                frequencies.read().early(),
                 nth,
             );
             self.graph.launch(&kernels.project, grid(self.config.projected(), hidden), args)?;
@@ -230,14 +230,18 @@ impl Builder<'_> {
             queries.read(),
             pitch,
             cache.read(),
-            pages.list(),
-            rows.read(),
+            pages.list().early(),
+            rows.read().early(),
             layer,
             self.tokens,
         );
-        let grid = Grid::new(self.padded * self.config.heads, ATTEND_THREADS);
+        let (kernel, threads) = match self.handles.counts {
+            None => (&self.kernels.attend_alone, LONE_THREADS),
+            Some(_) => (&self.kernels.attend_in_batch, THREADS),
+        };
+        let grid = Grid::new(self.padded * self.config.heads, threads);
         // SAFETY: there is a block for each head of each row, which reads that row's pages up to its position.
-        unsafe { self.graph.launch(&self.kernels.attend, grid, args) }?;
+        unsafe { self.graph.launch(kernel, grid, args) }?;
         Ok(attended)
     }
 

@@ -1,5 +1,5 @@
 // The kernels of a step. `kernels.rs` defines the model's sizes, and `twins.rs` does the same on the CPU.
-// Each kernel lets the next one start at once, and waits before it touches anything but weights.
+// Each kernel lets the next one start at once, and waits before it touches anything but weights, rows and pages.
 
 typedef unsigned short bf16;
 typedef unsigned int u32;
@@ -65,19 +65,19 @@ __device__ __forceinline__ u64 entry(const Page* pages, u32 position, int layer,
     return pages[position / PAGE].start + (((u64)layer * 2 * KV_HEADS + head) * PAGE + position % PAGE) * HEAD;
 }
 
-// Takes a token's projections `first` and `first + HEAD / 2`, turns them by its position, and stores them.
-__device__ __forceinline__ void place(int first, float a, float b, float* queries, bf16* cache, const Page* pages,
-                                      Row row, const float* frequencies, int layer) {
+// Gives a function that takes a token's projections `first` and `first + HEAD / 2`, turns them by its position,
+// and stores them.
+__device__ __forceinline__ auto placer(int first, float* queries, bf16* cache, const Page* pages, Row row,
+                                       const float* frequencies, int layer) {
     const int head = first / HEAD, pair = first % HEAD;
     float sine = 0, cosine = 1;
     if (head < HEADS + KV_HEADS) sincosf(row.position * frequencies[pair], &sine, &cosine);
-    const float low = a * cosine - b * sine, high = b * cosine + a * sine;
-    if (head < HEADS) {
-        queries[first] = low, queries[first + HEAD / 2] = high;
-    } else {
-        bf16* to = cache + entry(pages + row.table, row.position, layer, head - HEADS) + pair;
-        to[0] = narrow(low), to[HEAD / 2] = narrow(high);
-    }
+    const u64 at = entry(pages + row.table, row.position, layer, head - HEADS) + pair;
+    return [=](float a, float b) {
+        const float low = a * cosine - b * sine, high = b * cosine + a * sine;
+        if (head < HEADS) queries[first] = low, queries[first + HEAD / 2] = high;
+        else cache[at] = narrow(low), cache[at + HEAD / 2] = narrow(high);
+    };
 }
 
 // A block for each row of `x`. Those past the tokens are padding.
@@ -98,47 +98,62 @@ extern "C" __global__ void append(float* projected, bf16* cache, const Page* pag
     if (row >= tokens) return;
     const int first = pair / (HEAD / 2) * HEAD + pair % (HEAD / 2);
     float* own = projected + (u64)row * PROJECTED;
-    place(first, own[first], own[first + HEAD / 2], own, cache, pages, rows[row], frequencies, layer);
+    placer(first, own, cache, pages, rows[row], frequencies, layer)(own[first], own[first + HEAD / 2]);
 }
 
-// A block for each head of each row. A group of lanes takes every GROUPS-th position, with a softmax of its own.
-extern "C" __global__ void __launch_bounds__(ATTEND_THREADS)
-attend(bf16* attended, const float* queries, int pitch, const bf16* cache, const Page* pages, const Row* rows, int layer, int tokens) {
-    constexpr int LANES = HEAD / 8, GROUPS = ATTEND_THREADS / LANES, WARPS = ATTEND_THREADS / 32, DEPTH = 4;
+// A block for each head of each row. A group of lanes takes every GROUPS-th position, DEPTH at a time, with a
+// softmax of its own.
+template <int BLOCK, int DEPTH>
+__device__ __forceinline__ void attend(bf16* attended, const float* queries, int pitch, const bf16* cache, const Page* pages,
+                                       const Row* rows, int layer, int tokens) {
+    constexpr int LANES = HEAD / 8, GROUPS = BLOCK / LANES, WARPS = BLOCK / 32;
     __shared__ float tops[WARPS], totals[WARPS], sums[WARPS][HEAD];
     const int nth = blockIdx.x / HEADS, head = blockIdx.x % HEADS, lane = threadIdx.x % LANES, warp = threadIdx.x / 32;
-    let_next_start();
-    wait_for_earlier();
     bf16* out = attended + (u64)blockIdx.x * HEAD;
+    let_next_start();
     if (nth >= tokens) {
+        wait_for_earlier();
         if (threadIdx.x < HEAD) out[threadIdx.x] = 0;
         return;
     }
     const Row row = rows[nth];
-    const Piece query = load(queries + (u64)nth * pitch + head * HEAD + lane * 8);
     // `top` is finite, so a group with no position gets a weight of 0 and not NaN.
     float top = -1e30f, total = 0;
     Piece sum = {};
-    for (u32 first = 0; first <= row.position; first += GROUPS * DEPTH) {
+    // Every warp takes the first turn, which has the wait, and the others if it has a position in them.
+    u32 first = 0;
+    do {
         const u32 own = first + threadIdx.x / LANES;
+        const bf16* places[DEPTH];
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++)
+            places[d] = cache + entry(pages + row.table, min(own + d * GROUPS, row.position), layer, head / (HEADS / KV_HEADS)) + lane * 8;
+        wait_for_earlier();
         uint4 keys[DEPTH], values[DEPTH];
 #pragma unroll
-        for (int d = 0; d < DEPTH; d++) {
-            const u32 position = min(own + d * GROUPS, row.position);
-            const bf16* key = cache + entry(pages + row.table, position, layer, head / (HEADS / KV_HEADS)) + lane * 8;
-            keys[d] = *(const uint4*)key, values[d] = *(const uint4*)(key + KV_HEADS * PAGE * HEAD);
-        }
+        for (int d = 0; d < DEPTH; d++) keys[d] = *(const uint4*)places[d], values[d] = *(const uint4*)(places[d] + KV_HEADS * PAGE * HEAD);
+        const Piece query = load(queries + (u64)nth * pitch + head * HEAD + lane * 8);
+        float scores[DEPTH], higher = top;
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
             const float score = sum_lanes<1, LANES>(dot(query, widen(keys[d]))) * rsqrtf(HEAD);
-            if (own + d * GROUPS > row.position) continue;
-            const float higher = fmaxf(top, score), fade = __expf(top - higher), weight = __expf(score - higher);
+            scores[d] = own + d * GROUPS <= row.position ? score : -3e38f;
+            higher = fmaxf(higher, scores[d]);
+        }
+        const float fade = __expf(top - higher);
+        top = higher, total *= fade;
+#pragma unroll
+        for (int k = 0; k < 8; k++) sum.at[k] *= fade;
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            const float weight = __expf(scores[d] - top);
             const Piece value = widen(values[d]);
 #pragma unroll
-            for (int k = 0; k < 8; k++) sum.at[k] = sum.at[k] * fade + weight * value.at[k];
-            top = higher, total = total * fade + weight;
+            for (int k = 0; k < 8; k++) sum.at[k] += weight * value.at[k];
+            total += weight;
         }
-    }
+        first += GROUPS * DEPTH;
+    } while (first + warp * (32 / LANES) <= row.position);
     float warps_top = top;
     for (int step = LANES; step < 32; step *= 2) warps_top = fmaxf(warps_top, __shfl_xor_sync(~0u, warps_top, step));
     const float fade = __expf(top - warps_top);
@@ -160,10 +175,22 @@ attend(bf16* attended, const float* queries, int pitch, const bf16* cache, const
     out[threadIdx.x] = narrow(above / below);
 }
 
+// A lone token has few blocks, so each takes as many positions at once as its registers hold.
+extern "C" __global__ void __launch_bounds__(LONE_THREADS)
+attend_alone(bf16* attended, const float* queries, int pitch, const bf16* cache, const Page* pages, const Row* rows, int layer, int tokens) {
+    attend<LONE_THREADS, 8>(attended, queries, pitch, cache, pages, rows, layer, tokens);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+attend_in_batch(bf16* attended, const float* queries, int pitch, const bf16* cache, const Page* pages, const Row* rows, int layer, int tokens) {
+    attend<THREADS, 4>(attended, queries, pitch, cache, pages, rows, layer, tokens);
+}
+
 // The products of one token. A team of warps takes two rows of the matrix, APART rows apart, and has them in
 // registers before the kernel before it has ended. An `x` in f32 is normalised on the way, with `gain`.
-template <int ROWS, int COLUMNS, int APART, class X, class Finish>
-__device__ __forceinline__ void multiply(const bf16* matrix, const bf16* gain, const X* x, Finish finish) {
+// `finisher` is given the rows' numbers before the wait, and what it returns is given their sums.
+template <int ROWS, int COLUMNS, int APART, class X, class Finisher>
+__device__ __forceinline__ void multiply(const bf16* matrix, const bf16* gain, const X* x, Finisher finisher) {
     // `blocks` in `kernels.rs` has the same rule.
     constexpr int TEAM = COLUMNS <= 1024 ? 32 : COLUMNS <= 2048 ? 64 : COLUMNS <= 4096 ? 128 : 256;
     constexpr int PIECES = (COLUMNS / 8 + TEAM - 1) / TEAM;
@@ -182,6 +209,7 @@ __device__ __forceinline__ void multiply(const bf16* matrix, const bf16* gain, c
         loaded[piece][1] = __ldcs((const uint4*)(matrix + (u64)second * COLUMNS + column(piece)));
         if (NORMALISES) loaded[piece][2] = __ldca((const uint4*)(gain + column(piece)));
     }
+    const auto finish = finisher(first, second);
     wait_for_earlier();
     // Of the first row, of the second, and of the squares of `x`.
     float sums[3] = {};
@@ -207,34 +235,34 @@ __device__ __forceinline__ void multiply(const bf16* matrix, const bf16* gain, c
                 for (int k = 0; k < 3; k++) sums[k] += partial[threadIdx.x / 32 + warp][k];
     }
     const float scale = NORMALISES ? rsqrtf(sums[2] / COLUMNS + EPSILON) : 1;
-    if (member == 0 && first < ROWS) finish(first, second, sums[0] * scale, sums[1] * scale);
+    if (member == 0 && first < ROWS) finish(sums[0] * scale, sums[1] * scale);
 }
 
 #define PRODUCT extern "C" __global__ void __launch_bounds__(THREADS)
 
 PRODUCT project(float* queries, const bf16* matrix, const bf16* gain, const float* x, bf16* cache, const Page* pages,
                 const Row* rows, const float* frequencies, int layer) {
-    multiply<PROJECTED, HIDDEN, HEAD / 2>(matrix, gain, x, [&](int first, int, float a, float b) {
-        place(first, a, b, queries, cache, pages, *rows, frequencies, layer);
+    multiply<PROJECTED, HIDDEN, HEAD / 2>(matrix, gain, x, [=](int first, int) {
+        return placer(first, queries, cache, pages, *rows, frequencies, layer);
     });
 }
 
 PRODUCT gate(bf16* inner, const bf16* matrix, const bf16* gain, const float* x) {
-    multiply<2 * INNER, HIDDEN, INNER>(matrix, gain, x, [&](int first, int, float a, float b) {
-        inner[first] = narrow(a / (1 + __expf(-a)) * b);
+    multiply<2 * INNER, HIDDEN, INNER>(matrix, gain, x, [=](int first, int) {
+        return [=](float a, float b) { inner[first] = narrow(a / (1 + __expf(-a)) * b); };
     });
 }
 
 PRODUCT score(float* logits, const bf16* matrix, const bf16* gain, const float* x) {
-    multiply<VOCABULARY, HIDDEN, 1>(matrix, gain, x, [&](int first, int second, float a, float b) {
-        logits[first] = a, logits[second] = b;
+    multiply<VOCABULARY, HIDDEN, 1>(matrix, gain, x, [=](int first, int second) {
+        return [=](float a, float b) { logits[first] = a, logits[second] = b; };
     });
 }
 
 // Only one thread adds to each number, so the result is the same in every run. An atomic spares it a load.
 template <int COLUMNS> __device__ __forceinline__ void add_product(float* x, const bf16* matrix, const bf16* from) {
-    multiply<HIDDEN, COLUMNS, 1>(matrix, nullptr, from, [&](int first, int second, float a, float b) {
-        atomicAdd(x + first, a), atomicAdd(x + second, b);
+    multiply<HIDDEN, COLUMNS, 1>(matrix, nullptr, from, [=](int first, int second) {
+        return [=](float a, float b) { atomicAdd(x + first, a), atomicAdd(x + second, b); };
     });
 }
 

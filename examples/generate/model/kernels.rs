@@ -7,7 +7,8 @@ use super::config::{Config, PAGE};
 use super::twins::{self, Page, Place};
 
 pub const THREADS: usize = 256;
-pub const ATTEND_THREADS: usize = 512;
+/// Of a block of `attend_alone`.
+pub const LONE_THREADS: usize = 512;
 
 /// A token of a step. Its request's pages are listed from `table` on.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -21,7 +22,8 @@ pub struct Row {
 pub struct Kernels {
     pub embed: Kernel,
     pub append: Kernel,
-    pub attend: Kernel,
+    pub attend_alone: Kernel,
+    pub attend_in_batch: Kernel,
     pub project: Kernel,
     pub gate: Kernel,
     pub score: Kernel,
@@ -39,7 +41,7 @@ pub fn source(config: &Config) -> String {
         ("VOCABULARY", config.vocabulary),
         ("PAGE", PAGE),
         ("THREADS", THREADS),
-        ("ATTEND_THREADS", ATTEND_THREADS),
+        ("LONE_THREADS", LONE_THREADS),
     ];
     let sizes = sizes.map(|(name, size)| format!("constexpr int {name} = {size};\n")).concat();
     format!(
@@ -58,10 +60,23 @@ pub fn blocks(rows: usize, columns: usize) -> usize {
 impl Kernels {
     pub fn new(config: &Config) -> Self {
         let module = Module::cuda(source(config));
-        // SAFETY: every thread of each waits before it touches anything but weights.
+        // SAFETY: every thread of each waits before it touches anything but what is passed as `early`.
         let kernel = |name| unsafe { module.kernel(name).waits_itself() };
         let [for_append, for_attend, for_project] = [(); 3].map(|()| config.clone());
         let (hidden, epsilon) = (config.hidden, config.epsilon);
+        let attend = move |out: &mut [bf16],
+                           queries: &[f32],
+                           pitch: usize,
+                           cache: &[bf16],
+                           pages: &[Page],
+                           rows: &[Row],
+                           layer: usize,
+                           _: usize| {
+            out.fill(bf16::ZERO);
+            let place = Place { config: &for_attend, pages, layer };
+            let each = out.chunks_mut(for_attend.queries()).zip(queries.chunks(pitch)).zip(rows);
+            each.for_each(|((out, queries), row)| place.attend(out, queries, cache, row));
+        };
         Self {
             embed: kernel("embed").twin(
                 move |x: &mut [f32], table: &[bf16], rows: &[Row], _: usize| {
@@ -81,22 +96,8 @@ impl Kernels {
                     each.for_each(|(projected, row)| place.append(projected, cache, row));
                 },
             ),
-            attend: kernel("attend").twin(
-                move |out: &mut [bf16],
-                      queries: &[f32],
-                      pitch: usize,
-                      cache: &[bf16],
-                      pages: &[Page],
-                      rows: &[Row],
-                      layer: usize,
-                      _: usize| {
-                    out.fill(bf16::ZERO);
-                    let place = Place { config: &for_attend, pages, layer };
-                    let each =
-                        out.chunks_mut(for_attend.queries()).zip(queries.chunks(pitch)).zip(rows);
-                    each.for_each(|((out, queries), row)| place.attend(out, queries, cache, row));
-                },
-            ),
+            attend_alone: kernel("attend_alone").twin(attend.clone()),
+            attend_in_batch: kernel("attend_in_batch").twin(attend),
             project: kernel("project").twin(
                 move |queries: &mut [f32],
                       matrix: &[bf16],
