@@ -27,7 +27,8 @@ const UPDATE_PTX: &str = concat!(include_str!("update.ptx"), "\0");
 const COPY_THREADS: u32 = 128;
 /// Enough to fill a large chip. More would only slow a copy that turns out to be short.
 const MAX_COPY_BLOCKS: u64 = 2048;
-const SPREAD_COPY_THREADS: u32 = 512;
+/// Blocks of 512 are 3% slower on an H200.
+const SPREAD_COPY_THREADS: u32 = 256;
 /// How often a decider reads the requests to stop. A read of pinned memory takes a microsecond or more.
 const NANOSECONDS_BETWEEN_ASKING: u64 = 200_000;
 
