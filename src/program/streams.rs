@@ -45,6 +45,17 @@ impl Drop for Lanes<'_> {
     }
 }
 
+/// A lane stays with one thread, so only the dispatches beside the longest are work for more.
+fn threads_for(dispatches: &[Dispatch], lanes: usize) -> usize {
+    if dispatches.len() < 2 * DISPATCHES_PER_THREAD {
+        return 1;
+    }
+    let mut counts = vec![0; lanes];
+    dispatches.iter().for_each(|dispatch| counts[dispatch.lane as usize] += 1);
+    let beside = dispatches.len() - counts.into_iter().max().unwrap_or(0);
+    (1 + beside / DISPATCHES_PER_THREAD).min(lanes).min(cores())
+}
+
 /// Enqueues all dispatches, and joins their streams back into `main`. With `may_share`, a long
 /// segment's lanes are shared among threads.
 ///
@@ -87,10 +98,7 @@ pub(super) unsafe fn submit(
         }
     }
 
-    let threads = match dispatches.len() / DISPATCHES_PER_THREAD {
-        wanted @ 2.. if may_share => wanted.min(lanes.streams.len()).min(cores()),
-        _ => 1,
-    };
+    let threads = if may_share { threads_for(dispatches, lanes.streams.len()) } else { 1 };
     // Each thread keeps to the order of the dispatches, so the earliest one left can always go.
     let share = |thread: usize| {
         let mut own =
