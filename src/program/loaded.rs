@@ -1,8 +1,8 @@
 //! Loads a plan on its devices: checks its kernels, allocates its arenas and lowers its segments.
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::arenas;
 use super::dispatch::Dispatch;
@@ -31,6 +31,7 @@ use crate::plan::{Plan, Planned};
 use crate::profile::ReplayMiss;
 use crate::runtime::Runtime;
 use crate::runtime::memory::{Grant, Request, make_room};
+use crate::runtime::reactor::Queue;
 use crate::runtime::shared_arena::Share;
 use crate::schedule::Step;
 
@@ -65,6 +66,9 @@ pub(super) struct LoadedProgram {
     pub instances: InstancePool,
     /// The number that a profile gives its first arena. Above 0 for a sibling.
     pub first_arena: AtomicU32,
+    /// The uploads of its runs, and of its siblings'. Side by side they would share the link and end together,
+    /// and leave it idle while all those runs compute.
+    pub uploads: OnceLock<Arc<Queue>>,
     /// Set if the arenas are in the executor's shared block: what a run asks for if that is busy.
     pub own_arena: Option<Request>,
     pub segments: Vec<LoadedSegment>,
@@ -274,6 +278,7 @@ impl LoadedProgram {
             recorders: Arc::default(),
             instances,
             first_arena: AtomicU32::new(0),
+            uploads: OnceLock::new(),
             own_arena,
             segments,
             functions,

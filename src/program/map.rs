@@ -1,7 +1,7 @@
 //! Runs a program once for each item of a stream, with the runs' copies overlapped.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
 use futures::future::{Shared, try_join_all};
@@ -111,12 +111,12 @@ impl Program {
             let bindings = Bindings::of(owner.bound_at_load.iter().flatten().cloned());
             let load = |_| Self::load(owner.devices.to_vec(), owner.plan.clone(), bindings.clone());
             let loads = try_join_all((1..OVERLAPPED_RUNS).map(load));
-            let numbered = loads.map(|loaded| {
-                loaded
-                    .iter()
-                    .flatten()
-                    .zip(1..)
-                    .for_each(|(it, nth)| it.0.first_arena.store(nth, Relaxed));
+            let uploads = owner.uploads.get_or_init(Arc::default).clone();
+            let numbered = loads.map(move |loaded| {
+                for (sibling, nth) in loaded.iter().flatten().zip(1..) {
+                    sibling.0.first_arena.store(nth, Relaxed);
+                    sibling.0.uploads.get_or_init(|| uploads.clone());
+                }
                 loaded.inspect_err(|error| tracing::warn!(%error, "`map` cannot overlap its runs"))
             });
             Pending::new(numbered).shared()

@@ -340,6 +340,9 @@ impl Work for OnDevice {
         measuring.inspect(|(measured, probe)| measured.begin(self.segment, probe, miss));
 
         let main = start.main_stream(None)?;
+        if loaded.is_upload {
+            start.take_turn(run_state.program.uploads.get_or_init(Arc::default))?;
+        }
         // SAFETY: the run holds the frame, the instance with its probe, and the claims until it has
         // finished, and leaks them if that is not proven.
         unsafe {

@@ -8,6 +8,7 @@ use super::replay::Variation;
 use super::resolve::{self, Resolver};
 use super::slot_uses::SlotUses;
 use crate::graph::{Body, Op};
+use crate::plan::cost::{self, Class};
 use crate::plan::{duration, snapshot_bytes};
 use crate::profile::ReplayMiss;
 use crate::runtime::reactor::Estimate;
@@ -17,6 +18,8 @@ use crate::schedule::Segment;
 // this much time for each command.
 const LONG_PIPELINE: usize = 64;
 const PIPELINE_US_PER_COMMAND: f64 = 40.0;
+/// A shorter upload gains less from a queue than the event costs.
+const MIN_UPLOAD_US: f64 = 100.0;
 
 pub(super) struct LoadedSegment {
     pub dispatches: Box<[Dispatch]>,
@@ -32,6 +35,8 @@ pub(super) struct LoadedSegment {
     pub has_raw_call: bool,
     pub has_loop: bool,
     pub has_collective: bool,
+    /// Whether it has nothing but uploads, and long ones.
+    pub is_upload: bool,
     /// Why it is never run as a CUDA Graph, if it is not.
     pub never_replays: Option<ReplayMiss>,
     /// Found along with its first recording.
@@ -64,6 +69,8 @@ impl LoadedSegment {
             has_raw_call: false,
             has_loop: false,
             has_collective: false,
+            is_upload: (end - start >= MIN_UPLOAD_US || resolver.plan.options.always_cuts)
+                && steps.iter().all(|step| cost::class(graph, graph.op(step.op)) == Class::Upload),
             never_replays: (!resolver.plan.options.replay).then_some(ReplayMiss::Disabled),
             variation: OnceLock::new(),
             has_run: AtomicBool::new(false),

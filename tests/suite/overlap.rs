@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use overlane::args::ArgList;
 use overlane::profile::{Bound, Cause};
 use overlane::testing::Simulator;
@@ -28,9 +29,13 @@ pub fn register(suite: &mut Suite) {
         thousands_of_queued_ranges_keep_their_order,
         the_profile_names_the_buffer_and_the_run,
     );
-    tests!(suite.on_simulator: a_host_task_never_sees_what_came_from_a_failure);
+    tests!(suite.on_simulator:
+        a_host_task_never_sees_what_came_from_a_failure,
+        long_uploads_take_turns,
+    );
     tests!(suite.plain:
         copies_go_on_beside_the_ops_of_other_runs,
+        an_upload_that_waits_holds_up_no_other,
         segments_are_cut_only_where_that_is_free,
     );
 }
@@ -322,6 +327,69 @@ fn copies_go_on_beside_the_ops_of_other_runs() -> Outcome {
         for (run, expected) in runs.into_iter().zip([10, 21, 33]) {
             assert_eq!(run.await?[y], [expected]);
         }
+        Ok(())
+    })
+}
+
+/// Its first segment is an upload of 8 MiB, and its second adds one element of that to the slot.
+async fn uploader(gpu: &Executor, in_flight: usize) -> Result<(Program, Slot<u32>)> {
+    let mut graph = Graph::new();
+    let (x, total) = (graph.input::<u32>("x", 2 << 20), graph.slot::<u32>("total", 1));
+    graph.assign(total, total + x.range(..1) + 1)?;
+    Ok((load(gpu, &graph, in_flight).await?, total))
+}
+
+async fn long_uploads_take_turns(gpu: Executor, sim: Simulator) -> Outcome {
+    let ((program, total), mut frames) = (uploader(&gpu, 8).await?, Vec::new());
+    for _ in 0..8 {
+        let mut frame = program.frame().await?;
+        frame.bind(total, &gpu.zeros("total", 1).await?)?;
+        frames.push(frame);
+    }
+    // The first two rounds make each instance's probes and recordings.
+    for round in 0..4 {
+        let (profiler, is_warm) = (gpu.profiler(100), round > 1);
+        sim.pause(is_warm);
+        let mut runs = Vec::new();
+        for frame in frames {
+            let submitted = || gpu.stats().replayed + gpu.stats().on_streams;
+            let before = submitted();
+            runs.push(program.run(frame));
+            until(|| submitted() == before + 2).await;
+        }
+        sim.pause(false);
+        frames = try_join_all(runs).await.map_err(overlane::Error::from)?;
+        let profile = profiler.finish().await?;
+        let uploads = profile.runs().flat_map(|run| run.ops().find(|op| op.name() == "upload x"));
+        let times = Vec::from_iter(uploads.flat_map(|op| [op.start(), op.end()]));
+        assert!(times.len() == 16 && times.is_sorted(), "{times:?}");
+    }
+    Ok(())
+}
+
+fn an_upload_that_waits_holds_up_no_other() -> Outcome {
+    let (gpu, mut graph, meeting) =
+        (Executor::open(Device::Cpu)?, Graph::new(), Arc::new(Barrier::new(2)));
+    let (x, inside) = (graph.output::<u32>("x", 1), meeting.clone());
+    let kernel =
+        Kernel::cuda("k", "").twin(move |_: &mut [u32]| _ = [inside.wait(), inside.wait()]);
+    // SAFETY: the twin touches nothing.
+    unsafe { graph.launch(&kernel, Grid::new(1, 1), [x.write()]) }?;
+    runtime().block_on(async {
+        let (slow, (program, total)) = (load(&gpu, &graph, 1).await?, uploader(&gpu, 2).await?);
+        let (mut first, mut second) = (program.frame().await?, program.frame().await?);
+        let totals = [gpu.zeros("first", 1).await?, gpu.zeros("second", 1).await?];
+        first.bind(total, &totals[0])?;
+        second.bind(total, &totals[1])?;
+        let held = slow.run(slow.frame().await?);
+        meeting.wait();
+        let behind = program.run_after(first, &held);
+        until(|| gpu.stats().on_streams == 3).await;
+        program.run(second).await?;
+        assert_eq!(totals[1].download().await?, [1]);
+        meeting.wait();
+        behind.await?;
+        assert_eq!(totals[0].download().await?, [1]);
         Ok(())
     })
 }

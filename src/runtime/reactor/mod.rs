@@ -31,7 +31,7 @@ use futures::future::Shared;
 pub(crate) use latch::Latch;
 pub(crate) use stream_pool::PooledStream;
 use stream_pool::StreamPool;
-pub(crate) use submission::{Ending, GatedMemory, Pace, Ready, Start, Submission, Work};
+pub(crate) use submission::{Ending, GatedMemory, Pace, Queue, Ready, Start, Submission, Work};
 pub(crate) use timing::Estimate;
 use watch::Watch;
 pub(crate) use workers::{Workers, cores};

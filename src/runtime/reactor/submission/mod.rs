@@ -15,7 +15,7 @@ pub(crate) use gated::GatedMemory;
 pub(crate) use ready::Ready;
 use smallvec::SmallVec;
 use start::Retry;
-pub(crate) use start::Start;
+pub(crate) use start::{Queue, Start};
 
 use super::Reactor;
 use super::epoch::Epoch;
@@ -283,14 +283,18 @@ impl Submission {
     pub(super) fn wait_for_predecessors(&self, stream: StreamId) -> Result<bool> {
         let (after, mut has_waited) = (self.state.lock().after.clone(), false);
         for earlier in after {
-            let state = earlier.state.lock();
-            let pooled = state.watched.as_ref().and_then(|watched| watched.streams.first());
-            if let Some(pooled) = pooled.filter(|pooled| pooled.id != stream) {
-                self.reactor.backend.join(stream, (pooled.backend(), pooled.id))?;
-                has_waited = true;
-            }
+            has_waited |= self.wait_for(stream, &earlier)?;
         }
         Ok(has_waited)
+    }
+
+    /// Makes `stream` wait for `earlier`, if that is on the device and on another stream. Returns whether it is.
+    fn wait_for(&self, stream: StreamId, earlier: &Submission) -> Result<bool> {
+        let state = earlier.state.lock();
+        let pooled = state.watched.as_ref().and_then(|watched| watched.streams.first());
+        let Some(pooled) = pooled.filter(|pooled| pooled.id != stream) else { return Ok(false) };
+        self.reactor.backend.join(stream, (pooled.backend(), pooled.id))?;
+        Ok(true)
     }
 
     fn start(self: &Arc<Self>, ready: &mut Ready, may_block: bool) {

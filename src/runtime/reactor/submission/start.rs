@@ -1,13 +1,14 @@
 //! What a submission's work is given when it starts: streams, and ways to say how it ends.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::super::Reactor;
 use super::super::stream_pool::{Fence, PooledStream};
+use super::super::threads::Mutex;
 use super::{Ready, Submission};
 use crate::backend::{Backend, Command, Origin, PinnedCounter, StreamId};
 use crate::base::error::{ErrorKind, FirstError, Label, Result};
@@ -27,6 +28,10 @@ pub(crate) struct Start<'a> {
     follows_others: bool,
     has_enqueued: AtomicBool,
 }
+
+/// Submissions that would only slow each other down on the device, and so go one after another.
+#[derive(Default)]
+pub(crate) struct Queue(Mutex<Weak<Submission>>);
 
 /// When `start` is called again.
 pub(super) enum Retry {
@@ -82,6 +87,19 @@ impl<'a> Start<'a> {
     /// Whether the main stream has been made to wait for other submissions.
     pub fn follows_others(&self) -> bool {
         self.follows_others
+    }
+
+    /// Makes the main stream wait for the last submission in `queue`. That is only for speed. Work that
+    /// follows others stays out, so the queue never passes a wait on.
+    pub fn take_turn(&mut self, queue: &Queue) -> Result<()> {
+        if self.follows_others {
+            return Ok(());
+        }
+        let last = std::mem::replace(&mut *queue.0.lock(), Arc::downgrade(self.submission));
+        if let Some(last) = last.upgrade() {
+            self.follows_others = self.submission.wait_for(self.streams[0].id, &last)?;
+        }
+        Ok(())
     }
 
     /// Whether `start` may block, which it may only on a worker.
