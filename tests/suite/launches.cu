@@ -1,4 +1,4 @@
-// The kernels of `launches.rs`.
+// The kernels of `launches.rs`. Random programs use `copy_tiles`.
 
 #include <cooperative_groups.h>
 #include <stdint.h>
@@ -40,16 +40,16 @@ __global__ void cluster_size(uint32_t* to) { to[blockIdx.x] = cooperative_groups
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
 struct Tiles { int first_row; TensorMap map; uint32_t* to; };
 
-// Loads a tile of 8 rows of 16 elements, at this row and column 16.
-__device__ void load_tile(const TensorMap* map, int row, uint32_t* to) {
+// Loads a tile of 8 rows of 16 elements, at this row and column.
+__device__ void load_tile(const TensorMap* map, int row, int column, uint32_t* to) {
     __shared__ alignas(128) uint32_t tile[8 * 16];
     __shared__ uint64_t arrived;
     const uint32_t at = __cvta_generic_to_shared(tile), barrier = __cvta_generic_to_shared(&arrived);
     if (threadIdx.x == 0) {
         asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;" ::"r"(barrier) : "memory");
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], 512;" ::"r"(barrier) : "memory");
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {16, %2}], [%3];"
-                     ::"r"(at), "l"(map), "r"(row), "r"(barrier) : "memory");
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%4, %2}], [%3];"
+                     ::"r"(at), "l"(map), "r"(row), "r"(barrier), "r"(column) : "memory");
     }
     __syncthreads();
     for (uint32_t done = 0, tries = 0; !done && tries < 1000; tries++)
@@ -58,7 +58,8 @@ __device__ void load_tile(const TensorMap* map, int row, uint32_t* to) {
     to[threadIdx.x] = tile[threadIdx.x];
 }
 
-__global__ void tile(int row, const __grid_constant__ TensorMap map, uint32_t* to) { load_tile(&map, row, to); }
-__global__ void tile_in_struct(const __grid_constant__ Tiles it) { load_tile(&it.map, it.first_row, it.to); }
+__global__ void tile(int row, const __grid_constant__ TensorMap map, uint32_t* to) { load_tile(&map, row, 16, to); }
+__global__ void tile_in_struct(const __grid_constant__ Tiles it) { load_tile(&it.map, it.first_row, 16, it.to); }
+__global__ void copy_tiles(const __grid_constant__ TensorMap map, uint32_t* to) { load_tile(&map, 8 * blockIdx.x, 0, to + 128 * blockIdx.x); }
 
 #endif

@@ -26,7 +26,7 @@ pub fn register(suite: &mut Suite) {
     tests!(suite.on_cuda: a_cluster_can_have_16_blocks, loading_refuses_a_wrong_struct_or_too_many_blocks);
 }
 
-static MODULE: LazyLock<Module> = LazyLock::new(|| Module::cuda(include_str!("launches.cu")));
+pub static MODULE: LazyLock<Module> = LazyLock::new(|| Module::cuda(include_str!("launches.cu")));
 
 fn add_early() -> Kernel {
     let twin = |to: &mut [u32], early: &[u32], _: u32| to[0] = to[0].wrapping_add(early[0]);

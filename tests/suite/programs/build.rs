@@ -11,7 +11,7 @@ use overlane::ops::linalg::{self, Matrix};
 use overlane::petgraph::graph::NodeIndex;
 use overlane::{
     Buffer, Channel, ErrorKind, Extent, Graph, Grid, Length, Links, Op, Pages, Plan, PlanOptions,
-    Result, Scalar, Slot, Struct, View, ops,
+    Result, Scalar, Slot, Struct, TensorMap, View, ops,
 };
 
 use super::calls::MAX_PAGES;
@@ -248,6 +248,9 @@ impl<'a> Builder<'a> {
         let view = |span| self.view(span);
         let mut op = match step.action {
             Action::Copy { from, to, via: Via::BuiltIn } => Op::copy(view(from), view(to)),
+            Action::Copy { from, to, via: Via::TensorMap } => {
+                Op::copy(self.through_tiles(graph, from)?, view(to))
+            }
             Action::Copy { from, to, via } => {
                 self.closure(code::Closure::Copy, via, to, view(from).read().into())
             }
@@ -379,6 +382,19 @@ impl<'a> Builder<'a> {
     fn bytes(&self, graph: &mut Graph, span: Span, offset: usize) -> View<u8> {
         let buffer = graph.buffer("bytes", offset + span.shape.count(self.case.bounds));
         buffer.range(offset..).first(self.extent(span.shape))
+    }
+
+    /// A copy of `span` that a kernel has loaded through a tensor map, which needs aligned memory.
+    fn through_tiles(&self, graph: &mut Graph, span: Span) -> Result<View<u32>> {
+        let (tiles, len) =
+            (span.shape.count(self.case.bounds).div_ceil(128), self.extent(span.shape));
+        let [from, to] = [(); 2].map(|()| graph.buffer::<u32>("tiles", 128 * tiles));
+        graph.add(ops::fill(from, 0))?;
+        graph.copy(self.view(span), from.first(len))?;
+        let map = TensorMap::new(from.read(), [8 * tiles, 16], [8, 16]);
+        // SAFETY: each block loads one tile, and writes its 128 elements.
+        unsafe { graph.launch(&code::COPY_TILES, Grid::new(tiles, 128), (map, to.write())) }?;
+        Ok(to.first(len))
     }
 
     fn closure(&self, kind: code::Closure, via: Via, to: Span, source: Arg) -> Op {

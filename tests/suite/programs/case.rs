@@ -201,6 +201,8 @@ pub enum Via {
     CapturableClosure,
     /// It goes through a temporary that it allocates.
     AllocatingClosure,
+    /// Only for a copy.
+    TensorMap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -277,6 +279,8 @@ pub struct Options {
     pub binds_at_load: bool,
     /// Whether segments are cut round their uses of slots, however small they are.
     pub always_cuts: bool,
+    /// Whether the stores on devices are variables of modules.
+    pub has_variables: bool,
     /// How often the plan is loaded. Runs go to each program in turn.
     pub programs: usize,
 }

@@ -1,11 +1,12 @@
 //! The kernels, block tasks, host tasks and closures that random programs run, with their twins.
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use cudarc::driver::sys;
 use overlane::args::Arg;
-use overlane::{BlockTask, Kernel, Op, RawCall, RawLane, RowsMut};
+use overlane::{BlockTask, Kernel, Module, Op, RawCall, RawLane, RowsMut};
 
 use crate::harness::Outcome;
 
@@ -37,6 +38,10 @@ pub static SUM_PAGES: LazyLock<Kernel> = LazyLock::new(|| {
         sum[0] = elements.copied().fold(0, u32::wrapping_add);
     };
     Kernel::cuda("sum_pages", include_str!("pages.cu")).twin(twin)
+});
+pub static COPY_TILES: LazyLock<Kernel> = LazyLock::new(|| {
+    let twin = |from: &[u32], to: &mut [u32]| to.copy_from_slice(from);
+    crate::launches::MODULE.kernel("copy_tiles").twin(twin)
 });
 pub static BLOCK_TASK: LazyLock<BlockTask> =
     LazyLock::new(|| BlockTask::cuda("stir_task", SOURCE).twin(stir));
@@ -76,6 +81,17 @@ pub fn async_host_task(args: Vec<Arg>) -> Op {
             Ok(())
         })
     })
+}
+
+/// A new module, whose variable `store` has `len` elements.
+pub fn with_variable(len: usize) -> Module {
+    // Modules with the same code would share it.
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    Module::ptx(format!(
+        ".version 7.8\n.target sm_52\n.address_size 64\n.visible .global .align 4 .u32 store[{len}];\n\
+         .visible .entry k{}() {{ ret; }}",
+        COUNT.fetch_add(1, Relaxed)
+    ))
 }
 
 /// Each takes a contiguous view to write and its length.

@@ -85,6 +85,7 @@ fn options(random: &mut Rng, seed: u64, has_gemm: bool) -> Options {
         peer_to_peer: random.bool(),
         binds_at_load: random.bool(),
         always_cuts: seed % 5 < 3,
+        has_variables: seed % 17 == 3,
         programs: [3, 2, 2, 1, 1, 1, 1][seed as usize % 7],
     }
 }
@@ -212,7 +213,8 @@ impl Draft {
         match self.random.u8(..16) {
             0..4 => {
                 let from = self.matching(Device, to);
-                Action::Copy { from, to, via: self.via(&[from, to]) }
+                let via = if self.one_in(12) { Via::TensorMap } else { self.via(&[from, to]) };
+                Action::Copy { from, to, via }
             }
             4..7 if is_free || is_contiguous => {
                 Action::Fill { to, value: Amount::Fixed(self.random.u32(..)), via: self.via(&[to]) }

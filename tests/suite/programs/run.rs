@@ -128,7 +128,11 @@ async fn allocate(
 ) -> Checked<Lasting> {
     let gpu = &group.executors()[owner(case, store)];
     let name = format!("store {store}");
-    if case.stores[store].device.is_some() {
+    if case.stores[store].device.is_some() && case.options.has_variables {
+        let variable = gpu.variable(&code::with_variable(data.len()), "store", data.len()).await?;
+        variable.upload(data).await?;
+        return Ok(Lasting::Device(variable));
+    } else if case.stores[store].device.is_some() {
         return Ok(Lasting::Device(gpu.upload(&name, data).await?));
     }
     let buffer = gpu.host_buffer(&name, data.len()).await?;

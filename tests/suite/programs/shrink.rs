@@ -41,7 +41,7 @@ pub fn shrink(
     (case, failure)
 }
 
-const PLAINER_OPTIONS: [fn(&mut Options); 12] = [
+const PLAINER_OPTIONS: [fn(&mut Options); 13] = [
     |options| options.devices = 1,
     |options| options.budget_slack = None,
     |options| options.resident = Resident::Never,
@@ -53,6 +53,7 @@ const PLAINER_OPTIONS: [fn(&mut Options); 12] = [
     |options| options.priority = Priority::Normal,
     |options| options.binds_at_load = false,
     |options| options.always_cuts = false,
+    |options| options.has_variables = false,
     |options| options.programs = 1,
 ];
 
