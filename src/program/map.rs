@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
+use futures::channel::mpsc;
 use futures::future::{Shared, try_join_all};
 use futures::stream::{self, Stream, StreamExt};
 
@@ -11,7 +12,7 @@ use super::bindings::Bindings;
 use super::frame::Frame;
 use super::{Program, Run};
 use crate::base::device::Space;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::pending::Pending;
 use crate::graph::{Body, Op};
 
@@ -33,6 +34,33 @@ impl Siblings {
     }
 }
 
+/// The results of a `map` that have not been collected. Their frames can make room for the next item's.
+struct Uncollected {
+    count: usize,
+    collected: mpsc::UnboundedReceiver<()>,
+}
+
+impl Uncollected {
+    /// A frame for one more result. It fails for want of room only once all others have been collected.
+    async fn frame(&mut self, program: &Program) -> Result<Frame> {
+        loop {
+            while let Some(Some(())) = self.collected.next().now_or_never() {
+                self.count -= 1;
+            }
+            let frame = program.lazy_frame().await;
+            let lacks_room = frame.as_ref().is_err_and(|it| {
+                matches!(it.kind(), ErrorKind::OverBudget { .. } | ErrorKind::OutOfMemory { .. })
+            });
+            if !lacks_room || self.count == 0 {
+                self.count += 1;
+                return frame;
+            }
+            self.collected.next().await;
+            self.count -= 1;
+        }
+    }
+}
+
 impl Program {
     /// Runs once for each of `inputs`, and yields the results in their order.
     ///
@@ -42,7 +70,8 @@ impl Program {
     ///
     /// No more than `in_flight + 1` inputs are taken ahead of the results that have been collected. If the
     /// plan sets neither `in_flight` nor a budget, up to three runs with items of 1 MiB or more overlap, each
-    /// with an arena while there is room, and up to four inputs are taken ahead.
+    /// with an arena while there is room, and up to four inputs are taken ahead. An input that finds no room
+    /// for its frame waits until the results before it have been collected.
     pub fn map<S, F, Tag, E>(
         &self,
         inputs: S,
@@ -55,12 +84,13 @@ impl Program {
         E: From<Error> + Send,
     {
         let may_overlap = self.may_overlap();
+        let (on_collected, collected) = mpsc::unbounded();
         let started = stream::unfold(
-            (Box::pin(inputs.enumerate()), fill, self.clone()),
-            move |(mut inputs, mut fill, program)| async move {
+            (Box::pin(inputs.enumerate()), fill, self.clone(), Uncollected { count: 0, collected }),
+            move |(mut inputs, mut fill, program, mut uncollected)| async move {
                 let (nth, input) = inputs.next().await?;
-                let owner = &program.0;
-                let started = program.lazy_frame().await.map_err(E::from).and_then(|mut frame| {
+                let (owner, frame) = (&program.0, uncollected.frame(&program).await);
+                let started = frame.map_err(E::from).and_then(|mut frame| {
                     let tag = fill(input, &mut frame)?;
                     let overlaps =
                         may_overlap && frame.bytes_used(&owner.frame_uses) >= MIN_OVERLAPPED_BYTES;
@@ -68,7 +98,7 @@ impl Program {
                         overlaps.then(|| program.sibling(nth % OVERLAPPED_RUNS)).flatten();
                     Ok((tag, sibling.as_ref().unwrap_or(&program).run(frame)))
                 });
-                Some((started, (inputs, fill, program)))
+                Some((started, (inputs, fill, program, uncollected)))
             },
         );
         let results = started.map(async |started: Result<(Tag, Run), E>| {
@@ -76,7 +106,9 @@ impl Program {
             Ok((tag, run.await.map_err(Error::from)?))
         });
         let in_flight = if may_overlap { OVERLAPPED_RUNS } else { self.0.plan.0.options.in_flight };
-        Box::pin(results.buffered(in_flight + 1))
+        Box::pin(
+            results.buffered(in_flight + 1).inspect(move |_| _ = on_collected.unbounded_send(())),
+        )
     }
 
     /// A frame that is zeroed only as far as it is used.

@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
         ordinary_memory_goes_in_and_comes_back,
         memory_that_does_not_fit_is_refused_and_given_back,
         uploads_take_any_ordinary_memory,
-        map_keeps_to_two_frames_under_a_pinned_budget,
+        map_keeps_to_the_frames_that_a_pinned_budget_holds,
         a_refused_run_zeroes_nothing_beyond_its_buffers,
         checkpoints_reuse_the_memory_of_those_that_were_read,
         a_checkpoint_with_no_room_fails_alone,
@@ -247,14 +247,25 @@ async fn map_overlaps_large_items_unless_the_plan_says_otherwise(
     Ok(())
 }
 
-async fn map_keeps_to_two_frames_under_a_pinned_budget(gpu: Executor) -> Outcome {
-    let program = gpu.load(doubler(1 << 18)?.0.plan()?).await?;
-    gpu.set_budget(Space::Pinned, Bytes::new(2 * program.plan().memory().frame.get())).await?;
-    let results = program.map(stream::iter(0..8), |item, _| Ok::<_, Error>(item));
-    assert_eq!(
-        results.map_ok(|(item, _)| item).try_collect::<Vec<_>>().await?,
-        Vec::from_iter(0..8)
-    );
+async fn map_keeps_to_the_frames_that_a_pinned_budget_holds(gpu: Executor) -> Outcome {
+    for (len, in_flight, frames) in [(1 << 18, 1, 2), (1 << 18, 1, 1), (1024, 1, 1), (1024, 3, 2)] {
+        let (graph, _, x, y) = doubler(len)?;
+        let program = load(&gpu, &graph, in_flight).await?;
+        let budget = Bytes::new(frames * program.plan().memory().frame.get());
+        gpu.set_budget(Space::Pinned, budget).await?;
+        let results = || {
+            program.map(stream::iter(0..8), move |item, frame| {
+                frame[x].fill(item);
+                Ok::<_, Error>(())
+            })
+        };
+        let doubled = results().map_ok(|(_, frame)| frame[y][0]).try_collect::<Vec<_>>().await?;
+        assert_eq!(doubled, Vec::from_iter((0..8).map(|item| 2 * item)));
+        // Frames that the caller keeps make no room, so the other items fail and do not hang.
+        let mut kept = results().collect::<Vec<_>>().await;
+        assert_eq!(kept.iter().filter(|it| it.is_ok()).count() as u64, frames);
+        assert_error!(kept.remove(7), ErrorKind::OverBudget { .. });
+    }
     Ok(())
 }
 
