@@ -20,6 +20,8 @@ pub struct Access {
     pub(crate) varying: Option<Arc<Varying>>,
     pub(crate) mode: Mode,
     pub(crate) element: &'static ElementType,
+    /// Whether the view was cut as a matrix, which `rect` does not show if it has one row.
+    pub(crate) is_region: bool,
     /// Set if the view is invalid. Reported when the op is added.
     pub(crate) error: Option<Box<ViewError>>,
 }
@@ -73,7 +75,7 @@ impl Access {
         mode: Mode,
         element: &'static ElementType,
     ) -> Self {
-        Self { key, rect, varying: None, mode, element, error: None }
+        Self { key, rect, varying: None, mode, element, is_region: false, error: None }
     }
 
     /// The buffer's index in the graph's table.

@@ -73,6 +73,8 @@ pub(crate) struct BufferInfo {
     pub element: &'static ElementType,
     pub len: Formula,
     pub device: Option<u32>,
+    /// Made by `select`, so it has values only up to its length.
+    pub is_selection: bool,
 }
 
 impl BufferInfo {
@@ -209,7 +211,7 @@ impl Buffers {
         Ok(())
     }
 
-    pub(super) fn edit_buffer(&mut self, index: usize) -> &mut BufferInfo {
+    pub(crate) fn edit_buffer(&mut self, index: usize) -> &mut BufferInfo {
         self.edits.push(Edit::Buffer(index));
         &mut self.list[index]
     }
@@ -262,6 +264,7 @@ impl Buffers {
             element,
             len,
             device: None,
+            is_selection: false,
         });
         key
     }

@@ -309,7 +309,7 @@ impl Graph {
         Ok(())
     }
 
-    fn edit(&mut self) -> &mut GraphData {
+    pub(crate) fn edit(&mut self) -> &mut GraphData {
         Arc::make_mut(&mut self.data)
     }
 

@@ -72,7 +72,11 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
     let mut parameters = op.scalars().chain(op.lengths().into_iter().map(|length| length.key));
     parameters.try_for_each(|key| buffers.parameter(key).map(drop))?;
     if let Some(defect) = &op.defect {
-        return Err(defect.clone());
+        return Err(defect.clone().with_shape_note(&sizes_of_views(buffers, op)));
+    }
+    // A loop's own accesses may be wider than those of its ops, which have been checked.
+    if !matches!(op.body, Body::Loop(..)) {
+        op.accesses.iter().try_for_each(|access| check_selection(buffers, access))?;
     }
     // A loop's accesses are many, and were made not to overlap.
     let own = if matches!(op.body, Body::Loop(..)) { &[] } else { &op.accesses[..] };
@@ -95,6 +99,31 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
             check_code(launch.kernel.host_code(), &launch.operands)
         }),
     }
+}
+
+fn sizes_of_views(buffers: &Buffers, op: &Op) -> String {
+    const MAX_NAMED: usize = 8;
+    let size = |access: &Access| {
+        let (count, name) = (access.count(), &*buffers.list[access.buffer()].name);
+        format!("{}{} of `{name}`", if count.varies() { "up to " } else { "" }, count.max())
+    };
+    let sizes = Vec::from_iter(op.accesses.iter().take(MAX_NAMED).map(size)).join(", ");
+    format!("its views have {sizes}{}", if op.accesses.len() > MAX_NAMED { ", ..." } else { "" })
+}
+
+/// `select` declares a write of its whole buffer, but what lies past the length is left from other runs.
+fn check_selection(buffers: &Buffers, access: &Access) -> Result<()> {
+    let info = &buffers.list[access.buffer()];
+    if info.is_selection
+        && access.mode.reads()
+        && !access.surely_ends_by(&info.len.times(info.element.size))
+    {
+        return Err(Error::invalid(
+            "it may read past the end of a selection; for at most `n` of those found, take \
+             `found.first(found.extent().min(n))`",
+        ));
+    }
+    Ok(())
 }
 
 pub(super) fn check_access(

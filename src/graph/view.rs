@@ -137,6 +137,7 @@ impl<T: Element> View<T> {
             varying: self.window.varying(element.size).map(Arc::new),
             mode,
             element,
+            is_region: self.window.is_region,
             error: self.window.error.map(Box::new),
         }
     }

@@ -14,6 +14,7 @@ pub(crate) struct Window {
     pitch: u64,
     rows: Axis,
     columns: Axis,
+    pub is_region: bool,
     pub error: Option<ViewError>,
 }
 
@@ -66,7 +67,7 @@ impl Window {
     }
 
     fn line(start: u64, columns: Axis, error: Option<ViewError>) -> Self {
-        Self { start, pitch: columns.span, rows: Axis::fixed(1), columns, error }
+        Self { start, pitch: columns.span, rows: Axis::fixed(1), columns, is_region: false, error }
     }
 
     pub fn len(&self) -> u64 {
@@ -128,7 +129,14 @@ impl Window {
                 return Err(ViewError::Outside { start, end, len });
             }
             let (rows, columns) = (Axis::fixed(rows), Axis::fixed(columns));
-            Ok(Self { start: self.start + start.min(end), pitch, rows, columns, error: self.error })
+            Ok(Self {
+                start: self.start + start.min(end),
+                pitch,
+                rows,
+                columns,
+                is_region: true,
+                ..self
+            })
         };
         cut().unwrap_or_else(|error| self.with_error(error))
     }

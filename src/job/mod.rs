@@ -188,13 +188,17 @@ impl Results {
     /// The elements of an output.
     ///
     /// # Errors
-    /// As for [`Frame::get`].
+    /// If the buffer is not an output of the job.
     pub fn get<T: Element>(&self, buffer: Buffer<T>) -> Result<&[T]> {
         let key = buffer.host_side();
-        self.graph.buffers.buffer(key)?;
-        self.frame
-            .bytes_of(self.frame.0.plan.graph.buffers.list[key.index()].key)
-            .map(bytemuck::cast_slice)
+        let (name, plan) = (&*self.graph.buffers.buffer(key)?.name, &self.frame.0.plan);
+        let info = &plan.graph.buffers.list[key.index()];
+        if info.storage == Storage::Frame && !plan.usage[key.index()].written {
+            return Err(Error::invalid(format!(
+                "`{name}` is not an output, so it has not come back; copy it to one"
+            )));
+        }
+        self.frame.bytes_of(info.key).map(bytemuck::cast_slice)
     }
 }
 

@@ -54,7 +54,9 @@ impl<H: Hasher> Writer<H> {
             buffers.parameters.len(),
             ops,
         ));
-        for BufferInfo { key: _, name, storage, role, element, len, device } in &buffers.list {
+        for BufferInfo { key: _, name, storage, role, element, len, device, is_selection: _ } in
+            &buffers.list
+        {
             matches!(role, Role::Data | Role::Workspace).then_some(())?;
             self.put((&**name, *storage as u8, *role == Role::Data, element.id(), device));
             self.formula(len);
@@ -99,7 +101,7 @@ impl<H: Hasher> Writer<H> {
             accesses.len(),
             std::mem::discriminant(body),
         ));
-        for Access { key, rect, varying, mode, element, error: _ } in accesses {
+        for Access { key, rect, varying, mode, element, is_region: _, error: _ } in accesses {
             self.put((
                 key.index(),
                 [rect.start, rect.bytes, rect.rows, rect.pitch],

@@ -124,7 +124,7 @@ pub(crate) fn ensure_apart(plan: &Planned, mut bound: Vec<&Bound>) -> Result<()>
         {
             let other = &*plan.graph.buffers.list[second.slot.index()].name;
             let problem = format!(
-                "shares `{}` with slot `{other}`, and one of them is written",
+                "and slot `{other}` are bound to overlapping ranges of `{}`, and one of them is written",
                 first.range.memory.name
             );
             return Err(misbound(plan, first.slot.index(), problem));

@@ -15,6 +15,8 @@ pub fn register(suite: &mut Suite) {
         a_stencil_follows_a_number_of_rows,
         results_see_the_views_as_they_were,
         expressions_follow_lengths_and_scalars,
+        rows_and_columns_need_a_shape,
+        a_selection_is_read_only_up_to_its_length,
     );
     tests!(suite.plain: mistakes_in_sizes_are_refused, a_huge_expression_is_refused_and_dropped);
 }
@@ -235,6 +237,39 @@ async fn expressions_follow_lengths_and_scalars(gpu: Executor) -> Outcome {
     Ok(())
 }
 
+async fn rows_and_columns_need_a_shape(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let [square, line] = ["square", "line"].map(|name| graph.output::<u64>(name, 4));
+    let place = expr::row() * 10 + expr::column();
+    assert_error!(graph.assign(square, &place), ErrorKind::Invalid { .. }, "`region`");
+    assert_error!(graph.select(square, expr::column().gt(0)), ErrorKind::Invalid { .. });
+    graph.assign(square.region(2, .., ..), &place)?;
+    graph.assign(line.region(4, .., ..), &place)?;
+    let program = load(&gpu, &graph, 1).await?;
+    let frame = program.run(program.frame().await?).await?;
+    assert_eq!([&frame[square], &frame[line]], [[0, 1, 10, 11], [0, 1, 2, 3]]);
+    Ok(())
+}
+
+async fn a_selection_is_read_only_up_to_its_length(gpu: Executor) -> Outcome {
+    let mut graph = Graph::new();
+    let (x, two) = (graph.input::<i32>("x", 4), graph.slot::<i32>("two", 2));
+    let found = graph.select(x, x.gt(0))?;
+    assert_error!(graph.copy(found.first(2), two), ErrorKind::Invalid { .. }, "past the end");
+    assert_error!(graph.assign(x, found.range(..) + 1), ErrorKind::Invalid { .. }, "past the end");
+    let few = found.extent().min(2);
+    let first = graph.output::<i32>("first", few);
+    graph.copy(found.first(few), first)?;
+    let program = load(&gpu, &graph, 1).await?;
+    let mut frame = program.frame().await?;
+    for (data, expected) in [([1, 0, 3, 4], &[1, 3][..]), ([0, 0, 7, 0], &[7]), ([0; 4], &[])] {
+        frame[x].copy_from_slice(&data);
+        frame = program.run(frame).await?;
+        assert_eq!(&frame[first], expected);
+    }
+    Ok(())
+}
+
 fn mistakes_in_sizes_are_refused() -> Outcome {
     let mut graph = Graph::new();
     let len = graph.length("len", 12);
@@ -258,6 +293,9 @@ fn mistakes_in_sizes_are_refused() -> Outcome {
     ] {
         assert_error!(add(op), ErrorKind::ShapeMismatch { .. });
     }
+    assert_error!(add(Op::assign(y, x * one)), _, "`single`", "12 of `x`", "1 of `x`");
+    assert_error!(add(Op::assign(three, x.sum())), _, "`per_row`");
+    assert_error!(add(Op::assign(three, x.first(len).per_column().sum())), _, "a multiple");
     assert_error!(add(Op::assign(y, x.range(1..13))), ErrorKind::OutOfRange { .. });
     assert_error!(add(Op::assign(y.range(1..13), 1.0)), ErrorKind::OutOfRange { .. });
     assert_error!(add(Op::assign(y, foreign)), ErrorKind::Foreign { .. });

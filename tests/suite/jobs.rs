@@ -196,6 +196,10 @@ async fn mistakes_are_errors(gpu: Executor) -> Outcome {
     let [(first, sum), (second, _)] = [(); 2].map(|()| step(&state, 1, 1));
     assert_eq!(gpu.submit(first.clone()).await?[sum], [4]);
     assert_error!(gpu.submit(second).await?.get(sum), ErrorKind::Foreign { .. });
+    let mut job = Job::new();
+    let x = job.upload("x", vec![1u32]);
+    job.assign(x, x + 1)?;
+    assert_error!(gpu.submit(job).await?.get(x), ErrorKind::Invalid { .. }, "not an output");
     assert_error!(gpu.submit(Graph::clone(&first)).await, _, "`data` has no data");
     let mut job = Job::new();
     let (factor, all) = (job.scalar::<u32>("factor", ..), job.share(&state));

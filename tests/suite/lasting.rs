@@ -113,7 +113,7 @@ async fn wrong_bindings_are_refused(gpu: Executor) -> Outcome {
     frame.bind(from, &buffer.range(..2))?;
     frame.bind(to, &buffer.range(1..3))?;
     let failed = program.run(frame).await.unwrap_err();
-    assert!(failed.to_string().contains("shares `four`"), "{failed}");
+    assert!(failed.to_string().contains("overlapping ranges of `four`"), "{failed}");
     let mut frame = failed.into_inner().unwrap();
     frame.bind(to, &buffer.range(2..))?;
     program.run(frame).await?;

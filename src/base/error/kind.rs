@@ -42,8 +42,9 @@ pub enum ErrorKind {
     /// An op reads bytes that no earlier op wrote.
     #[error(
         "it needs `{buffer}` at byte {offset}, which no earlier op is sure to write; fill it first, \
-         or read it only up to the length that was written. An `update` needs the old bytes, and so \
-         does a write by a loop that may take no turn, or by a kernel whose grid follows a device length"
+         or read it only up to the length that was written, for a region with `rows`. An `update` \
+         needs the old bytes, and so does a write by a loop that may take no turn, or by a kernel \
+         whose grid follows a device length"
     )]
     #[non_exhaustive]
     Unwritten { buffer: String, offset: u64 },

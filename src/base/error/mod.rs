@@ -134,6 +134,14 @@ impl Error {
         ErrorKind::ShapeMismatch { first, second }.into()
     }
 
+    /// Adds to the message of a shape mismatch. Any other error stays as it is.
+    pub(crate) fn with_shape_note(mut self, note: &str) -> Self {
+        if let ErrorKind::ShapeMismatch { second, .. } = &mut Arc::make_mut(&mut self.0).kind {
+            *second = format!("{second}; {note}");
+        }
+        self
+    }
+
     pub(crate) fn out_of_memory(
         space: Space,
         asked: u64,

@@ -30,7 +30,7 @@ fn random_ops(seed: u64) -> Vec<Op> {
             0 => ByteRect::line(start, bytes),
             _ => ByteRect { start, bytes, rows: random.u64(1..64), pitch },
         };
-        let access = Access { key, rect, varying: None, mode, element, error: None };
+        let access = Access::fixed(key, rect, mode, element);
         Op::new(Name::Fixed("op"), [access].into_iter().collect(), Body::Barrier)
     };
     (0..500).map(op).collect()

@@ -107,7 +107,8 @@ impl Graph {
     }
 
     /// A new buffer with the `values` for which `test` holds, in order. Its length is a
-    /// [device length](Self::device_length), which [`View::extent`] gives.
+    /// [device length](Self::device_length), which [`View::extent`] gives. An op that could read past
+    /// that length is refused.
     ///
     /// # Errors
     /// As for [`add`](Self::add).
@@ -149,6 +150,7 @@ impl Graph {
         builder.number(Type::U64, Operand::Count(bound.into()));
         builder.program.pattern = Pattern::Select { test, values: Store { view, steps } };
         self.add(builder.op("select", Ok(())))?;
+        self.edit().buffers.edit_buffer(kept.key.index()).is_selection = true;
         self.set_len(length, count).map(|_| kept)
     }
 }

@@ -162,12 +162,13 @@ pub fn index() -> Expr<u64> {
     Node::position(Position::Index)
 }
 
-/// Each element's row. It is 0 in an op that has no 2-D region, broadcast or reduction by lines.
+/// Each element's row. The op needs a [`region`](crate::View::region), a repeated row or column, or a
+/// reduction by lines, to say how long a row is.
 pub fn row() -> Expr<u64> {
     Node::position(Position::Row)
 }
 
-/// Each element's column.
+/// Each element's column, in an op that could take its [`row`].
 pub fn column() -> Expr<u64> {
     Node::position(Position::Column)
 }

@@ -16,6 +16,8 @@ fn describe(count: &Formula) -> String {
 
 const SPREADING: &str = ", one for each result of the reduction; to spread those over the elements, assign \
     them first, and use `single`, `each_row` or `each_column`";
+const SPREADING_OR_LINES: &str = ", the result of the reduction; for one in each line, reduce \
+    `per_row` or `per_column`; to spread it over the elements, assign it first, and use `single`";
 
 fn ensure_count(view: &Access, what: &str, wanted: &Formula, hint: &str) -> Result<()> {
     let count = view.count();
@@ -29,6 +31,16 @@ fn ensure_count(view: &Access, what: &str, wanted: &Formula, hint: &str) -> Resu
     Err(Error::shape_mismatch(first, second, count.varies() && wanted.varies()))
 }
 
+fn ensure_alike(model: &Access, view: &Access) -> Result<()> {
+    let (ours, theirs) = (model.count().max(), view.count().max());
+    let could_repeat = ours != theirs && ours.max(theirs).is_multiple_of(ours.min(theirs));
+    check_same_shape(model, view).map_err(|error| match could_repeat {
+        true => error
+            .with_shape_note("to repeat the smaller, use `single`, `each_row` or `each_column`"),
+        false => error,
+    })
+}
+
 /// The other side of a rectangle with `count` elements.
 fn other_side(count: &Formula, side: &Formula) -> Result<Formula> {
     let other = match side.varies() {
@@ -38,7 +50,11 @@ fn other_side(count: &Formula, side: &Formula) -> Result<Formula> {
     if other.mul(side) == *count {
         return Ok(other);
     }
-    let hint = if side.varies() { "; if both sides vary, take a `region`" } else { "" };
+    let hint = match (side.varies(), count.varies()) {
+        (true, _) => "; if both sides vary, take a `region`",
+        (false, true) => "; a size that varies must be a multiple in every run, such as `rows * n`",
+        (false, false) => "",
+    };
     let second = format!("whole lines of {}{hint}", describe(side));
     Err(Error::shape_mismatch(format!("{} elements", describe(count)), second, false))
 }
@@ -56,7 +72,7 @@ impl Shape {
             with(Indexing::Element).find(|it| !it.is_contiguous()),
         );
         if let Some(model) = pitched.or(first) {
-            with(Indexing::Element).try_for_each(|view| check_same_shape(model, view))?;
+            with(Indexing::Element).try_for_each(|view| ensure_alike(model, view))?;
         }
         let side = |vector, of_lines| {
             with(vector)
@@ -89,6 +105,14 @@ impl Shape {
                 (None, Some(count), (None, Some(columns))) => {
                     (Some(other_side(&count, &columns)?), columns)
                 }
+                (None, Some(_), (None, None))
+                    if asks_for_rows && !with(Indexing::Element).any(|it| it.is_region) =>
+                {
+                    return Err(Error::invalid(
+                        "it takes an element's row or column, but no view says how long a row is; \
+                         take a `region` of one, or use `index`",
+                    ));
+                }
                 (None, Some(count), (None, None)) => (None, count),
                 (None, None, _) => {
                     return Err(Error::invalid(
@@ -110,7 +134,11 @@ impl Shape {
                 view,
                 what,
                 &wanted,
-                if indexing == Indexing::Line { SPREADING } else { "" },
+                match (indexing, axis) {
+                    (Indexing::Line, Some(Axis::Whole)) => SPREADING_OR_LINES,
+                    (Indexing::Line, _) => SPREADING,
+                    _ => "",
+                },
             )?;
             if !view.is_contiguous() {
                 return Err(Error::invalid(format!(

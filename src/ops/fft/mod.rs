@@ -141,9 +141,13 @@ fn op<T: Real>(way: Way, Size(sides): Size, from: Access, to: Access) -> Op {
         .map(|(bytes, view)| bytes / view.element.size);
     let transforms = from.count().div_ceil(input);
     call.ensure(from.is_contiguous() && transforms.times(input) == from.count(), || {
+        let hint = match from.count().varies() {
+            true => format!(" in every run; give it a size such as `rows * {input}`"),
+            false => String::new(),
+        };
         [
             format!("a view of {} elements", from.count().max()),
-            format!("whole transforms of {input}, contiguous"),
+            format!("whole transforms of {input}, contiguous{hint}"),
         ]
     });
     call.ensure(to.is_contiguous() && transforms.times(output) == to.count(), || {
