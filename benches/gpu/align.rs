@@ -109,6 +109,10 @@ pub async fn align(rig: Rig) -> Outcome<Value> {
 
     let (program, mut frame, score) =
         load(Tile::BEST, PlanOptions::new().resident(Resident::Never)).await?;
+    for _ in 0..2 {
+        frame = program.run(frame).await?;
+    }
+    program.recorded().await?;
     let samples = interleave!(3, 2, frame = program.run(frame).await?, {});
     ensure(frame[score] == [expected], "the score without a resident kernel")?;
     line["never_us"] = quantile(&samples.ours, 0.5).into();
