@@ -10,7 +10,7 @@ use overlane::{
     Result, Space, ops,
 };
 
-use crate::harness::{Outcome, Suite, all_returned, load, until};
+use crate::harness::{Outcome, Suite, all_returned, load, load_plan, until};
 
 pub fn register(suite: &mut Suite) {
     tests!(suite.everywhere:
@@ -248,19 +248,27 @@ async fn map_overlaps_large_items_unless_the_plan_says_otherwise(
 }
 
 async fn map_keeps_to_the_frames_that_a_pinned_budget_holds(gpu: Executor) -> Outcome {
-    for (len, in_flight, frames) in [(1 << 18, 1, 2), (1 << 18, 1, 1), (1024, 1, 1), (1024, 3, 2)] {
+    for (len, options, frames) in [
+        (1 << 18, PlanOptions::new(), 2),
+        (1 << 18, PlanOptions::new(), 1),
+        (1 << 18, PlanOptions::new().in_flight(1), 2),
+        (1 << 18, PlanOptions::new().in_flight(1), 1),
+        (1024, PlanOptions::new().in_flight(1), 1),
+        (1024, PlanOptions::new().in_flight(3), 2),
+    ] {
         let (graph, _, x, y) = doubler(len)?;
-        let program = load(&gpu, &graph, in_flight).await?;
+        let program = load_plan(&gpu, graph.plan_with(options.check(true))?).await?;
         let budget = Bytes::new(frames * program.plan().memory().frame.get());
         gpu.set_budget(Space::Pinned, budget).await?;
         let results = || {
             program.map(stream::iter(0..8), move |item, frame| {
                 frame[x].fill(item);
-                Ok::<_, Error>(())
+                Ok::<_, Error>(item)
             })
         };
-        let doubled = results().map_ok(|(_, frame)| frame[y][0]).try_collect::<Vec<_>>().await?;
-        assert_eq!(doubled, Vec::from_iter((0..8).map(|item| 2 * item)));
+        let doubled =
+            results().map_ok(|(item, frame)| (item, frame[y][0])).try_collect::<Vec<_>>().await?;
+        assert_eq!(doubled, Vec::from_iter((0..8).map(|item| (item, 2 * item))));
         // Frames that the caller keeps make no room, so the other items fail and do not hang.
         let mut kept = results().collect::<Vec<_>>().await;
         assert_eq!(kept.iter().filter(|it| it.is_ok()).count() as u64, frames);
