@@ -172,6 +172,11 @@ impl Formula {
         self.constant.saturating_add(self.sum.as_ref().map_or(0, |sum| sum.max))
     }
 
+    /// For messages: its value, or "up to" its greatest.
+    pub fn describe(&self) -> String {
+        format!("{}{}", if self.varies() { "up to " } else { "" }, self.max())
+    }
+
     pub fn min(&self) -> u64 {
         self.at(&|_| 0)
     }

@@ -74,12 +74,9 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
     if let Some(defect) = &op.defect {
         return Err(defect.clone().with_shape_note(&sizes_of_views(buffers, op)));
     }
-    // A loop's own accesses may be wider than those of its ops, which have been checked.
-    if !matches!(op.body, Body::Loop(..)) {
-        op.accesses.iter().try_for_each(|access| check_selection(buffers, access))?;
-    }
-    // A loop's accesses are many, and were made not to overlap.
+    // A loop's accesses were made not to overlap, and may be wider than those of its ops, which have been checked.
     let own = if matches!(op.body, Body::Loop(..)) { &[] } else { &op.accesses[..] };
+    own.iter().try_for_each(|access| check_selection(buffers, access))?;
     if let Some(at) = self_overlap(own) {
         let buffer = buffers.list[op.accesses[at].buffer()].name.to_string();
         return Err(ErrorKind::SelfOverlap { buffer }.into());
@@ -104,8 +101,7 @@ fn check(buffers: &Buffers, op: &Op) -> Result<()> {
 fn sizes_of_views(buffers: &Buffers, op: &Op) -> String {
     const MAX_NAMED: usize = 8;
     let size = |access: &Access| {
-        let (count, name) = (access.count(), &*buffers.list[access.buffer()].name);
-        format!("{}{} of `{name}`", if count.varies() { "up to " } else { "" }, count.max())
+        format!("{} of `{}`", access.count().describe(), &*buffers.list[access.buffer()].name)
     };
     let sizes = Vec::from_iter(op.accesses.iter().take(MAX_NAMED).map(size)).join(", ");
     format!("its views have {sizes}{}", if op.accesses.len() > MAX_NAMED { ", ..." } else { "" })

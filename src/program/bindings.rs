@@ -79,8 +79,7 @@ impl Bound {
         let problem = if memory.space != info.space() {
             format!("takes {} memory, but `{name}` is {} memory", info.space(), memory.space)
         } else if !(info.len.min()..=info.len.max()).contains(&len) {
-            let up_to = if info.len.varies() { "up to " } else { "" };
-            format!("has {up_to}{} elements, but `{name}` has {len}", info.len.max())
+            format!("has {} elements, but `{name}` has {len}", info.len.describe())
         } else {
             return Ok(self);
         };

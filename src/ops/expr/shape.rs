@@ -10,10 +10,6 @@ pub(super) struct Shape {
     pub columns: Formula,
 }
 
-fn describe(count: &Formula) -> String {
-    format!("{}{}", if count.varies() { "up to " } else { "" }, count.max())
-}
-
 const SPREADING: &str = ", one for each result of the reduction; to spread those over the elements, assign \
     them first, and use `single`, `each_row` or `each_column`";
 const SPREADING_OR_LINES: &str = ", the result of the reduction; for one in each line, reduce \
@@ -25,20 +21,20 @@ fn ensure_count(view: &Access, what: &str, wanted: &Formula, hint: &str) -> Resu
         return Ok(());
     }
     let (first, second) = (
-        format!("{what} of {} elements", describe(&count)),
-        format!("exactly {}{hint}", describe(wanted)),
+        format!("{what} of {} elements", count.describe()),
+        format!("exactly {}{hint}", wanted.describe()),
     );
     Err(Error::shape_mismatch(first, second, count.varies() && wanted.varies()))
 }
 
 fn ensure_alike(model: &Access, view: &Access) -> Result<()> {
+    let Err(error) = check_same_shape(model, view) else { return Ok(()) };
     let (ours, theirs) = (model.count().max(), view.count().max());
-    let could_repeat = ours != theirs && ours.max(theirs).is_multiple_of(ours.min(theirs));
-    check_same_shape(model, view).map_err(|error| match could_repeat {
-        true => error
-            .with_shape_note("to repeat the smaller, use `single`, `each_row` or `each_column`"),
-        false => error,
-    })
+    if ours != theirs && ours.max(theirs).is_multiple_of(ours.min(theirs)) {
+        let hint = "to repeat the smaller, use `single`, `each_row` or `each_column`";
+        return Err(error.with_shape_note(hint));
+    }
+    Err(error)
 }
 
 /// The other side of a rectangle with `count` elements.
@@ -55,8 +51,8 @@ fn other_side(count: &Formula, side: &Formula) -> Result<Formula> {
         (false, true) => "; a size that varies must be a multiple in every run, such as `rows * n`",
         (false, false) => "",
     };
-    let second = format!("whole lines of {}{hint}", describe(side));
-    Err(Error::shape_mismatch(format!("{} elements", describe(count)), second, false))
+    let second = format!("whole lines of {}{hint}", side.describe());
+    Err(Error::shape_mismatch(format!("{} elements", count.describe()), second, false))
 }
 
 impl Shape {
@@ -88,7 +84,7 @@ impl Shape {
                 (Some(region), ..) => {
                     if let Some(other) = regions.find(|it| it.columns() != region.columns()) {
                         let [first, second] = [region, other]
-                            .map(|it| format!("rows of {}", describe(&it.columns())));
+                            .map(|it| format!("rows of {}", it.columns().describe()));
                         return Err(Error::shape_mismatch(first, second, false));
                     }
                     (Some(region.rows()), region.columns())
